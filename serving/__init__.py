@@ -1,0 +1,1 @@
+"""Patchbay: a vLLM distribution for quantized mixture-of-experts models."""

@@ -1,0 +1,25 @@
+"""The one exception family. The command line prints these without a traceback."""
+
+
+class PatchbayError(Exception):
+    """An expected failure. Its message gives the cause and the remedy."""
+
+    exit_code = 1
+
+
+class UsageError(PatchbayError):
+    """The command line, or a file that the user wrote, is wrong."""
+
+    exit_code = 2
+
+
+class DoesNotFitError(PatchbayError):
+    """A recipe cannot run on the GPUs at hand."""
+
+
+class PatchError(PatchbayError):
+    """A patch series is malformed or cannot be applied."""
+
+
+class EngineError(PatchbayError):
+    """An engine could not be installed or started, or it died."""
