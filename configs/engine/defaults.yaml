@@ -1,0 +1,10 @@
+# What every engine gets, below the GPU's presets and the recipe.
+env:
+  VLLM_NO_USAGE_STATS: 1            # no usage reports to upstream
+  DO_NOT_TRACK: 1                   # nor from the hub client
+  VLLM_MEDIA_URL_ALLOW_REDIRECTS: 0 # a redirect could lead from an allowed domain to any other
+options:
+  # vLLM reads an empty list as "any domain". No host can have this name, so only data URLs load.
+  allowed-media-domains: [no-domain-is-allowed.invalid]
+  shutdown-timeout: 120             # seconds to finish streams; vLLM's default cuts them off
+  enable-prompt-tokens-details: true # replies say how many prompt tokens were cached

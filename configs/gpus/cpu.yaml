@@ -1,0 +1,15 @@
+# No GPU: the same patched wheel on Patchbay's CPU platform. For the demo and small unquantized models.
+env:
+  PATCHBAY_CPU_PLATFORM: 1          # switches the platform plugin on
+  CUDA_VISIBLE_DEVICES: ""          # leaves any GPU on the host alone
+  VLLM_HOST_IP: 127.0.0.1           # one process needs no routable address
+  GLOO_SOCKET_IFNAME: lo            # likewise, and the host name may not resolve
+  VLLM_CPU_OMP_THREADS_BIND: nobind # engines may share cores
+  VLLM_USE_V2_MODEL_RUNNER: 0       # the V2 runner's bookkeeping is Triton kernels
+  VLLM_ENABLE_V1_MULTIPROCESSING: 0 # saves a worker process, and its imports
+options:
+  enforce-eager: true               # compiling needs a C++ toolchain
+  dtype: float32                    # BF16 is emulated, slowly, on most CPUs
+  block-size: 32                    # the smallest that vLLM's CPU backend prefers, so short prefixes are cached
+  kv-cache-memory-bytes: 512M       # the default is most of the host's memory
+  gpu-memory-utilization: 0.05      # here a share of RAM that must be free at start; the line above sizes the cache

@@ -1,0 +1,1 @@
+"""Typed GPUs and recipes, and the launch plan that they resolve to."""

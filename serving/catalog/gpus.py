@@ -1,0 +1,65 @@
+"""The cards that Patchbay serves on, and their presets."""
+
+import re
+from functools import cache
+
+from pydantic import Field
+
+from serving.catalog.documents import Document, load_document
+from serving.catalog.paths import CONFIGS
+from serving.catalog.settings import Settings
+from serving.catalog.suggest import suggest
+from serving.errors import UsageError
+
+CPU = "cpu"
+
+
+class Card(Document):
+    """What the driver reports about a card."""
+
+    device_name: str
+    capability: tuple[int, int]
+    memory_mib: int
+    multiprocessors: int
+
+
+class _GpuFile(Settings):
+    card: Card | None = None
+    also: dict[str, Card] = Field(default_factory=dict)
+
+
+class Gpu(Settings):
+    """A GPU's presets. `name` keys recipes and images; `card` is None for the CPU."""
+
+    name: str
+    card: Card | None = None
+
+    def with_memory(self, memory_mib: int) -> "Gpu":
+        card = self.card and self.card.model_copy(update={"memory_mib": memory_mib})
+        return self.model_copy(update={"card": card})
+
+
+@cache
+def _by_spelling() -> dict[str, Gpu]:
+    gpus = {}
+    for path in sorted((CONFIGS / "gpus").glob("*.yaml")):
+        file = load_document(path, _GpuFile)
+        for spelling, card in {path.stem: file.card, **file.also}.items():
+            gpus[spelling] = Gpu(name=path.stem, card=card, options=file.options, env=file.env)
+    return gpus
+
+
+def all_gpus() -> dict[str, Gpu]:
+    return {name: gpu for name, gpu in _by_spelling().items() if name == gpu.name}
+
+
+def find_gpu(name: str) -> Gpu:
+    """Look a GPU up however it is spelt: `b200`, `B200`, `RTX 5090`, `NVIDIA H100`."""
+    spelling = re.sub(r"nvidia|geforce|[^a-z0-9]", "", name.lower())
+    if gpu := _by_spelling().get(spelling):
+        return gpu
+    raise UsageError(f"Unknown GPU '{name}'. {suggest(spelling, _by_spelling())}")
+
+
+def gpu_with_capability(capability: tuple[int, int]) -> Gpu | None:
+    return next((gpu for gpu in all_gpus().values() if gpu.card and gpu.card.capability == capability), None)

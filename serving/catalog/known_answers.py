@@ -1,0 +1,25 @@
+"""Prompts whose answers are known, with which the gateway tells a working replica from a broken one."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, JsonValue, StringConstraints
+
+from serving.catalog.documents import Document
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class KnownAnswer(Document):
+    ask: str = Field(min_length=1)
+    expect: Annotated[tuple[Annotated[str, StringConstraints(min_length=1)], ...], BeforeValidator(as_list)] = Field(
+        min_length=1, description="The reply must contain one of these, in any case."
+    )
+
+
+class KnownAnswers(Document):
+    prompts: tuple[KnownAnswer, ...] = ()
+    confirmed: bool = Field(default=False, description="The real checkpoint has been seen to pass these prompts.")
+    max_tokens: int = Field(default=64, gt=0, description="Leave room for a reasoning model's thinking.")
+    request: dict[str, JsonValue] = Field(default_factory=dict, description="More fields for the chat request.")

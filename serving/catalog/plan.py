@@ -1,0 +1,151 @@
+"""Resolves a recipe, a GPU and the user's overrides to the command and environment of one engine."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from serving.catalog.documents import load_document
+from serving.catalog.flags import Flag, overlay, parse_flags, render
+from serving.catalog.gpus import Gpu
+from serving.catalog.layouts import choose_layout
+from serving.catalog.paths import CONFIGS
+from serving.catalog.pin import Variant
+from serving.catalog.recipes import Layout, Recipe
+from serving.catalog.settings import Options, Settings
+from serving.errors import UsageError
+
+_PARALLEL_SIZES = (
+    "tensor-parallel-size",
+    "pipeline-parallel-size",
+    "data-parallel-size",
+    "prefill-context-parallel-size",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overrides:
+    """What the user sets beyond the recipe."""
+
+    checkpoint: str | None = None
+    revision: str | None = None
+    gpu_count: int | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    flags: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchPlan:
+    """One engine, ready to start: `vllm serve CHECKPOINT *flags`, with `env` over the user's environment."""
+
+    name: str
+    served_names: tuple[str, ...]
+    engine: Variant
+    gpu: Gpu
+    gpu_count: int
+    nodes: int
+    checkpoint: str
+    revision: str | None
+    flags: tuple[str, ...]
+    env: Mapping[str, str]
+
+    @property
+    def arguments(self) -> list[str]:
+        """Everything after `vllm`."""
+        return ["serve", self.checkpoint, *self.flags]
+
+
+@cache
+def engine_defaults() -> Settings:
+    return load_document(CONFIGS / "engine" / "defaults.yaml", Settings)
+
+
+def presets(gpu: Gpu) -> dict[str, str]:
+    """The environment of every engine on this GPU, which is also what its image sets."""
+    return engine_defaults().env | gpu.env
+
+
+def plan_launch(
+    recipe: Recipe, gpu: Gpu, overrides: Overrides | None = None, *, available: int | None = None
+) -> LaunchPlan:
+    """Later wins: GPU preset, recipe, the recipe's layout, the user's environment, the user's flags."""
+    overrides = overrides or Overrides()
+    flags = parse_flags(overrides.flags)
+    if overrides.checkpoint:
+        # The recipe's size and revision describe its own checkpoint.
+        recipe = recipe.model_copy(update={"weights_gb": None, "revision": None})
+    layout = _layout(recipe, gpu, overrides.gpu_count, flags, available)
+    revision = _last_value(flags, "revision") or overrides.revision or recipe.revision
+    checkpoint = overrides.checkpoint or recipe.checkpoint
+    names = tuple(dict.fromkeys([recipe.name, recipe.checkpoint, checkpoint]))
+
+    options: Options = {"served-model-name": list(names), "revision": revision}
+    for layer in (engine_defaults(), gpu, recipe, layout):
+        options |= layer.options
+    options |= _stage_options(recipe, layout) if recipe.engine == "omni" else _parallel_options(layout, options, flags)
+    options, user_words = overlay(options, flags)
+    words = (*render(options), *user_words)
+    return LaunchPlan(
+        name=recipe.name,
+        served_names=[flag.values for flag in parse_flags(words) if flag.name == "served-model-name"][-1],
+        engine=recipe.engine,
+        gpu=gpu,
+        gpu_count=layout.count if gpu.card else 0,
+        nodes=layout.nodes,
+        checkpoint=checkpoint,
+        revision=revision,
+        flags=words,
+        env=_environment(presets(gpu), recipe.env | layout.env, overrides.environment),
+    )
+
+
+def _layout(recipe: Recipe, gpu: Gpu, count: int | None, flags: list[Flag], available: int | None) -> Layout:
+    layout = choose_layout(recipe, gpu, count=count, available=None if _sizes({}, flags) else available)
+    sizes = _sizes(recipe.options | layout.options, flags)
+    if recipe.engine == "omni" or count is not None or not sizes:
+        return choose_layout(recipe, gpu, count=layout.count, available=available)
+    # The user's parallel sizes say how many GPUs they want.
+    if "tensor-parallel-size" in _sizes({}, flags):
+        count = math.prod(({"pipeline-parallel-size": layout.nodes} | sizes).values())
+    else:
+        count = max(layout.count, math.prod(sizes.values()))
+    return choose_layout(recipe, gpu, count=count, available=available)
+
+
+def _sizes(options: Options, flags: list[Flag]) -> dict[str, int]:
+    sizes = {}
+    for name in _PARALLEL_SIZES:
+        value = _last_value(flags, name) or options.get(name)
+        if value is not None:
+            if not str(value).isdecimal() or int(str(value)) < 1:
+                raise UsageError(f"{name} must be a whole number from 1, not '{value}'.")
+            sizes[name] = int(str(value))
+    return sizes
+
+
+def _parallel_options(layout: Layout, options: Options, flags: list[Flag]) -> Options:
+    """Tensor parallelism takes the GPUs that the other sizes leave; a pipeline spans the nodes."""
+    sizes = _sizes(options, flags)
+    if math.prod(sizes.values()) < layout.count:
+        sizes.setdefault("pipeline-parallel-size", layout.nodes)
+    sizes.setdefault("tensor-parallel-size", max(1, layout.count // math.prod(sizes.values())))
+    if math.prod(sizes.values()) != layout.count:
+        given = " and ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "tensor-parallel-size 1"
+        raise UsageError(f"With {given} the engine uses {math.prod(sizes.values())} GPUs, not {layout.count}.")
+    return {name: size for name, size in (sizes | {"nnodes": layout.nodes}).items() if size > 1}
+
+
+def _stage_options(recipe: Recipe, layout: Layout) -> Options:
+    numbers = sorted(recipe.stages | layout.stages)
+    stages: Options = {str(n): recipe.stages.get(n, {}) | layout.stages.get(n, {}) for n in numbers}
+    return {"omni": True, "stage-overrides": stages or None}
+
+
+def _last_value(flags: list[Flag], name: str) -> str | None:
+    return next((flag.values[0] for flag in reversed(flags) if flag.name == name and flag.values), None)
+
+
+def _environment(preset: dict[str, str], recipe: dict[str, str], user: Mapping[str, str]) -> dict[str, str]:
+    env = preset | recipe
+    # An image exports its presets, so a value equal to one is not the user's choice.
+    return env | {name: user[name] for name in env if name in user and user[name] != preset.get(name)}

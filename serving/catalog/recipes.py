@@ -1,0 +1,148 @@
+"""A recipe: one model's checkpoint and flags, and how it is laid out on each GPU."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+from serving.catalog.documents import key_error, load_document
+from serving.catalog.gpus import find_gpu
+from serving.catalog.known_answers import KnownAnswers, as_list
+from serving.catalog.paths import CONFIGS
+from serving.catalog.pin import Variant
+from serving.catalog.settings import Options, Settings
+from serving.catalog.suggest import suggest
+from serving.errors import UsageError
+
+RECIPES = CONFIGS / "recipes"
+TEMPLATES = CONFIGS / "templates"
+
+Stages = dict[int, dict[str, JsonValue]]
+
+_SET_ELSEWHERE = {
+    "model": "the recipe's 'checkpoint' key",
+    "revision": "the recipe's 'revision' key",
+    "omni": "'engine: omni'",
+    "stage-overrides": "the recipe's 'stages' key",
+    "host": "patchbay's --host",
+    "port": "patchbay's --port",
+}
+
+
+def _folder_of(info: ValidationInfo) -> Path:
+    return Path(info.context["path"]).parent if info.context else Path()
+
+
+class _RecipeLayer(Settings):
+    stages: Stages = Field(default_factory=dict, description="vllm-omni's settings for each stage, by number.")
+
+    @field_validator("options")
+    @classmethod
+    def _check_options(cls, options: Options, info: ValidationInfo) -> Options:
+        for name, instead in _SET_ELSEWHERE.items():
+            if name in options:
+                raise key_error(name, f"set '{name}' with {instead}")
+        template = options.get("chat-template")
+        # vLLM also takes the template's text, which it tells from a path by these characters.
+        if not isinstance(template, str) or any(mark in template for mark in "{}\n"):
+            return options
+        for folder in (_folder_of(info), TEMPLATES):
+            if (path := folder / Path(template).expanduser()).is_file():
+                return options | {"chat-template": str(path.resolve())}
+        raise key_error("chat-template", f"there is no file '{template}' beside the recipe or among the shipped ones")
+
+
+class Layout(_RecipeLayer):
+    """One way to place a recipe on one kind of GPU, or the reason that there is none."""
+
+    count: int = Field(default=1, gt=0, description="GPUs over all nodes.")
+    nodes: int = Field(default=1, gt=0)
+    unsupported: str | None = None
+    verified: str | None = Field(default=None, description="What has been run with this layout.")
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        if self.count % self.nodes:
+            raise ValueError(f"{self.count} GPUs do not divide among {self.nodes} nodes")
+        return self
+
+    @property
+    def per_node(self) -> int:
+        return self.count // self.nodes
+
+
+def _normalise_gpus(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return data
+    gpus: dict[str, Any] = {}
+    for key, layouts in data.items():
+        try:
+            name = find_gpu(str(key)).name
+        except UsageError as error:
+            raise key_error(key, str(error)) from None
+        if name in gpus:
+            raise key_error(key, f"'{name}' is given twice")
+        gpus[name] = as_list(layouts or {})
+    return gpus
+
+
+class Recipe(_RecipeLayer):
+    name: str = Field(description="The model name that clients send. Default: the file's name.")
+    description: str = ""
+    checkpoint: str = Field(min_length=1, description="A hub id, or a folder.")
+    revision: str | None = None
+    engine: Variant = "text"
+    weights_gb: float | None = Field(default=None, gt=0, description="The checkpoint's size, in 10^9 bytes.")
+    gpus: Annotated[dict[str, tuple[Layout, ...]], BeforeValidator(_normalise_gpus)] = Field(
+        min_length=1, description="For each GPU a layout, or a list of them with the preferred one first."
+    )
+    known_answers: KnownAnswers = Field(default_factory=KnownAnswers)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_file(cls, data: Any, info: ValidationInfo) -> Any:
+        if isinstance(data, dict) and info.context:
+            return {"name": Path(info.context["path"]).stem, **data}
+        return data
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w .+-]*", name):
+            raise ValueError(f"'{name}' cannot name a model. Give 'name' in letters, digits, spaces and . _ + -")
+        return name
+
+    @field_validator("checkpoint")
+    @classmethod
+    def _locate_folder(cls, checkpoint: str, info: ValidationInfo) -> str:
+        if checkpoint.startswith((".", "~")):
+            return os.path.normpath(_folder_of(info).absolute() / Path(checkpoint).expanduser())
+        return checkpoint
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        staged = self.stages or any(layout.stages for layouts in self.gpus.values() for layout in layouts)
+        if staged and self.engine != "omni":
+            raise ValueError("'stages' needs 'engine: omni'")
+        return self
+
+
+def shipped_recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def names_a_recipe(reference: str) -> bool:
+    """Tell a recipe from a checkpoint, for commands that take either."""
+    return reference.lower() in shipped_recipe_names() or reference.lower().endswith((".yaml", ".yml"))
+
+
+def load_recipe(reference: str) -> Recipe:
+    """Load a shipped recipe by name, or a user's by path."""
+    names = shipped_recipe_names()
+    if reference.lower() in names:
+        return load_document(RECIPES / f"{reference.lower()}.yaml", Recipe)
+    if names_a_recipe(reference) or Path(reference).is_file():
+        return load_document(Path(reference).expanduser(), Recipe)
+    raise UsageError(f"Unknown recipe '{reference}'. {suggest(reference, names)} The path of a recipe file also works.")
