@@ -1,0 +1,45 @@
+"""The `patchbay` command."""
+
+import importlib
+import pkgutil
+import sys
+from typing import Annotated
+
+import typer
+
+from serving.cli import commands
+from serving.errors import PatchbayError
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        from serving.catalog.pin import current_pin
+
+        pin = current_pin()
+        typer.echo(f"patchbay {version('vllm-patchbay')} (vLLM {pin.vllm}, vllm-omni {pin.vllm_omni})")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the versions and exit.")
+    ] = False,
+) -> None:
+    """A vLLM distribution for quantized mixture-of-experts models."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="patchbay")
+    except PatchbayError as error:
+        typer.echo(f"patchbay: {error}", err=True)
+        sys.exit(error.exit_code)

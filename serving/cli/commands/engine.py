@@ -1,0 +1,38 @@
+"""`patchbay engine`."""
+
+from typing import Annotated
+
+import typer
+
+from serving.cli.options import OmniOption
+
+StockOption = Annotated[bool, typer.Option("--stock", help="Without the patches and plugins.")]
+
+
+def install(omni: OmniOption = False, stock: StockOption = False) -> None:
+    """Build an engine environment, unless it is already up to date."""
+    from serving.engine.environments import engine_python
+
+    typer.echo(f"The engine is ready: {engine_python('omni' if omni else 'text', stock=stock)}")
+
+
+def python(omni: OmniOption = False, stock: StockOption = False) -> None:
+    """Print the path of an engine's interpreter, building the engine if needed."""
+    from serving.engine.environments import engine_python
+
+    typer.echo(engine_python("omni" if omni else "text", stock=stock))
+
+
+def prune() -> None:
+    """Remove the environments of other locks and patches, except those that are running."""
+    from serving.engine import environments
+
+    removed = environments.prune()
+    typer.echo("\n".join(f"Removed {folder}" for folder in removed) or "Nothing to remove.")
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="The pinned vLLM environments.", no_args_is_help=True)
+    for command in (install, python, prune):
+        group.command()(command)
+    app.add_typer(group, name="engine")

@@ -1,0 +1,50 @@
+"""`patchbay serve`."""
+
+import os
+import shlex
+from typing import Annotated
+
+import typer
+
+from serving.cli.options import CheckpointOption, GpuCountOption, GpuOption, RevisionOption, TakesVllmFlags, vllm_flags
+
+
+def serve(
+    context: typer.Context,
+    recipe: Annotated[str, typer.Argument(help="A recipe's name, or the path of a recipe file.")],
+    gpu: GpuOption = None,
+    gpu_count: GpuCountOption = None,
+    checkpoint: CheckpointOption = None,
+    revision: RevisionOption = None,
+    host: Annotated[str, typer.Option(envvar="PATCHBAY_ENGINE_HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    leader: Annotated[str | None, typer.Option(help="Across nodes: the first node's address.")] = None,
+    node_rank: Annotated[int, typer.Option(min=0, help="Across nodes: this node's number.")] = 0,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the environment and the command.")] = False,
+) -> None:
+    """Become one engine, with no gateway in front."""
+    from serving.catalog.plan import Overrides, plan_launch
+    from serving.catalog.recipes import load_recipe
+    from serving.engine.environments import engine_python
+    from serving.engine.hardware import choose_gpu
+    from serving.engine.launch import Launch
+
+    loaded = load_recipe(recipe)
+    target, devices = choose_gpu(loaded, gpu, os.environ, must_exist=not dry_run)
+    overrides = Overrides(
+        checkpoint=checkpoint, revision=revision, gpu_count=gpu_count, environment=os.environ, flags=vllm_flags(context)
+    )
+    plan = plan_launch(loaded, target, overrides, available=len(devices) or None)
+    devices = devices[: plan.gpu_count // plan.nodes]
+    launch = Launch(plan=plan, devices=devices, host=host, port=port, node_rank=node_rank, leader=leader)
+    if dry_run:
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in launch.settings.items()]
+        typer.echo(" \\\n".join([*assignments, shlex.join(["vllm", *launch.arguments])]))
+        return
+    launch.check()
+    python = engine_python(plan.engine)
+    os.execve(python, launch.command(python), launch.environment(python, os.environ))
+
+
+def register(app: typer.Typer) -> None:
+    app.command(cls=TakesVllmFlags)(serve)

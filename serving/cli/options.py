@@ -1,0 +1,42 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer.core import TyperCommand
+
+GpuOption = Annotated[
+    str | None, typer.Option("--gpu", envvar="PATCHBAY_GPU", help="b200, rtx5090, h200 or cpu. Default: detected.")
+]
+GpuCountOption = Annotated[
+    int | None,
+    typer.Option("--gpu-count", min=1, help="GPUs for one engine. Default: the recipe's first layout that fits."),
+]
+CheckpointOption = Annotated[
+    str | None, typer.Option("--checkpoint", help="A hub id or a folder, in place of the recipe's checkpoint.")
+]
+RevisionOption = Annotated[str | None, typer.Option("--revision", help="A branch, tag or commit on the hub.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OmniOption = Annotated[bool, typer.Option("--omni", help="The variant with vllm-omni.")]
+PythonOption = Annotated[
+    Path | None, typer.Option("--python", help="The interpreter of a vLLM installation. Default: Patchbay's engine.")
+]
+
+_VLLM_FLAGS = "vllm_flags"
+
+
+class TakesVllmFlags(TyperCommand):
+    """A command whose words after `--` are vLLM's. `vllm_flags` returns them."""
+
+    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
+        split = args.index("--") if "--" in args else len(args)
+        ctx.meta[_VLLM_FLAGS] = args[split + 1 :]
+        return super().parse_args(ctx, args[:split])
+
+    def collect_usage_pieces(self, ctx: typer.Context) -> list[str]:  # type: ignore[override]
+        return [*super().collect_usage_pieces(ctx), "[-- VLLM_FLAGS]"]
+
+
+def vllm_flags(context: typer.Context) -> list[str]:
+    return list(context.meta[_VLLM_FLAGS])

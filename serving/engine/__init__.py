@@ -1,0 +1,1 @@
+"""Installs the pinned environment, applies the patches, and starts and stops vLLM."""

@@ -1,0 +1,146 @@
+"""Builds engine environments.
+
+A stock environment is installed from a lock file. The patched one is a hard-linked copy of it, so a changed
+patch costs seconds and no disk. Each is named by a digest of its inputs, so a change builds a new one and never
+touches a running engine.
+"""
+
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from serving.catalog.pin import Variant, current_pin
+from serving.engine import store
+from serving.engine.installation import find_installation
+from serving.engine.patching import apply_patches, pending_changes
+from serving.engine.plugin_install import install_plugins, plugin_files
+from serving.engine.series import listed_files
+from serving.errors import EngineError, UsageError
+
+ENGINE_PYTHON = "PATCHBAY_ENGINE_PYTHON"
+
+Report = Callable[[str], None]
+
+
+def _to_stderr(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def engine_python(variant: Variant = "text", *, stock: bool = False, report: Report = _to_stderr) -> Path:
+    """The engine's interpreter, built first if need be. PATCHBAY_ENGINE_PYTHON stands in for the patched one."""
+    if not stock and (chosen := chosen_python()):
+        _require_patched(chosen, variant)
+        return chosen
+    if stock:
+        return _python_of(_stock_environment(variant, report))
+
+    def build(target: Path) -> None:
+        source = _stock_environment(variant, report)
+        report(f"Patching the {variant} engine.")
+        shutil.copytree(source, target, symlinks=True, copy_function=_link_or_copy)
+        apply_patches(_python_of(target))
+        install_plugins(next(target.glob("lib/python*/site-packages")))
+
+    return _python_of(store.build_once(environment_name(variant), build, report))
+
+
+def release_python(requirements: Sequence[str], report: Report = _to_stderr) -> Path:
+    """The interpreter of an unpatched, unlocked environment, for looking at other upstream releases."""
+
+    def build(target: Path) -> None:
+        report(f"Installing {' '.join(requirements)}.")
+        _create(target, ["install", "--", *requirements])
+
+    name = f"release-{_digest(requirement.encode() for requirement in requirements)}"
+    return _python_of(store.build_once(name, build, report))
+
+
+def chosen_python() -> Path | None:
+    if not (chosen := os.environ.get(ENGINE_PYTHON)):
+        return None
+    if not (found := shutil.which(Path(chosen).expanduser())):
+        raise UsageError(f"{ENGINE_PYTHON} names '{chosen}', which is not a program.")
+    # Not resolved: a virtual environment's python is a link out of it.
+    return Path(found).absolute()
+
+
+def environment_name(variant: Variant, *, stock: bool = False) -> str:
+    pin = current_pin()
+    inputs = [pin.lock_file(variant).read_bytes(), sys.implementation.cache_tag.encode(), platform.machine().encode()]
+    if stock:
+        return f"{variant}-stock-{pin.vllm}-{_digest(inputs)}"
+    for upstream in pin.upstreams(variant):
+        patches = (upstream.patch_folder / name for name in listed_files(upstream.patch_folder))
+        inputs += [path.read_bytes() if path.is_file() else bytes(path) for path in patches]
+    for name, content in plugin_files().items():
+        inputs += [name.encode(), content]
+    return f"{variant}-{pin.vllm}-{_digest(inputs)}"
+
+
+def prune() -> list[Path]:
+    """Remove the environments that this release would not use and that nothing is running from."""
+    variants: tuple[Variant, ...] = ("text", "omni")
+    current = {environment_name(variant, stock=stock) for variant in variants for stock in (True, False)}
+    folders = sorted(store.engines_folder().glob("[!.]*"))
+    stale = [folder for folder in folders if folder.name not in current and not store.in_use(folder)]
+    for folder in stale:
+        store.remove(folder)
+    return stale
+
+
+def _stock_environment(variant: Variant, report: Report) -> Path:
+    pin = current_pin()
+
+    def build(target: Path) -> None:
+        report(f"Installing vLLM {pin.vllm} ({variant}) under {store.home()}: about 8 GB, once.")
+        _create(target, ["sync", str(pin.lock_file(variant))])
+
+    return store.build_once(environment_name(variant, stock=True), build, report)
+
+
+def _create(target: Path, pip_arguments: list[str]) -> None:
+    verb, *rest = pip_arguments
+    # Relocatable, because the folder is renamed when complete. Bytecode cuts every start to a third.
+    _uv("venv", "--quiet", "--no-project", "--relocatable", "--python", sys.executable, str(target))
+    _uv("pip", verb, "--compile-bytecode", "--python", str(_python_of(target)), *rest)
+
+
+def _uv(*arguments: str) -> None:
+    with subprocess.Popen([find_uv_bin(), *arguments], stderr=subprocess.PIPE, text=True) as uv:
+        assert uv.stderr is not None
+        # Progress is passed on; the closing list of two hundred packages is not.
+        sys.stderr.writelines(line for line in uv.stderr if not line.startswith(" + "))
+    if uv.returncode:
+        raise EngineError("The engine could not be installed; uv gives the cause above. Run this again to resume.")
+
+
+def _require_patched(python: Path, variant: Variant) -> None:
+    if variant == "omni" and not find_installation(python, "vllm-omni"):
+        raise EngineError(f"This needs vllm-omni, which {python} lacks. Use an omni image, or unset {ENGINE_PYTHON}.")
+    if missing := sorted({name for change in pending_changes(python) for name in change.patches}):
+        raise EngineError(
+            f"The vLLM in {python} lacks these patches and may answer wrongly: {', '.join(missing)}. "
+            f"Run `patchbay patches apply`, or unset {ENGINE_PYTHON}."
+        )
+
+
+def _python_of(environment: Path) -> Path:
+    return environment / "bin" / "python"
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:12]

@@ -1,0 +1,8 @@
+"""Runs the official CUDA wheel of vLLM on a CPU, for the demo and the tests."""
+
+import os
+
+
+def select_platform() -> str | None:
+    """The `vllm.platform_plugins` entry point. It does nothing unless the cpu preset switches it on."""
+    return "serving.plugins.cpu.platform.TorchCpuPlatform" if os.environ.get("PATCHBAY_CPU_PLATFORM") == "1" else None

@@ -1,0 +1,23 @@
+import pytest
+
+from serving.engine.environments import engine_python
+
+
+@pytest.fixture(scope="session")
+def patched_python():
+    return engine_python("text")
+
+
+@pytest.fixture(scope="session")
+def stock_python():
+    return engine_python("text", stock=True)
+
+
+@pytest.fixture(scope="session")
+def patched_omni_python():
+    return engine_python("omni")
+
+
+@pytest.fixture(scope="session")
+def stock_omni_python():
+    return engine_python("omni", stock=True)
