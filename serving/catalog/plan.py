@@ -82,7 +82,10 @@ def plan_launch(
     options: Options = {"served-model-name": list(names), "revision": revision}
     for layer in (engine_defaults(), gpu, recipe, layout):
         options |= layer.options
-    options |= _stage_options(recipe, layout) if recipe.engine == "omni" else _parallel_options(layout, options, flags)
+    if recipe.engine == "omni":
+        options |= _stage_options(recipe, layout, flags)
+    else:
+        options |= _parallel_options(layout, options, flags)
     options, user_words = overlay(options, flags)
     words = (*render(options), *user_words)
     return LaunchPlan(
@@ -135,9 +138,13 @@ def _parallel_options(layout: Layout, options: Options, flags: list[Flag]) -> Op
     return {name: size for name, size in (sizes | {"nnodes": layout.nodes}).items() if size > 1}
 
 
-def _stage_options(recipe: Recipe, layout: Layout) -> Options:
-    numbers = sorted(recipe.stages | layout.stages)
-    stages: Options = {str(n): recipe.stages.get(n, {}) | layout.stages.get(n, {}) for n in numbers}
+def _stage_options(recipe: Recipe, layout: Layout, flags: list[Flag]) -> Options:
+    # In vllm-omni a stage's own setting beats a flag, so it has to go for the user's flag to win.
+    overridden = {flag.name.replace("-", "_") for flag in flags}
+    stages: Options = {}
+    for number in sorted(recipe.stages | layout.stages):
+        settings = recipe.stages.get(number, {}) | layout.stages.get(number, {})
+        stages[str(number)] = {name: value for name, value in settings.items() if name not in overridden}
     return {"omni": True, "stage-overrides": stages or None}
 
 

@@ -38,6 +38,16 @@ def _folder_of(info: ValidationInfo) -> Path:
 class _RecipeLayer(Settings):
     stages: Stages = Field(default_factory=dict, description="vllm-omni's settings for each stage, by number.")
 
+    @field_validator("stages")
+    @classmethod
+    def _spell_as_vllm_omni(cls, stages: Stages) -> Stages:
+        return {
+            number: {
+                name.replace("-", "_"): str(value) if name == "devices" else value for name, value in stage.items()
+            }
+            for number, stage in stages.items()
+        }
+
     @field_validator("options")
     @classmethod
     def _check_options(cls, options: Options, info: ValidationInfo) -> Options:
