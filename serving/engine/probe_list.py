@@ -1,0 +1,34 @@
+"""The probes' declarations, read from their source: importing a probe takes torch and vLLM."""
+
+import ast
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from serving.catalog.paths import PACKAGE
+
+Needs = Literal["vllm", "omni", "gpu"]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`target` is "module:function". The other fields are the arguments of `@probe`."""
+
+    target: str
+    name: str
+    fault: str
+    needs: Needs = "vllm"
+
+
+@cache
+def all_probes() -> tuple[Probe, ...]:
+    probes = []
+    for path in sorted((PACKAGE / "in_engine" / "probes").glob("*.py")):
+        functions = (node for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef))
+        for function in functions:
+            for mark in function.decorator_list:
+                if isinstance(mark, ast.Call) and ast.unparse(mark.func) == "probe":
+                    target = f"serving.in_engine.probes.{path.stem}:{function.name}"
+                    options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in mark.keywords}
+                    probes.append(Probe(target, *map(ast.literal_eval, mark.args), **options))
+    return tuple(probes)

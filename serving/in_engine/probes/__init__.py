@@ -1,0 +1,58 @@
+"""Probes: each builds real vLLM layers and tells from their shapes and values whether one fault is there.
+
+A probe is a function of any module here, marked with `@probe`. It runs in a process of its own, so it may replace
+what it likes. It returns `absent`, `present` or `not_applicable`. Whatever it raises is reported as "could not run",
+so it catches only the very error that is the fault's symptom.
+"""
+
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    verdict: str
+    detail: str
+
+
+Probe = Callable[[], Finding]
+
+
+def probe(name: str, fault: str, *, needs: Literal["vllm", "omni", "gpu"] = "vllm") -> Callable[[Probe], Probe]:
+    """Declare a probe. The arguments must be literals: `serving.engine.probe_list` reads them without importing.
+
+    `vllm` and `omni` probes run on the stand-in GPU, the latter where vllm-omni is installed. `gpu` probes run on
+    a real GPU, with no stand-in.
+    """
+    return lambda function: function
+
+
+def absent(detail: str) -> Finding:
+    return Finding("absent", detail)
+
+
+def present(detail: str) -> Finding:
+    return Finding("present", detail)
+
+
+def not_applicable(detail: str) -> Finding:
+    """The installation lacks the code that could have the fault."""
+    return Finding("not-applicable", detail)
+
+
+def judge(faults: Mapping[str, str | None], sound: str) -> Finding:
+    """The finding over several cases, each of which maps to what is wrong with it or to None."""
+    if not faults:
+        return not_applicable("This release has none of the code that the probe looks at.")
+    cases_by_fault: dict[str, list[str]] = {}
+    for case, fault in faults.items():
+        if fault:
+            cases_by_fault.setdefault(fault, []).append(case)
+    if cases_by_fault:
+        return present("; ".join(f"{', '.join(cases)}: {fault}" for fault, cases in cases_by_fault.items()))
+    return absent(f"{', '.join(faults)}: {sound}")
+
+
+def raised_in(error: BaseException, function: str) -> bool:
+    """Whether the error passed through a function of this name."""
+    return any(frame.name == function for frame in traceback.extract_tb(error.__traceback__))
