@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from serving.catalog.documents import key_error, load_document
-from serving.catalog.gpus import find_gpu
+from serving.catalog.gpus import CPU, find_gpu
 from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.paths import CONFIGS
 from serving.catalog.pin import Variant
@@ -137,6 +137,10 @@ class Recipe(_RecipeLayer):
         if staged and self.engine != "omni":
             raise ValueError("'stages' needs 'engine: omni'")
         return self
+
+    @property
+    def cpu_only(self) -> bool:
+        return list(self.gpus) == [CPU]
 
 
 def shipped_recipe_names() -> list[str]:

@@ -74,7 +74,7 @@ def choose_gpu(
 ) -> tuple[Gpu, list[Device]]:
     """The GPU to serve a recipe on, with its real memory size, and the devices of that kind."""
     wanted = find_gpu(requested) if requested else None
-    if (wanted and wanted.card is None) or (not wanted and list(recipe.gpus) == [CPU]):
+    if (wanted and wanted.card is None) or (not wanted and recipe.cpu_only):
         return find_gpu(CPU), []
     devices = visible_devices(environment)
     names = ", ".join(sorted({device.name for device in devices})) or "no NVIDIA GPU"

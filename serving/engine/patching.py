@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +51,11 @@ def apply_patches(python: Path) -> list[Change]:
         # A read-only installation could not refresh this bytecode later.
         subprocess.run([python, "-m", "py_compile", *sources], check=True)
     return changes
+
+
+def patched_texts(patch: Patch, read: Callable[[str], str]) -> dict[str, str]:
+    """The files that one patch changes, as it leaves them."""
+    return {diff.path: diff.apply(read(diff.path)) for diff in patch.files}
 
 
 def plan_changes(installed: Installation, series: Sequence[Patch]) -> list[Change]:

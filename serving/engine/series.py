@@ -10,6 +10,8 @@ from serving.errors import PatchError
 
 HEADER_FIELDS = ("Symptom", "Cause", "Upstream", "Probe", "Drop-when")
 SERIES_FILE = "series"
+# Nothing is recompiled, so a patch can change only what Python reads at run time.
+SOURCE_SUFFIXES = (".py", ".yaml")
 
 _FIELD = re.compile(r"^([A-Z][a-z-]+):(.*(?:\n[ \t]+.+)*)", re.MULTILINE)
 
@@ -70,9 +72,6 @@ def series_problems(folder: Path, known_probes: Collection[str]) -> list[str]:
         patch = read_patch(folder / name)
         problems += [f"{name} has no '{field}:' field" for field in HEADER_FIELDS if not patch.fields.get(field)]
         problems += [f"{name} names no known probe: '{probe}'" for probe in patch.probes if probe not in known_probes]
-        problems += [f"{name} changes {f.path}, which is not Python" for f in patch.files if not _is_source(f.path)]
+        compiled = [diff.path for diff in patch.files if not diff.path.endswith(SOURCE_SUFFIXES)]
+        problems += [f"{name} changes {path}, which is not Python source" for path in compiled]
     return problems
-
-
-def _is_source(path: str) -> bool:
-    return path.endswith((".py", ".yaml"))

@@ -1,0 +1,137 @@
+"""`patchbay patches`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from serving.cli.options import JsonOption, OmniOption, PythonOption
+from serving.errors import PatchError, UsageError
+
+if TYPE_CHECKING:
+    from serving.engine.forecast import PatchState
+
+FolderArgument = Annotated[Path, typer.Argument(help="The git repository in which the series is edited.")]
+
+
+def list_patches(as_json: JsonOption = False) -> None:
+    """List the series, in order."""
+    from serving.catalog.pin import current_pin
+    from serving.engine.series import read_series
+
+    series = {up.patch_folder.name: read_series(up.patch_folder) for up in current_pin().upstreams("omni")}
+    if as_json:
+        rows = [
+            {"series": folder, "name": patch.name, "subject": patch.subject, "header": patch.fields}
+            for folder, patches in series.items()
+            for patch in patches
+        ]
+        typer.echo(json.dumps(rows, indent=2))
+        return
+    for folder, patches in series.items():
+        typer.echo("\n".join([folder, *(f"  {patch.name:<36} {patch.subject}" for patch in patches)]))
+
+
+def apply(python: PythonOption = None) -> None:
+    """Apply the series to a vLLM installation: all of it or nothing."""
+    from serving.engine.environments import chosen_python, engine_python
+    from serving.engine.patching import apply_patches
+
+    changes = apply_patches(python or chosen_python() or engine_python())
+    names = dict.fromkeys(name for change in changes for name in change.patches)
+    typer.echo("\n".join(f"Applied {name}" for name in names) or "Every patch is already applied.")
+
+
+def status(
+    python: PythonOption = None,
+    vllm: Annotated[str | None, typer.Option(help="Try the series on this vLLM release, which is installed.")] = None,
+    vllm_omni: Annotated[str | None, typer.Option(help="With --vllm: and on this vllm-omni release.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say whether each patch is applied. With --vllm: whether it applies, conflicts or is not needed there."""
+    if (vllm_omni and not vllm) or (vllm and python):
+        raise UsageError("Give --python, or --vllm with or without --vllm-omni.")
+    states = _on_release(vllm, vllm_omni) if vllm else _on_installation(python)
+    if as_json:
+        typer.echo(json.dumps([asdict(state) for state in states], indent=2))
+    else:
+        typer.echo("\n".join(f"{s.state:<12} {s.patch:<36} {s.detail}".rstrip() for s in states))
+    if any(state.state in ("not-applied", "conflicts") for state in states):
+        raise typer.Exit(1)
+
+
+def _on_installation(python: Path | None) -> list["PatchState"]:
+    from serving.engine.environments import chosen_python, engine_python
+    from serving.engine.forecast import PatchState
+    from serving.engine.patching import installed_upstreams, pending_changes
+    from serving.engine.series import read_series
+
+    python = python or chosen_python() or engine_python()
+    pending = {name for change in pending_changes(python) for name in change.patches}
+    return [
+        PatchState(patch.name, "not-applied" if patch.name in pending else "applied")
+        for upstream, _ in installed_upstreams(python)
+        for patch in read_series(upstream.patch_folder)
+    ]
+
+
+def _on_release(vllm: str, vllm_omni: str | None) -> list["PatchState"]:
+    from serving.engine.environments import release_python
+    from serving.engine.forecast import forecast
+    from serving.engine.patching import installed_upstreams
+    from serving.engine.series import read_series
+    from serving.engine.verify import run_probes
+
+    versions = {"vllm": vllm, "vllm-omni": vllm_omni}
+    python = release_python([f"{name}=={version.removeprefix('v')}" for name, version in versions.items() if version])
+    probes = {result.name: result for result in run_probes(python)}
+    return [
+        state
+        for upstream, installed in installed_upstreams(python)
+        for state in forecast(installed, read_series(upstream.patch_folder), probes)
+    ]
+
+
+def lint() -> None:
+    """Find patches that are unlisted or missing, lack a header field or have no probe. Needs no engine."""
+    from serving.catalog.pin import current_pin
+    from serving.engine.series import series_problems
+    from serving.engine.verify import probe_names
+
+    folders = [upstream.patch_folder for upstream in current_pin().upstreams("omni")]
+    if problems := [f"{f.name}: {problem}" for f in folders for problem in series_problems(f, probe_names())]:
+        raise PatchError("The series is not fit to ship.\n" + "\n".join(problems))
+    typer.echo("The series is complete.")
+
+
+def edit(folder: FolderArgument, omni: OmniOption = False) -> None:
+    """Make a git repository of upstream's source, with one commit for each patch."""
+    from serving.engine.environments import engine_python
+    from serving.engine.patching import installed_upstreams
+    from serving.engine.workbench import open_workbench
+
+    upstream, stock = installed_upstreams(engine_python("omni" if omni else "text", stock=True))[-1]
+    count = open_workbench(stock, upstream.patch_folder, folder)
+    typer.echo(
+        f"{folder} holds {count} commits after the tag 'upstream'. Edit them, then run `patchbay patches export`."
+    )
+
+
+def export(folder: FolderArgument) -> None:
+    """Write that repository's commits back as the series."""
+    from serving.catalog.pin import current_pin
+    from serving.engine.workbench import export_workbench, workbench_upstream
+
+    series_folders = {upstream.name: upstream.patch_folder for upstream in current_pin().upstreams("omni")}
+    changed = export_workbench(folder, series_folders[workbench_upstream(folder)])
+    typer.echo("\n".join(f"Changed {name}" for name in changed) or "Nothing changed.")
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="The patch series.", no_args_is_help=True)
+    group.command("list")(list_patches)
+    for command in (apply, status, lint, edit, export):
+        group.command()(command)
+    app.add_typer(group, name="patches")

@@ -1,0 +1,34 @@
+"""Picks from an engine's log what a person waiting on it wants to know."""
+
+import re
+from collections.abc import Sequence
+
+from serving.engine.processes import ProcessGroup
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) *)*((?P<level>[A-Z]+) [\d-]+ [\d:]+ \[\S+\] ?)?")
+_EXCEPTION = re.compile(r"[\w.]+(Error|Exception)(:|$)")
+_SUMMARY_WIDTH = 110
+
+
+def _messages(lines: Sequence[str], levels: tuple[str | None, ...]) -> list[str]:
+    plain = (_COLOUR.sub("", line) for line in lines)
+    matches = ((line, _PREFIX.match(line)) for line in plain)
+    return [line[match.end() :] for line, match in matches if match and match["level"] in levels]
+
+
+def latest_activity(lines: Sequence[str]) -> str:
+    last = next((text.strip() for text in reversed(_messages(lines, ("INFO", None))) if text.strip()), "starting")
+    return last if len(last) <= _SUMMARY_WIDTH else last[: _SUMMARY_WIDTH - 3] + "..."
+
+
+def first_error(lines: Sequence[str]) -> str | None:
+    """The root cause: vLLM's log ends with the API server's report that a worker failed, far below it."""
+    return next((text for text in _messages(lines, ("ERROR", None)) if _EXCEPTION.match(text)), None)
+
+
+def describe_death(name: str, process: ProcessGroup, status: int) -> str:
+    lines = [f"{name} {process.describe_exit(status)}. The end of {process.log}:", process.log_tail()]
+    if cause := first_error(process.log_lines()):
+        lines.append(f"The first error there: {cause}")
+    return "\n".join(lines)

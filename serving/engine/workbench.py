@@ -1,0 +1,104 @@
+"""The maintainer's round trip: a series becomes git commits over upstream's source, and back."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from serving.engine.installation import Installation
+from serving.engine.patching import patched_texts
+from serving.engine.series import SERIES_FILE, SOURCE_SUFFIXES, read_series
+from serving.errors import PatchError, UsageError
+
+_BASE_TAG = "upstream"
+_NAME_TRAILER = re.compile(r"\n+Patch-name: *(\S+)[ \t]*$", re.MULTILINE)
+# No user setting may change a diff's bytes, and no checkout above the folder may be mistaken for it.
+_GIT_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+_IDENTITY = ("-c", "user.name=patchbay", "-c", "user.email=patchbay@localhost")
+
+
+def _git(folder: Path, *arguments: str, stdin: str | None = None) -> str:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    environment = inherited | _GIT_SETTINGS | {"GIT_CEILING_DIRECTORIES": str(folder.resolve().parent)}
+    command = ["git", "-C", str(folder), *_IDENTITY, *arguments]
+    try:
+        return subprocess.run(command, env=environment, input=stdin, capture_output=True, text=True, check=True).stdout
+    except FileNotFoundError:
+        raise PatchError("Editing the series needs git.") from None
+    except subprocess.CalledProcessError as error:
+        raise PatchError(f"git {arguments[0]} failed in {folder}: {error.stderr.strip()}") from None
+
+
+def open_workbench(stock: Installation, series_folder: Path, folder: Path) -> int:
+    """Make `folder` a repository with upstream's source, tagged, and then one commit for each patch."""
+    if folder.exists() and any(folder.iterdir()):
+        raise UsageError(f"{folder} is not empty. Name a new folder.")
+    series = read_series(series_folder)
+    package = stock.site_packages / stock.name.replace("-", "_")
+    for source in package.rglob("*"):
+        if source.suffix in SOURCE_SUFFIXES:
+            path = str(source.relative_to(stock.site_packages))
+            _write(folder / path, stock.read(path))
+    _git(folder, "init", "--quiet", "--initial-branch", "patches")
+    _git(folder, "config", "patchbay.upstream", stock.name)
+    _commit(folder, f"{stock.name} {stock.version}")
+    _git(folder, "tag", _BASE_TAG)
+    for patch in series:
+        for path, text in patched_texts(patch, lambda path: _read(folder / path)).items():
+            _write(folder / path, text)
+        _commit(folder, f"{patch.message}\n\nPatch-name: {patch.name}")
+    return len(series)
+
+
+def workbench_upstream(folder: Path) -> str:
+    if not (folder / ".git").exists():
+        raise UsageError(f"{folder} was not made by `patchbay patches edit`.")
+    return _git(folder, "config", "patchbay.upstream").strip()
+
+
+def export_workbench(folder: Path, series_folder: Path) -> list[str]:
+    """Write the commits back as the series. Returns the names of the files that changed."""
+    if _git(folder, "status", "--porcelain", "--untracked-files=all", "--", ".", ":!*.pyc").strip():
+        raise UsageError(f"{folder} has uncommitted changes, which an export would leave out. Commit them first.")
+    if any((folder / ".git" / state).exists() for state in ("rebase-merge", "rebase-apply")):
+        raise UsageError(f"A rebase is unfinished in {folder}. An export now would drop the commits after it.")
+    files: dict[str, str] = {}
+    for commit in _git(folder, "rev-list", "--reverse", f"{_BASE_TAG}..HEAD").split():
+        name, text = _as_patch(folder, commit)
+        if name in files:
+            raise UsageError(f"Two commits would be {name}. Give one a different 'Patch-name:' line.")
+        files[name] = text
+    files[SERIES_FILE] = "".join(f"{name}\n" for name in files)
+    dropped = [path for path in sorted(series_folder.glob("*.patch")) if path.name not in files]
+    changed = [name for name, text in files.items() if _read(series_folder / name) != text]
+    for name in changed:
+        _write(series_folder / name, files[name])
+    for path in dropped:
+        path.unlink()
+    return changed + [path.name for path in dropped]
+
+
+def _as_patch(folder: Path, commit: str) -> tuple[str, str]:
+    message = _git(folder, "log", "-1", "--format=%B", commit).strip()
+    named = _NAME_TRAILER.search(message)
+    name = re.sub(r"[^a-z0-9]+", "-", (named[1] if named else message.partition("\n")[0]).lower()).strip("-")
+    diff = _git(folder, "diff-tree", "--patch", "--no-commit-id", "--no-renames", commit)
+    if not diff:
+        raise UsageError(f"The commit '{name}' changes nothing. Drop it.")
+    # Blob ids would change in every later patch of a file whenever an earlier one is edited.
+    diff = re.sub(r"^index [0-9a-f]+\.\.[0-9a-f]+.*\n", "", diff, flags=re.MULTILINE)
+    return f"{name}.patch", f"{_NAME_TRAILER.sub('', message).strip()}\n\n{diff}"
+
+
+def _commit(folder: Path, message: str) -> None:
+    _git(folder, "add", "--all")
+    _git(folder, "commit", "--quiet", "--cleanup=verbatim", "--file=-", stdin=message + "\n")
+
+
+def _read(file: Path) -> str:
+    return file.read_bytes().decode() if file.exists() else ""
+
+
+def _write(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(text.encode(errors="surrogateescape"))

@@ -1,0 +1,57 @@
+"""An installed Patchbay carries its configs and patches, and serves from outside the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+from uv import find_uv_bin
+
+from serving.engine import store
+from serving.engine.environments import environment_name
+from tests.stack import running_stack, survivors
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.slow
+
+
+def uv(*arguments):
+    subprocess.run([find_uv_bin(), *arguments, "--quiet"], check=True)
+
+
+def wheel(folder):
+    uv("build", ROOT, "--out-dir", folder)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(_):
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_patchbay_up_serves_from_an_install(source, tmp_path, stock_python):
+    uv("venv", "--python", sys.executable, tmp_path / "venv")
+    uv("pip", "install", "--python", tmp_path / "venv/bin/python", source(tmp_path / "dist"))
+    # A home with the stock engine alone, so that the installed package has to patch it with its own data.
+    stock = environment_name("text", stock=True)
+    (tmp_path / "home/engines").mkdir(parents=True)
+    (tmp_path / "home/engines" / stock).symlink_to(store.engines_folder() / stock)
+    environment = os.environ | {"PATCHBAY_HOME": str(tmp_path / "home"), "PATCHBAY_API_KEYS": "first-key,second-key"}
+
+    command = [tmp_path / "venv/bin/patchbay", "up", "--port", "{port}"]
+    with running_stack(command, tmp_path, environment, cwd=tmp_path) as stack:
+        stack.wait_for("demo is ready")
+        with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="second-key") as client:
+            question = [{"role": "user", "content": "What is the capital of Japan?"}]
+            reply = client.chat.completions.create(model="demo", messages=question, temperature=0, max_tokens=12)
+        processes = stack.descendants()
+        stack.process.terminate()
+        assert stack.process.wait(120) == 0
+
+    assert "Tokyo" in reply.choices[0].message.content
+    assert "Patching the text engine" in stack.output
+    assert "first-key" not in stack.output
+    assert survivors(processes) == []

@@ -1,0 +1,89 @@
+"""The main job: `make run`, then real clients get the real model's answer. The tests share one stack, in order."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import openai
+import pytest
+
+from serving.catalog.recipes import load_recipe
+from tests.plugins.reference import greedy_tokens
+from tests.stack import running_stack, survivors
+
+ROOT = Path(__file__).parents[2]
+CHECKPOINT = load_recipe("demo").checkpoint
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "PATCHBAY_API"))}
+    with running_stack(["make", "run", "PORT={port}"], tmp_path_factory.mktemp("run"), environment, ROOT) as stack:
+        yield stack
+
+
+@pytest.fixture
+def client(stack):
+    stack.wait_for("demo is ready")
+    with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+def test_a_model_that_is_loading_gets_503_with_retry_after(stack):
+    stack.wait_for("Starting demo")
+    with (
+        openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client,
+        pytest.raises(openai.InternalServerError) as refusal,
+    ):
+        client.chat.completions.create(model="demo", messages=QUESTION)
+    assert refusal.value.status_code == 503
+    assert int(refusal.value.response.headers["retry-after"]) > 0
+
+
+def test_the_printed_curl_line_works(stack):
+    stack.wait_for("What is the capital")
+    line = next(line for line in stack.output.splitlines() if line.startswith("curl "))
+    reply = json.loads(subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout)
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+
+
+def test_the_openai_client_gets_the_same_answer_streamed_and_not(client):
+    request = {"model": "demo", "messages": QUESTION, "temperature": 0, "max_tokens": 12}
+    whole = client.chat.completions.create(**request).choices[0].message.content
+    pieces = [chunk.choices[0].delta.content or "" for chunk in client.chat.completions.create(**request, stream=True)]
+    assert "Paris" in whole
+    assert "".join(pieces) == whole
+    assert len(pieces) > 3
+
+
+def test_completions_answer_to_the_checkpoint_id_too(client):
+    request = {"model": CHECKPOINT, "prompt": "One, two, three,", "temperature": 0, "max_tokens": 4}
+    assert "four" in client.completions.create(**request).choices[0].text
+    assert "four" in "".join(chunk.choices[0].text for chunk in client.completions.create(**request, stream=True))
+    assert "demo" in [model.id for model in client.models.list()]
+
+
+def test_greedy_tokens_match_transformers(client, stock_python):
+    # Sent as one batch. The long prompt spans several cache blocks.
+    prompts = ["The history of the bicycle began", "def fibonacci(n):", "The quick brown fox jumps over the dog. " * 9]
+    reply = client.completions.create(
+        model="demo", prompt=prompts, temperature=0, max_tokens=24, extra_body={"return_token_ids": True}
+    )
+    served = [choice.token_ids for choice in sorted(reply.choices, key=lambda choice: choice.index)]
+    assert served == greedy_tokens(stock_python, CHECKPOINT, prompts, 24)
+
+
+def test_ctrl_c_finishes_the_reply_in_progress_and_leaves_no_process(stack, client):
+    processes = stack.descendants()
+    assert any("EngineCore" in " ".join(process.cmdline()) for process in processes)
+    chunks = client.completions.create(
+        model="demo", prompt="Once upon a time", max_tokens=30, stream=True, extra_body={"ignore_eos": True}
+    )
+    next(chunks)
+    stack.press_ctrl_c()
+    assert list(chunks)[-1].choices[0].finish_reason == "length"
+    stack.process.wait(120)
+    assert survivors(processes) == []
+    assert "Traceback" not in stack.output
