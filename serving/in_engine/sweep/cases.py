@@ -1,0 +1,83 @@
+"""What the sweep covers and what it reports. Imports no engine, so both ends share it."""
+
+import itertools
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+ALIGNED_WIDTH = 512
+UNALIGNED_WIDTH = 352  # Gemma-4 at TP2: a multiple of 32, but not of any kernel's tile
+
+_FLASHINFER = ("flashinfer_cutlass", "flashinfer_trtllm")
+_FP8 = ("triton", "marlin", "humming", "hpc", *_FLASHINFER)
+# The values of --moe-backend that vLLM takes on CUDA for each checkpoint format.
+BACKENDS = {
+    "bf16": ("auto", "triton", "batched_triton", *_FLASHINFER),
+    "fp8-tensor": ("auto", "cutlass", *_FP8),
+    "fp8-channel": ("auto", "cutlass", *_FP8),
+    "fp8-block": ("auto", "deep_gemm", *_FP8),
+    "nvfp4": (
+        *("auto", "cutlass", "marlin", "humming", "emulation", "b12x"),
+        *(*_FLASHINFER, "flashinfer_cutedsl", "flashinfer_b12x"),
+    ),
+    "int4": ("auto", "triton", "marlin", "humming", "emulation", "flashinfer_trtllm"),
+    "int4-fp8": ("auto",),  # CUTLASS, whatever is asked for
+}
+
+Side = Literal["input", "output"]
+SIDES: tuple[Side, ...] = ("output", "input")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One expert layer. `router_weight` says what the weight scales: Llama 4 has it on the input."""
+
+    format: str
+    backend: str
+    gated: bool = True
+    router_weight: Side = "output"
+    width: int = ALIGNED_WIDTH
+    hidden: int = 768
+    experts: int = 8
+
+    def __str__(self) -> str:
+        shape = f"{'gated' if self.gated else 'non-gated'}, width {self.width}"
+        return f"{self.format} on {self.backend}, {shape}, router weight on {self.router_weight}"
+
+
+class Status(StrEnum):
+    RIGHT = "right"  # within the tolerance
+    WRONG = "wrong"  # answered, and outside it
+    DECLINED = "declined"  # refused while the layer was built, before any weight was loaded
+    CRASHED = "crashed"  # raised, died or hung: says nothing about the numbers
+    NOT_RUN = "not-run"  # this host lacks the backend's library, or the GPU that it needs
+
+
+@dataclass(frozen=True)
+class SweepCell:
+    """The outcome of one case.
+
+    `error` is the norm of the difference from float32 over the norm of float32's answer, at the worse batch size. It
+    is None if the layer gave no answer or one that is not finite. `kernel` names the class that vLLM selected, and
+    `detail` says why there is no error.
+    """
+
+    case: Case
+    status: Status
+    error: float | None = None
+    tolerance: float | None = None
+    kernel: str = ""
+    detail: str = ""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields | {"case": Case(**fields["case"]), "status": Status(fields["status"])})
+
+
+def all_cases() -> list[Case]:
+    return [
+        Case(format, backend, gated, side, width)
+        for format, backends in BACKENDS.items()
+        for backend in backends
+        for gated, width, side in itertools.product((True, False), (ALIGNED_WIDTH, UNALIGNED_WIDTH), SIDES)
+    ]
