@@ -32,7 +32,7 @@ def forecast(installed: Installation, series: Sequence[Patch], probes: Mapping[s
             "the fault is still there" if Verdict.PRESENT in verdicts else "no probe could tell if the fault remains"
         )
         try:
-            texts |= patched_texts(patch, lambda path: texts[path] if path in texts else installed.read(path))
+            texts.update(patched_texts(patch, lambda path: texts[path] if path in texts else installed.read(path)))
             states.append(PatchState(patch.name, "applies", fault))
         except ConflictError as conflict:
             states.append(PatchState(patch.name, "conflicts", f"{fault}; {conflict}"))
