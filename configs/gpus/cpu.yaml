@@ -1,11 +1,10 @@
 # No GPU: the same patched wheel on Patchbay's CPU platform. For the demo and small unquantized models.
 env:
   PATCHBAY_CPU_PLATFORM: 1          # switches the platform plugin on
-  CUDA_VISIBLE_DEVICES: ""          # leaves any GPU on the host alone
+  CUDA_VISIBLE_DEVICES: -1          # hides any GPU; an empty value would make vLLM count on Triton
   VLLM_HOST_IP: 127.0.0.1           # one process needs no routable address
   GLOO_SOCKET_IFNAME: lo            # likewise, and the host name may not resolve
   VLLM_CPU_OMP_THREADS_BIND: nobind # engines may share cores
-  VLLM_USE_V2_MODEL_RUNNER: 0       # the V2 runner's bookkeeping is Triton kernels
   VLLM_ENABLE_V1_MULTIPROCESSING: 0 # saves a worker process, and its imports
 options:
   enforce-eager: true               # compiling needs a C++ toolchain

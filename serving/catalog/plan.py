@@ -109,7 +109,9 @@ def _layout(recipe: Recipe, gpu: Gpu, count: int | None, flags: list[Flag], avai
         return choose_layout(recipe, gpu, count=layout.count, available=available)
     # The user's parallel sizes say how many GPUs they want.
     if "tensor-parallel-size" in _sizes({}, flags):
-        count = math.prod(({"pipeline-parallel-size": layout.nodes} | sizes).values())
+        count = math.prod(sizes.values())
+        if count == layout.per_node:
+            count = layout.count
     else:
         count = max(layout.count, math.prod(sizes.values()))
     return choose_layout(recipe, gpu, count=count, available=available)

@@ -14,8 +14,6 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from uv import find_uv_bin
-
 from serving.catalog.pin import Variant, current_pin
 from serving.engine import store
 from serving.engine.installation import find_installation
@@ -113,6 +111,9 @@ def _create(target: Path, pip_arguments: list[str]) -> None:
 
 
 def _uv(*arguments: str) -> None:
+    # Imported late: a host that brings its own engine may lack uv.
+    from uv import find_uv_bin
+
     with subprocess.Popen([find_uv_bin(), *arguments], stderr=subprocess.PIPE, text=True) as uv:
         assert uv.stderr is not None
         # Progress is passed on; the closing list of two hundred packages is not.

@@ -1,0 +1,64 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from serving.catalog.gpus import all_gpus, find_gpu
+from serving.catalog.plan import Overrides, plan_launch, presets
+from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.engine.environments import engine_python
+from serving.engine.launch import Launch
+
+RECIPES = [load_recipe(name) for name in shipped_recipe_names()]
+
+
+def launches(variant):
+    for recipe in (recipe for recipe in RECIPES if recipe.engine == variant):
+        for gpu, layouts in recipe.gpus.items():
+            for layout in (layout for layout in layouts if not layout.unsupported):
+                plan = plan_launch(recipe, find_gpu(gpu), Overrides(gpu_count=layout.count))
+                for rank in range(layout.nodes):
+                    launch = Launch(plan=plan, devices=[], host="127.0.0.1", port=1, node_rank=rank, leader="leader")
+                    name = f"{recipe.name} on {layout.count} x {gpu}, node {rank}"
+                    yield name, {"arguments": launch.arguments, "env": list(launch.settings)}
+
+
+@pytest.mark.parametrize("variant", ["text", "omni"])
+def test_upstreams_own_parser_accepts_every_command(variant):
+    shipped = dict(launches(variant))
+    good = next(iter(shipped.values()))
+    spoilt = {
+        "an unknown flag": good | {"arguments": [*good["arguments"], "--max-modle-len", "1"]},
+        "an unknown parser": good | {"arguments": [*good["arguments"], "--reasoning-parser", "glm99"]},
+        "an unknown variable": good | {"env": ["VLLM_NO_SUCH_THING"]},
+    }
+    answer = subprocess.run(
+        [engine_python(variant), Path(__file__).with_name("parse_in_engine.py"), variant],
+        input=json.dumps(shipped | spoilt),
+        env=os.environ | presets(find_gpu("cpu")),
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    complaints = {name: said for name, said in json.loads(answer.stdout.splitlines()[-1]).items() if said}
+    assert set(complaints) == set(spoilt), complaints
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if not recipe.cpu_only], ids=lambda r: r.name)
+def test_a_gpu_recipe_speaks_for_every_card_and_is_complete(recipe):
+    assert set(recipe.gpus) == {name for name, gpu in all_gpus().items() if gpu.card}
+    assert recipe.options["enable-auto-tool-choice"] and recipe.options["tool-call-parser"]
+    assert recipe.options.get("max-model-len") or recipe.stages[0]["max_model_len"]
+    assert recipe.known_answers.prompts
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe.engine == "omni"], ids=lambda r: r.name)
+def test_stages_use_each_card_and_overfill_none(recipe):
+    for layout in (layout for layouts in recipe.gpus.values() for layout in layouts if not layout.unsupported):
+        shares = dict.fromkeys(map(str, range(layout.count)), 0)
+        for stage in layout.stages.values():
+            for device in stage["devices"].split(","):
+                shares[device] += stage["gpu_memory_utilization"]
+        assert all(0 < share < 0.95 for share in shares.values()), shares
