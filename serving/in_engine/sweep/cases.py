@@ -21,7 +21,9 @@ BACKENDS = {
         *(*_FLASHINFER, "flashinfer_cutedsl", "flashinfer_b12x"),
     ),
     "int4": ("auto", "triton", "marlin", "humming", "emulation", "flashinfer_trtllm"),
-    "int4-fp8": ("auto",),  # CUTLASS, whatever is asked for
+    # These two ignore --moe-backend.
+    "int4-fp8": ("auto",),
+    "mxfp4": ("auto",),
 }
 
 Side = Literal["input", "output"]
@@ -71,7 +73,8 @@ class SweepCell:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"case": Case(**fields["case"]), "status": Status(fields["status"])})
+        typed: dict[str, Any] = {"case": Case(**fields["case"]), "status": Status(fields["status"])}
+        return cls(**fields | typed)
 
 
 def all_cases() -> list[Case]:

@@ -4,6 +4,7 @@ The codes and scales are drawn directly and the matrix is computed from them, so
 Scales differ by expert, row and block, which makes a misplaced one show.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from serving.in_engine.sweep.cases import Case
 
 _FP8_MAX = 448
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_BLOCK = 128
+BLOCK = 128
 
+Settings = dict[str, Any]
 # A projection's tensors by the names that follow `w13_` or `w2_`, and its matrix.
 Projection = tuple[dict[str, Any], Any]
 
@@ -29,9 +31,14 @@ class Format:
     Where the checkpoint holds an `input_scale`, that is the largest activation over `input_range`.
     """
 
-    quantization: Callable[[Case], Any]
+    method: str | None
+    settings: Callable[[Case], Settings]
     draw: Callable[[Case, int, int, float], Projection]
     input_range: float | None = None
+
+    def quantization(self, case: Case, method: str | None = None) -> Any:
+        """vLLM's reading of the checkpoint's `quantization_config`. `method` is what --quantization would choose."""
+        return self.method and quant_config(method or self.method, copy.deepcopy(self.settings(case)))
 
 
 def _scales(rows: int, columns: int) -> Any:
@@ -63,23 +70,34 @@ def _fp8_channel(_: Case, rows: int, columns: int, size: float) -> Projection:
 
 def _fp8_block(_: Case, rows: int, columns: int, size: float) -> Projection:
     codes = _fp8_codes(rows, columns)
-    scales = _scales(math.ceil(rows / _BLOCK), math.ceil(columns / _BLOCK)) * size / 64
-    matrix = codes.float() * _spread(scales, _BLOCK, _BLOCK)[:rows, :columns]
+    scales = _scales(math.ceil(rows / BLOCK), math.ceil(columns / BLOCK)) * size / 64
+    matrix = codes.float() * _spread(scales, BLOCK, BLOCK)[:rows, :columns]
     return {"weight": codes, "weight_scale_inv": scales}, matrix
 
 
+def _fp4_codes(rows: int, columns: int) -> tuple[Any, Any]:
+    """Packed two to a byte, and their values, which are about 3 in size."""
+    codes, magnitudes = torch.randint(16, (rows, columns)), torch.tensor(_FP4_VALUES, dtype=torch.float32)
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).to(torch.uint8), torch.cat([magnitudes, -magnitudes])[codes]
+
+
 def _nvfp4(_: Case, rows: int, columns: int, size: float) -> Projection:
-    codes = torch.randint(16, (rows, columns))
-    magnitudes = torch.tensor(_FP4_VALUES, dtype=torch.float32)
+    packed, values = _fp4_codes(rows, columns)
     scales = (_scales(rows, columns // 16) * 128).to(torch.float8_e4m3fn)
     overall = torch.tensor(size / 128 / 3, dtype=torch.float32)
-    packed = (codes[:, 0::2] | codes[:, 1::2] << 4).to(torch.uint8)
-    matrix = torch.cat([magnitudes, -magnitudes])[codes] * _spread(scales, 1, 16) * overall
+    matrix = values * _spread(scales, 1, 16) * overall
     return {"weight": packed, "weight_scale": scales, "weight_scale_2": overall}, matrix
 
 
+def _mxfp4(_: Case, rows: int, columns: int, size: float) -> Projection:
+    packed, values = _fp4_codes(rows, columns)
+    exponents = (_scales(rows, columns // 32) * size / 3).log2().round()
+    scales = (exponents + 127).to(torch.uint8)
+    return {"weight_packed": packed, "weight_scale": scales}, values * _spread(exponents.exp2(), 1, 32)
+
+
 def _int4_group(case: Case) -> int:
-    return math.gcd(case.width, _BLOCK)
+    return math.gcd(case.width, BLOCK)
 
 
 def _int4(case: Case, rows: int, columns: int, size: float) -> Projection:
@@ -89,32 +107,35 @@ def _int4(case: Case, rows: int, columns: int, size: float) -> Projection:
     return {"weight_packed": packed, "weight_scale": scales}, (codes - 8) * _spread(scales, 1, group)
 
 
-def compressed_tensors(format: str, weights: dict[str, Any], activations: dict[str, Any] | None = None) -> Any:
+def _compressed(format: str, weights: Settings, activations: Settings | None = None) -> Settings:
     scheme = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
-    return quant_config("compressed-tensors", {"format": format, "config_groups": {"all": scheme}, "ignore": []})
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"all": scheme}, "ignore": []}
 
 
-def _fp8(strategy: str) -> dict[str, Any]:
+def _fp8_scheme(strategy: str) -> Settings:
     return {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy, "dynamic": strategy == "token"}
 
 
-def _int4_config(case: Case, activations: dict[str, Any] | None = None) -> Any:
-    weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": _int4_group(case)}
-    return compressed_tensors("pack-quantized", weights, activations)
+def _four_bit_scheme(kind: str, group: int) -> Settings:
+    return {"type": kind, "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": group}
 
 
-_FP8_BLOCK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_BLOCK, _BLOCK]}
+def _int4_settings(case: Case, activations: Settings | None = None) -> Settings:
+    return _compressed("pack-quantized", _four_bit_scheme("int", _int4_group(case)), activations)
+
+
+_CT = "compressed-tensors"
+_FP8_TENSOR = _compressed("float-quantized", _fp8_scheme("tensor"), _fp8_scheme("tensor"))
+_FP8_CHANNEL = _compressed("float-quantized", _fp8_scheme("channel"), _fp8_scheme("token"))
+FP8_BLOCK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
 
 FORMATS = {
-    "bf16": Format(lambda _: None, _bf16),
-    "fp8-tensor": Format(
-        lambda _: compressed_tensors("float-quantized", _fp8("tensor"), _fp8("tensor")), _fp8_tensor, _FP8_MAX
-    ),
-    "fp8-channel": Format(
-        lambda _: compressed_tensors("float-quantized", _fp8("channel"), _fp8("token")), _fp8_channel
-    ),
-    "fp8-block": Format(lambda _: quant_config("fp8", _FP8_BLOCK), _fp8_block),
-    "nvfp4": Format(lambda _: quant_config("modelopt_fp4", modelopt("NVFP4")), _nvfp4, _FP8_MAX * _FP4_VALUES[-1]),
-    "int4": Format(_int4_config, _int4),
-    "int4-fp8": Format(lambda case: _int4_config(case, _fp8("token")), _int4),
+    "bf16": Format(None, lambda _: {}, _bf16),
+    "fp8-tensor": Format(_CT, lambda _: _FP8_TENSOR, _fp8_tensor, _FP8_MAX),
+    "fp8-channel": Format(_CT, lambda _: _FP8_CHANNEL, _fp8_channel),
+    "fp8-block": Format("fp8", lambda _: FP8_BLOCK, _fp8_block),
+    "nvfp4": Format("modelopt_fp4", lambda _: modelopt("NVFP4"), _nvfp4, _FP8_MAX * _FP4_VALUES[-1]),
+    "int4": Format(_CT, _int4_settings, _int4),
+    "int4-fp8": Format(_CT, lambda case: _int4_settings(case, _fp8_scheme("token")), _int4),
+    "mxfp4": Format(_CT, lambda _: _compressed("mxfp4-pack-quantized", _four_bit_scheme("float", 32)), _mxfp4),
 }

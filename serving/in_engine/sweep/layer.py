@@ -16,12 +16,12 @@ from serving.in_engine.sweep.checkpoints import FORMATS
 class Layer:
     """Building one selects its kernel. Use it inside `building`."""
 
-    def __init__(self, case: Case, quantization: Any = None, **options: Any) -> None:
+    def __init__(self, case: Case, quantization: str | None = None, **options: Any) -> None:
         self.case = case
         self._config = get_current_vllm_config()
         self._config.kernel_config.moe_backend = case.backend
         self._name = f"{uuid.uuid4().hex}.layers.0.mlp.experts"
-        self._matrices: list[dict[str, Any]] = []
+        self.matrices: list[dict[str, Any]] = []
         llama4 = {
             "top_k": 1,
             "renormalize": False,
@@ -29,7 +29,7 @@ class Layer:
             "apply_router_weight_on_input": True,
         }
         self.experts = expert_layer(
-            quantization or FORMATS[case.format].quantization(case),
+            FORMATS[case.format].quantization(case, quantization),
             case.width,
             hidden=case.hidden,
             gated=case.gated,
@@ -55,11 +55,11 @@ class Layer:
         if case.gated:
             shapes["w3"] = shapes["w1"]
         for expert in range(case.experts):
-            self._matrices.append({})
+            self.matrices.append({})
             for shard, (rows, columns) in shapes.items():
                 # Gate and up get one size: vLLM would round them again to bring two overall scales together.
                 size = (1 + expert / case.experts) / columns**0.5
-                tensors, self._matrices[expert][shard] = format.draw(case, rows, columns, size)
+                tensors, self.matrices[expert][shard] = format.draw(case, rows, columns, size)
                 for name, tensor in tensors.items():
                     self._load(name, shard, tensor, expert)
         if format.input_range:
@@ -91,7 +91,7 @@ class Layer:
         def project(expert: int, shard: str, values: Any) -> Any:
             if peaks:
                 peaks[shard].append(values.abs().max())
-            return values @ self._matrices[expert][shard].T
+            return values @ self.matrices[expert][shard].T
 
         result = torch.zeros_like(hidden_states, dtype=torch.float32)
         for expert in chosen.unique().tolist():

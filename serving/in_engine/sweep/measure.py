@@ -16,7 +16,7 @@ from serving.in_engine.sweep.pool import Measure, describe
 
 BATCH_SIZES = (5, 120)  # kernels change their tiles, and some their algorithm, between decoding and prefill
 # What rounding the activations costs a correct kernel, with room to spare. The weights are exact.
-TOLERANCE = {None: 0.02, torch.float8_e4m3fn: 0.09, "nvfp4": 0.25}
+TOLERANCE = {None: 0.02, torch.float8_e4m3fn: 0.09, "nvfp4": 0.25, "mxfp4": 0.3}
 
 
 @contextlib.contextmanager

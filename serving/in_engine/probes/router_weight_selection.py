@@ -1,0 +1,70 @@
+"""Which kernel a layer gets when its router weight goes on the input."""
+
+import inspect
+import os
+
+from serving.in_engine.probes import Finding, judge, probe
+from serving.in_engine.probes.router_weight import llama4
+from serving.in_engine.stand_ins import gpu
+from serving.in_engine.stand_ins.layers import building
+from serving.in_engine.sweep.layer import Layer
+from serving.in_engine.sweep.measure import is_refusal
+
+# The function of FlashInfer behind each format's monolithic TRT-LLM class.
+_TRTLLM_KERNELS = {
+    "bf16": "trtllm_bf16_moe",
+    "fp8-tensor": "trtllm_fp8_per_tensor_scale_moe",
+    "nvfp4": "trtllm_fp4_block_scale_moe",
+    "int4": "trtllm_mxint4_block_scale_moe",
+}
+
+
+@probe("router-weight-selection", "Llama 4 is given kernels that cannot put the router weight on the input")
+def selection() -> Finding:
+    os.environ["VLLM_USE_FLASHINFER_MOE_INT4"] = "1"
+    with building():
+        faults = {"two experts per token": _accepts_two_experts_per_token()}
+        gpu.become(gpu.B200)
+        faults |= {f"{format} on B200": _cannot_scale_its_input(format) for format in _TRTLLM_KERNELS}
+    return judge(faults, "a kernel that cannot scale its input is not selected")
+
+
+def _accepts_two_experts_per_token() -> str | None:
+    try:
+        Layer(llama4("fp8-channel", "triton"), top_k=2)
+    except ValueError as error:
+        if is_refusal(error):
+            return None
+        raise
+    return "accepted, though prepare() can scale the input for one only"
+
+
+def _cannot_scale_its_input(format: str) -> str | None:
+    import flashinfer.fused_moe
+
+    # TRT-LLM's INT4 kernel wants groups of 32, which this width gets.
+    layer = Layer(llama4(format, width=288 if format == "int4" else 256))
+    if not layer.experts.quant_method.is_monolithic:
+        return None
+    parameters = inspect.signature(getattr(flashinfer.fused_moe, _TRTLLM_KERNELS[format])).parameters
+    if "routing_logits" not in parameters:
+        raise RuntimeError(f"cannot read the parameters of FlashInfer's {_TRTLLM_KERNELS[format]}")
+    if "use_routing_scales_on_input" in parameters:
+        return None
+    return "gets a TRT-LLM kernel that routes by itself and has no option to scale its input"
+
+
+@probe("router-weight-marlin-choice", "INT4 Llama 4 is kept off Marlin because its router weight is on the input")
+def marlin_choice() -> Finding:
+    with building():
+        on_input, on_output = (
+            _choice(Layer(llama4("int4"), apply_router_weight_on_input=side)) for side in (True, False)
+        )
+    if "Marlin" not in on_output:
+        raise RuntimeError(f"INT4 experts get {on_output} here, wherever the router weight goes")
+    return judge({"INT4": None if on_input == on_output else f"gets {on_input}"}, f"gets {on_input}")
+
+
+def _choice(layer: Layer) -> str:
+    method = layer.experts.quant_method
+    return str(getattr(method, "experts_cls", type(method)).__name__)
