@@ -5,6 +5,7 @@ A stand-in multiplies by the float32 matrices that the checkpoint stands for, so
 nothing. It multiplies by a router weight exactly where the kernel would.
 """
 
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -116,11 +117,10 @@ class Kernels:
         replace("flashinfer_cutlass_fused_moe", whole)
 
     def humming(self) -> None:
-        import humming.ops
         import vllm.utils.humming
 
         torch.cuda.get_device_name = lambda device=None: "stand-in GPU"
-        humming.ops.repack_weight = lambda inputs, **_: inputs
+        vars(importlib.import_module("humming.ops"))["repack_weight"] = lambda inputs, **_: inputs
         vllm.utils.humming.get_heuristics_config = lambda **_: []
         vllm.utils.humming.humming_forward = lambda _, inputs, outputs, **__: _fill(outputs, self.gemm(inputs))
         replace(
@@ -130,7 +130,7 @@ class Kernels:
     def triton_with_lora(self) -> None:
         """Half of each projection is in the base weights, and half in an adapter."""
 
-        def base(A: Any, C: Any, topk_weights: Any, mul_routed_weight: bool) -> None:  # noqa: N803
+        def base(A: Any, C: Any, topk_weights: Any, mul_routed_weight: bool) -> None:
             _fill(C, _weighted(self.gemm(A) / 2, topk_weights, mul_routed_weight))
 
         def add_gate_and_up(y: Any, x: Any, *_: Any, **__: Any) -> tuple[None, ...]:

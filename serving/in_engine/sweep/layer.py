@@ -7,6 +7,7 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.llama4 import Llama4MoE
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from serving.in_engine.stand_ins.layers import expert_layer, load_shard
 from serving.in_engine.sweep.cases import Case
@@ -78,7 +79,8 @@ class Layer:
 
     def forward(self, hidden_states: Any, logits: Any) -> Any:
         """The whole layer as a model calls it: routing, prepare, experts and finalize."""
-        with set_forward_context(None, self._config, num_tokens=len(hidden_states)):
+        context = set_forward_context(None, self._config, num_tokens=len(hidden_states))
+        with context, set_default_torch_dtype(torch.float32):
             whole = self._config.compilation_config.static_forward_context[self._name]
             return whole(hidden_states=hidden_states.clone(), router_logits=logits)
 

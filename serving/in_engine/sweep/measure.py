@@ -61,7 +61,8 @@ def _measure(case: Case) -> SweepCell:
         errors = [relative_error(layer.forward(*batch), layer.reference(*batch)) for batch in batches]
     finally:
         layer.release()
-    kernel, tolerance = layer.kernel_class.__name__, TOLERANCE[layer.experts.quant_method.moe_quant_config.quant_dtype]
+    experts = layer.experts.quant_method.moe_kernel.fused_experts
+    kernel, tolerance = type(experts).__name__, TOLERANCE[experts.quant_config.quant_dtype]
     if not all(map(math.isfinite, errors)):
         return SweepCell(case, Status.WRONG, None, tolerance, kernel, "the answer is not finite")
     return SweepCell(case, Status.RIGHT if max(errors) <= tolerance else Status.WRONG, max(errors), tolerance, kernel)
