@@ -1,0 +1,142 @@
+"""Folders that vLLM can serve with `--load-format dummy`: a family's config, and a stand-in tokenizer."""
+
+import json
+
+from tests.checkpoints import configs
+from tests.checkpoints.formats import MODELOPT_NVFP4
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+def _byte_symbols():
+    """The character that a byte-level tokenizer writes for each byte."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return [chr(byte) for byte in printable] + [chr(256 + n) for n in range(len(others))]
+
+
+def _write(folder, config, vocabulary_size, marks, words=None, **tokenizer_settings):
+    """Text is read byte by byte. `marks` are special tokens and `words` plain ones, at the ids that a model expects."""
+    fixed = {number: text for text, number in (marks | (words or {})).items()}
+    symbols = iter(_byte_symbols())
+    vocabulary = {fixed.get(number) or next(symbols, f"Ġw{number}"): number for number in range(vocabulary_size)}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    files = {
+        "config.json": config,
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": n, "content": text, "special": text in marks, **plain} for n, text in fixed.items()
+            ],
+            "pre_tokenizer": byte_level,
+            "decoder": byte_level,
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer_settings},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def _nvfp4(config, *ignore):
+    return MODELOPT_NVFP4.apply(config, {}, "", ["lm_head", *ignore])[0]
+
+
+def _numbered(first, text):
+    return {mark: first + n for n, mark in enumerate(text.split())}
+
+
+def gemma(folder):
+    """Full size."""
+    config = _nvfp4(configs.gemma(), "*vision*", "*.mlp*", "*.router*", "*.self_attn*")
+    marks = _numbered(0, '<pad> <eos> <bos> <|turn> <turn|> <|think|> <|channel> <channel|> <|"|> <|tool> <tool|>')
+    marks |= _numbered(20, "<|tool_call> <tool_call|> <|tool_response> <tool_response|>")
+    return _write(folder, config, 262144, marks, bos_token="<bos>", eos_token="<eos>")
+
+
+def llama(folder, layers=4):
+    config = _nvfp4(configs.llama(), "*lm_head", "vision_model*", "multi_modal_projector*", "*.self_attn*", "*.router*")
+    config["text_config"]["num_hidden_layers"] = layers
+    marks = _numbered(200000, "<|begin_of_text|> <|header_start|> <|header_end|> <|eot|>")
+    return _write(folder, config, 202048, marks, bos_token="<|begin_of_text|>", eos_token="<|eot|>")
+
+
+def nemotron(folder):
+    """Full size."""
+    config = _nvfp4(configs.nemotron(), "*.conv1d", *(f"*.{name}_proj" for name in "qkvo"))
+    return _write_chatml(folder, config)
+
+
+def _write_chatml(folder, config):
+    marks = _numbered(1000, "<|im_start|> <|im_end|>")
+    words = _numbered(1010, "<think> </think> <tool_call> </tool_call>")
+    return _write(folder, config, config["vocab_size"], marks, words, eos_token="<|im_end|>", chat_template=CHATML)
+
+
+def qwen3_thinker_text(folder):
+    """The Thinker's decoder at full size, as a text model."""
+    text = configs.qwen3_omni()["thinker_config"]["text_config"]
+    shape = text | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16"}
+    shape["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6}
+    return _write_chatml(folder, _nvfp4(shape, "*.mlp.gate"))
+
+
+def glm(folder, sparse_attention=True):
+    """Four layers and the MTP layer, with 32 experts. The draft's head is not ignored, as in the published export."""
+    config = configs.glm(layers=4) | {"n_routed_experts": 32}
+    if not sparse_attention:
+        config = {name: value for name, value in config.items() if not name.startswith(("index", "q_", "qk_", "kv_"))}
+        config |= {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe"}
+        config |= {"num_key_value_heads": 8, "head_dim": 128}
+    kept = ("*.self_attn*", "*.shared_experts*", "*.mlp.gate", "*.eh_proj", "*.shared_head*", "model.layers.4.mlp*")
+    return _write_chatml(folder, _nvfp4(config, *kept))
+
+
+def qwen3_omni(folder):
+    """All three stages, with few layers in the thinker, the talker and the encoders."""
+    config = _nvfp4(configs.qwen3_omni(), "*lm_head", "*audio_tower*", "*visual*", "talker*", "code2wav*", "*.mlp.gate")
+    thinker, talker = config["thinker_config"], config["talker_config"]
+    thinker["text_config"]["num_hidden_layers"] = 4
+    thinker["vision_config"] |= {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
+    thinker["audio_config"]["encoder_layers"] = 2
+    talker["text_config"]["num_hidden_layers"] = talker["accept_hidden_layer"] = 2
+    media = {
+        "vision_bos_token": ("<|vision_start|>", 151652),
+        "vision_eos_token": ("<|vision_end|>", 151653),
+        "image_token": ("<|image_pad|>", 151655),
+        "video_token": ("<|video_pad|>", 151656),
+        "audio_bos_token": ("<|audio_start|>", 151669),
+        "audio_eos_token": ("<|audio_end|>", 151670),
+        "audio_token": ("<|audio_pad|>", 151675),
+    }
+    for stage in (thinker, talker):
+        stage |= {f"{name}_id": media[name][1] for name in ("image_token", "video_token", "audio_token")}
+        stage |= {"audio_start_token_id": 151669, "audio_end_token_id": 151670, "vision_start_token_id": 151652}
+        stage |= {"vision_end_token_id": 151653, "position_id_per_seconds": 13, "seconds_per_chunk": 2}
+    _write(
+        folder,
+        config,
+        152064,
+        _numbered(151643, "<|endoftext|> <|im_start|> <|im_end|>") | dict(media.values()),
+        {"user": 872, "system": 8948, "assistant": 77091},
+        tokenizer_class="Qwen2Tokenizer",
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=CHATML,
+        extra_special_tokens={name: text for name, (text, _) in media.items()},
+    )
+    images = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2, "min_pixels": 3136, "max_pixels": 200704}
+    processor = images | {
+        "processor_class": "Qwen3OmniMoeProcessor",
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "video_processor_type": "Qwen2VLVideoProcessor",
+        "feature_extractor_type": "WhisperFeatureExtractor",
+        "feature_size": 128,
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder

@@ -1,0 +1,45 @@
+"""`patchbay up` of a shipped recipe on random weights, taking little enough memory to share the card."""
+
+import contextlib
+import os
+import re
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+import pytest
+import yaml
+
+from serving.engine.hardware import visible_devices
+from tests.stack import PATCHBAY, running_stack
+
+needs_hopper = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        not any(device.capability == (9, 0) for device in visible_devices(os.environ)), reason="needs a Hopper GPU"
+    ),
+]
+SMALL = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G", "--max-model-len", "4096"]
+
+
+@dataclass
+class Served:
+    client: openai.OpenAI
+    url: str
+    log: Path
+
+    def engine_metric(self, name):
+        (model,) = yaml.safe_load(self.log.with_name("gateway.yaml").read_text())["models"].values()
+        with urllib.request.urlopen(f"{model['replicas'][0]}/metrics") as reply:
+            return float(re.search(rf"^{name}\S* (\S+)", reply.read().decode(), re.MULTILINE)[1])
+
+
+@contextlib.contextmanager
+def serving_random_weights(recipe, folder, *flags, env=None):
+    # Random weights know no answers.
+    command = [*PATCHBAY, "up", recipe, "--checkpoint", folder, "--port", "{port}", "--guard", "off"]
+    with running_stack([*command, "--", "--load-format", "dummy", *flags], folder, os.environ | (env or {})) as stack:
+        stack.wait_for(" is ready")
+        with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client:
+            yield Served(client, stack.url, Path(re.search("Log: (.+)", stack.output)[1]))

@@ -1,0 +1,71 @@
+"""The shipped recipes on a real GPU, from the `openai` client through the gateway to the patched engine."""
+
+import json
+import math
+import re
+import urllib.request
+
+import pytest
+import yaml
+
+from serving.catalog.recipes import RECIPES
+from tests.gpu import random_models
+from tests.gpu.random_stack import SMALL, needs_hopper, serving_random_weights
+
+pytestmark = needs_hopper
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}]
+
+
+def chat(served, model, **extra):
+    body = {"ignore_eos": True, "return_token_ids": True}
+    return served.client.chat.completions.create(
+        model=model, messages=HELLO, max_tokens=16, temperature=0, extra_body=body, **extra
+    )
+
+
+def prompt_text(served, model, token_ids):
+    body = json.dumps({"model": model, "tokens": token_ids}).encode()
+    request = urllib.request.Request(f"{served.url}/detokenize", body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as reply:
+        return json.load(reply)["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "build", "turn"),
+    [
+        ("gemma-4", random_models.gemma, "<|turn>user\nHello<turn|>"),
+        ("llama-4", random_models.llama, "<|header_start|>user<|header_end|>\n\nHello<|eot|>"),
+        ("nemotron-3", random_models.nemotron, "<|im_start|>user\nHello<|im_end|>"),
+    ],
+    ids=["gemma-4", "llama-4", "nemotron-3"],
+)
+def test_a_recipe_serves_on_marlins_nvfp4_kernels(recipe, build, turn, tmp_path):
+    with serving_random_weights(recipe, build(tmp_path), *SMALL, "--language-model-only") as served:
+        whole = chat(served, recipe, logprobs=True, tools=TOOLS)
+        chunks = list(chat(served, recipe, stream=True, tools=TOOLS))
+        prompt = prompt_text(served, recipe, whole.prompt_token_ids)
+
+    assert re.search(r"Using '?MARLIN'? NvFp4 MoE backend", served.log.read_text())
+    assert turn in prompt
+    assert ("weather" in prompt) == (recipe != "nemotron-3"), "only the recipes' own templates list the tools"
+    assert whole.usage.completion_tokens == 16
+    assert all(math.isfinite(token.logprob) and token.logprob > -100 for token in whole.choices[0].logprobs.content)
+    assert chunks[-1].choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("runner", ["V1", "V2"])
+@pytest.mark.parametrize("draft", ["GLM-5.3", "Glm4MoeMTP"])
+def test_an_mtp_draft_proposes_tokens(draft, runner, tmp_path):
+    recipe = yaml.safe_load((RECIPES / "glm-5.3.yaml").read_text()) | {"gpus": {"h200": {"count": 1}}}
+    (tmp_path / "glm.yaml").write_text(yaml.safe_dump(recipe))
+    folder = random_models.glm(tmp_path / "weights", sparse_attention=draft == "GLM-5.3")
+    environment = {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))}
+    with serving_random_weights(tmp_path / "glm.yaml", folder, *SMALL, "--enforce-eager", env=environment) as served:
+        reply = chat(served, "glm")
+        proposed = served.engine_metric("vllm:spec_decode_num_draft_tokens_total")
+
+    assert ("Using V2 Model Runner" in served.log.read_text()) == (runner == "V2")
+    assert reply.usage.completion_tokens == 16
+    assert proposed > 0
