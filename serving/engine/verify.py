@@ -69,7 +69,7 @@ def _run_group(python: Path, needs: Needs, probes: Sequence[Probe]) -> list[Prob
         return [ProbeResult(probe.name, Verdict.NOT_APPLICABLE, lacking, skipped=True) for probe in probes]
     request = {
         "probes": {probe.name: probe.target for probe in probes},
-        "stand_in": needs != "gpu",
+        "needs": needs,
         "workers": 1 if needs == "gpu" else min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
         "seconds": _SECONDS_PER_PROBE,
     }

@@ -5,9 +5,11 @@ what it likes. It returns `absent`, `present` or `not_applicable`. Whatever it r
 so it catches only the very error that is the fault's symptom.
 """
 
+import importlib
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 
 class Finding(NamedTuple):
@@ -51,6 +53,47 @@ def judge(faults: Mapping[str, str | None], sound: str) -> Finding:
     if cases_by_fault:
         return present("; ".join(f"{', '.join(cases)}: {fault}" for fault, cases in cases_by_fault.items()))
     return absent(f"{', '.join(faults)}: {sound}")
+
+
+class NotInThisReleaseError(Exception):
+    """The code that a case looks at does not exist here."""
+
+
+def import_or_skip(module: str) -> Any:
+    """Import a module that only some releases have."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if f"{module}.".startswith(f"{error.name}."):
+            raise NotInThisReleaseError(module) from None
+        raise
+
+
+def examine(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]], sound: str) -> Finding:
+    """`judge` what `check` says of each case's arguments.
+
+    A case that crashes cannot undo a fault seen in another, but it does rule out "absent".
+    """
+    faults, crashes = {}, {}
+    for case, arguments in cases.items():
+        try:
+            faults[case] = check(*arguments)
+        except NotInThisReleaseError:
+            continue
+        except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
+            crashes[case] = describe_crash(error)
+    finding = judge(faults, sound)
+    if not crashes:
+        return finding
+    if finding.verdict == "present":
+        return present(f"{finding.detail} (could not examine {', '.join(crashes)})")
+    return Finding("could-not-run", "; ".join(f"{case}: {crash}" for case, crash in crashes.items()))
+
+
+def describe_crash(error: BaseException) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = " ".join(str(error).split())[:300]
+    return f"{type(error).__name__}: {message} ({Path(place.filename).name}:{place.lineno})"
 
 
 def raised_in(error: BaseException, function: str) -> bool:

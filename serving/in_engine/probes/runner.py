@@ -7,13 +7,11 @@ import multiprocessing
 import os
 import signal
 import tempfile
-import traceback
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
-from serving.in_engine.probes import Finding
+from serving.in_engine.probes import Finding, describe_crash
 
 _OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _STAND_IN = {
@@ -29,8 +27,8 @@ _CACHES = ("HOME", "XDG_CACHE_HOME", "FLASHINFER_WORKSPACE_BASE", "TORCHINDUCTOR
 def answer(request: dict[str, Any]) -> dict[str, Finding]:
     """`probes` maps a name to "module:function"; `workers` of them run at once, each for at most `seconds`."""
     os.environ.update(_OFFLINE)
-    if request["stand_in"]:
-        _install_stand_in()
+    if request["needs"] != "gpu":
+        _install_stand_in(omni=request["needs"] == "omni")
         for target in request["probes"].values():
             # Only to share the import. If it fails, it fails again in the probe's process, which reports it.
             with contextlib.suppress(Exception):
@@ -40,7 +38,7 @@ def answer(request: dict[str, Any]) -> dict[str, Finding]:
     return _run_forked(request["probes"], request["workers"], request["seconds"])
 
 
-def _install_stand_in() -> None:
+def _install_stand_in(*, omni: bool = False) -> None:
     # The verdict is about the installed code, whatever the caller's shell sets.
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         del os.environ[name]
@@ -49,9 +47,11 @@ def _install_stand_in() -> None:
     from serving.in_engine.stand_ins import gpu
 
     gpu.install()
-    from serving.in_engine.stand_ins.layers import engine_config
+    if omni:
+        gpu.install_omni()
+    from serving.in_engine.stand_ins.layers import TINY_MOE, engine_config, modelopt
 
-    engine_config()  # the first one imports much more
+    engine_config(TINY_MOE | {"quantization_config": modelopt("NVFP4")})  # the first one imports much more
 
 
 def _find(target: str) -> Any:
@@ -96,10 +96,5 @@ def _run_one(target: str, sender: Connection, seconds: int) -> None:
     try:
         finding = Finding(*_find(target)())
     except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
-        traceback.print_exc()
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        message = " ".join(str(error).split())[:300]
-        finding = Finding(
-            "could-not-run", f"{type(error).__name__}: {message} ({Path(place.filename).name}:{place.lineno})"
-        )
+        finding = Finding("could-not-run", describe_crash(error))
     sender.send(finding)

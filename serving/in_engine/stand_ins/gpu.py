@@ -4,6 +4,7 @@ Only two things are replaced: the answer to "which GPU is this?" and the compile
 """
 
 import functools
+import importlib
 import sys
 import types
 from typing import Any
@@ -62,8 +63,16 @@ def install() -> None:
         setattr(torch.ops._C, name, lowest.__le__)
     _install_platform()
     torch.cuda.Stream = torch.cuda.Event = mock.MagicMock
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.cuda.get_device_capability = lambda device=None: _capability
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: "cpu"
+
+
+def install_omni() -> None:
+    """Import vllm-omni such that it finds a GPU. Call it after `install`."""
+    nvml = mock.Mock(**{"nvmlDeviceGetCount.return_value": 1})
+    with mock.patch("vllm.utils.import_utils.import_pynvml", return_value=nvml):
+        importlib.import_module("vllm_omni.platforms").current_omni_platform.is_cuda()
 
 
 def become(capability: Capability) -> None:

@@ -1,0 +1,88 @@
+"""Which kernel NVFP4 experts get."""
+
+import os
+from typing import Any
+from unittest import mock
+
+from vllm import envs
+
+from serving.in_engine.probes import Finding, absent, examine, present, probe, raised_in
+from serving.in_engine.probes.formats import FORMATS, config_for
+from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, Capability, become
+from serving.in_engine.stand_ins.layers import building, checkpoint_folder, expert_layer
+
+_WIDTH = 256
+_REFUSED = "no backend"
+
+
+def _variables(use: str, backend: str | None = None) -> dict[str, str]:
+    return {"VLLM_USE_FLASHINFER_MOE_FP4": use} | ({"VLLM_FLASHINFER_MOE_BACKEND": backend} if backend else {})
+
+
+@probe("nvfp4-backend-variables", "VLLM_USE_FLASHINFER_MOE_FP4 and VLLM_FLASHINFER_MOE_BACKEND are ignored")
+def nvfp4_backend_variables() -> Finding:
+    cases = {
+        "throughput on B200": (B200, _variables("1", "throughput"), "FLASHINFER_CUTLASS"),
+        "latency on B200": (B200, _variables("1", "latency"), "FLASHINFER_TRTLLM"),
+        "latency on RTX 5090": (RTX5090, _variables("1", "latency"), "FLASHINFER_CUTLASS"),
+        "masked_gemm on B200": (B200, _variables("1", "masked_gemm"), "FLASHINFER_CUTEDSL"),
+        "1 on B200": (B200, _variables("1"), "FLASHINFER_TRTLLM"),
+        "1 on H200": (H200, _variables("1"), _REFUSED),
+        "0 on B200": (B200, _variables("0"), "VLLM_CUTLASS"),
+        "--moe-backend marlin": (B200, _variables("1", "throughput"), "MARLIN", "marlin"),
+    }
+    return examine(_wrong_backend, cases, "NVFP4 experts alone follow them, and so does the compile cache's key")
+
+
+def _wrong_backend(gpu: Capability, variables: dict[str, str], wanted: str, flag: str = "auto") -> str | None:
+    become(gpu)
+    with building(config_for("ModelOpt NVFP4", moe_backend=flag)) as config:
+        bf16_backend = _bf16_backend() if flag == "auto" else None
+        with mock.patch.dict(os.environ, variables):
+            if (chosen := _nvfp4_backend(config.quant_config)) != wanted:
+                return f"picks {chosen}, not {wanted}"
+            if bf16_backend and _bf16_backend() != bf16_backend:
+                return "BF16 experts change backend too"
+            unhashed = sorted(set(variables) - set(envs.compile_factors()))
+    return f"the compile cache's key lacks {', '.join(unhashed)}" if unhashed else None
+
+
+def _nvfp4_backend(quant: Any) -> str:
+    try:
+        return str(expert_layer(quant, _WIDTH).quant_method.nvfp4_backend.name)
+    except (NotImplementedError, ValueError) as error:
+        if raised_in(error, "select_nvfp4_moe_backend"):
+            return _REFUSED
+        raise
+
+
+def _bf16_backend() -> str:
+    return str(expert_layer(None, _WIDTH).quant_method.unquantized_backend.name)
+
+
+@probe("omni-forced-triton", "vllm-omni forces Triton on Qwen3-Omni's experts, which NVFP4 ones reject", needs="omni")
+def omni_forced_triton() -> Finding:
+    become(B200)
+    config = _thinker_stage_config()
+    with building(config):
+        nvfp4, bf16 = _nvfp4_backend(config.quant_config), _bf16_backend()
+    if nvfp4 == _REFUSED and config.kernel_config.moe_backend == "triton":
+        return present("The Thinker's stage sets moe_backend to triton, and its NVFP4 experts refuse that")
+    if nvfp4 == _REFUSED:
+        raise RuntimeError("NVFP4 experts find no backend, for a reason other than Triton")
+    return absent(f"NVFP4 experts get {nvfp4} and BF16 experts {bf16}")
+
+
+def _thinker_stage_config() -> Any:
+    """The VllmConfig that `vllm serve --omni` gives the first stage, with the default deploy file."""
+    from transformers import Qwen3OmniMoeConfig
+    from vllm_omni.config.config_factory import StageConfigFactory
+    from vllm_omni.engine.stage_init_utils import build_vllm_config
+
+    hf_config = Qwen3OmniMoeConfig(architectures=["Qwen3OmniMoeForConditionalGeneration"]).to_dict()
+    folder = checkpoint_folder(hf_config | {"quantization_config": FORMATS["ModelOpt NVFP4"]})
+    options = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "bfloat16", "max_model_len": 128}
+    resolved = StageConfigFactory.create_from_model(
+        folder, trust_remote_code=False, cli_overrides=options, deploy_config_path=None
+    )
+    return build_vllm_config(resolved.stage_configs[0], folder)[0]

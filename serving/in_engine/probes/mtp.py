@@ -1,0 +1,149 @@
+"""Multi-token-prediction drafts."""
+
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from serving.in_engine.probes import Finding, NotInThisReleaseError, examine, import_or_skip, probe
+from serving.in_engine.stand_ins.gpu import B300, become
+from serving.in_engine.stand_ins.hollow import Hollow, hollowed
+from serving.in_engine.stand_ins.layers import HIDDEN, VOCABULARY, building, engine_config, modelopt
+
+_GLM = {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "num_hidden_layers": 1,
+    "num_nextn_predict_layers": 1,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 1,
+    "tie_word_embeddings": False,
+    "quantization_config": modelopt("NVFP4", ignore=["lm_head", "model.layers.1.shared_head*"]),
+}
+# What the other drafts read from their configs, outside the decoder layer.
+_OTHER_FAMILIES = {
+    "hc_mult": 1,
+    "hc_eps": 1e-6,
+    "index_kpool": 1,
+    "is_moe": False,
+    "linear_attn_config": None,
+    "mla_use_output_gate": False,
+    "num_experts": 2,
+}
+_BULK = ("DecoderLayer", "Attention", "BailingMoeV25")
+_GLM_HIDDEN = 6144  # the plan is tuned for this shape alone
+_GLM_DRAFT = ("vllm.models.deepseek_v32.nvidia.mtp", "DeepseekV32MTP")
+_DRAFTS = (
+    _GLM_DRAFT,
+    ("vllm.model_executor.models.deepseek_mtp", "DeepSeekMTP"),
+    ("vllm.model_executor.models.glm4_moe_mtp", "Glm4MoeMTP"),
+    ("vllm.model_executor.models.glm4_moe_lite_mtp", "Glm4MoeLiteMTP"),
+    ("vllm.model_executor.models.glm_ocr_mtp", "GlmOcrMTP"),
+    ("vllm.model_executor.models.openpangu_mtp", "OpenPanguMTP"),
+    ("vllm.model_executor.models.bailing_moe_mtp", "BailingMoeV25MTPModel"),
+    ("vllm.model_executor.models.bailing_moe_v3_mtp", "BailingMoeV3MTPModel"),
+    ("vllm.model_executor.models.hy_v3_mtp", "HYV3MTP"),
+    ("vllm.models.hy_v4.nvidia.mtp", "HYV4MTP"),
+    ("vllm.models.glm5next.nvidia.mtp", "Glm5NextMTP"),
+    ("vllm.models.deepseek_v4.nvidia.mtp", "DeepSeekV4MTP"),
+    ("vllm.models.dots3_note.nvidia.mtp", "Dots3NoteMTP"),
+    ("vllm.models.kimi_k3.nvidia.mtp", "KimiK3MTP"),
+)
+
+
+@probe("mtp-draft-head", "An MTP draft allocates a head only to discard it, which aborts an NVFP4 load")
+def mtp_draft_head() -> Finding:
+    return examine(
+        _discarded_head,
+        {class_name: (module, class_name) for module, class_name in _DRAFTS},
+        "no head is built, a shipped one is skipped, and both model runners attach the target's",
+    )
+
+
+@probe("mtp-eh-proj-plan", "GLM's draft never builds its low-latency eh_proj plan on SM103 (speed only)")
+def mtp_eh_proj_plan() -> Finding:
+    become(B300)
+    return examine(_missing_plan, {_GLM_DRAFT[1]: _GLM_DRAFT}, "eh_proj has its plan")
+
+
+def _missing_plan(module_name: str, class_name: str) -> str | None:
+    config = _glm_config(hidden_size=_GLM_HIDDEN)
+    with building(config):
+        (layer,) = _build_draft(module_name, class_name, config).model.layers.values()
+    if not hasattr(layer, "_eh_plan"):
+        raise NotInThisReleaseError("_eh_plan")
+    return None if layer._eh_plan else "eh_proj has no plan"
+
+
+def _discarded_head(module_name: str, class_name: str) -> str | None:
+    config = _glm_config()
+    _add_what_other_families_read(config)
+    with building(config):
+        for attach_head in (_attach_as_runner_v1, _attach_as_runner_v2):
+            draft = _build_draft(module_name, class_name, config)
+            if heads := [layer for layer in draft.modules() if isinstance(layer, ParallelLMHead)]:
+                return f"builds a {'BF16' if heads[0].weight.dtype == torch.bfloat16 else 'quantized'} head"
+            draft.load_weights(_checkpoint_with_a_head(class_name))
+            target = _target()
+            attach_head(draft, target, config)
+            (layer,) = draft.model.layers.values()
+            if layer.shared_head.head is not target.lm_head:
+                return "is left without a head"
+    return None
+
+
+def _glm_config(**changes: Any) -> Any:
+    return engine_config(_GLM | changes, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+
+
+def _add_what_other_families_read(config: Any) -> None:
+    for model in (config.model_config, config.speculative_config.draft_model_config):
+        hf_config = model.hf_config
+        hf_config.update(_OTHER_FAMILIES)
+        hf_config.text_config = type(hf_config)(**hf_config.to_dict())
+
+
+def _build_draft(module_name: str, class_name: str, config: Any) -> Any:
+    module = import_or_skip(module_name)
+    draft_class = getattr(module, class_name)
+    config.compilation_config.static_forward_context.clear()
+    with (
+        hollowed(module, lambda cls: cls.__name__.endswith(_BULK)),
+        mock.patch.object(draft_class, "extract_moe_parameters", create=True),
+    ):
+        return draft_class(vllm_config=config)
+
+
+def _checkpoint_with_a_head(class_name: str) -> list[tuple[str, Any]]:
+    """As DeepSeek-V3.2 ships it."""
+    head = torch.ones(VOCABULARY, HIDDEN)
+    layer, name = ("mtp.0", "head") if class_name == "DeepSeekV4MTP" else ("model.layers.1", "shared_head.head")
+    return [(f"{layer}.enorm.weight", torch.ones(HIDDEN)), (f"{layer}.{name}.weight", head), ("lm_head.weight", head)]
+
+
+def _target() -> Any:
+    target = Hollow()
+    target.model = Hollow()
+    target.model.embed_tokens = torch.nn.Embedding(VOCABULARY, HIDDEN)
+    target.lm_head = ParallelLMHead(VOCABULARY, HIDDEN)
+    return target
+
+
+def _attach_as_runner_v1(draft: Any, target: Any, config: Any) -> None:
+    from vllm.v1.spec_decode.eagle import EagleProposer
+
+    proposer = mock.Mock(model=draft, vllm_config=config, use_local_argmax_reduction=False)
+    EagleProposer._maybe_share_lm_head(proposer, target)
+
+
+def _attach_as_runner_v2(draft: Any, target: Any, config: Any) -> None:
+    from vllm.v1.worker.gpu.spec_decode.eagle import utils
+
+    # It only tags the model for the compiler, whose import needs the compiled kernels.
+    sys.modules["vllm.compilation.backends"] = mock.MagicMock()
+    with mock.patch.object(utils, "get_model", return_value=draft):
+        utils.load_eagle_model(target, config)

@@ -1,0 +1,39 @@
+"""PyTorch in place of the compiled kernels that prepare expert weights.
+
+Those that only reorder data leave it in its order, so their results can be compared but not multiplied.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import flashinfer
+import torch
+from vllm import _custom_ops
+
+
+class MarlinTileError(RuntimeError):
+    """What Marlin's repack kernels check for."""
+
+
+def install_weight_kernels() -> None:
+    for name in ("gptq_marlin_repack", "gptq_marlin_moe_repack", "awq_marlin_moe_repack"):
+        setattr(_custom_ops, name, _marlin_repack(getattr(_custom_ops, name)))
+    _custom_ops.scaled_fp8_quant = _static_fp8_quant
+    flashinfer.nvfp4_block_scale_interleave = torch.flatten
+
+
+def _marlin_repack(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def repack(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        if given["size_k"] % 16 or given["size_n"] % 64:
+            raise MarlinTileError(f"Marlin has no tile for {given['size_k']} x {given['size_n']}")
+        return given["b_q_weight"].clone()
+
+    return repack
+
+
+def _static_fp8_quant(values: Any, scale: Any) -> tuple[Any, Any]:
+    return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
