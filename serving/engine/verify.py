@@ -82,7 +82,7 @@ def _run_group(python: Path, needs: Needs, probes: Sequence[Probe]) -> list[Prob
 
 def _what_is_lacking(python: Path, needs: Needs) -> str | None:
     if needs == "gpu" and not visible_devices(os.environ):
-        return "It needs a GPU."
+        return "it needs a GPU"
     if needs == "omni" and not find_installation(python, "vllm-omni"):
-        return "It needs vllm-omni."
+        return "it needs vllm-omni"
     return None

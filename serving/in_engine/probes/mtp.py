@@ -34,7 +34,7 @@ _OTHER_FAMILIES = {
     "mla_use_output_gate": False,
     "num_experts": 2,
 }
-_BULK = ("DecoderLayer", "Attention", "BailingMoeV25")
+_BULK = ("DecoderLayer", "Attention", "BailingMoeV25", "BailingMoeV3MoE")
 _GLM_HIDDEN = 6144  # the plan is tuned for this shape alone
 _GLM_DRAFT = ("vllm.models.deepseek_v32.nvidia.mtp", "DeepseekV32MTP")
 _DRAFTS = (
@@ -113,9 +113,13 @@ def _build_draft(module_name: str, class_name: str, config: Any) -> Any:
     config.compilation_config.static_forward_context.clear()
     with (
         hollowed(module, lambda cls: cls.__name__.endswith(_BULK)),
-        mock.patch.object(draft_class, "extract_moe_parameters", create=True),
+        mock.patch.object(draft_class, "extract_moe_parameters", _no_redundant_experts, create=True),
     ):
         return draft_class(vllm_config=config)
+
+
+def _no_redundant_experts(draft: Any, _example_layer: Any) -> None:
+    draft.num_redundant_experts = 0
 
 
 def _checkpoint_with_a_head(class_name: str) -> list[tuple[str, Any]]:

@@ -1,0 +1,78 @@
+"""`patchbay verify`."""
+
+import json
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from serving.cli.options import JsonOption, PythonOption
+from serving.errors import EngineError
+
+if TYPE_CHECKING:
+    from serving.engine.audit import Audit
+
+_STYLES = {"absent": "green", "present": "bold red", "could not run": "yellow"}
+
+
+def verify(
+    python: PythonOption = None,
+    as_json: JsonOption = False,
+    only: Annotated[
+        list[str] | None, typer.Option("--probe", metavar="NAME", help="Run only this probe, and no sweep. Repeatable.")
+    ] = None,
+    omni: Annotated[bool, typer.Option("--omni", help="Install the omni engine if need be, to probe it too.")] = False,
+    sweep: Annotated[bool, typer.Option(help="With a GPU, also check every expert backend against float32.")] = True,
+) -> None:
+    """Probe an installation for the known faults. Exit 0: none found. 1: one is present. 3: a probe could not run."""
+    from serving.engine.audit import COULD_NOT_TELL, choose_pythons, run_audit
+    from serving.engine.verify import select_probes
+
+    count = len(select_probes(only))
+    try:
+        pythons = choose_pythons(python, omni=omni)
+        typer.echo(f"Running {count} probe{'s' if count > 1 else ''} on {pythons['vllm']}.", err=True)
+        audit = run_audit(pythons, only, sweep=sweep and not only)
+    except EngineError as error:
+        # The usual status of 1 would say that a fault was found.
+        error.exit_code = COULD_NOT_TELL
+        raise
+    if as_json:
+        typer.echo(json.dumps(audit.to_json(), indent=2))
+    else:
+        _print(audit)
+    raise typer.Exit(audit.exit_code)
+
+
+def _print(audit: "Audit") -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from serving.engine.probe_list import all_probes
+    from serving.engine.sweep import render_cells
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    faults = {probe.name: probe.fault for probe in all_probes()}
+    name_width = max(len(result.name) for result in audit.probes)
+    labels = ["not run" if result.skipped else result.verdict.replace("-", " ") for result in audit.probes]
+    explained = set()
+    for result, label in zip(audit.probes, labels, strict=True):
+        about = result.detail if result.skipped else faults[result.name]
+        console.print(
+            Text.assemble((f"{label:<15}", _STYLES.get(label, "dim")), f"{result.name:<{name_width}}  {about}")
+        )
+        # An engine that cannot start gives every probe the same long cause.
+        if label not in ("absent", "not run") and (label == "present" or result.detail not in explained):
+            explained.add(result.detail)
+            console.print(f"{'':<17}{result.detail}")
+    if audit.sweep is not None:
+        console.print(f"\n{render_cells(audit.sweep)}")
+    if audit.sweep_failure:
+        console.print(f"\nThe sweep could not run. {audit.sweep_failure}")
+    versions = ", ".join(f"{name} {version}" for name, version in audit.versions.items())
+    totals = ", ".join(f"{count} {label}" for label, count in Counter(labels).items())
+    console.print(f"\n{versions}, {audit.gpu or 'no GPU'}: {totals}.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(verify)
