@@ -10,7 +10,7 @@ from serving.engine.remote import ask_engine
 from serving.errors import EngineError
 from serving.in_engine.sweep.cases import Case, Status, SweepCell, all_cases
 
-__all__ = ["Case", "Status", "SweepCell", "render_cells", "run_sweep", "table_rows"]
+__all__ = ["Case", "Status", "SweepCell", "lacking_backends", "render_cells", "run_sweep", "table_rows", "totals"]
 
 _MOST_WORKERS = 8  # each holds a copy of vLLM and a CUDA context
 _SECONDS_PER_CASE = 900  # FlashInfer can take minutes to compile a kernel
@@ -31,11 +31,24 @@ def run_sweep(python: Path, cases: Sequence[Case] | None = None) -> list[SweepCe
 
 
 def table_rows(cells: Sequence[SweepCell]) -> dict[tuple[str, str], list[SweepCell]]:
-    """The cells by format and backend."""
+    """The cells by format and backend, less the rows of which nothing was run."""
     rows: dict[tuple[str, str], list[SweepCell]] = {}
     for cell in cells:
         rows.setdefault((cell.case.format, cell.case.backend), []).append(cell)
-    return rows
+    return {key: row for key, row in rows.items() if any(cell.status != Status.NOT_RUN for cell in row)}
+
+
+def lacking_backends(cells: Sequence[SweepCell]) -> dict[str, list[str]]:
+    """The backends that the host lacks, each with the formats that it was not run for."""
+    lacking: dict[str, list[str]] = {}
+    for backend, format in dict.fromkeys((c.case.backend, c.case.format) for c in cells if c.status == Status.NOT_RUN):
+        lacking.setdefault(backend, []).append(format)
+    return lacking
+
+
+def totals(cells: Sequence[SweepCell]) -> str:
+    counts = Counter(cell.status for cell in cells)
+    return ", ".join(f"{counts[status]} {status.replace('-', ' ')}" for status in Status)
 
 
 def render_cells(cells: Sequence[SweepCell]) -> str:
@@ -43,18 +56,12 @@ def render_cells(cells: Sequence[SweepCell]) -> str:
     columns = list(dict.fromkeys(_column(cell.case) for cell in cells))
     lines = [_line("", "", [column[level] for column in columns]) for level in range(3)]
     for (format, backend), row in table_rows(cells).items():
-        if any(cell.status != Status.NOT_RUN for cell in row):
-            marks = {_column(cell.case): _mark(cell) for cell in row}
-            lines.append(_line(format, backend, [marks.get(column, "") for column in columns]))
+        marks = {_column(cell.case): _mark(cell) for cell in row}
+        lines.append(_line(format, backend, [marks.get(column, "") for column in columns]))
     lines.append("")
     lines += [f"{cell.case}: {cell.detail}" for cell in cells if cell.status == Status.CRASHED]
-    for format in dict.fromkeys(cell.case.format for cell in cells):
-        lacking = [c.case.backend for c in cells if c.case.format == format and c.status == Status.NOT_RUN]
-        if lacking:
-            lines.append(f"Not run for {format}, as this host lacks them: {', '.join(dict.fromkeys(lacking))}")
-    counts = Counter(cell.status for cell in cells)
-    totals = ", ".join(f"{counts[status]} {status.replace('-', ' ')}" for status in Status)
-    return "\n".join([*lines, f"Expert layers against float32: {totals}."])
+    lines += [f"This host lacks {name} for {', '.join(formats)}." for name, formats in lacking_backends(cells).items()]
+    return "\n".join([*lines, f"Expert layers against float32: {totals(cells)}."])
 
 
 def _column(case: Case) -> tuple[str, str, str]:

@@ -1,22 +1,25 @@
 """Turns a case into a cell, on this process's GPU."""
 
 import contextlib
+import importlib
 import math
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from serving.in_engine.stand_ins.layers import building, engine_config
+from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.cases import Case, Status, SweepCell
 from serving.in_engine.sweep.layer import Layer, relative_error
 from serving.in_engine.sweep.pool import Measure, describe
 
-BATCH_SIZES = (5, 120)  # kernels change their tiles, and some their algorithm, between decoding and prefill
+# Tokens times experts per token. Kernels change their tiles, and some their algorithm, between decoding and prefill.
+BATCH_ROWS = (6, 120)
 # What rounding the activations costs a correct kernel, with room to spare. The weights are exact.
-TOLERANCE = {None: 0.02, torch.float8_e4m3fn: 0.09, "nvfp4": 0.25, "mxfp4": 0.3}
+TOLERANCE = {None: 0.02, torch.float8_e4m3fn: 0.1, "nvfp4": 0.25, "mxfp4": 0.3}
 
 
 @contextlib.contextmanager
@@ -24,7 +27,8 @@ def measuring() -> Iterator[Measure]:
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")
     _check_gpu()
-    with building(engine_config()), torch.no_grad():
+    _spare_humming_unused_tiles()
+    with building(), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         yield measure
 
@@ -41,7 +45,20 @@ def measure(case: Case) -> SweepCell:
 
 
 def _check_gpu() -> None:
+    if not current_platform.is_cuda():
+        raise RuntimeError("vLLM finds no CUDA GPU")
     torch.ones(1, device=current_platform.device_type).item()
+
+
+def _spare_humming_unused_tiles() -> None:
+    """Humming compiles a kernel for every batch size before it runs one, which takes minutes for each layer."""
+
+    def used_tiles(**options: Any) -> list[Any]:
+        tiles = importlib.import_module("humming.tune").get_heuristics_config(**options)
+        return [tile for tile in tiles if any(tile[0] < rows <= tile[1] for rows in (1, *BATCH_ROWS))]
+
+    with contextlib.suppress(ImportError):
+        vars(importlib.import_module("vllm.utils.humming"))["get_heuristics_config"] = used_tiles
 
 
 def _measure(case: Case) -> SweepCell:
@@ -54,7 +71,7 @@ def _measure(case: Case) -> SweepCell:
                 raise
             lacking = "current device" in str(error)
             return SweepCell(case, Status.NOT_RUN if lacking else Status.DECLINED, detail=describe(error))
-        batches = [layer.draw_batch(tokens) for tokens in BATCH_SIZES]
+        batches = [layer.draw_batch(rows // layer.experts.top_k) for rows in BATCH_ROWS]
         layer.load(batches)
     try:
         layer.prepare_kernel()

@@ -1,0 +1,25 @@
+"""--moe-backend batched_triton on one GPU, where no all-to-all batches the tokens."""
+
+from serving.in_engine.probes import Finding, absent, present, probe, raised_in
+from serving.in_engine.stand_ins.layers import building
+from serving.in_engine.sweep.cases import Case
+from serving.in_engine.sweep.layer import Layer
+from serving.in_engine.sweep.measure import is_refusal
+
+
+@probe("batched-triton-choice", "--moe-backend batched_triton is accepted on CUDA, then fails after loading")
+def choice() -> Finding:
+    with building():
+        try:
+            layer = Layer(Case("bf16", "batched_triton"))
+        except ValueError as error:
+            if is_refusal(error):
+                return absent("It is declined at selection.")
+            raise
+        try:
+            layer.prepare_kernel()
+        except TypeError as error:
+            if raised_in(error, "make_unquantized_moe_kernel") and "max_num_tokens" in str(error):
+                return present("It is selected, but its kernel cannot be built.")
+            raise
+    return absent("It is selected, and its kernel is built.")
