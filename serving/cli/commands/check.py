@@ -1,0 +1,89 @@
+"""`patchbay check`."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serving.cli.options import (
+    CheckpointOption,
+    GpuCountOption,
+    GpuOption,
+    JsonOption,
+    RevisionOption,
+    TakesVllmFlags,
+    vllm_flags,
+)
+from serving.errors import DoesNotFitError, UsageError
+
+
+def _libraries(given: list[str]) -> list[str]:
+    from serving.catalog.suggest import suggest
+    from serving.in_engine.stand_ins.meta.host import LIBRARIES
+
+    names = [name.strip().lower().replace("_", "-") for listed in given for name in listed.split(",")]
+    if unknown := [name for name in names if name not in LIBRARIES]:
+        raise UsageError(f"--without does not know '{unknown[0]}'. {suggest(unknown[0], LIBRARIES)}")
+    return names
+
+
+def check(
+    context: typer.Context,
+    target: Annotated[str, typer.Argument(metavar="RECIPE_OR_CHECKPOINT", help="A recipe, a hub id or a folder.")],
+    gpu: GpuOption = None,
+    gpu_count: GpuCountOption = None,
+    checkpoint: CheckpointOption = None,
+    revision: RevisionOption = None,
+    stock: Annotated[bool, typer.Option("--stock", help="Check unpatched vLLM, and name the curing patch.")] = False,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="LIBRARY", help="A library that the target lacks, such as flashinfer.")
+    ] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the checkpoint's code.")] = False,
+    log: Annotated[Path | None, typer.Option(dir_okay=False, help="Write vLLM's own output to this file.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say whether a deployment will load, with no GPU and no weights. Exit 0: no fault, 1: fault, 3: cannot tell."""
+    from serving.catalog.plan import Overrides
+    from serving.engine.hardware import choose_gpu
+    from serving.preflight.check import Check
+    from serving.preflight.deployment import Deployment, recipe_for
+    from serving.preflight.report import EXIT_CODES
+    from serving.preflight.text import render
+
+    flags = vllm_flags(context) + ["--trust-remote-code"] * trust_remote_code
+    overrides = Overrides(
+        checkpoint=checkpoint, revision=revision, gpu_count=gpu_count, environment=os.environ, flags=flags
+    )
+    recipe = recipe_for(target, overrides)
+    try:
+        card, _ = choose_gpu(recipe, gpu, os.environ, must_exist=False)
+    except DoesNotFitError:
+        card = None
+    if card is None or (gpu is None and card.card is None and len(recipe.gpus) > 1):
+        raise UsageError("This host has no supported GPU to go by. Name the target with --gpu, such as --gpu h200.")
+    deployment = Deployment(
+        reference=target, recipe=recipe, gpu=card, gpu_spelling=gpu or card.name, overrides=overrides
+    )
+
+    def progress(step: str) -> None:
+        if sys.stderr.isatty():
+            typer.secho(step, err=True, dim=True)
+
+    checking = Check(deployment, stock=stock, without=_libraries(without or []), progress=progress)
+    report = checking.run()
+    width = min(shutil.get_terminal_size((120, 0)).columns, 120)
+    typer.echo(json.dumps(report.as_json(), indent=2) if as_json else render(report, width))
+    if log:
+        try:
+            log.write_text(checking.log)
+        except OSError as error:
+            raise UsageError(f"Cannot write {log}: {error.strerror}.") from None
+    raise typer.Exit(EXIT_CODES[report.verdict])
+
+
+def register(app: typer.Typer) -> None:
+    app.command(cls=TakesVllmFlags)(check)

@@ -1,0 +1,115 @@
+"""One dry load, from the command line to the size of the KV cache."""
+
+import importlib
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.plugins import load_general_plugins
+
+from serving.in_engine.dry_load.command_line import CommandLine, StageConfig, unknown_variables
+from serving.in_engine.dry_load.failures import explain
+from serving.in_engine.dry_load.forks import in_forks
+from serving.in_engine.dry_load.kv_cache import size_kv_cache
+from serving.in_engine.dry_load.messages import Card, Job, Outcome, Problem, Stage
+from serving.in_engine.dry_load.rank import Loaded, Place, Rank, places
+from serving.in_engine.dry_load.unused import report_unused
+from serving.in_engine.stand_ins.meta import StandInGapError, frontend, kernels
+
+_READ_SAFETENSORS = ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor")
+# Nearly every load needs these, so they are imported once and not in each fork.
+_COMMON_MODULES = (
+    "vllm.compilation.backends",
+    "vllm.v1.attention.backends.flash_attn",
+    "vllm.v1.attention.backends.triton_attn",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.v1.worker.gpu_worker",
+)
+_GIB = 1 << 30
+
+
+class Deployments:
+    def __init__(self, card: Card | None, *, omni: bool) -> None:
+        self._memory = card.memory if card else None
+        frontend.install()
+        if card:
+            kernels.install()
+            for module in _COMMON_MODULES:
+                importlib.import_module(module)
+            get_quantization_config("fp8")  # imports every method
+        load_general_plugins()
+        self._command_line = CommandLine(omni=omni)
+
+    def load(self, job: Job) -> Outcome:
+        """Changes this process for good, so call it in a fork."""
+        os.environ.update(job.env)
+        if not job.trust_remote_code:
+            frontend.refuse_remote_code()
+        outcome = Outcome(problems=unknown_variables())
+        parsed, refusals = self._command_line.parse(job.arguments)
+        outcome.problems += refusals
+        try:
+            if not refusals:
+                self._load_stages(self._command_line.stages(parsed), outcome)
+        except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
+            outcome.problems.append(explain(error))
+        return outcome
+
+    def _load_stages(self, stages: list[StageConfig], outcome: Outcome) -> None:
+        tasks: list[tuple[StageConfig, Callable[[], Loaded]]] = []
+        for stage in stages:
+            _check_load_format(stage.config.load_config, outcome)
+            tasks += [(stage, partial(_load_rank, stage, place)) for place in places(stage.config.parallel_config)]
+        loaded = in_forks([task for _, task in tasks])
+        for stage in stages:
+            ranks = [rank for (owner, _), rank in zip(tasks, loaded, strict=True) if owner is stage]
+            self._sum_up(stage, ranks, outcome)
+        if all(rank.weights is not None for rank in loaded):
+            report_unused((rank.tensors for rank in loaded), outcome)
+            outcome.problems += self._overfull_cards(outcome.stages)
+
+    def _sum_up(self, stage: StageConfig, ranks: list[Loaded], outcome: Outcome) -> None:
+        name = getattr(stage.config.model_config, "model_stage", None)
+        summary = Stage(number=stage.number, name=name, devices=stage.devices)
+        outcome.stages.append(summary)
+        for role in ranks[0].backends:
+            summary.backends[role] = sorted({backend for rank in ranks for backend in rank.backends[role]})
+        problems = list({problem.message: problem for rank in ranks for problem in rank.problems}.values())
+        if all(rank.cache_config for rank in ranks):
+            problems += size_kv_cache(stage.config, ranks, summary, self._memory)
+        for problem in problems:
+            problem.stage = stage.number
+        outcome.problems += problems
+
+    def _overfull_cards(self, stages: list[Stage]) -> list[Problem]:
+        """Each stage sizes its cache as a share of the whole card, whatever else is on it."""
+        claims: dict[str, list[int]] = defaultdict(list)
+        for stage in stages:
+            for device in stage.devices:
+                claims[device].append((stage.weights or 0) + (stage.reserve or 0) + (stage.kv_bytes or 0))
+        return [
+            Problem(
+                kind="memory",
+                message=f"The {len(sizes)} stages on GPU {device} claim {sum(sizes) / _GIB:.1f} GiB together, "
+                f"and it has {self._memory / _GIB:.1f} GiB.",
+            )
+            for device, sizes in claims.items()
+            if self._memory and len(sizes) > 1 and sum(sizes) > self._memory
+        ]
+
+
+def _load_rank(stage: StageConfig, place: Place) -> Loaded:
+    os.environ.update(stage.env)
+    return Rank(stage.config, place).load()
+
+
+def _check_load_format(load_config: Any, outcome: Outcome) -> None:
+    if load_config.load_format == "runai_streamer":
+        load_config.load_format, load_config.model_loader_extra_config = "safetensors", {}
+    elif load_config.load_format == "dummy":
+        outcome.notes.append("With --load-format dummy, vLLM reads no tensor of the checkpoint, so none was checked.")
+    elif load_config.load_format not in _READ_SAFETENSORS:
+        raise StandInGapError(f"--load-format {load_config.load_format} has no stand-in")

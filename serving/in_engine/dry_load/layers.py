@@ -1,0 +1,74 @@
+"""Reads off a built model what vLLM chose for each layer."""
+
+import sys
+from enum import Enum
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers import vocab_parallel_embedding
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+
+from serving.in_engine.dry_load.messages import Layer
+from serving.in_engine.stand_ins.meta.contents import contents_of
+
+
+def keep_lookup_names() -> None:
+    """Linear layers and experts keep the name that they were built under. Embeddings and heads do not."""
+    build = vocab_parallel_embedding.resolve_quant_method
+
+    def build_and_keep(quant_config: Any, layer: nn.Module, prefix: str) -> Any:
+        layer.lookup_name = prefix
+        return build(quant_config, layer, prefix=prefix)
+
+    vocab_parallel_embedding.resolve_quant_method = build_and_keep
+
+
+def is_quantized(module: nn.Module) -> bool:
+    method = getattr(module, "quant_method", None)
+    return method is not None and "Unquantized" not in type(method).__name__
+
+
+def describe(name: str, module: nn.Module) -> Layer:
+    known = (getattr(module, attribute, None) for attribute in ("lookup_name", "prefix", "layer_name"))
+    return Layer(
+        name=name,
+        lookup_name=next((lookup for lookup in known if isinstance(lookup, str)), None),
+        quantized=is_quantized(module),
+        is_experts=isinstance(module, RoutedExperts),
+    )
+
+
+def parameter_bytes(modules: list[nn.Module]) -> int:
+    return sum(contents.size for contents in {contents_of(p) for module in modules for p in module.parameters()})
+
+
+def source_files(model: nn.Module, layer_name: str) -> list[str]:
+    """The files that define a layer and each module above it."""
+    parts = layer_name.split(".")
+    modules = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
+    return [file for module in modules if (file := getattr(sys.modules.get(type(module).__module__), "__file__", None))]
+
+
+def backends(models: list[nn.Module]) -> dict[str, list[str]]:
+    chosen: dict[str, set[str]] = {"experts": set(), "linear": set(), "attention": set()}
+    for module in (module for model in models for module in model.modules()):
+        if isinstance(module, RoutedExperts):
+            chosen["experts"].add(_experts_backend(module.quant_method))
+        elif isinstance(module, LinearBase) and is_quantized(module):
+            chosen["linear"].add(_linear_backend(getattr(module, "scheme", module.quant_method)))
+        elif isinstance(module, LinearBase):
+            chosen["linear"].add("unquantized")
+        elif hasattr(getattr(module, "attn_backend", None), "get_name"):
+            chosen["attention"].add(module.attn_backend.get_name())
+    return {role: sorted(names) for role, names in chosen.items()}
+
+
+def _experts_backend(method: Any) -> str:
+    named = (value for name, value in vars(method).items() if name.endswith("backend") and isinstance(value, Enum))
+    return next((backend.name for backend in named), type(method).__name__)
+
+
+def _linear_backend(method: Any) -> str:
+    kernels = (type(value).__name__ for value in vars(method).values())
+    return next((name for name in kernels if name.endswith("Kernel")), type(method).__name__)

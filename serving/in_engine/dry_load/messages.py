@@ -1,0 +1,87 @@
+"""What the check and the dry load say to each other. Imports nothing of the engine's."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Severity = Literal["fault", "unknown", "warning"]
+Kind = Literal[
+    "backend",
+    "config",
+    "context",
+    "dtype",
+    "flag",
+    "memory",
+    "not-loaded",
+    "not-simulated",
+    "shape",
+    "unused-tensor",
+    "variable",
+    "width",
+]
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int]
+    memory: int
+    multiprocessors: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One `vllm serve`: the words after it, and the variables to set."""
+
+    arguments: list[str]
+    env: dict[str, str]
+    trust_remote_code: bool = False
+
+
+@dataclass(kw_only=True)
+class Layer:
+    """`name` is its place in the model. `lookup_name` is what vLLM compares with the ignore list."""
+
+    name: str
+    lookup_name: str | None
+    quantized: bool
+    is_experts: bool
+
+
+@dataclass(kw_only=True)
+class Problem:
+    """`subject` is the flag or variable at fault. `files` are the engine's sources on the way to it, nearest first."""
+
+    kind: Kind
+    severity: Severity = "fault"
+    message: str
+    subject: str | None = None
+    suggestion: str | None = None
+    tensor: str | None = None
+    layer: Layer | None = None
+    raised_at: str | None = None
+    files: list[str] = field(default_factory=list)
+    stage: int | None = None
+
+
+@dataclass(kw_only=True)
+class Stage:
+    """One engine. A text model has one stage. Sizes are bytes on the fullest GPU, and None where not reached."""
+
+    number: int | None = None
+    name: str | None = None
+    devices: list[str] = field(default_factory=list)
+    backends: dict[str, list[str]] = field(default_factory=dict)
+    weights: int | None = None
+    reserve: int | None = None
+    budget: int | None = None
+    kv_bytes: int | None = None
+    kv_tokens: int | None = None
+    max_model_len: int | None = None
+    longest_context: int | None = None
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    stages: list[Stage] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,138 @@
+"""Starts vLLM's real worker as one rank, and has it load the model and its draft."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import default_loader, dummy_loader
+from vllm.platforms import current_platform
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from serving.in_engine.dry_load import layers
+from serving.in_engine.dry_load.audit import Audit
+from serving.in_engine.dry_load.failures import explain
+from serving.in_engine.dry_load.messages import Problem
+from serving.in_engine.dry_load.reserve import estimate_reserve
+from serving.in_engine.stand_ins.meta import cluster, constant
+from serving.in_engine.stand_ins.meta.contents import contents_of
+from serving.in_engine.stand_ins.meta.tensors import META, watch, without_data
+
+_READERS = ("safetensors", "multi_thread_safetensors", "fastsafetensors", "instanttensor")
+
+
+@dataclass(frozen=True)
+class Place:
+    """A rank, by its part of the pipeline and by whether it holds the first or the last slice of each tensor."""
+
+    pipeline_stage: int
+    first_shard: bool
+    last_shard: bool
+
+
+@dataclass
+class Loaded:
+    """`weights` is None unless the load ran to its end. `tensors` says of each whether this rank used it."""
+
+    problems: list[Problem] = field(default_factory=list)
+    backends: dict[str, list[str]] = field(default_factory=dict)
+    tensors: dict[str, bool] = field(default_factory=dict)
+    weights: int | None = None
+    reserve: int = 0
+    kv_specs: dict[str, Any] = field(default_factory=dict)
+    kv_layouts: Any = None
+    cache_config: Any = None
+
+
+def places(parallel: Any) -> list[Place]:
+    """The ranks between the first and the last hold the same shapes, so they are not loaded."""
+    sharded = parallel.world_size_across_dp > parallel.pipeline_parallel_size
+    ends = [(True, False), (False, True)] if sharded else [(True, True)]
+    return [Place(stage, *end) for stage in range(parallel.pipeline_parallel_size) for end in ends]
+
+
+class Rank:
+    def __init__(self, config: Any, place: Place) -> None:
+        self._config, self._place = config, place
+        self._audits: list[Audit] = []
+        self._result = Loaded()
+
+    def load(self) -> Loaded:
+        result = self._result
+        layers.keep_lookup_names()
+        self._audit_loads()
+        with without_data():
+            try:
+                self._run_worker()
+            except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
+                failure = explain(error, self._audits[-1] if self._audits else None)
+                # A draft's own audit is not final until it has been given the target's embedding and head.
+                silent = [problem for audit in self._audits[:1] for problem in audit.standing_problems()]
+                result.problems = [failure, *(p for p in silent if p.kind != failure.kind)]
+            result.backends = layers.backends([audit.model for audit in self._audits])
+        return result
+
+    def _run_worker(self) -> None:
+        config, result = self._config, self._result
+        worker = self._start_worker()
+        worker.load_model()
+        models = [audit.model for audit in self._audits]
+        result.problems = [problem for audit in self._audits for problem in audit.standing_problems()]
+        # The CPU's runner does not measure its weights.
+        result.weights = int(worker.model_runner.model_memory_usage) or layers.parameter_bytes(models)
+        with set_current_vllm_config(config):
+            current_platform.update_block_size_for_backend(config)
+            result.kv_specs = worker.get_kv_cache_spec()
+            result.kv_layouts = worker.get_supported_kv_cache_layouts()
+            result.cache_config = config.cache_config
+            if current_platform.is_cuda():
+                result.reserve = estimate_reserve(config, models, result.weights)
+
+    def _start_worker(self) -> Any:
+        parallel = self._config.parallel_config
+        per_stage = parallel.world_size // parallel.pipeline_parallel_size
+        rank = self._place.pipeline_stage * per_stage + (per_stage - 1) * self._place.last_shard
+        parallel.data_parallel_rank = (parallel.data_parallel_size - 1) * self._place.last_shard
+        cluster.join(parallel.data_parallel_rank * parallel.world_size + rank, parallel.world_size_across_dp)
+        self._config.load_config.device = META.type
+        worker = WorkerWrapperBase(rpc_rank=0)
+        settings = {"vllm_config": self._config, "rank": rank, "local_rank": 0, "distributed_init_method": "env://"}
+        worker.init_worker([settings | {"is_driver_worker": True, "shared_worker_lock": threading.Lock()}])
+        worker.init_device()
+        return worker
+
+    def _audit_loads(self) -> None:
+        load_weights = default_loader.DefaultModelLoader.load_weights
+
+        def begin(model: nn.Module) -> Audit:
+            self._audits.append(Audit(model, first_shard=self._place.first_shard, last_shard=self._place.last_shard))
+            return self._audits[-1]
+
+        def load_from_headers(loader: Any, model: nn.Module, model_config: Any) -> None:
+            audit = begin(model)
+            for reader in _READERS:
+                setattr(default_loader, f"{reader}_weights_iterator", audit.feed.tensors)
+            load_model, watch.on_copy = model.load_weights, audit.on_copy
+
+            def load_and_audit(weights: Any) -> Any:
+                claimed = load_model(weights)
+                audit.finish(claimed)
+                return claimed
+
+            model.load_weights = load_and_audit
+            load_weights(loader, model, model_config)
+            watch.on_copy = constant(None)
+            audit.release()
+            for name, used in audit.used():
+                self._result.tensors[name] = used or self._result.tensors.get(name, False)
+
+        def load_made_up_weights(_: Any, model: nn.Module, __: Any) -> None:
+            audit = begin(model)
+            audit.feed.find_twins([])
+            audit.release()
+            for parameter in model.parameters():
+                contents_of(parameter).value, contents_of(parameter).guessed = 1, True
+
+        default_loader.DefaultModelLoader.load_weights = load_from_headers
+        dummy_loader.DummyModelLoader.load_weights = load_made_up_weights

@@ -1,0 +1,47 @@
+"""Imports vLLM once, then does one dry load for each line that `serving.preflight.session` sends."""
+
+import dataclasses
+import gc
+import json
+import os
+import tempfile
+from functools import partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from serving.in_engine.dry_load.forks import in_forks
+from serving.in_engine.dry_load.messages import Card, Job, Outcome, Problem
+from serving.in_engine.stand_ins.meta import StandInGapError, driver, host
+
+
+def answer(request: dict[str, Any]) -> None:
+    # The imports make millions of objects that never die, and collecting would copy their pages in every fork.
+    gc.disable()
+    card = request["card"] and Card(**request["card"])
+    host.install(Path(tempfile.mkdtemp()), request["without"])
+    if request["stock"]:
+        _leave_out_own_plugins()
+    driver.load_empty_libcuda()
+    if card:
+        driver.install(card)
+    from serving.in_engine.dry_load.deployment import Deployments
+
+    deployments = Deployments(card, omni=request["omni"])
+    gc.freeze()
+    with Path(request["jobs"]).open() as jobs, Path(request["outcomes"]).open("w") as outcomes:
+        for line in jobs:
+            try:
+                [outcome] = in_forks([partial(deployments.load, Job(**json.loads(line)))])
+            except StandInGapError as error:
+                outcome = Outcome(problems=[Problem(kind="not-simulated", severity="unknown", message=str(error))])
+            print(json.dumps(dataclasses.asdict(outcome)), file=outcomes, flush=True)
+
+
+def _leave_out_own_plugins() -> None:
+    """A stock engine that was made by undoing the patches still has Patchbay's plugins beside it."""
+    installed = entry_points()
+    plugins = [
+        plugin for group in installed.groups if group.startswith("vllm") for plugin in installed.select(group=group)
+    ]
+    os.environ.setdefault("VLLM_PLUGINS", ",".join(p.name for p in plugins if not p.module.startswith("serving.")))

@@ -1,0 +1,37 @@
+"""The other ranks: a process group whose collectives do nothing."""
+
+from typing import Any
+
+import torch.distributed
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from vllm.config import get_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators import shm_broadcast
+from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.platforms import current_platform
+
+from serving.in_engine.stand_ins.meta import StandInGapError, constant
+
+
+class Communicator(DeviceCommunicatorBase):
+    """Of the ways to send tokens to experts, it has the default, which needs no library of its own."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.use_all2all:
+            if self.all2all_backend not in ("allgather_reducescatter", "naive"):
+                raise StandInGapError(f"the all2all backend '{self.all2all_backend}' has no stand-in")
+            self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
+
+
+def join(rank: int, world_size: int) -> None:
+    torch.distributed.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    new_group = torch.distributed.new_group
+    torch.distributed.new_group = lambda ranks=None, **_: new_group(ranks, backend="fake")
+    parallel_state.in_the_same_node_as = lambda group, source_rank=0: (
+        [get_current_vllm_config().parallel_config.nnodes == 1] * group.size()
+    )
+    parallel_state._node_count = constant(1)
+    shm_broadcast.MessageQueue.create_from_process_group = constant(None)
+    type(current_platform).get_device_communicator_cls = constant(f"{__name__}.Communicator")

@@ -1,0 +1,1 @@
+"""`patchbay check`: whether a deployment will load, without a GPU and without its weights."""

@@ -1,0 +1,88 @@
+"""Searches for a nearby deployment that loads: another parallel size, backend or context length."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from serving.errors import DoesNotFitError, UsageError
+from serving.in_engine.dry_load.messages import Outcome, Problem, Stage
+from serving.preflight.deployment import Deployment
+
+_MOST_LOADS = 6
+_GPU_COUNTS = (1, 2, 4, 8)
+_BACKEND_FLAGS = ("moe-backend", "linear-backend", "attention-backend", "kv-cache-dtype")
+# The room for the cache is an estimate, so a suggested context leaves a tenth of it free.
+_CONTEXT_SHARE = 0.9
+_CONTEXT_STEP = 256
+
+
+def first_fault(outcome: Outcome) -> Problem | None:
+    return next((problem for problem in outcome.problems if problem.severity == "fault"), None)
+
+
+def find_working(deployment: Deployment, outcome: Outcome, load: Callable[[Deployment], Outcome]) -> Deployment | None:
+    waiting = list(_nearby(deployment, outcome))
+    tried = {deployment.plan.flags}
+    while waiting and len(tried) <= _MOST_LOADS:
+        candidate = waiting.pop(0)
+        try:
+            flags = candidate.plan.flags
+        except (DoesNotFitError, UsageError):
+            continue
+        if flags in tried:
+            continue
+        tried.add(flags)
+        result = load(candidate)
+        if all(problem.severity == "warning" for problem in result.problems):
+            return candidate
+        # A change that leaves only the context too long is nearly there.
+        if (fault := first_fault(result)) and fault.kind == "context":
+            waiting[:0] = _shorter_context(candidate, result, fault)
+    return None
+
+
+def _nearby(deployment: Deployment, outcome: Outcome) -> Iterator[Deployment]:
+    if not (fault := first_fault(outcome)):
+        return
+    count = deployment.plan.gpu_count
+    stage = _stage_of(outcome, fault)
+    resizable = deployment.plan.engine == "text" and count > 0
+    has_experts = bool(stage.backends.get("experts")) or not stage.backends.get("attention")
+    if fault.kind == "context":
+        yield from _shorter_context(deployment, outcome, fault)
+    if fault.kind in ("context", "memory") and resizable:
+        for larger in (size for size in _GPU_COUNTS if size > count):
+            if (stage.weights or 0) * count / larger < (stage.budget or 0):
+                yield deployment.with_flags(gpu_count=larger)
+    if fault.kind in ("backend", "width"):
+        chosen = [name for name in _BACKEND_FLAGS if deployment.value(name) not in (None, "auto")]
+        yield from (deployment.with_flags(f"--{name}", "auto") for name in chosen)
+    # A scale that does not split where its weight does shows as a wrong shape.
+    splits_badly = fault.kind == "width" or (
+        fault.kind == "shape" and fault.raised_at and "scale" in (fault.tensor or "")
+    )
+    if splits_badly and resizable and count > 1:
+        if has_experts and not deployment.switched_on("enable-expert-parallel") and "head" not in fault.message:
+            yield deployment.with_flags("--enable-expert-parallel")
+        others = sorted(
+            (size for size in _GPU_COUNTS if size != count), key=lambda size: (size > count, abs(size - count))
+        )
+        yield from (deployment.with_flags(gpu_count=size) for size in others[:3])
+    if fault.kind in ("backend", "width") and has_experts:
+        yield from (_with_setting(deployment, fault, "moe-backend", name) for name in ("marlin", "triton"))
+
+
+def _shorter_context(deployment: Deployment, outcome: Outcome, fault: Problem) -> Iterator[Deployment]:
+    if limit := re.search(r"derived max_model_len \(\w+=(\d+)", fault.message):
+        yield _with_setting(deployment, fault, "max-model-len", limit[1])
+    elif steps := int((_stage_of(outcome, fault).longest_context or 0) * _CONTEXT_SHARE / _CONTEXT_STEP):
+        yield _with_setting(deployment, fault, "max-model-len", str(steps * _CONTEXT_STEP))
+
+
+def _with_setting(deployment: Deployment, fault: Problem, name: str, value: str) -> Deployment:
+    if fault.stage is None:
+        return deployment.with_flags(f"--{name}", value)
+    return deployment.with_flags(f"--stage-overrides.{fault.stage}.{name.replace('-', '_')}", value)
+
+
+def _stage_of(outcome: Outcome, problem: Problem) -> Stage:
+    return next((stage for stage in outcome.stages if stage.number == problem.stage), Stage())

@@ -1,0 +1,120 @@
+"""What is being checked: a recipe or a bare checkpoint, on a GPU, with the user's overrides."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from serving.catalog.flags import Flag, parse_flags
+from serving.catalog.gpus import Gpu, all_gpus
+from serving.catalog.plan import LaunchPlan, Overrides, engine_defaults, plan_launch
+from serving.catalog.recipes import Recipe, load_recipe, names_a_recipe
+from serving.in_engine.dry_load.messages import Job
+from serving.preflight.checkpoint import is_local
+
+
+def recipe_for(reference: str, overrides: Overrides) -> Recipe:
+    """A bare checkpoint gets a recipe with no options, so that the GPU's presets apply to it."""
+    if is_recipe(reference):
+        return load_recipe(reference)
+    omni = any(flag.name == "omni" for flag in parse_flags(overrides.flags))
+    # Tensor parallelism widens by itself from one GPU. Stages do not.
+    layout = {"count": overrides.gpu_count or 1} if omni else {}
+    gpus = dict.fromkeys(all_gpus(), layout)
+    return Recipe.model_validate(
+        {"name": "model", "checkpoint": reference, "engine": "omni" if omni else "text", "gpus": gpus}
+    )
+
+
+def is_recipe(reference: str) -> bool:
+    """A word that is no folder and no hub id is taken for a misspelt recipe."""
+    return names_a_recipe(reference) or not ("/" in reference or is_local(reference) or reference.endswith(".gguf"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    reference: str
+    recipe: Recipe
+    gpu: Gpu
+    gpu_spelling: str
+    overrides: Overrides
+
+    @cached_property
+    def plan(self) -> LaunchPlan:
+        return plan_launch(self.recipe, self.gpu, self.overrides)
+
+    @cached_property
+    def _flags(self) -> list[Flag]:
+        return parse_flags(self.plan.flags)
+
+    def value(self, name: str) -> str | None:
+        return next((flag.values[0] for flag in reversed(self._flags) if flag.name == name and flag.values), None)
+
+    def switched_on(self, name: str) -> bool:
+        given = [flag for flag in self._flags if flag.name == name]
+        return bool(given) and not given[-1].typed[0].startswith(("--no-", "--no_"))
+
+    @cached_property
+    def draft(self) -> tuple[str, str | None] | None:
+        """The checkpoint and revision of a draft that is not part of the model's own."""
+        settings: dict[str, str] = {}
+        for flag in (flag for flag in self._flags if flag.name == "speculative-config" and flag.values):
+            try:
+                settings |= {".".join(flag.keys): flag.values[0]} if flag.keys else json.loads(flag.values[0])
+            except (ValueError, TypeError):
+                return None  # vLLM's parser will say what is wrong
+        model = self.value("spec-model") or settings.get("model")
+        return (model, settings.get("revision")) if isinstance(model, str) and "/" in model else None
+
+    def with_flags(self, *words: str, gpu_count: int | None = None) -> "Deployment":
+        replaced = {(flag.name, flag.keys) for flag in parse_flags(words)}
+        if gpu_count:
+            replaced.add(("tensor-parallel-size", ()))
+        kept = [flag for flag in parse_flags(self.overrides.flags) if (flag.name, flag.keys) not in replaced]
+        flags = [*(word for flag in kept for word in flag.typed), *words]
+        return replace(
+            self, overrides=replace(self.overrides, flags=flags, gpu_count=gpu_count or self.overrides.gpu_count)
+        )
+
+    def job(self, folders: Mapping[str, Path]) -> Job:
+        """`folders` has a local folder for each checkpoint that the plan names."""
+        words = list(self.plan.flags)
+        if self.draft:
+            name, folder = self.draft[0], str(folders[self.draft[0]])
+            words = [
+                folder
+                if word == name
+                else word.replace(json.dumps(name), json.dumps(folder)).replace(f"={name}", f"={folder}")
+                for word in words
+            ]
+        return Job(
+            arguments=[str(folders[self.plan.checkpoint]), *words],
+            env=dict(self.plan.env),
+            trust_remote_code=self.switched_on("trust-remote-code"),
+        )
+
+    def command(self, *, stock: bool) -> str:
+        """How to start it. `patchbay serve` takes a recipe and runs the patched engine, so other cases get vLLM's."""
+        overrides = self.overrides
+        if is_recipe(self.reference) and not stock:
+            options = {
+                "--gpu": self.gpu_spelling,
+                "--gpu-count": overrides.gpu_count,
+                "--checkpoint": overrides.checkpoint,
+                "--revision": overrides.revision,
+            }
+            words = [word for name, value in options.items() if value for word in (name, str(value))]
+            flags = ["--", *overrides.flags] if overrides.flags else []
+            return shlex.join(["patchbay", "serve", self.reference, *words, *flags])
+        defaults = engine_defaults()
+        typed = {flag.name for flag in parse_flags(overrides.flags)}
+        implied = {"served-model-name", *defaults.options} - typed
+        variables = [
+            f"{name}={shlex.quote(value)}"
+            for name, value in self.plan.env.items()
+            if name.startswith(("VLLM_", "PATCHBAY_")) and name not in defaults.env
+        ]
+        flags = [word for flag in self._flags if flag.name not in implied for word in flag.typed]
+        return " ".join([*variables, shlex.join(["vllm", "serve", self.plan.checkpoint, *flags])])

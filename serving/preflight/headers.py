@@ -1,0 +1,84 @@
+"""Reads a safetensors header, and holds it to the rules that the safetensors library would."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
+
+from serving.preflight.report import FindingError
+
+# The safetensors library refuses a longer header.
+LARGEST_HEADER = 100_000_000
+FETCH_AGAIN = "Download or export the file again."
+
+_FIRST_READ = 8
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+# Takes a file's name, an offset and a length. Returns those bytes and the size of the whole file.
+ReadRange = Callable[[str, int, int], tuple[bytes, int]]
+
+
+class Tensor(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+def read_header(name: str, read: ReadRange) -> tuple[bytes, dict[str, Tensor]]:
+    """The file's bytes as far as the header's end, and the tensors that it lists."""
+    start, size = read(name, 0, _FIRST_READ)
+    if start == b"version ":
+        raise FindingError(
+            "shard", f"{name} is a Git LFS pointer, not the weights.", "Run `git lfs pull` in its folder."
+        )
+    if len(start) < _FIRST_READ:
+        raise _truncated(name, size, _FIRST_READ)
+    length = int.from_bytes(start, "little")
+    if length > LARGEST_HEADER:
+        raise _corrupt(name, f"it is too large: it claims {length:,} bytes, and the limit is {LARGEST_HEADER:,}")
+    if size < _FIRST_READ + length:
+        raise _truncated(name, size, _FIRST_READ + length)
+    text = read(name, _FIRST_READ, length)[0] if length else b""
+    tensors = _parse(name, text)
+    expected = _FIRST_READ + length + _data_size(name, tensors)
+    if size < expected:
+        raise _truncated(name, size, expected)
+    if size > expected:
+        raise _corrupt(name, f"the file has {size - expected:,} bytes that belong to no tensor")
+    return start + text, tensors
+
+
+def _parse(name: str, text: bytes) -> dict[str, Tensor]:
+    try:
+        entries = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        entries.pop("__metadata__", None)
+        return dict(zip(entries, map(msgspec.json.Decoder(Tensor).decode, entries.values()), strict=True))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _corrupt(name, str(error)) from None
+
+
+def _data_size(name: str, tensors: dict[str, Tensor]) -> int:
+    bits = {dtype: _bits(name, dtype) for dtype in {tensor.dtype for tensor in tensors.values()}}
+    reached = 0
+    for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
+        start, end = tensor.data_offsets
+        if start != reached or (end - start) * 8 != math.prod(tensor.shape) * bits[tensor.dtype]:
+            raise _corrupt(name, f"the offsets of {key} do not agree with its shape or with its neighbours")
+        reached = end
+    return reached
+
+
+def _bits(name: str, dtype: str) -> int:
+    if not (known := re.fullmatch(r"BOOL|(?:BF|[FIUC])(4|6|8|16|32|64)(?:_E\dM\d\w*)?", dtype)):
+        raise _corrupt(name, f"'{dtype}' is not a tensor type")
+    return int(known[1] or 8)
+
+
+def _corrupt(name: str, reason: str) -> FindingError:
+    return FindingError("header", f"The header of {name} is corrupt: {reason}.", FETCH_AGAIN)
+
+
+def _truncated(name: str, size: int, expected: int) -> FindingError:
+    return FindingError("shard", f"{name} is truncated: it has {size:,} of {expected:,} bytes.", FETCH_AGAIN)

@@ -1,0 +1,104 @@
+"""What a check found. The field names are the JSON's."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from serving.in_engine.dry_load.messages import Severity, Stage
+
+Verdict = Literal["pass", "fail", "unknown"]
+
+EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "unknown": 3}
+
+
+@dataclass(kw_only=True)
+class Finding:
+    """`count` is how many tensors or layers have the same trouble. `command` is one that passed the dry load."""
+
+    kind: str
+    severity: Severity = "fault"
+    message: str
+    remedy: str
+    count: int = 1
+    stage: int | None = None
+    tensor: str | None = None
+    pattern: str | None = None
+    patch: str | None = None
+    command: str | None = None
+    raised_at: str | None = None
+
+
+class FindingError(Exception):
+    """A finding that ends the check."""
+
+    def __init__(self, kind: str, message: str, remedy: str, severity: Severity = "fault") -> None:
+        super().__init__(message)
+        self.finding = Finding(kind=kind, severity=severity, message=message, remedy=remedy)
+
+
+@dataclass(kw_only=True)
+class Report:
+    checkpoint: str
+    gpu: str
+    gpu_count: int | None = None
+    stock: bool = False
+    stages: list[Stage] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        severities = {finding.severity for finding in self.findings}
+        return "fail" if "fault" in severities else "unknown" if "unknown" in severities else "pass"
+
+    @property
+    def weights_per_gpu(self) -> int | None:
+        """Bytes on the fullest GPU, where stages may share one."""
+        if not self.stages or any(stage.weights is None for stage in self.stages):
+            return None
+        devices = {device for stage in self.stages for device in stage.devices}
+        shared = [
+            sum((stage.weights or 0) * stage.devices.count(device) for stage in self.stages) for device in devices
+        ]
+        return max(shared, default=self.stages[0].weights)
+
+    def as_json(self) -> dict[str, Any]:
+        stages = [_stage_json(stage) for stage in self.stages]
+        first = stages[0] if stages else _stage_json(Stage())
+        return {
+            "verdict": self.verdict,
+            "checkpoint": self.checkpoint,
+            "gpu": self.gpu,
+            "gpu_count": self.gpu_count,
+            "stock": self.stock,
+            "weights_gib_per_gpu": gib(self.weights_per_gpu),
+            **{key: first[key] for key in ("backends", "reserve_gib_per_gpu", "kv_cache")},
+            "stages": stages,
+            "findings": msgspec.to_builtins(self.findings),
+            "notes": self.notes,
+        }
+
+
+def gib(size: int | None) -> float | None:
+    return None if size is None else round(size / 2**30, 3)
+
+
+def _stage_json(stage: Stage) -> dict[str, Any]:
+    cache = None
+    if stage.kv_tokens is not None and stage.max_model_len:
+        cache = {
+            "gib_per_gpu": gib(stage.kv_bytes),
+            "tokens": stage.kv_tokens,
+            "max_model_len": stage.max_model_len,
+            "full_length_requests": round(stage.kv_tokens / stage.max_model_len, 2),
+        }
+    return {
+        "stage": stage.number,
+        "name": stage.name,
+        "devices": stage.devices,
+        "backends": stage.backends,
+        "weights_gib_per_gpu": gib(stage.weights),
+        "reserve_gib_per_gpu": gib(stage.reserve),
+        "kv_cache": cache,
+    }

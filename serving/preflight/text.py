@@ -1,0 +1,62 @@
+"""A report as text for a terminal."""
+
+import textwrap
+from collections.abc import Iterator
+
+from serving.in_engine.dry_load.messages import Stage
+from serving.preflight.report import Finding, Report
+
+_HEADINGS = {"fault": "FAULT", "unknown": "COULD NOT TELL", "warning": "WARNING"}
+_VERDICTS = {
+    "pass": "No fault found. This covers the load only: no kernel ran and no weight was read.",
+    "fail": "Fault: as it is, this deployment would not load, or would load wrongly.",
+    "unknown": "Could not tell whether this deployment would load.",
+}
+_MOST_FINDINGS = 10
+
+
+def render(report: Report, width: int = 100) -> str:
+    cards = f"{report.gpu_count} x {report.gpu}" if report.gpu_count else report.gpu
+    blocks = [[f"{report.checkpoint} on {cards}, {'stock vLLM' if report.stock else 'patched engine'}"]]
+    blocks += [list(_stage_lines(stage)) for stage in report.stages]
+    blocks += [list(_finding_lines(finding, width)) for finding in report.findings[:_MOST_FINDINGS]]
+    if (hidden := len(report.findings) - _MOST_FINDINGS) > 0:
+        blocks.append([f"--json lists {hidden} more."])
+    blocks += [[_wrapped(f"Note: {note}", width, "") for note in report.notes], [_VERDICTS[report.verdict]]]
+    text = "\n\n".join("\n".join(block) for block in blocks if block)
+    # Tensor and file names are someone else's text, and must not drive the terminal.
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def _stage_lines(stage: Stage) -> Iterator[str]:
+    if stage.number is not None:
+        yield f"Stage {stage.number}, {stage.name}, on GPU {', '.join(stage.devices)}"
+    rows = {role.capitalize(): ", ".join(names) for role, names in stage.backends.items() if names}
+    if stage.weights is not None:
+        rows["Weights"] = f"{stage.weights / 2**30:.2f} GiB per GPU"
+    if stage.reserve:
+        rows["Reserve"] = f"about {stage.reserve / 2**30:.1f} GiB for activations and CUDA graphs"
+    if stage.kv_bytes and stage.kv_tokens and stage.max_model_len:
+        rows["KV cache"] = (
+            f"about {stage.kv_bytes / 2**30:.1f} GiB: {stage.kv_tokens:,} tokens, "
+            f"or {stage.kv_tokens / stage.max_model_len:.1f} requests of {stage.max_model_len:,}"
+        )
+    yield from (f"  {label:<11}{value}" for label, value in rows.items())
+
+
+def _finding_lines(finding: Finding, width: int) -> Iterator[str]:
+    details = [finding.kind]
+    details += [] if finding.stage is None else [f"stage {finding.stage}"]
+    details += [f"and {finding.count - 1:,} more like it"] if finding.count > 1 else []
+    yield f"{_HEADINGS[finding.severity]} ({', '.join(details)})"
+    yield _wrapped(finding.message, width)
+    if finding.raised_at:
+        yield f"  At {finding.raised_at}"
+    yield _wrapped(f"What to do: {finding.remedy}", width)
+    if finding.command:
+        yield f"  This passes the check:\n    {finding.command}"
+
+
+def _wrapped(text: str, width: int, indent: str = "  ") -> str:
+    wrapper = textwrap.TextWrapper(width, indent, indent, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, text.splitlines()))
