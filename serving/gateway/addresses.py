@@ -1,8 +1,12 @@
 """Where replicas are: URLs from the configuration, and the addresses behind a DNS name."""
 
 import asyncio
+import contextlib
+import ipaddress
 import re
 import socket
+import threading
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
@@ -52,9 +56,36 @@ def parse_address(url: object) -> Address:
     )
 
 
-async def resolve(name: Address) -> list[Address]:
-    """One replica for each address of the name. Raises OSError when it has none."""
-    records = await asyncio.get_running_loop().getaddrinfo(name.host, name.port, type=socket.SOCK_STREAM)
+_lookups: dict[str, Future[list[str]]] = {}
+
+
+def _look_up(host: str, answer: Future[list[str]]) -> None:
+    try:
+        records = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except OSError as error:
+        del _lookups[host]
+        answer.set_exception(error)
+    else:
+        del _lookups[host]
+        answer.set_result(list(dict.fromkeys(str(record[4][0]) for record in records)))
+
+
+async def look_up(host: str) -> list[str]:
+    """The IP addresses of a host. Raises OSError when it has none."""
+    with contextlib.suppress(ValueError):
+        return [str(ipaddress.ip_address(host))]
+    # A name that does not exist can take seconds to fail. In the event loop's few shared threads, several
+    # such names would hold up the ones that do exist, so each name gets a thread of its own.
+    if (answer := _lookups.get(host)) is None:
+        answer = _lookups[host] = Future()
+        answer.set_running_or_notify_cancel()
+        threading.Thread(target=_look_up, args=(host, answer), daemon=True).start()
+    return await asyncio.wrap_future(answer)
+
+
+async def discover(name: Address) -> list[Address]:
+    """One replica for each address of the name."""
+    hosts = await look_up(name.host)
     # A dual-stack pod has an address in each family, and must count once.
-    records = [record for record in records if record[0] == socket.AF_INET] or records
-    return [replace(name, host=host, discover=False) for host in sorted({str(record[4][0]) for record in records})]
+    hosts = [host for host in hosts if ":" not in host] or hosts
+    return [replace(name, host=host, discover=False) for host in sorted(hosts)]

@@ -17,6 +17,7 @@ from pydantic import (
 from serving.catalog.documents import Document, key_error
 from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.catalog.suggest import suggest
 from serving.errors import UsageError
 from serving.gateway.addresses import Address, parse_address
 
@@ -81,6 +82,14 @@ class KeyConfig(Document):
     requests_per_minute: int | None = Field(default=None, gt=0)
     concurrency: int | None = Field(default=None, gt=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_blank_models(cls, data: Any) -> Any:
+        # Elsewhere a blank counts as absent. Here, commenting out the last model would open all of them.
+        if isinstance(data, dict) and data.get("models", ()) is None:
+            raise key_error("models", "'models' is blank. List some, write [] for none, or remove it to allow all")
+        return data
+
 
 def _expand_bare_key(entry: Any) -> Any:
     return entry if isinstance(entry, dict | KeyConfig) else {"key": entry}
@@ -108,8 +117,9 @@ class Timeouts(Document):
 
 class Checks(Document):
     health_interval: Seconds = 2
-    health_timeout: Seconds = 10
+    health_timeout: Seconds = 5
     health_failures: int = Field(default=3, gt=0)
+    hang: Seconds = 60
     guard_interval: Seconds = 300
     guard_recheck: Seconds = 15
     guard_timeout: Seconds = 120
@@ -121,6 +131,7 @@ class GatewayConfig(KeysFile):
     models: dict[Name, ModelConfig] = Field(min_length=1)
     keys_file: Annotated[Path, AfterValidator(_beside_config)] | None = None
     allow_anonymous: bool = False
+    protect_metrics: bool = False
     access_log: bool = True
     limits: Limits = Field(default_factory=Limits)
     timeouts: Timeouts = Field(default_factory=Timeouts)
@@ -131,6 +142,20 @@ class GatewayConfig(KeysFile):
         if self.limits.buffered_mib < self.limits.body_mib:
             raise key_error("limits", "buffered-mib, the room for all bodies together, cannot be less than body-mib")
         return self
+
+    @model_validator(mode="after")
+    def _check_models_of_keys(self) -> Self:
+        if problems := self.unknown_models(self.keys):
+            raise key_error("keys", problems[0])
+        return self
+
+    def unknown_models(self, keys: dict[str, KeyConfig]) -> list[str]:
+        return [
+            f"the key '{name}' lists '{model}', which is not under 'models'. {suggest(model, self.models)}"
+            for name, key in keys.items()
+            for model in key.models or ()
+            if model not in self.models
+        ]
 
     def owners(self) -> dict[str, list[str]]:
         """The models that answer to each name. A model's own name outranks any alias."""

@@ -1,64 +1,86 @@
-"""Runs the gateway."""
+"""Runs the gateway on uvicorn."""
 
-import json
+import contextlib
+import functools
+import gc
+import os
+import resource
+import signal
+import socket
 from pathlib import Path
-from typing import Any
 
-import aiohttp
 import uvicorn
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
 
-from serving.catalog.documents import load_document
-from serving.gateway.config import GatewayConfig
+from serving.errors import PatchbayError
+from serving.gateway.app import Gateway
+from serving.gateway.link import KEEP_ALIVE_SECONDS, LinkedProtocol
+from serving.gateway.logs import log, writing_logs
+from serving.gateway.settings import Settings
+from serving.gateway.sockets import DrainingWebSocketProtocol
+from serving.gateway.uploads import MIB
+
+_BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, settings: Settings) -> None:
+        super().__init__(config)
+        self._settings = settings
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        log("listening", host=self.config.host, port=self.config.port, keys=len(self._settings.keys))
+        # What exists by now stays for good, so the collector need not walk it again.
+        gc.freeze()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        drain = self._settings.config.timeouts.drain
+        log("draining", requests=len(self.server_state.tasks), seconds=drain)
+        self.config.timeout_graceful_shutdown = drain  # type: ignore[assignment]
+        await super().shutdown(sockets)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+    except (OSError, ValueError, TypeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise PatchbayError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from None
+
+
+def _raise_file_limit() -> None:
+    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def run(config_path: Path, host: str, port: int) -> None:
-    config = load_document(config_path, GatewayConfig)
-    app = FastAPI()
-
-    async def up(name: str) -> list[str]:
-        found = []
-        async with aiohttp.ClientSession() as session:
-            for replica in config.models[name].replicas:
-                try:
-                    async with session.get(f"{replica}/health") as reply:
-                        found += [str(replica)] * reply.ok
-                except aiohttp.ClientError:
-                    pass
-        return found
-
-    @app.get("/health")
-    async def health() -> Any:
-        return {"status": "ok"}
-
-    @app.get("/v1/models")
-    async def models() -> Any:
-        return {"object": "list", "data": [{"id": name, "object": "model"} for name in config.models if await up(name)]}
-
-    @app.get("/ready")
-    async def ready() -> Response:
-        return Response(status_code=200 if (await models())["data"] else 503)
-
-    @app.post("/v1/chat/completions")
-    @app.post("/v1/completions")
-    async def relay(request: Request) -> Response:
-        body = await request.body()
-        owners = config.owners().get(json.loads(body).get("model"))
-        if not owners:
-            return JSONResponse({"error": {"message": "Unknown model."}}, 404)
-        if not (replicas := await up(owners[0])):
-            return JSONResponse({"error": {"message": "The model is loading."}}, 503, {"retry-after": "5"})
-        session = aiohttp.ClientSession()
-        reply = await session.post(
-            replicas[0] + request.url.path, data=body, headers={"content-type": "application/json"}
-        )
-
-        async def chunks() -> Any:
-            async with session:
-                async for chunk in reply.content.iter_any():
-                    yield chunk
-
-        return StreamingResponse(chunks(), reply.status, media_type=reply.headers.get("content-type"))
-
-    uvicorn.run(app, host=host, port=port)
+    """Serve until SIGTERM or SIGINT, then drain."""
+    settings = Settings(config_path, host, os.environ)
+    _raise_file_limit()
+    config = uvicorn.Config(
+        Gateway(settings),
+        host=host,
+        port=port,
+        loop="uvloop",
+        http=functools.partial(LinkedProtocol, timeouts=lambda: settings.config.timeouts),  # type: ignore[arg-type]
+        ws=DrainingWebSocketProtocol,
+        ws_max_size=int(settings.config.limits.body_mib * MIB),
+        ws_per_message_deflate=False,
+        lifespan="on",
+        backlog=_BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        proxy_headers=False,
+        server_header=False,
+        access_log=False,
+        log_config=None,
+        log_level="warning",
+    )
+    server = _Server(config, settings)
+    # Once it has drained, uvicorn raises the signal again for the previous handler. A clean drain should exit 0.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    with _listen(host, port) as listener, writing_logs():
+        server.run([listener])

@@ -1,0 +1,158 @@
+"""The gateway's CPU and memory beside vllm-router's and LiteLLM's. Exits 1 if a target is missed."""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import aiohttp
+import uvloop
+
+from benchmarks.gateway.contenders import KEY, MODEL, Contender, free_port, started
+from serving.engine.processes import ProcessGroup
+
+NAMES = ("patchbay", "vllm-router", "litellm")
+SIZES = {"1 KB": 1_000, "100 KB": 100_000, "2 MB": 2_000_000}
+CHUNK, MEMORY = "chunk", "MB at 200 streams"
+CLIENTS, STREAMS, CHUNKS = 16, 200, 150
+WORDS = ["the", "expert", "layer", "routes", "each", "token", "to", "eight", "of", "its", '"weights",', "then.\n"]
+# (measure, peer, the most that Patchbay's figure may be as a share of the peer's)
+TARGETS = [
+    ("1 KB", "vllm-router", 2.5),
+    ("1 KB", "litellm", 1 / 40),
+    ("100 KB", "vllm-router", 1.0),
+    ("2 MB", "vllm-router", 1.0),
+    (CHUNK, "vllm-router", 1.6),
+]
+MEMORY_TARGET = 100
+
+Figures = dict[str, dict[str, list[float]]]
+
+
+def chat(size: int, seed: int, **more: object) -> bytes:
+    """A conversation of about this many bytes, in messages of up to 4 KB. Each seed has another opening."""
+    chooser, count = random.Random(seed), max(2, size // 4000 // 2 * 2)
+    roles = ["system", *itertools.islice(itertools.cycle(["user", "assistant"]), count - 1)]
+    words = int((size - 40 * count) / count / 5.6)
+    messages = [{"role": role, "content": " ".join(chooser.choices(WORDS, k=words))} for role in roles]
+    return json.dumps({"model": MODEL, "messages": messages, **more}).encode()
+
+
+def session_for(contender: Contender) -> aiohttp.ClientSession:
+    headers = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
+    return aiohttp.ClientSession(contender.url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
+
+
+async def post(session: aiohttp.ClientSession, body: bytes, must_hold: bytes) -> None:
+    async with session.post("/v1/chat/completions", data=aiohttp.BytesPayload(body)) as reply:
+        if must_hold not in (text := await reply.read()):
+            raise aiohttp.ClientError(f"{reply.url} answered {reply.status}: {text[-300:]!r}")
+
+
+async def wait_until_serving(contender: Contender) -> None:
+    deadline = time.monotonic() + 600
+    async with session_for(contender) as session:
+        while contender.group.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(aiohttp.ClientError):
+                return await post(session, chat(1000, 0), b"Paris")
+            await asyncio.sleep(0.5)
+    sys.exit(f"{contender.name} did not start:\n{contender.group.log_tail()}")
+
+
+async def cost_per_request(contender: Contender, bodies: list[bytes], seconds: float) -> float:
+    next_body, done = itertools.cycle(bodies), 0
+
+    async def client(until: float) -> None:
+        nonlocal done
+        while time.monotonic() < until:
+            await post(session, next(next_body), b"Paris")
+            done += 1
+
+    async with session_for(contender) as session:
+        await asyncio.gather(*(client(time.monotonic() + seconds / 5) for _ in range(CLIENTS)))
+        before, done = contender.cpu_seconds(), 0
+        await asyncio.gather(*(client(time.monotonic() + seconds) for _ in range(CLIENTS)))
+        return (contender.cpu_seconds() - before) / done * 1e6
+
+
+async def cost_per_chunk(contender: Contender) -> tuple[float, float]:
+    """CPU for a chunk, with its share of the stream's start and end; and the most memory seen meanwhile."""
+    bodies = [chat(1000, seed, max_tokens=CHUNKS, stream=True) for seed in range(STREAMS)]
+    async with session_for(contender) as session:
+        before, resident = contender.cpu_seconds(), 0.0
+        streams = asyncio.gather(*(post(session, body, b"[DONE]") for body in bodies))
+        while not streams.done():
+            await asyncio.wait([streams], timeout=0.5)
+            resident = max(resident, contender.resident_mb())
+        await streams
+        return (contender.cpu_seconds() - before) / (STREAMS * CHUNKS) * 1e6, resident
+
+
+async def measure(contenders: list[Contender], rounds: int, seconds: float) -> Figures:
+    """The gateways take turns within each round, so that a change in the machine's load falls on all."""
+    figures: Figures = defaultdict(lambda: defaultdict(list))
+    bodies = {label: [chat(size, seed) for seed in range(CLIENTS)] for label, size in SIZES.items()}
+    for contender in contenders:
+        await wait_until_serving(contender)
+    for number in range(rounds):
+        print(f"Round {number + 1} of {rounds}", file=sys.stderr)
+        for label, contender in itertools.product(SIZES, contenders):
+            figures[contender.name][label].append(await cost_per_request(contender, bodies[label], seconds))
+        for contender in contenders:
+            for label, figure in zip((CHUNK, MEMORY), await cost_per_chunk(contender), strict=True):
+                figures[contender.name][label].append(figure)
+    return figures
+
+
+def report(figures: Figures) -> bool:
+    columns = [*SIZES, CHUNK, MEMORY]
+    summary = {
+        name: {label: max(values) if label == MEMORY else statistics.median(values) for label, values in row.items()}
+        for name, row in figures.items()
+    }
+    print(f"\nCPU microseconds, median of the rounds\n{'':12}" + "".join(f"{label:>19}" for label in columns))
+    for name, row in summary.items():
+        print(f"{name:12}" + "".join(f"{row[label]:19,.0f}" for label in columns))
+    ours = summary["patchbay"]
+    checks = [
+        (f"{label}, as a share of {peer}", ours[label] / summary[peer][label], limit)
+        for label, peer, limit in TARGETS
+        if peer in summary
+    ]
+    checks.append((MEMORY, ours[MEMORY], MEMORY_TARGET))
+    print()
+    for what, figure, limit in checks:
+        print(f"{what:36}{figure:8.3f}  limit {limit:<6g} {'holds' if figure <= limit else 'MISSED'}")
+    return all(figure <= limit for _, figure, limit in checks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=Path, required=True, help="the folder with the peers' environments")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=3, help="of load for each request size")
+    parser.add_argument("--without", choices=NAMES[1:], action="append", default=[], help="leave out a peer")
+    options = parser.parse_args()
+    ports = [str(free_port()) for _ in range(2)]
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="patchbay-bench-")))
+        stand_in = [sys.executable, Path(__file__).with_name("stand_in.py"), *ports]
+        stack.enter_context(ProcessGroup(stand_in, os.environ, scratch / "replicas.log"))
+        replicas = [f"http://127.0.0.1:{port}" for port in ports]
+        names = [name for name in NAMES if name not in options.without]
+        contenders = [stack.enter_context(started(name, replicas, options.peers, scratch)) for name in names]
+        figures = uvloop.run(measure(contenders, options.rounds, options.seconds))
+    sys.exit(0 if report(figures) else 1)
+
+
+if __name__ == "__main__":
+    main()

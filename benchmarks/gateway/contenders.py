@@ -1,0 +1,78 @@
+"""Starts each gateway with one worker, in front of the same replicas."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from serving.engine.processes import ProcessGroup
+
+KEY = "sk-benchmark-4f1c9a7e52d8"
+MODEL = "bench"
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Contender:
+    name: str
+    url: str
+    group: ProcessGroup
+    process: psutil.Process
+
+    def _tree(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        return sum(times.user + times.system for times in (process.cpu_times() for process in self._tree()))
+
+    def resident_mb(self) -> float:
+        return sum(process.memory_info().rss for process in self._tree()) / 1e6
+
+
+def _patchbay(replicas: list[str], config: Path) -> list[str | Path]:
+    answers = {"confirmed": True, "prompts": [{"ask": "What is the capital of France?", "expect": "Paris"}]}
+    key = {"key": KEY, "models": [MODEL], "requests-per-minute": 10**9, "concurrency": 1000}
+    model = {"replicas": replicas, "known-answers": answers}
+    config.write_text(json.dumps({"models": {MODEL: model}, "keys": {"bench": key}}))
+    return [sys.executable, "-m", "serving.cli", "gateway", "--config", config]
+
+
+def _vllm_router(replicas: list[str], peers: Path) -> list[str | Path]:
+    metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+    options = ["--policy", "round_robin", "--log-level", "error", *metrics]
+    return [peers / "vllm-router/bin/vllm-router", "--worker-urls", *replicas, *options]
+
+
+def _litellm(replicas: list[str], config: Path, peers: Path) -> list[str | Path]:
+    targets = [{"model": f"hosted_vllm/{MODEL}", "api_base": f"{url}/v1", "api_key": "none"} for url in replicas]
+    models = [{"model_name": MODEL, "litellm_params": target} for target in targets]
+    config.write_text(json.dumps({"model_list": models, "general_settings": {"master_key": KEY}}))
+    return [peers / "litellm/bin/litellm", "--config", config, "--num_workers", "1"]
+
+
+@contextlib.contextmanager
+def started(name: str, replicas: list[str], peers: Path, scratch: Path) -> Iterator[Contender]:
+    config, port = scratch / f"{name}.yaml", free_port()
+    if name == "patchbay":
+        command = _patchbay(replicas, config)
+    elif name == "vllm-router":
+        command = _vllm_router(replicas, peers)
+    else:
+        command = _litellm(replicas, config, peers)
+    # These keep LiteLLM from reaching for the network as it starts.
+    offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
+    others = set(psutil.Process().children())
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    with ProcessGroup(command, {**os.environ, **offline}, scratch / f"{name}.log") as group:
+        [process] = set(psutil.Process().children()) - others
+        yield Contender(name, f"http://127.0.0.1:{port}", group, process)

@@ -1,0 +1,77 @@
+"""Stand-in replicas that cost almost nothing: `python stand_in.py PORT...`.
+
+Only the last 2 KB of a request are read. A stream has `max_tokens` chunks.
+"""
+
+import asyncio
+import json
+import re
+import sys
+
+import httptools
+import uvloop
+
+CHUNK_SECONDS = 0.02
+ENVELOPE = {"id": "chatcmpl-8f2d0c1b7a9e4d56", "created": 1790000000, "model": "bench"}
+USAGE = {"prompt_tokens": 250, "completion_tokens": 60, "total_tokens": 310}
+ANSWER = "The capital of France is Paris, which lies on the Seine and has been the seat of government for long. " * 3
+
+
+def framed(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def event(delta: dict[str, str], finish_reason: str | None, **more: object) -> bytes:
+    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+    chunk = {**ENVELOPE, "object": "chat.completion.chunk", "choices": [choice], **more}
+    return framed(b"data: %b\n\n" % json.dumps(chunk, separators=(",", ":")).encode())
+
+
+def whole_reply() -> bytes:
+    choice = {"index": 0, "message": {"role": "assistant", "content": ANSWER}, "finish_reason": "stop"}
+    body = json.dumps({**ENVELOPE, "object": "chat.completion", "choices": [choice], "usage": USAGE}).encode()
+    return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+
+
+WHOLE = whole_reply()
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+WORDS = [event({"content": f" {word}"}, None) for word in ANSWER.split()]
+STREAM_END = event({}, "stop", usage=USAGE) + framed(b"data: [DONE]\n\n") + framed(b"")
+
+
+class Replica(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+        self.parser = httptools.HttpRequestParser(self)
+        self.ending = b""
+
+    def data_received(self, data: bytes) -> None:
+        self.parser.feed_data(data)
+
+    def on_body(self, body: bytes) -> None:
+        self.ending = (self.ending + body[-2048:])[-2048:]
+
+    def on_message_complete(self) -> None:
+        ending, self.ending = self.ending, b""
+        if re.search(rb'"stream": ?true', ending):
+            self.transport.write(STREAM_HEAD)
+            self.stream(int(re.findall(rb'"max_(?:completion_)?tokens": ?(\d+)', ending)[0]))
+        else:
+            self.transport.write(WHOLE)
+
+    def stream(self, left: int) -> None:
+        if self.transport.is_closing():
+            return
+        self.transport.write(WORDS[left % len(WORDS)] if left else STREAM_END)
+        if left:
+            asyncio.get_running_loop().call_later(CHUNK_SECONDS, self.stream, left - 1)
+
+
+async def main() -> None:
+    for port in sys.argv[1:]:
+        await asyncio.get_running_loop().create_server(Replica, "127.0.0.1", int(port), backlog=1024)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

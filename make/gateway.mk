@@ -1,0 +1,15 @@
+GATEWAY_PEERS := $(VENV)/gateway-peers
+GATEWAY_SOAK_SECONDS ?= 300
+
+.PHONY: bench-gateway soak-gateway
+
+bench-gateway: $(GATEWAY_PEERS)/vllm-router/.ready $(GATEWAY_PEERS)/litellm/.ready ## Measure the gateway beside vllm-router and LiteLLM
+	$(BIN)/python -m benchmarks.gateway.compare --peers $(GATEWAY_PEERS) $(BENCH_FLAGS)
+
+soak-gateway: $(READY) ## Run 2,000 streams through the gateway under faults for five minutes
+	PATCHBAY_SOAK_SECONDS=$(GATEWAY_SOAK_SECONDS) $(BIN)/pytest -s tests/gateway/test_soak.py
+
+$(GATEWAY_PEERS)/%/.ready: benchmarks/gateway/%.txt | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r $<
+	@touch $@

@@ -1,0 +1,81 @@
+"""Judges what a model said: to a known-answer prompt, or in passing to a user."""
+
+import re
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from serving.catalog.known_answers import KnownAnswer
+from serving.gateway.upstream import Reply
+
+Outcome = Literal["passed", "wrong", "degenerate", "inconclusive"]
+
+_LONGEST_UNIT = 16
+_REPEATS = 6
+_SHORTEST_RUN = 12
+_QUOTED_CHARACTERS = 200
+_BUSY = (408, 429, 502, 503, 504)
+_TEXT_VALUES = re.compile(
+    rb'"(?:content|text|delta|reasoning|reasoning_content|thinking)": ?"([^"\\]*(?:\\.[^"\\]*)*)"'
+)
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    asked: str = ""
+    said: str = ""
+
+
+def ends_in_a_loop(text: str | bytes) -> bool:
+    """Whether it ends by repeating a short unit, as a model does whose logits have become NaN."""
+    for unit in range(1, min(_LONGEST_UNIT, len(text) // _REPEATS) + 1):
+        if text[-1] == text[-1 - unit]:
+            run = max(_SHORTEST_RUN, unit * _REPEATS)
+            if len(text) >= run and text[-run:-unit] == text[unit - run :]:
+                return True
+    return False
+
+
+def looks_degenerate(reply: bytes, *, streamed: bool) -> bool:
+    """A guess from a live reply's raw JSON, in any of the APIs. It is only ever grounds for a recheck."""
+    texts = _TEXT_VALUES.findall(reply)
+    return ends_in_a_loop(b"".join(texts)) if streamed else any(map(ends_in_a_loop, texts))
+
+
+class _Message(msgspec.Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class _Choice(msgspec.Struct):
+    message: _Message
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+
+
+def judge(prompt: KnownAnswer, reply: Reply) -> Verdict:
+    def verdict(outcome: Outcome, said: str) -> Verdict:
+        return Verdict(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
+
+    raw = f"HTTP {reply.status}: {reply.body[:_QUOTED_CHARACTERS].decode(errors='replace')}"
+    if reply.status != 200:
+        return verdict("inconclusive" if reply.status in _BUSY else "wrong", raw)
+    try:
+        messages = [choice.message for choice in msgspec.json.decode(reply.body, type=_Completion).choices]
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return verdict("wrong", raw)
+    answer = "".join(message.content or "" for message in messages).strip()
+    thinking = "".join(message.reasoning or message.reasoning_content or "" for message in messages).strip()
+    # A model that ran out of tokens while thinking is judged on its thoughts.
+    said = answer or thinking
+    if not said and any(message.tool_calls for message in messages):
+        return verdict("wrong", raw)
+    if ends_in_a_loop(said):
+        return verdict("degenerate", said)
+    if any(expected.casefold() in said.casefold() for expected in prompt.expect):
+        return verdict("passed", said)
+    return verdict("wrong" if any(map(str.isalnum, said)) else "degenerate", said)

@@ -1,0 +1,147 @@
+"""The gateway as an ASGI application: its own routes on FastAPI, and the relays beside them."""
+
+import asyncio
+import contextlib
+import signal
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.types import Receive, Scope, Send
+
+from serving.gateway.call import Call
+from serving.gateway.fleet import Fleet, spawn
+from serving.gateway.keys import Caller, Keyring
+from serving.gateway.metrics import Metrics
+from serving.gateway.pool import Pool
+from serving.gateway.refusals import Refusal
+from serving.gateway.relay import Relay
+from serving.gateway.settings import Settings
+from serving.gateway.sockets import SocketRelay
+
+_SETTLE_SECONDS = 2
+_OWN_PATHS = ("/health", "/ready", "/metrics", "/status", "/v1/models")
+_READ = ["GET", "HEAD"]
+
+
+class Gateway:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._started = int(time.time())
+        self._keyring = Keyring()
+        self._fleet = Fleet(settings.config, Metrics())
+        self._relay = Relay(self._fleet, self._keyring)
+        self._socket_relay = SocketRelay(self._fleet, self._keyring)
+        self._api = FastAPI(openapi_url=None, lifespan=self._lifespan, exception_handlers={Refusal: _refuse})
+        self._api.add_api_route("/health", self._health, methods=_READ)
+        self._api.add_api_route("/ready", self._ready, methods=_READ)
+        self._api.add_api_route("/metrics", self._metrics, methods=_READ)
+        self._api.add_api_route("/status", self._status, methods=_READ)
+        self._api.add_api_route("/v1/models", self._models, methods=_READ)
+        self._api.add_api_route("/v1/models/{name:path}", self._model, methods=_READ)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._api(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await self._socket_relay(scope, receive, send)
+        elif scope["method"] in _READ and (scope["path"] in _OWN_PATHS or scope["path"].startswith("/v1/models/")):
+            scope["state"]["link"].end_request()
+            await self._api(scope, receive, send)
+        else:
+            await self._relay(scope, receive, send)
+
+    def _apply_settings(self) -> None:
+        self._keyring.replace(self._settings.keys)
+        self._fleet.configure(self._settings.config)
+
+    def _reloaded(self) -> None:
+        self._fleet.metrics.reloads["refused" if self._settings.error else "applied",] += 1
+        self._apply_settings()
+
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        self._apply_settings()
+        follower = spawn(self._settings.follow(self._reloaded))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._settings.reload_due.set)
+        await self._fleet.settle(_SETTLE_SECONDS)
+        yield
+        follower.cancel()
+        self._fleet.close()
+        # Streams that outlived the time to drain are writing their last event.
+        await asyncio.sleep(0.05)
+
+    def _caller(self, request: Request) -> Caller:
+        return self._keyring.identify(dict(request.headers.raw))
+
+    async def _health(self) -> Response:
+        return JSONResponse({"status": "alive"})
+
+    async def _ready(self) -> Response:
+        if not any(pool.serving for pool in self._fleet.pools.values()):
+            raise Refusal(503, "model_unavailable", "No model can be served yet.", retry_after=5)
+        return JSONResponse({"status": "ready"})
+
+    async def _metrics(self, request: Request) -> Response:
+        if self._settings.config.protect_metrics:
+            self._caller(request)
+        text = self._fleet.metrics.render(self._fleet.pools.values(), config_valid=self._settings.error is None)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def _status(self, request: Request) -> Response:
+        pools = self._fleet.usable_by(self._caller(request))
+        error = self._settings.error
+        if error and len(pools) < len(self._fleet.pools):
+            error = "The gateway's log has the cause."
+        return JSONResponse({"models": [_describe(pool) for pool in pools], "config_error": error})
+
+    async def _models(self, request: Request) -> Response:
+        cards = [self._card(pool, request) for pool in self._fleet.usable_by(self._caller(request)) if pool.serving]
+        if "anthropic-version" not in request.headers:
+            return JSONResponse({"object": "list", "data": cards})
+        first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
+        return JSONResponse({"data": cards, "has_more": False, "first_id": first, "last_id": last})
+
+    async def _model(self, name: str, request: Request) -> Response:
+        if not name:
+            return await self._models(request)
+        pool = self._fleet.find(name, self._caller(request))
+        if not pool.serving:
+            raise pool.unavailable()
+        return JSONResponse(self._card(pool, request))
+
+    def _card(self, pool: Pool, request: Request) -> dict[str, Any]:
+        if "anthropic-version" not in request.headers:
+            return {"id": pool.name, "object": "model", "created": self._started, "owned_by": "patchbay"}
+        created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
+        return {"id": pool.name, "type": "model", "display_name": pool.name, "created_at": created}
+
+
+async def _refuse(request: Request, refusal: Refusal) -> Response:
+    call = Call(request.scope)
+    headers = {name.decode(): value.decode() for name, value in refusal.headers() + call.reply_headers()}
+    return Response(refusal.body(call.dialect), refusal.status, headers)
+
+
+def _describe(pool: Pool) -> dict[str, Any]:
+    return {
+        "name": pool.name,
+        "aliases": list(dict.fromkeys(pool.config.aliases)),
+        "ready": bool(pool.serving),
+        "guard": pool.config.guard if pool.guarded else "off",
+        "queued": pool.queued,
+        "unresolved": pool.unresolved,
+        "replicas": [
+            {
+                "url": replica.url,
+                "state": replica.state,
+                "load": replica.load,
+                "problem": replica.problem,
+                "check": replica.verdict and replica.verdict._asdict(),
+            }
+            for replica in pool.replicas
+        ],
+    }

@@ -1,0 +1,53 @@
+"""One JSON object a line on stderr. No caller passes a prompt, a reply to a user or a key."""
+
+import contextlib
+import logging
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import msgspec
+
+_FLUSH_SECONDS = 0.1
+_encode = msgspec.json.Encoder().encode
+
+# Lines wait here for a thread to write them. If nobody reads stderr the oldest are lost, and serving goes on.
+_pending: deque[bytes] = deque(maxlen=20_000)
+
+
+def log(event: str, level: str = "info", **fields: object) -> None:
+    _pending.append(_encode({"time": datetime.now(UTC), "level": level, "event": event, **fields}))
+
+
+def _flush() -> None:
+    if lines := [_pending.popleft() for _ in range(len(_pending))]:
+        with contextlib.suppress(OSError), open(sys.stderr.fileno(), "wb", closefd=False) as stderr:
+            stderr.write(b"\n".join([*lines, b""]))
+
+
+class _LibraryHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record).encode(errors="replace").decode()
+        log("message", record.levelname.lower(), logger=record.name, message=text)
+
+
+@contextlib.contextmanager
+def writing_logs() -> Iterator[None]:
+    """Write our lines, and the warnings of libraries in the same form, until the block ends."""
+    logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[_LibraryHandler()], force=True)
+    finished = threading.Event()
+
+    def write() -> None:
+        while not finished.wait(_FLUSH_SECONDS):
+            _flush()
+        _flush()
+
+    writer = threading.Thread(target=write, daemon=True)
+    writer.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        writer.join(timeout=2)

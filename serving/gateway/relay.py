@@ -1,0 +1,185 @@
+"""The path of an HTTP request: admit, route, relay, and retry until the first byte."""
+
+import asyncio
+import logging
+
+from starlette.types import Receive, Scope, Send
+
+from serving.gateway.affinity import affinity_of
+from serving.gateway.answers import looks_degenerate
+from serving.gateway.call import Call
+from serving.gateway.delivery import Delivery
+from serving.gateway.fleet import Fleet
+from serving.gateway.keys import Caller, Keyring
+from serving.gateway.link import Link
+from serving.gateway.pool import Pool, Wish
+from serving.gateway.refusals import Refusal, shutting_down
+from serving.gateway.replica import Replica
+from serving.gateway.routes import RESPONSES, Route, find_route
+from serving.gateway.scanner import JsonScanner, is_true, multipart_model, name_field
+from serving.gateway.stored import find_owner, not_stored
+from serving.gateway.uploads import Room, Upload
+from serving.gateway.upstream import GoneError, Reply, StalledError, UnreachableError, UpstreamError
+from serving.gateway.usage import find_usage
+
+# A request that crashes an engine must not be handed to every replica in turn.
+MAX_DELIVERIES = 3
+_RETRIED_STATUSES = (429, 500, 502, 503, 504)
+_INSPECTED_BYTES = 64 * 1024
+
+
+def refusal_for(error: UpstreamError) -> Refusal:
+    if isinstance(error, UnreachableError):
+        return Refusal(503, "model_unavailable", "No replica of the model can be reached.", retry_after=5)
+    if isinstance(error, StalledError):
+        return Refusal(504, "engine_timeout", f"The reply is incomplete: {error}.")
+    return Refusal(502, "engine_failed", f"The reply is incomplete: {error}.")
+
+
+def note_failure(pool: Pool, replica: Replica, error: UpstreamError) -> None:
+    """A request can cause its own failure, so only a refused connection ejects. All else prompts a health check."""
+    if isinstance(error, GoneError):
+        pool.eject(replica, str(error))
+    replica.health_due.set()
+
+
+class Relay:
+    """The ASGI application for engines' routes."""
+
+    def __init__(self, fleet: Fleet, keyring: Keyring) -> None:
+        self.fleet = fleet
+        self.keyring = keyring
+        self.scanner = JsonScanner()
+        self.room = Room()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call, link = Call(scope), scope["state"]["link"]
+        delivery = Delivery(call, link, send)
+        try:
+            try:
+                link.begin_request()
+                await _Passage(self, call, delivery).run(scope["method"], link, receive)
+            finally:
+                link.end_request()
+        except Refusal as refusal:
+            await delivery.refuse(refusal)
+        except asyncio.CancelledError:
+            # Besides the link, only the server cancels a request, when the time to drain is up.
+            await delivery.refuse(link.interruption or shutting_down())
+        except Exception:
+            logging.exception("Request %s failed", call.id.decode())
+            await delivery.refuse(Refusal(500, "internal_error", "The gateway failed. Its log has the cause."))
+        finally:
+            link.interruption = None
+            call.record(self.fleet.metrics, access_log=self.fleet.config.access_log)
+
+
+class _Passage:
+    """One request on its way to a replica."""
+
+    def __init__(self, relay: Relay, call: Call, delivery: Delivery) -> None:
+        self._relay = relay
+        self._fleet = relay.fleet
+        self._call = call
+        self._delivery = delivery
+        self._upload = Upload(relay.room)
+        self._streamed = False
+
+    async def run(self, method: str, link: Link, receive: Receive) -> None:
+        call = self._call
+        route, response_id = find_route(method, call.path)
+        call.route = route
+        caller = self._relay.keyring.identify(call.headers)
+        call.key = caller.name
+        caller.enter()
+        try:
+            if route.body:
+                await self._upload.read(call, link, receive, self._fleet.config)
+            if response_id:
+                pool, wish = await self._place_stored(self._fleet.usable_by(caller), response_id, 404)
+            else:
+                pool, wish = await self._place(route, caller)
+            call.model = pool.name
+            await self._forward(route, pool, wish)
+        finally:
+            self._upload.discard()
+            caller.leave()
+
+    async def _place(self, route: Route, caller: Caller) -> tuple[Pool, Wish]:
+        fleet, call, body = self._fleet, self._call, self._upload.body
+        if route.body is None:
+            return fleet.find(call.query_model(), caller), Wish()
+        if route.body == "multipart":
+            return fleet.find(multipart_model(body, call.headers.get(b"content-type", b"")), caller), Wish()
+        call.headers.setdefault(b"content-type", b"application/json")
+        fields = self._relay.scanner.scan(body)
+        model, self._streamed = name_field(fields, "model"), is_true(fields, "stream")
+        if route is RESPONSES and (previous := name_field(fields, "previous_response_id")):
+            pools = [fleet.find(model, caller)] if model else fleet.usable_by(caller)
+            return await self._place_stored(pools, previous, 400)
+        pool = fleet.find(model, caller)
+        if route is RESPONSES and is_true(fields, "background") and not pool.config.stored_responses:
+            raise not_stored(400)
+        by_prefix = route.generates and len(pool.replicas) > 1 and pool.config.routing == "prefix"
+        return pool, Wish(affinity_of(fields) if by_prefix else None)
+
+    async def _place_stored(self, pools: list[Pool], response_id: str, status_if_off: int) -> tuple[Pool, Wish]:
+        if not (storing := [pool for pool in pools if pool.config.stored_responses]):
+            raise not_stored(status_if_off)
+        pool, owner = await find_owner(storing, response_id, self._fleet.config.checks.health_timeout)
+        return pool, Wish(only=owner)
+
+    async def _forward(self, route: Route, pool: Pool, wish: Wish) -> None:
+        call, deliveries = self._call, 0
+        failure: Reply | UpstreamError | None
+        while True:
+            replica = await pool.acquire(wish, self._fleet.config.timeouts.queue)
+            call.replica = replica.url
+            call.attempts += 1
+            try:
+                if (failure := await self._attempt(route, pool, replica)) is None:
+                    return
+            except UpstreamError as error:
+                note_failure(pool, replica, error)
+                if self._delivery.begun:
+                    raise refusal_for(error) from None
+                failure = error.with_traceback(None)
+            finally:
+                pool.release(replica)
+            deliveries += not isinstance(failure, UnreachableError)
+            wish = wish._replace(avoid=[*wish.avoid, replica])
+            if deliveries >= MAX_DELIVERIES or not pool.candidates(wish):
+                if isinstance(failure, UpstreamError):
+                    raise refusal_for(failure)
+                await self._delivery.send(failure)
+                return
+
+    async def _attempt(self, route: Route, pool: Pool, replica: Replica) -> Reply | None:
+        """Relay this replica's reply, unless it is an error that another replica might not give."""
+        call, delivery, timeouts = self._call, self._delivery, self._fleet.config.timeouts
+        headers = b"".join([b"%b: %b\r\n" % header for header in call.engine_headers()])
+        patience = timeouts.stream_stall if self._streamed else timeouts.reply
+        connection = await replica.engine.send(
+            route.method.encode(), call.target(), headers, self._upload.body, patience
+        )
+        try:
+            reply, whole = await delivery.open(connection, timeouts.stream_stall)
+            if reply.status in _RETRIED_STATUSES or delivery.is_server_error(reply):
+                replica.health_due.set()
+                return reply
+            self._upload.discard()
+            await (delivery.send(reply) if whole else delivery.stream(reply, connection))
+            return None
+        finally:
+            connection.release()
+            if delivery.begun and connection.status == 200 and route.body:
+                self._inspect(route, pool, replica)
+
+    def _inspect(self, route: Route, pool: Pool, replica: Replica) -> None:
+        """Also runs when the client has left, which is what people do on seeing `!!!!`."""
+        tail = self._delivery.tail()
+        self._call.usage = find_usage(tail)
+        watching = route.generates and pool.guarded and not replica.suspected
+        if watching and looks_degenerate(tail[-_INSPECTED_BYTES:], streamed=self._delivery.is_event_stream):
+            replica.suspected = True
+            self._fleet.metrics.degenerate_replies[pool.name,] += 1

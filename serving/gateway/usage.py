@@ -1,0 +1,26 @@
+"""Finds the token counts in a reply of any of the APIs, without parsing the reply."""
+
+import re
+from typing import NamedTuple
+
+_WINDOW = 640
+_COUNTS = re.compile(rb'"([a-z_]+)_tokens": ?(\d{1,12})')
+
+
+class Usage(NamedTuple):
+    prompt: int
+    completion: int
+    cached: int
+
+
+def find_usage(reply: bytes) -> Usage | None:
+    # Inside a JSON string the quotes would be escaped, so generated text cannot pass for this field.
+    if (start := reply.rfind(b'"usage":')) < 0:
+        return None
+    counts = dict(reversed(_COUNTS.findall(reply, start, start + _WINDOW)))
+    if (prompt := counts.get(b"prompt") or counts.get(b"input")) is None:
+        return None
+    # Anthropic's input_tokens leaves out what was read from the cache or written to it.
+    read, written = int(counts.get(b"cache_read_input", 0)), int(counts.get(b"cache_creation_input", 0))
+    completion = counts.get(b"completion") or counts.get(b"output", 0)
+    return Usage(int(prompt) + read + written, int(completion), int(counts.get(b"cached", read)))

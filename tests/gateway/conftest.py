@@ -1,0 +1,52 @@
+import contextlib
+import itertools
+
+import pytest
+
+from tests.gateway.fake_engine import FakeEngine
+from tests.gateway.harness import RunningGateway, model
+
+
+@pytest.fixture
+async def cleanup():
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_engine(cleanup):
+    async def start(**options):
+        engine = await FakeEngine(**options).start()
+        cleanup.push_async_callback(engine.kill)
+        return engine
+
+    return start
+
+
+@pytest.fixture
+async def engine(new_engine):
+    return await new_engine()
+
+
+@pytest.fixture
+async def twin(new_engine):
+    return await new_engine()
+
+
+@pytest.fixture
+def serve(cleanup, tmp_path):
+    """Start a gateway: `await serve(model(engine))` for one model named m, or `serve(models={...})`."""
+    numbers = itertools.count()
+
+    async def start(only=None, *, models=None, key=None, environment=None, **settings):
+        gateway = RunningGateway(tmp_path / f"gateway-{next(numbers)}", key)
+        gateway.write_config(models or {"m": only}, **settings)
+        cleanup.push_async_callback(gateway.stop)
+        return await gateway.start(environment)
+
+    return start
+
+
+@pytest.fixture
+async def gateway(serve, engine):
+    return await serve(model(engine))

@@ -1,0 +1,148 @@
+"""A stand-in engine that records what it gets and fails on demand."""
+
+import asyncio
+import json
+import socket
+from dataclasses import dataclass
+
+from aiohttp import WSMsgType, web
+
+DONE = b"data: [DONE]\n\n"
+USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 5}}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def event(text, **more):
+    chunk = {"choices": [{"index": 0, "delta": {"content": text}}], **more}
+    return f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode()
+
+
+def completion(text, **more):
+    message = {"role": "assistant", "content": text, **more}
+    return web.json_response({"choices": [{"index": 0, "message": message}], "usage": USAGE})
+
+
+async def begin_stream(request, content_type="text/event-stream"):
+    reply = web.StreamResponse(headers={"content-type": content_type})
+    await reply.prepare(request)
+    return reply
+
+
+def streams(*pieces, then="end", content_type="text/event-stream"):
+    """A behaviour: send these pieces in separate reads, then `end`, `die` or `hang`. An asyncio.Event is awaited."""
+
+    async def behave(request):
+        reply = await begin_stream(request, content_type)
+        for piece in pieces:
+            await (piece.wait() if isinstance(piece, asyncio.Event) else reply.write(piece))
+            await asyncio.sleep(0.02)
+        return reply if then == "end" else await {"die": dies, "hang": hangs}[then](request)
+
+    return behave
+
+
+def answers(status, body, **headers):
+    async def behave(_):
+        return web.Response(status=status, body=body, content_type="application/json", headers=headers)
+
+    return behave
+
+
+def says(text, **more):
+    async def behave(_):
+        return completion(text, **more)
+
+    return behave
+
+
+def waits_for(release):
+    async def behave(_):
+        await release.wait()
+        return completion("at last")
+
+    return behave
+
+
+async def dies(request):
+    request.transport.abort()
+    return web.Response()
+
+
+async def hangs(_):
+    await asyncio.Event().wait()
+
+
+@dataclass
+class Received:
+    target: str
+    headers: dict
+    body: bytes
+
+
+class FakeEngine:
+    """`behave` answers users, `probe` answers the gateway's own prompts, and `pages` answers GETs."""
+
+    def __init__(self, host="127.0.0.1", port=None):
+        self.host, self.port = host, port or free_port()
+        self.url = f"http://{host}:{self.port}"
+        self.behave = says("Hello")
+        self.probe = says("Paris")
+        self.pages = {"/health": answers(200, b"")}
+        self.received = []
+        self.probes = []
+        self.active = 0
+        self.recording = True
+        self._runner = None
+
+    async def start(self):
+        server = web.Server(self._handle, handler_cancellation=True, access_log=None, request_factory=_request)
+        self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
+        await self._runner.setup()
+        self._site = web.TCPSite(self._runner, self.host, self.port, backlog=4096)
+        await self._site.start()
+        return self
+
+    async def stop_listening(self):
+        await self._site.stop()
+
+    async def kill(self):
+        if runner := self._runner:
+            self._runner = None
+            for connection in runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
+            await runner.cleanup()
+
+    async def _handle(self, request):
+        body = await request.read()
+        if "x-request-id" not in request.headers:
+            if request.method == "GET":
+                return await self.pages.get(request.path, answers(404, b"{}"))(request)
+            self.probes.append(json.loads(body))
+            return await self.probe(request)
+        if self.recording:
+            headers = {name.lower(): value for name, value in request.headers.items()}
+            self.received.append(Received(request.raw_path, headers, body))
+        self.active += 1
+        try:
+            return await (self._echo if "upgrade" in request.headers else self.behave)(request)
+        finally:
+            self.active -= 1
+
+    async def _echo(self, request):
+        session = web.WebSocketResponse()
+        await session.prepare(request)
+        async for message in session:
+            if message.data == "close":
+                await session.close(code=4001, message=b"as asked")
+            else:
+                await (session.send_str if message.type == WSMsgType.TEXT else session.send_bytes)(message.data)
+        return session
+
+
+def _request(*arguments):
+    return web.BaseRequest(*arguments, asyncio.get_running_loop(), client_max_size=2**27)

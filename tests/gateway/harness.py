@@ -1,0 +1,223 @@
+"""Runs the real gateway in a process of its own, and talks to it over loopback."""
+
+import asyncio
+import contextlib
+import inspect
+import io
+import json
+import multiprocessing
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import psutil
+from hypothesis import HealthCheck, settings
+from prometheus_client.parser import text_string_to_metric_families
+
+from serving.gateway.server import run
+from tests.gateway.fake_engine import free_port
+
+CHAT = "/v1/chat/completions"
+PARIS = {"confirmed": True, "prompts": [{"ask": "What is the capital of France?", "expect": "Paris"}]}
+QUICK_CHECKS = {"health-interval": 0.1, "guard-recheck": 0.1, "dns-interval": 0.05, "reload-interval": 0.05}
+
+patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
+
+# Forking from a process that has done the imports starts a gateway in milliseconds.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["pytest", "aiohttp.web", "uvloop", "serving.gateway.server"])
+
+
+def _serve(folder, port, environment):
+    for name in [name for name in os.environ if name.startswith("PATCHBAY_")]:
+        del os.environ[name]
+    os.environ.update(environment)
+    os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), 2)
+    real_lookup = socket.getaddrinfo
+
+    def lookup(host, *args, **kwargs):
+        """Names under .test come from a file, in place of a DNS server."""
+        if not host.endswith(".test"):
+            return real_lookup(host, *args, **kwargs)
+        if not (records := folder / host).exists():
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [record for address in records.read_text().split() for record in real_lookup(address, *args, **kwargs)]
+
+    socket.getaddrinfo = lookup
+    run(folder / "gateway.yaml", "127.0.0.1", port)
+
+
+async def until(condition, seconds=30):
+    """Wait for a condition, which may be async, and return its value."""
+    deadline = time.monotonic() + seconds
+    while True:
+        value = condition()
+        if value := (await value if inspect.isawaitable(value) else value):
+            return value
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.02)
+
+
+def chat(text="Hi", model="m", **more):
+    return {"model": model, "messages": [{"role": "user", "content": text}], **more}
+
+
+def model(*engines, **settings):
+    return {"replicas": [engine.url for engine in engines], **settings}
+
+
+def write_atomically(path, text):
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: dict
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def error(self):
+        return self.json["error"]
+
+    @property
+    def last_event(self):
+        return json.loads(self.body.removesuffix(b"\n\n").rpartition(b"data: ")[2])
+
+
+class RunningGateway:
+    def __init__(self, folder: Path, key=None):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.port, self.key = folder, free_port(), key
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.config = folder / "gateway.yaml"
+
+    def write_config(self, models, checks=None, **settings):
+        config = {"models": models, "checks": QUICK_CHECKS | (checks or {}), **settings}
+        write_atomically(self.config, json.dumps(config))
+
+    async def start(self, environment=None):
+        self.session = aiohttp.ClientSession(
+            self.url, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=None, sock_read=300)
+        )
+        self.process = _processes.Process(target=_serve, args=(self.folder, self.port, environment or {}))
+        self.process.start()
+        await until(self._answers, 120)
+        return self
+
+    async def _answers(self):
+        assert self.process.is_alive(), self.log
+        with contextlib.suppress(aiohttp.ClientError):
+            return await self.get("/health")
+
+    async def stop(self):
+        await self.session.close()
+        self.process.kill()
+        self.process.join()
+        self.process.close()
+        assert "Traceback" not in self.log, self.log[-4000:]
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def logged(self, event):
+        lines = (json.loads(line) for line in self.log.split("\n")[:-1])
+        return [line for line in lines if line["event"] == event]
+
+    @property
+    def resident_mb(self):
+        return psutil.Process(self.process.pid).memory_info().rss / 1e6
+
+    def open(self, body=None, path=CHAT, *, method="POST", key=..., headers=None):
+        key = self.key if key is ... else key
+        headers = {**({"authorization": f"Bearer {key}"} if key else {}), **(headers or {})}
+        if isinstance(body, dict):
+            body = json.dumps(body).encode()
+        if isinstance(body, bytes):
+            body, headers = io.BytesIO(body), {"content-type": "application/json", **headers}
+        return self.session.request(method, path, data=body, headers=headers)
+
+    async def post(self, body=None, path=CHAT, **options):
+        async with self.open(body, path, **options) as reply:
+            return Answer(reply.status, reply.headers, await reply.read())
+
+    async def get(self, path, **options):
+        return await self.post(None, path, method="GET", **options)
+
+    @contextlib.asynccontextmanager
+    async def raw(self, data):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        try:
+            writer.write(data)
+            yield reader, writer
+        finally:
+            writer.transport.abort()
+
+    async def replicas(self, field):
+        return [replica[field] for entry in (await self.get("/status")).json["models"] for replica in entry["replicas"]]
+
+    async def reaches(self, field, *values, seconds=30):
+        """Wait until the replicas, in order, have these values of a field."""
+        seen = None
+
+        async def holds():
+            nonlocal seen
+            return (seen := await self.replicas(field)) == list(values)
+
+        try:
+            await until(holds, seconds)
+        except AssertionError:
+            raise AssertionError(f"{field} stayed at {seen}, not {list(values)}") from None
+
+    async def metric(self, name, **labels):
+        families = text_string_to_metric_families((await self.get("/metrics")).body.decode())
+        samples = [sample for family in families for sample in family.samples if sample.name == f"patchbay_{name}"]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    async def counts(self, least, name, **labels):
+        async def reached():
+            return await self.metric(name, **labels) >= least
+
+        await until(reached)
+
+    @contextlib.asynccontextmanager
+    async def reloading(self):
+        """Wait, after the block, until the gateway has looked at the changed files."""
+        before = await self.metric("config_reloads_total")
+        yield
+        await self.counts(before + 1, "config_reloads_total")
+
+    @contextlib.asynccontextmanager
+    async def under_load(self, clients=4, body=None):
+        """Yields the list of statuses that steady traffic gets, from before the block to after it."""
+        statuses, running = [], True
+
+        async def client():
+            while running:
+                statuses.append((await self.post(body or chat(f"Question {len(statuses)}"))).status)
+                await asyncio.sleep(0.005)
+
+        tasks = asyncio.gather(*(client() for _ in range(clients)))
+        try:
+            await until(lambda: len(statuses) > clients)
+            yield statuses
+            so_far = len(statuses)
+            await until(lambda: len(statuses) > so_far + 2 * clients)
+        finally:
+            running = False
+            await tasks
+
+
+def raw_request(body, length=None):
+    body = json.dumps(body).encode() if isinstance(body, dict) else body
+    return b"POST %b HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (CHAT.encode(), length or len(body), body)

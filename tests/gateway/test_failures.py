@@ -1,0 +1,245 @@
+"""Engines that die, hang or overflow, and clients that leave or lag."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from tests.gateway.fake_engine import DONE, answers, begin_stream, dies, event, hangs, says, streams, waits_for
+from tests.gateway.harness import chat, model, raw_request, until
+
+ENGINE_DEAD = b'data: {"error": {"message": "EngineCore died", "type": "InternalServerError", "code": 500}}\n\n'
+BEFORE_THE_FIRST_BYTE = {
+    "reset": dies,
+    "500": answers(500, b"{}"),
+    "503": answers(503, b"{}"),
+    "headers only": streams(then="die"),
+    "half an event": streams(b"data: {", then="die"),
+    "empty stream": streams(),
+    "error event": streams(ENGINE_DEAD, DONE),
+    "stall": streams(then="hang"),
+}
+
+
+async def test_a_failure_before_the_first_byte_goes_to_another_replica(serve, engine, twin):
+    gateway = await serve(model(engine, twin), timeouts={"stream-stall": 1})
+    text = await text_that_lands_on(gateway, engine)
+    twin.behave = streams(event("a") + DONE)
+    for name, engine.behave in BEFORE_THE_FIRST_BYTE.items():
+        answer = await gateway.post(chat(text, stream=True))
+        assert (answer.status, answer.body) == (200, event("a") + DONE), name
+    assert await gateway.metric("retries_total") == len(BEFORE_THE_FIRST_BYTE)
+    assert await gateway.replicas("state") == ["serving", "serving"]
+
+
+async def text_that_lands_on(gateway, engine):
+    number = 0
+    while not engine.received:
+        await gateway.post(chat(text := f"Question {(number := number + 1)}"))
+    return text
+
+
+async def test_a_fatal_request_reaches_three_replicas_at_most(serve, new_engine):
+    engines = [await new_engine() for _ in range(5)]
+    for engine in engines:
+        engine.behave = answers(500, b'{"error": "as the engine put it"}')
+    answer = await (await serve(model(*engines))).post(chat())
+    assert (answer.status, answer.body) == (500, b'{"error": "as the engine put it"}')
+    assert sorted(len(engine.received) for engine in engines) == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("then", "code"), [("die", "engine_failed"), ("end", "engine_failed"), ("hang", "engine_timeout")]
+)
+async def test_a_stream_that_breaks_ends_with_an_error_and_is_not_replayed(serve, engine, twin, then, code):
+    gateway = await serve(model(engine, twin), timeouts={"stream-stall": 1})
+    sent = event("a") + event("data: [DONE]") + event("c")
+    engine.behave = twin.behave = streams(sent, event("cut")[:20], then=then)
+    answer = await gateway.post(chat(stream=True))
+    assert answer.body.startswith(sent + b'data: {"error"')
+    assert answer.last_event["error"]["code"] == code
+    assert len(engine.received + twin.received) == 1
+
+
+async def test_a_break_after_the_last_event_is_no_error(gateway, engine):
+    engine.behave = streams(event("a"), DONE, then="die")
+    assert (await gateway.post(chat(stream=True))).body == event("a") + DONE
+
+
+async def test_a_connection_closed_as_it_is_reused_costs_nothing(gateway, engine):
+    used = set()
+
+    async def close_when_reused(request):
+        reused = request.transport in used
+        used.add(request.transport)
+        return await (dies if reused else says("Hello"))(request)
+
+    engine.behave = close_when_reused
+    assert [(await gateway.post(chat())).status for _ in range(5)] == [200] * 5
+    assert len(engine.received) > 5
+
+
+async def test_client_errors_pass_as_worded_and_do_not_count_against_a_replica(gateway, engine):
+    refusal = b'{"error":{"message":"maximum context length is 2048 tokens","code":400}}'
+    engine.behave = answers(400, refusal)
+    for _ in range(20):
+        answer = await gateway.post(chat())
+        assert (answer.status, answer.body) == (400, refusal)
+    engine.behave = says("Hello")
+    assert (await gateway.post(chat())).status == 200
+    assert len(engine.received) == 21
+    assert [line["state"] for line in await until(lambda: gateway.logged("replica"))] == ["serving"]
+
+
+async def test_a_dead_replica_loses_no_request_and_is_readmitted(serve, engine, twin):
+    gateway = await serve(model(engine, twin))
+    async with gateway.under_load() as statuses:
+        await engine.kill()
+        await gateway.reaches("state", "down", "serving")
+        engine.received.clear()
+        await engine.start()
+        await until(lambda: engine.received)
+    assert set(statuses) == {200}
+
+
+async def test_a_model_that_is_loading_gets_503_and_is_not_listed(serve, engine):
+    await engine.kill()
+    gateway = await serve(model(engine))
+    answer = await gateway.post(chat())
+    assert (answer.status, answer.headers["retry-after"]) == (503, "5")
+    assert [(await gateway.get(path)).status for path in ("/health", "/ready")] == [200, 503]
+    assert (await gateway.get("/v1/models")).json["data"] == []
+    await engine.start()
+    await gateway.reaches("state", "serving")
+    assert (await gateway.get("/ready")).status == 200
+
+
+async def test_a_draining_engine_finishes_its_streams(gateway, engine):
+    finish = asyncio.Event()
+    engine.behave = streams(event("a"), finish, DONE)
+    async with gateway.open(chat(stream=True)) as reply:
+        engine.pages["/health"] = answers(503, b"")
+        await gateway.reaches("state", "down")
+        finish.set()
+        assert await reply.read() == event("a") + DONE
+
+
+@pytest.mark.parametrize("health", [hangs, answers(200, b"")], ids=["frozen process", "hung core"])
+async def test_a_hung_replica_is_ejected_and_its_requests_move(serve, engine, twin, health):
+    gateway = await serve(model(engine, twin), checks={"health-timeout": 1, "health-failures": 2, "hang": 0.5})
+    text = await text_that_lands_on(gateway, engine)
+    engine.behave = engine.probe = hangs
+    engine.pages = {"/health": health, "/metrics": answers(200, b"vllm:generation_tokens_total 7.0\n")}
+    assert (await gateway.post(chat(text))).status == 200
+    await gateway.reaches("state", "down", "serving")
+    engine.probe, engine.pages["/health"] = says("Hello"), answers(200, b"")
+    await gateway.reaches("state", "serving", "serving")
+
+
+async def test_a_saturated_replica_is_not_taken_for_a_hung_one(serve, engine):
+    async def counters(request):
+        return await answers(200, b"vllm:generation_tokens_total %d.0\n" % len(engine.probes))(request)
+
+    finish = asyncio.Event()
+    engine.behave, engine.probe, engine.pages["/metrics"] = waits_for(finish), hangs, counters
+    gateway = await serve(model(engine), checks={"hang": 0.1})
+    request = asyncio.create_task(gateway.post(chat()))
+    await until(lambda: len(engine.probes) >= 3)
+    assert await gateway.replicas("state") == ["serving"]
+    finish.set()
+    assert (await request).status == 200
+
+
+@pytest.mark.parametrize("behaviour", [hangs, streams(event("a"), then="hang")], ids=["waiting", "streaming"])
+async def test_clients_that_leave_close_the_engines_connections(serve, engine, twin, behaviour, cleanup):
+    engine.behave = twin.behave = behaviour
+    gateway = await serve(model(engine, twin, **{"replica-concurrency": 40}))
+    clients = [await cleanup.enter_async_context(gateway.raw(raw_request(chat(f"{n}")))) for n in range(100)]
+    await until(lambda: engine.active + twin.active == 80)
+    await gateway.counts(20, "queued_requests")
+    for _, writer in clients:
+        writer.close()
+    await gateway.counts(100, "requests_total", status="499")
+    await until(lambda: engine.active + twin.active == 0)
+    assert (await gateway.replicas("load"), await gateway.metric("queued_requests")) == ([0, 0], 0)
+
+
+async def test_a_client_that_leaves_after_a_large_body_is_noticed(gateway, engine):
+    engine.behave = hangs
+    for size in (70_000, 200_000, 3_000_000):
+        async with gateway.raw(raw_request(chat("x" * size))):
+            await until(lambda: engine.active)
+        await until(lambda: not engine.active)
+
+
+async def test_overload_waits_in_a_bounded_queue_and_then_gets_503(serve, engine):
+    finish = asyncio.Event()
+    engine.behave = waits_for(finish)
+    gateway = await serve(model(engine, queue=2, **{"replica-concurrency": 1}), timeouts={"queue": 60})
+    admitted = []
+    for number in range(3):
+        admitted.append(asyncio.create_task(gateway.post(chat(f"{number}"))))
+        await (gateway.counts(number, "queued_requests") if number else until(lambda: engine.active))
+    refused = await gateway.post(chat())
+    assert (refused.status, refused.error["code"], refused.headers["retry-after"]) == (503, "overloaded", "1")
+    finish.set()
+    assert [(await request).status for request in admitted] == [200] * 3
+    assert [got.body[-5:-4] for got in engine.received] == [b"0", b"1", b"2"]
+
+
+async def test_a_wait_in_the_queue_has_an_end(serve, engine):
+    engine.behave = hangs
+    gateway = await serve(model(engine, **{"replica-concurrency": 1}), timeouts={"queue": 0.1})
+    async with gateway.raw(raw_request(chat())):
+        await until(lambda: engine.active)
+        assert "no place came free in 0.1 s" in (await gateway.post(chat())).error["message"]
+
+
+def floods(megabytes, sent):
+    async def behave(request):
+        reply = await begin_stream(request)
+        for _ in range(megabytes * 10):
+            await reply.write(event("x" * 100_000))
+            sent.append(None)
+        await reply.write(DONE)
+        return reply
+
+    return behave
+
+
+async def test_a_slow_reader_holds_the_engine_back_and_loses_nothing(gateway, engine):
+    sent = []
+    engine.behave = floods(100, sent)
+    before = gateway.resident_mb
+    async with gateway.open(chat(stream=True)) as reply:
+        await asyncio.sleep(1)
+        assert len(sent) < 500
+        assert gateway.resident_mb - before < 20
+        size = sum([len(piece) async for piece in reply.content.iter_any()])
+    assert size == 1000 * len(event("x" * 100_000)) + len(DONE)
+
+
+async def test_a_client_that_stops_reading_is_dropped(serve, engine):
+    engine.behave = floods(1000, [])
+    gateway = await serve(model(engine), timeouts={"slow-reader": 0.2})
+    async with gateway.raw(raw_request(chat(stream=True))):
+        [line] = await until(lambda: gateway.logged("request"))
+        assert line["error"] == "slow_reader"
+        await until(lambda: not engine.active)
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+async def test_sigterm_drains_streams(serve, engine, in_time):
+    finish = asyncio.Event()
+    engine.behave = streams(event("a"), finish, DONE)
+    gateway = await serve(model(engine), timeouts={"drain": 60 if in_time else 0.2})
+    async with gateway.open(chat(stream=True)) as reply:
+        os.kill(gateway.process.pid, signal.SIGTERM)
+        await until(lambda: gateway.logged("draining"))
+        if in_time:
+            finish.set()
+        body = await reply.read()
+    assert body == event("a") + DONE if in_time else b'"code":"shutting_down"}}\n\n' in body
+    await until(lambda: gateway.process.exitcode is not None)
+    assert gateway.process.exitcode == 0

@@ -1,0 +1,74 @@
+"""WebSocket sessions."""
+
+import json
+import os
+import signal
+
+import pytest
+from websockets.asyncio.client import connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from tests.gateway.harness import model, until
+
+
+def session(gateway, target="/v1/realtime?model=m", key=None, **options):
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    return connect(gateway.url.replace("http", "ws") + target, additional_headers=headers, proxy=None, **options)
+
+
+async def closing_code(socket):
+    with pytest.raises(ConnectionClosed) as closed:
+        await socket.recv()
+    return closed.value.rcvd.code
+
+
+@pytest.mark.parametrize("path", ["/v1/realtime", "/v1/audio/speech/stream"])
+async def test_messages_and_the_closing_code_pass_unchanged(gateway, engine, path):
+    async with session(gateway, f"{path}?model=m&duplex=0", max_size=None) as socket:
+        for message in ('{"type":  "session.update", "é": 1}', bytes(range(256)) * 8000, ""):
+            await socket.send(message)
+            assert await socket.recv() == message
+        assert await gateway.replicas("load") == [1]
+        await socket.send("close")
+        assert await closing_code(socket) == 4001
+    assert engine.received[0].target == f"{path}?model=m&duplex=0"
+    await gateway.reaches("load", 0)
+
+
+async def test_keys_models_limits_and_the_allow_list_apply(serve, engine):
+    keys = {"a": {"key": "sk-a", "models": "m", "concurrency": 1}}
+    gateway = await serve(models={"m": model(engine), "secret": model(engine)}, keys=keys, key="sk-a")
+
+    async def refusal(target, key):
+        with pytest.raises(InvalidStatus) as refused:
+            await session(gateway, target, key)
+        return refused.value.response.status_code, json.loads(refused.value.response.body)["error"]["code"]
+
+    assert await refusal("/v1/realtime?model=m", None) == (401, "missing_api_key")
+    assert await refusal("/v1/realtime?model=secret", "sk-a") == (404, "model_not_found")
+    assert await refusal("/v1/realtime/robot/openpi?model=m", "sk-a") == (404, "unknown_route")
+    async with session(gateway, subprotocols=["realtime", "openai-insecure-api-key.sk-a"]) as socket:
+        assert socket.subprotocol == "realtime"
+        assert await refusal("/v1/realtime?model=m", "sk-a") == (429, "concurrency_limit_exceeded")
+    await until(lambda: not engine.active)
+    await gateway.reaches("load", 0)
+    assert "sk-a" not in repr(engine.received) + gateway.log
+
+
+async def test_a_session_starts_on_a_replica_that_answers_and_reports_its_death(serve, engine, twin):
+    gateway = await serve(model(engine, twin), checks={"health-interval": 600})
+    await engine.kill()
+    async with session(gateway) as first, session(gateway):
+        assert twin.active == 2
+        await twin.kill()
+        assert json.loads(await first.recv())["error"]["code"] == "engine_failed"
+        assert await closing_code(first) == 1011
+    await gateway.reaches("load", 0, 0)
+
+
+async def test_a_session_gets_time_to_drain(serve, engine):
+    gateway = await serve(model(engine), timeouts={"drain": 2})
+    async with session(gateway) as socket:
+        os.kill(gateway.process.pid, signal.SIGTERM)
+        assert json.loads(await socket.recv())["error"]["code"] == "shutting_down"
+        assert await closing_code(socket) == 1012
