@@ -27,6 +27,7 @@ def serve(
     from serving.catalog.recipes import load_recipe
     from serving.engine.environments import engine_python
     from serving.engine.hardware import choose_gpu
+    from serving.engine.host_checks import check_host
     from serving.engine.launch import Launch
 
     loaded = load_recipe(recipe)
@@ -42,6 +43,7 @@ def serve(
         typer.echo(" \\\n".join([*assignments, shlex.join(["vllm", *launch.arguments])]))
         return
     launch.check()
+    check_host(launch, os.environ)
     python = engine_python(plan.engine)
     os.execve(python, launch.command(python), launch.environment(python, os.environ))
 
