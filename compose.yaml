@@ -1,0 +1,142 @@
+# docker compose up                              the demo model, with no GPU
+# GPU=h200 docker compose --profile gemma-4 up   a recipe, on GPUs
+#
+# .env.example lists the settings, and docs/deploying.md explains them. Needs Compose 2.24 or later.
+name: patchbay
+
+x-config-folder: &config-folder {type: bind, source: "${CONFIG_DIR:-./docker/local}", target: /config, read_only: true}
+x-engine-volumes: &engine-volumes
+  - ${CACHE_DIR:-cache}:/cache
+  - {type: bind, source: "${WEIGHTS_DIR:-./docker/local}", target: /models, read_only: true}
+  - *config-folder
+
+services:
+  gateway:
+    # BEGIN image: written by `make generate-deploy`
+    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-gateway
+    build: {context: ., dockerfile: docker/gateway.Dockerfile, args: {BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}"}}
+    # END image
+    pull_policy: never
+    command: [--config, "${GATEWAY_CONFIG:-/etc/patchbay/gateway.yaml}"]
+    ports: ["${BIND:-127.0.0.1}:${PORT:-8000}:8000"]
+    environment:
+      PATCHBAY_API_KEYS: ${PATCHBAY_API_KEYS:-}
+      PATCHBAY_API_KEYS_FILE: ${PATCHBAY_API_KEYS_FILE:-}
+      # The gateway may do without keys only while neither BIND nor a keys file is set.
+      PATCHBAY_ALLOW_ANONYMOUS: ${PATCHBAY_ALLOW_ANONYMOUS:-${BIND:+not-}${PATCHBAY_API_KEYS_FILE:+not-}true}
+    labels:
+      patchbay.recipe: ${RECIPE:-} # makes `up` replace the container when its configuration changes
+    configs: [{source: gateway, target: /etc/patchbay/gateway.yaml}]
+    volumes: [*config-folder]
+    # Healthy once a model is served, so that `up --wait` returns when a request would be answered.
+    healthcheck: {test: [CMD, patchbay-healthy, /ready], interval: 5s, timeout: 10s, start_period: 3h}
+    restart: unless-stopped
+    stop_grace_period: 135s
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+
+  # Your own recipe: RECIPE=NAME serves NAME.yaml from CONFIG_DIR.
+  custom:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}${CUSTOM_OMNI:+-omni}"}
+    profiles: [custom]
+    command: '"/config/${RECIPE:-RECIPE-is-not-set}.yaml" ${CUSTOM_ARGS:-}'
+    environment: ["CUDA_VISIBLE_DEVICES${CUSTOM_GPUS:+=${CUSTOM_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [custom.patchbay.internal]}}
+
+  # The empty profile is the active one when no other is named.
+  # BEGIN engines: written by `make generate-deploy`
+  demo:
+    extends: {file: docker/engines.yaml, service: "cpu"}
+    profiles: ["", "demo"]
+    command: demo ${DEMO_ARGS:-}
+    volumes: *engine-volumes
+    networks: {default: {aliases: [demo.patchbay.internal]}}
+  gemma-4:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    profiles: ["gemma-4"]
+    command: gemma-4 ${GEMMA_4_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${GEMMA_4_GPUS:+=${GEMMA_4_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [gemma-4.patchbay.internal]}}
+  glm-5.3:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    profiles: ["glm-5.3"]
+    command: glm-5.3 ${GLM_5_3_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_GPUS:+=${GLM_5_3_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [glm-5.3.patchbay.internal]}}
+  glm-5.3-fp8:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    profiles: ["glm-5.3-fp8"]
+    command: glm-5.3-fp8 ${GLM_5_3_FP8_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_FP8_GPUS:+=${GLM_5_3_FP8_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [glm-5.3-fp8.patchbay.internal]}}
+  llama-4:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    profiles: ["llama-4"]
+    command: llama-4 ${LLAMA_4_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_GPUS:+=${LLAMA_4_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [llama-4.patchbay.internal]}}
+  llama-4-fp8:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    profiles: ["llama-4-fp8"]
+    command: llama-4-fp8 ${LLAMA_4_FP8_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_FP8_GPUS:+=${LLAMA_4_FP8_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [llama-4-fp8.patchbay.internal]}}
+  llama-4-int4:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    profiles: ["llama-4-int4"]
+    command: llama-4-int4 ${LLAMA_4_INT4_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_INT4_GPUS:+=${LLAMA_4_INT4_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [llama-4-int4.patchbay.internal]}}
+  nemotron-3:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    profiles: ["nemotron-3"]
+    command: nemotron-3 ${NEMOTRON_3_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${NEMOTRON_3_GPUS:+=${NEMOTRON_3_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [nemotron-3.patchbay.internal]}}
+  qwen3-omni:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-omni"}
+    profiles: ["qwen3-omni"]
+    command: qwen3-omni ${QWEN3_OMNI_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${QWEN3_OMNI_GPUS:+=${QWEN3_OMNI_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [qwen3-omni.patchbay.internal]}}
+  qwen3-omni-bf16:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-omni"}
+    profiles: ["qwen3-omni-bf16"]
+    command: qwen3-omni-bf16 ${QWEN3_OMNI_BF16_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${QWEN3_OMNI_BF16_GPUS:+=${QWEN3_OMNI_BF16_GPUS}}"]
+    volumes: *engine-volumes
+    networks: {default: {aliases: [qwen3-omni-bf16.patchbay.internal]}}
+  # END engines
+
+configs:
+  gateway:
+    # A name has an address only while its engine runs. The final dot keeps the host's search domains out of it.
+    content: |
+      models:
+        ${RECIPE:+"${RECIPE}":}
+          ${RECIPE:+recipe: "/config/${RECIPE}.yaml"}
+          ${RECIPE:+replicas: "dns+http://custom.patchbay.internal.:8000"}
+        # BEGIN models: written by `make generate-deploy`
+        demo: {recipe: demo, replicas: "dns+http://demo.patchbay.internal.:8000"}
+        gemma-4: {recipe: gemma-4, replicas: "dns+http://gemma-4.patchbay.internal.:8000"}
+        glm-5.3: {recipe: glm-5.3, replicas: "dns+http://glm-5.3.patchbay.internal.:8000"}
+        glm-5.3-fp8: {recipe: glm-5.3-fp8, replicas: "dns+http://glm-5.3-fp8.patchbay.internal.:8000"}
+        llama-4: {recipe: llama-4, replicas: "dns+http://llama-4.patchbay.internal.:8000"}
+        llama-4-fp8: {recipe: llama-4-fp8, replicas: "dns+http://llama-4-fp8.patchbay.internal.:8000"}
+        llama-4-int4: {recipe: llama-4-int4, replicas: "dns+http://llama-4-int4.patchbay.internal.:8000"}
+        nemotron-3: {recipe: nemotron-3, replicas: "dns+http://nemotron-3.patchbay.internal.:8000"}
+        qwen3-omni: {recipe: qwen3-omni, replicas: "dns+http://qwen3-omni.patchbay.internal.:8000"}
+        qwen3-omni-bf16: {recipe: qwen3-omni-bf16, replicas: "dns+http://qwen3-omni-bf16.patchbay.internal.:8000"}
+        # END models
+
+volumes:
+  cache:

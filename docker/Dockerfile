@@ -1,0 +1,143 @@
+# The engine images. `make image` and compose.yaml pass these arguments.
+
+# BEGIN pin: written by `make generate-deploy`
+ARG VLLM_VERSION=0.30.0
+# END pin
+ARG BASE=vllm/vllm-openai:v${VLLM_VERSION}
+ARG GPU=h200
+
+
+# The slow layers come first, and depend on the base and the lock alone.
+FROM ${BASE} AS upstream
+USER root
+WORKDIR /opt/patchbay
+ARG VLLM_VERSION
+# `base` where the base has vLLM, `lock` where it has only Python.
+ARG VLLM_FROM=base
+ARG UV_SYSTEM_PYTHON=1
+ARG UV_BREAK_SYSTEM_PACKAGES=1
+ARG UV_NO_CACHE=1
+COPY configs/engine/vllm-${VLLM_VERSION}/text.txt ./
+RUN set -eu; \
+    command -v uv || python3 -m pip install --no-cache-dir --break-system-packages uv; \
+    if [ "${VLLM_FROM}" = lock ]; then uv pip install --no-deps --requirements text.txt; fi; \
+    found=$(uv pip list --format freeze | sed -n 's/^vllm==//p'); \
+    if [ "${found%%+*}" != "${VLLM_VERSION}" ]; then \
+        echo "The base image has vLLM ${found:-nowhere}, but the patches are for ${VLLM_VERSION}." >&2; exit 1; \
+    fi; \
+    # The image's user cannot write bytecode. Some packages ship files that do not compile, so the status is ignored.
+    python3 -c "import compileall, sysconfig; \
+[compileall.compile_dir(sysconfig.get_path(name), quiet=2, workers=0) for name in ('stdlib', 'purelib')]"
+
+
+FROM upstream AS engine
+ARG VLLM_VERSION
+ARG VARIANT=text
+ARG UV_SYSTEM_PYTHON=1
+ARG UV_BREAK_SYSTEM_PACKAGES=1
+ARG UV_NO_CACHE=1
+COPY configs/engine/vllm-${VLLM_VERSION}/omni.txt docker/add-omni.sh ./
+RUN case "${VARIANT}" in text) ;; omni) sh add-omni.sh ;; *) echo "VARIANT is text or omni." >&2; exit 1 ;; esac
+
+COPY . source
+ENV PATCHBAY_ENGINE_PYTHON=python3
+RUN set -eu; \
+    export HOME=/tmp/build XDG_CACHE_HOME=/tmp/build TMPDIR=/tmp/build; mkdir /tmp/build; \
+    # The constraints keep every package of the base where it is.
+    uv pip list --format freeze | grep -v '^uv==' > /tmp/build/base.txt; \
+    uv pip install --compile-bytecode --constraints /tmp/build/base.txt ./source; \
+    install -m 755 source/docker/patchbay-healthy /usr/local/bin/; \
+    patchbay patches apply; \
+    patchbay verify; \
+    id 2000 >/dev/null 2>&1 || useradd --uid 2000 --gid 0 --no-create-home --home-dir /cache patchbay; \
+    install -d -o 2000 -g 0 -m 775 /cache; \
+    rm -rf /tmp/build
+
+# Every cache is on one volume. HOME catches those that have no variable here, such as DeepGEMM's and TileLang's.
+ENV HOME=/cache \
+    XDG_CACHE_HOME=/cache/.cache \
+    HF_HOME=/cache/huggingface \
+    VLLM_CACHE_ROOT=/cache/vllm \
+    TORCHINDUCTOR_CACHE_DIR=/cache/inductor \
+    TRITON_CACHE_DIR=/cache/triton \
+    FLASHINFER_WORKSPACE_BASE=/cache \
+    CUDA_CACHE_PATH=/cache/cuda \
+    CUDA_CACHE_MAXSIZE=4294967296 \
+    # Packages are never imported from the volume.
+    PYTHONNOUSERSITE=1 \
+    # torch looks up the user's name, which an arbitrary UID lacks.
+    USER=patchbay \
+    PATCHBAY_ENGINE_HOST=0.0.0.0
+USER 2000:0
+WORKDIR /cache
+VOLUME /cache
+EXPOSE 8000
+# A first start downloads and compiles. The container turns healthy as soon as the engine answers.
+HEALTHCHECK --interval=10s --timeout=10s --start-period=3h CMD ["patchbay-healthy"]
+ENTRYPOINT ["patchbay", "serve"]
+CMD ["--help"]
+
+
+# One stage for each GPU. configs/gpus/ and configs/engine/defaults.yaml give the reason for each value.
+# BEGIN presets: written by `make generate-deploy`
+FROM engine AS b200
+ENV PATCHBAY_GPU="b200" \
+    VLLM_NO_USAGE_STATS="1" \
+    DO_NOT_TRACK="1" \
+    VLLM_MEDIA_URL_ALLOW_REDIRECTS="0" \
+    VLLM_USE_FLASHINFER_MOE_FP4="1" \
+    TORCH_CUDA_ARCH_LIST="10.0a" \
+    FLASHINFER_CUDA_ARCH_LIST="10.0a" \
+    MAX_JOBS="8" \
+    FLASHINFER_NVCC_THREADS="1"
+FROM engine AS cpu
+ENV PATCHBAY_GPU="cpu" \
+    VLLM_NO_USAGE_STATS="1" \
+    DO_NOT_TRACK="1" \
+    VLLM_MEDIA_URL_ALLOW_REDIRECTS="0" \
+    PATCHBAY_CPU_PLATFORM="1" \
+    CUDA_VISIBLE_DEVICES="-1" \
+    VLLM_HOST_IP="127.0.0.1" \
+    GLOO_SOCKET_IFNAME="lo" \
+    VLLM_CPU_OMP_THREADS_BIND="nobind" \
+    VLLM_ENABLE_V1_MULTIPROCESSING="0"
+FROM engine AS h200
+ENV PATCHBAY_GPU="h200" \
+    VLLM_NO_USAGE_STATS="1" \
+    DO_NOT_TRACK="1" \
+    VLLM_MEDIA_URL_ALLOW_REDIRECTS="0" \
+    TORCH_CUDA_ARCH_LIST="9.0a" \
+    FLASHINFER_CUDA_ARCH_LIST="9.0a" \
+    MAX_JOBS="8" \
+    FLASHINFER_NVCC_THREADS="1"
+FROM engine AS rtx5090
+ENV PATCHBAY_GPU="rtx5090" \
+    VLLM_NO_USAGE_STATS="1" \
+    DO_NOT_TRACK="1" \
+    VLLM_MEDIA_URL_ALLOW_REDIRECTS="0" \
+    VLLM_USE_FLASHINFER_MOE_FP4="1" \
+    TORCH_CUDA_ARCH_LIST="12.0a" \
+    FLASHINFER_CUDA_ARCH_LIST="12.0f" \
+    MAX_JOBS="4" \
+    FLASHINFER_NVCC_THREADS="1"
+# END presets
+
+
+FROM ${GPU}
+ARG BASE
+ARG GPU
+ARG VARIANT=text
+ARG REVISION=unknown
+ARG PATCHES="listed by: patchbay patches list"
+# BEGIN labels: written by `make generate-deploy`
+LABEL org.opencontainers.image.version="0.1.0"
+LABEL patchbay.pin.vllm="0.30.0" patchbay.pin.vllm-omni="0.30.0"
+# END labels
+LABEL org.opencontainers.image.title="Patchbay engine" \
+      org.opencontainers.image.description="vLLM with Patchbay's patches and presets" \
+      org.opencontainers.image.licenses="Apache-2.0" \
+      org.opencontainers.image.revision="${REVISION}" \
+      org.opencontainers.image.base.name="${BASE}" \
+      patchbay.gpu="${GPU}" \
+      patchbay.variant="${VARIANT}" \
+      patchbay.patches="${PATCHES}"

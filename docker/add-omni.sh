@@ -1,0 +1,14 @@
+#!/bin/sh
+# Adds vllm-omni to an image that has vLLM. The two lock files are in the working folder.
+set -eu
+
+# What the omni lock adds or changes comes at the locked version. The rest stays as the base has it.
+grep -vxFf text.txt omni.txt > /tmp/constraints.txt
+
+# Upstream ships a newer NCCL than torch asks for, which a resolver would undo.
+uv pip list --format freeze | grep -E '^(torch|torchaudio|torchvision|triton|nvidia-[^=]*|cuda-[^=]*)==' > /tmp/overrides.txt
+# This would overwrite the cv2 module of vLLM's headless build.
+echo 'opencv-python ; sys_platform == "never"' >> /tmp/overrides.txt
+
+uv pip install --compile-bytecode --constraints /tmp/constraints.txt --overrides /tmp/overrides.txt vllm-omni
+rm /tmp/constraints.txt /tmp/overrides.txt

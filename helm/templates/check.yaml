@@ -1,0 +1,69 @@
+{{- define "patchbay.checkPod" -}}
+{{- $root := index . 0 }}{{ $engine := index . 1 }}{{ $inputs := index . 2 -}}
+{{ include "patchbay.pod" $root }}
+restartPolicy: Never
+containers:
+  - name: check
+    {{- include "patchbay.container" (list $root $engine.image) | nindent 4 }}
+    {{- if $root.Values.check.allowUnknown }}
+    command: [sh, -c, 'patchbay check "$@" || [ $? = 3 ]', check]
+    {{- else }}
+    command: [patchbay, check]
+    {{- end }}
+    args: {{- include "patchbay.arguments" (list $root $engine list) | nindent 6 }}
+    env:
+      {{- include "patchbay.engineEnv" . | nindent 6 }}
+      {{- /* Should the pod land on a GPU node, NVIDIA's runtime would show it every card. */}}
+      - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+    resources: {requests: {cpu: "1", memory: 4Gi}}
+    volumeMounts: {{- include "patchbay.engineMounts" (list $root $engine) | nindent 6 }}
+    terminationMessagePolicy: FallbackToLogsOnError
+volumes:
+  {{- include "patchbay.engineVolumes" . | nindent 2 }}
+  - {name: cache, emptyDir: {}}
+{{- end }}
+
+{{/* (list $ NAME WEIGHT) */}}
+{{- define "patchbay.hookMetadata" -}}
+name: {{ index . 1 }}
+labels: {{- include "patchbay.labels" (list (first .) "check") | nindent 2 }}
+annotations:
+  helm.sh/hook: pre-install,pre-upgrade
+  helm.sh/hook-weight: {{ last . | quote }}
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  helm.sh/hook-output-log-policy: hook-failed
+{{- end }}
+
+{{- if .Values.check.enabled }}
+{{- /* The release's own ConfigMap and Secret come after its hooks, so the check has copies. */}}
+{{- $inputs := include "patchbay.name" (list . "check-inputs") }}
+{{- with include "patchbay.recipeFiles" . }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "patchbay.hookMetadata" (list $ $inputs -1) | nindent 2 }}
+data: {{- . | indent 2 }}
+{{- end }}
+{{- with include "patchbay.hubToken" . }}
+---
+apiVersion: v1
+kind: Secret
+metadata: {{- include "patchbay.hookMetadata" (list $ $inputs -1) | nindent 2 }}
+data:
+  token: {{ b64enc . | quote }}
+{{- end }}
+{{- range include "patchbay.engines" . | fromJsonArray }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {{- include "patchbay.hookMetadata" (list $ (include "patchbay.name" (list $ (print .key "-check"))) 0) | nindent 2 }}
+spec:
+  backoffLimit: 0
+  {{- /* Helm leaves a failed hook behind, even on uninstall. */}}
+  ttlSecondsAfterFinished: 86400
+  template:
+    metadata:
+      labels: {{- include "patchbay.selector" (list $ "check") | nindent 8 }}
+    spec: {{- include "patchbay.merge" (list (include "patchbay.checkPod" (list $ . $inputs)) $.Values.check.podSpec) | nindent 6 }}
+{{- end }}
+{{- end }}

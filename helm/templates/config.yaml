@@ -1,0 +1,17 @@
+{{- $models := dict }}
+{{- range include "patchbay.engines" . | fromJsonArray }}
+  {{- $service := include "patchbay.name" (list $ (print .key "-engines")) }}
+  {{- $model := dict "recipe" .reference "replicas" (list (printf "dns+http://%s.%s.svc:8000" $service $.Release.Namespace)) }}
+  {{- $_ := set $models .model (mergeOverwrite $model (.gateway | default dict)) }}
+{{- end }}
+{{- $config := dict "models" $models "keys-file" "/keys/keys" "timeouts" (dict "drain" .Values.drainSeconds) }}
+{{- /* The gateway follows this file as it changes, so its pods carry no digest of it. */}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "patchbay.name" (list . "config") }}
+  labels: {{- include "patchbay.labels" (list . "gateway") | nindent 4 }}
+data:
+  {{- /* No recipe's name can start with an underscore. */}}
+  _gateway.yaml: | {{- include "patchbay.merge" (list (toYaml $config) .Values.gateway.config) | nindent 4 }}
+  {{- include "patchbay.recipeFiles" . | indent 2 }}

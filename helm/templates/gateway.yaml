@@ -1,0 +1,86 @@
+{{- define "patchbay.gatewayPod" -}}
+{{- $linger := include "patchbay.gatewayLinger" . -}}
+{{ include "patchbay.pod" . }}
+terminationGracePeriodSeconds: {{ add $linger .Values.drainSeconds 10 }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "patchbay.selector" (list . "gateway") | nindent 8 }}
+containers:
+  - name: gateway
+    {{- include "patchbay.container" (list . "gateway") | nindent 4 }}
+    args: [--config, /config/_gateway.yaml]
+    ports: [{name: http, containerPort: 8000}]
+    resources: {{ toJson .Values.gateway.resources }}
+    volumeMounts: {{- include "patchbay.gatewayMounts" . | nindent 6 }}
+    terminationMessagePolicy: FallbackToLogsOnError
+    {{- /* Not /ready: while every model loads, clients should get a 503 with Retry-After, not a refused connection. */}}
+    readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 5, timeoutSeconds: 5}
+    livenessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
+    lifecycle:
+      {{- /* Holds traffic back until a new pod has a replica that passed its known answers, or for half a minute. */}}
+      postStart: {exec: {command: [sh, -c, "for _ in $(seq 30); do patchbay-healthy /ready && break; sleep 1; done"]}}
+      preStop: {exec: {command: [sleep, {{ quote $linger }}]}}
+volumes: {{- include "patchbay.gatewayVolumes" . | nindent 2 }}
+{{- end }}
+
+{{- $name := include "patchbay.name" (list . "gateway") }}
+{{- $labels := include "patchbay.labels" (list . "gateway") }}
+{{- $selector := include "patchbay.selector" (list . "gateway") }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  replicas: {{ int .Values.gateway.replicas }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 0, maxSurge: 1}}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+    spec: {{- include "patchbay.merge" (list (include "patchbay.gatewayPod" .) .Values.gateway.podSpec) | nindent 6 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  type: {{ .Values.gateway.service.type }}
+  selector: {{- $selector | nindent 4 }}
+  ports: [{name: http, port: {{ int .Values.gateway.service.port }}, targetPort: http}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- $selector | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000, protocol: TCP}]
+      {{- with .Values.networkPolicy.gatewayFrom }}
+      from:
+        - podSelector:
+            matchLabels: {{- include "patchbay.selector" (list $ "test") | nindent 14 }}
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+{{- end }}

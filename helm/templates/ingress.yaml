@@ -1,0 +1,31 @@
+{{- with .Values.ingress }}
+{{- if .enabled }}
+{{- $name := include "patchbay.name" (list $ "gateway") }}
+{{- $annotations := dict }}
+{{- /* A buffer would hold a stream back, and the default limits cut long replies and refuse images. */}}
+{{- range $setting, $value := dict "buffering" "off" "request-buffering" "off" "read-timeout" "3600" "send-timeout" "3600" "body-size" "0" }}
+  {{- $_ := set $annotations (print "nginx.ingress.kubernetes.io/proxy-" $setting) $value }}
+{{- end }}
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata:
+  name: {{ $name }}
+  labels: {{- include "patchbay.labels" (list $ "gateway") | nindent 4 }}
+  annotations: {{- include "patchbay.merge" (list (toYaml $annotations) .annotations) | nindent 4 }}
+spec:
+  {{- with .className }}
+  ingressClassName: {{ quote . }}
+  {{- end }}
+  {{- if .tlsSecret }}
+  tls: [{hosts: [{{ quote .host }}], secretName: {{ quote .tlsSecret }}}]
+  {{- end }}
+  rules:
+    - host: {{ required "ingress.host: an Ingress needs a host name" .host | quote }}
+      http:
+        paths:
+          {{- /* Only routes that ask for a key: /metrics stays inside the cluster. */}}
+          {{- range list "/v1" "/tokenize" "/detokenize" "/status" }}
+          - {path: {{ . }}, pathType: Prefix, backend: {service: {name: {{ $name }}, port: {name: http}}}}
+          {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,28 @@
+{{- define "patchbay.testPod" -}}
+{{ include "patchbay.pod" . }}
+restartPolicy: Never
+containers:
+  - name: test
+    {{- include "patchbay.container" (list . "gateway") | nindent 4 }}
+    command: [python3, -u, -c, {{ include "patchbay.literal" (.Files.Get "files/ask_models.py") }}]
+    args:
+      - http://{{ include "patchbay.name" (list . "gateway") }}:{{ int .Values.gateway.service.port }}
+      - {{ int .Values.startupSeconds | quote }}
+      {{- range include "patchbay.engines" . | fromJsonArray }}
+      {{- if .replicas }}
+      - {{ include "patchbay.literal" .model }}
+      {{- end }}
+      {{- end }}
+    resources: {requests: {cpu: 50m, memory: 128Mi}}
+    volumeMounts: {{- include "patchbay.gatewayMounts" . | nindent 6 }}
+volumes: {{- include "patchbay.gatewayVolumes" . | nindent 2 }}
+{{- end }}
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ include "patchbay.name" (list . "test") }}
+  labels: {{- include "patchbay.labels" (list . "test") | nindent 4 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation
+spec: {{- include "patchbay.merge" (list (include "patchbay.testPod" .) .Values.gateway.podSpec) | nindent 2 }}

@@ -1,0 +1,61 @@
+image:
+  registry: "" # where `make push` published the images
+  tag: "" # the version, without a GPU's name. Default: the chart's
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names of Secrets
+
+gpu: "" # b200, rtx5090, h200 or h100
+
+# What to serve. Empty serves the demo, which needs no GPU. An entry takes every key of `engines`, and also:
+#   gemma-4: {gpu: b200, gpuCount: 4, checkpoint: /models/gemma-4, revision: main, gateway: {guard: warn}}
+#   your-own: {file: "the text of a recipe, as from --set-file"}
+recipes: {}
+
+engines:
+  replicas: 1
+  flags: [] # for vLLM
+  env: {}
+  resources: {} # merged over the derived ones
+  nodeSelector: {} # replaces the derived one
+  tolerations: [] # added to the derived one
+  cacheSize: "" # default: by the recipe's weights
+  podAnnotations: {}
+  podSpec: {} # merged into the pod, as for runtimeClassName or affinity
+
+startupSeconds: 10800 # allowed for download, load and compilation
+drainSeconds: 120 # allowed for streams to finish when a pod stops
+
+cache: # downloads and compiled kernels. Default: a claim for each pod
+  storageClass: ""
+  existingClaim: "" # one ReadWriteMany claim for all
+  ephemeral: false # an emptyDir
+weights: # those that you already have
+  existingClaim: "" # mounted read-only at /models
+  hubCache: false # the claim holds a Hugging Face hub cache
+  offline: false
+
+hubToken:
+  value: "" # kept across upgrades
+  existingSecret: "" # with the key `token`
+apiKeys: # default: one is generated, and kept across upgrades
+  keys: {} # by name, as in the gateway's configuration
+  existingSecret: "" # with the key `keys`, a keys file
+
+check: # `patchbay check` on a CPU node, before an install or upgrade claims a GPU
+  enabled: false
+  allowUnknown: true # go on when it cannot tell
+  podSpec: {}
+
+gateway:
+  replicas: 2
+  config: {} # merged into the gateway's configuration
+  service: {type: ClusterIP, port: 8000}
+  resources: {requests: {cpu: 250m, memory: 256Mi}}
+  podSpec: {}
+
+networkPolicy:
+  enabled: true
+  gatewayFrom: [] # the peers that may reach the gateway. Default: any
+ingress: {enabled: false, host: "", className: "", tlsSecret: "", annotations: {}}
+serviceMonitor: {enabled: false, labels: {}}
+dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}

@@ -1,0 +1,168 @@
+"""Rewrites what the Dockerfiles, Compose and the chart must repeat from configs/. With --check, only compares.
+
+Each block lies between a `# BEGIN name` and an `# END name` line. The rest of each file is written by hand.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+from images import GATEWAY, PYTHON_BASE, ROOT, VARIANTS, VERSION, Image
+
+from serving.catalog.gpus import CPU, Gpu, all_gpus, find_gpu
+from serving.catalog.layouts import usable_layouts
+from serving.catalog.paths import CONFIGS
+from serving.catalog.pin import current_pin
+from serving.catalog.plan import presets
+from serving.catalog.recipes import Recipe, load_recipe, shipped_recipe_names
+from serving.errors import DoesNotFitError
+
+Lines = Iterable[str]
+
+_REGISTRY = "${REGISTRY:+${REGISTRY}/}"
+_PYTHON_BASE = f"${{PYTHON_BASE:-{PYTHON_BASE}}}"
+_VOLUME_SIZES_GI = (16, 64, 128, 256, 512, 1024, 2048, 4096)
+
+
+def _recipes() -> list[Recipe]:
+    return [load_recipe(name) for name in shipped_recipe_names()]
+
+
+def _cards() -> dict[str, Gpu]:
+    """The GPUs, with the siblings that share their presets, such as the H100."""
+    files = (yaml.safe_load(path.read_text()) for path in (CONFIGS / "gpus").glob("*.yaml"))
+    siblings = [name for file in files for name in file.get("also", ())]
+    return {name: find_gpu(name) for name in sorted([*all_gpus(), *siblings])}
+
+
+def preset_stages() -> Lines:
+    for name, gpu in all_gpus().items():
+        settings = {"PATCHBAY_GPU": name} | presets(gpu)
+        quoted = (f"{variable}={json.dumps(value)}".replace("$", r"\$") for variable, value in settings.items())
+        yield f"FROM engine AS {name}"
+        yield "ENV " + " \\\n    ".join(quoted)
+
+
+def labels(*, engine: bool) -> Lines:
+    pin = current_pin()
+    yield f'LABEL org.opencontainers.image.version="{VERSION}"'
+    if engine:
+        yield f'LABEL patchbay.pin.vllm="{pin.vllm}" patchbay.pin.vllm-omni="{pin.vllm_omni}"'
+
+
+def _spellings(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z]{2})(?=\d)", " ", name)
+    forms = [name, name.upper(), spaced, spaced.upper(), *([] if name == CPU else [f"NVIDIA {spaced.upper()}"])]
+    return list(dict.fromkeys(forms))
+
+
+def compose_images() -> Lines:
+    for name, gpu in all_gpus().items():
+        spellings = [form for card, same in _cards().items() if same.name == name for form in _spellings(card)]
+        if gpu.card:
+            base = f'BASE: "${{BASE:-vllm/vllm-openai:v{current_pin().vllm}}}"'
+        else:
+            base = f'BASE: "{_PYTHON_BASE}", VLLM_FROM: lock'
+        for variant in VARIANTS:
+            suffix = "-omni" if variant == "omni" else ""
+            yield f"{name}{suffix}: &{name}{suffix}"
+            yield f"  <<: *{'gpu-engine' if gpu.card else 'engine'}"
+            yield f"  image: {_REGISTRY}{Image(name, variant).name}"
+            yield f"  build: {{<<: *build, args: {{GPU: {name}, VARIANT: {variant}, {base}}}}}"
+            yield from (f"{spelling}{suffix}: *{name}{suffix}" for spelling in spellings if spelling != name)
+
+
+def compose_gateway_image() -> Lines:
+    yield f"image: {_REGISTRY}{Image(GATEWAY).name}"
+    yield f'build: {{context: ., dockerfile: docker/gateway.Dockerfile, args: {{BASE: "{_PYTHON_BASE}"}}}}'
+
+
+def _one_host_recipes() -> list[Recipe]:
+    def fits_a_host(recipe: Recipe) -> bool:
+        return any(layout.nodes == 1 and not layout.unsupported for on in recipe.gpus.values() for layout in on)
+
+    return [recipe for recipe in _recipes() if fits_a_host(recipe)]
+
+
+def compose_engines() -> Lines:
+    for recipe in _one_host_recipes():
+        name, prefix = recipe.name, re.sub(r"\W", "_", recipe.name).upper()
+        image = (CPU if recipe.cpu_only else "${GPU:-h200}") + ("-omni" if recipe.engine == "omni" else "")
+        yield f"{name}:"
+        yield f'  extends: {{file: docker/engines.yaml, service: "{image}"}}'
+        yield f"  profiles: {json.dumps(['', name] if name == 'demo' else [name])}"
+        yield f"  command: {name} ${{{prefix}_ARGS:-}}"
+        if not recipe.cpu_only:
+            yield f'  environment: ["CUDA_VISIBLE_DEVICES${{{prefix}_GPUS:+=${{{prefix}_GPUS}}}}"]'
+        yield "  volumes: *engine-volumes"
+        yield f"  networks: {{default: {{aliases: [{name}.patchbay.internal]}}}}"
+
+
+def compose_models() -> Lines:
+    for name in (recipe.name for recipe in _one_host_recipes()):
+        yield f'{name}: {{recipe: {name}, replicas: "dns+http://{name}.patchbay.internal.:8000"}}'
+
+
+def chart_catalog() -> Lines:
+    yield "gpus:"
+    for name, gpu in _cards().items():
+        # The label that NVIDIA's GPU Feature Discovery gives a node.
+        product = gpu.card and gpu.card.device_name.replace(" ", "-")
+        yield f"  {name}: {json.dumps({'presets': gpu.name, 'product': product})}"
+    yield "recipes:"
+    for recipe in _recipes():
+        # Room for the weights and the compilers' caches, in coarse steps: a claim cannot shrink or, often, grow.
+        size = next(size for size in _VOLUME_SIZES_GI if size > (recipe.weights_gb or 0) * 1.1 + 15)
+        yield from (f"  {recipe.name}:", f"    engine: {recipe.engine}", f"    cacheSize: {size}Gi", "    gpus:")
+        for name, gpu in _cards().items():
+            if layouts := _layouts(recipe, gpu):
+                yield f"      {name}: {json.dumps(layouts)}"
+
+
+def _layouts(recipe: Recipe, gpu: Gpu) -> list[dict[str, Any]]:
+    try:
+        return [layout.model_dump(include={"count", "nodes"}) for layout in usable_layouts(recipe, gpu)]
+    except DoesNotFitError:
+        return []
+
+
+def blocks() -> dict[str, dict[str, Lines]]:
+    return {
+        "docker/Dockerfile": {
+            "pin": [f"ARG VLLM_VERSION={current_pin().vllm}"],
+            "presets": preset_stages(),
+            "labels": labels(engine=True),
+        },
+        "docker/gateway.Dockerfile": {"base": [f"ARG BASE={PYTHON_BASE}"], "labels": labels(engine=False)},
+        "docker/engines.yaml": {"images": compose_images()},
+        "compose.yaml": {"image": compose_gateway_image(), "engines": compose_engines(), "models": compose_models()},
+        "helm/Chart.yaml": {"version": [f"version: {VERSION}", f'appVersion: "{VERSION}"']},
+        "helm/files/catalog.yaml": {"catalog": chart_catalog()},
+    }
+
+
+def with_block(text: str, name: str, lines: Lines) -> str:
+    [match] = re.finditer(rf"^( *)# BEGIN {name}\b[^\n]*\n(.*?)^\1# END {name}$", text, re.MULTILINE | re.DOTALL)
+    return text[: match.start(2)] + "".join(f"{match[1]}{line}\n" for line in lines) + text[match.end(2) :]
+
+
+def main(*, check: bool) -> None:
+    stale = []
+    for file, named in blocks().items():
+        before = after = (ROOT / file).read_text()
+        for name, lines in named.items():
+            after = with_block(after, name, lines)
+        if after != before:
+            stale.append(file)
+            if not check:
+                (ROOT / file).write_text(after)
+    if check and stale:
+        sys.exit(f"Out of date: {', '.join(stale)}. Run `make generate-deploy`.")
+    print("\n".join(f"Rewrote {file}" for file in stale) or "Everything is up to date.")
+
+
+if __name__ == "__main__":
+    main(check=sys.argv[1:] == ["--check"])

@@ -1,0 +1,111 @@
+"""Builds and publishes the images, for `make image` and `make push`. Settings come from the environment."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from serving.catalog.gpus import CPU, all_gpus, find_gpu
+from serving.catalog.pin import Variant, current_pin
+from serving.engine.series import read_series
+from serving.errors import PatchbayError, UsageError
+
+ROOT = Path(__file__).resolve().parent.parent
+VERSION: str = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+PYTHON_BASE = "python:3.12-slim-bookworm"
+GATEWAY = "gateway"
+VARIANTS: tuple[Variant, ...] = ("text", "omni")
+
+
+@dataclass(frozen=True)
+class Image:
+    """`kind` is a GPU's name, or `gateway`."""
+
+    kind: str
+    variant: Variant = "text"
+
+    @property
+    def name(self) -> str:
+        return f"patchbay:{VERSION}-{self.kind}{'-omni' if self.variant == 'omni' else ''}"
+
+    def reference(self, settings: Mapping[str, str]) -> str:
+        registry = settings.get("REGISTRY", "").rstrip("/")
+        if not re.fullmatch(r"([\w.-]+(:\d+)?(/[a-z0-9._-]+)*)?", registry):
+            raise UsageError(f"REGISTRY is a host and a path, such as registry.example.com/team, not '{registry}'.")
+        return f"{registry}/{self.name}" if registry else self.name
+
+    def build_command(self, settings: Mapping[str, str]) -> list[str]:
+        arguments = {"REVISION": _revision()}
+        if self.kind in (CPU, GATEWAY):
+            arguments["BASE"] = settings.get("PYTHON_BASE") or PYTHON_BASE
+        elif base := settings.get("BASE"):
+            arguments["BASE"] = base
+        if self.kind != GATEWAY:
+            series = (read_series(upstream.patch_folder) for upstream in current_pin().upstreams(self.variant))
+            arguments |= {
+                "GPU": self.kind,
+                "VARIANT": self.variant,
+                "VLLM_FROM": "lock" if self.kind == CPU else "base",
+                "PATCHES": ",".join(patch.name for patches in series for patch in patches),
+            }
+        file = "docker/gateway.Dockerfile" if self.kind == GATEWAY else "docker/Dockerfile"
+        flags = (f"--build-arg={name}={value}" for name, value in arguments.items())
+        return ["docker", "build", "--file", file, "--tag", self.reference(settings), *flags, "."]
+
+
+def _revision() -> str:
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        return "unknown"
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout.strip() or "unknown"
+
+
+def chosen_image(settings: Mapping[str, str]) -> Image:
+    kind, wanted = settings.get("GPU", ""), settings.get("VARIANT", "").lower() or "text"
+    if not kind:
+        raise UsageError(f"Name the image: make image GPU={'|'.join([*all_gpus(), GATEWAY])}")
+    variant = next((variant for variant in VARIANTS if variant == wanted), None)
+    if variant is None:
+        raise UsageError(f"VARIANT is {' or '.join(VARIANTS)}, not '{wanted}'.")
+    return Image(GATEWAY) if kind.lower() == GATEWAY else Image(find_gpu(kind).name, variant)
+
+
+def images_to_push(settings: Mapping[str, str]) -> list[Image]:
+    """With a GPU: its image and the gateway's, which is all that a deployment pulls."""
+    if not settings.get("REGISTRY"):
+        raise UsageError("Name the registry: make push REGISTRY=registry.example.com/team")
+    if settings.get("GPU"):
+        return list(dict.fromkeys([Image(GATEWAY), chosen_image(settings)]))
+    cards = [name for name in all_gpus() if name != CPU]
+    return [Image(GATEWAY), Image(CPU), *(Image(card, variant) for card in cards for variant in VARIANTS)]
+
+
+def _docker(command: list[str]) -> None:
+    if not shutil.which("docker"):
+        raise PatchbayError("Building an image needs Docker.")
+    if subprocess.run(command, cwd=ROOT, check=False).returncode:
+        raise PatchbayError(f"docker {command[1]} failed; it gives the cause above.")
+
+
+def main(action: str, settings: Mapping[str, str]) -> None:
+    images = images_to_push(settings) if action == "push" else [chosen_image(settings)]
+    # All are built first, so that a failing probe leaves no release half published.
+    for image in images:
+        _docker(image.build_command(settings))
+        print(f"Built {image.reference(settings)}", flush=True)
+    if action == "push":
+        for image in images:
+            _docker(["docker", "push", image.reference(settings)])
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1], os.environ)
+    except PatchbayError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)

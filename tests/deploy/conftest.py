@@ -1,0 +1,33 @@
+import pytest
+
+from tests.deploy.cluster import running_cluster
+from tests.deploy.images import REGISTRY, STAND_IN, make_image
+from tests.deploy.tools import docker_environment, python_base, run
+
+
+@pytest.fixture(scope="session")
+def docker():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in docker_environment().items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def base(docker):
+    """The base of the test images. They are removed afterwards; Docker's build cache keeps their layers."""
+    yield python_base()
+    listed = run("docker", "images", f"{REGISTRY}/patchbay", "--format={{.Repository}}:{{.Tag}}").stdout.split()
+    run("docker", "rmi", *listed, STAND_IN, check=False)
+
+
+@pytest.fixture(scope="session")
+def cpu_images(base):
+    for kind in ("gateway", "cpu"):
+        make_image(GPU=kind, PYTHON_BASE=base)
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running

@@ -1,0 +1,33 @@
+"""Builds the images under names of their own, so that a developer's are left alone."""
+
+import json
+from importlib.metadata import version
+
+from tests.deploy.tools import run
+
+REGISTRY = "patchbay-test"
+STAND_IN = f"{REGISTRY}/vllm-openai:stand-in"
+VERSION = version("vllm-patchbay")
+
+
+def reference(kind):
+    return f"{REGISTRY}/patchbay:{VERSION}-{kind}"
+
+
+def make_image(check=True, **settings):
+    settings = {"VARIANT": "text", "REGISTRY": REGISTRY} | settings
+    return run("make", "image", *(f"{name}={value}" for name, value in settings.items()), check=check)
+
+
+def derive(tag, parent, *instructions):
+    run("docker", "build", "--tag", tag, "-", input="\n".join([f"FROM {parent}", *instructions]))
+
+
+def inspect(name):
+    return json.loads(run("docker", "inspect", name).stdout)[0]
+
+
+def in_image(image, program, *arguments, options=(), check=True):
+    """Run a program in a container with no network."""
+    command = ["docker", "run", "--rm", "--network=none", *options, f"--entrypoint={program}", image, *arguments]
+    return run(*command, check=check)

@@ -1,0 +1,195 @@
+"""The chart, against a real kube-apiserver."""
+
+import base64
+import json
+
+import pytest
+import yaml
+
+from serving.catalog.documents import load_document
+from serving.catalog.gpus import find_gpu
+from serving.catalog.plan import plan_launch
+from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.gateway.config import GatewayConfig, KeysFile
+from tests.deploy.cluster import CHART, pods_of
+from tests.deploy.images import VERSION
+from tests.deploy.node import expand
+from tests.stack import patchbay
+
+pytestmark = pytest.mark.deploy
+
+APPS = "apis/apps/v1"
+EVERY_OPTION = {
+    "image": {"registry": "registry.example.com/team/", "pullSecrets": ["pull"]},
+    "check": {"enabled": True},
+    "hubToken": {"value": "hf_example"},
+    "weights": {"existingClaim": "weights", "hubCache": True, "offline": True},
+    "ingress": {"enabled": True, "host": "llm.example.com", "className": "nginx", "tlsSecret": "tls"},
+    "serviceMonitor": {"enabled": True},
+    "dashboard": {"enabled": True},
+    "networkPolicy": {"gatewayFrom": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]},
+}
+
+
+@pytest.fixture
+def namespace(cluster):
+    return cluster.namespace()
+
+
+def rendered(namespace, values, release="site"):
+    text = namespace.helm("template", release, CHART, values=values).stdout
+    return {(found["kind"], found["metadata"]["name"]): found for found in yaml.safe_load_all(text) if found}
+
+
+def engine_pods(manifests):
+    pods = [pod for manifest in manifests for pod in pods_of(manifest)]
+    return [pod for pod in pods if pod["spec"]["containers"][0]["name"] == "engine"]
+
+
+def secret(namespace, name, key):
+    return base64.b64decode(namespace.list("secrets")[name]["data"][key]).decode()
+
+
+@pytest.mark.parametrize("name", shipped_recipe_names())
+def test_a_recipe_installs_upgrades_and_uninstalls_with_every_pod_admitted(namespace, name):
+    values = EVERY_OPTION | {"gpu": "h200", "recipes": {name: {}}}
+    namespace.helm("install", "site", CHART, "--no-hooks", values=values)
+    upgraded = values | {"gpu": "b200", "engines": {"replicas": 2, "cacheSize": "3000Gi"}}
+    namespace.helm("upgrade", "site", CHART, "--no-hooks", values=upgraded)
+
+    manifests, recipe = namespace.manifests("site"), load_recipe(name)
+    plan = plan_launch(recipe, find_gpu("cpu" if recipe.cpu_only else "b200"))
+    pods = [pod for manifest in manifests for pod in pods_of(manifest)]
+    assert len(pods) == (5 if plan.nodes > 1 else 4)  # the gateway, the check, the test and the engine's
+    for pod in pods:
+        status, reply = namespace.admit(pod)
+        assert status == 201, reply["message"]
+    for rank, pod in enumerate(engine_pods(manifests)):
+        [container] = pod["spec"]["containers"]
+        suffix = "-omni" if plan.engine == "omni" else ""
+        assert container["image"] == f"registry.example.com/team/patchbay:{VERSION}-{plan.gpu.name}{suffix}"
+        assert container["resources"].get("limits", {}).get("nvidia.com/gpu", 0) == plan.gpu_count // plan.nodes
+        assert pod["spec"].get("nodeSelector") == (plan.gpu.card and {"nvidia.com/gpu.product": "NVIDIA-B200"})
+        assert bool(pod["spec"]["tolerations"]) == bool(plan.gpu.card)
+        injected = {"LWS_LEADER_ADDRESS": "leader.site", "LWS_WORKER_INDEX": str(rank)}
+        command = patchbay("serve", "--dry-run", *(expand(word, injected) for word in container["args"])).stdout
+        assert f"vllm serve {plan.checkpoint} " in command
+        assert (f"--master-addr leader.site --node-rank {rank}" in command) == (plan.nodes > 1)
+        assert ("--headless" in command) == (rank > 0)
+
+    namespace.helm("uninstall", "site")
+    for plural, group in [("statefulsets", APPS), ("deployments", APPS), ("services", "api/v1"), ("secrets", "api/v1")]:
+        assert not namespace.list(plural, group)
+
+
+def test_a_privileged_pod_is_refused(namespace):
+    [pod] = engine_pods(rendered(namespace, {}).values())
+    pod["spec"]["containers"][0]["securityContext"] |= {"privileged": True, "allowPrivilegeEscalation": True}
+    status, reply = namespace.admit(pod)
+    assert status == 403
+    assert 'violates PodSecurity "restricted' in reply["message"]
+
+
+def test_all_recipes_fit_in_one_release_with_the_longest_name(namespace, tmp_path):
+    release = "9" + "x" * 52
+    namespace.helm("install", release, CHART, values={"gpu": "B200", "recipes": dict.fromkeys(shipped_recipe_names())})
+    [config] = namespace.list("configmaps").values()
+    (file := tmp_path / "gateway.yaml").write_text(config["data"]["_gateway.yaml"])
+    models = load_document(file, GatewayConfig).models
+    assert sorted(models) == shipped_recipe_names()
+    headless = {name for name, found in namespace.list("services").items() if found["spec"]["clusterIP"] == "None"}
+    assert {model.replicas[0].host for model in models.values()} == {f"{n}.{namespace.name}.svc" for n in headless}
+    assert [found["spec"]["replicas"] for found in namespace.list("deployments", APPS).values()] == [2]
+
+
+def test_secrets_are_kept_across_upgrades_and_keys_rotate_without_a_restart(namespace, tmp_path):
+    namespace.helm("install", "site", CHART, values={"hubToken": {"value": "hf_example\n"}})
+    generated = secret(namespace, "site-api-keys", "keys")
+    namespace.helm("upgrade", "site", CHART, values={"gateway": {"config": {"access-log": False}}})
+    assert len(generated) > 40
+    assert secret(namespace, "site-api-keys", "keys") == generated
+    assert secret(namespace, "site-hub-token", "token") == "hf_example"
+
+    namespace.helm("upgrade", "site", CHART, values={"apiKeys": {"keys": {"a": "007", "b": {"key": ["x", "y"]}}}})
+    (file := tmp_path / "keys").write_text(secret(namespace, "site-api-keys", "keys"))
+    assert {name: key.key for name, key in load_document(file, KeysFile).keys.items()} == {
+        "a": ("007",),
+        "b": ("x", "y"),
+    }
+    workloads = namespace.list("deployments", APPS) | namespace.list("statefulsets", APPS)
+    assert [found["metadata"]["generation"] for found in workloads.values()] == [1, 1]
+
+
+def test_existing_secrets_and_claims_are_used_as_they_are(namespace):
+    values = {"apiKeys": {"existingSecret": "my-keys"}, "hubToken": {"existingSecret": "my-token"}}
+    manifests = rendered(namespace, values | {"cache": {"existingClaim": "shared"}})
+    assert "Secret" not in {kind for kind, _ in manifests}
+    assert '"secretName": "my-keys"' in json.dumps(manifests["Deployment", "site-gateway"])
+    [pod] = engine_pods(manifests.values())
+    assert pod["spec"]["containers"][0]["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "my-token"
+    caches = [volume["persistentVolumeClaim"] for volume in pod["spec"]["volumes"] if volume["name"] == "cache"]
+    assert caches == [{"claimName": "shared"}]
+
+
+def test_policies_and_budgets_select_the_pods_that_they_mean(namespace):
+    manifests = rendered(namespace, {"gpu": "h200", "recipes": {"gemma-4": {}, "glm-5.3-bf16": {}}})
+    pods = [pod["metadata"] for manifest in manifests.values() for pod in pods_of(manifest)]
+
+    def selected(labels):
+        return [pod["name"] for pod in pods if labels.items() <= pod["labels"].items()]
+
+    gateway, spanning = ["site-gateway"], 2 * ["site-glm-5-3-bf16"]
+    for name, members, peers in [("site-gemma-4", ["site-gemma-4"], []), ("site-glm-5-3-bf16", spanning, [spanning])]:
+        policy = manifests["NetworkPolicy", name]["spec"]
+        assert selected(policy["podSelector"]["matchLabels"]) == members
+        assert [selected(rule["from"][0]["podSelector"]["matchLabels"]) for rule in policy["ingress"]] == [
+            gateway,
+            *peers,
+        ]
+        assert selected(manifests["PodDisruptionBudget", name]["spec"]["selector"]["matchLabels"]) == members
+        assert selected(manifests["Service", f"{name}-engines"]["spec"]["selector"]) == [name]
+
+
+def test_a_users_text_stays_text(namespace):
+    text = '$(HF_TOKEN) $$ "quoted": {{ .Values }}\nsecond line # not a comment'
+    entry = {"flags": ["--chat-template", text, 1048576, {"a": 1}], "env": {"A": text, "B": True, "C": 4000000}}
+    [pod] = engine_pods(rendered(namespace, {"recipes": {"demo": entry}}).values())
+    [container], secrets = pod["spec"]["containers"], {"HF_TOKEN": "leaked"}
+    assert [expand(word, secrets) for word in container["args"][-3:]] == [text, "1048576", '{"a":1}']
+    assert [expand(variable["value"], secrets) for variable in container["env"][1:]] == [text, "1", "4000000"]
+
+
+def test_an_own_recipe_gets_its_gpus_however_it_is_saved(namespace):
+    text = "\ufeffname: My Model\r\ncheckpoint: a/b\r\ngpus:\r\n  RTX 5090:\r\n    - count: '2'\r\n    - count: 4\r\n"
+    for count, expected in [({}, 2), ({"gpuCount": 8}, 8)]:
+        manifests = rendered(namespace, {"gpu": "rtx5090", "recipes": {"mine": {"file": text, **count}}})
+        [pod] = engine_pods(manifests.values())
+        assert pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": expected}
+        assert list(yaml.safe_load(manifests["ConfigMap", "site-config"]["data"]["_gateway.yaml"])["models"]) == [
+            "My Model"
+        ]
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"gpu": "a100"}, 'gpu: "a100" is not a GPU'),
+        ({"gpus": "h200"}, "gpus"),
+        ({"recipes": {"gemma-4": {}}}, "gpu: recipes.gemma-4 needs one of b200"),
+        ({"recipes": {"gemma4": {}}}, "recipes.gemma4: there is no such recipe"),
+        ({"recipes": {"demo": {"replica": 2}}}, "replica"),
+        ({"recipes": {"demo": {"replicas": -1}}}, "replicas"),
+        ({"recipes": {"demo": {}, "Demo": {}}}, "collides"),
+        ({"gpu": "rtx5090", "recipes": {"glm-5.3": {}}}, "recipes.glm-5.3: it does not run on rtx5090"),
+        ({"gpu": "h200", "recipes": {"glm-5.3": {"gpuCount": 2}}}, "recipes.glm-5.3.gpuCount"),
+        ({"recipes": {"mine": {"file": "mine.yaml"}}}, "recipes.mine.file: expected the text of a recipe"),
+        ({"image": {"registry": "https://example.com"}}, "registry"),
+        ({"ingress": {"enabled": True}}, "ingress.host"),
+        ({"apiKeys": {"keys": {"a": "b"}, "existingSecret": "c"}}, "apiKeys: give keys or existingSecret"),
+    ],
+)
+def test_bad_values_are_refused_by_name(namespace, values, named):
+    done = namespace.helm("install", "site", CHART, values=values, check=False)
+    assert done.returncode
+    assert named in done.stderr
+    assert not namespace.list("services")

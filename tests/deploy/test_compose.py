@@ -1,0 +1,149 @@
+import json
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.engine.supervisor import reserved_port
+from tests.deploy.client import answer, curl, listed_models, stream
+from tests.deploy.images import REGISTRY, VERSION, inspect, reference
+from tests.deploy.tools import eventually, run
+
+pytestmark = pytest.mark.deploy
+
+PROJECT = "patchbay-test"
+SNAPSHOTS = "/cache/huggingface/hub/models--HuggingFaceTB--SmolLM2-135M-Instruct/snapshots"
+
+
+def compose(*arguments, env_file=os.devnull, check=True, **settings):
+    return run("docker", "compose", "-p", PROJECT, "--env-file", env_file, *arguments, env=settings, check=check)
+
+
+def services(*arguments, **settings):
+    return json.loads(compose(*arguments, "config", "--format=json", **settings).stdout)["services"]
+
+
+@pytest.fixture(scope="module")
+def url(base):
+    with reserved_port() as port:
+        pass
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"REGISTRY": REGISTRY, "PYTHON_BASE": base, "PORT": str(port)}.items():
+            patch.setenv(name, value)
+        try:
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            compose("--profile=*", "down", "--volumes", "--timeout=1")
+
+
+def up(*arguments, **settings):
+    done = compose(*arguments, "up", "--wait", "--wait-timeout=900", check=False, **settings)
+    assert done.returncode == 0, done.output[-4000:] + compose("--profile=*", "logs", "--tail=60").output
+
+
+def test_without_a_profile_only_the_demo_runs_and_only_loopback_is_published(docker):
+    plain = services()
+    assert plain.keys() == {"demo", "gateway"}
+    assert [(port["host_ip"], port["target"]) for port in plain["gateway"]["ports"]] == [("127.0.0.1", 8000)]
+    assert "deploy" not in plain["demo"]
+    assert [name for name, service in services("--profile=*").items() if "ports" in service] == ["gateway"]
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_recipe_names() if name not in ("demo", "glm-5.3-bf16")])
+def test_a_profile_serves_its_recipe_on_gpus_without_the_demo(docker, name):
+    chosen = services("--profile", name, GPU="b200")
+    assert chosen.keys() == {name, "gateway"}
+    engine, variant = chosen[name], load_recipe(name).engine
+    assert engine["image"].endswith(f"patchbay:{VERSION}-b200{'-omni' if variant == 'omni' else ''}")
+    assert engine["build"]["args"].items() >= {"GPU": "b200", "VARIANT": variant}.items()
+    assert engine["command"] == [name]
+    assert engine["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert engine["environment"].get("CUDA_VISIBLE_DEVICES") is None
+
+
+def test_recipes_take_separate_cards_and_their_own_flags(docker):
+    settings = {"GEMMA_4_GPUS": "0", "GLM_5_3_GPUS": "4,5,6,7", "GLM_5_3_ARGS": """-- --x '{"a b": 1}'"""}
+    both = services("--profile=gemma-4", "--profile=glm-5.3", **settings)
+    assert [both[name]["environment"]["CUDA_VISIBLE_DEVICES"] for name in ("gemma-4", "glm-5.3")] == ["0", "4,5,6,7"]
+    assert both["glm-5.3"]["command"] == ["glm-5.3", "--", "--x", '{"a b": 1}']
+
+
+@pytest.mark.parametrize(("spelling", "gpu"), [("B200", "b200"), ("RTX 5090", "rtx5090"), ('"H100"', "h200")])
+def test_an_env_file_from_windows_reads_as_a_clean_one(docker, tmp_path, spelling, gpu):
+    (saved := tmp_path / ".env").write_bytes(f"\ufeffGPU={spelling}\r\nCOMPOSE_PROFILES=gemma-4\r\n".encode())
+    assert services(env_file=saved) == services("--profile=gemma-4", GPU=gpu)
+
+
+def test_plain_up_builds_and_answers(url):
+    run("docker", "rmi", reference("cpu"), reference("gateway"), check=False)
+    up()
+    assert [inspect(f"{PROJECT}-{name}-1")["State"]["Health"]["Status"] for name in ("demo", "gateway")] == 2 * [
+        "healthy"
+    ]
+    assert listed_models(url) == ["demo"]
+    assert "Paris" in answer(url, "demo")
+    assert "Paris" in answer(url, load_recipe("demo").checkpoint)
+
+
+def test_a_stream_survives_the_stop_of_its_engine(url):
+    up()
+    # Long enough to outlast the signal, and short enough to end within the time to drain on a busy host.
+    chunks = stream(url, "demo", tokens=80)
+    next(chunks)
+    with subprocess.Popen(["docker", "compose", "-p", PROJECT, "stop", "demo"], stderr=subprocess.DEVNULL):
+        *_, last, usage = chunks
+    assert (last.choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 80)
+    assert "draining in-flight requests" in compose("logs", "demo").output
+    assert inspect(f"{PROJECT}-demo-1")["State"]["ExitCode"] == 0
+    eventually(lambda: listed_models(url) == [], "the stopped model to leave the list")
+
+
+def test_after_down_and_up_nothing_is_downloaded_again(url):
+    def weights():
+        command = f"stat -L -c '%i %Y %s' {SNAPSHOTS}/*/model.safetensors"
+        return compose("run", "--rm", "--entrypoint=sh", "demo", "-c", command).stdout.split()
+
+    if compose("ps", "--all", "--quiet", "demo").stdout == "":
+        up()
+    before = weights()
+    compose("down")
+    up()
+    received = int(compose("exec", "demo", "cat", "/sys/class/net/eth0/statistics/rx_bytes").stdout)
+    assert weights() == before
+    assert received < 2**20 < int(before[-1])
+    assert "Paris" in answer(url, "demo")
+
+
+def test_an_own_recipe_runs_offline_on_mounted_weights_and_keys_rotate_under_load(url, tmp_path):
+    up()
+    config, weights = tmp_path / "my config", tmp_path / "weights"
+    for folder in (config, weights):
+        folder.mkdir(mode=0o755)
+    copy = ["--user=0", "--cap-add=DAC_OVERRIDE", f"--volume={weights}:/out", "--entrypoint=sh", "demo"]
+    compose("run", "--rm", *copy, "-c", f"cp -rL {SNAPSHOTS}/* /out/small && chmod -R a+rwX /out/small")
+    compose("down", "--volumes")
+    recipe = "checkpoint: /models/small\r\noptions: {max_model_len: 512}\r\ngpus:\r\n  CPU:\r\n"
+    (config / "mine.yaml").write_bytes(recipe.encode())
+    (keys := config / "keys.txt").write_text("old-key\nsteady-key\n")
+    settings = {"GPU": "cpu", "RECIPE": "mine", "COMPOSE_PROFILES": "custom", "HF_HUB_OFFLINE": "1"}
+    settings |= {"CONFIG_DIR": config, "WEIGHTS_DIR": weights, "PATCHBAY_API_KEYS_FILE": "/config/keys.txt"}
+    (env_file := tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    up(env_file=env_file)
+
+    assert curl(f"{url}/v1/models")[0] == 401
+    assert listed_models(url, "old-key") == ["mine"]
+    with ThreadPoolExecutor(2) as pool:
+        load = [pool.submit(answer, url, "mine", "steady-key") for _ in range(6)]
+        (staged := config / "next.txt").write_text("new-key\nsteady-key\n")
+        staged.replace(keys)
+        eventually(lambda: listed_models(url, "new-key"), "the new key to work")
+    assert all("Paris" in reply.result() for reply in load)
+    assert curl(f"{url}/v1/models", "old-key")[0] == 401
+
+
+def test_publishing_beyond_loopback_needs_keys(url):
+    done = compose("run", "--rm", "gateway", BIND="0.0.0.0", check=False)
+    assert done.returncode
+    assert "no API keys" in done.output

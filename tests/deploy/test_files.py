@@ -1,0 +1,92 @@
+"""What can be held true without Docker or Helm."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import yaml
+
+from serving.catalog.plan import engine_defaults
+from serving.gateway.metrics import Metrics
+from tests.deploy.images import VERSION
+from tests.deploy.tools import ROOT, run
+
+
+def test_generated_blocks_equal_the_configs():
+    assert "up to date" in run(sys.executable, "scripts/generate_deploy.py", "--check").stdout
+
+
+def test_a_stale_block_is_noticed_and_rewritten(tmp_path):
+    for folder in ("scripts", "docker", "helm"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("local"))
+    for file in ("pyproject.toml", "compose.yaml"):
+        shutil.copy(ROOT / file, tmp_path)
+    right = (dockerfile := tmp_path / "docker/Dockerfile").read_text()
+    dockerfile.write_text(right.replace('MOE_FP4="1"', 'MOE_FP4="0"'))
+    generate = [sys.executable, tmp_path / "scripts/generate_deploy.py"]
+    assert "docker/Dockerfile" in run(*generate, "--check", check=False).stderr
+    run(*generate)
+    assert dockerfile.read_text() == right
+
+
+def test_containers_are_given_the_time_that_an_engine_drains_for():
+    drain = engine_defaults().options["shutdown-timeout"]
+    assert yaml.safe_load((ROOT / "helm/values.yaml").read_text())["drainSeconds"] == drain
+    for file in ("compose.yaml", "docker/engines.yaml"):
+        assert int(re.search(r"stop_grace_period: (\d+)s", (ROOT / file).read_text())[1]) > drain
+
+
+def test_the_example_env_file_sets_only_what_compose_reads():
+    read = re.findall(r"\$\{(\w+)", (ROOT / "compose.yaml").read_text() + (ROOT / "docker/engines.yaml").read_text())
+    offered = re.findall(r"^#(\w+)=", (ROOT / ".env.example").read_text(), re.MULTILINE)
+    assert set(offered) - set(read) == {"COMPOSE_PROFILES"}
+
+
+def test_the_dashboard_draws_only_metrics_that_the_gateway_has():
+    exposed = re.findall(r"^# TYPE (\w+)", Metrics().render([], config_valid=True).decode(), re.MULTILINE)
+    panels = json.loads((ROOT / "helm/files/dashboard.json").read_text())["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    drawn = {name.removesuffix("_bucket") for name in re.findall(r"patchbay_\w+", queries)}
+    assert len(drawn) > 5
+    assert drawn <= set(exposed)
+
+
+@pytest.fixture
+def images_script(tmp_path):
+    """Runs the script behind `make image` and `make push`, with a docker that records its arguments."""
+    (docker := tmp_path / "docker").write_text('#!/bin/sh\necho "docker $*"\ncase "$*" in *"$FAIL"*) exit 1; esac\n')
+    docker.chmod(0o755)
+    unset = dict.fromkeys(["GPU", "VARIANT", "REGISTRY"], "") | {"PATH": str(tmp_path), "FAIL": "nothing fails"}
+    return lambda action, **settings: run(
+        sys.executable, "scripts/images.py", action, env=unset | settings, check=False
+    )
+
+
+def test_push_publishes_a_versioned_tag_for_every_image(images_script):
+    pushed = re.findall(r"docker push (\S+)", images_script("push", REGISTRY="example.com:5000/team/").stdout)
+    kinds = ["gateway", "cpu", "b200", "b200-omni", "h200", "h200-omni", "rtx5090", "rtx5090-omni"]
+    assert set(pushed) >= {f"example.com:5000/team/patchbay:{VERSION}-{kind}" for kind in kinds}
+
+
+def test_nothing_is_pushed_when_a_build_fails(images_script):
+    done = images_script("push", REGISTRY="example.com", GPU="RTX 5090", FAIL="GPU=rtx5090")
+    assert done.returncode == 1
+    assert "docker push" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("action", "settings", "message"),
+    [
+        ("build", {}, "make image GPU="),
+        ("build", {"GPU": "b20"}, "Did you mean 'b200'?"),
+        ("build", {"GPU": "b200", "VARIANT": "audio"}, "VARIANT is text or omni"),
+        ("push", {}, "make push REGISTRY="),
+        ("push", {"REGISTRY": "https://example.com"}, "REGISTRY is a host and a path"),
+    ],
+)
+def test_bad_settings_are_named(images_script, action, settings, message):
+    done = images_script(action, **settings)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
