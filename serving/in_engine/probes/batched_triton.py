@@ -1,6 +1,6 @@
 """--moe-backend batched_triton on one GPU, where no all-to-all batches the tokens."""
 
-from serving.in_engine.probes import Finding, absent, present, probe, raised_in
+from serving.in_engine.probes import Finding, absent, present, probe
 from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.cases import Case
 from serving.in_engine.sweep.layer import Layer
@@ -18,8 +18,8 @@ def choice() -> Finding:
             raise
         try:
             layer.prepare_kernel()
-        except TypeError as error:
-            if raised_in(error, "make_unquantized_moe_kernel") and "max_num_tokens" in str(error):
+        except (TypeError, ValueError) as error:
+            if "BatchedTritonExperts" in str(error):
                 return present("It is selected, but its kernel cannot be built.")
             raise
     return absent("It is selected, and its kernel is built.")

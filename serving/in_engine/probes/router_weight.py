@@ -1,15 +1,14 @@
 """Llama 4's router weight scales each expert's input: exactly once, and nothing else."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 from unittest import mock
 
 import torch
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from serving.in_engine.probes import Finding, judge, probe
+from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.router_weight_kernels import Kernels
 from serving.in_engine.stand_ins import gpu
 from serving.in_engine.stand_ins.layers import building
@@ -17,7 +16,8 @@ from serving.in_engine.sweep.cases import Case
 from serving.in_engine.sweep.layer import Layer, relative_error
 
 TOLERANCE = 0.02
-ONCE = "the layer matches float32 with the router weight on its input"
+
+StandIn = Callable[[Kernels], None]
 
 
 def llama4(format: str, backend: str = "auto", *, width: int = 256) -> Case:
@@ -26,57 +26,55 @@ def llama4(format: str, backend: str = "auto", *, width: int = 256) -> Case:
 
 @probe("router-weight-marlin", "Marlin scales Llama 4's expert input by the router weight twice")
 def marlin() -> Finding:
-    with _running():
-        formats = ("nvfp4", "int4", "fp8-channel")
-        return judge({format: _fault(Layer(llama4(format, "marlin")), Kernels.marlin) for format in formats}, ONCE)
+    formats = ("nvfp4", "int4", "fp8-channel")
+    return _examine(_fault, {format: (llama4(format, "marlin"), Kernels.marlin) for format in formats})
 
 
 @probe("router-weight-modular", "CUTLASS and FlashInfer apply Llama 4's router weight again after prepare()")
 def modular() -> Finding:
-    with _running():
-        faults = {
-            "CUTLASS FP8": _fault(Layer(llama4("fp8-channel", "cutlass")), Kernels.cutlass),
-            "CUTLASS W4A8": _fault(Layer(llama4("int4-fp8")), Kernels.cutlass),
-            "FlashInfer CUTLASS": _fault(Layer(llama4("bf16", "flashinfer_cutlass")), Kernels.flashinfer),
-        }
-        gpu.become(gpu.B200)
-        torch.ops._C.mxfp4_experts_quant_supported = lambda _: True
-        faults["CUTLASS NVFP4"] = _fault(Layer(llama4("nvfp4", "cutlass")), Kernels.cutlass)
-        faults["CUTLASS MXFP4"] = _fault(Layer(llama4("mxfp4")), Kernels.cutlass)
-    return judge(faults, ONCE)
+    def on_gpu(capability: gpu.Capability, case: Case, stand_in: StandIn) -> str | None:
+        gpu.become(capability)
+        return _fault(case, stand_in)
+
+    torch.ops._C.mxfp4_experts_quant_supported = lambda capability: capability >= 100
+    cases = {
+        "CUTLASS FP8": (gpu.H200, llama4("fp8-channel", "cutlass"), Kernels.cutlass),
+        "CUTLASS W4A8": (gpu.H200, llama4("int4-fp8"), Kernels.cutlass),
+        "FlashInfer CUTLASS": (gpu.H200, llama4("bf16", "flashinfer_cutlass"), Kernels.flashinfer),
+        "CUTLASS NVFP4": (gpu.B200, llama4("nvfp4", "cutlass"), Kernels.cutlass),
+        "CUTLASS MXFP4": (gpu.B200, llama4("mxfp4"), Kernels.cutlass),
+    }
+    return _examine(on_gpu, cases)
 
 
 @probe("router-weight-humming", "Humming is selected for Llama 4, then asserts in the first forward pass")
 def humming() -> Finding:
-    faults = {}
-    with _running():
-        for gemm in ("indexed", "grouped"):
-            os.environ["VLLM_HUMMING_MOE_GEMM_TYPE"] = gemm
-            faults[gemm] = _fault(Layer(llama4("nvfp4", "humming")), Kernels.humming)
-    return judge(faults, ONCE)
+    def with_gemm(kind: str) -> str | None:
+        os.environ["VLLM_HUMMING_MOE_GEMM_TYPE"] = kind
+        return _fault(llama4("nvfp4", "humming"), Kernels.humming)
+
+    return _examine(with_gemm, {kind: (kind,) for kind in ("indexed", "grouped")})
 
 
 @probe("router-weight-humming-method", "--quantization humming puts Llama 4's router weight on the output")
 def humming_method() -> Finding:
-    with _running():
-        return judge({"INT4": _fault(Layer(llama4("int4"), "humming"), Kernels.humming)}, ONCE)
+    return _examine(_fault, {"INT4": (llama4("int4"), Kernels.humming, "humming")})
 
 
 @probe("router-weight-lora", "A LoRA adapter on Llama 4's experts gets the router weight in the wrong place")
 def lora() -> Finding:
-    with _running():
-        return judge({"Triton": _fault(Layer(llama4("bf16", "triton")), Kernels.triton_with_lora)}, ONCE)
+    return _examine(_fault, {"Triton": (llama4("bf16", "triton"), Kernels.triton_with_lora)})
 
 
-@contextlib.contextmanager
-def _running() -> Iterator[None]:
+def _examine(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]]) -> Finding:
     with building(), torch.no_grad():
         init_workspace_manager(torch.device("cpu"))
         torch.manual_seed(0)
-        yield
+        return examine(check, cases, "the layer matches float32 with the router weight on its input")
 
 
-def _fault(layer: Layer, stand_in: Callable[[Kernels], Any]) -> str | None:
+def _fault(case: Case, stand_in: StandIn, quantization: str | None = None) -> str | None:
+    layer = Layer(case, quantization)
     hidden_states, logits = layer.draw_batch(16)
     layer.load([(hidden_states, logits)])
     kernels = Kernels(layer, logits.argmax(1))

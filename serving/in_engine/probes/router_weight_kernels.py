@@ -82,6 +82,7 @@ class Kernels:
         def repack(b_q_weight: Any, size_k: int, size_n: int, num_bits: int) -> Any:
             return torch.zeros(*b_q_weight.shape[:-2], size_k // 16, size_n * num_bits // 2, dtype=torch.int32)
 
+        replace("get_marlin_workspace", lambda: torch.zeros(1))
         replace("gptq_marlin_repack", repack)
         replace("gptq_marlin_moe_repack", repack)
         replace(

@@ -1,14 +1,12 @@
 """prepare() scales a copy of the hidden states, since the shared expert reads the original."""
 
 import contextlib
-import importlib
-from typing import Any
 from unittest import mock
 
 import torch
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
-from serving.in_engine.probes import Finding, judge, probe
+from serving.in_engine.probes import Finding, examine, import_or_skip, probe
 from serving.in_engine.stand_ins.layers import HIDDEN, call_with_known
 
 _CLASSES = {
@@ -36,11 +34,11 @@ class _DispatchReachedError(Exception):
 
 @probe("router-weight-in-place", "Applying Llama 4's router weight overwrites the shared expert's input")
 def in_place() -> Finding:
-    return judge({name: _overwrites(name) for name in _CLASSES}, "prepare() leaves its input as it was")
+    return examine(_overwrites, {name: (name,) for name in _CLASSES}, "prepare() leaves its input as it was")
 
 
 def _overwrites(name: str) -> str | None:
-    module: Any = importlib.import_module(f"vllm.model_executor.layers.fused_moe.prepare_finalize.{name}")
+    module = import_or_skip(f"vllm.model_executor.layers.fused_moe.prepare_finalize.{name}")
     dispatch = mock.Mock(side_effect=_DispatchReachedError)
     module.get_ep_group = group = mock.Mock()
     group().device_communicator.all2all_manager.moe_alltoall.dispatch = module.flashinfer_alltoall_dispatch = dispatch

@@ -3,7 +3,7 @@
 import inspect
 import os
 
-from serving.in_engine.probes import Finding, judge, probe
+from serving.in_engine.probes import Finding, absent, judge, present, probe
 from serving.in_engine.probes.router_weight import llama4
 from serving.in_engine.stand_ins import gpu
 from serving.in_engine.stand_ins.layers import building
@@ -60,9 +60,8 @@ def marlin_choice() -> Finding:
         on_input, on_output = (
             _choice(Layer(llama4("int4"), apply_router_weight_on_input=side)) for side in (True, False)
         )
-    if "Marlin" not in on_output:
-        raise RuntimeError(f"INT4 experts get {on_output} here, wherever the router weight goes")
-    return judge({"INT4": None if on_input == on_output else f"gets {on_input}"}, f"gets {on_input}")
+    pushed_off = "Marlin" in on_output and "Marlin" not in on_input
+    return (present if pushed_off else absent)(f"It gets {on_input}; with the weight on the output, {on_output}.")
 
 
 def _choice(layer: Layer) -> str:

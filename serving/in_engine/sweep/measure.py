@@ -11,10 +11,11 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from serving.in_engine.probes import describe_crash
 from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.cases import Case, Status, SweepCell
 from serving.in_engine.sweep.layer import Layer, relative_error
-from serving.in_engine.sweep.pool import Measure, describe
+from serving.in_engine.sweep.pool import Measure
 
 # Tokens times experts per token. Kernels change their tiles, and some their algorithm, between decoding and prefill.
 BATCH_ROWS = (6, 120)
@@ -39,7 +40,7 @@ def measure(case: Case) -> SweepCell:
         cell = _measure(case)
     except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
         traceback.print_exc()
-        cell = SweepCell(case, Status.CRASHED, detail=describe(error))
+        cell = SweepCell(case, Status.CRASHED, detail=describe_crash(error))
     _check_gpu()
     return cell
 
@@ -70,7 +71,7 @@ def _measure(case: Case) -> SweepCell:
             if not is_refusal(error):
                 raise
             lacking = "current device" in str(error)
-            return SweepCell(case, Status.NOT_RUN if lacking else Status.DECLINED, detail=describe(error))
+            return SweepCell(case, Status.NOT_RUN if lacking else Status.DECLINED, detail=describe_crash(error))
         batches = [layer.draw_batch(rows // layer.experts.top_k) for rows in BATCH_ROWS]
         layer.load(batches)
     try:

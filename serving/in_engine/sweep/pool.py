@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 
+from serving.in_engine.probes import describe_crash
 from serving.in_engine.sweep.cases import Case, Status, SweepCell
 
 Measure = Callable[[Case], SweepCell]
@@ -17,12 +17,6 @@ SetUp = Callable[[], AbstractContextManager[Measure]]
 
 class SetUpError(Exception):
     """A worker could not get ready, so no case can be measured."""
-
-
-def describe(error: BaseException) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    message = " ".join(str(error).split())[:300]
-    return f"{type(error).__name__}{message and ': '}{message} ({Path(place.filename).name}:{place.lineno})"
 
 
 def measure_all(cases: Sequence[Case], set_up: SetUp, workers: int, seconds: float) -> Iterator[SweepCell]:
@@ -102,4 +96,4 @@ def _work(set_up: SetUp, pipe: Connection) -> None:
                 pipe.send(measure(pipe.recv()))
     except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
         traceback.print_exc()
-        pipe.send(describe(error))
+        pipe.send(describe_crash(error))
