@@ -46,13 +46,16 @@ def judge(faults: Mapping[str, str | None], sound: str) -> Finding:
     """The finding over several cases, each of which maps to what is wrong with it or to None."""
     if not faults:
         return not_applicable("This release has none of the code that the probe looks at.")
-    cases_by_fault: dict[str, list[str]] = {}
-    for case, fault in faults.items():
-        if fault:
-            cases_by_fault.setdefault(fault, []).append(case)
-    if cases_by_fault:
-        return present("; ".join(f"{', '.join(cases)}: {fault}" for fault, cases in cases_by_fault.items()))
+    if found := {case: fault for case, fault in faults.items() if fault}:
+        return present(_grouped(found))
     return absent(f"{', '.join(faults)}: {sound}")
+
+
+def _grouped(remarks: Mapping[str, str]) -> str:
+    cases_by_remark: dict[str, list[str]] = {}
+    for case, remark in remarks.items():
+        cases_by_remark.setdefault(remark, []).append(case)
+    return "; ".join(f"{', '.join(cases)}: {remark}" for remark, cases in cases_by_remark.items())
 
 
 class NotInThisReleaseError(Exception):
@@ -87,7 +90,7 @@ def examine(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...
         return finding
     if finding.verdict == "present":
         return present(f"{finding.detail} (could not examine {', '.join(crashes)})")
-    return Finding("could-not-run", "; ".join(f"{case}: {crash}" for case, crash in crashes.items()))
+    return Finding("could-not-run", _grouped(crashes))
 
 
 def describe_crash(error: BaseException) -> str:

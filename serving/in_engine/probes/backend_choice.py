@@ -12,7 +12,7 @@ from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, Capability, bec
 from serving.in_engine.stand_ins.layers import building, checkpoint_folder, expert_layer
 
 _WIDTH = 256
-_REFUSED = "no backend"
+_REFUSED = "a refusal"
 
 
 def _variables(use: str, backend: str | None = None) -> dict[str, str]:
@@ -40,7 +40,7 @@ def _wrong_backend(gpu: Capability, variables: dict[str, str], wanted: str, flag
         bf16_backend = _bf16_backend() if flag == "auto" else None
         with mock.patch.dict(os.environ, variables):
             if (chosen := _nvfp4_backend(config.quant_config)) != wanted:
-                return f"picks {chosen}, not {wanted}"
+                return f"gives {chosen}, not {wanted}"
             if bf16_backend and _bf16_backend() != bf16_backend:
                 return "BF16 experts change backend too"
             unhashed = sorted(set(variables) - set(envs.compile_factors()))
@@ -76,13 +76,21 @@ def omni_forced_triton() -> Finding:
 def _thinker_stage_config() -> Any:
     """The VllmConfig that `vllm serve --omni` gives the first stage, with the default deploy file."""
     from transformers import Qwen3OmniMoeConfig
-    from vllm_omni.config.config_factory import StageConfigFactory
     from vllm_omni.engine.stage_init_utils import build_vllm_config
 
     hf_config = Qwen3OmniMoeConfig(architectures=["Qwen3OmniMoeForConditionalGeneration"]).to_dict()
     folder = checkpoint_folder(hf_config | {"quantization_config": FORMATS["ModelOpt NVFP4"]})
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "bfloat16", "max_model_len": 128}
-    resolved = StageConfigFactory.create_from_model(
+    return build_vllm_config(_stages(folder, options)[0], folder)[0]
+
+
+def _stages(folder: str, options: dict[str, Any]) -> Any:
+    from vllm_omni.entrypoints import utils
+
+    if hasattr(utils, "load_stage_configs_from_model"):
+        return utils.load_stage_configs_from_model(folder, base_engine_args=options)
+    from vllm_omni.config.config_factory import StageConfigFactory
+
+    return StageConfigFactory.create_from_model(
         folder, trust_remote_code=False, cli_overrides=options, deploy_config_path=None
-    )
-    return build_vllm_config(resolved.stage_configs[0], folder)[0]
+    ).stage_configs

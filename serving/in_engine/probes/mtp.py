@@ -12,9 +12,10 @@ from serving.in_engine.stand_ins.gpu import B300, become
 from serving.in_engine.stand_ins.hollow import Hollow, hollowed
 from serving.in_engine.stand_ins.layers import HIDDEN, VOCABULARY, building, engine_config, modelopt
 
-_GLM = {
-    "architectures": ["GlmMoeDsaForCausalLM"],
-    "model_type": "glm_moe_dsa",
+# DeepSeek-V3's config, which every release of transformers can read.
+_TARGET = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
     "vocab_size": VOCABULARY,
     "hidden_size": HIDDEN,
     "num_hidden_layers": 1,
@@ -29,13 +30,16 @@ _OTHER_FAMILIES = {
     "hc_mult": 1,
     "hc_eps": 1e-6,
     "index_kpool": 1,
+    "index_topk": 128,
     "is_moe": False,
     "linear_attn_config": None,
+    "mla_nope": False,
     "mla_use_output_gate": False,
     "num_experts": 2,
 }
 _BULK = ("DecoderLayer", "Attention", "BailingMoeV25", "BailingMoeV3MoE")
-_GLM_HIDDEN = 6144  # the plan is tuned for this shape alone
+# The plan is tuned for this hidden size alone.
+_GLM = {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "hidden_size": 6144}
 _GLM_DRAFT = ("vllm.models.deepseek_v32.nvidia.mtp", "DeepseekV32MTP")
 _DRAFTS = (
     _GLM_DRAFT,
@@ -71,7 +75,8 @@ def mtp_eh_proj_plan() -> Finding:
 
 
 def _missing_plan(module_name: str, class_name: str) -> str | None:
-    config = _glm_config(hidden_size=_GLM_HIDDEN)
+    import_or_skip(module_name)
+    config = _mtp_config(_TARGET | _GLM)
     with building(config):
         (layer,) = _build_draft(module_name, class_name, config).model.layers.values()
     if not hasattr(layer, "_eh_plan"):
@@ -80,7 +85,7 @@ def _missing_plan(module_name: str, class_name: str) -> str | None:
 
 
 def _discarded_head(module_name: str, class_name: str) -> str | None:
-    config = _glm_config()
+    config = _mtp_config(_TARGET)
     _add_what_other_families_read(config)
     with building(config):
         for attach_head in (_attach_as_runner_v1, _attach_as_runner_v2):
@@ -96,8 +101,8 @@ def _discarded_head(module_name: str, class_name: str) -> str | None:
     return None
 
 
-def _glm_config(**changes: Any) -> Any:
-    return engine_config(_GLM | changes, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+def _mtp_config(hf_config: dict[str, Any]) -> Any:
+    return engine_config(hf_config, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
 
 
 def _add_what_other_families_read(config: Any) -> None:

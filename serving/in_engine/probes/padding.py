@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from serving.in_engine.probes import Finding, examine, probe, raised_in
+from serving.in_engine.probes import Finding, NotInThisReleaseError, examine, probe, raised_in
 from serving.in_engine.probes.formats import config_for
 from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, Capability, become
 from serving.in_engine.stand_ins.kernels import MarlinTileError, install_weight_kernels
@@ -73,6 +73,8 @@ def _wrong_padding(gpu: Capability, format: str, backend: str, width: int, gated
         if refusal := _refusal_to_prepare(padded):
             return refusal
         padded_width = width * _down_projection_bytes(_tensors(padded)) // _down_projection_bytes(checkpoint)
+        if padded_width == width:
+            raise NotInThisReleaseError("another kernel, which takes this width, was chosen")
         native = expert_layer(config.quant_config, padded_width, gated=gated)
         _fill_with_zero_tails(native, checkpoint, shards=2 if gated else 1)
         native.quant_method.process_weights_after_loading(native)

@@ -18,6 +18,7 @@ _STAND_IN = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # a thread pool does not survive a fork
+    "TORCHDYNAMO_DISABLE": "1",  # compiling for the CPU takes a C++ compiler
     "VLLM_PLUGINS": "",
     "VLLM_HAS_FLASHINFER_CUBIN": "1",  # as in the official image; without it the host's nvcc decides the backend
 }

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from serving.in_engine.probes import Finding, examine, probe
+from serving.in_engine.probes import Finding, examine, probe, raised_in
 from serving.in_engine.probes.formats import FORMATS, config_for
+from serving.in_engine.stand_ins.kernels import install_weight_kernels
 from serving.in_engine.stand_ins.layers import HIDDEN, building, engine_config, expert_layer
 
 _WIDTH = 256
@@ -64,3 +65,27 @@ def _misplaced_padding() -> str | None:
     restored = (weight * scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1))[:_NEMOTRON_WIDTH]
     # E4M3 keeps three bits of mantissa.
     return None if torch.allclose(restored, up.float(), rtol=2**-3, atol=1e-3) else "rows of the weight are lost"
+
+
+@probe("marlin-mxfp4-single-shard", "Marlin's MXFP4 repack assumes two shards, so non-gated experts fail to load")
+def marlin_mxfp4_single_shard() -> Finding:
+    install_weight_kernels()
+    return examine(_lost_in_repack, {"non-gated": (False,), "gated": (True,)}, "every weight and scale is repacked")
+
+
+def _lost_in_repack(gated: bool) -> str | None:
+    with building(config_for("compressed-tensors MXFP4")) as config:
+        layer = expert_layer(config.quant_config, _WIDTH, gated=gated)
+        if layer.w13_weight_packed.shape[1] != _WIDTH * (2 if gated else 1):
+            return "w13 is allocated with two shards"
+        stored = [tensor.data.random_(120, 128).clone() for tensor in (layer.w13_weight_packed, layer.w13_weight_scale)]
+        try:
+            layer.quant_method.process_weights_after_loading(layer)
+        except AssertionError as error:
+            if raised_in(error, "prepare_moe_fp4_layer_for_marlin"):
+                return "the repack asserts that w13 has another shape"
+            raise
+    for before, after in zip(stored, (layer.w13_weight, layer.w13_weight_scale), strict=True):
+        if not torch.equal(before.flatten().bincount(), after.data.contiguous().view(torch.uint8).flatten().bincount()):
+            return "the repack loses values"
+    return None
