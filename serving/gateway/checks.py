@@ -44,7 +44,7 @@ class Watch:
         return [self._watch_health(), self._watch_progress(), self._watch_answers()]
 
     async def _watch_health(self) -> None:
-        pool, replica, failures = self._pool, self._replica, 0
+        pool, replica, failures, heard = self._pool, self._replica, 0, monotonic()
         while True:
             checks, reads = self._checks(), replica.engine.reads
             try:
@@ -57,10 +57,11 @@ class Watch:
                 failures = failures + 1 if replica.engine.reads == reads else 0
                 if failures >= checks.health_failures or not replica.responding:
                     pool.eject(replica, f"/health failed: {error}")
-                if failures >= checks.health_failures:
+                # With nowhere else to go, its requests wait longer in case it recovers.
+                if failures >= checks.health_failures and (pool.serving or monotonic() - heard >= checks.hang):
                     replica.engine.abandon("the engine stopped responding")
             else:
-                failures = 0
+                failures, heard = 0, monotonic()
                 if status != 200:
                     pool.eject(replica, f"/health answered {status}")
                 elif not replica.responding:

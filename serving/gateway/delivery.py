@@ -77,7 +77,7 @@ class Delivery:
     async def stream(self, opening: Reply, connection: Connection) -> None:
         headers = _passed_on(opening.headers)
         if self._events:
-            self._call.first_token = monotonic() - self._call.started
+            self._note_first_token(opening.body)
             headers.append((b"x-accel-buffering", b"no"))
         await self._start(opening.status, headers)
         self._write_bytes(opening.body)
@@ -95,7 +95,15 @@ class Delivery:
 
     def _write_events(self, data: bytes) -> None:
         assert self._events
-        self._link.write_chunk(self._events.feed(data))
+        events = self._events.feed(data)
+        self._link.write_chunk(events)
+        if self._call.first_token is None:
+            self._note_first_token(events)
+
+    def _note_first_token(self, events: bytes) -> None:
+        # Only the Responses API sends events before the prompt has been processed.
+        if self._call.dialect != "responses" or b".delta" in events:
+            self._call.first_token = monotonic() - self._call.started
 
     def _write_bytes(self, data: bytes) -> None:
         self._tail = self._tail[-_TAIL_BYTES:] + data[-_TAIL_BYTES:]

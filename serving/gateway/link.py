@@ -63,8 +63,9 @@ class Link:
 
     def hang_up(self) -> None:
         """Close once what has been written is sent, if the client takes it in time."""
-        self._writing.set(self._timeouts().slow_reader)
-        self._transport.close()
+        if not self._transport.is_closing():
+            self._writing.set(self._timeouts().slow_reader)
+            self._transport.close()
 
     def detach(self) -> None:
         """The connection is closed, or has become a WebSocket."""

@@ -55,7 +55,7 @@ class Metrics:
         yield _counter("guard_checks", "Known-answer checks.", "model outcome", self.guard_checks)
         yield _counter("degenerate_replies", "Live replies that prompted a recheck.", "model", self.degenerate_replies)
         yield _counter("config_reloads", "Changes to the configuration or keys.", "outcome", self.reloads)
-        yield _histogram("time_to_first_token_seconds", "From arrival to a stream's first event.", self.first_token)
+        yield _histogram("time_to_first_token_seconds", "From arrival to a stream's first token.", self.first_token)
         yield _histogram("request_duration_seconds", "From arrival to the end of a successful reply.", self.duration)
 
 

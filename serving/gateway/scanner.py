@@ -9,9 +9,11 @@ from msgspec import Raw
 
 from serving.gateway.refusals import Refusal
 
-MAX_FIELDS = 1024
+_MAX_FIELDS = 1024
 _MAX_NAME_BYTES = 2048
-_MAX_PART_HEAD = 8192
+_MAX_PARTS = 128
+_MAX_PART_HEAD = 4096
+_TRUE = Raw(b"true")
 
 Fields = dict[str, Raw]
 
@@ -39,11 +41,11 @@ class JsonScanner:
 
     def _note_name(self, _: type, name: str) -> _FieldName:
         self._names.append(name)
-        if len(self._names) > MAX_FIELDS:
-            raise _bad(f"The body has more than {MAX_FIELDS} top-level fields.")
+        if len(self._names) > _MAX_FIELDS:
+            raise _bad(f"The body has more than {_MAX_FIELDS} top-level fields.")
         return _FieldName(name)
 
-    def scan(self, body: bytes) -> Fields:
+    def scan(self, body: bytes | bytearray) -> Fields:
         try:
             fields: Fields = self._decoder.decode(body)  # type: ignore[assignment]
             if self._names.count("model") > 1:
@@ -79,34 +81,37 @@ def is_true(fields: Fields, field: str) -> bool:
     return fields.get(field) == _TRUE
 
 
-_TRUE = Raw(b"true")
-
-
-def multipart_model(body: bytes, content_type: bytes) -> str | None:
+def multipart_model(body: bytes | bytearray, content_type: bytes) -> str | None:
     """The `model` field of a form, wherever it stands."""
     header = Message()
     header["content-type"] = content_type.decode("latin-1")
-    boundary = header.get_boundary()
+    try:
+        boundary = header.get_boundary()
+    except (TypeError, ValueError):
+        boundary = None
     if header.get_content_type() != "multipart/form-data" or not boundary or not boundary.isascii():
         raise _bad("This route takes multipart/form-data with a boundary.")
     delimiter = b"\r\n--" + boundary.encode()
     # The first delimiter needs no line break before it.
     found = -2 if body.startswith(delimiter[2:]) else body.find(delimiter)
     model = None
-    for _ in range(MAX_FIELDS):
+    for _ in range(_MAX_PARTS):
         start = found + len(delimiter)
         if found != -1 and body.startswith(b"--", start):
             return model or None
         head_end = body.find(b"\r\n\r\n", start, start + _MAX_PART_HEAD)
         if -1 in (found, head_end) or (found := body.find(delimiter, head_end + 2)) == -1:
             raise _bad("The multipart body is cut short, or does not use the boundary that Content-Type names.")
-        if _part_name(body[start:head_end]) == "model":
+        if _part_name(bytes(body[start:head_end])) == "model":
             if model is not None:
                 raise _model_twice()
             model = body[head_end + 4 : min(found, head_end + _MAX_NAME_BYTES)].decode(errors="replace")
-    raise _bad(f"The body has more than {MAX_FIELDS} parts.")
+    raise _bad(f"The body has more than {_MAX_PARTS} parts.")
 
 
 def _part_name(head: bytes) -> str:
-    name = BytesHeaderParser().parsebytes(head.lstrip()).get_param("name", "", header="content-disposition")
-    return collapse_rfc2231_value(name)
+    try:
+        part = BytesHeaderParser().parsebytes(head.lstrip())
+        return collapse_rfc2231_value(part.get_param("name", "", header="content-disposition"))
+    except (TypeError, ValueError):
+        raise _bad("A part of the form has a malformed Content-Disposition.") from None

@@ -76,11 +76,11 @@ class Settings:
             config = load_document(self._path, GatewayConfig)
             self._keys_file = keys_file_of(config, self._environment)
             self.config, self.keys, self.error = config, self._keys_for(config), None
-        except UsageError as error:
-            self.error = str(error)
+        except Exception as error:  # noqa: BLE001 - whatever a file holds, serving and reloading go on
+            self.error = str(error) if isinstance(error, UsageError) else f"{self._path}: {type(error).__name__}"
             log("config_refused", "error", problem=self.error)
-            # A mistake in the configuration must not keep a revoked key alive.
-            with contextlib.suppress(UsageError):
+            # A mistake in the configuration must not keep a revoked key alive. One in the keys is reported above.
+            with contextlib.suppress(Exception):
                 self.keys = self._keys_for(self.config)
         else:
             log("config_applied", models=list(config.models), keys=list(self.keys))

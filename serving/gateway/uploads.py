@@ -23,15 +23,13 @@ class Upload:
 
     def __init__(self, room: Room) -> None:
         self._room = room
-        self._size = 0
-        self.body = b""
+        self.body = bytearray()
 
     async def read(self, call: Call, link: Link, receive: Receive, config: GatewayConfig) -> None:
         limits, timeouts = config.limits, config.timeouts
         if call.headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise Refusal(415, "compressed_body", "Send the body uncompressed.")
         _check_size(int(call.headers.get(b"content-length", 0)), limits)
-        parts: list[bytes] = []
         more = True
         while more:
             link.reading.set(min(timeouts.upload_stall, call.started + timeouts.upload - monotonic()))
@@ -39,18 +37,17 @@ class Upload:
             if message["type"] != "http.request":
                 raise client_left()
             part, more = message["body"], message["more_body"]
-            parts.append(part)
-            self._size += len(part)
+            # One buffer that grows, since a list of parts and their join would hold the body twice.
+            self.body += part
             self._room.used += len(part)
-            _check_size(self._size, limits)
+            _check_size(len(self.body), limits)
             if self._room.used > limits.buffered_mib * MIB:
                 raise Refusal(503, "overloaded", "The gateway is holding too many request bodies.", retry_after=1)
         link.reading.clear()
-        self.body = b"".join(parts)
 
     def discard(self) -> None:
-        self._room.used -= self._size
-        self._size, self.body = 0, b""
+        self._room.used -= len(self.body)
+        self.body = bytearray()
 
 
 def _check_size(size: int, limits: Limits) -> None:

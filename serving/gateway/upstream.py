@@ -9,7 +9,6 @@ import functools
 import socket
 import ssl
 from collections.abc import Callable
-from time import monotonic
 from typing import NamedTuple, cast
 
 import httptools
@@ -58,7 +57,6 @@ class Connection(asyncio.Protocol):
         self._error: UpstreamError | None = None
         self._busy = self._paused = self._reusable = False
         self._patience = 0.0
-        self.idle_since = 0.0
         self.status = 0
         self.headers: Headers = []
         self.complete = False
@@ -163,7 +161,7 @@ class Connection(asyncio.Protocol):
             self._silence.set(self._patience)
             self._transport.resume_reading()
 
-    async def exchange(self, head: bytes, body: bytes, patience: float) -> None:
+    async def exchange(self, head: bytes, body: bytes | bytearray, patience: float) -> None:
         """Send a request and wait for the reply's status and headers."""
         self._busy, self.complete, self.status, self.headers = True, False, 0, []
         self._client.busy.add(self)
@@ -204,12 +202,11 @@ class Connection(asyncio.Protocol):
     def release(self) -> None:
         """End the exchange. Closing an unfinished one is what makes vLLM abort its generation."""
         self._busy, self._sink = False, None
-        self._silence.clear()
         self._chunks.clear()
         self._client.busy.discard(self)
         if self.complete and self._reusable and not self._error and not self._transport.get_write_buffer_size():
             self.resume()
-            self._silence.clear()
+            self._silence.set(_IDLE_SECONDS)
             self._client.keep(self)
         else:
             self.close()
@@ -236,7 +233,9 @@ class EngineClient:
         self._prefix = address.prefix.encode()
         self._host = (f"{address.tls_name}:{address.port}" if address.tls_name else address.authority).encode()
 
-    async def send(self, method: bytes, target: bytes, headers: bytes, body: bytes, patience: float) -> Connection:
+    async def send(
+        self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float
+    ) -> Connection:
         """Returns once the reply's headers are in. The caller must `release` the connection."""
         if self.key:
             headers += b"authorization: Bearer %b\r\n" % self.key.encode()
@@ -265,10 +264,8 @@ class EngineClient:
 
     def _reuse(self) -> Connection | None:
         while self._idle:
-            connection = self._idle.pop()
-            if not connection.closed and monotonic() - connection.idle_since < _IDLE_SECONDS:
+            if not (connection := self._idle.pop()).closed:
                 return connection
-            connection.close()
         return None
 
     async def _connect(self) -> Connection:
@@ -298,7 +295,6 @@ class EngineClient:
         if self._retired:
             connection.close()
             return
-        connection.idle_since = monotonic()
         self._idle.append(connection)
         if len(self._idle) > _IDLE_CONNECTIONS:
             self._idle.pop(0).close()

@@ -3,6 +3,7 @@ import itertools
 
 import pytest
 
+from serving.engine.supervisor import reserved_port
 from tests.gateway.fake_engine import FakeEngine
 from tests.gateway.harness import RunningGateway, model
 
@@ -14,9 +15,14 @@ async def cleanup():
 
 
 @pytest.fixture
-def new_engine(cleanup):
-    async def start(**options):
-        engine = await FakeEngine(**options).start()
+def new_port(cleanup):
+    return lambda: cleanup.enter_context(reserved_port())
+
+
+@pytest.fixture
+def new_engine(cleanup, new_port):
+    async def start(port=None, **options):
+        engine = await FakeEngine(port or new_port(), **options).start()
         cleanup.push_async_callback(engine.kill)
         return engine
 
@@ -34,12 +40,12 @@ async def twin(new_engine):
 
 
 @pytest.fixture
-def serve(cleanup, tmp_path):
+def serve(cleanup, new_port, tmp_path):
     """Start a gateway: `await serve(model(engine))` for one model named m, or `serve(models={...})`."""
     numbers = itertools.count()
 
     async def start(only=None, *, models=None, key=None, environment=None, **settings):
-        gateway = RunningGateway(tmp_path / f"gateway-{next(numbers)}", key)
+        gateway = RunningGateway(tmp_path / f"gateway-{next(numbers)}", new_port(), key)
         gateway.write_config(models or {"m": only}, **settings)
         cleanup.push_async_callback(gateway.stop)
         return await gateway.start(environment)

@@ -2,18 +2,12 @@
 
 import asyncio
 import json
-import socket
 from dataclasses import dataclass
 
 from aiohttp import WSMsgType, web
 
 DONE = b"data: [DONE]\n\n"
 USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 5}}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def event(text, **more):
@@ -86,8 +80,8 @@ class Received:
 class FakeEngine:
     """`behave` answers users, `probe` answers the gateway's own prompts, and `pages` answers GETs."""
 
-    def __init__(self, host="127.0.0.1", port=None):
-        self.host, self.port = host, port or free_port()
+    def __init__(self, port, host="127.0.0.1"):
+        self.host, self.port = host, port
         self.url = f"http://{host}:{self.port}"
         self.behave = says("Hello")
         self.probe = says("Paris")
@@ -102,12 +96,8 @@ class FakeEngine:
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, request_factory=_request)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await self._runner.setup()
-        self._site = web.TCPSite(self._runner, self.host, self.port, backlog=4096)
-        await self._site.start()
+        await web.TCPSite(self._runner, self.host, self.port, backlog=4096).start()
         return self
-
-    async def stop_listening(self):
-        await self._site.stop()
 
     async def kill(self):
         if runner := self._runner:

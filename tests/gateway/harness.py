@@ -10,7 +10,6 @@ import os
 import socket
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import aiohttp
 import psutil
@@ -18,7 +17,6 @@ from hypothesis import HealthCheck, settings
 from prometheus_client.parser import text_string_to_metric_families
 
 from serving.gateway.server import run
-from tests.gateway.fake_engine import free_port
 
 CHAT = "/v1/chat/completions"
 PARIS = {"confirmed": True, "prompts": [{"ask": "What is the capital of France?", "expect": "Paris"}]}
@@ -50,7 +48,7 @@ def _serve(folder, port, environment):
     run(folder / "gateway.yaml", "127.0.0.1", port)
 
 
-async def until(condition, seconds=30):
+async def until(condition, seconds=30, pause=0.02):
     """Wait for a condition, which may be async, and return its value."""
     deadline = time.monotonic() + seconds
     while True:
@@ -58,7 +56,7 @@ async def until(condition, seconds=30):
         if value := (await value if inspect.isawaitable(value) else value):
             return value
         assert time.monotonic() < deadline, "the condition never held"
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(pause)
 
 
 def chat(text="Hi", model="m", **more):
@@ -95,9 +93,9 @@ class Answer:
 
 
 class RunningGateway:
-    def __init__(self, folder: Path, key=None):
+    def __init__(self, folder, port, key=None):
         folder.mkdir(exist_ok=True)
-        self.folder, self.port, self.key = folder, free_port(), key
+        self.folder, self.port, self.key = folder, port, key
         self.url = f"http://127.0.0.1:{self.port}"
         self.config = folder / "gateway.yaml"
 

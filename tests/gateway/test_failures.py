@@ -137,6 +137,19 @@ async def test_a_hung_replica_is_ejected_and_its_requests_move(serve, engine, tw
     await gateway.reaches("state", "serving", "serving")
 
 
+async def test_a_lone_replica_that_freezes_briefly_keeps_its_requests(serve, engine):
+    finish = asyncio.Event()
+    engine.behave = waits_for(finish)
+    gateway = await serve(model(engine), checks={"health-timeout": 0.5, "health-failures": 1})
+    await gateway.reaches("state", "serving")
+    request = asyncio.create_task(gateway.post(chat()))
+    await until(lambda: engine.active)
+    engine.pages["/health"] = hangs
+    await gateway.reaches("state", "down")
+    finish.set()
+    assert (await request).status == 200
+
+
 async def test_a_saturated_replica_is_not_taken_for_a_hung_one(serve, engine):
     async def counters(request):
         return await answers(200, b"vllm:generation_tokens_total %d.0\n" % len(engine.probes))(request)

@@ -40,6 +40,13 @@ async def test_requests_tokens_and_first_tokens_are_counted(serve, engine):
     assert await gateway.metric("request_duration_seconds_bucket", le="+Inf") == 2
 
 
+async def test_a_responses_streams_first_token_is_its_first_delta(gateway, engine):
+    created, delta = (b"event: response.%b\ndata: {}\n\n" % name for name in (b"created", b"output_text.delta"))
+    for expected, engine.behave in enumerate([streams(created), streams(created, delta)]):
+        await gateway.post({"model": "m", "input": "Hi", "stream": True}, "/v1/responses")
+        assert await gateway.metric("time_to_first_token_seconds_count") == expected
+
+
 async def test_nothing_that_a_client_sends_reaches_labels_or_logs(serve, engine):
     gateway = await serve(model(engine), keys={"team": "sk-private"}, key="sk-private")
     engine.behave = says("private reply")

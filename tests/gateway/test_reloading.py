@@ -42,7 +42,13 @@ async def test_a_stream_outlives_its_model(gateway, engine, twin):
 
 async def test_a_bad_configuration_keeps_the_old_one(gateway, engine):
     async with gateway.under_load() as statuses:
-        for text, problem in [("models: {m: {replica: []}}", "Did you mean 'replicas'?"), ("", "empty"), ("[", ":1:")]:
+        mistakes = {
+            "models: {m: {replica: []}}": "Did you mean 'replicas'?",
+            "": "empty",
+            "[": ":1:",
+            "[" * 600: "yaml",
+        }
+        for text, problem in mistakes.items():
             async with gateway.reloading():
                 write_atomically(gateway.config, text)
             assert problem in (await gateway.get("/status")).json["config_error"]

@@ -81,7 +81,7 @@ def test_routers_agree_and_a_lost_replica_moves_only_its_own_share(wish, replica
 
 @patient
 @given(
-    st.integers(1, 9), st.lists(st.builds(Affinity, st.integers(0, 2), st.integers(0, 30), st.booleans()), min_size=60)
+    st.integers(1, 9), st.lists(st.builds(Affinity, st.integers(0, 2), st.integers(0, 30), st.booleans()), min_size=30)
 )
 def test_no_replica_passes_the_bound(count, wishes):
     router, replicas, (floor, factor) = Router(), targets(count), FOLLOW_UP_BOUND

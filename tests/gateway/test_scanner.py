@@ -5,7 +5,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from serving.gateway.affinity import affinity_of
@@ -74,7 +74,14 @@ def form(parts):
 
 
 FORM = b'multipart/form-data; boundary="Xy"'
-file_heads = st.sampled_from([b'name="file"; filename="model"', b'filename="; name=model"; name="f"', b"name=models"])
+file_heads = st.sampled_from(
+    [
+        b'name="file"; filename="model"',
+        b'filename="; name=model"; name="f"',
+        b"name=models",
+        'name="f"; filename="é"'.encode(),
+    ]
+)
 contents = st.binary(max_size=30) | st.sampled_from([b"\r\n--X", b"--Xy", b'name="model"\r\n\r\nother', b"\r\n\r\n"])
 model_heads = st.sampled_from([b'name="model"', b"name=model", b"NAME=model", b"name*=utf-8''mod%65l"])
 
@@ -89,6 +96,15 @@ def test_a_forms_model_is_found_anywhere_and_only_once(parts, head, data):
         multipart_model(form([*parts, (b'name="model"', b"other")]), FORM)
     with pytest.raises(Refusal, match="cut short"):
         multipart_model(form(parts)[: data.draw(st.integers(0, len(form(parts)) - 1))], FORM)
+
+
+@patient
+@given(st.lists(st.sampled_from([b"name", b"boundary", b"*", b"*0", b"=", b"; ", b'"', b"''", b"%", b"\xff", b"\0"])))
+@example([b"name*=a; name*0=b; boundary*=a; boundary*0=b"])
+def test_odd_form_headers_are_read_or_refused(pieces):
+    for body, content_type in [(form([(b"".join(pieces), b"m")]), FORM), (form([]), FORM + b"; " + b"".join(pieces))]:
+        with contextlib.suppress(Refusal):
+            assert multipart_model(body, content_type) is None
 
 
 @patient

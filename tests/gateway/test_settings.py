@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from serving.cli.app import build_app
 from serving.errors import PatchbayError, UsageError
 from serving.gateway.settings import Settings
-from tests.gateway.fake_engine import free_port
 from tests.gateway.harness import model
 
 MODELS = "models:\n  m:\n    replicas: [http://127.0.0.1:1]\n"
@@ -101,7 +100,7 @@ def test_a_port_in_use_is_one_message(tmp_path):
     assert (result.returncode, result.stderr) == (1, message)
 
 
-async def test_status_prints_json_or_says_what_is_wrong(serve, engine):
+async def test_status_prints_json_or_says_what_is_wrong(serve, engine, new_port):
     async def status(url, keys=""):
         arguments, environment = ["status", "--json", "--url", url], {"PATCHBAY_API_KEYS": keys}
         result = await asyncio.to_thread(CliRunner().invoke, build_app(), arguments, env=environment)
@@ -112,4 +111,4 @@ async def test_status_prints_json_or_says_what_is_wrong(serve, engine):
     assert (shown["name"], shown["ready"], shown["replicas"][0]["state"]) == ("m", True, "serving")
     assert "needs a valid key" in await status(gateway.url)
     assert "is not a Patchbay gateway" in await status(engine.url)
-    assert "No gateway answers" in await status(f"127.0.0.1:{free_port()}")
+    assert "No gateway answers" in await status(f"127.0.0.1:{new_port()}")

@@ -52,6 +52,8 @@ async def test_keys_models_limits_and_the_allow_list_apply(serve, engine):
         assert await refusal("/v1/realtime?model=m", "sk-a") == (429, "concurrency_limit_exceeded")
     await until(lambda: not engine.active)
     await gateway.reaches("load", 0)
+    await until(lambda: len(gateway.logged("request")) == 5)
+    assert gateway.logged("message") == []
     assert "sk-a" not in repr(engine.received) + gateway.log
 
 

@@ -1,0 +1,120 @@
+"""2,000 concurrent streams under faults. PATCHBAY_SOAK_SECONDS sets how long; `make soak-gateway` runs five minutes."""
+
+import asyncio
+import json
+import os
+import random
+import resource
+import statistics
+import time
+from collections import Counter
+
+import psutil
+import pytest
+
+from tests.gateway.fake_engine import DONE, begin_stream, dies, event, hangs
+from tests.gateway.harness import PARIS, chat, model, until
+
+pytestmark = pytest.mark.slow
+
+SECONDS = float(os.environ.get("PATCHBAY_SOAK_SECONDS", "60"))
+STREAMS, EVENTS, EVENT_SECONDS, STALL_SECONDS = 2000, 10, 0.7, 6
+FAULTS = {None: 88, "reset": 4, "stall": 4, "cut event": 4}
+RESTARTS = 5
+
+
+def events_of(tag):
+    return [event(f"{tag} é {number}") for number in range(EVENTS)]
+
+
+def unreliable(injected):
+    chance = random.Random(1)
+
+    async def behave(request):
+        events = events_of(json.loads(await request.read())["messages"][0]["content"])
+        [fault] = chance.choices(list(FAULTS), list(FAULTS.values()))
+        reply = await begin_stream(request)
+        for piece in events[: chance.randrange(EVENTS)] if fault else events:
+            await reply.write(piece)
+            await asyncio.sleep(EVENT_SECONDS * chance.uniform(0.5, 1.5))
+        if fault is None:
+            await reply.write(DONE)
+            return reply
+        injected[fault] += 1
+        if fault == "cut event":
+            await reply.write(events[0][: chance.randrange(1, len(events[0]))])
+        return await (hangs if fault == "stall" else dies)(request)
+
+    return behave
+
+
+def ending_of(tag, answer):
+    """How a stream ended. Anything but its own events in order, then [DONE] or one error, fails the test."""
+    if answer.status != 200:
+        assert answer.status in (502, 504), answer.body
+        return "HTTP error after three failed replicas"
+    *events, last, rest = (piece + b"\n\n" for piece in answer.body.split(b"\n\n"))
+    assert (events, rest) == (events_of(tag)[: len(events)], b"\n\n")
+    if last == DONE:
+        assert len(events) == EVENTS
+        return "whole"
+    assert answer.last_event["error"]["code"] in ("engine_failed", "engine_timeout")
+    return "error event"
+
+
+async def test_every_stream_ends_cleanly_and_nothing_leaks(serve, new_engine):
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    engines = [await new_engine() for _ in range(4)]
+    injected, endings, samples = Counter(), Counter(), []
+    behave = unreliable(injected)
+    for engine in engines:
+        engine.behave, engine.recording = behave, False
+    gateway = await serve(
+        model(*engines, known_answers=PARIS, replica_concurrency=STREAMS),
+        keys={"soak": {"key": "sk-soak", "concurrency": STREAMS + 100}},
+        key="sk-soak",
+        timeouts={"stream-stall": STALL_SECONDS, "connect": 30},
+        checks={"health-interval": 1, "health-timeout": 30},
+    )
+    process = psutil.Process(gateway.process.pid)
+    descriptors, end = process.num_fds(), time.monotonic() + SECONDS
+
+    async def client(number):
+        await asyncio.sleep(number / STREAMS * EVENTS * EVENT_SECONDS)
+        while time.monotonic() < end:
+            tag = f"{number}-{time.monotonic_ns()}"
+            endings[ending_of(tag, await gateway.post(chat(tag, stream=True)))] += 1
+
+    async def restart_engines():
+        for number in range(RESTARTS):
+            await asyncio.sleep(SECONDS / (RESTARTS + 2))
+            await engines[number % len(engines)].kill()
+            await asyncio.sleep(1)
+            await engines[number % len(engines)].start()
+            injected["restart"] += 1
+
+    async def watch():
+        while time.monotonic() < end:
+            samples.append((gateway.resident_mb, sum(await gateway.replicas("load"))))
+            await asyncio.sleep(1)
+
+    await asyncio.gather(restart_engines(), watch(), *map(client, range(STREAMS)))
+
+    memory, loads = zip(*samples, strict=True)
+    third = len(memory) // 3
+    middle, last = statistics.median(memory[third:-third]), statistics.median(memory[-third:])
+    print(
+        f"\n{SECONDS:g} s, median load {statistics.median(loads):g}, endings {dict(endings)}, faults {dict(injected)}"
+    )
+    print(f"Resident MB: {middle:.1f} in the middle third, {last:.1f} in the last, {max(memory):.1f} at most")
+    assert max(loads) >= 0.95 * STREAMS
+    assert injected.keys() == {"reset", "stall", "cut event", "restart"}
+    assert endings["whole"] > endings["error event"] > 0
+    assert last < middle * 1.05
+    await gateway.reaches("load", 0, 0, 0, 0)
+    await gateway.reaches("state", *["serving"] * 4)
+    await until(lambda: not any(engine.active for engine in engines))
+    assert await gateway.metric("requests_total", route="/v1/chat/completions") == endings.total()
+    await gateway.session.close()
+    await until(lambda: process.num_fds() <= descriptors + 20)
