@@ -15,6 +15,7 @@ import yaml
 from serving.catalog.flags import parse_flags
 from serving.engine import store
 from serving.engine.environments import engine_python
+from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
 from serving.engine.placement import Placement
 from serving.engine.supervisor import LOOPBACK, GatewayAddress, Supervisor, reserved_port
@@ -53,6 +54,7 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str)
 
 def _check(launch: Launch) -> None:
     launch.check()
+    check_host(launch, os.environ)
     plan = launch.plan
     if taken := {"host", "port", "uds", "api-key"} & {flag.name for flag in parse_flags(plan.flags)}:
         raise UsageError(

@@ -1,6 +1,7 @@
 """`patchbay up` of a shipped recipe on random weights, taking little enough memory to share the card."""
 
 import contextlib
+import json
 import os
 import re
 import urllib.request
@@ -21,18 +22,25 @@ needs_hopper = [
     ),
 ]
 SMALL = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G", "--max-model-len", "4096"]
+SMALL += ["--max-num-seqs", "64"]
 
 
 @dataclass
 class Served:
     client: openai.OpenAI
-    url: str
     log: Path
 
-    def engine_metric(self, name):
+    def _ask_engine(self, path, body=None):
         (model,) = yaml.safe_load(self.log.with_name("gateway.yaml").read_text())["models"].values()
-        with urllib.request.urlopen(f"{model['replicas'][0]}/metrics") as reply:
-            return float(re.search(rf"^{name}\S* (\S+)", reply.read().decode(), re.MULTILINE)[1])
+        request = urllib.request.Request(model["replicas"][0] + path, body, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request) as reply:
+            return reply.read().decode()
+
+    def engine_metric(self, name):
+        return float(re.search(rf"^{name}\S* (\S+)", self._ask_engine("/metrics"), re.MULTILINE)[1])
+
+    def text_of(self, token_ids):
+        return json.loads(self._ask_engine("/detokenize", json.dumps({"tokens": token_ids}).encode()))["prompt"]
 
 
 @contextlib.contextmanager
@@ -42,4 +50,4 @@ def serving_random_weights(recipe, folder, *flags, env=None):
     with running_stack([*command, "--", "--load-format", "dummy", *flags], folder, os.environ | (env or {})) as stack:
         stack.wait_for(" is ready")
         with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client:
-            yield Served(client, stack.url, Path(re.search("Log: (.+)", stack.output)[1]))
+            yield Served(client, Path(re.search("Log: (.+)", stack.output)[1]))

@@ -1,19 +1,20 @@
 """The shipped recipes on a real GPU, from the `openai` client through the gateway to the patched engine."""
 
-import json
 import math
 import re
-import urllib.request
 
 import pytest
 import yaml
 
+from serving.catalog.pin import current_pin
 from serving.catalog.recipes import RECIPES
+from serving.engine.installation import find_installation
 from tests.gpu import random_models
 from tests.gpu.random_stack import SMALL, needs_hopper, serving_random_weights
 
 pytestmark = needs_hopper
 
+LOCK = current_pin().lock_file("text").read_text()
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}]
 
@@ -23,13 +24,6 @@ def chat(served, model, **extra):
     return served.client.chat.completions.create(
         model=model, messages=HELLO, max_tokens=16, temperature=0, extra_body=body, **extra
     )
-
-
-def prompt_text(served, model, token_ids):
-    body = json.dumps({"model": model, "tokens": token_ids}).encode()
-    request = urllib.request.Request(f"{served.url}/detokenize", body, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request) as reply:
-        return json.load(reply)["prompt"]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +39,7 @@ def test_a_recipe_serves_on_marlins_nvfp4_kernels(recipe, build, turn, tmp_path)
     with serving_random_weights(recipe, build(tmp_path), *SMALL, "--language-model-only") as served:
         whole = chat(served, recipe, logprobs=True, tools=TOOLS)
         chunks = list(chat(served, recipe, stream=True, tools=TOOLS))
-        prompt = prompt_text(served, recipe, whole.prompt_token_ids)
+        prompt = served.text_of(whole.prompt_token_ids)
 
     assert re.search(r"Using '?MARLIN'? NvFp4 MoE backend", served.log.read_text())
     assert turn in prompt
@@ -57,7 +51,9 @@ def test_a_recipe_serves_on_marlins_nvfp4_kernels(recipe, build, turn, tmp_path)
 
 @pytest.mark.parametrize("runner", ["V1", "V2"])
 @pytest.mark.parametrize("draft", ["GLM-5.3", "Glm4MoeMTP"])
-def test_an_mtp_draft_proposes_tokens(draft, runner, tmp_path):
+def test_an_mtp_draft_proposes_tokens(draft, runner, tmp_path, patched_python):
+    if draft == "GLM-5.3" and f"torch=={find_installation(patched_python, 'torch').release}\n" not in LOCK:
+        pytest.skip("the DeepGEMM in vLLM's wheel works only with the torch that it was built for")
     recipe = yaml.safe_load((RECIPES / "glm-5.3.yaml").read_text()) | {"gpus": {"h200": {"count": 1}}}
     (tmp_path / "glm.yaml").write_text(yaml.safe_dump(recipe))
     folder = random_models.glm(tmp_path / "weights", sparse_attention=draft == "GLM-5.3")
