@@ -1,19 +1,17 @@
 # docker compose up                              the demo model, with no GPU
 # GPU=h200 docker compose --profile gemma-4 up   a recipe, on GPUs
 #
-# .env.example lists the settings, and docs/deploying.md explains them. Needs Compose 2.24 or later.
+# .env.example lists the settings, and docs/deploying.md explains them. Needs Compose 2.29 or later.
 name: patchbay
 
 x-config-folder: &config-folder {type: bind, source: "${CONFIG_DIR:-./docker/local}", target: /config, read_only: true}
-x-engine-volumes: &engine-volumes
-  - ${CACHE_DIR:-cache}:/cache
-  - {type: bind, source: "${WEIGHTS_DIR:-./docker/local}", target: /models, read_only: true}
-  - *config-folder
+x-cache: &cache ${CACHE_DIR:-cache}:/cache
+x-weights: &weights ${WEIGHTS_DIR:-no-weights}:/models:ro
 
 services:
   gateway:
     # BEGIN image: written by `make generate-deploy`
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-gateway
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-gateway
     build: {context: ., dockerfile: docker/gateway.Dockerfile, args: {BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}"}}
     # END image
     pull_policy: never
@@ -40,8 +38,8 @@ services:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}${CUSTOM_OMNI:+-omni}"}
     profiles: [custom]
     command: '"/config/${RECIPE:-RECIPE-is-not-set}.yaml" ${CUSTOM_ARGS:-}'
-    environment: ["CUDA_VISIBLE_DEVICES${CUSTOM_GPUS:+=${CUSTOM_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${CUSTOM_GPUS:+=${CUSTOM_GPUS:-}}"]
+    volumes: [*cache, *weights, *config-folder]
     networks: {default: {aliases: [custom.patchbay.internal]}}
 
   # The empty profile is the active one when no other is named.
@@ -50,70 +48,70 @@ services:
     extends: {file: docker/engines.yaml, service: "cpu"}
     profiles: ["", "demo"]
     command: demo ${DEMO_ARGS:-}
-    volumes: *engine-volumes
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [demo.patchbay.internal]}}
   gemma-4:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
     profiles: ["gemma-4"]
     command: gemma-4 ${GEMMA_4_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${GEMMA_4_GPUS:+=${GEMMA_4_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${GEMMA_4_GPUS:+=${GEMMA_4_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [gemma-4.patchbay.internal]}}
   glm-5.3:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
     profiles: ["glm-5.3"]
     command: glm-5.3 ${GLM_5_3_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_GPUS:+=${GLM_5_3_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_GPUS:+=${GLM_5_3_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [glm-5.3.patchbay.internal]}}
   glm-5.3-fp8:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
     profiles: ["glm-5.3-fp8"]
     command: glm-5.3-fp8 ${GLM_5_3_FP8_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_FP8_GPUS:+=${GLM_5_3_FP8_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_FP8_GPUS:+=${GLM_5_3_FP8_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [glm-5.3-fp8.patchbay.internal]}}
   llama-4:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
     profiles: ["llama-4"]
     command: llama-4 ${LLAMA_4_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_GPUS:+=${LLAMA_4_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_GPUS:+=${LLAMA_4_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [llama-4.patchbay.internal]}}
   llama-4-fp8:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
     profiles: ["llama-4-fp8"]
     command: llama-4-fp8 ${LLAMA_4_FP8_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_FP8_GPUS:+=${LLAMA_4_FP8_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_FP8_GPUS:+=${LLAMA_4_FP8_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [llama-4-fp8.patchbay.internal]}}
   llama-4-int4:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
     profiles: ["llama-4-int4"]
     command: llama-4-int4 ${LLAMA_4_INT4_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_INT4_GPUS:+=${LLAMA_4_INT4_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_INT4_GPUS:+=${LLAMA_4_INT4_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [llama-4-int4.patchbay.internal]}}
   nemotron-3:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
     profiles: ["nemotron-3"]
     command: nemotron-3 ${NEMOTRON_3_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${NEMOTRON_3_GPUS:+=${NEMOTRON_3_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${NEMOTRON_3_GPUS:+=${NEMOTRON_3_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [nemotron-3.patchbay.internal]}}
   qwen3-omni:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}-omni"}
     profiles: ["qwen3-omni"]
     command: qwen3-omni ${QWEN3_OMNI_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${QWEN3_OMNI_GPUS:+=${QWEN3_OMNI_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${QWEN3_OMNI_GPUS:+=${QWEN3_OMNI_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [qwen3-omni.patchbay.internal]}}
   qwen3-omni-bf16:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}-omni"}
     profiles: ["qwen3-omni-bf16"]
     command: qwen3-omni-bf16 ${QWEN3_OMNI_BF16_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${QWEN3_OMNI_BF16_GPUS:+=${QWEN3_OMNI_BF16_GPUS}}"]
-    volumes: *engine-volumes
+    environment: ["CUDA_VISIBLE_DEVICES${QWEN3_OMNI_BF16_GPUS:+=${QWEN3_OMNI_BF16_GPUS:-}}"]
+    volumes: [*cache, *weights]
     networks: {default: {aliases: [qwen3-omni-bf16.patchbay.internal]}}
   # END engines
 
@@ -122,8 +120,8 @@ configs:
     # A name has an address only while its engine runs. The final dot keeps the host's search domains out of it.
     content: |
       models:
-        ${RECIPE:+"${RECIPE}":}
-          ${RECIPE:+recipe: "/config/${RECIPE}.yaml"}
+        ${RECIPE:+"${RECIPE:-}":}
+          ${RECIPE:+recipe: "/config/${RECIPE:-}.yaml"}
           ${RECIPE:+replicas: "dns+http://custom.patchbay.internal.:8000"}
         # BEGIN models: written by `make generate-deploy`
         demo: {recipe: demo, replicas: "dns+http://demo.patchbay.internal.:8000"}
@@ -140,3 +138,4 @@ configs:
 
 volumes:
   cache:
+  no-weights:

@@ -26,29 +26,29 @@ services:
   # BEGIN images: written by `make generate-deploy`
   b200: &b200
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-b200
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-b200
     build: {<<: *build, args: {GPU: b200, VARIANT: text, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
   B200: *b200
   NVIDIA B200: *b200
   b200-omni: &b200-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-b200-omni
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-b200-omni
     build: {<<: *build, args: {GPU: b200, VARIANT: omni, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
   B200-omni: *b200-omni
   NVIDIA B200-omni: *b200-omni
   cpu: &cpu
     <<: *engine
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-cpu
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-cpu
     build: {<<: *build, args: {GPU: cpu, VARIANT: text, BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
   CPU: *cpu
   cpu-omni: &cpu-omni
     <<: *engine
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-cpu-omni
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-cpu-omni
     build: {<<: *build, args: {GPU: cpu, VARIANT: omni, BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
   CPU-omni: *cpu-omni
   h200: &h200
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-h200
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-h200
     build: {<<: *build, args: {GPU: h200, VARIANT: text, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
   h100: *h200
   H100: *h200
@@ -57,7 +57,7 @@ services:
   NVIDIA H200: *h200
   h200-omni: &h200-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-h200-omni
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-h200-omni
     build: {<<: *build, args: {GPU: h200, VARIANT: omni, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
   h100-omni: *h200-omni
   H100-omni: *h200-omni
@@ -66,7 +66,7 @@ services:
   NVIDIA H200-omni: *h200-omni
   rtx5090: &rtx5090
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-rtx5090
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-rtx5090
     build: {<<: *build, args: {GPU: rtx5090, VARIANT: text, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
   RTX5090: *rtx5090
   rtx 5090: *rtx5090
@@ -74,7 +74,7 @@ services:
   NVIDIA RTX 5090: *rtx5090
   rtx5090-omni: &rtx5090-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY}/}patchbay:0.1.0-rtx5090-omni
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-rtx5090-omni
     build: {<<: *build, args: {GPU: rtx5090, VARIANT: omni, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
   RTX5090-omni: *rtx5090-omni
   rtx 5090-omni: *rtx5090-omni

@@ -22,7 +22,7 @@ from serving.errors import DoesNotFitError
 
 Lines = Iterable[str]
 
-_REGISTRY = "${REGISTRY:+${REGISTRY}/}"
+_REGISTRY = "${REGISTRY:+${REGISTRY:-}/}"
 _PYTHON_BASE = f"${{PYTHON_BASE:-{PYTHON_BASE}}}"
 _VOLUME_SIZES_GI = (16, 64, 128, 256, 512, 1024, 2048, 4096)
 
@@ -96,8 +96,8 @@ def compose_engines() -> Lines:
         yield f"  profiles: {json.dumps(['', name] if name == 'demo' else [name])}"
         yield f"  command: {name} ${{{prefix}_ARGS:-}}"
         if not recipe.cpu_only:
-            yield f'  environment: ["CUDA_VISIBLE_DEVICES${{{prefix}_GPUS:+=${{{prefix}_GPUS}}}}"]'
-        yield "  volumes: *engine-volumes"
+            yield f'  environment: ["CUDA_VISIBLE_DEVICES${{{prefix}_GPUS:+=${{{prefix}_GPUS:-}}}}"]'
+        yield "  volumes: [*cache, *weights]"
         yield f"  networks: {{default: {{aliases: [{name}.patchbay.internal]}}}}"
 
 

@@ -110,11 +110,11 @@ def test_secrets_are_kept_across_upgrades_and_keys_rotate_without_a_restart(name
     assert secret(namespace, "site-api-keys", "keys") == generated
     assert secret(namespace, "site-hub-token", "token") == "hf_example"
 
-    namespace.helm("upgrade", "site", CHART, values={"apiKeys": {"keys": {"a": "007", "b": {"key": ["x", "y"]}}}})
+    namespace.helm("upgrade", "site", CHART, values={"apiKeys": {"keys": {"a": "007", "b": {"key": ["old", "new"]}}}})
     (file := tmp_path / "keys").write_text(secret(namespace, "site-api-keys", "keys"))
     assert {name: key.key for name, key in load_document(file, KeysFile).keys.items()} == {
         "a": ("007",),
-        "b": ("x", "y"),
+        "b": ("old", "new"),
     }
     workloads = namespace.list("deployments", APPS) | namespace.list("statefulsets", APPS)
     assert [found["metadata"]["generation"] for found in workloads.values()] == [1, 1]
