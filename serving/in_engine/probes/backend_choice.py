@@ -9,7 +9,7 @@ from vllm import envs
 from serving.in_engine.probes import Finding, absent, examine, present, probe, raised_in
 from serving.in_engine.probes.formats import FORMATS, config_for
 from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, Capability, become
-from serving.in_engine.stand_ins.layers import building, checkpoint_folder, expert_layer
+from serving.in_engine.stand_ins.layers import building, checkpoint_folder, expert_layer, inspecting_in_process
 
 _WIDTH = 256
 _REFUSED = "a refusal"
@@ -81,7 +81,8 @@ def _thinker_stage_config() -> Any:
     hf_config = Qwen3OmniMoeConfig(architectures=["Qwen3OmniMoeForConditionalGeneration"]).to_dict()
     folder = checkpoint_folder(hf_config | {"quantization_config": FORMATS["ModelOpt NVFP4"]})
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "bfloat16", "max_model_len": 128}
-    return build_vllm_config(_stages(folder, options)[0], folder)[0]
+    with inspecting_in_process():
+        return build_vllm_config(_stages(folder, options)[0], folder)[0]
 
 
 def _stages(folder: str, options: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.utils import configure_quant_config
 
 from serving.in_engine.probes import Finding, examine, import_or_skip, probe
+from serving.in_engine.stand_ins.gpu import B200, become
 from serving.in_engine.stand_ins.hollow import hollowed
 from serving.in_engine.stand_ins.layers import HIDDEN, TINY_MOE, VOCABULARY, building, engine_config, modelopt
 
@@ -34,6 +35,7 @@ def omni_head_prefix() -> Finding:
 
 
 def _packed_head(module_name: str, class_name: str, name_in_checkpoint: str) -> str | None:
+    become(B200)
     module = import_or_skip(module_name)
     model_class = getattr(module, class_name)
     config = engine_config(TINY_MOE | {"quantization_config": modelopt("NVFP4", ignore=[name_in_checkpoint])})

@@ -8,7 +8,7 @@ import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from serving.in_engine.probes import Finding, NotInThisReleaseError, examine, import_or_skip, probe
-from serving.in_engine.stand_ins.gpu import B300, become
+from serving.in_engine.stand_ins.gpu import B200, B300, become
 from serving.in_engine.stand_ins.hollow import Hollow, hollowed
 from serving.in_engine.stand_ins.layers import HIDDEN, VOCABULARY, building, engine_config, modelopt
 
@@ -61,6 +61,7 @@ _DRAFTS = (
 
 @probe("mtp-draft-head", "An MTP draft allocates a head only to discard it, which aborts an NVFP4 load")
 def mtp_draft_head() -> Finding:
+    become(B200)
     return examine(
         _discarded_head,
         {class_name: (module, class_name) for module, class_name in _DRAFTS},

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from serving.in_engine.probes import Finding, examine, import_or_skip, probe
-from serving.in_engine.stand_ins.gpu import B200, become
+from serving.in_engine.stand_ins.gpu import B200, StayOnCpu, become
 from serving.in_engine.stand_ins.layers import building, engine_config, expert_layer
 
 
@@ -31,7 +31,7 @@ def _rounded_first() -> str | None:
         weights = {name: torch.randn(getattr(layer, name).shape) for name in ("w13_weight", "w2_weight")}
         for name, weight in weights.items():
             setattr(layer, name, torch.nn.Parameter(weight.clone(), requires_grad=False))
-        with mock.patch.object(online, "scaled_fp4_quant", record):
+        with mock.patch.object(online, "scaled_fp4_quant", record), StayOnCpu():
             layer.quant_method._quantize_weights(layer)
     exact = [weight.float() / getattr(layer, f"{name}_scale_2")[:, None, None] for name, weight in weights.items()]
     wanted = torch.cat([scaled.flatten() for scaled in exact])

@@ -13,10 +13,17 @@ from typing import Any
 
 from serving.in_engine.probes import Finding, describe_crash
 
-_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+_NO_TRACE = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",  # for the interpreters that libraries start
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 _STAND_IN = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or importing it starts two compilers
     "OMP_NUM_THREADS": "1",  # a thread pool does not survive a fork
     "TORCHDYNAMO_DISABLE": "1",  # compiling for the CPU takes a C++ compiler
     "VLLM_PLUGINS": "",
@@ -27,7 +34,7 @@ _CACHES = ("HOME", "XDG_CACHE_HOME", "FLASHINFER_WORKSPACE_BASE", "TORCHINDUCTOR
 
 def answer(request: dict[str, Any]) -> dict[str, Finding]:
     """`probes` maps a name to "module:function"; `workers` of them run at once, each for at most `seconds`."""
-    os.environ.update(_OFFLINE)
+    os.environ.update(_NO_TRACE)
     if request["needs"] != "gpu":
         _install_stand_in(omni=request["needs"] == "omni")
         for target in request["probes"].values():
@@ -43,7 +50,7 @@ def _install_stand_in(*, omni: bool = False) -> None:
     # The verdict is about the installed code, whatever the caller's shell sets.
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         del os.environ[name]
-    os.environ.update(_OFFLINE | _STAND_IN | dict.fromkeys(_CACHES, tempfile.mkdtemp()))
+    os.environ.update(_NO_TRACE | _STAND_IN | dict.fromkeys(_CACHES, tempfile.mkdtemp()))
     gc.disable()  # saves a fifth of the import time
     from serving.in_engine.stand_ins import gpu
 

@@ -85,6 +85,16 @@ def become(capability: Capability) -> None:
                 value.cache_clear()
 
 
+class StayOnCpu(torch.overrides.TorchFunctionMode):
+    """A context for code that names the CUDA device itself, without asking the platform."""
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def on_cpu(value: Any) -> Any:
+            return torch.device("cpu") if isinstance(value, torch.device) and value.type == "cuda" else value
+
+        return function(*map(on_cpu, args), **{name: on_cpu(value) for name, value in (kwargs or {}).items()})
+
+
 def _install_platform() -> None:
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform

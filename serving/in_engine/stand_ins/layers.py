@@ -53,9 +53,13 @@ def engine_config(hf_config: dict[str, Any] = TINY_MOE, **engine_args: Any) -> A
     arguments = EngineArgs(
         model=checkpoint_folder(hf_config), skip_tokenizer_init=True, dtype="bfloat16", **small | engine_args
     )
-    # vLLM inspects a model class in a new interpreter, which would have no stand-in.
-    with mock.patch.object(registry, "_run_in_subprocess", lambda inspect_class: inspect_class()):
+    with inspecting_in_process():
         return arguments.create_engine_config()
+
+
+def inspecting_in_process() -> contextlib.AbstractContextManager[Any]:
+    """vLLM inspects a model class in a new interpreter, which is slow and would have no stand-in."""
+    return mock.patch.object(registry, "_run_in_subprocess", lambda inspect_class: inspect_class())
 
 
 @contextlib.contextmanager
@@ -90,8 +94,11 @@ def expert_layer(quant: Any, width: int, *, hidden: int = HIDDEN, gated: bool = 
     factory = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
     if not gated:
         options["activation"] = "relu2_no_mul"
-        if "is_act_and_mul" in inspect.signature(factory).parameters:
+        known = inspect.signature(factory).parameters
+        if "is_act_and_mul" in known:
             options["is_act_and_mul"] = False
+        if "ckpt_names" in known:
+            options["ckpt_names"] = ("up_proj", "down_proj", None)
     layer = factory(
         hidden_size=hidden,
         intermediate_size=width,

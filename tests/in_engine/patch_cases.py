@@ -1,0 +1,101 @@
+"""Run by an engine on the stand-in GPU. Each function reports what vLLM does, for a test to judge."""
+
+import hashlib
+import json
+import os
+from unittest import mock
+
+import torch
+from vllm.model_executor.layers.quantization import modelopt as modelopt_module
+
+from serving.in_engine.probes import absent
+from serving.in_engine.probes.formats import config_for
+from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, become
+from serving.in_engine.stand_ins.kernels import install_weight_kernels
+from serving.in_engine.stand_ins.layers import (
+    HIDDEN,
+    TINY_MOE,
+    building,
+    engine_config,
+    expert_layer,
+    load_shard,
+    modelopt,
+)
+
+# GPU, format, backend, width, gated: layers that stock vLLM prepares correctly.
+UNCONCERNED = [
+    (B200, "ModelOpt NVFP4", "auto", 176, True),
+    (B200, "ModelOpt NVFP4", "cutlass", 704, True),
+    (B200, "ModelOpt NVFP4", "flashinfer_cutedsl", 768, True),
+    (RTX5090, "ModelOpt NVFP4", "auto", 768, True),
+    (RTX5090, "ModelOpt NVFP4", "auto", 464, False),
+    (RTX5090, "compressed-tensors NVFP4", "auto", 704, True),
+    (H200, "ModelOpt NVFP4", "auto", 176, True),
+    (H200, "compressed-tensors FP8", "marlin", 176, True),
+    (H200, "compressed-tensors MXFP4", "marlin", 256, True),
+    (H200, "ModelOpt MXFP8", "marlin", 352, True),
+    (H200, "GPTQ", "marlin", 352, True),
+    (H200, "AWQ", "marlin", 352, True),
+]
+
+
+def report(value):
+    return absent(json.dumps(value))
+
+
+def prepared_weights():
+    install_weight_kernels()
+    digests = {}
+    for gpu, format, backend, width, gated in UNCONCERNED:
+        become(gpu)
+        with building(config_for(format, moe_backend=backend)) as config:
+            layer = expert_layer(config.quant_config, width, gated=gated)
+            torch.manual_seed(0)
+            for parameter in layer.parameters():
+                parameter.data.copy_(torch.randint(1, 100, parameter.shape) if parameter.ndim == 3 else torch.tensor(1))
+            layer.quant_method.process_weights_after_loading(layer)
+        digests[f"{gpu} {format} {backend} {width}"] = {
+            name: [*parameter.shape, hashlib.sha256(parameter.detach().double().numpy().tobytes()).hexdigest()]
+            for name, parameter in layer.named_parameters()
+        }
+    return report(digests)
+
+
+def nan_scales():
+    become(B200)
+    outcomes = {}
+    with building(config_for("ModelOpt NVFP4", moe_backend="cutlass")) as config:
+        for case, rows in {"none": 0, "stray": 3, "many": 128}.items():
+            layer = expert_layer(config.quant_config, 128)
+            for parameter in layer.parameters():
+                parameter.data.fill_(1)
+            layer.w2_weight_scale.data.view(torch.uint8)[0, :rows, 0] = 0x7F
+            with mock.patch.object(modelopt_module.logger, "warning") as warning:
+                try:
+                    layer.quant_method.process_weights_after_loading(layer)
+                    outcomes[case] = [call.args[0] % call.args[1:] for call in warning.call_args_list]
+                except RuntimeError as error:
+                    outcomes[case] = str(error)
+    return report(outcomes)
+
+
+def flashinfer_required_on_hopper():
+    os.environ["VLLM_USE_FLASHINFER_MOE_FP4"] = "1"
+    outcomes = {}
+    for algorithm in ("NVFP4", "W4A16_NVFP4"):
+        with building(engine_config(TINY_MOE | {"quantization_config": modelopt(algorithm)})) as config:
+            try:
+                outcomes[algorithm] = expert_layer(config.quant_config, 128).quant_method.nvfp4_backend.name
+            except NotImplementedError as error:
+                outcomes[algorithm] = str(error)
+    return report(outcomes)
+
+
+def fused_scales_at_an_uneven_split():
+    with building(config_for("ModelOpt NVFP4")) as config:
+        layer = expert_layer(config.quant_config, 704, tp_size=8)
+    try:
+        load_shard(layer, "w13_weight_scale", "w1", torch.ones(2 * 704, HIDDEN // 16).to(torch.float8_e4m3fn))
+    except ValueError as error:
+        return report(str(error))
+    return report("loaded")

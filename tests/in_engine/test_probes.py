@@ -1,0 +1,79 @@
+"""The probes on real engines: clean with the patches, and each patch's fault found without them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from serving.catalog.pin import current_pin
+from serving.engine.probe_list import all_probes
+from serving.engine.series import read_series
+from serving.engine.verify import Verdict, run_probes_on
+
+CPU_PROBES = [probe for probe in all_probes() if probe.needs != "gpu"]
+PATCHES = [patch for upstream in current_pin().upstreams("omni") for patch in read_series(upstream.patch_folder)]
+PATCHED_FAULTS = {name for patch in PATCHES for name in patch.probes}
+
+
+def files_of(python):
+    return {path: path.lstat().st_mtime_ns for path in Path(python).parent.parent.rglob("*")}
+
+
+@pytest.fixture(scope="module")
+def patched(patched_python, patched_omni_python, tmp_path_factory):
+    """The report, made with a bare environment whose variables would mislead a probe that heeded them."""
+    home = tmp_path_factory.mktemp("home")
+    environment = {
+        "HOME": str(home),
+        "PATH": str(home),
+        "PATCHBAY_HOME": str(patched_python.parents[3]),
+        "VLLM_USE_FLASHINFER_MOE_FP4": "1",
+        "VLLM_TARGET_DEVICE": "cpu",
+    }
+    command = [sys.executable, "-B", "-m", "serving.cli", "verify", "--json"]
+    run = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, check=False)
+    assert run.stdout, run.stderr
+    results = {result["name"]: result for result in json.loads(run.stdout)["probes"]}
+    return {"status": run.returncode, "results": results, "left behind": list(home.iterdir())}
+
+
+@pytest.fixture(scope="module")
+def stock(stock_python, stock_omni_python):
+    before = files_of(stock_python)
+    results = run_probes_on({"vllm": stock_python, "omni": stock_omni_python}, CPU_PROBES)
+    return {"results": {result.name: result for result in results}, "unchanged": files_of(stock_python) == before}
+
+
+@pytest.mark.parametrize("name", [probe.name for probe in CPU_PROBES])
+def test_the_patched_engine_is_clean(patched, name):
+    result = patched["results"][name]
+    assert result["verdict"] == "absent", result["detail"]
+
+
+def test_verify_exits_0_and_leaves_nothing_behind(patched):
+    assert patched["status"] == 0
+    assert patched["left behind"] == []
+
+
+def test_the_bf16_experts_of_qwen3_omni_stay_on_triton(patched):
+    assert "BF16 experts TRITON" in patched["results"]["omni-forced-triton"]["detail"]
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_each_patch_has_a_probe_that_needs_no_gpu(patch):
+    assert set(patch.probes) & {probe.name for probe in CPU_PROBES}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [probe.name for probe in CPU_PROBES])
+def test_stock_has_the_patched_faults_and_no_other(stock, name):
+    result = stock["results"][name]
+    assert result.verdict == (Verdict.PRESENT if name in PATCHED_FAULTS else Verdict.ABSENT), result.detail
+    assert "could not examine" not in result.detail
+
+
+@pytest.mark.slow
+def test_probing_writes_nothing_into_the_installation(stock):
+    assert stock["unchanged"]

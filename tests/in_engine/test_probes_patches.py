@@ -1,0 +1,54 @@
+"""What the patches do beside removing their faults: warnings, refusals, and nothing at all to other models."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from serving.engine.remote import ask_engine
+
+pytestmark = pytest.mark.slow
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def observe(python, *functions):
+    probes = {name: f"tests.in_engine.patch_cases:{name}" for name in functions}
+    request = {"probes": probes, "needs": "vllm", "workers": 2, "seconds": 900}
+    findings = ask_engine(python, "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
+    assert not [detail for verdict, detail in findings.values() if verdict == "could-not-run"]
+    return {name: json.loads(detail) for name, (_, detail) in findings.items()}
+
+
+@pytest.fixture(scope="module")
+def patched(patched_python):
+    cases = ("prepared_weights", "nan_scales", "flashinfer_required_on_hopper", "fused_scales_at_an_uneven_split")
+    return observe(patched_python, *cases)
+
+
+def test_layers_that_no_patch_concerns_are_prepared_bit_for_bit_as_before(patched, stock_python):
+    stock = observe(stock_python, "prepared_weights")["prepared_weights"]
+    assert stock
+    assert patched["prepared_weights"] == stock
+
+
+def test_a_repair_of_nan_scales_warns_with_their_number_and_place(patched):
+    assert patched["nan_scales"]["none"] == []
+    (warning,) = patched["nan_scales"]["stray"]
+    assert "3 NaN" in warning
+    assert "mlp.experts.w2_weight_scale" in warning
+
+
+def test_many_nan_scales_are_refused_as_damage(patched):
+    assert "128 of the 4096" in patched["nan_scales"]["many"]
+
+
+def test_requiring_flashinfer_on_hopper_names_the_variable_and_spares_weight_only_experts(patched):
+    outcomes = patched["flashinfer_required_on_hopper"]
+    assert "VLLM_USE_FLASHINFER_MOE_FP4=1 requires" in outcomes["NVFP4"]
+    assert outcomes["W4A16_NVFP4"] == "MARLIN"
+
+
+def test_a_tensor_that_cannot_be_split_in_whole_blocks_is_refused(patched):
+    assert "--enable-expert-parallel" in patched["fused_scales_at_an_uneven_split"]
