@@ -10,8 +10,8 @@ from serving.preflight.deployment import Deployment
 _MOST_LOADS = 6
 _GPU_COUNTS = (1, 2, 4, 8)
 _BACKEND_FLAGS = ("moe-backend", "linear-backend", "attention-backend", "kv-cache-dtype")
-# The room for the cache is an estimate, so a suggested context leaves a tenth of it free.
-_CONTEXT_SHARE = 0.9
+# The room for the cache is an estimate, so a suggestion leaves a tenth of it free.
+_SHARE_OF_ROOM = 0.9
 _CONTEXT_STEP = 256
 
 
@@ -49,9 +49,11 @@ def _nearby(deployment: Deployment, outcome: Outcome) -> Iterator[Deployment]:
     has_experts = bool(stage.backends.get("experts")) or not stage.backends.get("attention")
     if fault.kind == "context":
         yield from _shorter_context(deployment, outcome, fault)
+    if blocks := re.search(r"lower max_num_seqs to at most (\d+)", fault.message):
+        yield _with_setting(deployment, fault, "max-num-seqs", str(max(1, int(int(blocks[1]) * _SHARE_OF_ROOM))))
     if fault.kind in ("context", "memory") and resizable:
         for larger in (size for size in _GPU_COUNTS if size > count):
-            if (stage.weights or 0) * count / larger < (stage.budget or 0):
+            if stage.budget and (stage.weights or 0) * count / larger < stage.budget:
                 yield deployment.with_flags(gpu_count=larger)
     if fault.kind in ("backend", "width"):
         chosen = [name for name in _BACKEND_FLAGS if deployment.value(name) not in (None, "auto")]
@@ -74,7 +76,7 @@ def _nearby(deployment: Deployment, outcome: Outcome) -> Iterator[Deployment]:
 def _shorter_context(deployment: Deployment, outcome: Outcome, fault: Problem) -> Iterator[Deployment]:
     if limit := re.search(r"derived max_model_len \(\w+=(\d+)", fault.message):
         yield _with_setting(deployment, fault, "max-model-len", limit[1])
-    elif steps := int((_stage_of(outcome, fault).longest_context or 0) * _CONTEXT_SHARE / _CONTEXT_STEP):
+    elif steps := int((_stage_of(outcome, fault).longest_context or 0) * _SHARE_OF_ROOM / _CONTEXT_STEP):
         yield _with_setting(deployment, fault, "max-model-len", str(steps * _CONTEXT_STEP))
 
 

@@ -15,7 +15,7 @@ _PLAIN = ("BF16", "F16", "F32")
 def explain_by_ignore_list(problem: Problem, checkpoint: Checkpoint, finding: Finding) -> None:
     """Rewrites the finding if the ignore list is its cause."""
     layer, settings = problem.layer, checkpoint.quantization
-    if not layer or problem.kind not in ("shape", "dtype", "not-loaded", "unused-tensor"):
+    if not layer or not settings or problem.kind not in ("shape", "dtype", "not-loaded", "unused-tensor"):
         return
     key = next((key for key in _LIST_KEYS if settings.get(key)), _LIST_KEYS[0])
     listed = settings.get(key)

@@ -15,7 +15,8 @@ from serving.in_engine.dry_load.failures import explain
 from serving.in_engine.dry_load.forks import in_forks
 from serving.in_engine.dry_load.kv_cache import size_kv_cache
 from serving.in_engine.dry_load.messages import Card, Job, Outcome, Problem, Stage
-from serving.in_engine.dry_load.rank import Loaded, Place, Rank, places
+from serving.in_engine.dry_load.places import Loaded, Place, places
+from serving.in_engine.dry_load.rank import Rank
 from serving.in_engine.dry_load.unused import report_unused
 from serving.in_engine.stand_ins.meta import StandInGapError, frontend, kernels
 
@@ -33,7 +34,7 @@ _GIB = 1 << 30
 
 class Deployments:
     def __init__(self, card: Card | None, *, omni: bool) -> None:
-        self._memory = card.memory if card else None
+        self._memory = card.cuda_memory if card else None
         frontend.install()
         if card:
             kernels.install()
@@ -62,7 +63,7 @@ class Deployments:
         tasks: list[tuple[StageConfig, Callable[[], Loaded]]] = []
         for stage in stages:
             _check_load_format(stage.config.load_config, outcome)
-            tasks += [(stage, partial(_load_rank, stage, place)) for place in places(stage.config.parallel_config)]
+            tasks += [(stage, partial(self._load_rank, stage, place)) for place in places(stage.config.parallel_config)]
         loaded = in_forks([task for _, task in tasks])
         for stage in stages:
             ranks = [rank for (owner, _), rank in zip(tasks, loaded, strict=True) if owner is stage]
@@ -70,6 +71,10 @@ class Deployments:
         if all(rank.weights is not None for rank in loaded):
             report_unused((rank.tensors for rank in loaded), outcome)
             outcome.problems += self._overfull_cards(outcome.stages)
+
+    def _load_rank(self, stage: StageConfig, place: Place) -> Loaded:
+        os.environ.update(stage.env)
+        return Rank(stage.config, place, self._memory).load()
 
     def _sum_up(self, stage: StageConfig, ranks: list[Loaded], outcome: Outcome) -> None:
         name = getattr(stage.config.model_config, "model_stage", None)
@@ -83,6 +88,7 @@ class Deployments:
         for problem in problems:
             problem.stage = stage.number
         outcome.problems += problems
+        outcome.notes += sorted({note for rank in ranks for note in rank.notes})
 
     def _overfull_cards(self, stages: list[Stage]) -> list[Problem]:
         """Each stage sizes its cache as a share of the whole card, whatever else is on it."""
@@ -99,11 +105,6 @@ class Deployments:
             for device, sizes in claims.items()
             if self._memory and len(sizes) > 1 and sum(sizes) > self._memory
         ]
-
-
-def _load_rank(stage: StageConfig, place: Place) -> Loaded:
-    os.environ.update(stage.env)
-    return Rank(stage.config, place).load()
 
 
 def _check_load_format(load_config: Any, outcome: Outcome) -> None:

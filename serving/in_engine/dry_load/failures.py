@@ -33,6 +33,7 @@ _SHAPES_DISAGREE = re.compile(
 _KINDS: dict[Kind, str] = {
     "unused-tensor": r"no module or parameter named|Attempted to load nested weight",
     "not-loaded": r"were not initialized from checkpoint|never loaded",
+    "memory": r"Free memory on device|available Mamba cache",
     "width": r"divisib|multiple of|padding|%.*== 0|\balign",
     "backend": r"backend|kernel|capability",
     "context": r"max_model_len \(\d+\) is greater",

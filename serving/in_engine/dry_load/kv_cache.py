@@ -7,41 +7,66 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine.core import register_all_kvcache_specs, resolve_kv_cache_layout
 
 from serving.in_engine.dry_load.messages import Problem, Stage
-from serving.in_engine.dry_load.rank import Loaded
+from serving.in_engine.dry_load.places import Loaded
 
 _GIB = 1 << 30
+_NO_ROOM = re.compile(r"KV cache is needed|No available memory|auto-fit")
 
 
 def size_kv_cache(config: Any, ranks: list[Loaded], stage: Stage, card_memory: int | None) -> list[Problem]:
     """Fill in the stage's sizes, and return what does not fit."""
-    cache = config.cache_config = ranks[0].cache_config
-    taken = [(rank.weights or 0) + rank.reserve for rank in ranks]
-    fullest = ranks[taken.index(max(taken))]
+    config.cache_config = ranks[0].cache_config
+    fullest = max(ranks, key=_taken)
     stage.weights, stage.reserve = max(rank.weights or 0 for rank in ranks), fullest.reserve
     stage.max_model_len = config.model_config.max_model_len
-    specs, fixed = [rank.kv_specs for rank in ranks], cache.kv_cache_memory_bytes or 0
-    if card_memory:
-        # vLLM applies its share of the card only when it has a cache to size.
-        share = cache.gpu_memory_utilization if any(specs) and not fixed else 1
-        stage.budget = int(card_memory * share)
-        if max(taken) + fixed >= stage.budget:
-            return [_too_large(fullest, fixed, stage.budget)]
-    if not any(specs) or not (fixed or stage.budget):
+    stage.budget = _budget(config, ranks, card_memory)
+    fixed = config.cache_config.kv_cache_memory_bytes or 0
+    if stage.budget and _taken(fullest) + fixed >= stage.budget:
+        return [_too_large(fullest, fixed, stage.budget)]
+    if not any(rank.kv_specs for rank in ranks) or not (fixed or stage.budget):
         return []
-    room = [fixed or (stage.budget or 0) - size for size in taken]
-    stage.kv_bytes = min(room)
-    register_all_kvcache_specs(config)
-    resolve_kv_cache_layout(config, [r.kv_layouts for r in ranks], [spec for rank in specs for spec in rank.values()])
+    stage.kv_bytes = _room(config, fullest, stage.budget)
     try:
-        plans = kv_cache_utils.get_kv_cache_configs(config, specs, room)
+        plans = _plans(config, ranks, stage.budget)
     except ValueError as error:
-        if not re.search(r"KV cache is needed|No available memory|auto-fit", str(error)):
+        if not _NO_ROOM.search(str(error)):
             raise
         return [_too_long(str(error), stage)]
     plan = kv_cache_utils.generate_scheduler_kv_cache_config(plans)
     stage.kv_tokens, _ = kv_cache_utils.get_kv_cache_capacity(config, plan)
     stage.max_model_len = config.model_config.max_model_len
     return []
+
+
+def plan_for_one_rank(config: Any, rank: Loaded, card_memory: int | None) -> Any:
+    """None if the rank has no cache, or no room for one, which `size_kv_cache` reports."""
+    try:
+        return _plans(config, [rank], _budget(config, [rank], card_memory))[0] if rank.kv_specs else None
+    except ValueError as error:
+        if _NO_ROOM.search(str(error)):
+            return None
+        raise
+
+
+def _taken(rank: Loaded) -> int:
+    return (rank.weights or 0) + rank.reserve
+
+
+def _budget(config: Any, ranks: list[Loaded], card_memory: int | None) -> int | None:
+    """vLLM applies its share of the card only when it has a cache to size."""
+    sizes_a_cache = any(rank.kv_specs for rank in ranks) and not config.cache_config.kv_cache_memory_bytes
+    return card_memory and int(card_memory * (config.cache_config.gpu_memory_utilization if sizes_a_cache else 1))
+
+
+def _room(config: Any, rank: Loaded, budget: int | None) -> int:
+    return config.cache_config.kv_cache_memory_bytes or (budget or 0) - _taken(rank)
+
+
+def _plans(config: Any, ranks: list[Loaded], budget: int | None) -> Any:
+    specs = [rank.kv_specs for rank in ranks]
+    register_all_kvcache_specs(config)
+    resolve_kv_cache_layout(config, [r.kv_layouts for r in ranks], [spec for rank in specs for spec in rank.values()])
+    return kv_cache_utils.get_kv_cache_configs(config, specs, [_room(config, rank, budget) for rank in ranks])
 
 
 def _too_large(rank: Loaded, fixed_cache: int, budget: int) -> Problem:

@@ -8,9 +8,10 @@ from torch import nn
 from vllm.model_executor.layers import vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.utils import StageMissingLayer
 
 from serving.in_engine.dry_load.messages import Layer
-from serving.in_engine.stand_ins.meta.contents import contents_of
+from serving.in_engine.stand_ins.meta.contents import contents_of, uncounted
 
 
 def keep_lookup_names() -> None:
@@ -41,6 +42,13 @@ def describe(name: str, module: nn.Module) -> Layer:
 
 def parameter_bytes(modules: list[nn.Module]) -> int:
     return sum(contents.size for contents in {contents_of(p) for module in modules for p in module.parameters()})
+
+
+def discount_absent_parts(model: nn.Module) -> None:
+    """vLLM builds a part that is switched off, such as a vision tower, on the meta device, and keeps it there."""
+    for part in (vars(module)["module"] for module in model.modules() if isinstance(module, StageMissingLayer)):
+        for tensor in (*part.parameters(), *part.buffers()) if part is not None else ():
+            uncounted(tensor)
 
 
 def source_files(model: nn.Module, layer_name: str) -> list[str]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+_DRIVER_BYTES = 600 << 20
+
 Severity = Literal["fault", "unknown", "warning"]
 Kind = Literal[
     "backend",
@@ -26,6 +28,11 @@ class Card:
     capability: tuple[int, int]
     memory: int
     multiprocessors: int
+
+    @property
+    def cuda_memory(self) -> int:
+        """What CUDA reports, which is less than nvidia-smi does by what the driver keeps."""
+        return self.memory - _DRIVER_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)

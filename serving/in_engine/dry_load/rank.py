@@ -1,7 +1,7 @@
 """Starts vLLM's real worker as one rank, and has it load the model and its draft."""
 
+import copy
 import threading
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -13,7 +13,8 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from serving.in_engine.dry_load import layers
 from serving.in_engine.dry_load.audit import Audit
 from serving.in_engine.dry_load.failures import explain
-from serving.in_engine.dry_load.messages import Problem
+from serving.in_engine.dry_load.kv_cache import plan_for_one_rank
+from serving.in_engine.dry_load.places import Loaded, Place
 from serving.in_engine.dry_load.reserve import estimate_reserve
 from serving.in_engine.stand_ins.meta import cluster, constant
 from serving.in_engine.stand_ins.meta.contents import contents_of
@@ -22,39 +23,9 @@ from serving.in_engine.stand_ins.meta.tensors import META, watch, without_data
 _READERS = ("safetensors", "multi_thread_safetensors", "fastsafetensors", "instanttensor")
 
 
-@dataclass(frozen=True)
-class Place:
-    """A rank, by its part of the pipeline and by whether it holds the first or the last slice of each tensor."""
-
-    pipeline_stage: int
-    first_shard: bool
-    last_shard: bool
-
-
-@dataclass
-class Loaded:
-    """`weights` is None unless the load ran to its end. `tensors` says of each whether this rank used it."""
-
-    problems: list[Problem] = field(default_factory=list)
-    backends: dict[str, list[str]] = field(default_factory=dict)
-    tensors: dict[str, bool] = field(default_factory=dict)
-    weights: int | None = None
-    reserve: int = 0
-    kv_specs: dict[str, Any] = field(default_factory=dict)
-    kv_layouts: Any = None
-    cache_config: Any = None
-
-
-def places(parallel: Any) -> list[Place]:
-    """The ranks between the first and the last hold the same shapes, so they are not loaded."""
-    sharded = parallel.world_size_across_dp > parallel.pipeline_parallel_size
-    ends = [(True, False), (False, True)] if sharded else [(True, True)]
-    return [Place(stage, *end) for stage in range(parallel.pipeline_parallel_size) for end in ends]
-
-
 class Rank:
-    def __init__(self, config: Any, place: Place) -> None:
-        self._config, self._place = config, place
+    def __init__(self, config: Any, place: Place, card_memory: int | None) -> None:
+        self._config, self._place, self._card_memory = config, place, card_memory
         self._audits: list[Audit] = []
         self._result = Loaded()
 
@@ -85,9 +56,25 @@ class Rank:
             current_platform.update_block_size_for_backend(config)
             result.kv_specs = worker.get_kv_cache_spec()
             result.kv_layouts = worker.get_supported_kv_cache_layouts()
-            result.cache_config = config.cache_config
-            if current_platform.is_cuda():
-                result.reserve = estimate_reserve(config, models, result.weights)
+            result.cache_config = copy.copy(config.cache_config)
+            if self._card_memory:
+                result.reserve = estimate_reserve(config, worker.model_runner, models, result.weights)
+                self._set_up_attention(worker)
+
+    def _set_up_attention(self, worker: Any) -> None:
+        """Attention backends refuse some settings only when they are given their cache."""
+        result = self._result
+        # A connector would reach out to its peers.
+        self._config.kv_transfer_config = None
+        try:
+            if plan := plan_for_one_rank(self._config, result, self._card_memory):
+                worker.worker.initialize_from_config(plan)
+        except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
+            failure = explain(error)
+            if failure.severity == "fault":
+                result.problems.append(failure)
+            else:
+                result.notes.append(f"The weights load, but attention's set-up could not be checked: {failure.message}")
 
     def _start_worker(self) -> Any:
         parallel = self._config.parallel_config
@@ -106,6 +93,7 @@ class Rank:
         load_weights = default_loader.DefaultModelLoader.load_weights
 
         def begin(model: nn.Module) -> Audit:
+            layers.discount_absent_parts(model)
             self._audits.append(Audit(model, first_shard=self._place.first_shard, last_shard=self._place.last_shard))
             return self._audits[-1]
 

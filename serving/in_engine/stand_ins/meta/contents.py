@@ -71,6 +71,14 @@ def contents_of(tensor: torch.Tensor) -> Contents:
     return contents
 
 
+def uncounted(tensor: torch.Tensor) -> torch.Tensor:
+    """For a tensor that would not be in a real GPU's memory."""
+    contents = contents_of(tensor)
+    allocator.allocated -= contents.size
+    contents.size = 0
+    return tensor
+
+
 def result_value(
     operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Contents]
 ) -> tuple[float, bool]:

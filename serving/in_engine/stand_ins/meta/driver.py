@@ -13,6 +13,7 @@ from serving.in_engine.dry_load.messages import Card
 from serving.in_engine.stand_ins.meta import constant
 
 _DEVICE_COUNT = 64
+_CONTEXT_BYTES = 520 << 20
 
 
 def load_empty_libcuda() -> None:
@@ -83,11 +84,12 @@ def _answer_for_torch(card: Card) -> None:
     from serving.in_engine.stand_ins.meta.contents import allocator
 
     major, minor = card.capability
+    free = card.cuda_memory - _CONTEXT_BYTES
     properties = SimpleNamespace(
         name=card.name,
         major=major,
         minor=minor,
-        total_memory=card.memory,
+        total_memory=card.cuda_memory,
         multi_processor_count=card.multiprocessors,
         is_integrated=False,
         warp_size=32,
@@ -98,7 +100,7 @@ def _answer_for_torch(card: Card) -> None:
         **dict.fromkeys(("current_device", "current_device_index"), constant(0)),
         **dict.fromkeys(("device_count", "_device_count_nvml"), constant(_DEVICE_COUNT)),
         **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), allocator.in_use),
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), constant((card.memory, card.memory))),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), constant((free, card.cuda_memory))),
         **dict.fromkeys(("Stream", "Event", "device", "stream", "current_stream"), Inert),
         **dict.fromkeys(("set_device", "set_device_index", "set_stream", "synchronize"), constant(None)),
         **dict.fromkeys(("empty_cache", "reset_peak_memory_stats"), constant(None)),

@@ -11,10 +11,10 @@ from serving.in_engine.stand_ins.meta import StandInGapError
 # What the target may lack, and the modules that vLLM looks for.
 LIBRARIES = {
     "flashinfer": ("flashinfer",),
+    "cutlass-dsl": ("cutlass",),
     "deep-gemm": ("deep_gemm", "vllm.third_party.deep_gemm"),
     "flash-attn-2": ("vllm.vllm_flash_attn._vllm_fa2_C",),
     "flash-attn-3": ("vllm.vllm_flash_attn._vllm_fa3_C",),
-    "flash-attn-4": ("vllm.vllm_flash_attn.cute",),
     "flashmla": ("vllm._flashmla_C", "vllm._flashmla_extension_C"),
     "humming": ("humming",),
 }
@@ -36,6 +36,7 @@ def install(scratch: Path, without: Iterable[str]) -> None:
     os.environ.update(dict.fromkeys(_CACHES, str(scratch)))
     os.environ.update(
         HF_HUB_OFFLINE="1",
+        HUMMING_DISABLE_PARALLEL_BUILD="1",  # else importing it starts a compiler
         OMP_NUM_THREADS="1",  # threads do not survive a fork
         OPENBLAS_NUM_THREADS="1",
         VLLM_HAS_FLASHINFER_CUBIN="1",  # else vLLM takes FlashInfer for absent on a host without nvcc

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from serving.in_engine.stand_ins.meta.contents import contents_of
 
@@ -27,9 +26,13 @@ def have_data(tensors: list[torch.Tensor]) -> bool:
 
 def on_tables(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     placement = {"device": torch.device("cpu")} if "device" in kwargs else {}
-    return operator(
-        *tree_map_only(torch.Tensor, table_of, args), **tree_map_only(torch.Tensor, table_of, kwargs) | placement
-    )
+    return operator(*map(_with_data, args), **{key: _with_data(value) for key, value in kwargs.items()} | placement)
+
+
+def _with_data(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return list(map(_with_data, argument))
+    return table_of(argument) if isinstance(argument, torch.Tensor) else argument
 
 
 def keep_data(

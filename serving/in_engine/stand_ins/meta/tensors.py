@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from serving.in_engine.stand_ins.meta import constant, kernels, tables
-from serving.in_engine.stand_ins.meta.contents import Contents, Stored, allocator, contents_of, result_value
+from serving.in_engine.stand_ins.meta.contents import Contents, Stored, contents_of, result_value, uncounted
 
 META = torch.device("meta")
 
@@ -64,13 +64,6 @@ def _is_vllms_own_meta(name: str, args: Any, kwargs: Any) -> bool:
     return isinstance(device, str) and device == "meta"
 
 
-def _uncounted(tensor: torch.Tensor) -> torch.Tensor:
-    contents = contents_of(tensor)
-    allocator.allocated -= contents.size
-    contents.size = 0
-    return tensor
-
-
 def _read(tensor: torch.Tensor) -> Any:
     contents = contents_of(tensor)
     _note_read(contents)
@@ -112,7 +105,8 @@ class _Placement(TorchFunctionMode):
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         if _is_vllms_own_meta(name, args, kwargs):
-            return _uncounted(torch.empty_like(args[0]) if name == "to" else function(*args, **kwargs))
+            with torch._C._DisableTorchDispatch():
+                return uncounted(torch.empty_like(args[0], device=META) if name == "to" else function(*args, **kwargs))
         if name in ("tensor", "as_tensor") and kwargs.get("device") == META and not torch.is_tensor(args[0]):
             return function(*args, **kwargs | {"device": "cpu"}).to(META)
         if name == "to":
@@ -171,7 +165,7 @@ class _Operators(TorchDispatchMode):
             self._follow(operator, args, kwargs, tensors, result)
         if isinstance(result, torch.Tensor) and result.is_meta:
             tables.keep_data(operator, args, kwargs, tensors, result)
-        return _uncounted(result) if to_host else result
+        return uncounted(result) if to_host else result
 
     @staticmethod
     def _shape_of_result(operator: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:

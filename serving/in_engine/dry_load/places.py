@@ -1,0 +1,37 @@
+"""The ranks that a dry load visits, and what each brings back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from serving.in_engine.dry_load.messages import Problem
+
+
+@dataclass(frozen=True)
+class Place:
+    """A rank, by its part of the pipeline and by whether it holds the first or the last slice of each tensor."""
+
+    pipeline_stage: int
+    first_shard: bool
+    last_shard: bool
+
+
+@dataclass
+class Loaded:
+    """`weights` is None unless the load ran to its end. `tensors` says of each whether this rank used it."""
+
+    problems: list[Problem] = field(default_factory=list)
+    backends: dict[str, list[str]] = field(default_factory=dict)
+    tensors: dict[str, bool] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    weights: int | None = None
+    reserve: int = 0
+    kv_specs: dict[str, Any] = field(default_factory=dict)
+    kv_layouts: Any = None
+    cache_config: Any = None
+
+
+def places(parallel: Any) -> list[Place]:
+    """The ranks between the first and the last hold the same shapes, so they are not loaded."""
+    sharded = parallel.world_size_across_dp > parallel.pipeline_parallel_size
+    ends = [(True, False), (False, True)] if sharded else [(True, True)]
+    return [Place(stage, *end) for stage in range(parallel.pipeline_parallel_size) for end in ends]

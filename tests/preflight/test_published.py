@@ -1,0 +1,107 @@
+"""Published checkpoints: small ones on the hub, and header-only twins of the large ones."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.preflight.checkpoint import open_checkpoint
+from serving.preflight.text import render
+from tests.checkpoints.published import BUILDERS
+from tests.checkpoints.shards import size_of
+
+pytestmark = pytest.mark.slow
+
+RECIPES = [load_recipe(name) for name in shipped_recipe_names()]
+LAYOUTS = [
+    pytest.param(recipe, gpu, layout, id=f"{recipe.name}-{layout.count}x{gpu}")
+    for recipe in RECIPES
+    for gpu, layouts in recipe.gpus.items()
+    for layout in layouts
+    if not layout.unsupported and gpu != "cpu"
+]
+OMNI_INDEX = Path(__file__).parents[3] / "shared/checkpoints/Qwen--Qwen3-Omni-30B-A3B-Instruct"
+
+
+@pytest.mark.parametrize(("recipe", "gpu", "layout"), LAYOUTS)
+def test_every_layout_passes_as_its_recipe_says(check, twin, recipe, gpu, layout):
+    report = check(recipe.name, gpu=gpu, gpu_count=layout.count, checkpoint=twin(recipe.checkpoint))
+    print(render(report))
+    assert report.findings == []
+    assert not any("could not be checked" in note for note in report.notes)
+    assert report.gpu_count == layout.count
+    assert "dry load" in layout.verified
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if "cpu" not in recipe.gpus], ids=lambda r: r.name)
+def test_twin_has_the_published_size(recipe):
+    assert size_of(BUILDERS[recipe.checkpoint]()[1]) / 1e9 == pytest.approx(recipe.weights_gb, rel=0.03)
+
+
+@pytest.mark.skipif(not OMNI_INDEX.exists(), reason="needs a copy of the published index")
+def test_omni_twin_has_the_published_tensors(twin, tmp_path):
+    index = json.loads((OMNI_INDEX / "model.safetensors.index.json").read_text())
+    tensors = open_checkpoint(twin("Qwen/Qwen3-Omni-30B-A3B-Instruct"), None, tmp_path).tensors
+    assert tensors.keys() == index["weight_map"].keys()
+    assert size_of({name: (t.dtype, t.shape) for name, t in tensors.items()}) == index["metadata"]["total_size"]
+
+
+@pytest.mark.parametrize(
+    ("target", "gpu", "gib"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "h200", 0.25),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "h200", 2.49),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "b200", 2.49),
+        ("demo", "cpu", 0.5),
+    ],
+)
+def test_hub_checkpoint_has_no_finding(check, target, gpu, gib):
+    report = check(target, gpu=gpu)
+    assert report.findings == []
+    assert report.as_json()["weights_gib_per_gpu"] == pytest.approx(gib, rel=0.03)
+    assert report.stages[0].kv_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "gpu", "flags", "cause", "patch"),
+    [
+        (
+            "Inferact/GLM-5.3-NVFP4",
+            "b200",
+            '-tp 8 --max-model-len 65536 --speculative-config {"method":"mtp","num_speculative_tokens":3}',
+            "'model.layers.78.head', which the entry 'model.layers.78.shared_head*' in 'ignore' misses",
+            "mtp-draft-builds-no-head",
+        ),
+        (
+            "YihongJin/Qwen3-Omni-30B-A3B-Instruct-NVFP4-W4A4-full-thinker-awqclip",
+            "b200",
+            "",
+            "'thinker.lm_head' in 'ignore' covers the tensor, but misses: vLLM builds the layer with no name",
+            "name-language-heads",
+        ),
+        ("nvidia/Gemma-4-26B-A4B-NVFP4", "rtx5090", "-tp 2", "padding", "pad-gated-nvfp4-shards"),
+        (
+            "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-FP8",
+            "h200",
+            "-tp 4 --moe-backend marlin",
+            "marlin_utils_fp8.py",
+            "marlin-fp8-single-shard",
+        ),
+    ],
+    ids=["GLM's MTP head", "Omni's Thinker head", "Gemma's gated padding", "Nemotron's Marlin padding"],
+)
+def test_stock_fault_is_found_with_its_cause_and_its_patch(check, twin, checkpoint, gpu, flags, cause, patch):
+    stock = check(twin(checkpoint), *flags.split(), gpu=gpu, stock=True)
+    print(render(stock))
+    [fault] = [finding for finding in stock.findings if finding.severity != "warning"]
+    assert (fault.severity, fault.patch) == ("fault", patch)
+    assert cause in f"{fault.message} {fault.raised_at}"
+    assert check(twin(checkpoint), *flags.split(), gpu=gpu).findings == []
+
+
+def test_omni_stages_that_overfill_a_card(check, twin):
+    flags = ["--stage-overrides.0.gpu_memory_utilization", "0.9"]
+    report = check("qwen3-omni", *flags, gpu_count=1, checkpoint=twin(load_recipe("qwen3-omni").checkpoint))
+    assert [stage.name for stage in report.stages] == ["thinker", "talker", "code2wav"]
+    assert report.verdict == "fail" and "stages on GPU 0" in report.findings[0].message

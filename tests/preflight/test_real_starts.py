@@ -1,0 +1,52 @@
+"""Holds the check to what vLLM logged in real starts on an H200. With -s it prints the table in docs/check.md."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+STARTS = {
+    start["name"]: start
+    for start in map(json.loads, Path(__file__).with_name("h200_starts.jsonl").read_text().splitlines())
+}
+LACKING = ["flashinfer", "flash-attn-2", "cutlass-dsl"]
+
+
+@pytest.fixture
+def check_start(check, tmp_path):
+    def run(start, *flags):
+        (tmp_path / "config.json").write_text(json.dumps(start["config"]))
+        recipe = {"checkpoint": str(tmp_path), "env": {"VLLM_USE_FLASHINFER_SAMPLER": 0}, "gpus": {"h200": {}}}
+        (tmp_path / "start.yaml").write_text(json.dumps(recipe))
+        return check(
+            tmp_path / "start.yaml", "--load-format", "dummy", *start["flags"].split(), *flags, without=LACKING
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_agrees_with_the_real_start(check_start, name):
+    start = STARTS[name]
+    report = check_start(start).as_json()
+    assert report["findings"] == []
+    backends, weights, tokens = report["backends"], report["weights_gib_per_gpu"], report["kv_cache"]["tokens"]
+    reserve = report["reserve_gib_per_gpu"]
+    real_reserve = weights + reserve + report["kv_cache"]["gib_per_gpu"] - start["weights_gib"] - start["kv_gib"]
+    print(
+        f"\n| {name} | {start['experts']}, {start['attention']} | {start['weights_gib']:.2f} | {weights:.2f} "
+        f"({weights / start['weights_gib'] - 1:+.1%}) | {real_reserve:.2f} | {reserve:.2f} | {start['kv_tokens']:,} "
+        f"| {tokens:,} ({tokens / start['kv_tokens'] - 1:+.1%}) |"
+    )
+    assert (backends["experts"], backends["attention"]) == ([start["experts"]], [start["attention"]])
+    assert [kernel for kernel in backends["linear"] if kernel != "unquantized"] == start["linear"]
+    assert weights == pytest.approx(start["weights_gib"], rel=0.02)
+    assert tokens == pytest.approx(start["kv_tokens"], rel=0.1)
+
+
+def test_too_few_mamba_states_fail_as_in_the_real_start(check_start):
+    [fault] = check_start(STARTS["nemotron-3"], "--kv-cache-memory-bytes", "2G").findings
+    assert "max_num_seqs (1024) exceeds available Mamba cache blocks (167)" in fault.message
+    assert fault.command.endswith("--max-num-seqs 150")
