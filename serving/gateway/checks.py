@@ -94,10 +94,10 @@ class Watch:
     async def _investigate_silence(self) -> None:
         """Long unstreamed replies are silent too, so ask for one token and see whether the engine's counters move."""
         replica = self._replica
-        reads, counters = replica.engine.reads, await self._counters()
+        reads, ejections, counters = replica.engine.reads, replica.ejections, await self._counters()
         if await self._generates() or await self._counters() != counters or replica.engine.reads != reads:
             return
-        if replica.healthy:
+        if replica.ejections == ejections:
             self._pool.eject(replica, "it answers /health but generates nothing")
             replica.hung = True
             # Without counters it may only be saturated. It gets no new work, and keeps what it has.

@@ -120,6 +120,8 @@ class FakeEngine:
         self.active += 1
         try:
             return await (self._echo if "upgrade" in request.headers else self.behave)(request)
+        except ConnectionResetError:
+            return web.Response()
         finally:
             self.active -= 1
 

@@ -180,10 +180,10 @@ async def test_prefix_routing_caches_more_than_round_robin(front, living):
 async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, living):
     _, victim = engines = living(2)
     gateway = await front(engines, routing="round-robin")
-    endings = Counter()
+    endings, begun = Counter(), set()
 
     async def ask(number):
-        request, begun = chat(f"Tell me about the number {number}.", "demo", max_tokens=24), False
+        request = chat(f"Tell me about the number {number}.", "demo", max_tokens=32)
         request["extra_body"] = {"ignore_eos": True}
         client = gateway.anthropic.messages if number % 3 == 0 else gateway.openai.chat.completions
         try:
@@ -191,18 +191,13 @@ async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, livi
                 await client.create(**request)
             else:
                 async for _ in await client.create(**request, stream=True):
-                    begun = True
+                    begun.add(number)
             endings["whole"] += 1
         except (openai.APIError, anthropic.APIError) as error:
-            endings["error event" if begun and "incomplete" in str(error) else f"lost: {error}"] += 1
-
-    async def both_are_answering():
-        return (
-            min(await gateway.replicas("load")) >= 4 and await gateway.metric("time_to_first_token_seconds_count") >= 6
-        )
+            endings["error event" if number in begun and "incomplete" in str(error) else f"lost: {error}"] += 1
 
     early = asyncio.gather(*map(ask, range(16)))
-    await until(both_are_answering, 300)
+    await until(lambda: len(begun) == 8, 300)
     victim.process.kill()
     await asyncio.gather(early, *map(ask, range(16, 24)))
     retries = await gateway.metric("retries_total")

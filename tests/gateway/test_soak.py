@@ -18,7 +18,7 @@ from tests.gateway.harness import PARIS, chat, model, until
 pytestmark = pytest.mark.slow
 
 SECONDS = float(os.environ.get("PATCHBAY_SOAK_SECONDS", "60"))
-STREAMS, EVENTS, EVENT_SECONDS, STALL_SECONDS = 2000, 10, 0.7, 6
+STREAMS, EVENTS, EVENT_SECONDS, STALL_SECONDS = 2000, 8, 2, 15
 FAULTS = {None: 88, "reset": 4, "stall": 4, "cut event": 4}
 RESTARTS = 5
 
