@@ -24,7 +24,7 @@ def humming() -> Finding:
 
 def _measured(backend: str, *formats: str) -> Finding:
     faults: dict[str, str | None] = {}
-    errors = []
+    outcomes = []
     with measuring() as measure:
         for format in formats:
             # The same layer with the weight on its output shows that the kernel works here at all.
@@ -36,6 +36,7 @@ def _measured(backend: str, *formats: str) -> Finding:
                 raise RuntimeError(f"{control.case}: {control.detail or f'relative error {control.error}'}")
             if cell.status == Status.CRASHED and not cell.detail.startswith("AssertionError"):
                 raise RuntimeError(f"{cell.case}: {cell.detail}")
-            errors.append(cell.detail or f"relative error {cell.error:.3f}")
-            faults[format] = errors[-1] if cell.status in (Status.WRONG, Status.CRASHED) else None
-    return judge(faults, ", ".join(errors)) if faults else not_applicable(f"This GPU does not run {backend}.")
+            outcome = cell.detail or f"relative error {cell.error:.3f}"
+            faults[format] = outcome if cell.status in (Status.WRONG, Status.CRASHED) else None
+            outcomes.append(outcome)
+    return judge(faults, "; ".join(outcomes)) if faults else not_applicable(f"This GPU does not run {backend}.")
