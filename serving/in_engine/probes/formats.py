@@ -27,6 +27,7 @@ _INT8 = {"num_bits": 8, "type": "int"}
 _PER_TOKEN = {"strategy": "token", "dynamic": True}
 _NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_MXFP8 = _MXFP4 | {"num_bits": 8}
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
 
 FORMATS: dict[str, dict[str, Any]] = {
@@ -46,6 +47,15 @@ FORMATS: dict[str, dict[str, Any]] = {
     "compressed-tensors INT4": _compressed_tensors("pack-quantized", _INT4, None),
     "compressed-tensors NVFP4": _compressed_tensors("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"}),
     "compressed-tensors MXFP4": _compressed_tensors("mxfp4-pack-quantized", _MXFP4, None),
+    "compressed-tensors MXFP8": _compressed_tensors("mxfp8-quantized", _MXFP8, _MXFP8 | {"dynamic": True}),
+    "AutoRound MXFP4": {
+        "quant_method": "auto-round",
+        "packing_format": "auto_round:llm_compressor",
+        "data_type": "mx_fp",
+        "bits": 4,
+        "group_size": 32,
+        "sym": True,
+    },
 }
 
 

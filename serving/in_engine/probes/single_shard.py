@@ -1,5 +1,7 @@
 """Non-gated experts, whose w13 has one shard and not two."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,14 +20,14 @@ _UNSHARDED = ("w13_weight_shape", "w13_g_idx", "w13_input")
 
 @probe("w13-allocation", "Non-gated experts get a w13 of two shards, half of it never initialised")
 def w13_allocation() -> Finding:
-    cases = {format: (lambda format=format: config_for(format),) for format in FORMATS}
-    cases["WNA16"] = (lambda: config_for("GPTQ", quantization="moe_wna16"),)
+    cases = {format: (partial(config_for, format),) for format in FORMATS}
+    cases["WNA16"] = (partial(config_for, "GPTQ", quantization="moe_wna16"),)
     for scheme in ("fp8_per_tensor", "fp8_per_block"):
-        cases[f"online {scheme}"] = (lambda scheme=scheme: engine_config(quantization=scheme),)
+        cases[f"online {scheme}"] = (partial(engine_config, quantization=scheme),)
     return examine(_doubled, cases, "weights, scales and biases have one shard")
 
 
-def _doubled(make_config: Any) -> str | None:
+def _doubled(make_config: Callable[[], Any]) -> str | None:
     with building(make_config()) as config:
         gated, single = (_w13_sizes(config.quant_config, gated) for gated in (True, False))
     return "w13 has two shards" if any(size * 2 != gated[name] for name, size in single.items()) else None

@@ -1,5 +1,6 @@
-"""NVFP4 experts under tensor parallelism, where a rank's even share is no whole number of scale blocks."""
+"""Experts under tensor parallelism, where a rank's even share is no whole number of scale blocks."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,27 +11,66 @@ from serving.in_engine.stand_ins.gpu import B200, become
 from serving.in_engine.stand_ins.layers import HIDDEN, building, expert_layer, load_shard
 
 _RANKS = 8
-_BLOCK = 16
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_E8M0_BIAS = 127
+_SOUND = "the ranks' outputs add up to the whole expert's"
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Blocks of 16 have E4M3 scales, and blocks of 32 have E8M0 ones."""
+
+    weight: str
+    bits: int
+    block: int
+
+    def random_matrix(self, rows: int, columns: int) -> tuple[Any, Any]:
+        steps = torch.randint(1, 9, (rows, columns // self.block))
+        scales = steps.to(torch.float8_e4m3fn) if self.block == 16 else (_E8M0_BIAS - steps).to(torch.uint8)
+        if self.bits == 8:
+            return torch.randn(rows, columns).to(torch.float8_e4m3fn), scales
+        return torch.randint(0, 256, (rows, columns // 2), dtype=torch.uint8), scales
+
+    def dequantize(self, stored: Any, scales: Any) -> Any:
+        if self.bits == 4:
+            stored = torch.tensor(_E2M1)[torch.stack([stored & 0xF, stored >> 4], dim=-1).flatten(1).long()]
+        factors = scales.double() if self.block == 16 else (scales.double() - _E8M0_BIAS).exp2()
+        factors = factors.repeat_interleave(self.block, dim=1)
+        # Columns of a last, partial block have no scale; the kernels pad one of zero.
+        return stored.double() * torch.nn.functional.pad(factors, (0, stored.shape[1] - factors.shape[1]))
+
+    def loaded(self, layer: Any, fused: str) -> Any:
+        return self.dequantize(getattr(layer, f"{fused}_{self.weight}")[0], getattr(layer, f"{fused}_weight_scale")[0])
 
 
 @probe("nvfp4-split-blocks", "Tensor parallelism cuts through NVFP4 scale blocks, so experts load wrong scales")
 def nvfp4_split_blocks() -> Finding:
     become(B200)
     cases = {
-        "Gemma-4 at TP8": ("ModelOpt NVFP4", "weight", 704, True),
-        "Gemma-4 from compressed-tensors": ("compressed-tensors NVFP4", "weight_packed", 704, True),
-        "Nemotron-3 Nano at TP8": ("ModelOpt NVFP4", "weight", 1856, False),
+        "Gemma-4 at TP8": ("ModelOpt NVFP4", Storage("weight", 4, 16)),
+        "Gemma-4 from compressed-tensors": ("compressed-tensors NVFP4", Storage("weight_packed", 4, 16)),
+        "Nemotron-3 Nano at TP8": ("ModelOpt NVFP4", Storage("weight", 4, 16), 1856, False),
     }
-    return examine(_wrong_sum, cases, "the ranks' outputs add up to the whole expert's")
+    return examine(_wrong_sum, cases, _SOUND)
 
 
-def _wrong_sum(format: str, weight: str, width: int, gated: bool) -> str | None:
+@probe("mx-split-blocks", "Tensor parallelism cuts through MXFP4 and MXFP8 scale blocks, so experts load wrong scales")
+def mx_split_blocks() -> Finding:
+    formats = {
+        "compressed-tensors MXFP4": Storage("weight_packed", 4, 32),
+        "compressed-tensors MXFP8": Storage("weight", 8, 32),
+        "AutoRound MXFP4": Storage("weight_packed", 4, 32),
+    }
+    return examine(_wrong_sum, {format: (format, storage) for format, storage in formats.items()}, _SOUND)
+
+
+def _wrong_sum(format: str, storage: Storage, width: int = 704, gated: bool = True) -> str | None:
     torch.manual_seed(0)
-    shards = {shard: _random_matrix(width, HIDDEN) for shard in (("w1", "w3") if gated else ("w1",))}
+    shards = {shard: storage.random_matrix(width, HIDDEN) for shard in (("w1", "w3") if gated else ("w1",))}
+    down = storage.random_matrix(HIDDEN, width)
     inputs = torch.randn(4, HIDDEN, dtype=torch.float64)
-    down = _random_matrix(HIDDEN, width)
-    wanted = _expert(inputs, torch.cat([_dequantize(*shard) for shard in shards.values()]), _dequantize(*down), gated)
+    w13 = torch.cat([storage.dequantize(*shard) for shard in shards.values()])
+    wanted = _expert(inputs, w13, storage.dequantize(*down), gated)
     total = torch.zeros_like(wanted)
     with building(config_for(format)) as config:
         for rank in range(_RANKS):
@@ -38,30 +78,13 @@ def _wrong_sum(format: str, weight: str, width: int, gated: bool) -> str | None:
             layer.moe_config.moe_parallel_config.tp_rank = rank
             for parameter in layer.parameters():
                 parameter.data.fill_(2)  # as memory that nothing has cleared
-            for shard, (packed, scales) in (shards | {"w2": down}).items():
+            for shard, (stored, scales) in (shards | {"w2": down}).items():
                 fused = "w2" if shard == "w2" else "w13"
-                load_shard(layer, f"{fused}_{weight}", shard, packed)
+                load_shard(layer, f"{fused}_{storage.weight}", shard, stored)
                 load_shard(layer, f"{fused}_weight_scale", shard, scales)
-            w13, w2 = (
-                _dequantize(getattr(layer, f"{fused}_{weight}")[0], getattr(layer, f"{fused}_weight_scale")[0])
-                for fused in ("w13", "w2")
-            )
-            total += _expert(inputs, w13, w2, gated)
+            total += _expert(inputs, storage.loaded(layer, "w13"), storage.loaded(layer, "w2"), gated)
     error = float((total - wanted).norm() / wanted.norm())
     return None if error < 1e-9 else f"the ranks' outputs add up with a relative error of {error:.2f}"
-
-
-def _random_matrix(rows: int, columns: int) -> tuple[Any, Any]:
-    packed = torch.randint(0, 256, (rows, columns // 2), dtype=torch.uint8)
-    return packed, torch.randint(1, 9, (rows, columns // _BLOCK)).to(torch.float8_e4m3fn)
-
-
-def _dequantize(packed: Any, scales: Any) -> Any:
-    codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(1).long()
-    per_column = scales.double().repeat_interleave(_BLOCK, dim=1)
-    # Columns of a last, partial block have no scale; the kernels pad one of zero.
-    per_column = torch.nn.functional.pad(per_column, (0, codes.shape[1] - per_column.shape[1]))
-    return torch.tensor(_E2M1, dtype=torch.float64)[codes] * per_column
 
 
 def _expert(inputs: Any, w13: Any, w2: Any, gated: bool) -> Any:

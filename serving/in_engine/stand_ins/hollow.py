@@ -18,7 +18,8 @@ class Hollow(torch.nn.Module):
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
         self.layers = torch.nn.ModuleList()
-        vars(self)["self_attn"] = mock.MagicMock(__class__=Hollow)
+        # Past the check by which torch would take it for a submodule.
+        object.__setattr__(self, "self_attn", mock.MagicMock(__class__=Hollow))
 
 
 @contextlib.contextmanager
