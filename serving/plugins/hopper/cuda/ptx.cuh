@@ -1,0 +1,125 @@
+// Thin names for the PTX that the kernels use. NVRTC compiles them without any CUDA header.
+
+using u8 = unsigned char;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+
+// A run of one expert's pairs in the sorted list. A pair is token * top_k + choice.
+struct __align__(16) Tile {
+  int expert, start, count, unused;
+};
+
+// Programmatic dependent launch: a kernel may start early, and then waits here for the one before it.
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// For what an earlier kernel wrote. A plain load could be moved above the wait, or served by a stale cache line.
+DEVICE int load(const int* from) {
+  int value;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
+}
+DEVICE int4 load(const int4* from) {
+  int4 v;
+  asm volatile("ld.global.cg.v4.s32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  return v;
+}
+
+// The expert of a pair on this rank, or -1.
+DEVICE int local_expert(int id, const int* expert_map, int global_experts) {
+  if (u32(id) >= u32(global_experts)) return -1;
+  return expert_map ? expert_map[id] : id;
+}
+
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 both;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
+
+// Multiplies two BF16 values by the low or the high half of `factors`.
+template <bool HIGH>
+DEVICE u32 scale_bf16(u32 values, u32 factors) {
+  u32 product;
+  if (HIGH)
+    asm("{.reg .b16 l, h; .reg .b32 f; mov.b32 {l, h}, %2; mov.b32 f, {h, h}; mul.rn.bf16x2 %0, %1, f;}"
+        : "=r"(product) : "r"(values), "r"(factors));
+  else
+    asm("{.reg .b16 l, h; .reg .b32 f; mov.b32 {l, h}, %2; mov.b32 f, {l, l}; mul.rn.bf16x2 %0, %1, f;}"
+        : "=r"(product) : "r"(values), "r"(factors));
+  return product;
+}
+
+// (bits & mask) | rest in one instruction, which the compiler does not find when two of them are constants.
+DEVICE u32 masked_or(u32 bits, u32 mask, u32 rest) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(rest));
+  return result;
+}
+
+DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+DEVICE void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
+      ::"r"(barrier), "r"(parity) : "memory");
+}
+// Barriers are named by constants. With a variable a block claims all sixteen, and fewer blocks fit on an SM.
+template <int COUNT>
+DEVICE void sync_warpgroup(int group) {
+  if (COUNT == 1 || group == COUNT - 1) asm volatile("bar.sync %0, 128;" ::"n"(COUNT) : "memory");
+  else if constexpr (COUNT > 1) sync_warpgroup<COUNT - 1>(group);
+}
+
+// Orders ordinary accesses to shared memory before those of the tensor cores and the bulk copy engine.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void copy_16_bytes(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+               ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+DEVICE void wait_until_stores_are_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void wait_until_stores_are_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+DEVICE void load_shared(u32 (&v)[4], u32 from) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(from));
+}
+DEVICE void load_shared(u32 (&v)[2], u32 from) {
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v[0]), "=r"(v[1]) : "r"(from));
+}
+DEVICE void store_transposed(u32 to, u32 matrix) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(to), "r"(matrix) : "memory");
+}
+DEVICE void store_transposed(u32 to, u32 first, u32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+               ::"r"(to), "r"(first), "r"(second) : "memory");
+}
+
+DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// Keeps the compiler from moving a use of an accumulator across a wait.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Describes rows of 128 bytes in shared memory, swizzled in groups of eight rows.
+DEVICE u64 swizzled_rows(u32 address) { return u64(0x40000040) << 32 | 0x10000 | (address >> 4); }

@@ -1,0 +1,68 @@
+// Sorts pairs by expert, and cuts each expert's run into tiles of nearly equal size.
+//
+// Every block counts all pairs and then places only its own share of them, so no block waits for another.
+
+constexpr int THREADS = 1024;  // also the most experts on a rank
+
+// Sums over the threads before this one.
+DEVICE int sum_before(int value, int* warp_totals) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  auto warp_scan = [lane](int sum) {
+    for (int step = 1; step < 32; step *= 2) {
+      const int lower = __shfl_up_sync(~0u, sum, step);
+      if (lane >= step) sum += lower;
+    }
+    return sum;
+  };
+  const int inclusive = warp_scan(value);
+  if (lane == 31) warp_totals[warp] = inclusive;
+  __syncthreads();
+  const int total = warp_totals[lane];
+  return __shfl_sync(~0u, warp_scan(total) - total, warp) + inclusive - value;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+route(const int* ids, const int* expert_map, int* sorted, Tile* tiles, int* tile_count, int pairs, int global_experts,
+      int tile_tokens) {
+  __shared__ int earlier[THREADS], later[THREADS], warp_totals[2][32];
+  const int expert = threadIdx.x;
+  earlier[expert] = later[expert] = 0;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  __syncthreads();
+
+  const int share = (pairs + gridDim.x - 1) / gridDim.x, first = blockIdx.x * share;
+  constexpr int BATCH = 8;  // loads in flight
+  for (int base = threadIdx.x; base < pairs; base += BATCH * THREADS) {
+    int batch[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) batch[i] = base + i * THREADS < pairs ? load(ids + base + i * THREADS) : -1;
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int chosen = local_expert(batch[i], expert_map, global_experts);
+      if (chosen >= 0) atomicAdd((base + i * THREADS < first ? earlier : later) + chosen, 1);
+    }
+  }
+  __syncthreads();
+
+  const int count = earlier[expert] + later[expert];
+  const int start = sum_before(count, warp_totals[0]);
+  earlier[expert] += start;
+  if (blockIdx.x == 0) {
+    const int own_tiles = (count + tile_tokens - 1) / tile_tokens;
+    const int first_tile = sum_before(own_tiles, warp_totals[1]);
+    for (int i = 0, done = 0; i < own_tiles; ++i) {
+      // Rounded up to whole groups of eight tokens, which is what the tensor cores take.
+      const int left = count - done, size = min(left, ((left + own_tiles - i - 1) / (own_tiles - i) + 7) / 8 * 8);
+      tiles[first_tile + i] = {expert, start + done, size, 0};
+      done += size;
+    }
+    if (expert == THREADS - 1) *tile_count = first_tile + own_tiles;
+  }
+  __syncthreads();
+
+  for (int pair = first + threadIdx.x; pair < min(pairs, first + share); pair += THREADS) {
+    const int chosen = local_expert(load(ids + pair), expert_map, global_experts);
+    if (chosen >= 0) sorted[atomicAdd(earlier + chosen, 1)] = pair;
+  }
+}

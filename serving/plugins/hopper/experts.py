@@ -1,0 +1,123 @@
+"""An expert layer in at most four launches: sort, up with its activation, down, and sum. The host never waits."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from serving.plugins.hopper.layout import TILE, Projection
+from serving.plugins.hopper.runtime import Kernel
+from serving.plugins.hopper.tiling import Activation, Tiling
+
+MOST_EXPERTS = _ROUTE_THREADS = 1024
+_COMBINE_THREADS = 128
+_PAIRS_PER_ROUTE_BLOCK = 2048
+_MOST_ROUTE_BLOCKS = 32
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Both tilings take the same number of tokens. Unsorted, each pair reads its expert's weights for itself."""
+
+    up: Tiling
+    down: Tiling
+    sort: bool = True
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One rank's experts. `expert_map` is int32 [global expert], and gives the local number or -1."""
+
+    up: Projection
+    down: Projection
+    activation: Activation
+    expert_map: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.up.weights) > MOST_EXPERTS:
+            raise ValueError(f"The Hopper kernels take at most {MOST_EXPERTS} experts on a rank.")
+
+    @property
+    def global_count(self) -> int:
+        return len(self.up.weights if self.expert_map is None else self.expert_map)
+
+
+@dataclass(frozen=True)
+class _Routing:
+    ids: Tensor
+    most_tiles: int
+    sorted_pairs: Tensor | None = None
+    tiles: Tensor | None = None
+    tile_count: Tensor | None = None
+
+
+@cache
+def _kernel(device: int, name: str, threads: int) -> Kernel:
+    return Kernel(name, threads)
+
+
+@cache
+def _matmul_kernel(device: int, tiling: Tiling, activation: Activation) -> Kernel:
+    return Kernel("matmul", tiling.threads, tiling.preamble(activation), tiling.shared_bytes(activation))
+
+
+def run_experts(
+    experts: Experts, schedule: Schedule, hidden: Tensor, ids: Tensor, router_weights: Tensor | None, output: Tensor
+) -> None:
+    """Fill `output` with each token's sum over its experts on this rank. An id of -1 chooses none.
+
+    `router_weights` is None where the caller has applied them to `hidden`.
+    """
+    (tokens, top_k), size = ids.shape, experts.up.weights.shape[2] * TILE
+    for tensor in (hidden, output):
+        if tensor.shape != (tokens, size) or tensor.dtype != torch.bfloat16 or not tensor.is_contiguous():
+            raise ValueError(f"Expected contiguous BF16 of shape {(tokens, size)}, not {tensor.dtype} {tensor.shape}.")
+    if not tokens:
+        return
+    ids = ids.int().contiguous()
+    router_weights = None if router_weights is None else router_weights.float().contiguous()
+    activated = hidden.new_empty(ids.numel(), experts.down.weights.shape[2] * TILE)
+    by_pair = hidden.new_empty(ids.numel(), size)
+
+    routing = _route(experts, ids, schedule.up.tokens) if schedule.sort else _Routing(ids, ids.numel())
+    _project(experts, experts.up, experts.activation, schedule.up, routing, hidden, activated)
+    _project(experts, experts.down, Activation.NONE, schedule.down, routing, activated, by_pair)
+    groups = size // 8
+    _kernel(hidden.device.index, "combine", _COMBINE_THREADS).launch(
+        (tokens, -(-groups // _COMBINE_THREADS)),
+        *(by_pair, ids, router_weights, experts.expert_map, output),
+        *(top_k, groups, experts.global_count),
+    )
+
+
+def _route(experts: Experts, ids: Tensor, tile_tokens: int) -> _Routing:
+    pairs = ids.numel()
+    most_tiles = min(pairs, pairs // tile_tokens + len(experts.up.weights))
+    routing = _Routing(ids, most_tiles, ids.new_empty(pairs), ids.new_empty(most_tiles, 4), ids.new_empty(1))
+    _kernel(ids.device.index, "route", _ROUTE_THREADS).launch(
+        (min(_MOST_ROUTE_BLOCKS, -(-pairs // _PAIRS_PER_ROUTE_BLOCK)), 1),
+        *(ids, experts.expert_map, routing.sorted_pairs, routing.tiles, routing.tile_count),
+        *(pairs, experts.global_count, tile_tokens),
+    )
+    return routing
+
+
+def _project(
+    experts: Experts,
+    projection: Projection,
+    activation: Activation,
+    tiling: Tiling,
+    routing: _Routing,
+    source: Tensor,
+    target: Tensor,
+) -> None:
+    _, slabs, chunks, _ = projection.weights.shape
+    pairs = routing.ids.numel()
+    resident = torch.cuda.get_device_properties(source.device).multi_processor_count * tiling.blocks_per_sm
+    _matmul_kernel(source.device.index, tiling, activation).launch(
+        (min(resident, routing.most_tiles * -(-slabs // tiling.slabs)), 1),
+        *(source, projection.weights, projection.global_scales, target),
+        *(routing.ids, experts.expert_map, routing.sorted_pairs, routing.tiles, routing.tile_count),
+        *(pairs, pairs // len(source), experts.global_count, slabs, chunks),
+    )

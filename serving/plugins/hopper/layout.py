@@ -1,0 +1,71 @@
+"""Rearranges NVFP4 expert weights, without loss and at the same size, into the order in which the kernel reads them.
+
+A projection is cut into slabs of 64 rows, and a slab into chunks of 64 columns. A chunk is 2048 bytes of values, 16 for
+each thread of a warpgroup, and 256 bytes of block scales.
+
+A 32-bit word holds the eight values that a thread gives one wgmma. Their bits sit where a shift and a mask move them to
+a BF16's sign and to bits 8 to 6, which reads as the value times 2^-126. A scale is stored as five bits of exponent and
+three of mantissa, which the kernel reads as the scale times 2^118. The global scale makes up the remaining 2^8.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+TILE = 64
+BLOCK = 16
+
+# For each of wgmma's four operand registers, the bit that takes a value's mantissa, two exponent bits and sign.
+_BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+_SCALE_BIAS = 21
+_REMAINING_FACTOR = 2.0**8
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`weights` is uint8 [expert, slab, chunk, byte], and `global_scales` float32 [expert]."""
+
+    weights: Tensor
+    global_scales: Tensor
+
+
+def pack_projection(values: Tensor, scales: Tensor, global_scales: Tensor, *, gated: bool = False) -> Projection:
+    """Takes a checkpoint's uint8 [expert, row, column / 2] and E4M3 [expert, row, column / 16].
+
+    Gated rows are all gates and then all ups. Rows and columns are padded with zeros to multiples of 64.
+    """
+    places = torch.tensor(_BIT_PLACES, dtype=torch.int32, device=values.device)
+    bits = torch.arange(16, dtype=torch.int32, device=values.device)[:, None] >> torch.arange(4, device=values.device)
+    spread = ((bits & 1)[None] << places[:, None]).sum(-1).int()
+    # One expert at a time, since the unpacked form is many times larger.
+    weights = torch.stack([_pack_expert(*expert, spread, gated) for expert in zip(values, scales, strict=True)])
+    return Projection(weights, global_scales.float().reshape(len(values)) * _REMAINING_FACTOR)
+
+
+def _pack_expert(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) -> Tensor:
+    scales = scales.float()
+    codes = torch.stack([values & 15, values >> 4], -1).view(*scales.shape, BLOCK)
+    # The stored scale has no sign and no zero, so the values take both on.
+    codes = (codes ^ (scales < 0)[..., None].to(torch.uint8) * 8) * (scales != 0)[..., None]
+    mantissa, exponent = torch.frexp(scales.abs())
+    scale_bytes = ((exponent - 1 + _SCALE_BIAS) * 8 + (mantissa * 16).int() % 8).to(torch.uint8)
+
+    codes = _arrange(codes.flatten(1), TILE, gated)
+    scale_bytes = _arrange(scale_bytes, TILE // BLOCK, gated)
+    slabs, chunks = codes.shape[0] // TILE, codes.shape[1] // TILE
+
+    # Rows are (slab, warp, upper or lower eight, row), and columns (chunk, step, left or right eight, thread, pair).
+    codes = codes.view(slabs, 4, 2, 8, chunks, 4, 2, 4, 2).permute(0, 4, 1, 3, 7, 5, 8, 6, 2).flatten(-2)
+    halves = sum(spread[register][codes[..., register].int()] for register in range(4))
+    words = torch.as_tensor(halves).to(torch.int16).contiguous().view(torch.uint8)
+    scale_bytes = scale_bytes.view(slabs, 4, 2, 8, chunks, 2, 2).permute(0, 4, 1, 3, 5, 2, 6)
+    return torch.cat([words.reshape(slabs, chunks, -1), scale_bytes.reshape(slabs, chunks, -1)], -1)
+
+
+def _arrange(matrix: Tensor, chunk_columns: int, gated: bool) -> Tensor:
+    """Pad, and put each eight gates above their ups, so that one thread ends up with both."""
+    shards = matrix.view(2 if gated else 1, -1, matrix.shape[1])
+    shards = functional.pad(shards, (0, -shards.shape[2] % chunk_columns, 0, -shards.shape[1] % TILE))
+    return shards.unflatten(1, (-1, 8)).transpose(0, 1).reshape(-1, shards.shape[2])

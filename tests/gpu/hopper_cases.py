@@ -1,0 +1,73 @@
+"""Run by an engine's interpreter: prints the Hopper expert kernels' error against float32 in each case, as JSON."""
+
+import json
+
+import torch
+
+from benchmarks.hopper.random_layer import RandomLayer, Shape, relative_error
+from serving.plugins.hopper.experts import Schedule
+from serving.plugins.hopper.tiling import Activation, Tiling
+
+SHAPES = {
+    "silu 768": Shape(16, 768, 2048, 8),
+    "gelu 704": Shape(16, 704, 2816, 8, Activation.GELU_TANH),
+    "gelu 176": Shape(16, 176, 2816, 8, Activation.GELU_TANH),
+    "relu2 1856": Shape(16, 1856, 2688, 6, Activation.RELU2),
+    "weight on input": Shape(16, 1024, 5120, 1, weight_on_input=True),
+    "ten of 1024 experts": Shape(1024, 48, 192, 10),
+}
+SCHEDULES = {
+    "unsorted": Schedule(Tiling(8, 1, 1, 4, 4), Tiling(8, 2, 1, 4, 2), sort=False),
+    "narrow": Schedule(Tiling(32, 2, 1, 2, 2), Tiling(32, 4, 1, 2, 1)),
+    "wide": Schedule(Tiling(160, 2, 2, 1, 1), Tiling(160, 2, 2, 1, 1)),
+}
+
+
+def poisoned_output(hidden):
+    """Also fills the allocator's free memory with NaN, which is what the layer's own buffers will be cut from."""
+    for size in (2**17, 2**26):
+        litter = [torch.full((size,), torch.nan, dtype=torch.bfloat16, device="cuda") for _ in range(8)]
+        del litter
+    return torch.full_like(hidden, torch.nan)
+
+
+def error_of(layer, schedule, batch):
+    output = poisoned_output(batch[0])
+    layer.forward(schedule, *batch, output)
+    return relative_error(output, layer.reference(*batch))
+
+
+def replayed_error(layer, schedule):
+    """A graph that was captured under one routing, replayed under another."""
+    batch, later = layer.batch(37), layer.batch(37, skew=3)
+    output, graph = poisoned_output(batch[0]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        layer.forward(schedule, *batch, output)
+    for tensor, value in zip(batch, later, strict=True):
+        tensor.copy_(value)
+    graph.replay()
+    return relative_error(output, layer.reference(*later))
+
+
+def cases():
+    for name, shape in SHAPES.items():
+        layer = RandomLayer(shape)
+        for label, schedule in SCHEDULES.items():
+            # The skew leaves some experts empty and gives others nearly every token.
+            for tokens, skew in ((1, 0), (7, 0), (333, 0), (1021, 3)):
+                yield f"{name}, {label}, {tokens} tokens", error_of(layer, schedule, layer.batch(tokens, skew))
+            yield f"{name}, {label}, replayed", replayed_error(layer, schedule)
+
+    expert_map = torch.full((64,), -1, dtype=torch.int32, device="cuda")
+    expert_map[1::4] = torch.arange(16, dtype=torch.int32, device="cuda")
+    layer = RandomLayer(SHAPES["silu 768"], expert_map)
+    for label, schedule in SCHEDULES.items():
+        hidden, ids, weights = layer.batch(129)
+        ids[::5] = -1
+        yield f"expert map and padding, {label}", error_of(layer, schedule, (hidden, ids, weights))
+        yield f"no expert on this rank, {label}", error_of(layer, schedule, (hidden, ids * 0, weights))
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    print(json.dumps(dict(cases())))
