@@ -11,6 +11,7 @@ from serving.engine.environments import engine_python
 from serving.engine.hardware import visible_devices
 from serving.engine.installation import find_installation
 from serving.engine.sweep import Case, Status, SweepCell, lacking_backends, run_sweep, table_rows, totals
+from serving.in_engine.sweep.cases import Side
 
 RECORD = Path(__file__).with_name("record.csv")
 PAGE = Path(__file__).parents[2] / "docs" / "expert-sweep.md"
@@ -47,7 +48,7 @@ def read_record() -> tuple[str, list[SweepCell], list[SweepCell]]:
 
 
 def _cell(row: dict[str, str], engine: str) -> SweepCell:
-    side = "input" if row["router_weight"] == "input" else "output"
+    side: Side = "input" if row["router_weight"] == "input" else "output"
     case = Case(row["format"], row["backend"], row["gated"] == "True", side, int(row["width"]))
     error = row[f"{engine}_error"]
     return SweepCell(case, Status(row[engine]), float(error) if error else None)
