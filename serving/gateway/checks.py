@@ -17,7 +17,7 @@ from serving.gateway.metrics import Metrics
 from serving.gateway.pool import Pool
 from serving.gateway.replica import Replica
 from serving.gateway.routes import CHAT
-from serving.gateway.upstream import GoneError, Reply, StalledError, UpstreamError
+from serving.gateway.upstream import Connection, GoneError, Reply, StalledError, UpstreamError
 
 _SHORTEST_PAUSE = 0.05
 _PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
@@ -78,24 +78,35 @@ class Watch:
 
     async def _watch_progress(self) -> None:
         """vLLM's /health answers 200 while its engine core hangs."""
-        replica, reads, heard = self._replica, 0, monotonic()
+        replica = self._replica
         while True:
+            waiting, since = {connection: connection.reads for connection in replica.engine.busy}, monotonic()
             await asyncio.sleep(self._checks().health_interval)
             if replica.hung:
                 if await self._generates():
                     replica.hung = False
                     self._readmit()
-            elif not replica.engine.busy or replica.engine.reads != reads:
-                reads, heard = replica.engine.reads, monotonic()
-            elif replica.healthy and monotonic() - heard >= self._checks().hang:
-                await self._investigate_silence()
-                heard = monotonic()
+                continue
+            while replica.healthy and (waiting := self._still_waiting(waiting)):
+                if monotonic() - since >= self._checks().hang:
+                    await self._investigate_silence()
+                    break
+                await asyncio.sleep(self._checks().health_interval)
+
+    def _still_waiting(self, reads: dict[Connection, int]) -> dict[Connection, int]:
+        busy = self._replica.engine.busy
+        return {each: count for each, count in reads.items() if each in busy and each.reads == count}
 
     async def _investigate_silence(self) -> None:
-        """Long unstreamed replies are silent too, so ask for one token and see whether the engine's counters move."""
+        """Long unstreamed replies are silent too, so ask for one token and see whether anything else moves."""
         replica = self._replica
-        reads, ejections, counters = replica.engine.reads, replica.ejections, await self._counters()
-        if await self._generates() or await self._counters() != counters or replica.engine.reads != reads:
+        # A hung engine still sends headers for each new stream, so only requests that are past that count.
+        earlier, ejections = list(replica.engine.busy), replica.ejections
+        await asyncio.sleep(self._checks().health_interval)
+        reads, counters = [connection.reads for connection in earlier], await self._counters()
+        if await self._generates() or await self._counters() != counters:
+            return
+        if [connection.reads for connection in earlier] != reads:
             return
         if replica.ejections == ejections:
             self._pool.eject(replica, "it answers /health but generates nothing")

@@ -166,6 +166,7 @@ class _Passage:
             reply, whole = await delivery.open(connection, timeouts.stream_stall)
             if reply.status in _RETRIED_STATUSES or delivery.is_server_error(reply):
                 replica.health_due.set()
+                replica.suspected |= reply.status == 500
                 return reply
             self._upload.discard()
             await (delivery.send(reply) if whole else delivery.stream(reply, connection))

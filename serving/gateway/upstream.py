@@ -57,6 +57,7 @@ class Connection(asyncio.Protocol):
         self._error: UpstreamError | None = None
         self._busy = self._paused = self._reusable = False
         self._patience = 0.0
+        self.reads = 0
         self.status = 0
         self.headers: Headers = []
         self.complete = False
@@ -76,6 +77,7 @@ class Connection(asyncio.Protocol):
         if not self._busy or self._parser is None:
             self._transport.abort()
             return
+        self.reads += 1
         self._client.reads += 1
         self._silence.set(self._patience)
         try:

@@ -137,6 +137,17 @@ async def test_a_hung_replica_is_ejected_and_its_requests_move(serve, engine, tw
     await gateway.reaches("state", "serving", "serving")
 
 
+async def test_the_headers_of_new_streams_do_not_hide_a_hung_core(serve, engine, cleanup):
+    engine.behave, engine.probe = streams(then="hang"), hangs
+    gateway = await serve(model(engine), checks={"hang": 0.3, "health-interval": 0.3})
+
+    async def ejected_under_steady_traffic():
+        await cleanup.enter_async_context(gateway.raw(raw_request(chat(stream=True))))
+        return await gateway.replicas("problem") == ["it answers /health but generates nothing"]
+
+    await until(ejected_under_steady_traffic, pause=0.1)
+
+
 async def test_a_lone_replica_that_freezes_briefly_keeps_its_requests(serve, engine):
     finish = asyncio.Event()
     engine.behave = waits_for(finish)

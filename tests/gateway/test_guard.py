@@ -85,8 +85,8 @@ async def test_a_replica_that_restarts_has_to_pass_again(serve, engine):
     assert "wrong answers" in (await gateway.post(chat())).error["message"]
 
 
-@pytest.mark.parametrize("reply", [says(BANGS), streams(*[event("!!!")] * 6, DONE)], ids=["whole", "streamed"])
-async def test_a_degenerate_live_reply_prompts_a_recheck_and_nothing_more(serve, engine, reply):
+@pytest.mark.parametrize("reply", [says(BANGS), streams(*[event("!!!")] * 6, DONE), answers(500, b"{}")])
+async def test_a_bad_live_reply_prompts_a_recheck_and_nothing_more(serve, engine, reply):
     gateway = await serve(model(engine, **GUARDED))
     await gateway.post(chat())
     assert await gateway.metric("degenerate_replies_total") == 0
