@@ -61,6 +61,19 @@ def test_the_chosen_engine_is_probed_though_unpatched_and_its_failure_is_printed
     assert re.search(r"not run +omni-forced-triton +it needs vllm-omni", run.stdout)
 
 
+def test_a_gpu_adds_its_probes_and_the_sweep(broken_engine, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-0, NVIDIA H200, 9.0, 143771, 580.1'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    host = {"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+    swept, unswept = (
+        json.loads(verify("--python", broken_engine, "--json", *flags, **host).stdout) for flags in ([], ["--no-sweep"])
+    )
+    assert swept["gpu"] == "NVIDIA H200"
+    assert {result["verdict"] for result in swept["probes"] if result["needs"] == "gpu"} == {"could-not-run"}
+    assert "torch" in swept["sweep_failure"]
+    assert unswept["sweep_failure"] is None
+
+
 def test_probes_that_were_not_run_leave_the_exit_status_alone(broken_engine):
     assert verify("--python", broken_engine, "--probe", "omni-head-prefix").returncode == 0
 
