@@ -1,10 +1,11 @@
-# The engine images. `make image` and compose.yaml pass these arguments.
+# The engine images. `make image` and Compose pass these arguments. Needs BuildKit.
 
 # BEGIN pin: written by `make generate-deploy`
 ARG VLLM_VERSION=0.30.0
 # END pin
 ARG BASE=vllm/vllm-openai:v${VLLM_VERSION}
 ARG GPU=h200
+ARG VARIANT=text
 
 
 # The slow layers come first, and depend on the base and the lock alone.
@@ -30,28 +31,30 @@ RUN set -eu; \
 [compileall.compile_dir(sysconfig.get_path(name), quiet=2, workers=0) for name in ('stdlib', 'purelib')]"
 
 
-FROM upstream AS engine
-ARG VLLM_VERSION
-ARG VARIANT=text
-ARG UV_SYSTEM_PYTHON=1
-ARG UV_BREAK_SYSTEM_PACKAGES=1
-ARG UV_NO_CACHE=1
-COPY configs/engine/vllm-${VLLM_VERSION}/omni.txt docker/add-omni.sh ./
-RUN case "${VARIANT}" in text) ;; omni) sh add-omni.sh ;; *) echo "VARIANT is text or omni." >&2; exit 1 ;; esac
+FROM upstream AS text
 
-COPY . source
+
+FROM upstream AS omni
+ARG VLLM_VERSION
+RUN --mount=source=configs/engine/vllm-${VLLM_VERSION}/omni.txt,target=/mnt/omni.txt \
+    --mount=source=docker/add-omni.sh,target=/mnt/add-omni.sh \
+    sh /mnt/add-omni.sh text.txt /mnt/omni.txt
+
+
+FROM ${VARIANT} AS engine
 ENV PATCHBAY_ENGINE_PYTHON=python3
-RUN set -eu; \
+RUN --mount=target=/mnt/source set -eu; \
     export HOME=/tmp/build XDG_CACHE_HOME=/tmp/build TMPDIR=/tmp/build; mkdir /tmp/build; \
+    export UV_SYSTEM_PYTHON=1 UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1; \
     # The constraints keep every package of the base where it is.
     uv pip list --format freeze | grep -v '^uv==' > /tmp/build/base.txt; \
-    uv pip install --compile-bytecode --constraints /tmp/build/base.txt ./source; \
-    install -m 755 source/docker/patchbay-healthy /usr/local/bin/; \
+    uv pip install --compile-bytecode --constraints /tmp/build/base.txt /mnt/source; \
+    install -m 755 /mnt/source/docker/patchbay-healthy /usr/local/bin/; \
     patchbay patches apply; \
     patchbay verify; \
     id 2000 >/dev/null 2>&1 || useradd --uid 2000 --gid 0 --no-create-home --home-dir /cache patchbay; \
-    install -d -o 2000 -g 0 -m 775 /cache; \
-    rm -rf /tmp/build
+    install -d -o 2000 -g 0 -m 775 /cache "${PWD}"; \
+    rm -rf /tmp/build text.txt
 
 # Every cache is on one volume. HOME catches those that have no variable here, such as DeepGEMM's and TileLang's.
 ENV HOME=/cache \
@@ -69,7 +72,6 @@ ENV HOME=/cache \
     USER=patchbay \
     PATCHBAY_ENGINE_HOST=0.0.0.0
 USER 2000:0
-WORKDIR /cache
 VOLUME /cache
 EXPOSE 8000
 # A first start downloads and compiles. The container turns healthy as soon as the engine answers.
@@ -126,7 +128,7 @@ ENV PATCHBAY_GPU="rtx5090" \
 FROM ${GPU}
 ARG BASE
 ARG GPU
-ARG VARIANT=text
+ARG VARIANT
 ARG REVISION=unknown
 ARG PATCHES="listed by: patchbay patches list"
 # BEGIN labels: written by `make generate-deploy`

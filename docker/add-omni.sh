@@ -1,9 +1,10 @@
 #!/bin/sh
-# Adds vllm-omni to an image that has vLLM. The two lock files are in the working folder.
+# add-omni.sh TEXT_LOCK OMNI_LOCK: adds vllm-omni to an image that has vLLM.
 set -eu
+export UV_SYSTEM_PYTHON=1 UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1
 
 # What the omni lock adds or changes comes at the locked version. The rest stays as the base has it.
-grep -vxFf text.txt omni.txt > /tmp/constraints.txt
+grep -vxFf "$1" "$2" > /tmp/constraints.txt
 
 # Upstream ships a newer NCCL than torch asks for, which a resolver would undo.
 uv pip list --format freeze | grep -E '^(torch|torchaudio|torchvision|triton|nvidia-[^=]*|cuda-[^=]*)==' > /tmp/overrides.txt

@@ -88,7 +88,8 @@ def images_to_push(settings: Mapping[str, str]) -> list[Image]:
 def _docker(command: list[str]) -> None:
     if not shutil.which("docker"):
         raise PatchbayError("Building an image needs Docker.")
-    if subprocess.run(command, cwd=ROOT, check=False).returncode:
+    # Where BuildKit is missing, Docker then says so, and does not try its old builder.
+    if subprocess.run(command, cwd=ROOT, env=os.environ | {"DOCKER_BUILDKIT": "1"}, check=False).returncode:
         raise PatchbayError(f"docker {command[1]} failed; it gives the cause above.")
 
 

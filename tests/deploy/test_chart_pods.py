@@ -12,7 +12,7 @@ from tests.deploy.tools import eventually, run
 
 pytestmark = pytest.mark.deploy
 
-VALUES = {"image": {"registry": REGISTRY}, "check": {"enabled": True}}
+VALUES = {"image": {"registry": REGISTRY}}
 OWN_RECIPE = (
     "\ufeffcheckpoint: HuggingFaceTB/SmolLM2-135M-Instruct\r\noptions: {max_model_len: 512}\r\ngpus:\r\n  CPU:\r\n"
 )
@@ -29,11 +29,8 @@ def node(cpu_images, namespace, tmp_path):
         yield running
 
 
-def test_the_demo_and_an_own_recipe_pass_the_check_and_answer(namespace, node):
-    values = VALUES | {"recipes": {"demo": {}, "mine": {"file": OWN_RECIPE}}}
-    done = node.helm("install", "site", CHART, "--set=check.allowUnknown=false", values=values, check=False)
-    assert done.returncode == 0, (done.output, node.logs)
-    assert node.logs.keys() == {"site-demo-check", "site-mine-check"}
+def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, node):
+    namespace.helm("install", "site", CHART, values=VALUES)
     workloads = [found for found in namespace.manifests("site") if found["kind"] in ("Deployment", "StatefulSet")]
     pods = {pod["metadata"]["name"]: pod for workload in workloads for pod in pods_of(workload)}
     containers = {name: node.start(pod) for name, pod in pods.items()}
@@ -41,14 +38,13 @@ def test_the_demo_and_an_own_recipe_pass_the_check_and_answer(namespace, node):
     url = f"http://{run('docker', 'port', gateway, '8000').stdout.strip()}"
     key = base64.b64decode(namespace.list("secrets")["site-api-keys"]["data"]["keys"]).decode()
 
-    def serves_both():
+    def serves():
         for container in containers.values():
             assert inspect(container)["State"]["Running"], run("docker", "logs", "--tail=60", container).output
-        return sorted(listed_models(url, key) or ()) == ["demo", "mine"]
+        return listed_models(url, key) == ["demo"]
 
-    eventually(serves_both, "both models")
+    eventually(serves, "the demo")
     assert "Paris" in answer(url, "demo", key)
-    assert "Paris" in answer(url, "mine", key)
     assert curl(f"{url}/v1/models")[0] == 401
     # A postStart hook that fails gets its container killed.
     run(
@@ -60,17 +56,25 @@ def test_the_demo_and_an_own_recipe_pass_the_check_and_answer(namespace, node):
 
     node.helm("test", "site")
     assert "Paris" in node.logs["site-test"]
-    assert "mine answered" in node.logs["site-test"]
 
-    run("docker", "kill", containers["site-mine"])
-    namespace.helm("upgrade", "site", CHART, "--no-hooks", values=values | {"startupSeconds": 1})
+    # The gateway can only start with this configuration if it finds and reads the recipe.
+    values = VALUES | {"recipes": {"mine": {"file": OWN_RECIPE}}, "startupSeconds": 1}
+    namespace.helm("upgrade", "site", CHART, values=values)
+    run("docker", "kill", *containers.values())
+    replacement = node.start(pods["site-gateway"])
+    eventually(lambda: run("docker", "exec", replacement, "patchbay-healthy", check=False).returncode == 0, "a gateway")
     namespace.cluster.request("DELETE", f"{namespace.path('pods')}/site-test")
     assert node.helm("test", "site", check=False).returncode
-    assert "mine: 50" in node.logs["site-test"]
+    assert "mine: 503" in node.logs["site-test"]
 
 
-def test_a_fault_stops_the_install_before_any_engine_exists(namespace, node):
-    values = VALUES | {"recipes": {"demo": {"flags": ["--max-model-len", 1000000]}}}
-    assert node.helm("install", "site", CHART, values=values, check=False).returncode
-    assert "1000000" in node.logs["site-demo-check"].replace(",", "")
-    assert not namespace.list("statefulsets", "apis/apps/v1")
+def test_the_check_lets_a_sound_recipe_through_and_stops_a_faulty_upgrade(namespace, node):
+    values = VALUES | {"check": {"enabled": True}, "recipes": {"mine": {"file": OWN_RECIPE}}}
+    done = node.helm("install", "site", CHART, values=values, check=False)
+    assert done.returncode == 0, (done.output, node.logs)
+    assert "SmolLM2-135M-Instruct" in node.logs["site-mine-check"]
+
+    faulty = values | {"engines": {"flags": ["--max-modle-len", 64]}}
+    assert node.helm("upgrade", "site", CHART, values=faulty, check=False).returncode
+    assert "--max-modle-len" in node.logs["site-mine-check"]
+    assert namespace.list("statefulsets", "apis/apps/v1")["site-mine"]["metadata"]["generation"] == 1

@@ -26,9 +26,9 @@ def stand_in(base):
     run("docker", "build", "--file=docker/Dockerfile", *arguments, "--tag", wheel, ".")
     # Upstream's NCCL is newer than the one that torch asks for.
     relabel = (
-        "import importlib.metadata as m, re; d = m.distribution('nvidia-nccl-cu13')._path; f = d / 'METADATA'; "
+        "import importlib.metadata as m, re, shutil; d = m.distribution('nvidia-nccl-cu13')._path; f = d / 'METADATA'; "
         f"f.write_text(re.sub('(?m)^Version: .*', 'Version: {NEWER_NCCL}', f.read_text())); "
-        f"d.rename(d.with_name('nvidia_nccl_cu13-{NEWER_NCCL}.dist-info'))"
+        f"shutil.move(d, d.with_name('nvidia_nccl_cu13-{NEWER_NCCL}.dist-info'))"
     )
     setup = f'RUN ! command -v git && rm -r /opt/patchbay/* && python3 -c "{relabel}"'
     derive(STAND_IN, wheel, setup, "ENV TORCH_CUDA_ARCH_LIST=7.5", 'ENTRYPOINT ["vllm", "serve"]')
