@@ -62,7 +62,7 @@ def render(verdicts: Verdicts) -> str:
     for probe in all_probes():
         links = [f"[{p.name}](../patches/{folder}/{p.name}.patch)" for p, folder in patches if probe.name in p.probes]
         cells = [_cell(verdicts.get(release, {}).get(probe.name)) for release in COLUMNS]
-        rows.append([f"`{probe.name}`", probe.fault, *cells, ", ".join(links) or _guard(verdicts, probe)])
+        rows.append([f"`{probe.name}`", probe.fault, *cells, ", ".join(links) or _in_place_of_a_patch(verdicts, probe)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
@@ -72,9 +72,11 @@ def _cell(entry: dict[str, str] | None) -> str:
     return _WORDS[entry["verdict"]] + (f" on {entry['gpu']}" if "gpu" in entry else "")
 
 
-def _guard(verdicts: Verdicts, probe: Probe) -> str:
+def _in_place_of_a_patch(verdicts: Verdicts, probe: Probe) -> str:
+    if probe.needs == "gpu":
+        return "listed with the same fault's CPU probe"
     found = [release for release in ONLY if verdicts.get(release, {}).get(probe.name, {}).get("verdict") == "present"]
-    return f"none (present in {', '.join(found)})" if found else "none"
+    return "fixed upstream" + (f" (present in {', '.join(found)})" if found else "")
 
 
 def page_with_table(verdicts: Verdicts) -> str:
