@@ -1,4 +1,4 @@
-"""Times `patchbay check` on full-size GLM-5.3 with its draft, beside a tiny model, which costs little but the imports."""
+"""Times `patchbay check` on full-size GLM-5.3 with its draft, beside a tiny model that costs only the imports."""
 
 import contextlib
 import json

@@ -9,14 +9,20 @@ options:
   kv-cache-dtype: fp8
   max-model-len: 131072
 gpus:
-  h200: {count: 1}
+  h200:
+    count: 1
+    verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:
     - count: 1
+      verified: &dry-load passed the dry load on header-only fixtures at its real shapes
     - count: 4
+      verified: *dry-load
   rtx5090:
     - count: 1
+      verified: *dry-load
       options: {gpu-memory-utilization: 0.9, max-num-batched-tokens: 4096, max-num-seqs: 4}
     - count: 2
+      verified: *dry-load
       options: {gpu-memory-utilization: 0.9, max-num-batched-tokens: 4096, max-num-seqs: 32}
 known-answers:
   prompts:

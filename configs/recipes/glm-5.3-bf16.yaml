@@ -7,8 +7,11 @@ options:
   reasoning-parser: glm45
   max-model-len: 262144
 gpus:
-  h200: {count: 16, nodes: 2}
-  b200: {count: 16, nodes: 2}
+  h200:
+    count: 16
+    nodes: 2
+    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+  b200: {count: 16, nodes: 2, verified: *dry-load}
   rtx5090:
     unsupported: its 1,507 GB of weights would fill about fifty cards
 known-answers:

@@ -9,8 +9,10 @@ options:
   kv-cache-dtype: fp8
   speculative-config: {method: mtp, num_speculative_tokens: 5}
 gpus:
-  h200: {count: 8}
-  b200: {count: 8, options: {kv-cache-dtype: fp8_e4m3}}
+  h200:
+    count: 8
+    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+  b200: {count: 8, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}
   rtx5090:
     unsupported: eight cards would each need 94 GB for weights and have 32
 known-answers:

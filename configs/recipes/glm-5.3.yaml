@@ -12,14 +12,16 @@ options:
 gpus:
   h200:
     - count: 8
+      verified: &dry-load passed the dry load on header-only fixtures at its real shapes
     - count: 4
+      verified: *dry-load
       options:
         max-model-len: 65536
         max-num-seqs: 32
         speculative-config: {method: mtp, num_speculative_tokens: 3}
   b200:
-    - {count: 8, options: {kv-cache-dtype: fp8_e4m3}}
-    - {count: 4, options: {kv-cache-dtype: fp8_e4m3}}
+    - {count: 8, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}
+    - {count: 4, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}
   rtx5090:
     unsupported: eight cards would each need 58 GB for weights and have 32
 known-answers:

@@ -11,9 +11,10 @@ options:
 gpus:
   h200:
     - count: 2
-    - {count: 1, options: {max-model-len: 65536, max-num-seqs: 64}}
-  b200: {count: 1}
-  rtx5090: {count: 8, options: {max-num-seqs: 32}}
+      verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+    - {count: 1, options: {max-model-len: 65536, max-num-seqs: 64}, verified: *dry-load}
+  b200: {count: 1, verified: *dry-load}
+  rtx5090: {count: 8, options: {max-num-seqs: 32}, verified: *dry-load}
 known-answers:
   prompts:
     - {ask: "What is the capital of France? Answer in one word.", expect: Paris}

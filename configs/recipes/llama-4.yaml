@@ -9,9 +9,13 @@ options:
   max-model-len: 131072   # the checkpoint's own default is ten million
   max-num-batched-tokens: 8192
 gpus:
-  h200: {count: 1}
-  b200: {count: 1}
-  rtx5090: {count: 4, options: {max-num-seqs: 32}}
+  h200:
+    count: 1
+    verified: served random weights with four layers on an H200; passed the dry load on header-only fixtures at its real shapes
+  b200:
+    count: 1
+    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+  rtx5090: {count: 4, options: {max-num-seqs: 32}, verified: *dry-load}
 known-answers:
   prompts:
     - {ask: "What is the capital of France? Answer in one word.", expect: Paris}

@@ -8,9 +8,16 @@ options:
   kv-cache-dtype: fp8
   max-model-len: 262144
 gpus:
-  h200: {count: 1}
-  b200: {count: 1}
-  rtx5090: {count: 1, options: {max-num-seqs: 8}}   # every sequence holds a Mamba state
+  h200:
+    count: 1
+    verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
+  b200:
+    count: 1
+    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+  rtx5090:
+    count: 1
+    options: {max-num-seqs: 8}   # every sequence holds a Mamba state
+    verified: *dry-load
 known-answers:
   max-tokens: 1024
   request: {chat_template_kwargs: {enable_thinking: false}}

@@ -13,11 +13,13 @@ stages:
 gpus:
   h200: &large-card
     - count: 2
+      verified: &dry-load passed the dry load on header-only fixtures at its real shapes
       stages:
         0: {devices: "0", gpu_memory_utilization: 0.9}
         1: {devices: "1", gpu_memory_utilization: 0.6}
         2: {devices: "1", gpu_memory_utilization: 0.1}
     - count: 1
+      verified: *dry-load
       # Shares are of the whole card, so together they stay below 1.
       stages:
         0: {devices: "0", gpu_memory_utilization: 0.65, max_num_seqs: 16, max_num_batched_tokens: 8192}

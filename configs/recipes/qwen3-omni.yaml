@@ -14,22 +14,28 @@ env:
   # On Blackwell, FlashInfer's CUTLASS kernels: its TRT-LLM ones are reported to fail on this checkpoint.
   VLLM_FLASHINFER_MOE_BACKEND: throughput
 gpus:
-  h200: &large-card
-    - count: 2
+  h200:
+    - &two-cards
+      count: 2
+      verified: &dry-load passed the dry load on header-only fixtures at its real shapes
       stages:
         0: {devices: "0", gpu_memory_utilization: 0.9}
         1: {devices: "1", gpu_memory_utilization: 0.6}
         2: {devices: "1", gpu_memory_utilization: 0.1}
     - count: 1
+      verified: served text and speech from random weights with a few layers on an H200; passed the dry load on header-only fixtures at its real shapes
       # Shares are of the whole card, so together they stay below 1.
-      stages:
+      stages: &one-card
         0: {devices: "0", gpu_memory_utilization: 0.55, max_num_seqs: 16, max_num_batched_tokens: 8192}
         1: {devices: "0", gpu_memory_utilization: 0.2, max_num_seqs: 16, max_num_batched_tokens: 8192}
         2: {devices: "0", gpu_memory_utilization: 0.08, max_num_seqs: 16}
-  b200: *large-card
+  b200:
+    - *two-cards
+    - {count: 1, stages: *one-card, verified: *dry-load}
   rtx5090:
     # One card holds the thinker, but not the speech stages beside it.
     - count: 2
+      verified: *dry-load
       stages:
         0: {devices: "0", gpu_memory_utilization: 0.9, max_num_seqs: 8, max_num_batched_tokens: 8192}
         1: {devices: "1", gpu_memory_utilization: 0.6, max_num_seqs: 8, max_num_batched_tokens: 8192}

@@ -1,6 +1,7 @@
 """A checkpoint's settings and headers, from a folder or from the hub."""
 
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -49,7 +50,7 @@ class _Folder:
 
 
 def is_local(reference: str) -> bool:
-    return reference.startswith(("/", ".", "~")) or Path(reference).exists()
+    return reference.startswith(("/", ".", "~")) or (bool(reference) and os.access(reference, os.F_OK))
 
 
 def open_checkpoint(

@@ -1,4 +1,4 @@
-"""The experts of a layer must all be stored alike. The dry load visits two ranks, so this rule covers the others."""
+"""The experts of a layer must all be stored alike. This covers the ranks that the dry load does not visit."""
 
 import re
 from collections import Counter, defaultdict

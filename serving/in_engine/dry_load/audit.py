@@ -101,7 +101,7 @@ class Audit:
         if written >= size or (contents.source and not contents.writes):
             return
         unpadded = _unpadded_share(slot.module)
-        if unpadded < 1 and not self._first_shard:
+        if unpadded < 1 and not self._first_shard and parameter.dim() > 2:
             return  # the last ranks may hold nothing but padding
         if not written and claimed:
             if contents.guessed:

@@ -22,7 +22,7 @@ from serving.in_engine.stand_ins.meta.tensors import ShapeMismatchError, watch
 _ENGINE = ("vllm", "vllm_omni", "flashinfer", "compressed_tensors", "transformers", "huggingface_hub", "pydantic")
 _ABOUT_THE_HOST = re.compile(
     r"\bmeta\b|\bdriver\b|\bnvcc\b|\bnvml|CUDA_HOME|CUDA error|No CUDA|is_cuda|\.device\b|CUDA tensor|data_ptr|offline"
-    r"|Invalid repository ID|is not installed|please install|\bray\b|tokenizer|processor",
+    r"|Invalid repository ID|failed to be inspected|is not installed|please install|\bray\b|tokenizer|processor",
     re.IGNORECASE,
 )
 _SHAPES_DISAGREE = re.compile(
@@ -45,7 +45,7 @@ _LONGEST_MESSAGE = 700
 def explain(error: BaseException, audit: Audit | None = None) -> Problem:
     traceback.print_exception(error)
     steps = list(_steps(error.__traceback__))
-    own = [step for step in steps if _package(step.tb_frame).startswith("vllm")]
+    own = [step for step in steps if _package(step.tb_frame).startswith("vllm") and not _only_relays(step)]
     last = traceback.extract_tb((own or steps)[-1], limit=1)[0]
     said = " ".join(re.sub(r"\[type=\w+, input_value=.*|For further information visit \S+", "", str(error)).split())
     said = said[:_LONGEST_MESSAGE] or f"`{last.line}` failed"
@@ -62,14 +62,16 @@ def explain(error: BaseException, audit: Audit | None = None) -> Problem:
 
 
 def _kind_of_fault(error: BaseException, last: TracebackType, said: str, audit: Audit | None) -> Kind | None:
-    loading = audit is not None and audit.feed.current is not None
+    loading = audit.feed.current if audit else None
     if isinstance(error, KernelRefusalError):
         return "width"
     if isinstance(error, ShapeMismatchError):
         return "shape" if loading else "width"
     if any(isinstance(link, ImportError | OSError | MemoryError) for link in _chain(error)):
         return None
-    if _ABOUT_THE_HOST.search(re.sub(r"\S*/\S*|'[\w.]+'", "", said)) or _follows_a_guess(last):
+    # Paths and quoted names are the checkpoint's words, not the engine's.
+    wording = re.sub(r"\S*/\S*|'[\w.]+'", "", f"{said} {traceback.extract_tb(last)[0].line}")
+    if _ABOUT_THE_HOST.search(wording) or _follows_a_guess(last):
         return None
     if _package(last.tb_frame) in _ENGINE and (_is_raise(last) or type(error).__name__ == "ValidationError"):
         named = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, said, re.IGNORECASE)), None)
@@ -78,13 +80,8 @@ def _kind_of_fault(error: BaseException, last: TracebackType, said: str, audit: 
         return named or ("backend" if audit else "config")
     if loading and isinstance(error, KeyError | AttributeError) and "load_weights" in last.tb_frame.f_code.co_name:
         # A loader that looks up a parameter by a name that the model does not have.
-        missing = str(error.args[0]) if isinstance(error, KeyError) else error.name
-        assert audit and audit.feed.current
-        return (
-            "unused-tensor"
-            if audit.feed.current.name.endswith(str(missing).rpartition("_")[2].rpartition(".")[2])
-            else None
-        )
+        missing = re.split(r"[._]", str(error.args[0] if isinstance(error, KeyError) else error.name))[-1]
+        return "unused-tensor" if loading.name.endswith(missing) else None
     if audit and isinstance(error, RuntimeError | IndexError) and _SHAPES_DISAGREE.search(said):
         return "shape" if loading else "width"
     return None
@@ -127,6 +124,10 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _only_relays(step: TracebackType) -> bool:
+    return step.tb_frame.f_code.co_name == "__torch_function__"
 
 
 def _is_raise(step: TracebackType) -> bool:

@@ -31,7 +31,10 @@ class Loaded:
 
 
 def places(parallel: Any) -> list[Place]:
-    """The ranks between the first and the last hold the same shapes, so they are not loaded."""
+    """Ranks of one pipeline stage hold the same shapes. The last shows whether a tensor is read to its end.
+
+    With expert parallelism they hold different experts, so the first is loaded too.
+    """
     sharded = parallel.world_size_across_dp > parallel.pipeline_parallel_size
-    ends = [(True, False), (False, True)] if sharded else [(True, True)]
+    ends = [(True, False)] * (sharded and parallel.enable_expert_parallel) + [(not sharded, True)]
     return [Place(stage, *end) for stage in range(parallel.pipeline_parallel_size) for end in ends]

@@ -51,7 +51,7 @@ class Rank:
         models = [audit.model for audit in self._audits]
         result.problems = [problem for audit in self._audits for problem in audit.standing_problems()]
         # The CPU's runner does not measure its weights.
-        result.weights = int(worker.model_runner.model_memory_usage) or layers.parameter_bytes(models)
+        result.weights = int(getattr(worker.model_runner, "model_memory_usage", 0)) or layers.parameter_bytes(models)
         with set_current_vllm_config(config):
             current_platform.update_block_size_for_backend(config)
             result.kv_specs = worker.get_kv_cache_spec()
