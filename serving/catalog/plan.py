@@ -147,8 +147,7 @@ def _stage_options(recipe: Recipe, layout: Layout, flags: list[Flag]) -> Options
     for number in sorted(recipe.stages | layout.stages):
         settings = recipe.stages.get(number, {}) | layout.stages.get(number, {})
         stages[str(number)] = {name: value for name, value in settings.items() if name not in overridden}
-    # vllm-omni refuses --shutdown-timeout.
-    return {"omni": True, "stage-overrides": stages or None, "shutdown-timeout": None}
+    return {"omni": True, "stage-overrides": stages or None}
 
 
 def _last_value(flags: list[Flag], name: str) -> str | None:

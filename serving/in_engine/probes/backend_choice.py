@@ -7,9 +7,10 @@ from unittest import mock
 from vllm import envs
 
 from serving.in_engine.probes import Finding, absent, examine, present, probe, raised_in
-from serving.in_engine.probes.formats import FORMATS, config_for
+from serving.in_engine.probes.formats import config_for
+from serving.in_engine.probes.omni_stages import default_stages, qwen3_omni_folder
 from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, Capability, become
-from serving.in_engine.stand_ins.layers import building, checkpoint_folder, expert_layer, inspecting_in_process
+from serving.in_engine.stand_ins.layers import building, expert_layer
 
 _WIDTH = 256
 _REFUSED = "a refusal"
@@ -75,23 +76,7 @@ def omni_forced_triton() -> Finding:
 
 def _thinker_stage_config() -> Any:
     """The VllmConfig that `vllm serve --omni` gives the first stage, with the default deploy file."""
-    from transformers import Qwen3OmniMoeConfig
     from vllm_omni.engine.stage_init_utils import build_vllm_config
 
-    hf_config = Qwen3OmniMoeConfig(architectures=["Qwen3OmniMoeForConditionalGeneration"]).to_dict()
-    folder = checkpoint_folder(hf_config | {"quantization_config": FORMATS["ModelOpt NVFP4"]})
-    options = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "bfloat16", "max_model_len": 128}
-    with inspecting_in_process():
-        return build_vllm_config(_stages(folder, options)[0], folder)[0]
-
-
-def _stages(folder: str, options: dict[str, Any]) -> Any:
-    from vllm_omni.entrypoints import utils
-
-    if hasattr(utils, "load_stage_configs_from_model"):
-        return utils.load_stage_configs_from_model(folder, base_engine_args=options)
-    from vllm_omni.config.config_factory import StageConfigFactory
-
-    return StageConfigFactory.create_from_model(
-        folder, trust_remote_code=False, cli_overrides=options, deploy_config_path=None
-    ).stage_configs
+    folder = qwen3_omni_folder()
+    return build_vllm_config(default_stages(folder)[0], folder)[0]
