@@ -138,7 +138,7 @@ def report(figures: Figures) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="the folder with the peers' environments")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="of load for each request size")
     parser.add_argument("--without", choices=NAMES[1:], action="append", default=[], help="leave out a peer")
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 """Runs the gateway on uvicorn."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import os
@@ -20,6 +21,8 @@ from serving.gateway.sockets import DrainingWebSocketProtocol
 from serving.gateway.uploads import MIB
 
 _BACKLOG = 4096
+_TICKS_BETWEEN_TRIMS = 20  # uvicorn ticks ten times a second
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class _Server(uvicorn.Server):
@@ -32,6 +35,12 @@ class _Server(uvicorn.Server):
         log("listening", host=self.config.host, port=self.config.port, keys=len(self._settings.keys))
         # What exists by now stays for good, so the collector need not walk it again.
         gc.freeze()
+
+    async def on_tick(self, counter: int) -> bool:
+        # glibc would keep the memory of a burst of large bodies for good.
+        if _malloc_trim and counter % _TICKS_BETWEEN_TRIMS == 0:
+            _malloc_trim(0)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         drain = self._settings.config.timeouts.drain
