@@ -36,9 +36,8 @@ FROM upstream AS text
 
 FROM upstream AS omni
 ARG VLLM_VERSION
-RUN --mount=source=configs/engine/vllm-${VLLM_VERSION}/omni.txt,target=/mnt/omni.txt \
-    --mount=source=docker/add-omni.sh,target=/mnt/add-omni.sh \
-    sh /mnt/add-omni.sh text.txt /mnt/omni.txt
+RUN --mount=source=configs/engine,target=/mnt/engine --mount=source=docker/add-omni.sh,target=/mnt/add-omni.sh \
+    sh /mnt/add-omni.sh text.txt "/mnt/engine/vllm-${VLLM_VERSION}/omni.txt"
 
 
 FROM ${VARIANT} AS engine
