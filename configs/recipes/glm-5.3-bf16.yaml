@@ -11,7 +11,12 @@ gpus:
     count: 16
     nodes: 2
     verified: &dry-load passed the dry load on header-only fixtures at its real shapes
-  b200: {count: 16, nodes: 2, verified: *dry-load}
+  b200:
+    count: 16
+    nodes: 2
+    # Each pipeline stage takes its block size from its first layer: 64 with an indexer, 32 without. They must agree.
+    options: {block-size: 64}
+    verified: *dry-load
   rtx5090:
     unsupported: its 1,507 GB of weights would fill about fifty cards
 known-answers:

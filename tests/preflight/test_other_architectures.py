@@ -8,7 +8,12 @@ from tests.checkpoints.shards import write_checkpoint
 pytestmark = pytest.mark.slow
 
 ARCHITECTURES = {
-    "DeepseekV3ForCausalLM": {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "n_routed_experts": 16},
+    "DeepseekV3ForCausalLM": {
+        "model_type": "deepseek_v3",
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 16,
+        "topk_method": "noaux_tc",
+    },
     "Gemma2ForCausalLM": {"model_type": "gemma2"},
     "GptOssForCausalLM": {"model_type": "gpt_oss"},
     "MixtralForCausalLM": {"model_type": "mixtral"},

@@ -32,7 +32,7 @@ def estimate_reserve(config: Any, runner: Any, models: list[nn.Module], weights:
         _layer_peak(config, modules, tokens), _sampler(config, runner), _encoder(config, runner, models[0], tokens)
     )
     outside_torch = _LIBRARIES + _COLLECTIVES * (config.parallel_config.world_size_across_dp > 1)
-    return kept + peak + outside_torch + _graphs(config)
+    return int(kept + peak + outside_torch + _graphs(config))
 
 
 def _workspace(config: Any, modules: list[nn.Module], tokens: int) -> int:
