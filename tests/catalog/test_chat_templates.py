@@ -68,7 +68,8 @@ def test_gemma(rendered):
     assert rendered["gemma-4.jinja"]["tools"].replace('<|"|>', "'") == (
         "<bos><|turn>system\n<|think|>\n<|tool>declaration:weather{description:'D',parameters:{properties:{"
         "city:{description:'A',type:'STRING'},type:{items:{type:'STRING'},type:'ARRAY'}},required:['city'],"
-        "type:'OBJECT'}}<tool|><turn|>\n<|turn>user\nRain?<turn|>\n<|turn>model\n<|channel>thought\nLook it up<channel|>"
+        "type:'OBJECT'}}<tool|><turn|>\n<|turn>user\nRain?<turn|>\n<|turn>model\n"
+        "<|channel>thought\nLook it up<channel|>"
         """<|tool_call>call:weather{city:'São "P", {x}',days:3,exact:true,more:{at:[1.5,'noon'],unit:null}}"""
         "<tool_call|><|tool_response>response:weather{value:'dry'}<tool_response|>"
     )

@@ -1,0 +1,31 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from serving.catalog.recipes import load_recipe, shipped_recipe_names
+
+ROOT = Path(__file__).parents[1]
+
+
+def recipe_rows():
+    for recipe in map(load_recipe, shipped_recipe_names()):
+        if not recipe.cpu_only:
+            layouts = (recipe.gpus[gpu] for gpu in ("b200", "h200", "rtx5090"))
+            cells = [" or ".join("no" if each.unsupported else str(each.count) for each in cell) for cell in layouts]
+            yield f"| `{recipe.name}` | {recipe.description} | {' | '.join(cells)} |\n"
+
+
+def test_the_readme_lists_the_recipes_as_they_are():
+    rows = "".join(recipe_rows())
+    assert f"|\n{rows}\n" in (ROOT / "README.md").read_text(), f"The table's rows should be:\n{rows}"
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / (target or page.name)
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
