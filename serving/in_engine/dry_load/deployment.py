@@ -63,7 +63,7 @@ class Deployments:
         tasks: list[tuple[StageConfig, Callable[[], Loaded]]] = []
         for stage in stages:
             _check_load_format(stage.config.load_config, outcome)
-            tasks += [(stage, partial(self._load_rank, stage, place)) for place in places(stage.config.parallel_config)]
+            tasks += [(stage, partial(self._load_rank, stage, place)) for place in places(stage.config)]
         loaded = in_forks([task for _, task in tasks])
         for stage in stages:
             ranks = [rank for (owner, _), rank in zip(tasks, loaded, strict=True) if owner is stage]

@@ -30,11 +30,13 @@ class Loaded:
     cache_config: Any = None
 
 
-def places(parallel: Any) -> list[Place]:
+def places(config: Any) -> list[Place]:
     """Ranks of one pipeline stage hold the same shapes. The last shows whether a tensor is read to its end.
 
-    With expert parallelism they hold different experts, so the first is loaded too.
+    Where the experts do not divide evenly among the ranks, the first holds more, so it is loaded too.
     """
-    sharded = parallel.world_size_across_dp > parallel.pipeline_parallel_size
-    ends = [(True, False)] * (sharded and parallel.enable_expert_parallel) + [(not sharded, True)]
+    parallel = config.parallel_config
+    shards = parallel.world_size_across_dp // parallel.pipeline_parallel_size
+    uneven = bool(parallel.enable_expert_parallel and config.model_config.get_num_experts() % shards)
+    ends = [(True, False)] * uneven + [(shards == 1, True)]
     return [Place(stage, *end) for stage in range(parallel.pipeline_parallel_size) for end in ends]

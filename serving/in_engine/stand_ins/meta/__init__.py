@@ -3,7 +3,7 @@
 | Module | Stands in for |
 |---|---|
 | `host` | The target image: its libraries and its home folder. No network |
-| `driver` | `libcuda`, NVML and `torch.cuda` |
+| `driver` | `libcuda`, NVML, `torch.cuda` and Triton's driver |
 | `tensors`, `contents`, `tables` | Device memory, what it holds, and its allocator |
 | `kernels` | The compiled kernels that rearrange weights |
 | `cluster` | The other ranks |

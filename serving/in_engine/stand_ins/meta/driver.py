@@ -73,8 +73,27 @@ def install(card: Card) -> None:
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     _answer_for_torch(card)
     _answer_for_nvml(card)
-    # vLLM drops its Triton kernels unless Triton finds a driver.
-    importlib.import_module("triton.backends.nvidia.driver").CudaDriver.is_active = staticmethod(constant(True))
+    _answer_for_triton(card)
+
+
+def _answer_for_triton(card: Card) -> None:
+    """vLLM drops its Triton kernels unless Triton finds a driver, and Triton's own is built with a C compiler."""
+    import torch
+    import triton.runtime
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.driver import CudaDriver
+
+    major, minor = card.capability
+    shared_memory = torch.cuda.get_device_properties(0).shared_memory_per_block_optin
+    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": card.multiprocessors, "warpSize": 32}
+    CudaDriver.is_active = staticmethod(constant(True))
+    active = SimpleNamespace(
+        get_current_target=constant(GPUTarget("cuda", 10 * major + minor, 32)),
+        get_current_device=constant(0),
+        get_benchmarker=constant(None),
+        utils=SimpleNamespace(get_device_properties=constant(properties)),
+    )
+    triton.runtime.driver.set_active(active)
 
 
 def _answer_for_torch(card: Card) -> None:
