@@ -1,4 +1,4 @@
-"""A random NVFP4 expert layer on the GPU, in a checkpoint's format, with its float32 reference."""
+"""Random NVFP4 layers on torch's default device, in a checkpoint's format, with their float32 reference."""
 
 from dataclasses import dataclass
 
@@ -31,63 +31,75 @@ SHAPES = {
 }
 
 
-def _random_projection(experts, rows, columns):
-    values = torch.randint(0, 256, (experts, rows, columns // 2), dtype=torch.uint8, device="cuda")
+def random_projection(experts, rows, columns):
+    """Values, block scales and global scales."""
+    values = torch.randint(0, 256, (experts, rows, columns // 2), dtype=torch.uint8)
     # Every E4M3 number that is not negative, with zero and the subnormal ones.
-    scales = torch.randint(0, 127, (experts, rows, columns // 16), dtype=torch.uint8, device="cuda")
-    global_scales = (0.5 + torch.rand(experts, device="cuda")) / (300 * columns**0.5)
+    scales = torch.randint(0, 127, (experts, rows, columns // 16), dtype=torch.uint8)
+    global_scales = (0.5 + torch.rand(experts, dtype=torch.float32)) / (300 * columns**0.5)
     return values, scales.view(torch.float8_e4m3fn), global_scales
 
 
+def matrix_of(projection, expert=0):
+    values, scales, global_scale = (tensor[expert] for tensor in projection)
+    codes = torch.stack([values & 15, values >> 4], -1).flatten(1).long()
+    numbers = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.float32)
+    return numbers[codes] * scales.float().repeat_interleave(16, 1) * global_scale
+
+
+def activate(activation, gate, up):
+    match activation:
+        case Activation.SILU:
+            return functional.silu(gate) * up
+        case Activation.GELU_TANH:
+            return functional.gelu(gate, approximate="tanh") * up
+        case Activation.RELU2:
+            return functional.relu(gate) ** 2
+
+
 class RandomLayer:
+    """`shape.experts` are on this rank, and `expert_map` places them among all."""
+
     def __init__(self, shape, expert_map=None):
-        self.shape = shape
-        gated = shape.activation.gated
-        self._up = _random_projection(shape.experts, shape.width * (1 + gated), shape.hidden)
-        self._down = _random_projection(shape.experts, shape.hidden, shape.width)
-        self._values = torch.tensor([*E2M1, *(-value for value in E2M1)], device="cuda")
-        up, down = pack_projection(*self._up, gated=gated), pack_projection(*self._down)
-        self.experts = Experts(up, down, shape.activation, expert_map)
+        self.shape, self.expert_map = shape, expert_map
+        self.up = random_projection(shape.experts, shape.width * (1 + shape.activation.gated), shape.hidden)
+        self.down = random_projection(shape.experts, shape.hidden, shape.width)
 
     def batch(self, tokens, skew=0.0):
-        """Hidden states, chosen experts and router weights. With a skew, low-numbered experts are favoured."""
-        count = self.experts.global_count
-        scores = torch.rand(tokens, count, device="cuda") - skew * torch.arange(count, device="cuda") / count
+        """Hidden states, router weights and chosen experts. With a skew, low-numbered experts are favoured."""
+        count = self.shape.experts if self.expert_map is None else len(self.expert_map)
+        scores = torch.rand(tokens, count, dtype=torch.float32) - skew * torch.arange(count) / count
         ids = scores.topk(self.shape.top_k).indices.int()
-        hidden = torch.randn(tokens, self.shape.hidden, dtype=torch.bfloat16, device="cuda")
-        return hidden, ids, 0.1 + 0.8 * torch.rand(ids.shape, device="cuda")
+        hidden = torch.randn(tokens, self.shape.hidden, dtype=torch.bfloat16)
+        return hidden, 0.1 + 0.8 * torch.rand(ids.shape, dtype=torch.float32), ids
 
-    def forward(self, schedule, hidden, ids, weights, output):
-        if self.shape.weight_on_input:
-            hidden, weights = hidden * weights.to(hidden.dtype), None
-        run_experts(self.experts, schedule, hidden, ids, weights, output)
-
-    def _matrix(self, projection, expert):
-        values, scales, global_scale = (tensor[expert] for tensor in projection)
-        codes = torch.stack([values & 15, values >> 4], -1).flatten(1).long()
-        return self._values[codes] * scales.float().repeat_interleave(16, 1) * global_scale
-
-    def reference(self, hidden, ids, weights):
+    def reference(self, hidden, weights, ids):
         shape, total = self.shape, torch.zeros_like(hidden, dtype=torch.float32)
         for chosen in ids[ids >= 0].unique().tolist():
-            expert = chosen if self.experts.expert_map is None else int(self.experts.expert_map[chosen])
+            expert = chosen if self.expert_map is None else int(self.expert_map[chosen])
             if expert < 0:
                 continue
             tokens, choices = torch.where(ids == chosen)
             weight = weights[tokens, choices].unsqueeze(1)
-            inner = (hidden[tokens].float() * (weight if shape.weight_on_input else 1)) @ self._matrix(
-                self._up, expert
-            ).T
-            first, second = inner[:, : shape.width], inner[:, shape.width :]
-            match shape.activation:
-                case Activation.SILU:
-                    inner = functional.silu(first) * second
-                case Activation.GELU_TANH:
-                    inner = functional.gelu(first, approximate="tanh") * second
-                case Activation.RELU2:
-                    inner = functional.relu(first) ** 2
-            total[tokens] += inner @ self._matrix(self._down, expert).T * (1 if shape.weight_on_input else weight)
+            before, after = (weight, 1) if shape.weight_on_input else (1, weight)
+            inner = (hidden[tokens].float() * before) @ matrix_of(self.up, expert).T
+            inner = activate(shape.activation, inner[:, : shape.width], inner[:, shape.width :])
+            total[tokens] += inner @ matrix_of(self.down, expert).T * after
         return total
+
+
+class PackedLayer(RandomLayer):
+    """Runs on the kernels directly, under any schedule."""
+
+    def __init__(self, shape, expert_map=None):
+        super().__init__(shape, expert_map)
+        up, down = pack_projection(*self.up, gated=shape.activation.gated), pack_projection(*self.down)
+        self._experts = Experts(up, down, shape.activation, expert_map)
+
+    def forward(self, schedule, hidden, weights, ids, output):
+        if self.shape.weight_on_input:
+            hidden, weights = hidden * weights.to(hidden.dtype), None
+        run_experts(self._experts, schedule, hidden, ids, weights, output)
 
 
 def relative_error(result, expected):

@@ -1,23 +1,23 @@
 """Finds the fastest schedule of the Hopper expert kernels for each shape and batch size.
 
-With an engine's interpreter on a Hopper GPU: python -m benchmarks.hopper.tune OUT.json
+With an engine's interpreter on a Hopper GPU: python -m benchmarks.hopper.tune
 """
 
-import json
-import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
-from pathlib import Path
+from functools import partial
 
 import torch
 
-from benchmarks.hopper.random_layer import SHAPES, RandomLayer, relative_error
-from serving.plugins.hopper.experts import Schedule
+from benchmarks.hopper.random_layer import SHAPES, PackedLayer, relative_error
+from benchmarks.hopper.timing import microseconds, use_gpu
 from serving.plugins.hopper.runtime import compile_kernel
+from serving.plugins.hopper.schedules import Ladder, Schedule, write_table
 from serving.plugins.hopper.tiling import Activation, Tiling
 
-BATCHES = (1, 2, 8, 32, 128, 512, 2048, 8192)
+BATCHES = (1, 2, 4, 8, 32, 128, 256, 512, 1024, 2048, 8192)
+# Several routings in turn, so that L2 does not hold the weights.
 ROUTINGS = 8
 # By tile width: groups, slabs for each, chunks in a stage, blocks on an SM.
 NARROW = [(1, 1, 4, 4), (1, 1, 8, 2), (2, 1, 4, 2), (1, 2, 2, 3), (2, 2, 2, 2), (4, 1, 4, 1)]
@@ -30,21 +30,6 @@ def tilings(tokens, activation):
     return [tiling for form in FORMS[tokens] if (tiling := Tiling(tokens, *form)).stages(activation) >= 2]
 
 
-def microseconds(layer, schedule, batches, output):
-    """For one call, by replaying a CUDA graph of several routings, so that L2 does not hold the weights."""
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    for batch in batches:
-        layer.forward(schedule, *batch, output)
-    graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1000 / len(batches)
-
-
 def tune(layer, tokens):
     batches = [layer.batch(tokens) for _ in range(ROUTINGS if tokens < 2048 else 2)]
     expected, output = layer.reference(*batches[0]), torch.empty_like(batches[0][0])
@@ -55,7 +40,7 @@ def tune(layer, tokens):
             layer.forward(schedule, *batches[0], output.fill_(torch.nan))
             if not (error := relative_error(output, expected)) < 0.01:
                 raise AssertionError(f"{schedule} is wrong by {error} at {tokens} tokens of {layer.shape}")
-            times[schedule] = microseconds(layer, schedule, batches, output)
+            times[schedule] = microseconds([partial(layer.forward, schedule, *batch, output) for batch in batches])
         return times[schedule]
 
     mean = tokens * layer.shape.top_k / layer.shape.experts
@@ -68,27 +53,25 @@ def tune(layer, tokens):
     return sorted(times.items(), key=lambda item: item[1])
 
 
-def main(target):
+def main():
     with ThreadPoolExecutor() as pool:
         preambles = [t.preamble(activation) for activation in Activation for w in FORMS for t in tilings(w, activation)]
         list(pool.map(lambda preamble: compile_kernel("matmul", preamble), preambles))
-    torch.cuda.set_stream(torch.cuda.Stream())
-    rows = []
+    use_gpu()
+    ladders = []
     for name, shape in SHAPES.items():
-        layer = RandomLayer(shape)
+        layer, rungs = PackedLayer(shape), {}
         for tokens in BATCHES:
             ranking = tune(layer, tokens)
             best, took = ranking[0]
             print(f"{name} {tokens}: {took:.1f} us {astuple(best)}", flush=True)
             print(*(f"  {time:.1f} {astuple(schedule)}" for schedule, time in ranking), sep="\n", file=sys.stderr)
-            rows.append(
-                {"width": shape.width, "hidden": shape.hidden, "experts": shape.experts, "pairs": tokens * shape.top_k}
-                | {"up": astuple(best.up), "down": astuple(best.down), "sort": best.sort}
-            )
-            target.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+            rungs[tokens * shape.top_k / shape.experts] = best
+        ladders.append(Ladder(shape.width, shape.hidden, shape.activation.gated, rungs))
         del layer
         torch.cuda.empty_cache()
+    write_table(ladders)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

@@ -1,11 +1,16 @@
 """Run by an engine's interpreter: prints the Hopper expert kernels' error against float32 in each case, as JSON."""
 
 import json
+import os
 
 import torch
+from vllm.forward_context import set_forward_context
+from vllm.v1.worker.workspace import init_workspace_manager
 
-from benchmarks.hopper.random_layer import RandomLayer, Shape, relative_error
-from serving.plugins.hopper.experts import Schedule
+from benchmarks.hopper.random_layer import PackedLayer, RandomLayer, Shape, matrix_of, random_projection, relative_error
+from benchmarks.hopper.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear
+from serving.in_engine.stand_ins.layers import building
+from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling
 
 SHAPES = {
@@ -26,7 +31,7 @@ SCHEDULES = {
 def poisoned_output(hidden):
     """Also fills the allocator's free memory with NaN, which is what the layer's own buffers will be cut from."""
     for size in (2**17, 2**26):
-        litter = [torch.full((size,), torch.nan, dtype=torch.bfloat16, device="cuda") for _ in range(8)]
+        litter = [torch.full((size,), torch.nan, dtype=torch.bfloat16) for _ in range(8)]
         del litter
     return torch.full_like(hidden, torch.nan)
 
@@ -49,25 +54,50 @@ def replayed_error(layer, schedule):
     return relative_error(output, layer.reference(*later))
 
 
-def cases():
+def kernel_cases():
     for name, shape in SHAPES.items():
-        layer = RandomLayer(shape)
+        layer = PackedLayer(shape)
         for label, schedule in SCHEDULES.items():
             # The skew leaves some experts empty and gives others nearly every token.
             for tokens, skew in ((1, 0), (7, 0), (333, 0), (1021, 3)):
                 yield f"{name}, {label}, {tokens} tokens", error_of(layer, schedule, layer.batch(tokens, skew))
             yield f"{name}, {label}, replayed", replayed_error(layer, schedule)
 
-    expert_map = torch.full((64,), -1, dtype=torch.int32, device="cuda")
-    expert_map[1::4] = torch.arange(16, dtype=torch.int32, device="cuda")
-    layer = RandomLayer(SHAPES["silu 768"], expert_map)
+    expert_map = torch.full((64,), -1, dtype=torch.int32)
+    expert_map[1::4] = torch.arange(16, dtype=torch.int32)
+    layer = PackedLayer(SHAPES["silu 768"], expert_map)
     for label, schedule in SCHEDULES.items():
-        hidden, ids, weights = layer.batch(129)
+        hidden, weights, ids = layer.batch(129)
         ids[::5] = -1
-        yield f"expert map and padding, {label}", error_of(layer, schedule, (hidden, ids, weights))
-        yield f"no expert on this rank, {label}", error_of(layer, schedule, (hidden, ids * 0, weights))
+        yield f"expert map and padding, {label}", error_of(layer, schedule, (hidden, weights, ids))
+        yield f"no expert on this rank, {label}", error_of(layer, schedule, (hidden, weights, ids * 0))
+
+
+def vllm_cases():
+    """Through vLLM's own layers, with the schedules that they choose."""
+    for format in (MODELOPT, COMPRESSED):
+        for name, shape in SHAPES.items():
+            layer = RandomLayer(shape)
+            experts = vllm_experts(layer, format=format)
+            assert experts.quant_method.nvfp4_backend.name == "PLUGIN"
+            for tokens in (1, 3, 19, 77, 333, 1021, 4099):
+                batch = layer.batch(tokens, skew=tokens % 3)
+                poisoned_output(batch[0])
+                error = relative_error(experts.forward_modular(*batch), layer.reference(*batch))
+                yield f"{name}, {format}, {tokens} tokens", error
+        for rows, columns in ((5120, 2048), (200, 176)):
+            projection = random_projection(1, rows, columns)
+            linear = vllm_linear(projection, format=format)
+            for tokens in (1, 511, 512, 1021):
+                hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
+                poisoned_output(hidden)
+                error = relative_error(linear(hidden), hidden.float() @ matrix_of(projection).T)
+                yield f"dense {rows} x {columns}, {format}, {tokens} tokens", error
 
 
 if __name__ == "__main__":
+    os.environ["VLLM_NVFP4_PLUGINS"] = "1"
     torch.manual_seed(0)
-    print(json.dumps(dict(cases())))
+    with building() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
+        init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
+        print(json.dumps(dict(kernel_cases()) | dict(vllm_cases())))

@@ -1,4 +1,4 @@
-"""Patchbay's own NVFP4 expert kernels against float32, as a whole layer."""
+"""Patchbay's own NVFP4 kernels against float32, as whole layers."""
 
 import json
 import subprocess

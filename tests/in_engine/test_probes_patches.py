@@ -1,34 +1,22 @@
 """What the patches do beside removing their faults: warnings, refusals, and nothing at all to other models."""
 
-import json
-import os
-from pathlib import Path
-
 import pytest
 
-from serving.engine.remote import ask_engine
+from tests.in_engine.observing import observe
 
 pytestmark = pytest.mark.slow
 
-REPOSITORY = Path(__file__).parents[2]
-
-
-def observe(python, *functions):
-    probes = {name: f"tests.in_engine.patch_cases:{name}" for name in functions}
-    request = {"probes": probes, "needs": "vllm", "workers": 2, "seconds": 900}
-    findings = ask_engine(python, "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
-    assert not [detail for verdict, detail in findings.values() if verdict == "could-not-run"]
-    return {name: json.loads(detail) for name, (_, detail) in findings.items()}
+CASES = "tests.in_engine.patch_cases"
 
 
 @pytest.fixture(scope="module")
 def patched(patched_python):
     cases = ("prepared_weights", "nan_scales", "flashinfer_required_on_hopper", "fused_scales_at_an_uneven_split")
-    return observe(patched_python, *cases)
+    return observe(patched_python, CASES, *cases)
 
 
 def test_layers_that_no_patch_concerns_are_prepared_bit_for_bit_as_before(patched, stock_python):
-    stock = observe(stock_python, "prepared_weights")["prepared_weights"]
+    stock = observe(stock_python, CASES, "prepared_weights")["prepared_weights"]
     assert stock
     assert patched["prepared_weights"] == stock
 

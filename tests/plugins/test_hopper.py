@@ -1,9 +1,91 @@
-import json
-import subprocess
-from pathlib import Path
+"""The Hopper plugin inside real vLLM layers, as far as that needs no GPU. tests/gpu runs its kernels."""
+
+import pytest
+
+from serving.plugins.hopper.schedules import nearest_ladder, read_table, write_table
+from serving.plugins.hopper.tiling import Activation
+from tests.in_engine.observing import observe
 
 
-def test_the_layout_loses_no_weight_and_the_kernels_compile(patched_python):
-    command = [patched_python, "-m", "tests.plugins.hopper_on_cpu"]
-    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert json.loads(printed.splitlines()[-1]) == {"wrong weights": 0, "formats": ["ELF"] * 6}
+@pytest.fixture(scope="module")
+def seen(patched_python):
+    cases = ("compiled_formats", "selections", "expert_errors", "dense_layers", "memory_against_marlin")
+    return observe(patched_python, "tests.plugins.hopper_cases", *cases, "wrong_weights", "nan_scale")
+
+
+def test_the_layout_loses_no_weight(seen):
+    assert seen["wrong_weights"] == [0, 0, 0]
+
+
+def test_the_kernels_compile(seen):
+    assert seen["compiled_formats"] == ["ELF"] * 7
+
+
+@pytest.mark.parametrize("case", ["ModelOpt", "weight-only", "compressed-tensors"])
+def test_it_is_selected_on_hopper(seen, case):
+    assert seen["selections"][case] == ["HopperExperts", []]
+
+
+@pytest.mark.parametrize("case", ["named backend", "B200"])
+def test_it_stands_aside_silently(seen, case):
+    chosen, lines = seen["selections"][case]
+    assert chosen != "HopperExperts"
+    assert lines == []
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("hidden size", "288"),
+        ("activation", "GELU"),
+        ("clamp", "clamped"),
+        ("bias", "bias"),
+        ("many experts", "1024"),
+        ("LoRA", "LoRA"),
+    ],
+)
+def test_what_it_does_not_cover_goes_to_marlin_with_one_line(seen, case, cause):
+    chosen, (line,) = seen["selections"][case]
+    assert chosen == "MarlinExperts"
+    assert cause in line
+
+
+def test_a_vllm_layer_hands_the_kernels_the_right_weights_and_routing(seen):
+    assert len(seen["expert_errors"]) == 8
+    assert {case: error for case, error in seen["expert_errors"].items() if not error < 0.01} == {}
+
+
+def test_the_weights_take_no_more_memory_than_marlins(seen):
+    assert max(seen["memory_against_marlin"]) <= 1.02
+
+
+def test_a_nan_scale_is_refused(seen):
+    assert "NaN" in seen["nan_scale"]
+
+
+def test_a_dense_layer_is_unpacked_for_a_large_batch_only(seen):
+    assert len(seen["dense_layers"]) == 3
+    for case, (error, small_went_to_marlin) in seen["dense_layers"].items():
+        assert error < 0.005, case
+        assert small_went_to_marlin, case
+
+
+def test_every_schedule_has_room_for_its_pipeline():
+    for ladder in read_table():
+        activation = Activation.SILU if ladder.gated else Activation.RELU2
+        for schedule in ladder.rungs.values():
+            assert schedule.up.tokens == schedule.down.tokens
+            assert min(schedule.up.stages(activation), schedule.down.stages(Activation.NONE)) >= 2
+
+
+@pytest.mark.parametrize("gated", [True, False])
+def test_any_shape_and_batch_has_a_schedule(gated):
+    ladder = nearest_ladder(48, 16384, gated)
+    assert ladder.gated == gated
+    assert ladder.at(1e-3).up.tokens == 8
+    assert ladder.at(1e5).up.tokens >= 128
+
+
+def test_the_table_survives_a_rewrite(tmp_path):
+    write_table(read_table(), tmp_path / "table.json")
+    assert read_table(tmp_path / "table.json") == read_table()

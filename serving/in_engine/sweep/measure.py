@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def measuring() -> Iterator[Measure]:
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")
     _check_gpu()
-    _spare_humming_unused_tiles()
+    spare_humming_unused_tiles(BATCH_ROWS)
     with building(), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         yield measure
@@ -51,12 +51,12 @@ def _check_gpu() -> None:
     torch.ones(1, device=current_platform.device_type).item()
 
 
-def _spare_humming_unused_tiles() -> None:
+def spare_humming_unused_tiles(batch_rows: Sequence[int]) -> None:
     """Humming compiles a kernel for every batch size before it runs one, which takes minutes for each layer."""
 
     def used_tiles(**options: Any) -> list[Any]:
         tiles = importlib.import_module("humming.tune").get_heuristics_config(**options)
-        return [tile for tile in tiles if any(tile[0] < rows <= tile[1] for rows in (1, *BATCH_ROWS))]
+        return [tile for tile in tiles if any(tile[0] < rows <= tile[1] for rows in (1, *batch_rows))]
 
     with contextlib.suppress(ImportError):
         vars(importlib.import_module("vllm.utils.humming"))["get_heuristics_config"] = used_tiles

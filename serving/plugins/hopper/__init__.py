@@ -1,1 +1,3 @@
-"""NVFP4 experts with BF16 activations on Hopper, which has no FP4 unit."""
+"""NVFP4 kernels for Hopper, which has no FP4 unit: weights are unpacked to BF16 for its tensor cores."""
+
+CAPABILITY = 90

@@ -1,5 +1,7 @@
 """An expert layer in at most four launches: sort, up with its activation, down, and sum. The host never waits."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -7,22 +9,14 @@ import torch
 from torch import Tensor
 
 from serving.plugins.hopper.layout import TILE, Projection
-from serving.plugins.hopper.runtime import Kernel
+from serving.plugins.hopper.runtime import Kernel, compile_kernel
+from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling
 
 MOST_EXPERTS = _ROUTE_THREADS = 1024
 _COMBINE_THREADS = 128
 _PAIRS_PER_ROUTE_BLOCK = 2048
 _MOST_ROUTE_BLOCKS = 32
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Both tilings take the same number of tokens. Unsorted, each pair reads its expert's weights for itself."""
-
-    up: Tiling
-    down: Tiling
-    sort: bool = True
 
 
 @dataclass(frozen=True)
@@ -60,6 +54,18 @@ def _kernel(device: int, name: str, threads: int) -> Kernel:
 @cache
 def _matmul_kernel(device: int, tiling: Tiling, activation: Activation) -> Kernel:
     return Kernel("matmul", tiling.threads, tiling.preamble(activation), tiling.shared_bytes(activation))
+
+
+def load_kernels(schedules: Iterable[Schedule], activation: Activation) -> None:
+    """Onto the current device, so that no batch waits for the compiler."""
+    device = torch.cuda.current_device()
+    matmuls = {pair for s in schedules for pair in ((s.up, activation), (s.down, Activation.NONE))}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda pair: compile_kernel("matmul", pair[0].preamble(pair[1])), matmuls))
+    for tiling, applied in matmuls:
+        _matmul_kernel(device, tiling, applied)
+    _kernel(device, "route", _ROUTE_THREADS)
+    _kernel(device, "combine", _COMBINE_THREADS)
 
 
 def run_experts(

@@ -21,6 +21,8 @@ BLOCK = 16
 _BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 _SCALE_BIAS = 21
 _REMAINING_FACTOR = 2.0**8
+# Unpacked weights are many times larger, so only this many are worked on at once.
+_WEIGHTS_AT_ONCE = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,17 @@ def pack_projection(values: Tensor, scales: Tensor, global_scales: Tensor, *, ga
 
     Gated rows are all gates and then all ups. Rows and columns are padded with zeros to multiples of 64.
     """
+    if scales.isnan().any():
+        raise ValueError("Some NVFP4 block scales of these experts are NaN. The checkpoint is damaged.")
     places = torch.tensor(_BIT_PLACES, dtype=torch.int32, device=values.device)
     bits = torch.arange(16, dtype=torch.int32, device=values.device)[:, None] >> torch.arange(4, device=values.device)
     spread = ((bits & 1)[None] << places[:, None]).sum(-1).int()
-    # One expert at a time, since the unpacked form is many times larger.
-    weights = torch.stack([_pack_expert(*expert, spread, gated) for expert in zip(values, scales, strict=True)])
-    return Projection(weights, global_scales.float().reshape(len(values)) * _REMAINING_FACTOR)
+    step = max(1, _WEIGHTS_AT_ONCE // (2 * values[0].numel()))
+    parts = [_pack(*part, spread, gated) for part in zip(values.split(step), scales.split(step), strict=True)]
+    return Projection(torch.cat(parts), global_scales.float().reshape(len(values)) * _REMAINING_FACTOR)
 
 
-def _pack_expert(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) -> Tensor:
+def _pack(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) -> Tensor:
     scales = scales.float()
     codes = torch.stack([values & 15, values >> 4], -1).view(*scales.shape, BLOCK)
     # The stored scale has no sign and no zero, so the values take both on.
@@ -52,7 +56,7 @@ def _pack_expert(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) ->
     mantissa, exponent = torch.frexp(scales.abs())
     scale_bytes = ((exponent - 1 + _SCALE_BIAS) * 8 + (mantissa * 16).int() % 8).to(torch.uint8)
 
-    codes = _arrange(codes.flatten(1), TILE, gated)
+    codes = _arrange(codes.flatten(2), TILE, gated)
     scale_bytes = _arrange(scale_bytes, TILE // BLOCK, gated)
     slabs, chunks = codes.shape[0] // TILE, codes.shape[1] // TILE
 
@@ -61,11 +65,12 @@ def _pack_expert(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) ->
     halves = sum(spread[register][codes[..., register].int()] for register in range(4))
     words = torch.as_tensor(halves).to(torch.int16).contiguous().view(torch.uint8)
     scale_bytes = scale_bytes.view(slabs, 4, 2, 8, chunks, 2, 2).permute(0, 4, 1, 3, 5, 2, 6)
-    return torch.cat([words.reshape(slabs, chunks, -1), scale_bytes.reshape(slabs, chunks, -1)], -1)
+    packed = torch.cat([words.reshape(slabs, chunks, -1), scale_bytes.reshape(slabs, chunks, -1)], -1)
+    return packed.unflatten(0, (len(values), -1))
 
 
-def _arrange(matrix: Tensor, chunk_columns: int, gated: bool) -> Tensor:
-    """Pad, and put each eight gates above their ups, so that one thread ends up with both."""
-    shards = matrix.view(2 if gated else 1, -1, matrix.shape[1])
-    shards = functional.pad(shards, (0, -shards.shape[2] % chunk_columns, 0, -shards.shape[1] % TILE))
-    return shards.unflatten(1, (-1, 8)).transpose(0, 1).reshape(-1, shards.shape[2])
+def _arrange(matrices: Tensor, chunk_columns: int, gated: bool) -> Tensor:
+    """Pad, and put each eight gates above their ups, so that one thread ends up with both. Stacks the experts' rows."""
+    shards = matrices.unflatten(1, (2 if gated else 1, -1))
+    shards = functional.pad(shards, (0, -shards.shape[3] % chunk_columns, 0, -shards.shape[2] % TILE))
+    return shards.unflatten(2, (-1, 8)).transpose(1, 2).reshape(-1, shards.shape[3])

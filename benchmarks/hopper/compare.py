@@ -1,0 +1,57 @@
+"""Measures Patchbay's NVFP4 kernels beside stock vLLM's on this GPU, records the figures and prints them."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.hopper import engines, report
+from serving.engine.environments import engine_python
+from serving.engine.hardware import visible_devices
+from serving.engine.processes import interpreter_environment
+from tests.gpu.random_models import qwen3_thinker_text
+
+HERE = Path(__file__).parent
+
+
+def measure_layers(python, target):
+    command = [python, "-m", "benchmarks.hopper.layers", target]
+    subprocess.run(command, cwd=HERE.parents[1], env=interpreter_environment(python, os.environ), check=True)
+
+
+def measure_engines(stock, patched, target):
+    folder = Path(tempfile.mkdtemp(prefix="patchbay-bench-"))
+    print(f"Starting two engines. Their logs are in {folder}.", flush=True)
+    checkpoint = qwen3_thinker_text(folder / "checkpoint")
+    with (
+        engines.started(stock, checkpoint, folder / "stock.log", {}) as theirs,
+        engines.started(patched, checkpoint, folder / "patchbay.log", {"VLLM_NVFP4_PLUGINS": "1"}) as ours,
+    ):
+        target.write_text(json.dumps(engines.compare({"stock": theirs, "patchbay": ours})))
+    for engine, backend in ((theirs, "MARLIN"), (ours, "PLUGIN")):
+        assert f"Using '{backend}' NvFp4" in engine.process.log.read_text(), f"{engine.process.log} lacks {backend}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("layers", "engines"))
+    parser.add_argument("--stock-python", type=Path, help="default: Patchbay's stock engine")
+    parser.add_argument("--into", type=Path, default=HERE, help="the folder for layers.json and engines.json")
+    arguments = parser.parse_args()
+    if not any(device.capability == (9, 0) for device in visible_devices(os.environ)):
+        sys.exit("This benchmark needs a Hopper GPU.")
+
+    layers, whole = (arguments.into.resolve() / name for name in ("layers.json", "engines.json"))
+    if arguments.only != "engines":
+        measure_layers(engine_python(), layers)
+        print(report.layer_tables(json.loads(layers.read_text())))
+    if arguments.only != "layers":
+        measure_engines(arguments.stock_python or engine_python(stock=True), engine_python(), whole)
+        print(report.engine_table(json.loads(whole.read_text())))
+
+
+if __name__ == "__main__":
+    main()

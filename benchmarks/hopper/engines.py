@@ -1,0 +1,100 @@
+"""Throughput of whole engines, which are started side by side on one GPU and loaded in turn."""
+
+import asyncio
+import contextlib
+import os
+import random
+import statistics
+import time
+import urllib.request
+from dataclasses import dataclass
+
+import aiohttp
+
+from serving.engine.processes import ProcessGroup, interpreter_environment
+from serving.engine.supervisor import reserved_port
+
+ROUNDS = 3
+START_SECONDS = 1800
+# vLLM's defaults otherwise. A cache of fixed size lets two engines start at once.
+SHARING = ("--gpu-memory-utilization", "0.3", "--kv-cache-memory-bytes", "28G", "--max-model-len", "16384")
+# Random weights would send every token to the same experts.
+ENVIRONMENT = {
+    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Its figure is output tokens a second, or input tokens where there is one output token."""
+
+    streams: int
+    input: int
+    output: int
+
+
+WORKLOADS = {
+    "One stream, 128 in, 256 out": Workload(1, 128, 256),
+    "32 streams, 32 in, 256 out": Workload(32, 32, 256),
+    "64 streams, 1,024 in, 256 out": Workload(64, 1024, 256),
+    "32 prompts of 8,000": Workload(32, 8000, 1),
+}
+
+
+@dataclass(frozen=True)
+class Engine:
+    process: ProcessGroup
+    url: str
+
+    def wait(self):
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health"):
+                return
+            time.sleep(1)
+        raise RuntimeError(f"An engine did not start:\n{self.process.log_tail()}")
+
+
+@contextlib.contextmanager
+def started(python, checkpoint, log, env, flags=SHARING):
+    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--load-format", "dummy", *flags]
+    environment = interpreter_environment(python, os.environ | ENVIRONMENT | env)
+    with (
+        reserved_port() as port,
+        ProcessGroup([*command, "--host", "127.0.0.1", "--port", str(port)], environment, log) as process,
+    ):
+        yield Engine(process, f"http://127.0.0.1:{port}")
+
+
+async def tokens_per_second(engine, workload):
+    # New prompts each time, so that the prefix cache has none of them.
+    prompts = [random.choices(range(1000), k=workload.input) for _ in range(workload.streams)]
+    settings = {"max_tokens": workload.output, "ignore_eos": True, "temperature": 0}
+    async with aiohttp.ClientSession(engine.url, raise_for_status=True) as client:
+
+        async def usage(prompt):
+            async with client.post("/v1/completions", json=settings | {"prompt": prompt}) as reply:
+                return (await reply.json())["usage"]
+
+        start = time.perf_counter()
+        usages = await asyncio.gather(*map(usage, prompts))
+        seconds = time.perf_counter() - start
+    return sum(usage["prompt_tokens" if workload.output == 1 else "completion_tokens"] for usage in usages) / seconds
+
+
+def compare(engines, workloads=WORKLOADS):
+    """For each workload and engine, the median of several rounds after one that warms up."""
+    for engine in engines.values():
+        engine.wait()
+    rows = []
+    for title, workload in workloads.items():
+        rounds = [
+            {name: asyncio.run(tokens_per_second(engine, workload)) for name, engine in engines.items()}
+            for _ in range(1 + ROUNDS)
+        ]
+        medians = {name: round(statistics.median(rates[name] for rates in rounds[1:]), 1) for name in engines}
+        rows.append({"workload": title} | medians)
+        print(rows[-1], flush=True)
+    return rows

@@ -1,0 +1,101 @@
+"""Times vLLM's NVFP4 layers on Patchbay's kernels and on the stock ones, after checking each against float32.
+
+With the patched engine's interpreter on a Hopper GPU: python -m benchmarks.hopper.layers OUT.json
+"""
+
+import json
+import os
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+from vllm.forward_context import set_forward_context
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from benchmarks.hopper.random_layer import SHAPES, RandomLayer, matrix_of, random_projection, relative_error
+from benchmarks.hopper.timing import microseconds, use_gpu
+from benchmarks.hopper.vllm_layers import vllm_experts, vllm_linear, weight_bytes
+from serving.in_engine.stand_ins.layers import building, engine_config
+from serving.in_engine.sweep.measure import spare_humming_unused_tiles
+
+MODELS = ("qwen3-omni", "gemma-4", "glm-5.3-tp8", "llama-4")
+TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
+BACKENDS = {"patchbay": "auto", "marlin": "marlin", "humming": "humming"}
+DENSE = {"qwen3-omni qkv": (5120, 2048), "qwen3-omni o": (2048, 4096), "llama-4 shared up": (16384, 5120)}
+DENSE_TOKENS = (1, 128, 256, 512, 2048, 8192)
+# Several routings in turn, so that L2 does not hold the weights.
+ROUTINGS = 8
+BYTES_PER_WEIGHT = 9 / 16
+# Only a broken kernel is this far off; timing one would mean nothing.
+WORST_ERROR = 0.05
+
+
+def hardware_limits():
+    square, long = torch.randn(8192, 8192, dtype=torch.bfloat16), torch.zeros(2**30, dtype=torch.bfloat16)
+    multiply, copy = partial(torch.mm, square, square), partial(torch.neg, long, out=long.clone())
+    multiply()
+    return {
+        "flop_per_us": 2 * len(square) ** 3 / microseconds([multiply]),
+        "bytes_per_us": 2 * long.nbytes / microseconds([copy]),
+    }
+
+
+def floor(shape, batches, limits):
+    weights = 3 * shape.width * shape.hidden
+    active = statistics.mean(len(ids.unique()) for _, _, ids in batches)
+    reading = active * weights * BYTES_PER_WEIGHT / limits["bytes_per_us"]
+    return max(reading, 2 * batches[0][2].numel() * weights / limits["flop_per_us"])
+
+
+def measured(forward, batches, expected):
+    if not (error := relative_error(forward(*batches[0]), expected)) < WORST_ERROR:
+        raise AssertionError(f"{forward} is wrong by {error} at {len(expected)} tokens")
+    return {"us": round(microseconds([partial(forward, *batch) for batch in batches]), 1), "error": round(error, 4)}
+
+
+def expert_cells(model, limits):
+    layer = RandomLayer(SHAPES[model])
+    spare_humming_unused_tiles([tokens * layer.shape.top_k for tokens in TOKENS])
+    built = {name: vllm_experts(layer, backend) for name, backend in BACKENDS.items()}
+    assert built["patchbay"].quant_method.nvfp4_backend.name == "PLUGIN", "Patchbay's kernels were not selected"
+    for tokens in TOKENS:
+        batches = [layer.batch(tokens) for _ in range(ROUTINGS)]
+        expected = layer.reference(*batches[0])
+        cell = {"model": model, "tokens": tokens, "floor": round(floor(layer.shape, batches, limits), 1)}
+        for name, experts in built.items():
+            cell[name] = measured(experts.forward_modular, batches, expected) | {"bytes": weight_bytes(experts)}
+        yield cell
+
+
+def dense_cells(model):
+    rows, columns = DENSE[model]
+    projection = random_projection(1, rows, columns)
+    built = {name: vllm_linear(projection, BACKENDS[name]) for name in ("patchbay", "marlin")}
+    for tokens in DENSE_TOKENS:
+        hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
+        expected = hidden.float() @ matrix_of(projection).T
+        times = {name: measured(linear, [(hidden,)] * ROUTINGS, expected) for name, linear in built.items()}
+        yield {"model": model, "tokens": tokens} | times
+
+
+def main(target):
+    os.environ["VLLM_NVFP4_PLUGINS"] = "1"
+    config = engine_config(max_num_batched_tokens=max(TOKENS))
+    with building(config), set_forward_context(None, config), torch.no_grad():
+        use_gpu()
+        init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
+        limits = hardware_limits()
+        record = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, **limits, "experts": [], "dense": []}
+        parts = [("dense", dense_cells(model)) for model in DENSE]
+        parts += [("experts", expert_cells(model, limits)) for model in MODELS]
+        for part, cells in parts:
+            for cell in cells:
+                print(cell, flush=True)
+                record[part].append(cell)
+                target.write_text(json.dumps(record))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,57 @@
+"""The recorded figures as Markdown."""
+
+import statistics
+
+
+def _table(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def _by_tokens(cells, describe):
+    models = list(dict.fromkeys(cell["model"] for cell in cells))
+    rows = {}
+    for cell in cells:
+        rows.setdefault(cell["tokens"], []).append(describe(cell))
+    return _table(["Tokens", *models], ([f"{tokens:,}", *row] for tokens, row in rows.items()))
+
+
+def _times(cell, *stock):
+    return " / ".join([*(f"{cell[name]['us']:.0f}" for name in stock), f"**{cell['patchbay']['us']:.0f}**"])
+
+
+def speedup(cell, *stock):
+    return min(cell[name]["us"] for name in stock) / cell["patchbay"]["us"]
+
+
+def layer_tables(record):
+    cells = record["experts"]
+    mean = statistics.geometric_mean(speedup(cell, "marlin", "humming") for cell in cells)
+    least = min(cells, key=lambda cell: speedup(cell, "marlin"))
+    memory = max(cell["patchbay"]["bytes"] / cell["marlin"]["bytes"] for cell in cells)
+    return (
+        f"{record['gpu']}, torch {record['torch']}: {record['bytes_per_us'] / 1e6:.2f} TB/s and "
+        f"{record['flop_per_us'] / 1e6:.0f} TFLOP/s.\n\n"
+        "Microseconds for an expert layer: floor / Marlin / Humming / **Patchbay**.\n\n"
+        + _by_tokens(cells, lambda cell: f"{cell['floor']:.0f} / {_times(cell, 'marlin', 'humming')}")
+        + f"\nThe geometric mean is {mean:.2f} times the speed of the faster stock backend. "
+        f"The least gain over Marlin is {speedup(least, 'marlin'):.2f}, for {least['model']} at {least['tokens']:,}. "
+        f"The weights take at most {memory:.1%} of Marlin's memory, and the worst token's relative error is "
+        f"{max(cell['patchbay']['error'] for cell in cells)}.\n\n"
+        "Microseconds for a dense layer: Marlin / **Patchbay**.\n\n"
+        + _by_tokens(record["dense"], lambda cell: _times(cell, "marlin"))
+    )
+
+
+def engine_table(rows):
+    return _table(
+        ["Tokens a second", "Stock", "Patchbay", "Ratio"],
+        (
+            [
+                row["workload"],
+                f"{row['stock']:,.0f}",
+                f"{row['patchbay']:,.0f}",
+                f"{row['patchbay'] / row['stock']:.2f}",
+            ]
+            for row in rows
+        ),
+    )

@@ -1,0 +1,28 @@
+"""GPU time without the host's."""
+
+import statistics
+
+import torch
+
+REPLAYS = 7
+
+
+def microseconds(calls):
+    """For one of the calls: the median over replays of a CUDA graph that holds them all. Needs a side stream."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for call in calls:
+        call()
+    graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1000 / len(calls)
+
+
+def use_gpu():
+    torch.set_default_device("cuda")
+    # A graph cannot be captured on the default stream.
+    torch.cuda.set_stream(torch.cuda.Stream())

@@ -1,0 +1,7 @@
+.PHONY: bench-gpu tune-gpu
+
+bench-gpu: $(READY) ## Measure the Hopper kernels beside stock vLLM's, in layers and in whole engines
+	$(BIN)/python -m benchmarks.hopper.compare $(BENCH_FLAGS)
+
+tune-gpu: $(READY) ## Choose the Hopper kernels' tilings on this GPU
+	"$$($(BIN)/patchbay engine python)" -m benchmarks.hopper.tune

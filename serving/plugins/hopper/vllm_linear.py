@@ -1,0 +1,60 @@
+"""Dense NVFP4 layers: the `vllm.nvfp4_linear` entry point.
+
+Marlin is good at decoding and uses no wgmma. So a large batch unpacks the layer into a temporary and goes to cuBLAS.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from vllm.model_executor.kernels.linear.nvfp4.marlin import MarlinNvFp4LinearKernel
+from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import apply_fp4_marlin_linear
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import direct_register_custom_op
+
+from serving.plugins.hopper import CAPABILITY
+from serving.plugins.hopper.marlin_layout import unpack_marlin
+
+FEWEST_TOKENS_TO_UNPACK = 512
+
+
+def _multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor, rows: int) -> Tensor:
+    columns = x.shape[-1]
+    if x.numel() < FEWEST_TOKENS_TO_UNPACK * columns:
+        return apply_fp4_marlin_linear(x, words, scales, global_scale, workspace, rows, columns).contiguous()
+    return functional.linear(x, unpack_marlin(words, scales, global_scale, x.new_empty(rows, columns)))
+
+
+def _result(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor, rows: int) -> Tensor:
+    return x.new_empty(*x.shape[:-1], rows)
+
+
+# An operator, since torch.compile would trace one side of the branch and use it for every batch size.
+direct_register_custom_op("patchbay_nvfp4_linear", _multiply, fake_impl=_result)
+
+
+class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        if current_platform.is_cuda() and current_platform.is_device_capability(CAPABILITY):
+            return True, None
+        return False, "needs a Hopper GPU"
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        super().process_weights_after_loading(layer)
+        if layer.params_dtype == torch.bfloat16:
+            # Compiles the kernel now, and not in the first large batch.
+            shape = (layer.output_size_per_partition, layer.input_size_per_partition)
+            unpack_marlin(*_weights(layer), layer.weight.new_empty(shape, dtype=torch.bfloat16))
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        # Marlin keeps a bias in an order of its own, and the global scale in another form for float16.
+        if bias is not None or x.dtype != torch.bfloat16:
+            return super().apply_weights(layer, x, bias)
+        rows = layer.output_size_per_partition
+        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), layer.workspace, rows)
+
+
+def _weights(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return layer.weight, layer.weight_scale, layer.weight_global_scale

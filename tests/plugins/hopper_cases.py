@@ -1,0 +1,158 @@
+"""Run by an engine on the stand-in GPU. Each function reports what the Hopper plugin does, for a test to judge."""
+
+import json
+import logging
+import os
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.interpreter import InterpretedFunction
+from vllm import _custom_ops
+from vllm.forward_context import set_forward_context
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from benchmarks.hopper.random_layer import RandomLayer, Shape, matrix_of, random_projection, relative_error
+from benchmarks.hopper.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear, weight_bytes
+from serving.in_engine.probes import absent
+from serving.in_engine.probes.formats import config_for
+from serving.in_engine.stand_ins.gpu import B200, H200, become
+from serving.in_engine.stand_ins.layers import TINY_MOE, building, engine_config, expert_layer, modelopt
+from serving.plugins.hopper import layout, marlin_layout
+from serving.plugins.hopper.runtime import compile_kernel
+from serving.plugins.hopper.tiling import Activation, Tiling
+from tests.plugins import hopper_emulation
+
+
+def _switch_on():
+    os.environ.update(VLLM_PLUGINS="patchbay_hopper", VLLM_NVFP4_PLUGINS="1")
+    become(H200)
+    hopper_emulation.install()
+    torch.manual_seed(0)
+
+
+def wrong_weights():
+    experts, rows, columns = 3, 24, 80
+    values, scales, _ = random_projection(experts, 2 * rows, columns)
+    # Zero, subnormal and negative scales too; 127 and 255 are NaN.
+    codes = (torch.arange(scales.numel()) * 17 // 16).to(torch.uint8).view(scales.shape)
+    projection = values, codes.masked_fill(codes & 127 == 127, 0).view(scales.dtype), torch.ones(experts)
+    with mock.patch.object(layout, "_WEIGHTS_AT_ONCE", 2 * 2 * rows * columns):
+        packed = layout.pack_projection(*projection, gated=True)
+    wrong = []
+    for expert in range(experts):
+        expected = torch.zeros(2, 64, 128, dtype=torch.float64)
+        expected[:, :rows, :columns] = matrix_of(projection, expert).view(2, rows, columns)
+        read = hopper_emulation.as_the_kernel_reads(packed, expert)
+        wrong.append(int((read.view(-1, 2, 8, 128).transpose(0, 1).reshape(expected.shape) != expected).sum()))
+    return absent(json.dumps(wrong))
+
+
+def compiled_formats():
+    cubins = [compile_kernel("route"), compile_kernel("combine")]
+    cubins += [compile_kernel("matmul", Tiling(16, 2, 1, 4, 2).preamble(activation)) for activation in Activation]
+    pointers = {"words": "*i32", "scales": "*u8", "global_scale": "*fp32", "matrix": "*bf16"}
+    sizes = {"rows": 200, "columns": 176, "padded_rows": 256, "tile_rows": 64, "tile_columns": 64}
+    kernel = triton.runtime.jit.JITFunction(marlin_layout._unpack.fn)
+    source = triton.compiler.ASTSource(kernel, pointers | dict.fromkeys(sizes, "constexpr"), sizes)
+    cubins.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"])
+    return absent(json.dumps([cubin[1:4].decode() for cubin in cubins]))
+
+
+def selections():
+    """By case: the experts' class, and what the plugin logged."""
+    _switch_on()
+    weight_only = TINY_MOE | {"quantization_config": modelopt("W4A16_NVFP4")}
+    cases = {
+        "ModelOpt": (H200, config_for(MODELOPT), {}),
+        "weight-only": (H200, engine_config(weight_only), {}),
+        "compressed-tensors": (H200, config_for(COMPRESSED), {}),
+        "named backend": (H200, config_for(MODELOPT, moe_backend="marlin"), {}),
+        "B200": (B200, config_for(MODELOPT), {}),
+        "hidden size": (H200, config_for(MODELOPT), {"hidden": 288}),
+        "activation": (H200, config_for(MODELOPT), {"activation": "gelu"}),
+        "clamp": (H200, config_for(MODELOPT), {"swiglu_limit": 7.0}),
+        "bias": (H200, config_for(MODELOPT), {"has_bias": True}),
+        "many experts": (H200, config_for(MODELOPT), {"num_experts": 1025}),
+        "LoRA": (H200, config_for(MODELOPT, enable_lora=True), {}),
+    }
+    seen = {}
+    for case, (gpu, config, options) in cases.items():
+        become(gpu)
+        with building(config), mock.patch.object(logging.getLogger("vllm.patchbay"), "handle") as handle:
+            # Two layers, which must give one line.
+            _, layer = (expert_layer(config.quant_config, 64, **options) for _ in range(2))
+        lines = [call.args[0].getMessage() for call in handle.call_args_list]
+        seen[case] = [layer.quant_method.experts_cls.__name__, lines]
+    return absent(json.dumps(seen))
+
+
+SHAPES = {
+    "gated": Shape(4, 128, 256, 2),
+    "GELU, width 176": Shape(4, 176, 256, 2, Activation.GELU_TANH),
+    "non-gated": Shape(4, 80, 192, 3, Activation.RELU2),
+    "weight on input": Shape(4, 64, 128, 1, weight_on_input=True),
+}
+
+
+def expert_errors():
+    _switch_on()
+    errors = {}
+    with building() as config, set_forward_context(None, config):
+        init_workspace_manager(torch.device("cpu"))
+        for name, shape in SHAPES.items():
+            for format in (MODELOPT, COMPRESSED):
+                layer = RandomLayer(shape)
+                batch = layer.batch(7)
+                answer = vllm_experts(layer, format=format).forward_modular(*batch)
+                errors[f"{name}, {format}"] = relative_error(answer, layer.reference(*batch))
+    return absent(json.dumps(errors))
+
+
+def memory_against_marlin():
+    _switch_on()
+    with building():
+        layers = [RandomLayer(Shape(2, width, 256, 1)) for width in (176, 704, 768)]
+        ratios = [weight_bytes(vllm_experts(layer)) / weight_bytes(vllm_experts(layer, "marlin")) for layer in layers]
+    return absent(json.dumps(ratios))
+
+
+def nan_scale():
+    _switch_on()
+    layer = RandomLayer(SHAPES["gated"])
+    layer.down[1].view(torch.uint8)[1, 2, 3] = 127
+    with building():
+        try:
+            vllm_experts(layer, format=COMPRESSED)
+        except ValueError as error:
+            return absent(json.dumps(str(error)))
+    return absent(json.dumps("accepted"))
+
+
+def dense_layers():
+    """By case: the error of a large batch, and whether a small one went to Marlin."""
+    _switch_on()
+    from serving.plugins.hopper import vllm_linear as plugin
+
+    marlin_layout._unpack = InterpretedFunction(marlin_layout._unpack.fn)
+    # The interpreter cuts where the GPU rounds to BF16.
+    unpack = plugin.unpack_marlin
+    plugin.unpack_marlin = lambda *tensors: unpack(*tensors[:3], tensors[3].float()).bfloat16()
+    seen = {}
+    with building():
+        for rows, columns, format in ((128, 256, MODELOPT), (200, 176, MODELOPT), (192, 128, COMPRESSED)):
+            projection = random_projection(1, rows, columns)
+            linear = vllm_linear(projection, format=format)
+            hidden = torch.randn(2, plugin.FEWEST_TOKENS_TO_UNPACK // 2, columns)
+            error = relative_error(linear(hidden).flatten(0, 1), hidden.flatten(0, 1).float() @ matrix_of(projection).T)
+            with mock.patch.object(_custom_ops, "marlin_gemm", side_effect=_zeros) as marlin:
+                small = linear(hidden[0, :3])
+            seen[f"{rows} x {columns}, {format}"] = [error, marlin.call_count == 1 and small.shape == (3, rows)]
+        operands = (hidden, linear.weight, linear.weight_scale, linear.weight_global_scale, linear.workspace, rows)
+        torch.library.opcheck(torch.ops.vllm.patchbay_nvfp4_linear, operands, test_utils="test_faketensor")
+    return absent(json.dumps(seen))
+
+
+def _zeros(size_m, size_n, **_):
+    return torch.zeros(size_m, size_n)
