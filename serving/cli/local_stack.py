@@ -38,7 +38,7 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str)
             for placement in placements
         }
         for replicas in launches.values():
-            _check(replicas[0])
+            check_launch(replicas[0])
         supervisor = stack.enter_context(Supervisor(address, folder, typer.echo))
         config = folder / "gateway.yaml"
         config.write_text(yaml.safe_dump(gateway_config(placements, launches, guard), sort_keys=False))
@@ -52,13 +52,14 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str)
         supervisor.run(lambda model: typer.echo(f"\n{model} is ready. Try:\n\n{curl_line(address, model)}\n"))
 
 
-def _check(launch: Launch) -> None:
+def check_launch(launch: Launch) -> None:
+    """For an engine that Patchbay itself must reach."""
     launch.check()
     check_host(launch, os.environ)
     plan = launch.plan
     if taken := {"host", "port", "uds", "api-key"} & {flag.name for flag in parse_flags(plan.flags)}:
         raise UsageError(
-            f"--{taken.pop()} would cut the gateway off from its engine. Put --host and --port before the `--`, "
+            f"--{taken.pop()} would cut Patchbay off from its engine. Put --host and --port before the `--`, "
             "and keys in PATCHBAY_API_KEYS."
         )
     if plan.name not in plan.served_names:

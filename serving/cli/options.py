@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer.core import TyperCommand
 
+RecipeArgument = Annotated[str, typer.Argument(help="A recipe's name, or the path of a recipe file.")]
+SweepOption = Annotated[bool, typer.Option(help="With a GPU, also check every expert backend against float32.")]
 GpuOption = Annotated[
     str | None, typer.Option("--gpu", envvar="PATCHBAY_GPU", help="b200, rtx5090, h200 or cpu. Default: detected.")
 ]

@@ -17,9 +17,9 @@ from serving.engine.processes import ProcessGroup
 from serving.errors import EngineError, UsageError
 
 LOOPBACK = "127.0.0.1"
+PROGRESS_SECONDS = 15
 
 _POLL_SECONDS = 0.25
-_PROGRESS_SECONDS = 15
 _GATEWAY_DRAIN_SECONDS = 120
 _ENGINE_EXIT_SECONDS = 20
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -39,7 +39,7 @@ def reserved_port(host: str = LOOPBACK, port: int = 0) -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def _get(host: str, port: int, path: str, headers: Mapping[str, str] | None = None) -> bytes | None:
+def fetch(host: str, port: int, path: str, headers: Mapping[str, str] | None = None) -> bytes | None:
     with contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
         try:
             connection.request("GET", path, headers=dict(headers or {}))
@@ -60,11 +60,11 @@ class GatewayAddress:
         return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 
     def is_alive(self) -> bool:
-        return _get(self.host, self.port, "/health") is not None
+        return fetch(self.host, self.port, "/health") is not None
 
     def models(self) -> set[str]:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        body = _get(self.host, self.port, "/v1/models", headers)
+        body = fetch(self.host, self.port, "/v1/models", headers)
         return {model["id"] for model in json.loads(body)["data"]} if body else set()
 
 
@@ -116,7 +116,7 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 self._cleanup.callback(signal.signal, number, signal.signal(number, self._request_stop))
         awaited = {engine.launch.plan.name for engine in self._engines}
-        next_progress = time.monotonic() + _PROGRESS_SECONDS
+        next_progress = time.monotonic() + PROGRESS_SECONDS
         while not self._stop_requests:
             self._check_gateway()
             self._check_engines()
@@ -126,7 +126,7 @@ class Supervisor:
                     on_ready(model)
             if time.monotonic() >= next_progress:
                 self._report_progress(awaited)
-                next_progress = time.monotonic() + _PROGRESS_SECONDS
+                next_progress = time.monotonic() + PROGRESS_SECONDS
             time.sleep(_POLL_SECONDS)
         self._stop()
 
@@ -140,7 +140,7 @@ class Supervisor:
     def _check_engines(self) -> None:
         for engine in list(self._engines):
             if (status := engine.process.poll()) is None:
-                engine.listening = engine.listening or _get(LOOPBACK, engine.launch.port, "/health") is not None
+                engine.listening = engine.listening or fetch(LOOPBACK, engine.launch.port, "/health") is not None
                 continue
             # Its workers may have outlived it, and they hold the GPUs.
             engine.process.kill()

@@ -1,11 +1,12 @@
-"""Judges what a model said: to a known-answer prompt, or in passing to a user."""
+"""Words a known-answer prompt, and judges what a model said: to one, or in passing to a user."""
 
 import re
+import secrets
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from serving.catalog.known_answers import KnownAnswer
+from serving.catalog.known_answers import KnownAnswer, KnownAnswers
 from serving.gateway.upstream import Reply
 
 Outcome = Literal["passed", "wrong", "degenerate", "inconclusive"]
@@ -24,6 +25,20 @@ class Verdict(NamedTuple):
     outcome: Outcome
     asked: str = ""
     said: str = ""
+
+
+def chat_request(model: str, answers: KnownAnswers, text: str, **overrides: object) -> bytes:
+    request = {
+        "model": model,
+        "temperature": 0,
+        "max_tokens": answers.max_tokens,
+        # A fresh salt keeps the prompt out of the prefix cache, which may date from when all was well.
+        "cache_salt": secrets.token_hex(16),
+        **answers.request,
+        "messages": [{"role": "user", "content": text}],
+        "stream": False,
+    }
+    return msgspec.json.encode(request | overrides)
 
 
 def ends_in_a_loop(text: str | bytes) -> bool:

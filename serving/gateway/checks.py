@@ -3,14 +3,11 @@
 import asyncio
 import contextlib
 import re
-import secrets
 from collections.abc import Callable, Coroutine
 from time import monotonic
 
-import msgspec
-
 from serving.catalog.known_answers import KnownAnswer
-from serving.gateway.answers import Verdict, judge
+from serving.gateway.answers import Verdict, chat_request, judge
 from serving.gateway.config import Checks
 from serving.gateway.logs import log
 from serving.gateway.metrics import Metrics
@@ -188,15 +185,4 @@ class Watch:
         return (await self._replica.monitor.fetch("/health", self._checks().health_timeout)).status != 200
 
     def _chat(self, text: str, **overrides: object) -> bytes:
-        answers = self._pool.config.known_answers
-        request = {
-            "model": self._pool.name,
-            "temperature": 0,
-            "max_tokens": answers.max_tokens,
-            # A fresh salt keeps the prompt out of the prefix cache, which may date from when all was well.
-            "cache_salt": secrets.token_hex(16),
-            **answers.request,
-            "messages": [{"role": "user", "content": text}],
-            "stream": False,
-        }
-        return msgspec.json.encode(request | overrides)
+        return chat_request(self._pool.name, self._pool.config.known_answers, text, **overrides)

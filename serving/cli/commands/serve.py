@@ -6,12 +6,20 @@ from typing import Annotated
 
 import typer
 
-from serving.cli.options import CheckpointOption, GpuCountOption, GpuOption, RevisionOption, TakesVllmFlags, vllm_flags
+from serving.cli.options import (
+    CheckpointOption,
+    GpuCountOption,
+    GpuOption,
+    RecipeArgument,
+    RevisionOption,
+    TakesVllmFlags,
+    vllm_flags,
+)
 
 
 def serve(
     context: typer.Context,
-    recipe: Annotated[str, typer.Argument(help="A recipe's name, or the path of a recipe file.")],
+    recipe: RecipeArgument,
     gpu: GpuOption = None,
     gpu_count: GpuCountOption = None,
     checkpoint: CheckpointOption = None,

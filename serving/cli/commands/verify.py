@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serving.cli.options import JsonOption, PythonOption
+from serving.cli.options import JsonOption, PythonOption, SweepOption
 from serving.errors import EngineError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def verify(
         list[str] | None, typer.Option("--probe", metavar="NAME", help="Run only this probe, and no sweep. Repeatable.")
     ] = None,
     omni: Annotated[bool, typer.Option("--omni", help="Install the omni engine if need be, to probe it too.")] = False,
-    sweep: Annotated[bool, typer.Option(help="With a GPU, also check every expert backend against float32.")] = True,
+    sweep: SweepOption = True,
 ) -> None:
     """Probe an installation for the known faults. Exit 0: none found. 1: one is present. 3: a probe could not run."""
     from serving.engine.audit import COULD_NOT_TELL, choose_pythons, run_audit

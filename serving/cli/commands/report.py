@@ -1,0 +1,64 @@
+"""`patchbay report`."""
+
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serving.cli.options import (
+    CheckpointOption,
+    GpuCountOption,
+    GpuOption,
+    RecipeArgument,
+    RevisionOption,
+    SweepOption,
+    TakesVllmFlags,
+    vllm_flags,
+)
+
+
+def report(
+    context: typer.Context,
+    recipe: RecipeArgument,
+    gpu: GpuOption = None,
+    gpu_count: GpuCountOption = None,
+    checkpoint: CheckpointOption = None,
+    revision: RevisionOption = None,
+    output: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: a new file in this folder.")] = None,
+    sweep: SweepOption = True,
+) -> None:
+    """Try a recipe on this host's GPUs, and write a report to send back. Exit 0: right, 1: fault, 3: cannot tell."""
+    from dataclasses import replace
+
+    from serving.catalog.plan import Overrides
+    from serving.catalog.recipes import load_recipe
+    from serving.cli.field_report import FieldReport
+    from serving.cli.local_stack import check_launch
+    from serving.engine.hardware import choose_gpu
+    from serving.engine.launch import Launch
+    from serving.engine.placement import place
+    from serving.engine.supervisor import LOOPBACK, reserved_port
+    from serving.preflight.deployment import Deployment
+
+    loaded = load_recipe(recipe)
+    overrides = Overrides(
+        checkpoint=checkpoint, revision=revision, gpu_count=gpu_count, environment=os.environ, flags=vllm_flags(context)
+    )
+    [placement] = place([loaded], gpu, 1, overrides)
+    card, _ = choose_gpu(loaded, gpu, os.environ)
+    # The check is of the layout that this host's GPUs allow, which may not be the preferred one.
+    overrides = replace(overrides, gpu_count=placement.plan.gpu_count or None)
+    deployment = Deployment(reference=recipe, recipe=loaded, gpu=card, gpu_spelling=card.name, overrides=overrides)
+    path = output or Path(f"patchbay-report-{loaded.name}-{time.strftime('%Y%m%d-%H%M%S')}.json")
+    with reserved_port() as port:
+        launch = Launch(plan=placement.plan, devices=placement.replicas[0], host=LOOPBACK, port=port)
+        check_launch(launch)
+        status = FieldReport(deployment, launch, path, typer.echo).run(sweep=sweep)
+    typer.echo(f"Wrote {path}, and sent nothing. It holds the engine's log, so read it before you share it.")
+    raise typer.Exit(status)
+
+
+def register(app: typer.Typer) -> None:
+    app.command(cls=TakesVllmFlags)(report)

@@ -1,0 +1,42 @@
+"""One engine on loopback with no gateway, for as long as it takes to ask it a few things."""
+
+import contextlib
+import http.client
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from serving.engine.launch import Launch
+from serving.engine.logs import describe_death, latest_activity
+from serving.engine.processes import ProcessGroup
+from serving.engine.supervisor import PROGRESS_SECONDS, fetch
+from serving.errors import EngineError
+
+# A first request may compile kernels.
+_REPLY_SECONDS = 900
+
+
+@contextlib.contextmanager
+def running_engine(launch: Launch, python: Path, log: Path, say: Callable[[str], None]) -> Iterator[None]:
+    """Enters once the engine is healthy. Raises EngineError if it dies first."""
+    with ProcessGroup(launch.command(python), launch.environment(python, os.environ), log) as process:
+        started = said = time.monotonic()
+        while fetch(launch.host, launch.port, "/health") is None:
+            if (status := process.poll()) is not None:
+                raise EngineError(describe_death("The engine", process, status))
+            if time.monotonic() - said >= PROGRESS_SECONDS:
+                said = time.monotonic()
+                say(f"{launch.plan.name} ({said - started:.0f} s): {latest_activity(process.log_lines())}")
+            time.sleep(0.25)
+        yield
+
+
+def post(launch: Launch, path: str, body: bytes) -> tuple[int, bytes]:
+    with contextlib.closing(http.client.HTTPConnection(launch.host, launch.port, timeout=_REPLY_SECONDS)) as connection:
+        try:
+            connection.request("POST", path, body, {"Content-Type": "application/json"})
+            reply = connection.getresponse()
+            return reply.status, reply.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise EngineError(f"The engine gave no answer: {error}.") from None
