@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: help run install engines test test-slow test-gpu lint format lock
+.PHONY: help run install engines test test-slow test-gpu lint format schemas lock
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -38,6 +38,9 @@ lint: $(READY) ## Run ruff, strict mypy and the import rules
 format: $(READY) ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+schemas: $(READY) ## Rewrite the JSON Schemas in configs/schemas
+	for kind in recipe gateway keys; do $(BIN)/patchbay schema $$kind > configs/schemas/$$kind.json || exit; done
 
 COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from serving.catalog.documents import key_error, load_document
 from serving.catalog.gpus import CPU, find_gpu
@@ -98,14 +98,23 @@ def _normalise_gpus(data: Any) -> Any:
     return gpus
 
 
+_LayoutsByGpu = Annotated[
+    dict[str, tuple[Layout, ...]],
+    BeforeValidator(_normalise_gpus, json_schema_input_type=dict[str, Layout | list[Layout] | None]),
+]
+
+
 class Recipe(_RecipeLayer):
+    # A file may leave the name out.
+    model_config = ConfigDict(json_schema_extra={"required": ["checkpoint", "gpus"]})
+
     name: str = Field(description="The model name that clients send. Default: the file's name.")
     description: str = ""
     checkpoint: str = Field(min_length=1, description="A hub id, or a folder.")
     revision: str | None = None
     engine: Variant = "text"
     weights_gb: float | None = Field(default=None, gt=0, description="The checkpoint's size, in 10^9 bytes.")
-    gpus: Annotated[dict[str, tuple[Layout, ...]], BeforeValidator(_normalise_gpus)] = Field(
+    gpus: _LayoutsByGpu = Field(
         min_length=1, description="For each GPU a layout, or a list of them with the preferred one first."
     )
     known_answers: KnownAnswers = Field(default_factory=KnownAnswers)

@@ -42,6 +42,13 @@ def _normalise_environment(data: Any) -> Any:
     return {name: int(value) if isinstance(value, bool) else value for name, value in data.items()}
 
 
+_Environment = Annotated[
+    dict[str, str], BeforeValidator(_normalise_environment, json_schema_input_type=dict[str, str | bool])
+]
+
+
 class Settings(Document):
-    options: Annotated[Options, BeforeValidator(_normalise_options)] = Field(default_factory=dict)
-    env: Annotated[dict[str, str], BeforeValidator(_normalise_environment)] = Field(default_factory=dict)
+    options: Annotated[Options, BeforeValidator(_normalise_options)] = Field(
+        default_factory=dict, description="vLLM's options, by their long names."
+    )
+    env: _Environment = Field(default_factory=dict, description="Environment variables.")

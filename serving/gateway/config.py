@@ -37,11 +37,12 @@ def _beside_config(path: str | Path, info: ValidationInfo) -> Path:
 Secret = Annotated[str, AfterValidator(check_secret)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
+Url = Annotated[Address, PlainValidator(parse_address, json_schema_input_type=str)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class ModelConfig(Document):
-    replicas: Annotated[tuple[Annotated[Address, PlainValidator(parse_address)], ...], BeforeValidator(as_list)]
+    replicas: Annotated[tuple[Url, ...], BeforeValidator(as_list)]
     aliases: Names = ()
     recipe: str | None = None
     known_answers: KnownAnswers = Field(default_factory=KnownAnswers)
@@ -95,8 +96,11 @@ def _expand_bare_key(entry: Any) -> Any:
     return entry if isinstance(entry, dict | KeyConfig) else {"key": entry}
 
 
+_KeyEntry = Annotated[KeyConfig, BeforeValidator(_expand_bare_key, json_schema_input_type=KeyConfig | str | list[str])]
+
+
 class KeysFile(Document):
-    keys: dict[Name, Annotated[KeyConfig, BeforeValidator(_expand_bare_key)]] = Field(default_factory=dict)
+    keys: dict[Name, _KeyEntry] = Field(default_factory=dict)
 
 
 class Limits(Document):
