@@ -11,7 +11,7 @@ import typer.main
 import yaml
 
 from serving.catalog.documents import load_document
-from serving.catalog.gpus import find_gpu
+from serving.catalog.gpus import GpuFile, find_gpu
 from serving.catalog.recipes import Recipe, shipped_recipe_names
 from serving.cli.app import build_app
 from serving.gateway.config import GatewayConfig, KeysFile
@@ -86,7 +86,8 @@ def test_a_yaml_example_loads(block, tmp_path):
     if "recipes" in keys:
         jsonschema.validate(yaml.safe_load(block), json.loads((ROOT / "helm/values.schema.json").read_text()))
         return
-    model = GatewayConfig if "models" in keys else KeysFile if "keys" in keys else Recipe
+    telling_keys = {"models": GatewayConfig, "keys": KeysFile, "card": GpuFile}
+    model = next((model for key, model in telling_keys.items() if key in keys), Recipe)
     # A part of a recipe gets the keys that every recipe needs.
     path.write_text(block + "checkpoint: a/b\ngpus: {h200: }\n" * (model is Recipe and "checkpoint" not in keys))
     assert load_document(path, model)

@@ -23,16 +23,21 @@ class Card(Document):
     multiprocessors: int
 
 
-class _GpuFile(Settings):
+class GpuFile(Settings):
     card: Card | None = None
     also: dict[str, Card] = Field(default_factory=dict)
+    layouts_of: str | None = None
 
 
 class Gpu(Settings):
-    """A GPU's presets. `name` keys recipes and images; `card` is None for the CPU."""
+    """A GPU's presets. `name` keys recipes and images; `card` is None for the CPU.
+
+    A recipe with no entry for this GPU uses its entry for `layouts_of`.
+    """
 
     name: str
     card: Card | None = None
+    layouts_of: str | None = None
 
     def with_memory(self, memory_mib: int) -> "Gpu":
         card = self.card and self.card.model_copy(update={"memory_mib": memory_mib})
@@ -42,10 +47,13 @@ class Gpu(Settings):
 @cache
 def _by_spelling() -> dict[str, Gpu]:
     gpus = {}
-    for path in sorted((CONFIGS / "gpus").glob("*.yaml")):
-        file = load_document(path, _GpuFile)
+    paths = sorted((CONFIGS / "gpus").glob("*.yaml"))
+    for path in paths:
+        file = load_document(path, GpuFile)
+        if file.layouts_of and file.layouts_of not in (names := [other.stem for other in paths]):
+            raise UsageError(f"{path}: layouts-of names no GPU. {suggest(file.layouts_of, names)}")
         for spelling, card in {path.stem: file.card, **file.also}.items():
-            gpus[spelling] = Gpu(name=path.stem, card=card, options=file.options, env=file.env)
+            gpus[spelling] = Gpu(name=path.stem, card=card, **file.model_dump(exclude={"card", "also"}))
     return gpus
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from serving.catalog.documents import key_error, load_document
-from serving.catalog.gpus import CPU, find_gpu
+from serving.catalog.gpus import CPU, all_gpus, find_gpu
 from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.paths import CONFIGS
 from serving.catalog.pin import Variant
@@ -132,6 +132,15 @@ class Recipe(_RecipeLayer):
         if not re.fullmatch(r"\w[\w .+-]*", name):
             raise ValueError(f"'{name}' cannot name a model. Give 'name' in letters, digits, spaces and . _ + -")
         return name
+
+    @field_validator("gpus")
+    @classmethod
+    def _lend_layouts(cls, gpus: dict[str, tuple[Layout, ...]]) -> dict[str, tuple[Layout, ...]]:
+        return gpus | {
+            name: tuple(layout.model_copy(update={"verified": None}) for layout in gpus[gpu.layouts_of])
+            for name, gpu in all_gpus().items()
+            if name not in gpus and gpu.layouts_of in gpus
+        }
 
     @field_validator("checkpoint")
     @classmethod
