@@ -12,6 +12,7 @@ containers:
   - name: gateway
     {{- include "patchbay.container" (list . "gateway") | nindent 4 }}
     args: [--config, /config/_gateway.yaml]
+    env: [{name: PATCHBAY_API_KEYS_FILE, value: /keys/keys}] # for `patchbay status`
     ports: [{name: http, containerPort: 8000}]
     resources: {{ toJson .Values.gateway.resources }}
     volumeMounts: {{- include "patchbay.gatewayMounts" . | nindent 6 }}

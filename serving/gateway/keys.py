@@ -1,6 +1,7 @@
 """API keys: where they come from, whose a presented key is, and what it may do."""
 
 import hmac
+import math
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -60,6 +61,15 @@ def load_keys(config: GatewayConfig, environment: Mapping[str, str]) -> dict[str
             if (holder := holders.setdefault(secret, name)) != name:
                 raise UsageError(f"The keys '{holder}' and '{name}' have the same value. Give each its own.")
     return keys
+
+
+def own_key(environment: Mapping[str, str]) -> str | None:
+    """For a command that runs beside the gateway: the first in the variable, else the file's that sees most models."""
+    if listed := plain_keys(environment.get(KEYS_VARIABLE, ""), KEYS_VARIABLE):
+        return listed[0]
+    keys = _read_keys_file(Path(path)).values() if (path := environment.get(KEYS_FILE_VARIABLE)) else ()
+    widest = max(keys, key=lambda key: math.inf if key.models is None else len(key.models), default=None)
+    return widest.key[0] if widest else None
 
 
 class Caller:

@@ -46,6 +46,7 @@ def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, no
     eventually(serves, "the demo")
     assert "Paris" in answer(url, "demo", key)
     assert curl(f"{url}/v1/models")[0] == 401
+    assert "known answers passed" in run("docker", "exec", gateway, "patchbay", "status").stdout
     # A postStart hook that fails gets its container killed.
     run(
         "docker",

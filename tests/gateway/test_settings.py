@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from serving.cli.app import build_app
 from serving.errors import PatchbayError, UsageError
+from serving.gateway.keys import own_key
 from serving.gateway.settings import Settings
 from tests.gateway.harness import model
 
@@ -112,3 +113,10 @@ async def test_status_prints_json_or_says_what_is_wrong(serve, engine, new_port)
     assert "needs a valid key" in await status(gateway.url)
     assert "is not a Patchbay gateway" in await status(engine.url)
     assert "No gateway answers" in await status(f"127.0.0.1:{new_port()}")
+
+
+def test_status_finds_the_key_that_sees_most_in_the_keys_file(tmp_path):
+    (path := tmp_path / "keys.yaml").write_text("keys:\n  few: {key: narrow, models: [a]}\n  all: [wide, older]\n")
+    assert own_key({"PATCHBAY_API_KEYS_FILE": str(path)}) == "wide"
+    assert own_key({"PATCHBAY_API_KEYS_FILE": str(path), "PATCHBAY_API_KEYS": "given,other"}) == "given"
+    assert own_key({"PATCHBAY_API_KEYS_FILE": ""}) is None

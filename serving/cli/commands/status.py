@@ -17,16 +17,16 @@ def _fetch(url: str) -> Any:
     from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
     from serving.gateway.addresses import parse_address
-    from serving.gateway.keys import KEYS_VARIABLE, plain_keys
+    from serving.gateway.keys import KEYS_VARIABLE, own_key
 
     try:
         address = parse_address(url if "://" in url else f"http://{url}")
     except ValueError as error:
         raise UsageError(f"--url: {error}.") from None
-    keys = plain_keys(os.environ.get(KEYS_VARIABLE, ""), KEYS_VARIABLE)
+    key = own_key(os.environ)
     connection = (HTTPSConnection if address.tls_name else HTTPConnection)(address.host, address.port, timeout=10)
     try:
-        connection.request("GET", f"{address.prefix}/status", headers={"x-api-key": keys[0]} if keys else {})
+        connection.request("GET", f"{address.prefix}/status", headers={"x-api-key": key} if key else {})
         reply = connection.getresponse()
         body = reply.read()
     except (OSError, HTTPException) as error:
@@ -53,6 +53,10 @@ def _note(replica: Any) -> str:
 
 def _print(report: Any) -> None:
     for model in report["models"]:
+        # Under Compose these are all the recipes that were not started.
+        if not model["replicas"]:
+            typer.secho(f"{model['name']}: no replicas at {', '.join(model['unresolved']) or 'all'}", dim=True)
+            continue
         readiness = "ready" if model["ready"] else "not ready"
         name = typer.style(model["name"], bold=True)
         typer.echo(f"{name}: {readiness}, guard {model['guard']}, {model['queued']} queued")
@@ -72,7 +76,7 @@ def status(
     url: Annotated[str, typer.Option(envvar="PATCHBAY_URL", help="The gateway's address.")] = "http://127.0.0.1:8000",
     as_json: JsonOption = False,
 ) -> None:
-    """Show models and replicas as a running gateway sees them. Sends the first key of PATCHBAY_API_KEYS."""
+    """Show models and replicas as a running gateway sees them. Takes a key from PATCHBAY_API_KEYS or its _FILE."""
     report = _fetch(url)
     if as_json:
         typer.echo(json.dumps(report, indent=2))
