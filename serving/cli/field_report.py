@@ -102,9 +102,7 @@ class FieldReport:
 
     def _record(self, **fields: Any) -> None:
         self._fields |= fields
-        text = json.dumps(self._fields, indent=1)
-        for secret in self._secrets():
-            text = text.replace(json.dumps(secret)[1:-1], "(hidden)")
+        text = json.dumps(_hidden(self._fields, self._secrets()), indent=1)
         try:
             self._path.write_text(text + "\n")
         except OSError as error:
@@ -116,6 +114,17 @@ class FieldReport:
         named += [(flag.name, value) for flag in parse_flags(plan.flags) for value in flag.values]
         parts = (part.strip() for name, value in named if _SECRET_NAME.search(name) for part in value.split(","))
         return sorted({part for part in parts if len(part) >= _SHORTEST_SECRET}, key=len, reverse=True)
+
+
+def _hidden(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _hidden(item, secrets) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_hidden(item, secrets) for item in value]
+    if isinstance(value, str):
+        for secret in secrets:
+            value = value.replace(secret, "(hidden)")
+    return value
 
 
 def _without_uuid(device: Device) -> dict[str, Any]:
