@@ -6,13 +6,12 @@ import os
 import random
 import statistics
 import time
-import urllib.request
 from dataclasses import dataclass
 
 import aiohttp
 
 from serving.engine.processes import ProcessGroup, interpreter_environment
-from serving.engine.supervisor import reserved_port
+from serving.engine.supervisor import LOOPBACK, fetch, reserved_port
 
 ROUNDS = 3
 START_SECONDS = 1800
@@ -46,12 +45,12 @@ WORKLOADS = {
 @dataclass(frozen=True)
 class Engine:
     process: ProcessGroup
-    url: str
+    port: int
 
     def wait(self):
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health"):
+            if fetch(LOOPBACK, self.port, "/health") is not None:
                 return
             time.sleep(1)
         raise RuntimeError(f"An engine did not start:\n{self.process.log_tail()}")
@@ -63,16 +62,16 @@ def started(python, checkpoint, log, env, flags=SHARING):
     environment = interpreter_environment(python, os.environ | ENVIRONMENT | env)
     with (
         reserved_port() as port,
-        ProcessGroup([*command, "--host", "127.0.0.1", "--port", str(port)], environment, log) as process,
+        ProcessGroup([*command, "--host", LOOPBACK, "--port", str(port)], environment, log) as process,
     ):
-        yield Engine(process, f"http://127.0.0.1:{port}")
+        yield Engine(process, port)
 
 
 async def tokens_per_second(engine, workload):
     # New prompts each time, so that the prefix cache has none of them.
     prompts = [random.choices(range(1000), k=workload.input) for _ in range(workload.streams)]
     settings = {"max_tokens": workload.output, "ignore_eos": True, "temperature": 0}
-    async with aiohttp.ClientSession(engine.url, raise_for_status=True) as client:
+    async with aiohttp.ClientSession(f"http://{LOOPBACK}:{engine.port}", raise_for_status=True) as client:
 
         async def usage(prompt):
             async with client.post("/v1/completions", json=settings | {"prompt": prompt}) as reply:

@@ -4,7 +4,6 @@ With an engine's interpreter on a Hopper GPU: python -m benchmarks.hopper.tune
 """
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
 from functools import partial
 
@@ -12,7 +11,7 @@ import torch
 
 from benchmarks.hopper.random_layer import SHAPES, PackedLayer, relative_error
 from benchmarks.hopper.timing import microseconds, use_gpu
-from serving.plugins.hopper.runtime import compile_kernel
+from serving.plugins.hopper.experts import compile_matmuls
 from serving.plugins.hopper.schedules import Ladder, Schedule, write_table
 from serving.plugins.hopper.tiling import Activation, Tiling
 
@@ -54,9 +53,7 @@ def tune(layer, tokens):
 
 
 def main():
-    with ThreadPoolExecutor() as pool:
-        preambles = [t.preamble(activation) for activation in Activation for w in FORMS for t in tilings(w, activation)]
-        list(pool.map(lambda preamble: compile_kernel("matmul", preamble), preambles))
+    compile_matmuls((t, activation) for activation in Activation for w in FORMS for t in tilings(w, activation))
     use_gpu()
     ladders = []
     for name, shape in SHAPES.items():

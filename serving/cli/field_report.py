@@ -8,6 +8,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -102,12 +103,13 @@ class FieldReport:
 
     def _record(self, **fields: Any) -> None:
         self._fields |= fields
-        text = json.dumps(_hidden(self._fields, self._secrets()), indent=1)
+        text = json.dumps(_hidden(self._fields, self._secrets), indent=1)
         try:
             self._path.write_text(text + "\n")
         except OSError as error:
             raise UsageError(f"Cannot write {self._path}: {error.strerror}. Name another file with --output.") from None
 
+    @cached_property
     def _secrets(self) -> list[str]:
         plan = self._launch.plan
         named = [*os.environ.items(), *plan.env.items()]

@@ -56,12 +56,17 @@ def _matmul_kernel(device: int, tiling: Tiling, activation: Activation) -> Kerne
     return Kernel("matmul", tiling.threads, tiling.preamble(activation), tiling.shared_bytes(activation))
 
 
+def compile_matmuls(matmuls: Iterable[tuple[Tiling, Activation]]) -> None:
+    """Side by side, since each takes up to two seconds."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda pair: compile_kernel("matmul", pair[0].preamble(pair[1])), matmuls))
+
+
 def load_kernels(schedules: Iterable[Schedule], activation: Activation) -> None:
     """Onto the current device, so that no batch waits for the compiler."""
     device = torch.cuda.current_device()
     matmuls = {pair for s in schedules for pair in ((s.up, activation), (s.down, Activation.NONE))}
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda pair: compile_kernel("matmul", pair[0].preamble(pair[1])), matmuls))
+    compile_matmuls(matmuls)
     for tiling, applied in matmuls:
         _matmul_kernel(device, tiling, applied)
     _kernel(device, "route", _ROUTE_THREADS)

@@ -8,9 +8,8 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
-from vllm.platforms import current_platform
 
-from serving.plugins.hopper import CAPABILITY, experts
+from serving.plugins.hopper import experts, on_hopper
 from serving.plugins.hopper.layout import TILE, Projection, pack_projection
 from serving.plugins.hopper.schedules import nearest_ladder
 from serving.plugins.hopper.tiling import Activation
@@ -53,7 +52,7 @@ class HopperExperts(FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_current_device() -> bool:
-        return bool(current_platform.is_cuda() and current_platform.is_device_capability(CAPABILITY))
+        return on_hopper()
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:

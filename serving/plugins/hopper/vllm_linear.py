@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.model_executor.kernels.linear.nvfp4.marlin import MarlinNvFp4LinearKernel
 from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import apply_fp4_marlin_linear
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from serving.plugins.hopper import CAPABILITY
+from serving.plugins.hopper import on_hopper
 from serving.plugins.hopper.marlin_layout import unpack_marlin
 
 FEWEST_TOKENS_TO_UNPACK = 512
@@ -37,9 +36,7 @@ direct_register_custom_op("patchbay_nvfp4_linear", _multiply, fake_impl=_result)
 class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        if current_platform.is_cuda() and current_platform.is_device_capability(CAPABILITY):
-            return True, None
-        return False, "needs a Hopper GPU"
+        return (True, None) if on_hopper() else (False, "needs a Hopper GPU")
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
