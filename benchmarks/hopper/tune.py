@@ -22,7 +22,17 @@ ROUTINGS = 8
 NARROW = [(1, 1, 4, 4), (1, 1, 8, 2), (2, 1, 4, 2), (1, 2, 2, 3), (2, 2, 2, 2), (4, 1, 4, 1)]
 MEDIUM = [(1, 1, 2, 3), (2, 1, 2, 2), (2, 2, 2, 1), (4, 1, 2, 1), (3, 2, 2, 1)]
 WIDE = [(2, 2, 1, 1), (2, 2, 2, 1), (3, 1, 2, 1)]
-FORMS = {8: NARROW, 16: NARROW, 32: MEDIUM, 48: MEDIUM, 80: WIDE, 128: WIDE, 160: WIDE}
+FORMS = {
+    8: NARROW,
+    16: NARROW,
+    24: [(2, 1, 4, 2), (4, 1, 4, 1)],
+    32: MEDIUM,
+    48: MEDIUM,
+    80: [*WIDE, (4, 1, 2, 1)],
+    128: WIDE,
+    160: WIDE,
+    256: [(2, 1, 1, 1)],
+}
 
 
 def tilings(tokens, activation):

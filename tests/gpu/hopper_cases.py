@@ -1,7 +1,6 @@
 """Run by an engine's interpreter: prints the Hopper expert kernels' error against float32 in each case, as JSON."""
 
 import json
-import os
 
 import torch
 from vllm.forward_context import set_forward_context
@@ -69,6 +68,7 @@ def kernel_cases():
     for label, schedule in SCHEDULES.items():
         hidden, weights, ids = layer.batch(129)
         ids[::5] = -1
+        yield f"64-bit ids, {label}", error_of(layer, schedule, (hidden, weights, ids.long()))
         yield f"expert map and padding, {label}", error_of(layer, schedule, (hidden, weights, ids))
         yield f"no expert on this rank, {label}", error_of(layer, schedule, (hidden, weights, ids * 0))
 
@@ -96,7 +96,6 @@ def vllm_cases():
 
 
 if __name__ == "__main__":
-    os.environ["VLLM_NVFP4_PLUGINS"] = "1"
     torch.manual_seed(0)
     with building() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))

@@ -86,30 +86,36 @@ def run_experts(
             raise ValueError(f"Expected contiguous BF16 of shape {(tokens, size)}, not {tensor.dtype} {tensor.shape}.")
     if not tokens:
         return
-    ids = ids.int().contiguous()
+    ids = ids.contiguous()
     router_weights = None if router_weights is None else router_weights.float().contiguous()
     activated = hidden.new_empty(ids.numel(), experts.down.weights.shape[2] * TILE)
     by_pair = hidden.new_empty(ids.numel(), size)
 
-    routing = _route(experts, ids, schedule.up.tokens) if schedule.sort else _Routing(ids, ids.numel())
+    routing = _route(experts, ids, schedule.up) if schedule.sort else _Routing(ids, ids.numel())
     _project(experts, experts.up, experts.activation, schedule.up, routing, hidden, activated)
     _project(experts, experts.down, Activation.NONE, schedule.down, routing, activated, by_pair)
     groups = size // 8
     _kernel(hidden.device.index, "combine", _COMBINE_THREADS).launch(
         (tokens, -(-groups // _COMBINE_THREADS)),
-        *(by_pair, ids, router_weights, experts.expert_map, output),
-        *(top_k, groups, experts.global_count),
+        *_choices(experts, ids),
+        *(by_pair, router_weights, output, top_k, groups),
     )
 
 
-def _route(experts: Experts, ids: Tensor, tile_tokens: int) -> _Routing:
+def _choices(experts: Experts, ids: Tensor) -> tuple[Tensor | int | None, ...]:
+    """Every kernel's first arguments."""
+    return ids, experts.expert_map, {torch.int32: 1, torch.uint32: 1, torch.int64: 2}[ids.dtype], experts.global_count
+
+
+def _route(experts: Experts, ids: Tensor, tiling: Tiling) -> _Routing:
     pairs = ids.numel()
-    most_tiles = min(pairs, pairs // tile_tokens + len(experts.up.weights))
-    routing = _Routing(ids, most_tiles, ids.new_empty(pairs), ids.new_empty(most_tiles, 4), ids.new_empty(1))
+    most_tiles = min(pairs, pairs // tiling.tokens + len(experts.up.weights))
+    buffers = (ids.new_empty(shape, dtype=torch.int32) for shape in ((pairs,), (most_tiles, 4), (1,)))
+    routing = _Routing(ids, most_tiles, *buffers)
     _kernel(ids.device.index, "route", _ROUTE_THREADS).launch(
         (min(_MOST_ROUTE_BLOCKS, -(-pairs // _PAIRS_PER_ROUTE_BLOCK)), 1),
-        *(ids, experts.expert_map, routing.sorted_pairs, routing.tiles, routing.tile_count),
-        *(pairs, experts.global_count, tile_tokens),
+        *_choices(experts, ids),
+        *(routing.sorted_pairs, routing.tiles, routing.tile_count, pairs, tiling.tokens, tiling.width_step),
     )
     return routing
 
@@ -128,7 +134,7 @@ def _project(
     resident = torch.cuda.get_device_properties(source.device).multi_processor_count * tiling.blocks_per_sm
     _matmul_kernel(source.device.index, tiling, activation).launch(
         (min(resident, routing.most_tiles * -(-slabs // tiling.slabs)), 1),
+        *_choices(experts, routing.ids),
         *(source, projection.weights, projection.global_scales, target),
-        *(routing.ids, experts.expert_map, routing.sorted_pairs, routing.tiles, routing.tile_count),
-        *(pairs, pairs // len(source), experts.global_count, slabs, chunks),
+        *(routing.sorted_pairs, routing.tiles, routing.tile_count, pairs, pairs // len(source), slabs, chunks),
     )

@@ -43,6 +43,11 @@ class Tiling:
         return self.groups * self.group_slabs
 
     @property
+    def width_step(self) -> int:
+        """The kernel has a loop for each multiple of this many tokens."""
+        return next((step for step in (8, 16) if self.tokens <= 5 * step), 32)
+
+    @property
     def _stage_bytes(self) -> int:
         return self.chunks * (self.tokens * 128 + self.slabs * _CHUNK_BYTES)
 
@@ -61,7 +66,7 @@ class Tiling:
         """What matmul.cu expects to be defined."""
         if self.stages(activation) < 2:
             raise ValueError(f"{self} leaves no shared memory for a pipeline.")
-        step = next(step for step in (8, 16, 32) if self.tokens % step == 0 and self.tokens <= 5 * step)
+        step = self.width_step
         settings = {
             "TOKENS": self.tokens,
             "WIDTH_STEP": step,

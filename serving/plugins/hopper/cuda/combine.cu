@@ -1,8 +1,9 @@
 // Sums each token's expert outputs in float32, in a fixed order. A thread has eight channels.
 
 extern "C" __global__ void __launch_bounds__(128)
-combine(const int4* outputs, const int* ids, const int* router_weights, const int* expert_map, int4* result, int top_k,
-        int groups, int global_experts) {
+combine(const int* ids, const int* expert_map, int id_stride, int global_experts, const int4* outputs,
+        const int* router_weights, int4* result, int top_k, int groups) {
+  const Choices choices{ids, expert_map, id_stride, global_experts};
   const int token = blockIdx.x, group = blockIdx.y * blockDim.x + threadIdx.x;
   wait_for_previous_kernel();
   if (group >= groups) return;
@@ -18,13 +19,13 @@ combine(const int4* outputs, const int* ids, const int* router_weights, const in
       if (base + i >= top_k) continue;
       const int pair = token * top_k + base + i;
       rows[i] = load(outputs + u64(pair) * groups + group);
-      chosen[i] = load(ids + pair);
+      chosen[i] = choices.id(pair);
       weights[i] = router_weights ? load(router_weights + pair) : __float_as_int(1.f);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       // Nothing wrote the row of another rank's expert, so it may hold anything.
-      if (local_expert(chosen[i], expert_map, global_experts) < 0) continue;
+      if (choices.local(chosen[i]) < 0) continue;
       const int words[4] = {rows[i].x, rows[i].y, rows[i].z, rows[i].w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {

@@ -20,15 +20,17 @@ constexpr int STAGING_PITCH = GROUP_SLABS * SLAB_OUTPUT_BYTES + 16;  // the 16 s
 constexpr int GATHER_THREADS = 64;
 // Only the widest tiles need more registers than an even split gives them.
 constexpr bool MOVES_REGISTERS = GROUPS == 2 && BLOCKS_PER_SM == 1;
+constexpr int LOADER_REGISTERS = GROUP_SLABS == 2 ? 56 : 88, MULTIPLIER_REGISTERS = (504 - LOADER_REGISTERS) / 2;
 
 struct Problem {
   const u8 *input, *weights;
   const float* global_scales;
   u8* output;
-  const int *ids, *expert_map, *sorted;
+  Choices choices;
+  const int* sorted;
   const int4* tiles;  // null: every pair is a tile of its own, and nothing was sorted
   const int* tile_count;
-  int pairs, pairs_per_row, global_experts, slabs, chunks;
+  int pairs, pairs_per_row, slabs, chunks;
 };
 
 // Addresses in shared memory, and one role's position in the ring.
@@ -50,7 +52,7 @@ struct Ring {
 };
 
 DEVICE Tile load_tile(const Problem& p, int index) {
-  if (!p.tiles) return {local_expert(load(p.ids + index), p.expert_map, p.global_experts), index, 1, 0};
+  if (!p.tiles) return {p.choices.local(p.choices.id(index)), index, 1, 0};
   const int4 tile = load(p.tiles + index);
   return {tile.x, tile.y, tile.z, 0};
 }
@@ -249,11 +251,11 @@ DEVICE void consume(const Problem& p, Ring ring, int group, int thread) {
 }
 
 extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS_PER_SM)
-matmul(const u8* input, const u8* weights, const float* global_scales, u8* output, const int* ids,
-       const int* expert_map, const int* sorted, const int4* tiles, const int* tile_count, int pairs, int pairs_per_row,
-       int global_experts, int slabs, int chunks) {
-  const Problem p{input, weights, global_scales, output, ids, expert_map, sorted, tiles, tile_count,
-                  pairs, pairs_per_row, global_experts, slabs, chunks};
+matmul(const int* ids, const int* expert_map, int id_stride, int global_experts, const u8* input, const u8* weights,
+       const float* global_scales, u8* output, const int* sorted, const int4* tiles, const int* tile_count, int pairs,
+       int pairs_per_row, int slabs, int chunks) {
+  const Problem p{input, weights, global_scales, output, {ids, expert_map, id_stride, global_experts},
+                  sorted, tiles, tile_count, pairs, pairs_per_row, slabs, chunks};
   extern __shared__ u8 memory[];
   Ring ring{(u32(__cvta_generic_to_shared(memory)) + 1023) & ~1023u};
   if (threadIdx.x < STAGES) {
@@ -269,11 +271,11 @@ matmul(const u8* input, const u8* weights, const float* global_scales, u8* outpu
 
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
   if (group == GROUPS) {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
     if (thread < GATHER_THREADS) gather_tokens(p, ring, thread);
     else if (thread == GATHER_THREADS) stream_weights(p, ring);
   } else {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MULTIPLIER_REGISTERS));
     consume(p, ring, group, thread);
   }
 }

@@ -27,11 +27,18 @@ DEVICE int4 load(const int4* from) {
   return v;
 }
 
-// The expert of a pair on this rank, or -1.
-DEVICE int local_expert(int id, const int* expert_map, int global_experts) {
-  if (u32(id) >= u32(global_experts)) return -1;
-  return expert_map ? expert_map[id] : id;
-}
+// The router's choices. `stride` is 2 for 64-bit ids, whose low words say everything.
+struct Choices {
+  const int *ids, *expert_map;
+  int stride, global_experts;
+
+  DEVICE int id(int pair) const { return load(ids + pair * stride); }
+  // The expert's number on this rank, or -1.
+  DEVICE int local(int id) const {
+    if (u32(id) >= u32(global_experts)) return -1;
+    return expert_map ? expert_map[id] : id;
+  }
+};
 
 DEVICE u32 pack_bf16(float low, float high) {
   u32 both;

@@ -22,8 +22,9 @@ DEVICE int sum_before(int value, int* warp_totals) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-route(const int* ids, const int* expert_map, int* sorted, Tile* tiles, int* tile_count, int pairs, int global_experts,
-      int tile_tokens) {
+route(const int* ids, const int* expert_map, int id_stride, int global_experts, int* sorted, Tile* tiles,
+      int* tile_count, int pairs, int tile_tokens, int width_step) {
+  const Choices choices{ids, expert_map, id_stride, global_experts};
   __shared__ int earlier[THREADS], later[THREADS], warp_totals[2][32];
   const int expert = threadIdx.x;
   earlier[expert] = later[expert] = 0;
@@ -36,10 +37,10 @@ route(const int* ids, const int* expert_map, int* sorted, Tile* tiles, int* tile
   for (int base = threadIdx.x; base < pairs; base += BATCH * THREADS) {
     int batch[BATCH];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) batch[i] = base + i * THREADS < pairs ? load(ids + base + i * THREADS) : -1;
+    for (int i = 0; i < BATCH; ++i) batch[i] = base + i * THREADS < pairs ? choices.id(base + i * THREADS) : -1;
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const int chosen = local_expert(batch[i], expert_map, global_experts);
+      const int chosen = choices.local(batch[i]);
       if (chosen >= 0) atomicAdd((base + i * THREADS < first ? earlier : later) + chosen, 1);
     }
   }
@@ -52,8 +53,9 @@ route(const int* ids, const int* expert_map, int* sorted, Tile* tiles, int* tile
     const int own_tiles = (count + tile_tokens - 1) / tile_tokens;
     const int first_tile = sum_before(own_tiles, warp_totals[1]);
     for (int i = 0, done = 0; i < own_tiles; ++i) {
-      // Rounded up to whole groups of eight tokens, which is what the tensor cores take.
-      const int left = count - done, size = min(left, ((left + own_tiles - i - 1) / (own_tiles - i) + 7) / 8 * 8);
+      // Rounded up to a width that the matmul has, so that only the last tile is padded.
+      const int left = count - done, even = (left + own_tiles - i - 1) / (own_tiles - i);
+      const int size = min(left, (even + width_step - 1) / width_step * width_step);
       tiles[first_tile + i] = {expert, start + done, size, 0};
       done += size;
     }
@@ -62,7 +64,7 @@ route(const int* ids, const int* expert_map, int* sorted, Tile* tiles, int* tile
   __syncthreads();
 
   for (int pair = first + threadIdx.x; pair < min(pairs, first + share); pair += THREADS) {
-    const int chosen = local_expert(load(ids + pair), expert_map, global_experts);
+    const int chosen = choices.local(choices.id(pair));
     if (chosen >= 0) sorted[atomicAdd(earlier + chosen, 1)] = pair;
   }
 }
