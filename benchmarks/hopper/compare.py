@@ -27,8 +27,8 @@ def measure_engines(stock, patched, target):
     print(f"Starting two engines. Their logs are in {folder}.", flush=True)
     checkpoint = qwen3_thinker_text(folder / "checkpoint")
     with (
-        engines.started(stock, checkpoint, folder / "stock.log", {}) as theirs,
-        engines.started(patched, checkpoint, folder / "patchbay.log", {"VLLM_NVFP4_PLUGINS": "1"}) as ours,
+        engines.started(stock, checkpoint, folder / "stock.log") as theirs,
+        engines.started(patched, checkpoint, folder / "patchbay.log") as ours,
     ):
         target.write_text(json.dumps(engines.compare({"stock": theirs, "patchbay": ours})))
     for engine, backend in ((theirs, "MARLIN"), (ours, "PLUGIN")):

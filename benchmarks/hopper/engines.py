@@ -16,7 +16,7 @@ from serving.engine.supervisor import LOOPBACK, fetch, reserved_port
 ROUNDS = 3
 START_SECONDS = 1800
 # vLLM's defaults otherwise. A cache of fixed size lets two engines start at once.
-SHARING = ("--gpu-memory-utilization", "0.3", "--kv-cache-memory-bytes", "28G", "--max-model-len", "16384")
+SHARING = ("--gpu-memory-utilization", "0.2", "--kv-cache-memory-bytes", "10G", "--max-model-len", "16384")
 # Random weights would send every token to the same experts.
 ENVIRONMENT = {
     "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
@@ -57,9 +57,9 @@ class Engine:
 
 
 @contextlib.contextmanager
-def started(python, checkpoint, log, env, flags=SHARING):
+def started(python, checkpoint, log, flags=SHARING):
     command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--load-format", "dummy", *flags]
-    environment = interpreter_environment(python, os.environ | ENVIRONMENT | env)
+    environment = interpreter_environment(python, os.environ | ENVIRONMENT)
     with (
         reserved_port() as port,
         ProcessGroup([*command, "--host", LOOPBACK, "--port", str(port)], environment, log) as process,

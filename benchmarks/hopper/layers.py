@@ -4,7 +4,6 @@ With the patched engine's interpreter on a Hopper GPU: python -m benchmarks.hopp
 """
 
 import json
-import os
 import statistics
 import sys
 from functools import partial
@@ -81,7 +80,6 @@ def dense_cells(model):
 
 
 def main(target):
-    os.environ["VLLM_NVFP4_PLUGINS"] = "1"
     config = engine_config(max_num_batched_tokens=max(TOKENS))
     with building(config), set_forward_context(None, config), torch.no_grad():
         use_gpu()

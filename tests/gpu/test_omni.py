@@ -25,7 +25,7 @@ def test_all_three_stages_answer_with_text_and_speech(tmp_path):
         body = {"sampling_params_list": STAGE_LIMITS, "speaker": "ethan"}
         spoken = create(model="qwen3-omni", messages=HELLO, modalities=["text", "audio"], extra_body=body, timeout=120)
 
-    assert re.search(r"Using '?MARLIN'? NvFp4 MoE backend", served.log.read_text())
+    assert re.search(r"Using 'PLUGIN' NvFp4 MoE backend", served.log.read_text())
     (speech,) = (choice.message.audio for choice in spoken.choices if choice.message.audio)
     with wave.open(io.BytesIO(base64.b64decode(speech.data))) as sound:
         assert sound.getframerate() == 24000

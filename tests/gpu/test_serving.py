@@ -35,13 +35,13 @@ def chat(served, model, **extra):
     ],
     ids=["gemma-4", "llama-4", "nemotron-3"],
 )
-def test_a_recipe_serves_on_marlins_nvfp4_kernels(recipe, build, turn, tmp_path):
+def test_a_recipe_serves_on_the_hopper_kernels(recipe, build, turn, tmp_path):
     with serving_random_weights(recipe, build(tmp_path), *SMALL, "--language-model-only") as served:
         whole = chat(served, recipe, logprobs=True, tools=TOOLS)
         chunks = list(chat(served, recipe, stream=True, tools=TOOLS))
         prompt = served.text_of(whole.prompt_token_ids)
 
-    assert re.search(r"Using '?MARLIN'? NvFp4 MoE backend", served.log.read_text())
+    assert re.search(r"Using 'PLUGIN' NvFp4 MoE backend", served.log.read_text())
     assert turn in prompt
     assert ("weather" in prompt) == (recipe != "nemotron-3"), "only the recipes' own templates list the tools"
     assert whole.usage.completion_tokens == 16

@@ -26,7 +26,7 @@ from tests.plugins import hopper_emulation
 
 
 def _switch_on():
-    os.environ.update(VLLM_PLUGINS="patchbay_hopper", VLLM_NVFP4_PLUGINS="1")
+    os.environ["VLLM_PLUGINS"] = "patchbay_hopper"
     become(H200)
     hopper_emulation.install()
     torch.manual_seed(0)

@@ -194,8 +194,9 @@ def test_missing_library_changes_the_backend(check, tmp_path):
 @pytest.mark.slow
 def test_the_hopper_kernels_load_into_as_much_memory_as_marlin(check, tmp_path):
     folder = write_checkpoint(tmp_path, *quantized_qwen3_moe(MODELOPT_NVFP4))
-    (folder / "ours.yaml").write_text("checkpoint: .\nenv: {VLLM_NVFP4_PLUGINS: 1}\ngpus: {h200: {count: 1}}\n")
-    marlin, ours = check(folder), check(folder / "ours.yaml")
+    (folder / "off.yaml").write_text("checkpoint: .\nenv: {VLLM_NVFP4_PLUGINS: 0}\ngpus: {h200: {count: 1}}\n")
+    ours, marlin = check(folder), check(folder / "off.yaml")
+    assert marlin.stages[0].backends["experts"] == ["MARLIN"]
     assert ours.findings == []
     assert ours.stages[0].backends["experts"] == ["PLUGIN"]
     assert "HopperNvFp4LinearKernel" in ours.stages[0].backends["linear"]

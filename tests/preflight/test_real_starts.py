@@ -18,7 +18,8 @@ LACKING = ["flashinfer", "flash-attn-2", "cutlass-dsl"]
 def check_start(check, tmp_path):
     def run(start, *flags):
         (tmp_path / "config.json").write_text(json.dumps(start["config"]))
-        recipe = {"checkpoint": str(tmp_path), "env": {"VLLM_USE_FLASHINFER_SAMPLER": 0}, "gpus": {"h200": {}}}
+        env = {"VLLM_USE_FLASHINFER_SAMPLER": 0, "VLLM_NVFP4_PLUGINS": int(start["experts"] == "PLUGIN")}
+        recipe = {"checkpoint": str(tmp_path), "env": env, "gpus": {"h200": {}}}
         (tmp_path / "start.yaml").write_text(json.dumps(recipe))
         return check(
             tmp_path / "start.yaml", "--load-format", "dummy", *start["flags"].split(), *flags, without=LACKING

@@ -30,4 +30,4 @@ def _install_plugin() -> None:
     info.mkdir()
     (info / "entry_points.txt").write_text(f"[vllm.nvfp4_experts]\noffered = {__name__}:OfferedExperts\n")
     sys.path.append(str(info.parent))
-    os.environ.update(VLLM_PLUGINS="offered", VLLM_NVFP4_PLUGINS="1")
+    os.environ["VLLM_PLUGINS"] = "offered"
