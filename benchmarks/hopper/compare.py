@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.hopper import engines, report
+from benchmarks.hopper.kernel_times import kernel_times, profiler_flags
 from serving.engine.environments import engine_python
 from serving.engine.hardware import visible_devices
 from serving.engine.processes import interpreter_environment
@@ -22,17 +23,22 @@ def measure_layers(python, target):
     subprocess.run(command, cwd=HERE.parents[1], env=interpreter_environment(python, os.environ), check=True)
 
 
-def measure_engines(stock, patched, target):
+def measure_engines(stock, patched, target, profile):
     folder = Path(tempfile.mkdtemp(prefix="patchbay-bench-"))
     print(f"Starting two engines. Their logs are in {folder}.", flush=True)
     checkpoint = qwen3_thinker_text(folder / "checkpoint")
     with (
-        engines.started(stock, checkpoint, folder / "stock.log") as theirs,
-        engines.started(patched, checkpoint, folder / "patchbay.log") as ours,
+        engines.started(stock, checkpoint, folder / "stock.log", profiler_flags(folder / "traces")) as theirs,
+        engines.started(patched, checkpoint, folder / "patchbay.log", profiler_flags(folder / "traces")) as ours,
     ):
-        target.write_text(json.dumps(engines.compare({"stock": theirs, "patchbay": ours})))
-    for engine, backend in ((theirs, "MARLIN"), (ours, "PLUGIN")):
-        assert f"Using '{backend}' NvFp4" in engine.process.log.read_text(), f"{engine.process.log} lacks {backend}"
+        both = {"stock": theirs, "patchbay": ours}
+        rows = engines.compare(both)
+        for log, backend in ((theirs.process.log, "MARLIN"), (ours.process.log, "PLUGIN")):
+            assert f"Using '{backend}' NvFp4" in log.read_text(), f"{log} lacks {backend}"
+        target.write_text(json.dumps(rows))
+        if profile:
+            for name, engine in both.items():
+                print(f"GPU time of {name}", *kernel_times(engine, folder / "traces"), sep="\n", flush=True)
 
 
 def main():
@@ -40,6 +46,7 @@ def main():
     parser.add_argument("--only", choices=("layers", "engines"))
     parser.add_argument("--stock-python", type=Path, help="default: Patchbay's stock engine")
     parser.add_argument("--into", type=Path, default=HERE, help="the folder for layers.json and engines.json")
+    parser.add_argument("--profile", action="store_true", help="also list the kernels that take each engine's time")
     arguments = parser.parse_args()
     if not any(device.capability == (9, 0) for device in visible_devices(os.environ)):
         sys.exit("This benchmark needs a Hopper GPU.")
@@ -49,7 +56,8 @@ def main():
         measure_layers(engine_python(), layers)
         print(report.layer_tables(json.loads(layers.read_text())))
     if arguments.only != "layers":
-        measure_engines(arguments.stock_python or engine_python(stock=True), engine_python(), whole)
+        stock = arguments.stock_python or engine_python(stock=True)
+        measure_engines(stock, engine_python(), whole, arguments.profile)
         print(report.engine_table(json.loads(whole.read_text())))
 
 

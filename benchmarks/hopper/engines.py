@@ -57,8 +57,9 @@ class Engine:
 
 
 @contextlib.contextmanager
-def started(python, checkpoint, log, flags=SHARING):
-    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--load-format", "dummy", *flags]
+def started(python, checkpoint, log, flags=()):
+    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--load-format", "dummy"]
+    command += [*SHARING, *flags]
     environment = interpreter_environment(python, os.environ | ENVIRONMENT)
     with (
         reserved_port() as port,

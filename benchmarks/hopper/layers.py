@@ -4,9 +4,11 @@ With the patched engine's interpreter on a Hopper GPU: python -m benchmarks.hopp
 """
 
 import json
+import math
 import statistics
 import sys
 from functools import partial
+from operator import call
 from pathlib import Path
 
 import torch
@@ -23,9 +25,11 @@ MODELS = ("qwen3-omni", "gemma-4", "glm-5.3-tp8", "llama-4")
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 BACKENDS = {"patchbay": "auto", "marlin": "marlin", "humming": "humming"}
 DENSE = {"qwen3-omni qkv": (5120, 2048), "qwen3-omni o": (2048, 4096), "llama-4 shared up": (16384, 5120)}
-DENSE_TOKENS = (1, 128, 256, 512, 2048, 8192)
+DENSE_TOKENS = (1, 8, 128, 256, 512, 2048, 8192)
 # Several routings in turn, so that L2 does not hold the weights.
 ROUTINGS = 8
+# Likewise, copies of a dense layer that take this much.
+DENSE_BYTES = 2**27
 BYTES_PER_WEIGHT = 9 / 16
 # Only a broken kernel is this far off; timing one would mean nothing.
 WORST_ERROR = 0.05
@@ -71,11 +75,12 @@ def expert_cells(model, limits):
 def dense_cells(model):
     rows, columns = DENSE[model]
     projection = random_projection(1, rows, columns)
-    built = {name: vllm_linear(projection, BACKENDS[name]) for name in ("patchbay", "marlin")}
+    copies = range(math.ceil(DENSE_BYTES / (rows * columns * BYTES_PER_WEIGHT)))
+    built = {name: [vllm_linear(projection, BACKENDS[name]) for _ in copies] for name in ("patchbay", "marlin")}
     for tokens in DENSE_TOKENS:
         hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
         expected = hidden.float() @ matrix_of(projection).T
-        times = {name: measured(linear, [(hidden,)] * ROUTINGS, expected) for name, linear in built.items()}
+        times = {name: measured(call, [(copy, hidden) for copy in built[name]], expected) for name in built}
         yield {"model": model, "tokens": tokens} | times
 
 

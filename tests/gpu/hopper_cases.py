@@ -85,10 +85,10 @@ def vllm_cases():
                 poisoned_output(batch[0])
                 error = relative_error(experts.forward_modular(*batch), layer.reference(*batch))
                 yield f"{name}, {format}, {tokens} tokens", error
-        for rows, columns in ((5120, 2048), (200, 176)):
+        for rows, columns in ((5120, 2048), (200, 176), (8192, 1424)):
             projection = random_projection(1, rows, columns)
             linear = vllm_linear(projection, format=format)
-            for tokens in (1, 511, 512, 1021):
+            for tokens in (1, 2, 7, 8, 9, 511, 512, 1021):
                 hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
                 poisoned_output(hidden)
                 error = relative_error(linear(hidden), hidden.float() @ matrix_of(projection).T)

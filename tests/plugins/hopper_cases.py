@@ -19,7 +19,7 @@ from serving.in_engine.probes import absent
 from serving.in_engine.probes.formats import config_for
 from serving.in_engine.stand_ins.gpu import B200, H200, become
 from serving.in_engine.stand_ins.layers import TINY_MOE, building, engine_config, expert_layer, modelopt
-from serving.plugins.hopper import layout, marlin_layout
+from serving.plugins.hopper import dense, layout, marlin_layout
 from serving.plugins.hopper.runtime import compile_kernel
 from serving.plugins.hopper.tiling import Activation, Tiling
 from tests.plugins import hopper_emulation
@@ -50,7 +50,7 @@ def wrong_weights():
 
 
 def compiled_formats():
-    cubins = [compile_kernel("route"), compile_kernel("combine")]
+    cubins = [compile_kernel("route"), compile_kernel("combine"), compile_kernel("dense", dense.preamble(4))]
     cubins += [compile_kernel("matmul", Tiling(16, 2, 1, 4, 2).preamble(activation)) for activation in Activation]
     pointers = {"words": "*i32", "scales": "*u8", "global_scale": "*fp32", "matrix": "*bf16"}
     sizes = {"rows": 200, "columns": 176, "padded_rows": 256, "tile_rows": 64, "tile_columns": 64}
@@ -131,7 +131,7 @@ def nan_scale():
 
 
 def dense_layers():
-    """By case: the error of a large batch, and whether a small one went to Marlin."""
+    """By case: the error of a large batch, and whether a middling one went to Marlin."""
     _switch_on()
     from serving.plugins.hopper import vllm_linear as plugin
 
@@ -147,8 +147,8 @@ def dense_layers():
             hidden = torch.randn(2, plugin.FEWEST_TOKENS_TO_UNPACK // 2, columns)
             error = relative_error(linear(hidden).flatten(0, 1), hidden.flatten(0, 1).float() @ matrix_of(projection).T)
             with mock.patch.object(_custom_ops, "marlin_gemm", side_effect=_zeros) as marlin:
-                small = linear(hidden[0, :3])
-            seen[f"{rows} x {columns}, {format}"] = [error, marlin.call_count == 1 and small.shape == (3, rows)]
+                small = linear(hidden[0, :9])
+            seen[f"{rows} x {columns}, {format}"] = [error, marlin.call_count == 1 and small.shape == (9, rows)]
         operands = (hidden, linear.weight, linear.weight_scale, linear.weight_global_scale, linear.workspace, rows)
         torch.library.opcheck(torch.ops.vllm.patchbay_nvfp4_linear, operands, test_utils="test_faketensor")
     return absent(json.dumps(seen))

@@ -7,11 +7,11 @@ from vllm import _custom_ops
 from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
 
 from benchmarks.hopper.random_layer import activate
-from serving.plugins.hopper import experts
+from serving.plugins.hopper import dense, experts
 
 
 def install():
-    experts.load_kernels = lambda *_: None
+    experts.load_kernels = dense.load_kernel = lambda *_: None
     experts.run_experts = _run_experts
     _custom_ops.gptq_marlin_repack = _marlin_repack
 

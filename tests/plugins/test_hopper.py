@@ -18,7 +18,7 @@ def test_the_layout_loses_no_weight(seen):
 
 
 def test_the_kernels_compile(seen):
-    assert seen["compiled_formats"] == ["ELF"] * 7
+    assert seen["compiled_formats"] == ["ELF"] * 8
 
 
 @pytest.mark.parametrize("case", ["ModelOpt", "weight-only", "compressed-tensors"])

@@ -1,6 +1,7 @@
 """Dense NVFP4 layers: the `vllm.nvfp4_linear` entry point.
 
-Marlin is good at decoding and uses no wgmma. So a large batch unpacks the layer into a temporary and goes to cuBLAS.
+They keep Marlin's layout, and its kernel for middling batches. A few tokens have a kernel with less latency. Marlin
+uses no wgmma, so a large batch unpacks the layer into a temporary and goes to cuBLAS.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from vllm.model_executor.kernels.linear.nvfp4.marlin import MarlinNvFp4LinearKer
 from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import apply_fp4_marlin_linear
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from serving.plugins.hopper import on_hopper
+from serving.plugins.hopper import dense, on_hopper
 from serving.plugins.hopper.marlin_layout import unpack_marlin
 
 FEWEST_TOKENS_TO_UNPACK = 512
@@ -20,6 +21,8 @@ FEWEST_TOKENS_TO_UNPACK = 512
 
 def _multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor, rows: int) -> Tensor:
     columns = x.shape[-1]
+    if 0 < x.numel() <= dense.MOST_TOKENS * columns:
+        return dense.multiply(x, words, scales, global_scale, rows)
     if x.numel() < FEWEST_TOKENS_TO_UNPACK * columns:
         return apply_fp4_marlin_linear(x, words, scales, global_scale, workspace, rows, columns).contiguous()
     return functional.linear(x, unpack_marlin(words, scales, global_scale, x.new_empty(rows, columns)))
@@ -41,7 +44,8 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
         if layer.params_dtype == torch.bfloat16:
-            # Compiles the kernel now, and not in the first large batch.
+            # Compiles the kernels now, and not in the first batch that needs them.
+            dense.load_kernel(layer.weight_scale)
             shape = (layer.output_size_per_partition, layer.input_size_per_partition)
             unpack_marlin(*_weights(layer), layer.weight.new_empty(shape, dtype=torch.bfloat16))
 

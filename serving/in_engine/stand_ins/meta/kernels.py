@@ -38,9 +38,9 @@ def install() -> None:
     import triton.runtime
     from vllm.model_executor.layers.quantization.utils import fp8_utils
 
-    from serving.plugins.hopper import experts as hopper_experts
+    from serving.plugins.hopper import dense, experts
 
-    hopper_experts.load_kernels = constant(None)
+    experts.load_kernels = dense.load_kernel = constant(None)
     for launcher in (triton.runtime.JITFunction, triton.runtime.Autotuner):
         launcher.run = constant(None)
     fp8_utils.transform_sf_into_required_layout = _deep_gemm_scales

@@ -21,6 +21,11 @@ DEVICE int load(const int* from) {
   asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(from));
   return value;
 }
+DEVICE int2 load(const int2* from) {
+  int2 v;
+  asm volatile("ld.global.cg.v2.s32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+  return v;
+}
 DEVICE int4 load(const int4* from) {
   int4 v;
   asm volatile("ld.global.cg.v4.s32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
@@ -88,6 +93,19 @@ template <int COUNT>
 DEVICE void sync_warpgroup(int group) {
   if (COUNT == 1 || group == COUNT - 1) asm volatile("bar.sync %0, 128;" ::"n"(COUNT) : "memory");
   else if constexpr (COUNT > 1) sync_warpgroup<COUNT - 1>(group);
+}
+
+// A block may send to another only once that one has set up its barriers.
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Writes eight bytes to a block of this cluster, and counts them on its barrier. The cluster has at least two.
+DEVICE void send(int block, u32 to, u32 barrier, float x, float y) {
+  asm volatile(
+      "{.reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [a], {%3, %4}, [b];}"
+      ::"r"(block), "r"(to), "r"(barrier), "f"(x), "f"(y) : "memory");
 }
 
 // Orders ordinary accesses to shared memory before those of the tensor cores and the bulk copy engine.

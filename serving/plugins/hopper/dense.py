@@ -1,0 +1,46 @@
+"""Multiplies a few tokens by a dense NVFP4 layer that is in Marlin's layout."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from serving.plugins.hopper.layout import BLOCK, TILE
+from serving.plugins.hopper.runtime import Kernel
+
+MOST_TOKENS = 8
+_WARPS, _BATCH = 8, 4
+# About two for each multiprocessor.
+_ENOUGH_BLOCKS = 256
+_SPLITS = (2, 4, 8)
+
+
+def preamble(split: int) -> str:
+    """What dense.cu expects to be defined."""
+    return f"#define SPLIT {split}\n#define WARPS {_WARPS}\n#define BATCH {_BATCH}"
+
+
+@cache
+def _kernel(device: int, split: int) -> Kernel:
+    return Kernel("dense", 32 * _WARPS, preamble(split))
+
+
+def _grid(scales: Tensor) -> tuple[int, int]:
+    slabs = scales.shape[1] // TILE
+    return next((split for split in _SPLITS if split * slabs >= _ENOUGH_BLOCKS), _SPLITS[-1]), slabs
+
+
+def load_kernel(scales: Tensor) -> None:
+    """Onto the current device, so that no batch waits for the compiler."""
+    _kernel(torch.cuda.current_device(), _grid(scales)[0])
+
+
+def multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, rows: int) -> Tensor:
+    """`x` is BF16, with 1 to MOST_TOKENS tokens."""
+    # The kernel reads two values at a time.
+    if not x.is_contiguous() or x.storage_offset() % 2:
+        x = x.clone(memory_format=torch.contiguous_format)
+    columns, grid, output = x.shape[-1], _grid(scales), x.new_empty(*x.shape[:-1], rows)
+    arguments = (x, words, scales, global_scale, output, x.numel() // columns, rows, columns // BLOCK)
+    _kernel(x.device.index, grid[0]).launch(grid, *arguments)
+    return output
