@@ -1,5 +1,6 @@
 """Which kernel NVFP4 experts get."""
 
+import importlib
 import os
 from typing import Any
 from unittest import mock
@@ -22,6 +23,8 @@ def _variables(use: str, backend: str | None = None) -> dict[str, str]:
 
 @probe("nvfp4-backend-variables", "VLLM_USE_FLASHINFER_MOE_FP4 and VLLM_FLASHINFER_MOE_BACKEND are ignored")
 def nvfp4_backend_variables() -> Finding:
+    # Without the library its backends are refused, which must not read as the fault.
+    importlib.import_module("flashinfer")
     cases = {
         "throughput on B200": (B200, _variables("1", "throughput"), "FLASHINFER_CUTLASS"),
         "latency on B200": (B200, _variables("1", "latency"), "FLASHINFER_TRTLLM"),

@@ -4,11 +4,11 @@ Those that only reorder data leave it in its order, so their results can be comp
 """
 
 import functools
+import importlib.util
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-import flashinfer
 import torch
 from vllm import _custom_ops
 
@@ -21,7 +21,10 @@ def install_weight_kernels() -> None:
     for name in ("gptq_marlin_repack", "gptq_marlin_moe_repack", "awq_marlin_moe_repack"):
         setattr(_custom_ops, name, _marlin_repack(getattr(_custom_ops, name)))
     _custom_ops.scaled_fp8_quant = _static_fp8_quant
-    flashinfer.nvfp4_block_scale_interleave = torch.flatten
+    if importlib.util.find_spec("flashinfer"):
+        import flashinfer
+
+        flashinfer.nvfp4_block_scale_interleave = torch.flatten
 
 
 def _marlin_repack(original: Callable[..., Any]) -> Callable[..., Any]:
