@@ -25,7 +25,7 @@ MODELS = ("qwen3-omni", "gemma-4", "glm-5.3-tp8", "llama-4")
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 BACKENDS = {"patchbay": "auto", "marlin": "marlin", "humming": "humming"}
 DENSE = {"qwen3-omni qkv": (5120, 2048), "qwen3-omni o": (2048, 4096), "llama-4 shared up": (16384, 5120)}
-DENSE_TOKENS = (1, 8, 128, 256, 512, 2048, 8192)
+DENSE_TOKENS = (1, 3, 8, 128, 512, 2048, 8192)
 # Several routings in turn, so that L2 does not hold the weights.
 ROUTINGS = 8
 # Likewise, copies of a dense layer that take this much.

@@ -8,7 +8,9 @@ from torch import Tensor
 from serving.plugins.hopper.layout import BLOCK, TILE
 from serving.plugins.hopper.runtime import Kernel
 
-MOST_TOKENS = 8
+_MOST_TOKENS = 8
+# Tokens times weights. Each slab reads every token again, so beyond this Marlin is as fast.
+_MOST_PRODUCTS = 2**28
 _WARPS, _BATCH = 8, 4
 # About two for each multiprocessor.
 _ENOUGH_BLOCKS = 256
@@ -35,8 +37,12 @@ def load_kernel(scales: Tensor) -> None:
     _kernel(torch.cuda.current_device(), _grid(scales)[0])
 
 
+def suits(x: Tensor, rows: int) -> bool:
+    return 0 < x.numel() <= min(_MOST_TOKENS * x.shape[-1], _MOST_PRODUCTS // rows)
+
+
 def multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, rows: int) -> Tensor:
-    """`x` is BF16, with 1 to MOST_TOKENS tokens."""
+    """`x` is BF16, and `suits` the kernel."""
     # The kernel reads two values at a time.
     if not x.is_contiguous() or x.storage_offset() % 2:
         x = x.clone(memory_format=torch.contiguous_format)

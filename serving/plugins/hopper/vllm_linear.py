@@ -21,7 +21,7 @@ FEWEST_TOKENS_TO_UNPACK = 512
 
 def _multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor, rows: int) -> Tensor:
     columns = x.shape[-1]
-    if 0 < x.numel() <= dense.MOST_TOKENS * columns:
+    if dense.suits(x, rows):
         return dense.multiply(x, words, scales, global_scale, rows)
     if x.numel() < FEWEST_TOKENS_TO_UNPACK * columns:
         return apply_fp4_marlin_linear(x, words, scales, global_scale, workspace, rows, columns).contiguous()

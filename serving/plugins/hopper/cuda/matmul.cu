@@ -20,7 +20,7 @@ constexpr int STAGING_PITCH = GROUP_SLABS * SLAB_OUTPUT_BYTES + 16;  // the 16 s
 constexpr int GATHER_THREADS = 64;
 // Only the widest tiles need more registers than an even split gives them.
 constexpr bool MOVES_REGISTERS = GROUPS == 2 && BLOCKS_PER_SM == 1;
-constexpr int LOADER_REGISTERS = GROUP_SLABS == 2 ? 56 : 88, MULTIPLIER_REGISTERS = (504 - LOADER_REGISTERS) / 2;
+constexpr int LOADER_REGISTERS = 56, MULTIPLIER_REGISTERS = 224;
 
 struct Problem {
   const u8 *input, *weights;
