@@ -2,6 +2,7 @@
 
 bench-gpu: $(READY) ## Measure the Hopper kernels beside stock vLLM's, in layers and in whole engines
 	$(BIN)/python -m benchmarks.hopper.compare $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.hopper.report
 
 tune-gpu: $(READY) ## Choose the Hopper kernels' tilings on this GPU
 	"$$($(BIN)/patchbay engine python)" -m benchmarks.hopper.tune

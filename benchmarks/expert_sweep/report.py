@@ -6,6 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.pages import with_block
 from serving.catalog.pin import current_pin
 from serving.engine.environments import engine_python
 from serving.engine.hardware import visible_devices
@@ -15,7 +16,6 @@ from serving.in_engine.sweep.cases import Side
 
 RECORD = Path(__file__).with_name("record.csv")
 PAGE = Path(__file__).parents[2] / "docs" / "expert-sweep.md"
-BEGIN, END = "<!-- begin: make sweep-docs -->\n", "<!-- end: make sweep-docs -->\n"
 ENGINES = ("stock", "patched")
 FIELDS = ("format", "backend", "gated", "router_weight", "width")
 MARKS = {Status.DECLINED: "declined", Status.CRASHED: "**crash**", Status.NOT_RUN: "not run"}
@@ -83,9 +83,7 @@ def _mark(cell: SweepCell) -> str:
 
 
 def page() -> str:
-    """The page as it is, with its results brought up to date."""
-    head, _, rest = PAGE.read_text().partition(BEGIN)
-    return head + BEGIN + results() + END + rest.partition(END)[2]
+    return with_block(PAGE, "make sweep-docs", results())
 
 
 def main() -> None:

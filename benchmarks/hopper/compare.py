@@ -15,12 +15,12 @@ from serving.engine.hardware import visible_devices
 from serving.engine.processes import interpreter_environment
 from tests.gpu.random_models import qwen3_thinker_text
 
-HERE = Path(__file__).parent
+ROOT = Path(__file__).parents[2]
 
 
 def measure_layers(python, target):
     command = [python, "-m", "benchmarks.hopper.layers", target]
-    subprocess.run(command, cwd=HERE.parents[1], env=interpreter_environment(python, os.environ), check=True)
+    subprocess.run(command, cwd=ROOT, env=interpreter_environment(python, os.environ), check=True)
 
 
 def measure_engines(stock, patched, target, profile):
@@ -45,7 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("layers", "engines"))
     parser.add_argument("--stock-python", type=Path, help="default: Patchbay's stock engine")
-    parser.add_argument("--into", type=Path, default=HERE, help="the folder for layers.json and engines.json")
+    parser.add_argument("--into", type=Path, default=report.RECORDS, help="the folder for layers.json and engines.json")
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take each engine's time")
     arguments = parser.parse_args()
     if not any(device.capability == (9, 0) for device in visible_devices(os.environ)):

@@ -1,6 +1,14 @@
-"""The recorded figures as Markdown."""
+"""The recorded figures as Markdown. Run as a program, it brings docs/performance.md and its plot up to date."""
 
+import json
 import statistics
+from pathlib import Path
+
+from benchmarks.hopper.plot import plot
+from benchmarks.pages import with_block
+
+RECORDS = Path(__file__).parent
+PAGE = RECORDS.parents[1] / "docs" / "performance.md"
 
 
 def _table(header, rows):
@@ -55,3 +63,16 @@ def engine_table(rows):
             for row in rows
         ),
     )
+
+
+def documents():
+    """What the records make of the page and its plot, by path."""
+    layers, engines = (json.loads((RECORDS / name).read_text()) for name in ("layers.json", "engines.json"))
+    picture = PAGE.with_suffix(".svg")
+    results = f"{engine_table(engines)}\n![Expert layers against the floor]({picture.name})\n\n{layer_tables(layers)}"
+    return {PAGE: with_block(PAGE, "make bench-gpu", results), picture: plot(layers["experts"])}
+
+
+if __name__ == "__main__":
+    for path, text in documents().items():
+        path.write_text(text)

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import sys
 from unittest import mock
 
 import torch
 from vllm.model_executor.layers.quantization import modelopt as modelopt_module
 
 from serving.in_engine.probes import absent
+from serving.in_engine.probes.backend_choice import nvfp4_backend_variables
 from serving.in_engine.probes.formats import config_for
 from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, become
 from serving.in_engine.stand_ins.kernels import install_weight_kernels
@@ -89,6 +91,14 @@ def flashinfer_required_on_hopper():
             except NotImplementedError as error:
                 outcomes[algorithm] = str(error)
     return report(outcomes)
+
+
+def backend_probe_without_flashinfer():
+    sys.modules["flashinfer"] = None
+    try:
+        return report(nvfp4_backend_variables().verdict)
+    except ImportError as error:
+        return report(f"needs {error.name}")
 
 
 def fused_scales_at_an_uneven_split():

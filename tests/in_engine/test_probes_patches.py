@@ -12,7 +12,7 @@ CASES = "tests.in_engine.patch_cases"
 @pytest.fixture(scope="module")
 def patched(patched_python):
     cases = ("prepared_weights", "nan_scales", "flashinfer_required_on_hopper", "fused_scales_at_an_uneven_split")
-    return observe(patched_python, CASES, *cases)
+    return observe(patched_python, CASES, *cases, "backend_probe_without_flashinfer")
 
 
 def test_layers_that_no_patch_concerns_are_prepared_bit_for_bit_as_before(patched, stock_python):
@@ -36,6 +36,10 @@ def test_requiring_flashinfer_on_hopper_names_the_variable_and_spares_weight_onl
     outcomes = patched["flashinfer_required_on_hopper"]
     assert "VLLM_USE_FLASHINFER_MOE_FP4=1 requires" in outcomes["NVFP4"]
     assert outcomes["W4A16_NVFP4"] == "MARLIN"
+
+
+def test_a_missing_flashinfer_is_not_taken_for_ignored_variables(patched):
+    assert patched["backend_probe_without_flashinfer"] == "needs flashinfer"
 
 
 def test_a_tensor_that_cannot_be_split_in_whole_blocks_is_refused(patched):

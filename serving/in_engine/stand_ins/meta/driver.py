@@ -12,13 +12,15 @@ from typing import Any, Self
 from serving.in_engine.dry_load.messages import Card
 from serving.in_engine.stand_ins.meta import constant
 
+_CLOSE_ON_EXEC = 1
 _DEVICE_COUNT = 64
 _CONTEXT_BYTES = 520 << 20
 
 
 def load_empty_libcuda() -> None:
     """Let vLLM's compiled extensions import, and keep a real driver out. Call before torch is imported."""
-    descriptor = os.memfd_create("libcuda")
+    # Through libc, since conda's Python is built without os.memfd_create.
+    descriptor = ctypes.CDLL(None).memfd_create(b"libcuda", _CLOSE_ON_EXEC)
     os.write(descriptor, _empty_library(b"libcuda.so.1"))
     ctypes.CDLL(f"/proc/self/fd/{descriptor}", mode=ctypes.RTLD_GLOBAL)
     # The extensions then look the driver's functions up only when they call them, which a dry load never does.
