@@ -1,6 +1,7 @@
 .PHONY: bench-gpu tune-gpu
 
 bench-gpu: $(READY) ## Measure the Hopper kernels beside stock vLLM's, in layers and in whole engines
+	$(BIN)/pytest tests/gpu/test_hopper_experts.py tests/gpu/test_hopper_model.py
 	$(BIN)/python -m benchmarks.hopper.compare $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.hopper.report
 

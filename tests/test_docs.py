@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.hopper import report
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 
 ROOT = Path(__file__).parents[1]
@@ -19,6 +20,19 @@ def recipe_rows():
 def test_the_readme_lists_the_recipes_as_they_are():
     rows = "".join(recipe_rows())
     assert f"|\n{rows}\n" in (ROOT / "README.md").read_text(), f"The table's rows should be:\n{rows}"
+
+
+def test_the_performance_page_and_its_plot_show_the_records():
+    stale = [path.name for path, text in report.documents().items() if path.read_text() != text]
+    assert not stale, "Run python -m benchmarks.hopper.report"
+
+
+def test_the_readme_gives_the_recorded_speed():
+    layers, engines = report.records()
+    one, *many, prompts = (f"{row['patchbay'] / row['stock']:.2f}" for row in engines)
+    readme = (ROOT / "README.md").read_text()
+    assert f"| {prompts} times the speed on long prompts, {one} on one stream, {min(many)} to {max(many)} on" in readme
+    assert f"| {report.mean_speedup(layers['experts']):.2f} times the faster" in readme
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

@@ -31,9 +31,12 @@ def speedup(cell, *stock):
     return min(cell[name]["us"] for name in stock) / cell["patchbay"]["us"]
 
 
+def mean_speedup(cells):
+    return statistics.geometric_mean(speedup(cell, "marlin", "humming") for cell in cells)
+
+
 def layer_tables(record):
     cells = record["experts"]
-    mean = statistics.geometric_mean(speedup(cell, "marlin", "humming") for cell in cells)
     least = min(cells, key=lambda cell: speedup(cell, "marlin"))
     memory = max(cell["patchbay"]["bytes"] / cell["marlin"]["bytes"] for cell in cells)
     return (
@@ -41,7 +44,7 @@ def layer_tables(record):
         f"{record['flop_per_us'] / 1e6:.0f} TFLOP/s.\n\n"
         "Microseconds for an expert layer: floor / Marlin / Humming / **Patchbay**.\n\n"
         + _by_tokens(cells, lambda cell: f"{cell['floor']:.0f} / {_times(cell, 'marlin', 'humming')}")
-        + f"\nThe geometric mean is {mean:.2f} times the speed of the faster stock backend. "
+        + f"\nThe geometric mean is {mean_speedup(cells):.2f} times the speed of the faster stock backend. "
         f"The least gain over Marlin is {speedup(least, 'marlin'):.2f}, for {least['model']} at {least['tokens']:,}. "
         f"The weights take at most {memory:.1%} of Marlin's memory, and the worst token's relative error is "
         f"{max(cell['patchbay']['error'] for cell in cells)}.\n\n"
@@ -65,9 +68,13 @@ def engine_table(rows):
     )
 
 
+def records():
+    return [json.loads((RECORDS / name).read_text()) for name in ("layers.json", "engines.json")]
+
+
 def documents():
     """What the records make of the page and its plot, by path."""
-    layers, engines = (json.loads((RECORDS / name).read_text()) for name in ("layers.json", "engines.json"))
+    layers, engines = records()
     picture = PAGE.with_suffix(".svg")
     results = f"{engine_table(engines)}\n![Expert layers against the floor]({picture.name})\n\n{layer_tables(layers)}"
     return {PAGE: with_block(PAGE, "make bench-gpu", results), picture: plot(layers["experts"])}

@@ -38,7 +38,7 @@ def load_kernel(scales: Tensor) -> None:
 
 
 def suits(x: Tensor, rows: int) -> bool:
-    return 0 < x.numel() <= min(_MOST_TOKENS * x.shape[-1], _MOST_PRODUCTS // rows)
+    return bool(0 < x.numel() <= min(_MOST_TOKENS * x.shape[-1], _MOST_PRODUCTS // rows))
 
 
 def multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, rows: int) -> Tensor:
