@@ -11,6 +11,8 @@ STARTS = {
     start["name"]: start
     for start in map(json.loads, Path(__file__).with_name("h200_starts.jsonl").read_text().splitlines())
 }
+# A start that is "like" another has that one's config and flags.
+STARTS = {name: STARTS[start.get("like", name)] | start for name, start in STARTS.items()}
 LACKING = ["flashinfer", "flash-attn-2", "cutlass-dsl"]
 
 
