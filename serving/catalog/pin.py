@@ -7,6 +7,7 @@ from typing import Literal
 
 from serving.catalog.documents import Document, load_document
 from serving.catalog.paths import CONFIGS, PATCHES
+from serving.errors import UsageError
 
 Variant = Literal["text", "omni"]
 
@@ -28,17 +29,48 @@ class Upstream:
 
 
 class Pin(Document):
+    """`vllm` runs the text recipes. Where a method takes a `vllm` of None, it means the variant's own."""
+
     vllm: str
     vllm_omni: str
+    older_vllm: tuple[str, ...] = ()
+    omni_vllm: str | None = None
 
-    def upstreams(self, variant: Variant) -> tuple[Upstream, ...]:
-        vllm = Upstream("vllm", self.vllm)
-        return (vllm, Upstream("vllm-omni", self.vllm_omni)) if variant == "omni" else (vllm,)
+    def vllm_versions(self, variant: Variant = "text") -> tuple[str, ...]:
+        """The releases that this variant can be built on, its own first."""
+        return (self.omni_vllm or self.vllm,) if variant == "omni" else (self.vllm, *self.older_vllm)
 
-    def lock_file(self, variant: Variant) -> Path:
-        return CONFIGS / "engine" / f"vllm-{self.vllm}" / f"{variant}.txt"
+    def vllm_for(self, variant: Variant, vllm: str | None = None) -> str:
+        versions = self.vllm_versions(variant)
+        if vllm is not None and vllm not in versions:
+            raise UsageError(f"The {variant} engine runs on vLLM {' or '.join(versions)}, not on {vllm}.")
+        return vllm or versions[0]
+
+    def engines(self) -> list[tuple[Variant, str]]:
+        """Every variant and vLLM release that has a lock."""
+        variants: tuple[Variant, ...] = ("text", "omni")
+        return [(variant, vllm) for variant in variants for vllm in self.vllm_versions(variant)]
+
+    def upstreams(self, variant: Variant, vllm: str | None = None) -> tuple[Upstream, ...]:
+        base = Upstream("vllm", self.vllm_for(variant, vllm))
+        return (base, Upstream("vllm-omni", self.vllm_omni)) if variant == "omni" else (base,)
+
+    def all_upstreams(self) -> list[Upstream]:
+        """One for each series."""
+        return list(dict.fromkeys(upstream for engine in self.engines() for upstream in self.upstreams(*engine)))
+
+    def lock_file(self, variant: Variant, vllm: str | None = None) -> Path:
+        return release_folder(self.vllm_for(variant, vllm)) / f"{variant}.txt"
+
+
+def pin_file() -> Path:
+    return CONFIGS / "engine" / "pin.yaml"
+
+
+def release_folder(vllm: str) -> Path:
+    return CONFIGS / "engine" / f"vllm-{vllm}"
 
 
 @cache
 def current_pin() -> Pin:
-    return load_document(CONFIGS / "engine" / "pin.yaml", Pin)
+    return load_document(pin_file(), Pin)

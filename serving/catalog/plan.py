@@ -10,8 +10,9 @@ from serving.catalog.flags import Flag, overlay, parse_flags, render
 from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import choose_layout
 from serving.catalog.paths import CONFIGS
-from serving.catalog.pin import Variant
+from serving.catalog.pin import Variant, current_pin
 from serving.catalog.recipes import Layout, Recipe
+from serving.catalog.releases import vllm_release
 from serving.catalog.settings import Options, Settings
 from serving.errors import UsageError
 
@@ -25,13 +26,15 @@ _PARALLEL_SIZES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
-    """What the user sets beyond the recipe."""
+    """What the user sets beyond the recipe. `installed_vllm` is set where only that release can be had."""
 
     checkpoint: str | None = None
     revision: str | None = None
     gpu_count: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     flags: Sequence[str] = ()
+    vllm: str | None = None
+    installed_vllm: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,8 @@ class LaunchPlan:
     revision: str | None
     flags: tuple[str, ...]
     env: Mapping[str, str]
+    vllm: str | None = None
+    warnings: tuple[str, ...] = ()
 
     @property
     def arguments(self) -> list[str]:
@@ -60,9 +65,9 @@ def engine_defaults() -> Settings:
     return load_document(CONFIGS / "engine" / "defaults.yaml", Settings)
 
 
-def presets(gpu: Gpu) -> dict[str, str]:
+def presets(gpu: Gpu, vllm: str | None = None) -> dict[str, str]:
     """The environment of every engine on this GPU, which is also what its image sets."""
-    return engine_defaults().env | gpu.env
+    return engine_defaults().env | vllm_release(vllm or current_pin().vllm).env | gpu.env
 
 
 def plan_launch(
@@ -80,7 +85,10 @@ def plan_launch(
     names = tuple(dict.fromkeys([recipe.name, recipe.checkpoint, checkpoint]))
 
     options: Options = {"served-model-name": list(names), "revision": revision}
-    for layer in (engine_defaults(), gpu, recipe, layout):
+    wanted = overrides.vllm or recipe.vllm or (overrides.installed_vllm if recipe.engine == "text" else None)
+    vllm = current_pin().vllm_for(recipe.engine, wanted)
+    own_layers = [*recipe.layers(vllm), *layout.layers(vllm)]
+    for layer in (engine_defaults(), vllm_release(vllm), gpu, *own_layers):
         options |= layer.options
     if recipe.engine == "omni":
         options |= _stage_options(recipe, layout, flags)
@@ -98,7 +106,10 @@ def plan_launch(
         checkpoint=checkpoint,
         revision=revision,
         flags=words,
-        env=_environment(presets(gpu), recipe.env | layout.env, overrides.environment),
+        env=_environment(
+            presets(gpu, vllm), {k: v for layer in own_layers for k, v in layer.env.items()}, overrides.environment
+        ),
+        vllm=vllm,
     )
 
 

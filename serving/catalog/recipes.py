@@ -5,13 +5,22 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from serving.catalog.documents import key_error, load_document
 from serving.catalog.gpus import CPU, all_gpus, find_gpu
 from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.paths import CONFIGS
-from serving.catalog.pin import Variant
+from serving.catalog.pin import Variant, current_pin
 from serving.catalog.settings import Options, Settings
 from serving.catalog.suggest import suggest
 from serving.errors import UsageError
@@ -35,19 +44,7 @@ def _folder_of(info: ValidationInfo) -> Path:
     return Path(info.context["path"]).parent if info.context else Path()
 
 
-class _RecipeLayer(Settings):
-    stages: Stages = Field(default_factory=dict, description="vllm-omni's settings for each stage, by number.")
-
-    @field_validator("stages")
-    @classmethod
-    def _spell_as_vllm_omni(cls, stages: Stages) -> Stages:
-        return {
-            number: {
-                name.replace("-", "_"): str(value) if name == "devices" else value for name, value in stage.items()
-            }
-            for number, stage in stages.items()
-        }
-
+class RecipeSettings(Settings):
     @field_validator("options")
     @classmethod
     def _check_options(cls, options: Options, info: ValidationInfo) -> Options:
@@ -62,6 +59,37 @@ class _RecipeLayer(Settings):
             if (path := folder / Path(template).expanduser()).is_file():
                 return options | {"chat-template": str(path.resolve())}
         raise key_error("chat-template", f"there is no file '{template}' beside the recipe or among the shipped ones")
+
+
+def _known_vllm(version: str) -> str:
+    version, pinned = version.removeprefix("v"), current_pin().vllm_versions()
+    if version not in pinned:
+        raise ValueError(f"Patchbay has no vLLM {version}. It has {' and '.join(pinned)}")
+    return version
+
+
+_VllmVersion = Annotated[str, AfterValidator(_known_vllm)]
+
+
+class _RecipeLayer(RecipeSettings):
+    stages: Stages = Field(default_factory=dict, description="vllm-omni's settings for each stage, by number.")
+    on_vllm: dict[_VllmVersion, RecipeSettings] = Field(
+        default_factory=dict, description="More options and variables for one vLLM release, by its version."
+    )
+
+    @field_validator("stages")
+    @classmethod
+    def _spell_as_vllm_omni(cls, stages: Stages) -> Stages:
+        return {
+            number: {
+                name.replace("-", "_"): str(value) if name == "devices" else value for name, value in stage.items()
+            }
+            for number, stage in stages.items()
+        }
+
+    def layers(self, vllm: str) -> list[Settings]:
+        """These settings, then those for the release."""
+        return [self, self.on_vllm[vllm]] if vllm in self.on_vllm else [self]
 
 
 class Layout(_RecipeLayer):
@@ -113,6 +141,7 @@ class Recipe(_RecipeLayer):
     checkpoint: str = Field(min_length=1, description="A hub id, or a folder.")
     revision: str | None = None
     engine: Variant = "text"
+    vllm: _VllmVersion | None = Field(default=None, description="The vLLM release to stay on. Default: the newest.")
     weights_gb: float | None = Field(default=None, gt=0, description="The checkpoint's size, in 10^9 bytes.")
     gpus: _LayoutsByGpu = Field(
         min_length=1, description="For each GPU a layout, or a list of them with the preferred one first."
@@ -154,6 +183,8 @@ class Recipe(_RecipeLayer):
         staged = self.stages or any(layout.stages for layouts in self.gpus.values() for layout in layouts)
         if staged and self.engine != "omni":
             raise ValueError("'stages' needs 'engine: omni'")
+        if self.vllm and self.vllm not in (versions := current_pin().vllm_versions(self.engine)):
+            raise key_error("vllm", f"the {self.engine} engine runs on vLLM {' or '.join(versions)}")
         return self
 
     @property

@@ -54,7 +54,7 @@ class FieldReport:
             command=["vllm", *launch.arguments],
             environment=launch.settings,
         )
-        python = engine_python(launch.plan.engine)
+        python = engine_python(launch.plan.engine, vllm=launch.plan.vllm)
         installed = (find_installation(python, name) for name in _LIBRARIES)
         self._record(libraries={found.name: found.version for found in installed if found})
 

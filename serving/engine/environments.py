@@ -17,7 +17,7 @@ from pathlib import Path
 from serving.catalog.pin import Variant, current_pin
 from serving.engine import store
 from serving.engine.installation import find_installation
-from serving.engine.patching import apply_patches, pending_changes
+from serving.engine.patching import apply_patches, pending_changes, pinned_upstreams
 from serving.engine.plugin_install import install_plugins, plugin_files
 from serving.engine.series import listed_files
 from serving.errors import EngineError, UsageError
@@ -31,22 +31,25 @@ def _to_stderr(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def engine_python(variant: Variant = "text", *, stock: bool = False, report: Report = _to_stderr) -> Path:
+def engine_python(
+    variant: Variant = "text", *, vllm: str | None = None, stock: bool = False, report: Report = _to_stderr
+) -> Path:
     """The engine's interpreter, built first if need be. PATCHBAY_ENGINE_PYTHON stands in for the patched one."""
     if not stock and (chosen := chosen_python()):
-        _require_patched(chosen, variant)
+        _require_patched(chosen, variant, vllm)
         return chosen
+    vllm = current_pin().vllm_for(variant, vllm)
     if stock:
-        return _python_of(_stock_environment(variant, report))
+        return _python_of(_stock_environment(variant, vllm, report))
 
     def build(target: Path) -> None:
-        source = _stock_environment(variant, report)
+        source = _stock_environment(variant, vllm, report)
         report(f"Patching the {variant} engine.")
         shutil.copytree(source, target, symlinks=True, copy_function=_link_or_copy)
         apply_patches(_python_of(target))
         install_plugins(next(target.glob("lib/python*/site-packages")))
 
-    return _python_of(store.build_once(environment_name(variant), build, report))
+    return _python_of(store.build_once(environment_name(variant, vllm=vllm), build, report))
 
 
 def release_python(requirements: Sequence[str], report: Report = _to_stderr) -> Path:
@@ -69,23 +72,38 @@ def chosen_python() -> Path | None:
     return Path(found).absolute()
 
 
-def environment_name(variant: Variant, *, stock: bool = False) -> str:
+def chosen_vllm() -> str | None:
+    """The vLLM release that PATCHBAY_ENGINE_PYTHON has, if it is set."""
+    python = chosen_python()
+    return pinned_upstreams(python)[0][0].version if python else None
+
+
+def is_installed(variant: Variant, vllm: str | None = None) -> bool:
+    """Whether the engine can be had without a download."""
+    return store.is_usable(store.engines_folder() / environment_name(variant, vllm=vllm, stock=True))
+
+
+def environment_name(variant: Variant, *, vllm: str | None = None, stock: bool = False) -> str:
     pin = current_pin()
-    inputs = [pin.lock_file(variant).read_bytes(), sys.implementation.cache_tag.encode(), platform.machine().encode()]
+    vllm = pin.vllm_for(variant, vllm)
+    inputs = _lock_inputs(pin.lock_file(variant, vllm))
     if stock:
-        return f"{variant}-stock-{pin.vllm}-{_digest(inputs)}"
-    for upstream in pin.upstreams(variant):
+        return f"{variant}-stock-{vllm}-{_digest(inputs)}"
+    for upstream in pin.upstreams(variant, vllm):
         patches = (upstream.patch_folder / name for name in listed_files(upstream.patch_folder))
         inputs += [path.read_bytes() if path.is_file() else bytes(path) for path in patches]
     for name, content in plugin_files().items():
         inputs += [name.encode(), content]
-    return f"{variant}-{pin.vllm}-{_digest(inputs)}"
+    return f"{variant}-{vllm}-{_digest(inputs)}"
 
 
 def prune() -> list[Path]:
     """Remove the environments that this release would not use and that nothing is running from."""
-    variants: tuple[Variant, ...] = ("text", "omni")
-    current = {environment_name(variant, stock=stock) for variant in variants for stock in (True, False)}
+    current = {
+        environment_name(variant, vllm=vllm, stock=stock)
+        for variant, vllm in current_pin().engines()
+        for stock in (True, False)
+    }
     folders = sorted(store.engines_folder().glob("[!.]*"))
     stale = [folder for folder in folders if folder.name not in current and not store.in_use(folder)]
     for folder in stale:
@@ -93,14 +111,18 @@ def prune() -> list[Path]:
     return stale
 
 
-def _stock_environment(variant: Variant, report: Report) -> Path:
-    pin = current_pin()
+def _lock_inputs(lock: Path) -> list[bytes]:
+    return [lock.read_bytes(), sys.implementation.cache_tag.encode(), platform.machine().encode()]
+
+
+def _stock_environment(variant: Variant, vllm: str, report: Report, lock: Path | None = None) -> Path:
+    lock = lock or current_pin().lock_file(variant, vllm)
 
     def build(target: Path) -> None:
-        report(f"Installing vLLM {pin.vllm} ({variant}) under {store.home()}: about 8 GB, once.")
-        _create(target, ["sync", str(pin.lock_file(variant))])
+        report(f"Installing vLLM {vllm} ({variant}) under {store.home()}: about 8 GB, once.")
+        _create(target, ["sync", str(lock)])
 
-    return store.build_once(environment_name(variant, stock=True), build, report)
+    return store.build_once(f"{variant}-stock-{vllm}-{_digest(_lock_inputs(lock))}", build, report)
 
 
 def _create(target: Path, pip_arguments: list[str]) -> None:
@@ -122,9 +144,14 @@ def _uv(*arguments: str) -> None:
         raise EngineError("The engine could not be installed; uv gives the cause above. Run this again to resume.")
 
 
-def _require_patched(python: Path, variant: Variant) -> None:
+def _require_patched(python: Path, variant: Variant, vllm: str | None) -> None:
     if variant == "omni" and not find_installation(python, "vllm-omni"):
         raise EngineError(f"This needs vllm-omni, which {python} lacks. Use an omni image, or unset {ENGINE_PYTHON}.")
+    if vllm and (installed := pinned_upstreams(python)[0][0].version) != vllm:
+        raise EngineError(
+            f"This needs vLLM {vllm}, and {python} has {installed}. Use an image of vLLM {vllm}, "
+            f"or unset {ENGINE_PYTHON}."
+        )
     if missing := sorted({name for change in pending_changes(python) for name in change.patches}):
         raise EngineError(
             f"The vLLM in {python} lacks these patches and may answer wrongly: {', '.join(missing)}. "

@@ -24,24 +24,37 @@ class Change:
 
 
 def installed_upstreams(python: Path) -> list[tuple[Upstream, Installation]]:
-    """vLLM, and vllm-omni where it is installed."""
-    pairs = [(upstream, find_installation(python, upstream.name)) for upstream in current_pin().upstreams("omni")]
-    if pairs[0][1] is None:
+    """vLLM, and vllm-omni where it is installed. Each has the series of its own release, or else the newest one."""
+    vllm, omni = (find_installation(python, name) for name in ("vllm", "vllm-omni"))
+    if vllm is None:
         raise PatchError(f"vLLM is not installed in {python}. `patchbay engine install` builds an engine.")
-    return [(upstream, installed) for upstream, installed in pairs if installed]
+    pairs = []
+    for installed in filter(None, (vllm, omni)):
+        named = [upstream for upstream in current_pin().all_upstreams() if upstream.name == installed.name]
+        pairs.append((next((own for own in named if own.version == installed.release), named[0]), installed))
+    return pairs
+
+
+def pinned_upstreams(python: Path) -> list[tuple[Upstream, Installation]]:
+    """As `installed_upstreams`, but refuses a release that has no series."""
+    pairs = installed_upstreams(python)
+    for upstream, installed in pairs:
+        if installed.release != upstream.version:
+            versions = (other.version for other in current_pin().all_upstreams() if other.name == upstream.name)
+            raise PatchError(
+                f"{python} has {upstream.name} {installed.version}, but the patches are for {' and '.join(versions)}. "
+                "Nothing was changed."
+            )
+    return pairs
 
 
 def pending_changes(python: Path) -> list[Change]:
     """What applying would change. Refuses another version, and a file that someone else has modified."""
-    changes = []
-    for upstream, installed in installed_upstreams(python):
-        if installed.release != upstream.version:
-            raise PatchError(
-                f"{python} has {upstream.name} {installed.version}, but the patches are for {upstream.version}. "
-                "Nothing was changed."
-            )
-        changes += plan_changes(installed, read_series(upstream.patch_folder))
-    return changes
+    return [
+        change
+        for upstream, installed in pinned_upstreams(python)
+        for change in plan_changes(installed, read_series(upstream.patch_folder))
+    ]
 
 
 def apply_patches(python: Path) -> list[Change]:

@@ -52,7 +52,7 @@ def serve(
         return
     launch.check()
     check_host(launch, os.environ)
-    python = engine_python(plan.engine)
+    python = engine_python(plan.engine, vllm=plan.vllm)
     os.execve(python, launch.command(python), launch.environment(python, os.environ))
 
 

@@ -1,0 +1,2 @@
+base-image: vllm/vllm-openai:v0.30.0
+cuda-major: 13

@@ -1,0 +1,21 @@
+"""What Patchbay knows of each pinned vLLM release."""
+
+from functools import cache
+
+from serving.catalog.documents import load_document
+from serving.catalog.pin import release_folder
+from serving.catalog.settings import Settings
+
+RELEASE_FILE = "release.yaml"
+
+
+class Release(Settings):
+    """Its options and environment lie over the engine defaults."""
+
+    base_image: str
+    cuda_major: int
+
+
+@cache
+def vllm_release(vllm: str) -> Release:
+    return load_document(release_folder(vllm) / RELEASE_FILE, Release)
