@@ -21,6 +21,10 @@ CheckpointOption = Annotated[
 RevisionOption = Annotated[str | None, typer.Option("--revision", help="A branch, tag or commit on the hub.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OmniOption = Annotated[bool, typer.Option("--omni", help="The variant with vllm-omni.")]
+VllmOption = Annotated[
+    str | None,
+    typer.Option("--vllm", envvar="PATCHBAY_VLLM", help="The pinned vLLM release to use. Default: the newest."),
+]
 PythonOption = Annotated[
     Path | None, typer.Option("--python", help="The interpreter of a vLLM installation. Default: Patchbay's engine.")
 ]

@@ -23,6 +23,7 @@ from serving.engine.series import listed_files
 from serving.errors import EngineError, UsageError
 
 ENGINE_PYTHON = "PATCHBAY_ENGINE_PYTHON"
+_NOT_INSTALLED = "The engine could not be installed; uv gives the cause above. Run this again to resume."
 
 Report = Callable[[str], None]
 
@@ -61,6 +62,17 @@ def release_python(requirements: Sequence[str], report: Report = _to_stderr) -> 
 
     name = f"release-{_digest(requirement.encode() for requirement in requirements)}"
     return _python_of(store.build_once(name, build, report))
+
+
+def locked_python(variant: Variant, vllm: str, lock: Path, report: Report = _to_stderr) -> Path:
+    """The stock engine of a lock that is not pinned yet."""
+    return _python_of(_stock_environment(variant, vllm, report, lock))
+
+
+def compile_lock(requirements: Path, lock: Path) -> None:
+    options = ["--quiet", "--universal", "--python-version", "3.11", "--no-header", "--no-annotate"]
+    failure = f"{requirements.read_text().split()[0]} could not be locked; uv gives the cause above."
+    _uv("pip", "compile", *options, str(requirements), "--output-file", str(lock), failure=failure)
 
 
 def chosen_python() -> Path | None:
@@ -132,7 +144,7 @@ def _create(target: Path, pip_arguments: list[str]) -> None:
     _uv("pip", verb, "--compile-bytecode", "--python", str(_python_of(target)), *rest)
 
 
-def _uv(*arguments: str) -> None:
+def _uv(*arguments: str, failure: str = _NOT_INSTALLED) -> None:
     # Imported late: a host that brings its own engine may lack uv.
     from uv import find_uv_bin
 
@@ -141,7 +153,7 @@ def _uv(*arguments: str) -> None:
         # Progress is passed on; the closing list of two hundred packages is not.
         sys.stderr.writelines(line for line in uv.stderr if not line.startswith(" + "))
     if uv.returncode:
-        raise EngineError("The engine could not be installed; uv gives the cause above. Run this again to resume.")
+        raise EngineError(failure)
 
 
 def _require_patched(python: Path, variant: Variant, vllm: str | None) -> None:

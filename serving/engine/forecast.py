@@ -7,6 +7,7 @@ from typing import Literal
 from serving.engine.diffs import ConflictError
 from serving.engine.installation import Installation
 from serving.engine.patching import patched_texts
+from serving.engine.probe_list import all_probes
 from serving.engine.series import Patch
 from serving.engine.verify import ProbeResult, Verdict
 
@@ -14,26 +15,31 @@ from serving.engine.verify import ProbeResult, Verdict
 @dataclass(frozen=True)
 class PatchState:
     patch: str
-    state: Literal["applied", "not-applied", "applies", "conflicts", "not-needed"]
+    state: Literal["applied", "not-applied", "applies", "conflicts", "not-needed", "left-out"]
     detail: str = ""
 
 
-def forecast(installed: Installation, series: Sequence[Patch], probes: Mapping[str, ProbeResult]) -> list[PatchState]:
+def need_of(patch: Patch, probes: Mapping[str, ProbeResult]) -> PatchState:
     """Only its probes can say that a patch is no longer needed: upstream's own fix rarely reads like ours."""
+    results = [probes[name] for name in patch.probes if name in probes and not probes[name].skipped]
+    verdicts = {result.verdict for result in results}
+    if Verdict.ABSENT in verdicts and verdicts <= {Verdict.ABSENT, Verdict.NOT_APPLICABLE}:
+        return PatchState(patch.name, "not-needed", "its probes find no fault")
+    if not results and {probe.needs for probe in all_probes() if probe.name in patch.probes} == {"omni"}:
+        return PatchState(patch.name, "not-needed", "it serves vllm-omni, which is not on this release")
+    fault = "the fault is still there" if Verdict.PRESENT in verdicts else "no probe could tell if the fault remains"
+    return PatchState(patch.name, "applies", fault)
+
+
+def forecast(installed: Installation, series: Sequence[Patch], probes: Mapping[str, ProbeResult]) -> list[PatchState]:
     texts: dict[str, str] = {}
     states = []
     for patch in series:
-        results = [probes[name] for name in patch.probes if name in probes and not probes[name].skipped]
-        verdicts = {result.verdict for result in results}
-        if Verdict.ABSENT in verdicts and verdicts <= {Verdict.ABSENT, Verdict.NOT_APPLICABLE}:
-            states.append(PatchState(patch.name, "not-needed", "its probes find no fault"))
-            continue
-        fault = (
-            "the fault is still there" if Verdict.PRESENT in verdicts else "no probe could tell if the fault remains"
-        )
+        state = need_of(patch, probes)
         try:
-            texts.update(patched_texts(patch, lambda path: texts[path] if path in texts else installed.read(path)))
-            states.append(PatchState(patch.name, "applies", fault))
+            if state.state == "applies":
+                texts.update(patched_texts(patch, lambda path: texts[path] if path in texts else installed.read(path)))
         except ConflictError as conflict:
-            states.append(PatchState(patch.name, "conflicts", f"{fault}; {conflict}"))
+            state = PatchState(patch.name, "conflicts", f"{state.detail}; {conflict}")
+        states.append(state)
     return states

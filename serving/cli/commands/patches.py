@@ -1,13 +1,13 @@
 """`patchbay patches`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serving.cli.options import JsonOption, OmniOption, PythonOption
+from serving.cli.options import JsonOption, OmniOption, PythonOption, VllmOption
 from serving.errors import PatchError, UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def list_patches(as_json: JsonOption = False) -> None:
     from serving.catalog.pin import current_pin
     from serving.engine.series import read_series
 
-    series = {up.patch_folder.name: read_series(up.patch_folder) for up in current_pin().upstreams("omni")}
+    series = {up.patch_folder.name: read_series(up.patch_folder) for up in current_pin().all_upstreams()}
     if as_json:
         rows = [
             {"series": folder, "name": patch.name, "subject": patch.subject, "header": patch.fields}
@@ -57,9 +57,13 @@ def status(
     if as_json:
         typer.echo(json.dumps([asdict(state) for state in states], indent=2))
     else:
-        typer.echo("\n".join(f"{s.state:<12} {s.patch:<36} {s.detail}".rstrip() for s in states))
+        _print_states(states)
     if any(state.state in ("not-applied", "conflicts") for state in states):
         raise typer.Exit(1)
+
+
+def _print_states(states: list["PatchState"]) -> None:
+    typer.echo("".join(f"{s.state:<12} {s.patch:<36} {s.detail}".rstrip() + "\n" for s in states), nl=False)
 
 
 def _on_installation(python: Path | None) -> list["PatchState"]:
@@ -100,19 +104,19 @@ def lint() -> None:
     from serving.engine.series import series_problems
     from serving.engine.verify import probe_names
 
-    folders = [upstream.patch_folder for upstream in current_pin().upstreams("omni")]
+    folders = [upstream.patch_folder for upstream in current_pin().all_upstreams()]
     if problems := [f"{f.name}: {problem}" for f in folders for problem in series_problems(f, probe_names())]:
         raise PatchError("The series is not fit to ship.\n" + "\n".join(problems))
     typer.echo("The series is complete.")
 
 
-def edit(folder: FolderArgument, omni: OmniOption = False) -> None:
+def edit(folder: FolderArgument, omni: OmniOption = False, vllm: VllmOption = None) -> None:
     """Make a git repository of upstream's source, with one commit for each patch."""
     from serving.engine.environments import engine_python
     from serving.engine.patching import installed_upstreams
     from serving.engine.workbench import open_workbench
 
-    upstream, stock = installed_upstreams(engine_python("omni" if omni else "text", stock=True))[-1]
+    upstream, stock = installed_upstreams(engine_python("omni" if omni else "text", vllm=vllm, stock=True))[-1]
     count = open_workbench(stock, upstream.patch_folder, folder)
     typer.echo(
         f"{folder} holds {count} commits after the tag 'upstream'. Edit them, then run `patchbay patches export`."
@@ -121,17 +125,51 @@ def edit(folder: FolderArgument, omni: OmniOption = False) -> None:
 
 def export(folder: FolderArgument) -> None:
     """Write that repository's commits back as the series."""
-    from serving.catalog.pin import current_pin
-    from serving.engine.workbench import export_workbench, workbench_upstream
+    from serving.catalog.pin import Upstream, current_pin
+    from serving.engine.workbench import export_workbench, workbench_upstream, workbench_version
 
-    series_folders = {upstream.name: upstream.patch_folder for upstream in current_pin().upstreams("omni")}
-    changed = export_workbench(folder, series_folders[workbench_upstream(folder)])
+    upstream = Upstream(workbench_upstream(folder), workbench_version(folder))
+    if upstream not in current_pin().all_upstreams():
+        raise UsageError(f"{folder} holds {upstream.name} {upstream.version}, which is not pinned.")
+    changed = export_workbench(folder, upstream.patch_folder)
     typer.echo("\n".join(f"Changed {name}" for name in changed) or "Nothing changed.")
+
+
+def rebase(
+    vllm: Annotated[str, typer.Option(help="The vLLM release to move the text engine to.")],
+    source: Annotated[str | None, typer.Option("--from", help="The series to carry. Default: the pin's.")] = None,
+    go_on: Annotated[bool, typer.Option("--continue", help="Go on after a conflict, as a plain rerun does.")] = False,
+    abort: Annotated[bool, typer.Option("--abort", help="Discard the move that is under way.")] = False,
+) -> None:
+    """Carry the series to another release, and write its lock and the pin. Exit 1: paused at a conflict."""
+    from functools import partial
+
+    from serving.engine import store
+    from serving.engine.move import Move
+
+    vllm = vllm.removeprefix("v")
+    move = Move(vllm, store.home() / "rebase" / vllm, partial(typer.echo, err=True))
+    if (go_on or abort) and not move.is_under_way:
+        raise UsageError(f"No move to vLLM {vllm} is under way.")
+    if abort:
+        move.abandon()
+        typer.echo("The move is discarded. The checkout is unchanged.")
+        return
+    is_new = not move.is_under_way
+    if conflict := move.start(source) if is_new else move.go_on():
+        if is_new:
+            _print_states([state for state in move.states() if state.state == "not-needed"])
+        _print_states([replace(s, state="conflicts") for s in move.states() if s.patch == conflict.patch])
+        typer.echo("".join(f"  {move.workbench / file}\n" for file in conflict.files), nl=False)
+        typer.echo("Resolve these and `git add` them, or `git rebase --skip` the patch. Then run this command again.")
+        raise typer.Exit(1)
+    _print_states(move.finish())
+    typer.echo(f"Wrote the series, the lock and the pin of vLLM {vllm}. Next, run `patchbay verify`.")
 
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(help="The patch series.", no_args_is_help=True)
     group.command("list")(list_patches)
-    for command in (apply, status, lint, edit, export):
+    for command in (apply, status, lint, edit, export, rebase):
         group.command()(command)
     app.add_typer(group, name="patches")
