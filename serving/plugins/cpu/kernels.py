@@ -1,6 +1,6 @@
 """PyTorch versions of vLLM's compiled CPU kernels, for unquantized causal decoders.
 
-Arguments follow the calls in `vllm/_custom_ops.py`. What is not implemented raises, and is never approximated.
+Arguments follow vLLM's calls to `torch.ops._C`. What is not implemented raises, and is never approximated.
 The KV cache is laid out as [block, kv head, position in block, head size].
 """
 

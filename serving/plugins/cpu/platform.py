@@ -4,24 +4,66 @@ from typing import Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+# vLLM adds the model's own end-of-text ids to a request's stop ids after the platform has seen them.
+_ROOM_FOR_END_OF_TEXT = 16
 
 
-class TorchCpuPlatform(CpuPlatform):
+class _CommonPlatform(CpuPlatform):
     # Otherwise the sampler is compiled, which needs a C++ compiler.
     simple_compile_backend = "eager"
 
     @classmethod
     def import_kernels(cls) -> None:
         from serving.plugins.cpu.kernels import KERNELS
+        from serving.plugins.cpu.runner_kernels import RUNNER_KERNELS
+        from serving.plugins.cpu.sampling_kernels import SAMPLING_KERNELS
 
-        for name, kernel in KERNELS.items():
+        for name, kernel in (KERNELS | RUNNER_KERNELS | SAMPLING_KERNELS).items():
             setattr(torch.ops._C, name, kernel)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        model = vllm_config.model_config
-        if model is not None and model.quantization:
-            raise ValueError(f"Patchbay's CPU platform cannot run {model.quantization} weights. Serve them on a GPU.")
+        if (model := vllm_config.model_config) is not None:
+            _require_runnable(model)
         if str(vllm_config.cache_config.cache_dtype).startswith("fp8"):
             raise ValueError("Patchbay's CPU platform has no FP8 KV cache. Drop --kv-cache-dtype.")
         super().check_and_update_config(vllm_config)
+
+
+class _StandaloneRunnerPlatform(_CommonPlatform):
+    """For the releases whose only CPU runner without Triton is the standalone one."""
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        # x86 is denied that runner, and the other named architectures are given more compiled kernels.
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        """The runner checks these lengths only in mid-step, where an error ends the engine."""
+        from vllm.exceptions import VLLMValidationError
+        from vllm.sampling_params import SamplingParams
+        from vllm.v1.worker.cpu import logits_processors as tables
+
+        if not isinstance(params, SamplingParams):
+            return
+        limits = {"logit_bias": tables.MAX_NUM_LOGIT_BIAS_TOKENS, "allowed_token_ids": tables.MAX_NUM_ALLOWED_TOKEN_IDS}
+        if params.min_tokens:
+            limits["stop_token_ids"] = tables.MAX_NUM_STOP_TOKEN_IDS - _ROOM_FOR_END_OF_TEXT
+        for field, limit in limits.items():
+            if (count := len(getattr(params, field) or ())) > limit:
+                raise VLLMValidationError(f"{field} has {count} tokens, and the limit is {limit}.", parameter=field)
+
+
+def _require_runnable(model: Any) -> None:
+    if model.quantization:
+        raise ValueError(f"Patchbay's CPU platform cannot run {model.quantization} weights. Serve them on a GPU.")
+    if model.use_mla or "linear_attention" in (getattr(model.hf_text_config, "layer_types", None) or ()):
+        raise ValueError("Patchbay's CPU platform has no latent or linear attention. Serve this model on a GPU.")
+
+
+TorchCpuPlatform = (
+    _StandaloneRunnerPlatform if hasattr(CpuPlatform, "uses_standalone_cpu_model_runner") else _CommonPlatform
+)

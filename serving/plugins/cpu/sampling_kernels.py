@@ -1,0 +1,70 @@
+"""PyTorch versions of the sampling kernels of vLLM's standalone CPU runner.
+
+Each line of `logits` belongs to the request whose settings are in the matching one of `rows`.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def sample(
+    logits: Tensor,
+    rows: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    apply_temperature: bool,
+    is_drafting: bool,
+    _use_float64: bool,
+) -> Tensor:
+    """The Gumbel-max trick. The noise follows from the seed and position alone, whatever else is in the batch."""
+    if is_drafting:
+        raise NotImplementedError("Patchbay's CPU platform samples no drafts.")
+    chosen = logits.argmax(dim=-1)
+    settings = zip(temperatures[rows].tolist(), seeds[rows].tolist(), positions.tolist(), strict=True)
+    for line, (temperature, seed, position) in enumerate(settings):
+        if temperature:
+            # The position leads: it always fills one word of NumPy's key, so no two pairs share a key.
+            noise = np.random.default_rng([position, seed % 2**64]).gumbel(size=logits.shape[1])
+            scores = logits[line].double() / (temperature if apply_temperature else 1)
+            chosen[line] = (scores + torch.from_numpy(noise)).argmax()
+    return chosen
+
+
+def bias_logits(
+    logits: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    allowed_counts: Tensor,
+    allowed_ids: Tensor,
+    bias_counts: Tensor,
+    bias_ids: Tensor,
+    biases: Tensor,
+    least_lengths: Tensor,
+    stop_counts: Tensor,
+    may_stop_early: Tensor,
+    stop_ids: Tensor,
+    _any_may_stop_early: bool,
+) -> None:
+    """Applies `allowed_token_ids`, `logit_bias` and `min_tokens`."""
+    for line, row, position in zip(logits, rows.tolist(), positions.tolist(), strict=True):
+        if count := int(allowed_counts[row]):
+            allowed = allowed_ids[row, :count]
+            kept = line[allowed]
+            line.fill_(-torch.inf)
+            line[allowed] = kept
+        if count := int(bias_counts[row]):
+            line[bias_ids[row, :count]] += biases[row, :count]
+        if (count := int(stop_counts[row])) and position + 1 < least_lengths[row]:
+            stops = stop_ids[row, :count]
+            kept = line[stops]
+            line[stops] = -torch.inf
+            # A finished grammar leaves nothing but a stop, which then wins over `min_tokens`.
+            if may_stop_early[row] and line.isneginf().all():
+                line[stops] = kept
+
+
+SAMPLING_KERNELS: dict[str, Callable[..., object]] = {"gumbel_sample_cpu": sample, "apply_logit_bias_cpu": bias_logits}
