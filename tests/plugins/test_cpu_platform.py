@@ -1,26 +1,28 @@
-import subprocess
+"""The CPU platform against Transformers. The slow tests share one server of a small random mixture of experts."""
+
+import json
+import math
+import os
+from collections import Counter
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from serving.catalog.recipes import load_recipe
 from serving.plugins.cpu import select_platform
-from tests.plugins.reference import greedy_tokens
+from tests.plugins.reference import build_small_moe
 from tests.stack import PATCHBAY, running_stack
 
-# The kernels that the demo's dense model never reaches: experts, and a sliding window.
-BUILD_SMALL_MOE = """
-import sys, torch, transformers
-tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
-torch.manual_seed(0)
-config = transformers.MixtralConfig(
-    vocab_size=len(tokenizer), hidden_size=128, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
-    num_key_value_heads=2, num_local_experts=4, num_experts_per_tok=2, sliding_window=8, initializer_range=0.2,
-    max_position_embeddings=256,
-)
-transformers.MixtralForCausalLM(config).save_pretrained(sys.argv[2])
-tokenizer.save_pretrained(sys.argv[2])
-"""
+slow = pytest.mark.slow
+
+PROMPTS = ["Experts take turns, and each of them sees a window of only eight tokens at a time. " * 4, "Hello"]
+COUNT = 24
+# Below 1 it rewards repeats, which a random model would not make by itself.
+PENALTY = 0.3
+# A step is shorter than the first prompt, and the cache is too small for a large batch.
+OPTIONS = {"max-num-batched-tokens": 48, "max-num-seqs": 32, "num-gpu-blocks-override": 16}
+OPTIONS |= {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
 
 
 def test_the_plugin_is_inert_unless_switched_on(monkeypatch):
@@ -30,16 +32,133 @@ def test_the_plugin_is_inert_unless_switched_on(monkeypatch):
     assert select_platform().endswith("TorchCpuPlatform")
 
 
-@pytest.mark.slow
-def test_a_users_recipe_for_a_moe_folder_matches_transformers(tmp_path, stock_python):
-    weights = tmp_path / "my weights"
-    subprocess.run([stock_python, "-c", BUILD_SMALL_MOE, load_recipe("demo").checkpoint, weights], check=True)
-    (tmp_path / "mine.yaml").write_text("checkpoint: ./my weights\ngpus:\n  cpu:\n")
-    prompts = ["Experts take turns, and each of them sees a window of only eight tokens at a time. " * 3, "Hello"]
-    with running_stack([*PATCHBAY, "up", tmp_path / "mine.yaml", "--port", "{port}"], tmp_path) as stack:
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory, stock_python):
+    folder = tmp_path_factory.mktemp("moe")
+    tokenizer = load_recipe("demo").checkpoint
+    long, short = build_small_moe(stock_python, tokenizer, folder / "my weights", PROMPTS, COUNT, PENALTY)
+    (folder / "mine.yaml").write_text(f"checkpoint: ./my weights\noptions: {json.dumps(OPTIONS)}\ngpus:\n  cpu:\n")
+    # A model this small loses more to waiting threads than it gains.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with running_stack([*PATCHBAY, "up", folder / "mine.yaml", "--port", "{port}"], folder, environment) as stack:
         stack.wait_for("mine is ready")
-        with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none") as client:
-            reply = client.completions.create(
-                model="mine", prompt=prompts, temperature=0, max_tokens=24, extra_body={"return_token_ids": True}
-            )
-    assert [choice.token_ids for choice in reply.choices] == greedy_tokens(stock_python, weights, prompts, 24)
+        with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client:
+            yield SimpleNamespace(client=client, long=long, short=short)
+
+
+def complete(moe, prompt="Hello", **fields):
+    fields = {"temperature": 0, "max_tokens": COUNT, "return_token_ids": True} | fields
+    return moe.client.completions.create(model="mine", prompt=prompt, extra_body=fields)
+
+
+def tokens(moe, prompt="Hello", **fields):
+    return [choice.token_ids for choice in complete(moe, prompt, **fields).choices]
+
+
+@slow
+def test_a_users_recipe_for_a_moe_folder_matches_transformers(moe):
+    assert tokens(moe, PROMPTS) == [moe.long["greedy"], moe.short["greedy"]]
+
+
+@slow
+def test_a_cached_prefix_gives_the_same_tokens(moe):
+    _, again = (complete(moe, PROMPTS[0]) for _ in range(2))
+    assert again.usage.prompt_tokens_details.cached_tokens == 64
+    assert again.choices[0].token_ids == moe.long["greedy"]
+
+
+@slow
+def test_requests_that_outgrow_the_cache_resume_where_they_were(moe):
+    # Twelve fit while each has one block. All reach their second block within a few steps.
+    [alone] = tokens(moe, max_tokens=40)
+    assert tokens(moe, ["Hello"] * 12, max_tokens=40) == [alone] * 12
+
+
+@slow
+def test_log_probabilities_of_prompt_and_reply_match_transformers(moe):
+    choices = complete(moe, PROMPTS, echo=True, logprobs=1).choices
+    for choice, reference in zip(choices, (moe.long, moe.short), strict=True):
+        assert choice.logprobs.token_logprobs[1:] == pytest.approx(reference["logprobs"], abs=1e-3)
+
+
+@slow
+def test_penalties_see_the_prompt_and_the_reply(moe):
+    assert moe.short["penalised"] != moe.short["greedy"]
+    assert tokens(moe, PROMPTS, repetition_penalty=PENALTY) == [moe.long["penalised"], moe.short["penalised"]]
+    pair = {"allowed_token_ids": [500, 600], "max_tokens": 100}
+    [spread] = tokens(moe, frequency_penalty=2, **pair)
+    [lopsided] = tokens(moe, frequency_penalty=-2, **pair)
+    assert min(spread.count(500), spread.count(600)) > 40
+    assert min(lopsided.count(500), lopsided.count(600)) < 10
+
+
+@slow
+def test_samples_follow_the_models_distribution(moe):
+    temperature, draws = 0.4, 600
+    weights = {token: math.exp(logit / temperature) for token, logit in moe.short["likeliest"]}
+    seen = Counter(first for [first] in tokens(moe, temperature=temperature, top_k=4, n=draws, max_tokens=1, seed=1))
+    expected = {token: draws * weight / sum(weights.values()) for token, weight in weights.items()}
+    assert seen.keys() == expected.keys()
+    # Chi-squared with three degrees of freedom, at one chance in a thousand.
+    assert sum((seen[token] - count) ** 2 / count for token, count in expected.items()) < 16.3
+
+
+@slow
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}], ids=str)
+def test_the_narrowest_sampling_is_greedy(moe, narrowing):
+    assert tokens(moe, temperature=1, **narrowing) == [moe.short["greedy"]]
+
+
+@slow
+def test_a_seed_fixes_a_reply_whatever_else_is_in_the_batch(moe):
+    [alone] = tokens(moe, temperature=2, seed=-7)
+    assert tokens(moe, PROMPTS, temperature=2, seed=-7)[1] == alone
+    assert len(set(alone)) == COUNT, "each position has noise of its own"
+    others = [*tokens(moe, temperature=2, seed=7), *tokens(moe, temperature=2, n=2)]
+    assert len({tuple(reply) for reply in [alone, *others]}) == 4
+
+
+@slow
+def test_biases_bad_words_and_least_lengths_hold(moe):
+    assert tokens(moe, logit_bias={"500": 100}, max_tokens=3) == [[500] * 3]
+    [held] = tokens(moe, logit_bias={"500": 100}, stop_token_ids=[500], min_tokens=5)
+    assert held == [*moe.short["greedy"][:5], 500]
+    [the] = complete(moe, " the", max_tokens=1).choices[0].prompt_token_ids
+    assert tokens(moe, logit_bias={str(the): 100}, bad_words=["the"]) == [moe.short["greedy"]]
+
+
+@slow
+def test_a_finished_grammar_ends_a_reply_before_its_least_length(moe):
+    [choice] = complete(moe, structured_outputs={"choice": ["red", "green"]}, min_tokens=10, temperature=1).choices
+    assert (choice.text in ("red", "green"), choice.finish_reason) == (True, "stop")
+
+
+@slow
+def test_a_named_tool_is_called_with_arguments_that_fit_its_schema(moe):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    tool = {"name": "weather", "parameters": schema | {"additionalProperties": False}, "strict": True}
+    reply = moe.client.chat.completions.create(
+        model="mine",
+        messages=[{"role": "user", "content": "Is it cold?"}],
+        tools=[{"type": "function", "function": tool}],
+        tool_choice={"type": "function", "function": {"name": "weather"}},
+        temperature=0,
+    )
+    [call] = reply.choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+
+
+@slow
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("logit_bias", dict.fromkeys(range(1025), 1)),
+        ("allowed_token_ids", list(range(1025))),
+        ("stop_token_ids", list(range(100, 228))),
+    ],
+    ids=["logit_bias", "allowed_token_ids", "stop_token_ids"],
+)
+def test_a_list_too_long_for_the_sampler_is_refused_and_the_engine_lives(moe, field, value):
+    with pytest.raises(openai.BadRequestError, match=f"{field} has {len(value)} tokens"):
+        complete(moe, min_tokens=1, **{field: value})
+    assert tokens(moe) == [moe.short["greedy"]]
