@@ -13,8 +13,15 @@ from serving.engine.series import read_series
 from serving.engine.verify import Verdict, run_probes_on
 
 CPU_PROBES = [probe for probe in all_probes() if probe.needs != "gpu"]
-PATCHES = [patch for upstream in current_pin().upstreams("omni") for patch in read_series(upstream.patch_folder)]
-PATCHED_FAULTS = {name for patch in PATCHES for name in patch.probes}
+PATCHES = [patch for upstream in current_pin().all_upstreams() for patch in read_series(upstream.patch_folder)]
+# The omni engine stands for the older release too.
+PROBES = {"text": [probe for probe in CPU_PROBES if probe.needs != "omni"], "omni": CPU_PROBES}
+CASES = [(variant, probe.name) for variant, probes in PROBES.items() for probe in probes]
+
+
+def patched_faults(variant):
+    series = (read_series(upstream.patch_folder) for upstream in current_pin().upstreams(variant))
+    return {name for patches in series for patch in patches for name in patch.probes}
 
 
 def files_of(python):
@@ -35,20 +42,28 @@ def patched(patched_python, patched_omni_python, tmp_path_factory):
     command = [sys.executable, "-B", "-m", "serving.cli", "verify", "--json"]
     run = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, check=False)
     assert run.stdout, run.stderr
-    results = {result["name"]: result for result in json.loads(run.stdout)["probes"]}
+    report = json.loads(run.stdout)
+    [older] = report["older"]
+    assert [each["versions"]["vllm"] for each in (report, older)] == [current_pin().vllm, current_pin().omni_vllm]
+    results = {("omni" if each["needs"] == "omni" else "text", each["name"]): each for each in report["probes"]}
+    results |= {("omni", each["name"]): each for each in older["probes"]}
     return {"status": run.returncode, "results": results, "left behind": list(home.iterdir())}
 
 
 @pytest.fixture(scope="module")
 def stock(stock_python, stock_omni_python):
     before = files_of(stock_python)
-    results = run_probes_on({"vllm": stock_python, "omni": stock_omni_python}, CPU_PROBES)
-    return {"results": {result.name: result for result in results}, "unchanged": files_of(stock_python) == before}
+    results = {
+        (variant, result.name): result
+        for variant, python in (("text", stock_python), ("omni", stock_omni_python))
+        for result in run_probes_on({"vllm": python, "omni": python}, PROBES[variant])
+    }
+    return {"results": results, "unchanged": files_of(stock_python) == before}
 
 
-@pytest.mark.parametrize("name", [probe.name for probe in CPU_PROBES])
-def test_the_patched_engine_is_clean(patched, name):
-    result = patched["results"][name]
+@pytest.mark.parametrize(("variant", "name"), CASES)
+def test_the_patched_engine_is_clean(patched, variant, name):
+    result = patched["results"][variant, name]
     assert result["verdict"] == "absent", result["detail"]
 
 
@@ -58,7 +73,7 @@ def test_verify_exits_0_and_leaves_nothing_behind(patched):
 
 
 def test_the_bf16_experts_of_qwen3_omni_stay_on_triton(patched):
-    assert "BF16 experts TRITON" in patched["results"]["omni-forced-triton"]["detail"]
+    assert "BF16 experts TRITON" in patched["results"]["omni", "omni-forced-triton"]["detail"]
 
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
@@ -67,10 +82,10 @@ def test_each_patch_has_a_probe_that_needs_no_gpu(patch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [probe.name for probe in CPU_PROBES])
-def test_stock_has_the_patched_faults_and_no_other(stock, name):
-    result = stock["results"][name]
-    assert result.verdict == (Verdict.PRESENT if name in PATCHED_FAULTS else Verdict.ABSENT), result.detail
+@pytest.mark.parametrize(("variant", "name"), CASES)
+def test_stock_has_the_patched_faults_and_no_other(stock, variant, name):
+    result = stock["results"][variant, name]
+    assert result.verdict == (Verdict.PRESENT if name in patched_faults(variant) else Verdict.ABSENT), result.detail
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ def head_prefix() -> Finding:
         "exaone_moe": ("ExaoneMoeForCausalLM", "lm_head"),
         "molmo2": ("Molmo2ForConditionalGeneration", "lm_head"),
         "nemotron_parse": ("NemotronParseForConditionalGeneration", "lm_head"),
+        "nemotron_parse3_5": ("RadioMBartPrefixForCausalLM", "lm_head"),
     }
     return examine(_packed_head, {name: (f"{_MODELS}.{name}", *rest) for name, rest in models.items()}, _SOUND)
 
@@ -57,6 +58,9 @@ def _add_what_the_constructors_read(hf_config: Any) -> None:
             "head": {"num_classes": VOCABULARY, "hidden_size": HIDDEN},
             "d_model": HIDDEN,
             "image_patch_id": 0,
+            "causal_vision_prefix": True,
+            "add_cross_attention": False,
+            "navit_packing": True,
         }
     )
     part = type(hf_config)(**hf_config.to_dict())

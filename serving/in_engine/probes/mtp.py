@@ -11,6 +11,7 @@ from serving.in_engine.probes import Finding, NotInThisReleaseError, examine, im
 from serving.in_engine.stand_ins.gpu import B200, B300, become
 from serving.in_engine.stand_ins.hollow import Hollow, hollowed
 from serving.in_engine.stand_ins.layers import HIDDEN, VOCABULARY, building, engine_config, modelopt
+from serving.in_engine.versions import offers
 
 # DeepSeek-V3's config, which every release of transformers can read.
 _TARGET = {
@@ -34,6 +35,7 @@ _OTHER_FAMILIES = {
     "is_moe": False,
     "linear_attn_config": None,
     "mla_nope": False,
+    "mla_use_nope": False,
     "mla_use_output_gate": False,
     "num_experts": 2,
 }
@@ -53,6 +55,7 @@ _DRAFTS = (
     ("vllm.model_executor.models.hy_v3_mtp", "HYV3MTP"),
     ("vllm.models.hy_v4.nvidia.mtp", "HYV4MTP"),
     ("vllm.models.glm5next.nvidia.mtp", "Glm5NextMTP"),
+    ("vllm.models.glm5next.common.mtp", "Glm5NextMTP"),
     ("vllm.models.deepseek_v4.nvidia.mtp", "DeepSeekV4MTP"),
     ("vllm.models.dots3_note.nvidia.mtp", "Dots3NoteMTP"),
     ("vllm.models.kimi_k3.nvidia.mtp", "KimiK3MTP"),
@@ -64,8 +67,8 @@ def mtp_draft_head() -> Finding:
     become(B200)
     return examine(
         _discarded_head,
-        {class_name: (module, class_name) for module, class_name in _DRAFTS},
-        "no head is built, a shipped one is skipped, and both model runners attach the target's",
+        {class_name: (module, class_name) for module, class_name in _DRAFTS if offers(module)},
+        "no head is built, a shipped one is skipped, and each model runner attaches the target's",
     )
 
 
@@ -88,8 +91,9 @@ def _missing_plan(module_name: str, class_name: str) -> str | None:
 def _discarded_head(module_name: str, class_name: str) -> str | None:
     config = _mtp_config(_TARGET)
     _add_what_other_families_read(config)
+    runners = [_attach_as_runner_v1] if offers("vllm.v1.spec_decode.eagle") else []
     with building(config):
-        for attach_head in (_attach_as_runner_v1, _attach_as_runner_v2):
+        for attach_head in (*runners, _attach_as_runner_v2):
             draft = _build_draft(module_name, class_name, config)
             if heads := [layer for layer in draft.modules() if isinstance(layer, ParallelLMHead)]:
                 return f"builds a {'BF16' if heads[0].weight.dtype == torch.bfloat16 else 'quantized'} head"
@@ -129,10 +133,11 @@ def _no_redundant_experts(draft: Any, _example_layer: Any) -> None:
 
 
 def _checkpoint_with_a_head(class_name: str) -> list[tuple[str, Any]]:
-    """As DeepSeek-V3.2 ships it."""
+    """As DeepSeek-V3.2 ships it, with a scale as if it were quantized."""
     head = torch.ones(VOCABULARY, HIDDEN)
     layer, name = ("mtp.0", "head") if class_name == "DeepSeekV4MTP" else ("model.layers.1", "shared_head.head")
-    return [(f"{layer}.enorm.weight", torch.ones(HIDDEN)), (f"{layer}.{name}.weight", head), ("lm_head.weight", head)]
+    shipped = [(f"{layer}.{name}.weight", head), (f"{layer}.{name}.weight_scale", torch.ones(1))]
+    return [(f"{layer}.enorm.weight", torch.ones(HIDDEN)), *shipped, ("lm_head.weight", head)]
 
 
 def _target() -> Any:

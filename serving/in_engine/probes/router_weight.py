@@ -9,7 +9,7 @@ import torch
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.probes import Finding, examine, probe
-from serving.in_engine.probes.router_weight_kernels import Kernels
+from serving.in_engine.probes.router_weight_kernels import Kernels, show_humming_a_card
 from serving.in_engine.stand_ins import gpu
 from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.cases import Case
@@ -53,11 +53,13 @@ def humming() -> Finding:
         os.environ["VLLM_HUMMING_MOE_GEMM_TYPE"] = kind
         return _fault(llama4("nvfp4", "humming"), Kernels.humming)
 
+    show_humming_a_card()
     return _examine(with_gemm, {kind: (kind,) for kind in ("indexed", "grouped")})
 
 
 @probe("router-weight-humming-method", "--quantization humming puts Llama 4's router weight on the output")
 def humming_method() -> Finding:
+    show_humming_a_card()
     return _examine(_fault, {"INT4": (llama4("int4"), Kernels.humming, "humming")})
 
 

@@ -5,16 +5,28 @@ A stand-in multiplies by the float32 matrices that the checkpoint stands for, so
 nothing. It multiplies by a router weight exactly where the kernel would.
 """
 
+import contextlib
 import importlib
 import inspect
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
+from serving.in_engine.stand_ins.meta import humming as humming_stand_in
 from serving.in_engine.sweep.layer import Layer
+
+_CARD = SimpleNamespace(
+    name="stand-in GPU",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    shared_memory_per_block_optin=232448,
+    max_threads_per_multi_processor=2048,
+)
 
 
 def replace(name: str, stand_in: Callable[..., Any]) -> None:
@@ -49,6 +61,14 @@ def _weighted(values: Any, weights: Any, multiply: bool = True) -> Any:
 
 def _fill(target: Any, values: Any) -> Any:
     return target.copy_(values.reshape(target.shape))
+
+
+def show_humming_a_card() -> None:
+    """Humming asks the driver itself, as soon as a layer is built."""
+    torch.cuda.get_device_name = lambda device=None: _CARD.name
+    torch.cuda.get_device_properties = lambda device=None: _CARD
+    torch.cuda.device = lambda _: contextlib.nullcontext()
+    humming_stand_in.install()
 
 
 class Kernels:
@@ -103,7 +123,7 @@ class Kernels:
         replace("shuffle_rows", lambda input_tensor: input_tensor.clone())
         replace("swizzle_blockscale", lambda scale: scale)
         replace("convert_packed_uint4b8_to_signed_int4_inplace", lambda: None)
-        replace("cutlass_encode_and_reorder_int4b_grouped", lambda b_tensors: (b_tensors, None))
+        replace("cutlass_encode_and_reorder_int4b_grouped", lambda b_tensors: (b_tensors, torch.zeros(1)))
         replace(
             "convert_bf16_scales_to_fp8",
             lambda scales: (scales.to(torch.float8_e4m3fn), torch.ones(scales.shape[:-1], dtype=torch.float32)),
@@ -119,11 +139,19 @@ class Kernels:
 
     def humming(self) -> None:
         import vllm.utils.humming
+        from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe
 
-        torch.cuda.get_device_name = lambda device=None: "stand-in GPU"
-        vars(importlib.import_module("humming.ops"))["repack_weight"] = lambda inputs, **_: inputs
+        def process_input(_config: Any, inputs: Any, activation_type: Any = None, **_: Any) -> tuple[Any, None, None]:
+            return _silu_and_mul(inputs) if activation_type else inputs, None, None
+
+        operations = vars(importlib.import_module("humming.ops"))
+        operations["repack_weight"] = lambda inputs, **_: inputs
+        operations["convert_weight"] = lambda *_, **__: torch.tensor(False)  # asked whether it could convert
         vllm.utils.humming.get_heuristics_config = lambda **_: []
         vllm.utils.humming.humming_forward = lambda _, inputs, outputs, **__: _fill(outputs, self.gemm(inputs))
+        vllm.utils.humming.may_process_input = process_input
+        fused_humming_moe.HummingExpertsBase._get_permute_scratch = mock.Mock()
+        replace("moe_prepare_scatter", lambda topk_ids: (torch.zeros(2), topk_ids))
         replace(
             "moe_fused_mul_sum", lambda inputs, topk_weights, outputs: _fill(outputs, _weighted(inputs, topk_weights))
         )

@@ -41,7 +41,10 @@ def _overwrites(name: str) -> str | None:
     module = import_or_skip(f"vllm.model_executor.layers.fused_moe.prepare_finalize.{name}")
     dispatch = mock.Mock(side_effect=_DispatchReachedError)
     module.get_ep_group = group = mock.Mock()
-    group().device_communicator.all2all_manager.moe_alltoall.dispatch = module.flashinfer_alltoall_dispatch = dispatch
+    manager = group().device_communicator.all2all_manager
+    manager.moe_alltoall.dispatch = manager.get_communication().dispatch = dispatch
+    module.flashinfer_alltoall_dispatch = dispatch
+    module.FlashInferNVLinkOneSidedManager = module.FlashInferNVLinkTwoSidedManager = mock.Mock
     module.get_local_sizes = lambda: [_TOKENS]
     hidden_states = torch.ones(_TOKENS, HIDDEN, dtype=torch.bfloat16)
     with contextlib.suppress(_DispatchReachedError):
