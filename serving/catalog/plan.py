@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from serving.catalog.documents import load_document
+from serving.catalog.dropped import translate
 from serving.catalog.flags import Flag, overlay, parse_flags, render
 from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import choose_layout
@@ -75,19 +76,39 @@ def plan_launch(
 ) -> LaunchPlan:
     """Later wins: GPU preset, recipe, the recipe's layout, the user's environment, the user's flags."""
     overrides = overrides or Overrides()
+    chosen = overrides.vllm or recipe.vllm or (overrides.installed_vllm if recipe.engine == "text" else None)
+    vllm = current_pin().vllm_for(recipe.engine, chosen and chosen.removeprefix("v"))
+    plan = _plan_on(vllm, recipe, gpu, overrides, available)
+    translation = translate(plan.flags, vllm)
+    if not translation.untranslated:
+        changed = f"For '{plan.name}' on vLLM {vllm}, {'; '.join(translation.changes)}."
+        return replace(plan, flags=tuple(translation.words), warnings=(changed,) if translation.changes else ())
+    older = max(translation.untranslated.values(), key=current_pin().vllm_versions().index)
+    gone = f"vLLM {vllm} has dropped {', '.join(translation.untranslated)}"
+    if overrides.vllm or recipe.vllm:
+        raise UsageError(f"{gone}. Run '{plan.name}' without that, or on vLLM {older}.")
+    if chosen:
+        raise UsageError(
+            f"{gone}, and no other release is installed here. Run '{plan.name}' without that, or use an image "
+            f"of vLLM {older}, whose tag ends in -vllm{older}."
+        )
+    plan = plan_launch(recipe, gpu, replace(overrides, vllm=older), available=available)
+    return replace(plan, warnings=(f"{gone}, so '{plan.name}' runs on vLLM {older}.", *plan.warnings))
+
+
+def _plan_on(vllm: str, recipe: Recipe, gpu: Gpu, overrides: Overrides, available: int | None) -> LaunchPlan:
     flags = parse_flags(overrides.flags)
     if overrides.checkpoint:
         # The recipe's size and revision describe its own checkpoint.
         recipe = recipe.model_copy(update={"weights_gb": None, "revision": None})
-    layout = _layout(recipe, gpu, overrides.gpu_count, flags, available)
+    layout = _layout(recipe, gpu, overrides.gpu_count, flags, available, vllm)
     revision = _last_value(flags, "revision") or overrides.revision or recipe.revision
     checkpoint = overrides.checkpoint or recipe.checkpoint
     names = tuple(dict.fromkeys([recipe.name, recipe.checkpoint, checkpoint]))
 
     options: Options = {"served-model-name": list(names), "revision": revision}
-    wanted = overrides.vllm or recipe.vllm or (overrides.installed_vllm if recipe.engine == "text" else None)
-    vllm = current_pin().vllm_for(recipe.engine, wanted)
     own_layers = [*recipe.layers(vllm), *layout.layers(vllm)]
+    own_env = {name: value for layer in own_layers for name, value in layer.env.items()}
     for layer in (engine_defaults(), vllm_release(vllm), gpu, *own_layers):
         options |= layer.options
     if recipe.engine == "omni":
@@ -106,16 +127,15 @@ def plan_launch(
         checkpoint=checkpoint,
         revision=revision,
         flags=words,
-        env=_environment(
-            presets(gpu, vllm), {k: v for layer in own_layers for k, v in layer.env.items()}, overrides.environment
-        ),
+        env=_environment(presets(gpu, vllm), own_env, overrides.environment),
         vllm=vllm,
     )
 
 
-def _layout(recipe: Recipe, gpu: Gpu, count: int | None, flags: list[Flag], available: int | None) -> Layout:
+def _layout(recipe: Recipe, gpu: Gpu, count: int | None, flags: list[Flag], available: int | None, vllm: str) -> Layout:
     layout = choose_layout(recipe, gpu, count=count, available=None if _sizes({}, flags) else available)
-    sizes = _sizes(recipe.options | layout.options, flags)
+    layers = (*recipe.layers(vllm), *layout.layers(vllm))
+    sizes = _sizes({name: value for layer in layers for name, value in layer.options.items()}, flags)
     if recipe.engine == "omni" or count is not None or not sizes:
         return choose_layout(recipe, gpu, count=layout.count, available=available)
     # The user's parallel sizes say how many GPUs they want.
