@@ -15,13 +15,14 @@ from serving.engine.series import read_series
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PAGE, VERDICTS = DOCS / "fixes.md", DOCS / "fixes.json"
 
-PINNED, PATCHBAY = current_pin().vllm, "Patchbay"
+PINNED = current_pin().vllm_versions()[::-1]
+PATCHBAY = "Patchbay"
+PATCHED = {f"{PATCHBAY}-{vllm}": vllm for vllm in PINNED}
 OTHER_RELEASES = {
     "0.23.0": ["vllm==0.23.0", "vllm-omni==0.23.0rc1"],
     "0.26.0": ["vllm==0.26.0"],
-    "0.35.0": ["vllm==0.35.0"],
 }
-COLUMNS = ["0.23.0", PINNED, "0.35.0", PATCHBAY]
+COLUMNS = ["0.23.0", *(column for patched, stock in PATCHED.items() for column in (stock, patched))]
 # A release without a column is measured only for the fault that no other has.
 ONLY = {"0.26.0": ["online-nvfp4-rounding"]}
 
@@ -32,16 +33,20 @@ Verdicts = dict[str, dict[str, dict[str, str]]]
 
 
 def pythons_of(release: str) -> dict[Needs, Path]:
-    if release == PATCHBAY:
-        return choose_pythons(None, omni=True)
-    if release == PINNED:
-        text = engine_python("text", stock=True)
-        return {"vllm": text, "omni": engine_python("omni", stock=True), "gpu": text}
-    return choose_pythons(release_python(OTHER_RELEASES[release]), omni=False)
+    if release in OTHER_RELEASES:
+        return choose_pythons(release_python(OTHER_RELEASES[release]), omni=False)
+    vllm = PATCHED.get(release, release)
+    variant = "omni" if vllm == current_pin().vllm_for("omni") else "text"
+    return choose_pythons(engine_python(variant, vllm=vllm, stock=release not in PATCHED), omni=False)
 
 
 def record(verdicts: Verdicts, release: str, report: dict[str, Any]) -> None:
     """Take over a `patchbay verify --json` report. A probe that it skipped keeps its last verdict."""
+    if release == PATCHBAY:
+        for each in (report, *report.get("older", ())):
+            probes = [result for result in each["probes"] if result["needs"] != "omni"]
+            record(verdicts, f"{PATCHBAY}-{each['versions']['vllm'].partition('+')[0]}", each | {"probes": probes})
+        return
     column = verdicts.setdefault(release, {})
     for result in report["probes"]:
         if not result["skipped"]:
@@ -52,14 +57,20 @@ def record(verdicts: Verdicts, release: str, report: dict[str, Any]) -> None:
 
 
 def render(verdicts: Verdicts) -> str:
-    patches = [
-        (patch, upstream.patch_folder.name)
-        for upstream in current_pin().upstreams("omni")
-        for patch in read_series(upstream.patch_folder)
-    ]
-    rows = [["Probe", "Fault", *COLUMNS, "Patch"], ["---"] * (len(COLUMNS) + 3)]
+    # The link is to the newest series that has the patch.
+    patches: dict[tuple[str, str], str] = {}
+    for upstream in current_pin().all_upstreams():
+        for patch in read_series(upstream.patch_folder):
+            for name in patch.probes:
+                patches.setdefault((name, patch.name), upstream.patch_folder.name)
+    headings = [column.replace("-", " on ") for column in COLUMNS]
+    rows = [["Probe", "Fault", *headings, "Patch"], ["---"] * (len(COLUMNS) + 3)]
     for probe in all_probes():
-        links = [f"[{p.name}](../patches/{folder}/{p.name}.patch)" for p, folder in patches if probe.name in p.probes]
+        links = [
+            f"[{patch}](../patches/{folder}/{patch}.patch)"
+            for (name, patch), folder in patches.items()
+            if name == probe.name
+        ]
         cells = [_cell(verdicts.get(release, {}).get(probe.name)) for release in COLUMNS]
         rows.append([f"`{probe.name}`", probe.fault, *cells, ", ".join(links) or _in_place_of_a_patch(verdicts, probe)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
@@ -83,7 +94,7 @@ def page_with_table(verdicts: Verdicts) -> str:
 
 
 def main() -> None:
-    releases = [*OTHER_RELEASES, PINNED, PATCHBAY]
+    releases = [*OTHER_RELEASES, *PINNED, *PATCHED, PATCHBAY]
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("render", help="only rewrite the table")
@@ -100,7 +111,8 @@ def main() -> None:
     if arguments.command == "measure":
         if unknown := set(arguments.releases) - set(releases):
             parser.error(f"{', '.join(sorted(unknown))} is not one of {', '.join(releases)}")
-        for release in arguments.releases or releases:
+        asked = arguments.releases or releases
+        for release in dict.fromkeys(each for name in asked for each in (PATCHED if name == PATCHBAY else [name])):
             print(f"Probing {release}.", flush=True)
             record(verdicts, release, run_audit(pythons_of(release), ONLY.get(release), sweep=False).to_json())
     VERDICTS.write_text(json.dumps(verdicts, indent=1, sort_keys=True) + "\n")

@@ -21,9 +21,3 @@ def patched_omni_python():
 @pytest.fixture(scope="session")
 def stock_omni_python():
     return engine_python("omni", stock=True)
-
-
-@pytest.fixture(scope="session", params=["text", "omni"])
-def variant(request):
-    """Each pin in turn: the omni engine holds the older vLLM."""
-    return request.param

@@ -18,7 +18,8 @@ def _print_version(wanted: bool) -> None:
         from serving.catalog.pin import current_pin
 
         pin = current_pin()
-        typer.echo(f"patchbay {version('vllm-patchbay')} (vLLM {pin.vllm}, vllm-omni {pin.vllm_omni})")
+        omni = f"vllm-omni {pin.vllm_omni} on vLLM {pin.vllm_for('omni')}"
+        typer.echo(f"patchbay {version('vllm-patchbay')} (vLLM {pin.vllm}, {omni})")
         raise typer.Exit
 
 

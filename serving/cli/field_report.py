@@ -61,7 +61,7 @@ class FieldReport:
         self._say("Predicting the load.")
         self._record(check=Check(self._deployment).run().as_json())
         self._say("Running the probes. On a GPU, the sweep after them takes minutes.")
-        audit = run_audit(choose_pythons(None, omni=launch.plan.engine == "omni"), sweep=sweep)
+        audit = run_audit(choose_pythons(python, omni=launch.plan.engine == "omni"), sweep=sweep)
         self._record(verify=audit.to_json())
         statuses = {audit.exit_code, self._try_engine(python)}
 

@@ -44,11 +44,11 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str)
         config.write_text(yaml.safe_dump(gateway_config(placements, launches, guard), sort_keys=False))
         gateway = [sys.executable, "-m", "serving.cli", "gateway", "--config", str(config)]
         supervisor.start_gateway([*gateway, "--host", host, "--port", str(port)])
-        pythons = {placement.plan.engine: engine_python(placement.plan.engine) for placement in placements}
+        pythons = {each.recipe.name: engine_python(each.plan.engine, vllm=each.plan.vllm) for each in placements}
         for name, replicas in launches.items():
             for number, launch in enumerate(replicas, start=1):
                 label = name if len(replicas) == 1 else f"{name}-{number}"
-                supervisor.start_engine(label, launch, pythons[launch.plan.engine])
+                supervisor.start_engine(label, launch, pythons[name])
         supervisor.run(lambda model: typer.echo(f"\n{model} is ready. Try:\n\n{curl_line(address, model)}\n"))
 
 

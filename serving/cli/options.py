@@ -1,10 +1,14 @@
 """Options that several commands share."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer.core import TyperCommand
+
+if TYPE_CHECKING:
+    from serving.catalog.plan import LaunchPlan, Overrides
 
 RecipeArgument = Annotated[str, typer.Argument(help="A recipe's name, or the path of a recipe file.")]
 SweepOption = Annotated[bool, typer.Option(help="With a GPU, also check every expert backend against float32.")]
@@ -42,6 +46,28 @@ class TakesVllmFlags(TyperCommand):
 
     def collect_usage_pieces(self, ctx: typer.Context) -> list[str]:  # type: ignore[override]
         return [*super().collect_usage_pieces(ctx), "[-- VLLM_FLAGS]"]
+
+
+def overrides_of(
+    context: typer.Context, checkpoint: str | None, revision: str | None, gpu_count: int | None, vllm: str | None
+) -> "Overrides":
+    from serving.catalog.plan import Overrides
+    from serving.engine.environments import chosen_vllm
+
+    return Overrides(
+        checkpoint=checkpoint,
+        revision=revision,
+        gpu_count=gpu_count,
+        environment=os.environ,
+        flags=vllm_flags(context),
+        vllm=vllm,
+        installed_vllm=chosen_vllm(),
+    )
+
+
+def warn_of(plan: "LaunchPlan") -> None:
+    for warning in plan.warnings:
+        typer.echo(f"patchbay: warning: {warning}", err=True)
 
 
 def vllm_flags(context: typer.Context) -> list[str]:

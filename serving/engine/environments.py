@@ -5,7 +5,9 @@ patch costs seconds and no disk. Each is named by a digest of its inputs, so a c
 touches a running engine.
 """
 
+import contextlib
 import hashlib
+import importlib.util
 import os
 import platform
 import shutil
@@ -141,7 +143,23 @@ def _create(target: Path, pip_arguments: list[str]) -> None:
     verb, *rest = pip_arguments
     # Relocatable, because the folder is renamed when complete. Bytecode cuts every start to a third.
     _uv("venv", "--quiet", "--no-project", "--relocatable", "--python", sys.executable, str(target))
-    _uv("pip", verb, "--compile-bytecode", "--python", str(_python_of(target)), *rest)
+    _uv("pip", verb, "--python", str(_python_of(target)), *rest)
+    _borrow_bytecode(target)
+    _uv("pip", verb, "--quiet", "--compile-bytecode", "--python", str(_python_of(target)), *rest)
+
+
+def _borrow_bytecode(target: Path) -> None:
+    """Engines share most of their packages as hard links, so what one has compiled serves the next."""
+    others = [other for other in store.engines_folder().glob("*-stock-*") if other != target]
+    for source in target.glob("lib/**/*.py") if others else ():
+        path = source.relative_to(target)
+        compiled = importlib.util.cache_from_source(str(path))
+        for other in others:
+            with contextlib.suppress(OSError):
+                if source.samefile(other / path):
+                    (target / compiled).parent.mkdir(exist_ok=True)
+                    (target / compiled).hardlink_to(other / compiled)
+                    break
 
 
 def _uv(*arguments: str, failure: str = _NOT_INSTALLED) -> None:

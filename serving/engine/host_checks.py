@@ -11,6 +11,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from serving.catalog.flags import parse_flags
+from serving.catalog.pin import current_pin
+from serving.catalog.releases import vllm_release
 from serving.engine.launch import Launch
 from serving.errors import EngineError
 
@@ -22,7 +24,6 @@ _SHARED_MIB_PER_PROCESS = 256
 _SHARED_MIB_FOR_STAGES = 1024
 
 _OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
-_WHEEL_CUDA = "13"
 _OLDEST_DRIVER_WITH_COMPATIBILITY = 535
 _COMPATIBILITY = "VLLM_ENABLE_CUDA_COMPATIBILITY"
 
@@ -48,7 +49,7 @@ def _check_driver(launch: Launch, environment: Mapping[str, str]) -> None:
     device = launch.devices[0]
     # An image states its CUDA version, which a base such as upstream's -cu129 lowers.
     in_image = environment.get("CUDA_VERSION", "") if environment.get("PATCHBAY_ENGINE_PYTHON") else ""
-    cuda = in_image.partition(".")[0] or _WHEEL_CUDA
+    cuda = in_image.partition(".")[0] or str(vllm_release(launch.plan.vllm or current_pin().vllm).cuda_major)
     branch = device.driver.partition(".")[0]
     if cuda not in _OLDEST_DRIVER or not branch.isdecimal() or int(branch) >= _OLDEST_DRIVER[cuda]:
         return

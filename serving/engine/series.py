@@ -34,7 +34,15 @@ class Patch:
 
     @property
     def probes(self) -> list[str]:
-        return self.fields.get("Probe", "").replace(",", " ").split()
+        return self._listed("Probe")
+
+    @property
+    def former_names(self) -> list[str]:
+        """The released patches that this one was, or has absorbed."""
+        return self._listed("Formerly")
+
+    def _listed(self, field: str) -> list[str]:
+        return self.fields.get(field, "").replace(",", " ").split()
 
 
 def read_patch(path: Path) -> Patch:

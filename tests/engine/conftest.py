@@ -73,8 +73,8 @@ class SmallVllm:
 def series(tmp_path, monkeypatch):
     """A two-patch series in place of the shipped one."""
     monkeypatch.setattr(pin, "PATCHES", tmp_path / "patches")
-    folder, omni_folder = (upstream.patch_folder for upstream in pin.current_pin().upstreams("omni"))
-    for each in (folder, omni_folder):
+    folder, *others = (upstream.patch_folder for upstream in pin.current_pin().all_upstreams())
+    for each in (folder, *others):
         each.mkdir(parents=True)
         (each / "series").touch()
     for name, text in (PATCHES | {"series": "head.patch\nrouter.patch\n"}).items():
@@ -86,9 +86,9 @@ def series(tmp_path, monkeypatch):
 def small_vllm(tmp_path):
     """Installs a three-file distribution called vllm, for damage that the real one must be spared."""
 
-    def install(version=None, sources=SOURCES):
-        venv.create(tmp_path / "venv", symlinks=True, clear=True)
-        site = next((tmp_path / "venv").glob("lib/python*/site-packages"))
+    def install(version=None, sources=SOURCES, folder="venv"):
+        venv.create(tmp_path / folder, symlinks=True, clear=True)
+        site = next((tmp_path / folder).glob("lib/python*/site-packages"))
         info = site / "vllm-0.dist-info"
         info.mkdir()
         (site / "vllm").mkdir()
@@ -99,7 +99,7 @@ def small_vllm(tmp_path):
             record += f"{path},sha256={digest},{len(text)}\n"
         (info / "RECORD").write_text(record)
         (info / "METADATA").write_text(f"Name: vllm\nVersion: {version or pin.current_pin().vllm}\n")
-        return SmallVllm(tmp_path / "venv/bin/python", site)
+        return SmallVllm(tmp_path / folder / "bin/python", site)
 
     return install
 

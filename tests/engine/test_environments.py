@@ -32,7 +32,7 @@ print(*m.entry_points(group="vllm.platform_plugins").names)
     pinned = pin.current_pin()
     text, omni = (subprocess.check_output([p, "-c", code], text=True) for p in (patched_python, patched_omni_python))
     assert text.split() == [pinned.vllm, "patchbay_cpu"]
-    assert omni.split() == [pinned.vllm, pinned.vllm_omni, "patchbay_cpu"]
+    assert omni.split() == [pinned.omni_vllm, pinned.vllm_omni, "patchbay_cpu"]
 
 
 @pytest.mark.usefixtures("small_home")
@@ -106,3 +106,16 @@ def test_a_chosen_interpreter_must_be_patched(small_vllm, monkeypatch):
     monkeypatch.setenv("PATCHBAY_ENGINE_PYTHON", "/no/such/python")
     with pytest.raises(UsageError, match="not a program"):
         engine_python()
+
+
+def test_a_chosen_interpreter_gets_the_series_of_its_own_release(series, small_vllm, monkeypatch):
+    older = pin.current_pin().older_vllm[0]
+    folder = pin.Upstream("vllm", older).patch_folder
+    (folder / "old-head.patch").write_text((series / "head.patch").read_text())
+    (folder / "series").write_text("old-head.patch\n")
+    python = small_vllm(f"{older}+cu129").python
+    monkeypatch.setenv("PATCHBAY_ENGINE_PYTHON", str(python))
+    assert [change.patches for change in environments.apply_patches(python)] == [("old-head",)]
+    assert (environments.chosen_vllm(), engine_python(), engine_python(vllm=older)) == (older, python, python)
+    with pytest.raises(EngineError, match=f"needs vLLM {pin.current_pin().vllm}, and .* has {older}"):
+        engine_python(vllm=pin.current_pin().vllm)

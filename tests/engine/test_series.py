@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from serving.catalog.pin import current_pin
+from serving.engine.environments import engine_python
 from serving.engine.forecast import forecast
 from serving.engine.installation import find_installation
 from serving.engine.patching import apply_patches
@@ -45,7 +46,24 @@ def test_status_tells_the_patched_engine_from_stock(patched_omni_python, stock_p
     stock = patchbay("patches", "status", "--python", stock_python, "--json")
     assert (patched.returncode, {row["state"] for row in json.loads(patched.stdout)}) == (0, {"applied"})
     assert (stock.returncode, {row["state"] for row in json.loads(stock.stdout)}) == (1, {"not-applied"})
-    assert len(json.loads(patched.stdout)) == len(json.loads(patchbay("patches", "list", "--json").stdout))
+    listed = json.loads(patchbay("patches", "list", "--json").stdout)
+    for variant, status in (("omni", patched), ("text", stock)):
+        own = [upstream.patch_folder.name for upstream in current_pin().upstreams(variant)]
+        names = [row["name"] for row in listed if row["series"] in own]
+        assert [row["patch"] for row in json.loads(status.stdout)] == names
+
+
+@pytest.mark.parametrize(
+    ("released", "now"),
+    [
+        ("sweep-batched-triton", "decline-unbatched-triton"),
+        ("sweep-fp8-partial-block", "trim-fp8-partial-block-scales"),
+        ("sweep-mxfp4-marlin-width", "pad-mxfp4-to-marlin-tile"),
+        ("router-weight-marlin", "router-weight-modular"),
+    ],
+)
+def test_a_released_name_still_resolves(released, now):
+    assert patchbay("patches", "show", released).stdout.startswith(f"# vllm-{current_pin().vllm}/{now}.patch\n")
 
 
 @pytest.mark.parametrize(
@@ -95,8 +113,10 @@ def test_uncommitted_work_is_not_silently_left_out(series, workbench):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("upstream", current_pin().upstreams("omni"), ids=lambda upstream: upstream.name)
-def test_the_shipped_series_makes_the_round_trip_unchanged(upstream, stock_omni_python, tmp_path):
+@pytest.mark.parametrize("upstream", current_pin().all_upstreams(), ids=lambda upstream: upstream.patch_folder.name)
+def test_the_shipped_series_makes_the_round_trip_unchanged(upstream, tmp_path):
+    variant, vllm = next(engine for engine in current_pin().engines() if upstream in current_pin().upstreams(*engine))
+    stock = engine_python(variant, vllm=vllm, stock=True)
     copy = shutil.copytree(upstream.patch_folder, tmp_path / "series")
-    open_workbench(find_installation(stock_omni_python, upstream.name), copy, tmp_path / "bench")
+    open_workbench(find_installation(stock, upstream.name), copy, tmp_path / "bench")
     assert export_workbench(tmp_path / "bench", copy) == []

@@ -113,6 +113,14 @@ def test_the_exit_status_and_the_json_cover_probes_and_sweep(verdicts, statuses,
     assert [SweepCell.from_json(cell) for cell in json.loads(json.dumps(audit.to_json()))["sweep"]] == audit.sweep
 
 
+@pytest.mark.parametrize(("verdict", "status"), [(Verdict.ABSENT, 0), (Verdict.PRESENT, 1), (Verdict.COULD_NOT_RUN, 3)])
+def test_an_older_engine_counts_towards_the_exit_status(verdict, status):
+    older = Audit(Path("older"), {}, None, [ProbeResult(probe_names()[0], verdict, "")])
+    audit = Audit(Path("python"), {}, None, [], older=(older,))
+    assert audit.exit_code == status
+    assert json.loads(json.dumps(audit.to_json()))["older"][0]["probes"][0]["verdict"] == verdict
+
+
 def test_a_sweep_that_cannot_start_is_not_clean():
     assert Audit(Path("python"), {}, "H200", [], sweep_failure="no driver").exit_code == 3
 
@@ -127,5 +135,5 @@ def test_a_verdict_from_a_gpu_is_marked_and_outlasts_a_run_without_one():
     verdicts = {}
     for gpu, verdict in (("NVIDIA H200", Verdict.PRESENT), (None, Verdict.NOT_APPLICABLE)):
         audit = Audit(Path("python"), {}, gpu, [ProbeResult(name, verdict, "", skipped=gpu is None)])
-        fault_table.record(verdicts, fault_table.PINNED, audit.to_json())
+        fault_table.record(verdicts, fault_table.PINNED[0], audit.to_json())
     assert "| not run | **present** on H200 | not run |" in fault_table.render(verdicts)

@@ -4,23 +4,23 @@ from typing import Annotated
 
 import typer
 
-from serving.cli.options import OmniOption
+from serving.cli.options import OmniOption, VllmOption
 
 StockOption = Annotated[bool, typer.Option("--stock", help="Without the patches and plugins.")]
 
 
-def install(omni: OmniOption = False, stock: StockOption = False) -> None:
+def install(omni: OmniOption = False, stock: StockOption = False, vllm: VllmOption = None) -> None:
     """Build an engine environment, unless it is already up to date."""
     from serving.engine.environments import engine_python
 
-    typer.echo(f"The engine is ready: {engine_python('omni' if omni else 'text', stock=stock)}")
+    typer.echo(f"The engine is ready: {engine_python('omni' if omni else 'text', vllm=vllm, stock=stock)}")
 
 
-def python(omni: OmniOption = False, stock: StockOption = False) -> None:
+def python(omni: OmniOption = False, stock: StockOption = False, vllm: VllmOption = None) -> None:
     """Print the path of an engine's interpreter, building the engine if needed."""
     from serving.engine.environments import engine_python
 
-    typer.echo(engine_python("omni" if omni else "text", stock=stock))
+    typer.echo(engine_python("omni" if omni else "text", vllm=vllm, stock=stock))
 
 
 def prune() -> None:

@@ -24,7 +24,13 @@ def list_patches(as_json: JsonOption = False) -> None:
     series = {up.patch_folder.name: read_series(up.patch_folder) for up in current_pin().all_upstreams()}
     if as_json:
         rows = [
-            {"series": folder, "name": patch.name, "subject": patch.subject, "header": patch.fields}
+            {
+                "series": folder,
+                "name": patch.name,
+                "subject": patch.subject,
+                "header": patch.fields,
+                "formerly": patch.former_names,
+            }
             for folder, patches in series.items()
             for patch in patches
         ]
@@ -32,6 +38,22 @@ def list_patches(as_json: JsonOption = False) -> None:
         return
     for folder, patches in series.items():
         typer.echo("\n".join([folder, *(f"  {patch.name:<36} {patch.subject}" for patch in patches)]))
+
+
+def show(name: Annotated[str, typer.Argument(help="A patch's name, now or in an earlier release.")]) -> None:
+    """Print a patch, from each series that has it."""
+    from serving.catalog.pin import current_pin
+    from serving.catalog.suggest import suggest
+    from serving.engine.series import read_series
+
+    files: dict[str, list[Path]] = {}
+    for upstream in current_pin().all_upstreams():
+        for patch in read_series(upstream.patch_folder):
+            for known in (patch.name, *patch.former_names):
+                files.setdefault(known, []).append(upstream.patch_folder / f"{patch.name}.patch")
+    if not (found := files.get(name.removesuffix(".patch"))):
+        raise UsageError(f"There is no patch '{name}'. {suggest(name, files)}")
+    typer.echo("\n".join(f"# {file.parent.name}/{file.name}\n{file.read_text()}" for file in found), nl=False)
 
 
 def apply(python: PythonOption = None) -> None:
@@ -75,7 +97,7 @@ def _on_installation(python: Path | None) -> list["PatchState"]:
     python = python or chosen_python() or engine_python()
     pending = {name for change in pending_changes(python) for name in change.patches}
     return [
-        PatchState(patch.name, "not-applied" if patch.name in pending else "applied")
+        PatchState(patch.name, "not-applied" if patch.name in pending else "applied", formerly=patch.former_names)
         for upstream, _ in installed_upstreams(python)
         for patch in read_series(upstream.patch_folder)
     ]
@@ -170,6 +192,6 @@ def rebase(
 def register(app: typer.Typer) -> None:
     group = typer.Typer(help="The patch series.", no_args_is_help=True)
     group.command("list")(list_patches)
-    for command in (apply, status, lint, edit, export, rebase):
+    for command in (show, apply, status, lint, edit, export, rebase):
         group.command()(command)
     app.add_typer(group, name="patches")

@@ -15,7 +15,9 @@ from serving.cli.options import (
     RevisionOption,
     SweepOption,
     TakesVllmFlags,
-    vllm_flags,
+    VllmOption,
+    overrides_of,
+    warn_of,
 )
 
 
@@ -28,11 +30,11 @@ def report(
     revision: RevisionOption = None,
     output: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: a new file in this folder.")] = None,
     sweep: SweepOption = True,
+    vllm: VllmOption = None,
 ) -> None:
     """Try a recipe on this host's GPUs, and write a report to send back. Exit 0: right, 1: fault, 3: cannot tell."""
     from dataclasses import replace
 
-    from serving.catalog.plan import Overrides
     from serving.catalog.recipes import load_recipe
     from serving.cli.field_report import FieldReport
     from serving.cli.local_stack import check_launch
@@ -43,10 +45,9 @@ def report(
     from serving.preflight.deployment import Deployment
 
     loaded = load_recipe(recipe)
-    overrides = Overrides(
-        checkpoint=checkpoint, revision=revision, gpu_count=gpu_count, environment=os.environ, flags=vllm_flags(context)
-    )
+    overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
     [placement] = place([loaded], gpu, 1, overrides)
+    warn_of(placement.plan)
     card, _ = choose_gpu(loaded, gpu, os.environ)
     # The check is of the layout that this host's GPUs allow, which may not be the preferred one.
     overrides = replace(overrides, gpu_count=placement.plan.gpu_count or None)

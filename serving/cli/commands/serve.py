@@ -13,7 +13,9 @@ from serving.cli.options import (
     RecipeArgument,
     RevisionOption,
     TakesVllmFlags,
-    vllm_flags,
+    VllmOption,
+    overrides_of,
+    warn_of,
 )
 
 
@@ -29,9 +31,10 @@ def serve(
     leader: Annotated[str | None, typer.Option(help="Across nodes: the first node's address.")] = None,
     node_rank: Annotated[int, typer.Option(min=0, help="Across nodes: this node's number.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the environment and the command.")] = False,
+    vllm: VllmOption = None,
 ) -> None:
     """Become one engine, with no gateway in front."""
-    from serving.catalog.plan import Overrides, plan_launch
+    from serving.catalog.plan import plan_launch
     from serving.catalog.recipes import load_recipe
     from serving.engine.environments import engine_python
     from serving.engine.hardware import choose_gpu
@@ -40,10 +43,9 @@ def serve(
 
     loaded = load_recipe(recipe)
     target, devices = choose_gpu(loaded, gpu, os.environ, must_exist=not dry_run)
-    overrides = Overrides(
-        checkpoint=checkpoint, revision=revision, gpu_count=gpu_count, environment=os.environ, flags=vllm_flags(context)
-    )
+    overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
     plan = plan_launch(loaded, target, overrides, available=len(devices) or None)
+    warn_of(plan)
     devices = devices[: plan.gpu_count // plan.nodes]
     launch = Launch(plan=plan, devices=devices, host=host, port=port, node_rank=node_rank, leader=leader)
     if dry_run:

@@ -1,11 +1,19 @@
 """`patchbay up`."""
 
-import os
 from typing import Annotated, Literal
 
 import typer
 
-from serving.cli.options import CheckpointOption, GpuCountOption, GpuOption, RevisionOption, TakesVllmFlags, vllm_flags
+from serving.cli.options import (
+    CheckpointOption,
+    GpuCountOption,
+    GpuOption,
+    RevisionOption,
+    TakesVllmFlags,
+    VllmOption,
+    overrides_of,
+    warn_of,
+)
 from serving.errors import UsageError
 
 
@@ -22,9 +30,9 @@ def up(
     guard: Annotated[
         Literal["enforce", "warn", "off"], typer.Option(help="What to do with an engine that fails its known answers.")
     ] = "enforce",
+    vllm: VllmOption = None,
 ) -> None:
     """Start engines and the gateway on this host, installing the engine first if needed."""
-    from serving.catalog.plan import Overrides
     from serving.catalog.recipes import load_recipe
     from serving.cli.local_stack import run_stack
     from serving.engine.placement import place
@@ -32,10 +40,11 @@ def up(
     loaded = [load_recipe(reference) for reference in recipes or ["demo"]]
     if len(loaded) > 1 and (checkpoint or revision):
         raise UsageError("--checkpoint and --revision go with one recipe. For several, write a recipe file for each.")
-    overrides = Overrides(
-        checkpoint=checkpoint, revision=revision, gpu_count=gpu_count, environment=os.environ, flags=vllm_flags(context)
-    )
-    run_stack(place(loaded, gpu, replicas, overrides), host, port, guard)
+    overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
+    placements = place(loaded, gpu, replicas, overrides)
+    for placement in placements:
+        warn_of(placement.plan)
+    run_stack(placements, host, port, guard)
 
 
 def register(app: typer.Typer) -> None:

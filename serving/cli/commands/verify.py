@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serving.cli.options import JsonOption, PythonOption, SweepOption
+from serving.cli.options import JsonOption, PythonOption, SweepOption, VllmOption
 from serving.errors import EngineError
 
 if TYPE_CHECKING:
@@ -23,16 +23,20 @@ def verify(
     ] = None,
     omni: Annotated[bool, typer.Option("--omni", help="Install the omni engine if need be, to probe it too.")] = False,
     sweep: SweepOption = True,
+    vllm: VllmOption = None,
 ) -> None:
     """Probe an installation for the known faults. Exit 0: none found. 1: one is present. 3: a probe could not run."""
-    from serving.engine.audit import COULD_NOT_TELL, choose_pythons, run_audit
+    from serving.engine.audit import COULD_NOT_TELL, choose_pythons, older_pythons, run_audit
+    from serving.engine.environments import chosen_python
     from serving.engine.verify import select_probes
 
     count = len(select_probes(only))
     try:
-        pythons = choose_pythons(python, omni=omni)
-        typer.echo(f"Running {count} probe{'s' if count > 1 else ''} on {pythons['vllm']}.", err=True)
-        audit = run_audit(pythons, only, sweep=sweep and not only)
+        pythons = choose_pythons(python, omni=omni, vllm=None if python else vllm)
+        older = [] if python or vllm or chosen_python() else older_pythons()
+        places = " and ".join(map(str, [pythons["vllm"], *older]))
+        typer.echo(f"Running {count} probe{'s' if count > 1 else ''} on {places}.", err=True)
+        audit = run_audit(pythons, only, sweep=sweep and not only, older=older)
     except EngineError as error:
         # The usual status of 1 would say that a fault was found.
         error.exit_code = COULD_NOT_TELL
@@ -40,6 +44,9 @@ def verify(
     if as_json:
         typer.echo(json.dumps(audit.to_json(), indent=2))
     else:
+        for older_audit in audit.older:
+            _print(older_audit)
+            typer.echo()
         _print(audit)
     raise typer.Exit(audit.exit_code)
 
