@@ -7,7 +7,7 @@ from pathlib import Path
 
 from serving.engine.installation import Installation
 from serving.engine.patching import patched_texts
-from serving.engine.series import SERIES_FILE, SOURCE_SUFFIXES, read_series
+from serving.engine.series import SERIES_FILE, SOURCE_SUFFIXES, listed_files, read_series
 from serving.errors import PatchError, UsageError
 
 BASE_TAG = "upstream"
@@ -87,7 +87,9 @@ def export_workbench(folder: Path, series_folder: Path) -> list[str]:
             raise UsageError(f"Two commits would be {name}. Give one a different 'Patch-name:' line.")
         files[name] = text
     files[SERIES_FILE] = "".join(f"{name}\n" for name in files)
-    dropped = [path for path in sorted(series_folder.glob("*.patch")) if path.name not in files]
+    # A file that the series does not list was never a commit here, so it is someone's unfinished work.
+    listed = listed_files(series_folder) if (series_folder / SERIES_FILE).exists() else []
+    dropped = [path for path in sorted(series_folder.glob("*.patch")) if path.name in set(listed) - set(files)]
     changed = [name for name, text in files.items() if _read(series_folder / name) != text]
     for name in changed:
         _write(series_folder / name, files[name])

@@ -100,10 +100,11 @@ def test_a_new_commit_becomes_one_new_patch_and_nothing_else_changes(series, wor
     assert vllm.snapshot()["vllm/__init__.py"] == "FIXED = True\n"
 
 
-def test_a_dropped_commit_removes_its_patch(series, workbench):
+def test_a_dropped_commit_removes_its_patch_and_no_other_file(series, workbench):
+    (series / "draft.patch").touch()
     git(workbench[1], "reset", "-q", "--hard", "HEAD~")
     export_workbench(workbench[1], series)
-    assert sorted(path.name for path in series.iterdir()) == ["head.patch", "series"]
+    assert sorted(path.name for path in series.iterdir()) == ["draft.patch", "head.patch", "series"]
 
 
 def test_uncommitted_work_is_not_silently_left_out(series, workbench):
