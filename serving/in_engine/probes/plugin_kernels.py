@@ -10,7 +10,7 @@ from serving.in_engine.probes.formats import config_for
 from serving.in_engine.stand_ins.layers import building, expert_layer
 
 
-@probe("nvfp4-plugins", "NVFP4 experts cannot use a plugin's kernels, so Hopper is left with Marlin (speed only)")
+@probe("nvfp4-plugins", "NVFP4 experts cannot use a plugin's kernels, such as those for Hopper (speed only)")
 def nvfp4_plugins() -> Finding:
     _install_plugin()
     cases = {"automatic choice": ("auto", "OfferedExperts"), "--moe-backend marlin": ("marlin", "MarlinExperts")}
