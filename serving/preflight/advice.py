@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from serving.in_engine.dry_load.messages import Kind, Problem
+from serving.in_engine.dry_load.messages import LAYER_PARTITION, Kind, Problem
 from serving.preflight.checkpoint import Checkpoint
 from serving.preflight.ignore_lists import explain_by_ignore_list
 from serving.preflight.report import Finding
@@ -56,6 +56,8 @@ def advise(problem: Problem, checkpoint: Checkpoint) -> Finding:
 def _remedy(problem: Problem) -> str:
     if re.search(r"trust.remote.code", problem.message):
         return "If you trust the checkpoint's code, add --trust-remote-code."
+    if problem.kind == "config" and problem.subject == LAYER_PARTITION:
+        return f"Use the newest vLLM, or set {LAYER_PARTITION} so that each stage starts at a layer with an indexer."
     if problem.kind in ("flag", "variable") and problem.subject:
         for pattern, successor in _SUCCESSORS.items():
             if re.fullmatch(pattern, problem.subject):

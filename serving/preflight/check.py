@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from serving.engine.diffs import ConflictError
-from serving.engine.environments import chosen_python, engine_python
+from serving.engine.environments import chosen_python, chosen_vllm, engine_python
 from serving.errors import DoesNotFitError, EngineError, PatchError
 from serving.in_engine.dry_load.messages import Job, Outcome
 from serving.preflight.advice import advise, grouped, likeness
@@ -48,7 +48,7 @@ class Check:
     def run(self) -> Report:
         report = self._report
         try:
-            report.gpu_count = self._deployment.plan.gpu_count
+            report.gpu_count, report.vllm = self._deployment.plan.gpu_count, self._deployment.plan.vllm
             with tempfile.TemporaryDirectory(prefix="patchbay-") as scratch:
                 self._check(Path(scratch))
         except FindingError as error:
@@ -95,13 +95,13 @@ class Check:
             yield name, open_checkpoint(name, revision, scratch, with_code=with_code, with_weights=with_weights)
 
     def _engine(self, scratch: Path) -> Engine:
-        variant = self._deployment.plan.engine
-        if self._stock and (python := chosen_python()):
+        variant, vllm = self._deployment.plan.engine, self._deployment.plan.vllm
+        if self._stock and (python := chosen_python()) and chosen_vllm() == vllm:
             # An image has only its patched engine, so the stock one is a view of it with the patches undone.
             return Engine(
                 python=python, variant=variant, stock=True, overlay=PatchedViews(python).write(scratch / "stock", [])
             )
-        return Engine(python=engine_python(variant, stock=self._stock), variant=variant, stock=self._stock)
+        return Engine(python=engine_python(variant, vllm=vllm, stock=self._stock), variant=variant, stock=self._stock)
 
     def _cures(self, engine: Engine, job: Job, outcome: Outcome, scratch: Path) -> dict[str, str]:
         views = PatchedViews(engine.python)

@@ -104,6 +104,7 @@ class Deployment:
                 "--gpu-count": overrides.gpu_count,
                 "--checkpoint": overrides.checkpoint,
                 "--revision": overrides.revision,
+                "--vllm": overrides.vllm,
             }
             words = [word for name, value in options.items() if value for word in (name, str(value))]
             flags = ["--", *overrides.flags] if overrides.flags else []

@@ -43,6 +43,7 @@ class Report:
     gpu: str
     gpu_count: int | None = None
     stock: bool = False
+    vllm: str | None = None
     stages: list[Stage] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -72,6 +73,7 @@ class Report:
             "gpu": self.gpu,
             "gpu_count": self.gpu_count,
             "stock": self.stock,
+            "vllm": self.vllm,
             "weights_gib_per_gpu": gib(self.weights_per_gpu),
             **{key: first[key] for key in ("backends", "reserve_gib_per_gpu", "kv_cache")},
             "stages": stages,

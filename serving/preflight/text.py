@@ -17,7 +17,10 @@ _MOST_FINDINGS = 10
 
 def render(report: Report, width: int = 100) -> str:
     cards = f"{report.gpu_count} x {report.gpu}" if report.gpu_count else report.gpu
-    blocks = [[f"{report.checkpoint} on {cards}, {'stock vLLM' if report.stock else 'patched engine'}"]]
+    engine = "stock vLLM" if report.stock else "patched engine"
+    if report.vllm:
+        engine += f" {report.vllm}" if report.stock else f" on vLLM {report.vllm}"
+    blocks = [[f"{report.checkpoint} on {cards}, {engine}"]]
     blocks += [list(_stage_lines(stage)) for stage in report.stages]
     blocks += [list(_finding_lines(finding, width)) for finding in report.findings[:_MOST_FINDINGS]]
     if (hidden := len(report.findings) - _MOST_FINDINGS) > 0:

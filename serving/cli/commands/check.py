@@ -16,6 +16,7 @@ from serving.cli.options import (
     JsonOption,
     RevisionOption,
     TakesVllmFlags,
+    VllmOption,
     vllm_flags,
 )
 from serving.errors import DoesNotFitError, UsageError
@@ -45,9 +46,11 @@ def check(
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the checkpoint's code.")] = False,
     log: Annotated[Path | None, typer.Option(dir_okay=False, help="Write vLLM's own output to this file.")] = None,
     as_json: JsonOption = False,
+    vllm: VllmOption = None,
 ) -> None:
     """Say whether a deployment will load, with no GPU and no weights. Exit 0: no fault, 1: fault, 3: cannot tell."""
     from serving.catalog.plan import Overrides
+    from serving.engine.environments import chosen_vllm
     from serving.engine.hardware import choose_gpu
     from serving.preflight.check import Check
     from serving.preflight.deployment import Deployment, recipe_for
@@ -56,7 +59,13 @@ def check(
 
     flags = vllm_flags(context) + ["--trust-remote-code"] * trust_remote_code
     overrides = Overrides(
-        checkpoint=checkpoint, revision=revision, gpu_count=gpu_count, environment=os.environ, flags=flags
+        checkpoint=checkpoint,
+        revision=revision,
+        gpu_count=gpu_count,
+        environment=os.environ,
+        flags=flags,
+        vllm=vllm,
+        installed_vllm=chosen_vllm(),
     )
     recipe = recipe_for(target, overrides)
     try:

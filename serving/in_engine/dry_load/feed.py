@@ -8,8 +8,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -46,6 +48,11 @@ def _header(path: str) -> list[Entry]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     header.pop("__metadata__", None)
     return [(name, entry["dtype"], tuple(entry["shape"])) for name, entry in sorted(header.items())]
+
+
+def open_header(path: str, *_: Any, **__: Any) -> AbstractContextManager[Any]:
+    """In place of safetensors' own, which maps the whole file, for vLLM to see which shards a draft needs."""
+    return nullcontext(SimpleNamespace(keys=lambda: [name for name, *_ in _header(path)]))
 
 
 class Feed:

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.engine.core import register_all_kvcache_specs, resolve_kv_cache_layout
 
+from serving.in_engine import versions
 from serving.in_engine.dry_load.messages import Problem, Stage
 from serving.in_engine.dry_load.places import Loaded
 
@@ -55,7 +55,7 @@ def _taken(rank: Loaded) -> int:
 def _budget(config: Any, ranks: list[Loaded], card_memory: int | None) -> int | None:
     """vLLM applies its share of the card only when it has a cache to size."""
     sizes_a_cache = any(rank.kv_specs for rank in ranks) and not config.cache_config.kv_cache_memory_bytes
-    return card_memory and int(card_memory * (config.cache_config.gpu_memory_utilization if sizes_a_cache else 1))
+    return card_memory and int(card_memory * (versions.memory_share(config.cache_config) if sizes_a_cache else 1))
 
 
 def _room(config: Any, rank: Loaded, budget: int | None) -> int:
@@ -63,10 +63,8 @@ def _room(config: Any, rank: Loaded, budget: int | None) -> int:
 
 
 def _plans(config: Any, ranks: list[Loaded], budget: int | None) -> Any:
-    specs = [rank.kv_specs for rank in ranks]
-    register_all_kvcache_specs(config)
-    resolve_kv_cache_layout(config, [r.kv_layouts for r in ranks], [spec for rank in specs for spec in rank.values()])
-    return kv_cache_utils.get_kv_cache_configs(config, specs, [_room(config, rank, budget) for rank in ranks])
+    room = [_room(config, rank, budget) for rank in ranks]
+    return versions.plan_kv_cache(config, [r.kv_specs for r in ranks], [r.kv_layouts for r in ranks], room)
 
 
 def _too_large(rank: Loaded, fixed_cache: int, budget: int) -> Problem:

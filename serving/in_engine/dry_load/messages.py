@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+LAYER_PARTITION = "VLLM_PP_LAYER_PARTITION"
+
 _DRIVER_BYTES = 600 << 20
+_CONTEXT_BYTES = 520 << 20
 
 Severity = Literal["fault", "unknown", "warning"]
 Kind = Literal[
@@ -33,6 +36,11 @@ class Card:
     def cuda_memory(self) -> int:
         """What CUDA reports, which is less than nvidia-smi does by what the driver keeps."""
         return self.memory - _DRIVER_BYTES
+
+    @property
+    def free_memory(self) -> int:
+        """What a process finds free once it has its CUDA context."""
+        return self.cuda_memory - _CONTEXT_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)

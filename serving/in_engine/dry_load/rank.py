@@ -6,18 +6,21 @@ from typing import Any
 
 from torch import nn
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader import default_loader, dummy_loader
+from vllm.model_executor.model_loader import default_loader, dummy_loader, weight_utils
 from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from serving.in_engine import versions
 from serving.in_engine.dry_load import layers
 from serving.in_engine.dry_load.audit import Audit
 from serving.in_engine.dry_load.failures import explain
+from serving.in_engine.dry_load.feed import open_header
 from serving.in_engine.dry_load.kv_cache import plan_for_one_rank
+from serving.in_engine.dry_load.pipeline import cut_sharing
 from serving.in_engine.dry_load.places import Loaded, Place
-from serving.in_engine.dry_load.reserve import estimate_reserve
+from serving.in_engine.dry_load.reserve import estimate_reserve, reserve_after_warm_up
 from serving.in_engine.stand_ins.meta import cluster, constant
-from serving.in_engine.stand_ins.meta.contents import contents_of
+from serving.in_engine.stand_ins.meta.contents import allocator, contents_of
 from serving.in_engine.stand_ins.meta.tensors import META, watch, without_data
 
 _READERS = ("safetensors", "multi_thread_safetensors", "fastsafetensors", "instanttensor")
@@ -50,38 +53,43 @@ class Rank:
         worker.load_model()
         models = [audit.model for audit in self._audits]
         result.problems = [problem for audit in self._audits for problem in audit.standing_problems()]
+        result.problems += cut_sharing(config, models[0]) if self._place.pipeline_stage else []
         # The CPU's runner does not measure its weights.
         result.weights = int(getattr(worker.model_runner, "model_memory_usage", 0)) or layers.parameter_bytes(models)
         with set_current_vllm_config(config):
             current_platform.update_block_size_for_backend(config)
-            result.kv_specs = worker.get_kv_cache_spec()
+            result.kv_specs = versions.kv_cache_layers(worker.worker)
             result.kv_layouts = worker.get_supported_kv_cache_layouts()
             result.cache_config = copy.copy(config.cache_config)
             if self._card_memory:
                 result.reserve = estimate_reserve(config, worker.model_runner, models, result.weights)
-                self._set_up_attention(worker)
+                cache = self._set_up_attention(worker)
+                if result.kv_specs and versions.sizes_cache_after_warm_up(config.cache_config):
+                    result.reserve = reserve_after_warm_up(config, worker.model_runner, models, result.weights, cache)
 
-    def _set_up_attention(self, worker: Any) -> None:
-        """Attention backends refuse some settings only when they are given their cache."""
-        result = self._result
+    def _set_up_attention(self, worker: Any) -> int:
+        """Attention backends refuse some settings only when they are given their cache. Returns that cache's bytes."""
+        result, before = self._result, allocator.allocated
         # A connector would reach out to its peers.
         self._config.kv_transfer_config = None
         try:
             if plan := plan_for_one_rank(self._config, result, self._card_memory):
-                worker.worker.initialize_from_config(plan)
+                return versions.give_kv_cache(worker.worker, plan)
         except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
             failure = explain(error)
             if failure.severity == "fault":
                 result.problems.append(failure)
             else:
                 result.notes.append(f"The weights load, but attention's set-up could not be checked: {failure.message}")
+        return allocator.allocated - before
 
     def _start_worker(self) -> Any:
         parallel = self._config.parallel_config
         per_stage = parallel.world_size // parallel.pipeline_parallel_size
         rank = self._place.pipeline_stage * per_stage + (per_stage - 1) * self._place.last_shard
         parallel.data_parallel_rank = (parallel.data_parallel_size - 1) * self._place.last_shard
-        cluster.join(parallel.data_parallel_rank * parallel.world_size + rank, parallel.world_size_across_dp)
+        rank_of_all = parallel.data_parallel_rank * parallel.world_size + rank
+        cluster.join(rank_of_all, parallel.world_size_across_dp, parallel.nnodes)
         self._config.load_config.device = META.type
         worker = WorkerWrapperBase(rpc_rank=0)
         settings = {"vllm_config": self._config, "rank": rank, "local_rank": 0, "distributed_init_method": "env://"}
@@ -123,4 +131,5 @@ class Rank:
                 contents_of(parameter).value, contents_of(parameter).guessed = 1, True
 
         default_loader.DefaultModelLoader.load_weights = load_from_headers
+        weight_utils.safe_open = open_header
         dummy_loader.DummyModelLoader.load_weights = load_made_up_weights

@@ -1,17 +1,20 @@
 """Estimates what vLLM holds back from the KV cache besides the weights.
 
 vLLM measures this with one forward pass of its largest batch, and then by capturing CUDA graphs. Neither can run
-without a GPU, so each term of that measurement is worked out from the sizes of the built model.
+without a GPU, so each term of that measurement is worked out from the sizes of the built model. A release that sizes
+the cache after its warm-up also counts attention's buffers and a step with prompt log-probabilities, and keeps a margin.
 """
 
 from typing import Any
 
+import torch
 from torch import nn
 from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
+from serving.in_engine import versions
 from serving.in_engine.stand_ins.meta.contents import allocator
 
 _MIB = 1 << 20
@@ -21,18 +24,55 @@ _COLLECTIVES = 768 * _MIB
 _GRAPH_BYTES_PER_LAYER = 128 * 1024
 # The residual, the normed input and a layer's output are alive together, beside the model's input.
 _HIDDEN_STATES = 4
+_PROMPT_LOGITS_ROWS = 1024
 
 
 def estimate_reserve(config: Any, runner: Any, models: list[nn.Module], weights: int) -> int:
+    """As vLLM profiles it before the cache exists."""
+    # vllm-omni's workers do not hold memory back for graphs.
+    is_omni = hasattr(config.model_config, "model_stage")
+    measures_graphs_later = versions.sizes_cache_after_warm_up(config.cache_config)
+    with_graphs = envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS and not is_omni and not measures_graphs_later
+    return _kept(config, models, weights) + _peak(config, runner, models) + _graphs(config) * with_graphs
+
+
+def reserve_after_warm_up(config: Any, runner: Any, models: list[nn.Module], weights: int, cache: int) -> int:
+    """What vLLM's share of the card gives neither to the weights nor to the cache.
+
+    Call it once attention is set up, with the bytes that the cache was given for that.
+    """
+    free, total = torch.cuda.mem_get_info()
+    budget = int(total * versions.memory_share(config.cache_config))
+    resident = weights + _kept(config, models, weights + cache) + _graphs(config)
+    transient = max(_peak(config, runner, models), _prompt_logprobs(config, runner))
+    room = versions.room_after_warm_up(free_at_start=free, budget=budget, resident=resident, transient=transient)
+    # With no room at all, the rule does not say how much is lacking.
+    return budget - weights - room if room else max(budget - weights, resident - weights + transient)
+
+
+def _kept(config: Any, models: list[nn.Module], counted: int) -> int:
+    """What stays taken between steps. The runner's buffers are real: the worker has allocated them."""
+    modules = [module for model in models for module in model.modules()]
+    workspace = _workspace(config, modules, config.scheduler_config.max_num_batched_tokens)
+    outside_torch = _LIBRARIES + _COLLECTIVES * (config.parallel_config.world_size_across_dp > 1)
+    return int(max(0, allocator.allocated - counted) + workspace + outside_torch)
+
+
+def _peak(config: Any, runner: Any, models: list[nn.Module]) -> int:
     modules = [module for model in models for module in model.modules()]
     tokens = config.scheduler_config.max_num_batched_tokens
-    # The runner's buffers are real: the worker has allocated them.
-    kept = max(0, allocator.allocated - weights) + _workspace(config, modules, tokens)
-    peak = max(
+    return max(
         _layer_peak(config, modules, tokens), _sampler(config, runner), _encoder(config, runner, models[0], tokens)
     )
-    outside_torch = _LIBRARIES + _COLLECTIVES * (config.parallel_config.world_size_across_dp > 1)
-    return int(kept + peak + outside_torch + _graphs(config))
+
+
+def _prompt_logprobs(config: Any, runner: Any) -> int:
+    """A whole batch's hidden states, and the logits of a slice of them."""
+    model, tokens = config.model_config, config.scheduler_config.max_num_batched_tokens
+    if not model.max_logprobs or runner.is_pooling_model or not runner.is_last_pp_rank:
+        return 0
+    logits = min(tokens, _PROMPT_LOGITS_ROWS) * model.get_vocab_size()
+    return int((tokens * model.get_hidden_size() + logits) * model.dtype.itemsize)
 
 
 def _workspace(config: Any, modules: list[nn.Module], tokens: int) -> int:
@@ -93,9 +133,7 @@ def _widest(modules: list[nn.Module]) -> int:
 def _graphs(config: Any) -> int:
     """Each batch size gets a graph for each mode, and a graph holds a node for each kernel of each layer."""
     compilation, mode = config.compilation_config, config.compilation_config.cudagraph_mode
-    # vllm-omni's workers do not hold memory back for graphs.
-    is_omni = hasattr(config.model_config, "model_stage")
-    if mode is CUDAGraphMode.NONE or is_omni or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
+    if mode is CUDAGraphMode.NONE:
         return 0
     sizes = compilation.cudagraph_capture_sizes or []
     decode_sizes = [

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch.distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from vllm.config import get_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import shm_broadcast
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.platforms import current_platform
 
+from serving.in_engine import versions
 from serving.in_engine.stand_ins.meta import StandInGapError, constant
 
 
@@ -25,13 +25,12 @@ class Communicator(DeviceCommunicatorBase):
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
 
 
-def join(rank: int, world_size: int) -> None:
+def join(rank: int, world_size: int, nodes: int = 1) -> None:
     torch.distributed.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
     new_group = torch.distributed.new_group
     torch.distributed.new_group = lambda ranks=None, **_: new_group(ranks, backend="fake")
-    parallel_state.in_the_same_node_as = lambda group, source_rank=0: (
-        [get_current_vllm_config().parallel_config.nnodes == 1] * group.size()
-    )
+    parallel_state.in_the_same_node_as = lambda group, source_rank=0: [nodes == 1] * group.size()
+    versions.pipeline_over_collectives()
     parallel_state._node_count = constant(1)
     shm_broadcast.MessageQueue.create_from_process_group = constant(None)
     type(current_platform).get_device_communicator_cls = constant(f"{__name__}.Communicator")

@@ -14,7 +14,6 @@ from serving.in_engine.stand_ins.meta import constant
 
 _CLOSE_ON_EXEC = 1
 _DEVICE_COUNT = 64
-_CONTEXT_BYTES = 520 << 20
 
 
 def load_empty_libcuda() -> None:
@@ -105,7 +104,6 @@ def _answer_for_torch(card: Card) -> None:
     from serving.in_engine.stand_ins.meta.contents import allocator
 
     major, minor = card.capability
-    free = card.cuda_memory - _CONTEXT_BYTES
     properties = SimpleNamespace(
         name=card.name,
         major=major,
@@ -121,7 +119,7 @@ def _answer_for_torch(card: Card) -> None:
         **dict.fromkeys(("current_device", "current_device_index"), constant(0)),
         **dict.fromkeys(("device_count", "_device_count_nvml"), constant(_DEVICE_COUNT)),
         **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), allocator.in_use),
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), constant((free, card.cuda_memory))),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), constant((card.free_memory, card.cuda_memory))),
         **dict.fromkeys(("Stream", "Event", "device", "stream", "current_stream"), Inert),
         **dict.fromkeys(("set_device", "set_device_index", "set_stream", "synchronize"), constant(None)),
         **dict.fromkeys(("empty_cache", "reset_peak_memory_stats"), constant(None)),
@@ -133,7 +131,7 @@ def _answer_for_torch(card: Card) -> None:
     for module in (torch.cuda, torch.accelerator):
         vars(module).update({name: answer for name, answer in answers.items() if hasattr(module, name)})
     torch.cuda.get_device_capability = constant((major, minor))
-    torch.Event = Inert
+    torch.Event = torch.Stream = Inert
     # No forward pass is run, and setting the compiler up takes seconds.
     torch.compile = lambda function=None, **_: function or (lambda decorated: decorated)
 

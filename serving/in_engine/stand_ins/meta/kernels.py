@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from serving.in_engine.stand_ins.meta import StandInGapError, constant
+from serving.in_engine.stand_ins.meta import StandInGapError, constant, humming
 
 _MARLIN_TILE = {"size_k": 16, "size_n": 64}
 
@@ -38,12 +38,15 @@ def install() -> None:
     import triton.runtime
     from vllm.model_executor.layers.quantization.utils import fp8_utils
 
+    from serving.in_engine import versions
     from serving.plugins.hopper import dense, experts
 
     experts.load_kernels = dense.load_kernel = constant(None)
     for launcher in (triton.runtime.JITFunction, triton.runtime.Autotuner):
         launcher.run = constant(None)
     fp8_utils.transform_sf_into_required_layout = _deep_gemm_scales
+    versions.assume_cuda_toolkit()
+    humming.install()
     if importlib.util.find_spec("flashinfer"):
         import flashinfer
 

@@ -1,0 +1,101 @@
+"""What differs between the pinned vLLM releases. Each function goes by what the release offers, not by its number.
+
+vLLM is imported only inside the functions, since stand-ins have to be in place before it is.
+"""
+
+import importlib.util
+import os
+from typing import Any
+from unittest import mock
+
+
+def offers(module: str) -> bool:
+    """Whether this release has the module. Its parent packages get imported."""
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def assume_cuda_toolkit() -> None:
+    """A release that looks for nvcc before it chooses DeepGEMM finds one, as it would in the image."""
+    from vllm.utils import deep_gemm
+
+    if hasattr(deep_gemm, "_deep_gemm_nvcc_path"):
+        deep_gemm._deep_gemm_nvcc_path, deep_gemm._nvcc_version = lambda: "nvcc", lambda _: None
+        deep_gemm.is_deep_gemm_supported.cache_clear()
+
+
+def pipeline_over_collectives() -> None:
+    """A release that can copy between pipeline stages directly would map its peers' memory through the driver."""
+    if offers("vllm.distributed.pp_transport"):
+        os.environ["VLLM_PP_TRANSPORT"] = "nccl"
+
+
+def sends_picked_tokens(model: Any) -> bool:
+    """Whether a sparse attention's choice of tokens goes on to the next pipeline stage."""
+    return any("topk_indices" in getattr(module, "pp_buffers", ()) for module in model.modules())
+
+
+def kv_cache_layers(worker: Any) -> dict[str, Any]:
+    """What each layer asks of the KV cache, in the form that `plan_kv_cache` takes."""
+    ask = getattr(worker, "get_kv_cache_layer_configs", None) or worker.get_kv_cache_spec
+    return dict(ask())
+
+
+def plan_kv_cache(config: Any, layers: list[dict[str, Any]], layouts: list[Any], room: list[int]) -> list[Any]:
+    """The engine core's planning. Each list has one entry for each rank, and so has the result."""
+    from vllm.v1.engine import core
+
+    every_layer = [layer for rank in layers for layer in rank.values()]
+    if hasattr(core, "register_all_kvcache_specs"):
+        core.register_all_kvcache_specs(config)
+        core.resolve_kv_cache_layout(config, layouts, every_layer)
+        return list(core.get_kv_cache_configs(config, layers, room))
+    core.resolve_kv_cache_layout(config, layouts, every_layer)
+    groups = core.get_global_kv_cache_groups(config, layers)
+    config.adjust_dcp_kv_cache_interleave_size(groups)
+    plans = list(core.get_kv_cache_configs(config, layers, room, groups))
+    scheduled = core.generate_scheduler_kv_cache_config(plans)
+    block_size, hash_block_size = core.resolve_kv_cache_block_sizes(scheduled, config)
+    alignment = core.resolve_cache_hit_alignment_tokens(scheduled, config, block_size, hash_block_size)
+    for plan in plans:
+        plan.hash_block_size, plan.cache_hit_alignment_tokens = hash_block_size, alignment
+    return plans
+
+
+def memory_share(cache_config: Any) -> float:
+    """The share of the card that vLLM may use, with its default filled in."""
+    return float(getattr(cache_config, "resolved_gpu_memory_utilization", cache_config.gpu_memory_utilization))
+
+
+def sizes_cache_after_warm_up(cache_config: Any) -> bool:
+    """Otherwise the KV cache is sized beforehand, from one profiled pass and an estimate for the CUDA graphs."""
+    return bool(getattr(cache_config, "enable_extensible_kv_cache", False))
+
+
+def give_kv_cache(worker: Any, plan: Any) -> int:
+    """Have the worker allocate its whole cache through torch. Returns the bytes, if it is sized again afterwards."""
+    if not sizes_cache_after_warm_up(worker.cache_config):
+        worker.initialize_from_config(plan)
+        return 0
+    # A cache that grows after the warm-up would map its pages through the driver.
+    with mock.patch.object(worker.cache_config, "enable_extensible_kv_cache", new=False):
+        worker.initialize_from_config(plan)
+    # All of the plan's tensors describe one allocation.
+    return max((tensor.size for tensor in plan.kv_cache_tensors if not tensor.host_resident), default=0)
+
+
+def room_after_warm_up(*, free_at_start: int, budget: int, resident: int, transient: int) -> int:
+    """vLLM's own rule for the bytes of such a cache, which keeps a margin free on the card."""
+    from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
+
+    return int(
+        measure_kv_cache_bytes(
+            init_free_memory=free_at_start,
+            free_memory=free_at_start - resident,
+            committed_bytes=0,
+            requested_memory=budget,
+            transient_peak_bytes=transient,
+        )
+    )
