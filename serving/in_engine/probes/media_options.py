@@ -1,0 +1,45 @@
+"""Whether a request may set media options."""
+
+import asyncio
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from serving.in_engine.probes import Finding, examine, import_or_skip, probe
+
+
+class _AdmittedError(Exception):
+    """The request got as far as being rendered."""
+
+
+@probe("request-media-options", "Requests with `mm_processor_kwargs` or `media_io_kwargs` are refused")
+def request_media_options() -> Finding:
+    cases = {
+        "mm_processor_kwargs": ({"mm_processor_kwargs": {"max_soft_tokens": 560, "use_audio_in_video": True}},),
+        "media_io_kwargs": ({"media_io_kwargs": {"video": {"num_frames": 16}}},),
+    }
+    return examine(_refusal, cases, "ordinary values are taken")
+
+
+def _refusal(fields: dict[str, Any]) -> str | None:
+    online = import_or_skip("vllm.renderers.online_renderer")
+    from vllm.exceptions import VLLMValidationError
+
+    from serving.in_engine.stand_ins.layers import engine_config
+
+    renderer = mock.Mock(tokenizer=None, **{"render_cmpl_async.side_effect": _AdmittedError})
+    server = online.OnlineRenderer(
+        engine_config().model_config,
+        renderer,
+        request_logger=None,
+        chat_template=None,
+        chat_template_content_format="auto",
+    )
+    request = SimpleNamespace(build_tok_params=lambda _: None, **fields)
+    try:
+        asyncio.run(server.preprocess_cmpl(request, ["Hello"]))
+    except VLLMValidationError:
+        return "refused whatever the values"
+    except _AdmittedError:
+        return None
+    raise RuntimeError("The request was neither refused nor rendered.")
