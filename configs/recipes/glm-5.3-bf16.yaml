@@ -6,6 +6,10 @@ options:
   tool-call-parser: glm47
   reasoning-parser: glm45
   max-model-len: 262144
+on-vllm:
+  # An even split starts the second stage at layer 39, which attends to the tokens that layer 38 picked.
+  # That release does not send them between stages, and would answer wrongly.
+  0.30.0: {env: {VLLM_PP_LAYER_PARTITION: "38,40"}}
 gpus:
   h200:
     count: 16
@@ -21,7 +25,7 @@ gpus:
     unsupported: its 1,507 GB of weights would fill about fifty cards
 known-answers:
   max-tokens: 1024
-  request: {chat_template_kwargs: {enable_thinking: false}}
+  request: {reasoning_effort: low}   # the model cannot be told not to think
   prompts:
     - {ask: "What is the capital of France? Answer in one word.", expect: Paris}
     - {ask: "What is 17 + 25? Answer with the number only.", expect: "42"}

@@ -26,7 +26,7 @@ gpus:
     unsupported: eight cards would each need 58 GB for weights and have 32
 known-answers:
   max-tokens: 1024
-  request: {chat_template_kwargs: {enable_thinking: false}}
+  request: {reasoning_effort: low}   # the model cannot be told not to think
   prompts:
     - {ask: "What is the capital of France? Answer in one word.", expect: Paris}
     - {ask: "What is 17 + 25? Answer with the number only.", expect: "42"}
