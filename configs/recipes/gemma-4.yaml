@@ -11,6 +11,9 @@ options:
 gpus:
   h200:
     count: 1
+    on-vllm:
+      # That release would take FlashInfer, which compiles for many minutes on a host without its prebuilt kernels.
+      0.30.0: {options: {attention-backend: TRITON_ATTN}}
     verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:
     - count: 1

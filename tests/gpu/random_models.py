@@ -43,6 +43,15 @@ def _write(folder, config, vocabulary_size, marks, words=None, **tokenizer_setti
     return folder
 
 
+def _write_processor(folder, **settings):
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def _texts(media):
+    return {name: text for name, (text, _) in media.items()}
+
+
 def _nvfp4(config, *ignore):
     return MODELOPT_NVFP4.apply(config, {}, "", ["lm_head", *ignore])[0]
 
@@ -56,14 +65,34 @@ def gemma(folder):
     config = _nvfp4(configs.gemma(), "*vision*", "*.mlp*", "*.router*", "*.self_attn*")
     marks = _numbered(0, '<pad> <eos> <bos> <|turn> <turn|> <|think|> <|channel> <channel|> <|"|> <|tool> <tool|>')
     marks |= _numbered(20, "<|tool_call> <tool_call|> <|tool_response> <tool_response|>")
-    return _write(folder, config, 262144, marks, bos_token="<bos>", eos_token="<eos>")
+    media = {
+        "boi_token": ("<|image>", 255999),
+        "boa_token": ("<|audio>", 256000),
+        "image_token": ("<|image|>", 258880),
+        "audio_token": ("<|audio|>", 258881),
+        "eoi_token": ("<image|>", 258882),
+        "eoa_token": ("<audio|>", 258883),
+        "video_token": ("<|video|>", 258884),
+    }
+    special = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>", "extra_special_tokens": _texts(media)}
+    _write(folder, config, 262144, marks | dict(media.values()), **special)
+    return _write_processor(
+        folder,
+        processor_class="Gemma4Processor",
+        image_processor_type="Gemma4ImageProcessor",
+        video_processor_type="Gemma4VideoProcessor",
+        feature_extractor_type="Gemma4AudioFeatureExtractor",
+    )
 
 
 def llama(folder, layers=4):
     config = _nvfp4(configs.llama(), "*lm_head", "vision_model*", "multi_modal_projector*", "*.self_attn*", "*.router*")
     config["text_config"]["num_hidden_layers"] = layers
     marks = _numbered(200000, "<|begin_of_text|> <|header_start|> <|header_end|> <|eot|>")
-    return _write(folder, config, 202048, marks, bos_token="<|begin_of_text|>", eos_token="<|eot|>")
+    marks |= _numbered(200080, "<|image_start|> <|image_end|> <|tile_x_separator|> <|tile_y_separator|>")
+    marks |= {"<|image|>": 200090, "<|patch|>": 200092}
+    _write(folder, config, 202048, marks, bos_token="<|begin_of_text|>", eos_token="<|eot|>")
+    return _write_processor(folder, processor_class="Llama4Processor", image_processor_type="Llama4ImageProcessor")
 
 
 def nemotron(folder):
@@ -128,15 +157,15 @@ def qwen3_omni(folder):
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
         chat_template=CHATML,
-        extra_special_tokens={name: text for name, (text, _) in media.items()},
+        extra_special_tokens=_texts(media),
     )
     images = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2, "min_pixels": 3136, "max_pixels": 200704}
-    processor = images | {
-        "processor_class": "Qwen3OmniMoeProcessor",
-        "image_processor_type": "Qwen2VLImageProcessor",
-        "video_processor_type": "Qwen2VLVideoProcessor",
-        "feature_extractor_type": "WhisperFeatureExtractor",
-        "feature_size": 128,
-    }
-    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    return folder
+    return _write_processor(
+        folder,
+        processor_class="Qwen3OmniMoeProcessor",
+        image_processor_type="Qwen2VLImageProcessor",
+        video_processor_type="Qwen2VLVideoProcessor",
+        feature_extractor_type="WhisperFeatureExtractor",
+        feature_size=128,
+        **images,
+    )

@@ -1,4 +1,4 @@
-"""`patchbay up` of a shipped recipe on random weights, taking little enough memory to share the card."""
+"""`patchbay up` of a shipped recipe on random weights."""
 
 import contextlib
 import json
@@ -21,6 +21,9 @@ needs_hopper = [
         not any(device.capability == (9, 0) for device in visible_devices(os.environ)), reason="needs a Hopper GPU"
     ),
 ]
+HOPPER_EXPERTS = "NVFP4 experts run on Patchbay's Hopper kernels."
+HOPPER_DENSE = "Dense NVFP4 layers run on Patchbay's Hopper kernels."
+# Little enough memory to share the card.
 SMALL = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G", "--max-model-len", "4096"]
 SMALL += ["--max-num-seqs", "64"]
 

@@ -1,4 +1,4 @@
-"""A whole model on Patchbay's Hopper kernels, compiled and under CUDA graphs, against the same on Marlin."""
+"""A whole model on Patchbay's Hopper kernels, compiled and under CUDA graphs, against the same on vLLM's."""
 
 import random
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu.random_stack import SMALL, needs_hopper, serving_random_weights
+from tests.gpu.random_stack import HOPPER_DENSE, HOPPER_EXPERTS, SMALL, needs_hopper, serving_random_weights
 
 pytestmark = needs_hopper
 
@@ -36,18 +36,18 @@ def log_probabilities(checkpoint, folder, plugins):
     return values, served.log.read_text()
 
 
-def test_log_probabilities_match_marlins(patched_python, tmp_path):
+def test_log_probabilities_match_those_of_vllms_own_kernels(patched_python, tmp_path):
     checkpoint = tmp_path / "checkpoint"
     checkpoint.mkdir()
     command = [patched_python, "-m", "tests.gpu.random_checkpoint", checkpoint]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     with ThreadPoolExecutor() as pool:
         runs = pool.map(lambda plugins: log_probabilities(checkpoint, tmp_path / plugins, plugins), "10")
-        (ours, our_log), (marlins, marlin_log) = runs
+        (ours, our_log), (theirs, their_log) = runs
 
-    assert "'PLUGIN' NvFp4 MoE backend" in our_log
-    assert "HopperNvFp4LinearKernel" in our_log
-    assert "'MARLIN' NvFp4 MoE backend" in marlin_log
-    assert max(marlins) - min(marlins) > 3
-    assert ours == pytest.approx(marlins, abs=WORST_DIFFERENCE)
-    assert sum(abs(a - b) for a, b in zip(ours, marlins, strict=True)) / len(ours) < MEAN_DIFFERENCE
+    for line in (HOPPER_EXPERTS, HOPPER_DENSE):
+        assert line in our_log
+        assert line not in their_log
+    assert max(theirs) - min(theirs) > 3
+    assert ours == pytest.approx(theirs, abs=WORST_DIFFERENCE)
+    assert sum(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / len(ours) < MEAN_DIFFERENCE

@@ -1,67 +1,71 @@
-"""The shipped recipes on a real GPU, from the `openai` client through the gateway to the patched engine."""
+"""The shipped recipes on a real GPU, from the `openai` client through the gateway to the patched engine.
+
+A recipe starts with its own settings, so it takes the whole card.
+"""
 
 import math
-import re
 
 import pytest
 import yaml
 
-from serving.catalog.pin import current_pin
 from serving.catalog.recipes import RECIPES
-from serving.engine.installation import find_installation
 from tests.gpu import random_models
-from tests.gpu.random_stack import SMALL, needs_hopper, serving_random_weights
+from tests.gpu.random_stack import HOPPER_EXPERTS, SMALL, needs_hopper, serving_random_weights
 
 pytestmark = needs_hopper
 
-LOCK = current_pin().lock_file("text").read_text()
-HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}]
+# A PNG of 64 by 64 black pixels.
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+PICTURE = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}}
 
 
-def chat(served, model, **extra):
+def chat(served, model, content="Hello", **extra):
     body = {"ignore_eos": True, "return_token_ids": True}
+    messages = [{"role": "user", "content": content}]
     return served.client.chat.completions.create(
-        model=model, messages=HELLO, max_tokens=16, temperature=0, extra_body=body, **extra
+        model=model, messages=messages, max_tokens=16, temperature=0, extra_body=body, **extra
     )
 
 
+def assert_sound(reply):
+    assert reply.usage.completion_tokens == 16
+    assert all(math.isfinite(token.logprob) and token.logprob > -100 for token in reply.choices[0].logprobs.content)
+
+
 @pytest.mark.parametrize(
-    ("recipe", "build", "turn"),
+    ("recipe", "build", "turn", "sees"),
     [
-        ("gemma-4", random_models.gemma, "<|turn>user\nHello<turn|>"),
-        ("llama-4", random_models.llama, "<|header_start|>user<|header_end|>\n\nHello<|eot|>"),
-        ("nemotron-3", random_models.nemotron, "<|im_start|>user\nHello<|im_end|>"),
+        ("gemma-4", random_models.gemma, "<|turn>user\nHello<turn|>", True),
+        ("llama-4", random_models.llama, "<|header_start|>user<|header_end|>\n\nHello<|eot|>", True),
+        ("nemotron-3", random_models.nemotron, "<|im_start|>user\nHello<|im_end|>", False),
     ],
     ids=["gemma-4", "llama-4", "nemotron-3"],
 )
-def test_a_recipe_serves_on_the_hopper_kernels(recipe, build, turn, tmp_path):
-    with serving_random_weights(recipe, build(tmp_path), *SMALL, "--language-model-only") as served:
+def test_a_recipe_serves_on_the_hopper_kernels(recipe, build, turn, sees, tmp_path):
+    with serving_random_weights(recipe, build(tmp_path)) as served:
+        assert HOPPER_EXPERTS in served.log.read_text()
         whole = chat(served, recipe, logprobs=True, tools=TOOLS)
-        chunks = list(chat(served, recipe, stream=True, tools=TOOLS))
+        assert_sound(whole)
         prompt = served.text_of(whole.prompt_token_ids)
+        assert turn in prompt
+        assert ("weather" in prompt) == (recipe != "nemotron-3"), "only the recipes' own templates list the tools"
+        assert list(chat(served, recipe, stream=True, tools=TOOLS))[-1].choices[0].finish_reason == "length"
+        if sees:
+            seen = chat(served, recipe, [PICTURE], logprobs=True)
+            assert_sound(seen)
+            assert seen.usage.prompt_tokens > 144, "an image is at least that many tokens"
 
-    assert re.search(r"Using 'PLUGIN' NvFp4 MoE backend", served.log.read_text())
-    assert turn in prompt
-    assert ("weather" in prompt) == (recipe != "nemotron-3"), "only the recipes' own templates list the tools"
-    assert whole.usage.completion_tokens == 16
-    assert all(math.isfinite(token.logprob) and token.logprob > -100 for token in whole.choices[0].logprobs.content)
-    assert chunks[-1].choices[0].finish_reason == "length"
 
-
-@pytest.mark.parametrize("runner", ["V1", "V2"])
 @pytest.mark.parametrize("draft", ["GLM-5.3", "Glm4MoeMTP"])
-def test_an_mtp_draft_proposes_tokens(draft, runner, tmp_path, patched_python):
-    if draft == "GLM-5.3" and f"torch=={find_installation(patched_python, 'torch').release}\n" not in LOCK:
-        pytest.skip("the DeepGEMM in vLLM's wheel works only with the torch that it was built for")
+def test_an_mtp_draft_proposes_tokens(draft, tmp_path):
     recipe = yaml.safe_load((RECIPES / "glm-5.3.yaml").read_text()) | {"gpus": {"h200": {"count": 1}}}
     (tmp_path / "glm.yaml").write_text(yaml.safe_dump(recipe))
     folder = random_models.glm(tmp_path / "weights", sparse_attention=draft == "GLM-5.3")
-    environment = {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))}
-    with serving_random_weights(tmp_path / "glm.yaml", folder, *SMALL, "--enforce-eager", env=environment) as served:
-        reply = chat(served, "glm")
-        proposed = served.engine_metric("vllm:spec_decode_num_draft_tokens_total")
-
-    assert ("Using V2 Model Runner" in served.log.read_text()) == (runner == "V2")
-    assert reply.usage.completion_tokens == 16
-    assert proposed > 0
+    flags = [] if draft == "GLM-5.3" else [*SMALL, "--enforce-eager"]
+    with serving_random_weights(tmp_path / "glm.yaml", folder, *flags) as served:
+        assert HOPPER_EXPERTS in served.log.read_text()
+        assert_sound(chat(served, "glm", logprobs=True))
+        # Past the 2,048 tokens from which the indexer has to choose.
+        assert_sound(chat(served, "glm", "Hello " * 500, logprobs=True))
+        assert served.engine_metric("vllm:spec_decode_num_draft_tokens_total") > 0

@@ -40,6 +40,7 @@ class HopperExperts(FusedMoEExpertsModular):
         width = moe_config.intermediate_size_per_partition
         self._ladder = nearest_ladder(width, moe_config.hidden_dim, self._activation.gated)
         experts.load_kernels(self._ladder.rungs.values(), self._activation)
+        logger.info_once("NVFP4 experts run on Patchbay's Hopper kernels.")
 
     @staticmethod
     def is_supported_config(cls: Any, moe_config: Any, *scheme: Any) -> tuple[bool, str | None]:
@@ -49,6 +50,10 @@ class HopperExperts(FusedMoEExpertsModular):
         if not supported and cls._supports_current_device():
             logger.info_once("These NVFP4 experts get a stock backend, since Patchbay's Hopper %s.", reason)
         return supported, reason
+
+    @staticmethod
+    def executed_activation_key(_weight_key: Any, _activation_key: Any) -> None:
+        """Activations stay BF16 whatever the checkpoint asks for, which VLLM_STRICT_QUANT_SCHEME may forbid."""
 
     @staticmethod
     def _supports_current_device() -> bool:

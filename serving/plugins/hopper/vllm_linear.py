@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from vllm.logger import init_logger
 from vllm.model_executor.kernels.linear.nvfp4.marlin import MarlinNvFp4LinearKernel
 from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import apply_fp4_marlin_linear
 from vllm.utils.torch_utils import direct_register_custom_op
@@ -18,8 +19,13 @@ from serving.plugins.hopper.marlin_layout import unpack_marlin
 
 FEWEST_TOKENS_TO_UNPACK = 512
 
+# vLLM prints only the loggers below its own.
+logger = init_logger("vllm.patchbay")
 
-def _multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor, rows: int) -> Tensor:
+
+def _multiply(
+    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int
+) -> Tensor:
     columns = x.shape[-1]
     if dense.suits(x, rows):
         return dense.multiply(x, words, scales, global_scale, rows)
@@ -28,7 +34,9 @@ def _multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, wo
     return functional.linear(x, unpack_marlin(words, scales, global_scale, x.new_empty(rows, columns)))
 
 
-def _result(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor, rows: int) -> Tensor:
+def _result(
+    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int
+) -> Tensor:
     return x.new_empty(*x.shape[:-1], rows)
 
 
@@ -48,13 +56,15 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
             dense.load_kernel(layer.weight_scale)
             shape = (layer.output_size_per_partition, layer.input_size_per_partition)
             unpack_marlin(*_weights(layer), layer.weight.new_empty(shape, dtype=torch.bfloat16))
+            logger.info_once("Dense NVFP4 layers run on Patchbay's Hopper kernels.")
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         # Marlin keeps a bias in an order of its own, and the global scale in another form for float16.
         if bias is not None or x.dtype != torch.bfloat16:
             return super().apply_weights(layer, x, bias)
-        rows = layer.output_size_per_partition
-        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), layer.workspace, rows)
+        # Marlin's locks. Newer releases keep none on the layer, and take the stream's when given None.
+        workspace = getattr(layer, "workspace", None)
+        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), workspace, layer.output_size_per_partition)
 
 
 def _weights(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
