@@ -58,10 +58,14 @@ def activate(activation, gate, up):
 
 
 class RandomLayer:
-    """`shape.experts` are on this rank, and `expert_map` places them among all."""
+    """`shape.experts` are on this rank, and `expert_map` places them among all.
 
-    def __init__(self, shape, expert_map=None):
+    `up_over_gate` has, for each expert, how many times the gate's global scale the up projection's is.
+    """
+
+    def __init__(self, shape, expert_map=None, up_over_gate=None):
         self.shape, self.expert_map = shape, expert_map
+        self.up_over_gate = torch.ones(shape.experts, dtype=torch.float32) if up_over_gate is None else up_over_gate
         self.up = random_projection(shape.experts, shape.width * (1 + shape.activation.gated), shape.hidden)
         self.down = random_projection(shape.experts, shape.hidden, shape.width)
 
@@ -83,7 +87,8 @@ class RandomLayer:
             weight = weights[tokens, choices].unsqueeze(1)
             before, after = (weight, 1) if shape.weight_on_input else (1, weight)
             inner = (hidden[tokens].float() * before) @ matrix_of(self.up, expert).T
-            inner = activate(shape.activation, inner[:, : shape.width], inner[:, shape.width :])
+            gate, up = inner[:, : shape.width], inner[:, shape.width :] * self.up_over_gate[expert]
+            inner = activate(shape.activation, gate, up)
             total[tokens] += inner @ matrix_of(self.down, expert).T * after
         return total
 

@@ -2,7 +2,7 @@
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
 from serving.in_engine.probes.formats import FORMATS
 from serving.in_engine.stand_ins.layers import expert_layer, quant_config
@@ -23,9 +23,7 @@ def _fill(layer, prefix, projection, format):
         else {"weight_packed": values, "weight_global_scale": 1 / global_scales, "input_global_scale": global_scales}
     )
     for name, tensor in (stored | {"weight_scale": scales}).items():
-        parameter = getattr(layer, prefix + name).data
-        # Gate and up have a global scale each.
-        parameter.copy_(tensor[:, None] if parameter.dim() > tensor.dim() == 1 else tensor)
+        getattr(layer, prefix + name).data.copy_(tensor)
 
 
 def vllm_experts(layer, backend="auto", format=MODELOPT):
@@ -41,18 +39,24 @@ def vllm_experts(layer, backend="auto", format=MODELOPT):
         activation=shape.activation.value,
         apply_router_weight_on_input=shape.weight_on_input,
     )
-    _fill(experts, "w13_", layer.up, format)
+    values, scales, gate = layer.up
+    both = torch.stack([gate, gate * layer.up_over_gate][: 1 + shape.activation.gated], 1)
+    _fill(experts, "w13_", (values, scales, both), format)
     _fill(experts, "w2_", layer.down, format)
     experts.quant_method.process_weights_after_loading(experts)
     return experts
 
 
 def vllm_linear(projection, backend="auto", format=MODELOPT):
-    _, rows, half_columns = projection[0].shape
+    """The projection's experts become the shards of one fused layer."""
+    values, scales, global_scales = projection
+    shards, rows, half_columns = values.shape
     get_current_vllm_config().kernel_config.linear_backend = backend
     options = {"bias": False, "return_bias": False, "params_dtype": torch.bfloat16, "prefix": "layers.0.o_proj"}
-    linear = ReplicatedLinear(2 * half_columns, rows, quant_config=_quantization(format), **options)
-    _fill(linear, "", [tensor[0] for tensor in projection], format)
+    linear = MergedColumnParallelLinear(
+        2 * half_columns, [rows] * shards, quant_config=_quantization(format), **options
+    )
+    _fill(linear, "", (values.flatten(0, 1), scales.flatten(0, 1), global_scales), format)
     linear.quant_method.process_weights_after_loading(linear)
     return linear
 

@@ -1,5 +1,6 @@
 """Run by an engine's interpreter: prints the Hopper expert kernels' error against float32 in each case, as JSON."""
 
+import itertools
 import json
 
 import torch
@@ -9,6 +10,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from benchmarks.hopper.random_layer import PackedLayer, RandomLayer, Shape, matrix_of, random_projection, relative_error
 from benchmarks.hopper.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear
 from serving.in_engine.stand_ins.layers import building
+from serving.in_engine.sweep.measure import spare_humming_unused_tiles
 from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling
 
@@ -95,8 +97,24 @@ def vllm_cases():
                 yield f"dense {rows} x {columns}, {format}, {tokens} tokens", error
 
 
+def unequal_scale_cases():
+    """On vLLM's own Hopper backends too."""
+    shape, tokens = SHAPES["gelu 704"], (1, 77, 600)
+    spare_humming_unused_tiles([*tokens, *(count * shape.top_k for count in tokens)])
+    layer = RandomLayer(shape, up_over_gate=torch.logspace(-1, 1, shape.experts, base=2, dtype=torch.float32))
+    fused = random_projection(3, 1024, 2048)
+    matrix = torch.cat([matrix_of(fused, shard) for shard in range(3)])
+    for format, backend in itertools.product((MODELOPT, COMPRESSED), ("auto", "marlin", "humming")):
+        experts, linear = vllm_experts(layer, backend, format), vllm_linear(fused, backend, format)
+        for count in tokens:
+            name = f"{backend}, {format}, {count} tokens"
+            batch, hidden = layer.batch(count), torch.randn(count, 2048, dtype=torch.bfloat16)
+            yield f"unequal experts, {name}", relative_error(experts.forward_modular(*batch), layer.reference(*batch))
+            yield f"unequal shards, {name}", relative_error(linear(hidden), hidden.float() @ matrix.T)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     with building() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
-        print(json.dumps(dict(kernel_cases()) | dict(vllm_cases())))
+        print(json.dumps(dict(kernel_cases()) | dict(vllm_cases()) | dict(unequal_scale_cases())))

@@ -12,10 +12,20 @@ def _compressed_tensors(layout: str, weights: dict[str, Any], inputs: dict[str, 
 
 def _quark(dtype: str, scheme: str) -> dict[str, Any]:
     weight = {"dtype": dtype, "qscheme": scheme, "is_dynamic": False, "symmetric": True}
+    return _quark_export(weight, weight | {"is_dynamic": scheme == "per_channel"})
+
+
+def _quark_nvfp4() -> dict[str, Any]:
+    values = {"dtype": "fp4", "qscheme": "per_group", "group_size": 16, "is_dynamic": False}
+    scales = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+    return _quark_export([values, scales], [values | {"is_dynamic": True}, scales])
+
+
+def _quark_export(weight: Any, inputs: Any) -> dict[str, Any]:
     return {
         "quant_method": "quark",
         "export": {"kv_cache_group": [], "pack_method": "reorder"},
-        "global_quant_config": {"weight": weight, "input_tensors": weight | {"is_dynamic": scheme == "per_channel"}},
+        "global_quant_config": {"weight": weight, "input_tensors": inputs},
         "layer_quant_config": {},
         "layer_type_quant_config": {},
         "exclude": [],
@@ -39,6 +49,7 @@ FORMATS: dict[str, dict[str, Any]] = {
     "ModelOpt NVFP4": modelopt("NVFP4"),
     "ModelOpt MXFP8": modelopt("MXFP8"),
     "Quark FP8": _quark("fp8_e4m3", "per_tensor"),
+    "Quark NVFP4": _quark_nvfp4(),
     "Quark INT8": _quark("int8", "per_channel"),
     "compressed-tensors FP8": _compressed_tensors("float-quantized", _FP8 | {"strategy": "channel"}, _FP8 | _PER_TOKEN),
     "compressed-tensors INT8": _compressed_tensors(

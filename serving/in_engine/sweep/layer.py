@@ -58,8 +58,10 @@ class Layer:
         for expert in range(case.experts):
             self.matrices.append({})
             for shard, (rows, columns) in shapes.items():
-                # Gate and up get one size: vLLM would round them again to bring two overall scales together.
                 size = (1 + expert / case.experts) / columns**0.5
+                # Up is from half to twice the gate. With one FP8 scale for each, vLLM rounds the smaller again.
+                if shard == "w3" and case.format == "nvfp4":
+                    size *= 2 ** (2 * expert / (case.experts - 1) - 1)
                 tensors, self.matrices[expert][shard] = format.draw(case, rows, columns, size)
                 for name, tensor in tensors.items():
                     self._load(name, shard, tensor, expert)
