@@ -1,0 +1,100 @@
+"""One process of the text engine serves every test here, with the parsers and templates that the recipes name."""
+
+import json
+import os
+
+import anthropic
+import openai
+import pytest
+
+from serving.catalog.gpus import find_gpu
+from serving.catalog.plan import plan_launch
+from serving.catalog.recipes import load_recipe
+from serving.engine.environments import engine_python
+from tests.gpu import random_models
+from tests.stack import running_stack
+
+REQUEST_OPTIONS = ("--tool-call-parser", "--reasoning-parser", "--chat-template")
+# The traits by which vLLM knows GLM-5.3's template: an effort line, no switch, and a prompt that ends in <think>.
+GLM_TEMPLATE = (
+    "[gMASK]<sop>Reasoning Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}\n"
+    "{% if tools %}{{ tools | tojson }} as <tool_call>name<arg_key>key</arg_key><arg_value>value</arg_value>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% endfor %}<|im_start|>assistant\n<think>"
+)
+NEMOTRON_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    + random_models.CHATML
+    + "<think>{% if enable_thinking is false %}</think>{% endif %}"
+)
+QWEN_TEMPLATE = (
+    "{% for m in messages %}{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endfor %}"
+)
+
+
+def small_text_model(folder):
+    """For GLM and Nemotron, whose attention the CPU platform refuses. No request's handling depends on it."""
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
+    return random_models._write_chatml(folder, config | {"vocab_size": 1024})
+
+
+FOLDERS = {
+    "glm-5.3": (small_text_model, GLM_TEMPLATE),
+    "nemotron-3": (small_text_model, NEMOTRON_TEMPLATE),
+    "gemma-4": (random_models.gemma, None),
+    "llama-4": (random_models.llama, None),
+    "qwen3-omni": (random_models.qwen3_omni, QWEN_TEMPLATE),
+}
+
+
+class Server:
+    def __init__(self, url, home):
+        self._url, self._home = url, home
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
+
+    def call(self, path, body=None):
+        return self.openai.post(self._url + path, body=body, cast_to=object)
+
+    def play(self, recipe, says="Yes.", *, options=(), count_parsing=False):
+        """From now on, serve as that recipe does, with a model that says this."""
+        planned = plan_launch(load_recipe(recipe), find_gpu("h200")).arguments
+        kept = [word for n, flag in enumerate(planned) if flag in REQUEST_OPTIONS for word in planned[n : n + 2]]
+        common = ["--enable-auto-tool-choice", "--served-model-name=m", "--max-model-len=8192", "--enforce-eager"]
+        arguments = [str(self._folder(recipe)), *kept, *common, *options]
+        self.call("/script", {"arguments": arguments, "says": says, "count_parsing": count_parsing})
+
+    def chat(self, content="Hello", **fields):
+        messages = [{"role": "user", "content": content}]
+        stream = fields.pop("stream", False)
+        return self.openai.chat.completions.create(model="m", messages=messages, stream=stream, extra_body=fields)
+
+    def seen(self, what):
+        return self.call("/seen")[what]
+
+    def _folder(self, recipe):
+        if not (folder := self._home / recipe).exists():
+            write, template = FOLDERS[recipe]
+            config = json.loads((write(folder) / "config.json").read_text())
+            config.pop("quantization_config", None)
+            if thinker := config.get("thinker_config"):
+                thinker["model_type"] = f"{config['model_type']}_thinker"
+            (folder / "config.json").write_text(json.dumps(config))
+            if template:
+                (folder / "chat_template.jinja").write_text(template)
+        return folder
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, pytestconfig):
+    """REQUESTS_PYTHON names another engine's interpreter, to see which of the tests it fails."""
+    home = tmp_path_factory.mktemp("requests")
+    python = os.environ.get("REQUESTS_PYTHON") or engine_python("text")
+    environment = os.environ | dict(plan_launch(load_recipe("demo"), find_gpu("cpu")).env)
+    environment |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    command = [python, "-m", "tests.requests.scripted_server", "{port}"]
+    with running_stack(command, home, environment, pytestconfig.rootpath) as stack:
+        stack.wait_for("Uvicorn running")
+        server = Server(stack.url, home)
+        with server.openai, server.anthropic:
+            yield server
