@@ -1,6 +1,7 @@
 """Measures Patchbay's NVFP4 kernels beside stock vLLM's on this GPU, records the figures and prints them."""
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -13,9 +14,17 @@ from benchmarks.hopper.kernel_times import kernel_times, profiler_flags
 from serving.engine.environments import engine_python
 from serving.engine.hardware import visible_devices
 from serving.engine.processes import interpreter_environment
-from tests.gpu.random_models import qwen3_thinker_text
+from tests.gpu.random_models import gemma, qwen3_thinker_text
+from tests.gpu.random_stack import HOPPER_EXPERTS
 
 ROOT = Path(__file__).parents[2]
+# Stock and Patchbay get the same flags.
+MODELS = {
+    "qwen3-omni": (qwen3_thinker_text, []),
+    "gemma-4": (gemma, ["--language-model-only", "--kv-cache-dtype", "fp8"]),
+}
+# What each engine's log says of its experts.
+EXPERTS = {"stock": "Humming", "patchbay": HOPPER_EXPERTS}
 
 
 def measure_layers(python, target):
@@ -23,22 +32,40 @@ def measure_layers(python, target):
     subprocess.run(command, cwd=ROOT, env=interpreter_environment(python, os.environ), check=True)
 
 
+def measure_models(models, pythons, folder, profile):
+    """Their engines all start at once, since a start takes longer than its workloads."""
+    with contextlib.ExitStack() as cleanup:
+        pairs = {}
+        for model in models:
+            build, flags = MODELS[model]
+            checkpoint = build(folder / model)
+            flags = [*flags, *(profiler_flags(folder / "traces") if profile else ())]
+            pairs[model] = {
+                name: cleanup.enter_context(engines.started(python, checkpoint, folder / f"{model}-{name}.log", flags))
+                for name, python in pythons.items()
+            }
+        for pair in pairs.values():
+            for name, engine in pair.items():
+                engine.wait()
+                log = engine.process.log
+                assert EXPERTS[name] in log.read_text(), f"{log} lacks '{EXPERTS[name]}'"
+        for model, pair in pairs.items():
+            yield from ({"model": model} | row for row in engines.compare(pair))
+            for name, engine in pair.items() if profile else ():
+                print(f"GPU time of {name} on {model}", *kernel_times(engine, folder / "traces"), sep="\n", flush=True)
+
+
 def measure_engines(stock, patched, target, profile):
     folder = Path(tempfile.mkdtemp(prefix="patchbay-bench-"))
-    print(f"Starting two engines. Their logs are in {folder}.", flush=True)
-    checkpoint = qwen3_thinker_text(folder / "checkpoint")
-    with (
-        engines.started(stock, checkpoint, folder / "stock.log", profiler_flags(folder / "traces")) as theirs,
-        engines.started(patched, checkpoint, folder / "patchbay.log", profiler_flags(folder / "traces")) as ours,
-    ):
-        both = {"stock": theirs, "patchbay": ours}
-        rows = engines.compare(both)
-        for log, backend in ((theirs.process.log, "MARLIN"), (ours.process.log, "PLUGIN")):
-            assert f"Using '{backend}' NvFp4" in log.read_text(), f"{log} lacks {backend}"
-        target.write_text(json.dumps(rows))
-        if profile:
-            for name, engine in both.items():
-                print(f"GPU time of {name}", *kernel_times(engine, folder / "traces"), sep="\n", flush=True)
+    print(f"Starting the engines. Their logs are in {folder}.", flush=True)
+    pythons = {"stock": stock, "patchbay": patched}
+    at_once = max(1, visible_devices(os.environ)[0].memory_mib // (len(pythons) * engines.ENGINE_MIB))
+    rows = []
+    for first in range(0, len(MODELS), at_once):
+        for row in measure_models(list(MODELS)[first : first + at_once], pythons, folder, profile):
+            print(row, flush=True)
+            rows.append(row)
+    target.write_text(json.dumps(rows))
 
 
 def main():

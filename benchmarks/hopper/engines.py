@@ -6,7 +6,7 @@ import os
 import random
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import aiohttp
 
@@ -14,9 +14,12 @@ from serving.engine.processes import ProcessGroup, interpreter_environment
 from serving.engine.supervisor import LOOPBACK, fetch, reserved_port
 
 ROUNDS = 3
+WARM_UP_TOKENS = 32
 START_SECONDS = 1800
-# vLLM's defaults otherwise. A cache of fixed size lets two engines start at once.
-SHARING = ("--gpu-memory-utilization", "0.2", "--kv-cache-memory-bytes", "10G", "--max-model-len", "16384")
+# vLLM's defaults otherwise. A cache of fixed size lets several engines start at once.
+SHARING = ("--gpu-memory-utilization", "0.1", "--kv-cache-memory-bytes", "10G", "--max-model-len", "16384")
+# Weights, that cache, activations and CUDA graphs.
+ENGINE_MIB = 34 * 1024
 # Random weights would send every token to the same experts.
 ENVIRONMENT = {
     "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
@@ -36,8 +39,10 @@ class Workload:
 
 WORKLOADS = {
     "One stream, 128 in, 256 out": Workload(1, 128, 256),
+    "8 streams, 128 in, 256 out": Workload(8, 128, 256),
     "32 streams, 32 in, 256 out": Workload(32, 32, 256),
     "64 streams, 1,024 in, 256 out": Workload(64, 1024, 256),
+    "256 streams, 128 in, 128 out": Workload(256, 128, 128),
     "32 prompts of 8,000": Workload(32, 8000, 1),
 }
 
@@ -72,7 +77,10 @@ async def tokens_per_second(engine, workload):
     # New prompts each time, so that the prefix cache has none of them.
     prompts = [random.choices(range(1000), k=workload.input) for _ in range(workload.streams)]
     settings = {"max_tokens": workload.output, "ignore_eos": True, "temperature": 0}
-    async with aiohttp.ClientSession(f"http://{LOOPBACK}:{engine.port}", raise_for_status=True) as client:
+    # aiohttp would otherwise hold back all but 100 streams.
+    connector = aiohttp.TCPConnector(limit=workload.streams)
+    address = f"http://{LOOPBACK}:{engine.port}"
+    async with aiohttp.ClientSession(address, connector=connector, raise_for_status=True) as client:
 
         async def usage(prompt):
             async with client.post("/v1/completions", json=settings | {"prompt": prompt}) as reply:
@@ -85,16 +93,13 @@ async def tokens_per_second(engine, workload):
 
 
 def compare(engines, workloads=WORKLOADS):
-    """For each workload and engine, the median of several rounds after one that warms up."""
-    for engine in engines.values():
-        engine.wait()
-    rows = []
+    """For each workload and engine, the median of several rounds after a short one that warms up."""
+
+    def in_turn(workload):
+        return {name: asyncio.run(tokens_per_second(engine, workload)) for name, engine in engines.items()}
+
     for title, workload in workloads.items():
-        rounds = [
-            {name: asyncio.run(tokens_per_second(engine, workload)) for name, engine in engines.items()}
-            for _ in range(1 + ROUNDS)
-        ]
-        medians = {name: round(statistics.median(rates[name] for rates in rounds[1:]), 1) for name in engines}
-        rows.append({"workload": title} | medians)
-        print(rows[-1], flush=True)
-    return rows
+        in_turn(replace(workload, output=min(workload.output, WARM_UP_TOKENS)))
+        rounds = [in_turn(workload) for _ in range(ROUNDS)]
+        rates = {name: [round(each[name], 1) for each in rounds] for name in engines}
+        yield {"workload": title} | {name: statistics.median(rates[name]) for name in engines} | {"rounds": rates}

@@ -8,6 +8,7 @@ import math
 import statistics
 import sys
 from functools import partial
+from importlib.metadata import version
 from operator import call
 from pathlib import Path
 
@@ -25,7 +26,7 @@ MODELS = ("qwen3-omni", "gemma-4", "glm-5.3-tp8", "llama-4")
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 BACKENDS = {"patchbay": "auto", "marlin": "marlin", "humming": "humming"}
 DENSE = {"qwen3-omni qkv": (5120, 2048), "qwen3-omni o": (2048, 4096), "llama-4 shared up": (16384, 5120)}
-DENSE_TOKENS = (1, 3, 8, 128, 512, 2048, 8192)
+DENSE_TOKENS = (1, 8, 32, 128, 256, 512, 2048, 8192)
 # Several routings in turn, so that L2 does not hold the weights.
 ROUTINGS = 8
 # Likewise, copies of a dense layer that take this much.
@@ -76,7 +77,7 @@ def dense_cells(model):
     rows, columns = DENSE[model]
     projection = random_projection(1, rows, columns)
     copies = range(math.ceil(DENSE_BYTES / (rows * columns * BYTES_PER_WEIGHT)))
-    built = {name: [vllm_linear(projection, BACKENDS[name]) for _ in copies] for name in ("patchbay", "marlin")}
+    built = {name: [vllm_linear(projection, backend) for _ in copies] for name, backend in BACKENDS.items()}
     for tokens in DENSE_TOKENS:
         hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
         expected = hidden.float() @ matrix_of(projection).T
@@ -90,7 +91,8 @@ def main(target):
         use_gpu()
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         limits = hardware_limits()
-        record = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, **limits, "experts": [], "dense": []}
+        versions = {"vllm": version("vllm"), "humming": version("humming-kernels"), "torch": torch.__version__}
+        record = {"gpu": torch.cuda.get_device_name(), **versions, **limits, "experts": [], "dense": []}
         parts = [("dense", dense_cells(model)) for model in DENSE]
         parts += [("experts", expert_cells(model, limits)) for model in MODELS]
         for part, cells in parts:

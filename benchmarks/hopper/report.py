@@ -40,32 +40,33 @@ def layer_tables(record):
     least = min(cells, key=lambda cell: speedup(cell, "marlin"))
     memory = max(cell["patchbay"]["bytes"] / cell["marlin"]["bytes"] for cell in cells)
     return (
-        f"{record['gpu']}, torch {record['torch']}: {record['bytes_per_us'] / 1e6:.2f} TB/s and "
-        f"{record['flop_per_us'] / 1e6:.0f} TFLOP/s.\n\n"
+        f"{record['gpu']}, vLLM {record['vllm']}, Humming {record['humming']}, torch {record['torch']}: "
+        f"{record['bytes_per_us'] / 1e6:.2f} TB/s and {record['flop_per_us'] / 1e6:.0f} TFLOP/s.\n\n"
         "Microseconds for an expert layer: floor / Marlin / Humming / **Patchbay**.\n\n"
         + _by_tokens(cells, lambda cell: f"{cell['floor']:.0f} / {_times(cell, 'marlin', 'humming')}")
         + f"\nThe geometric mean is {mean_speedup(cells):.2f} times the speed of the faster stock backend. "
         f"The least gain over Marlin is {speedup(least, 'marlin'):.2f}, for {least['model']} at {least['tokens']:,}. "
         f"The weights take at most {memory:.1%} of Marlin's memory, and the worst token's relative error is "
         f"{max(cell['patchbay']['error'] for cell in cells)}.\n\n"
-        "Microseconds for a dense layer: Marlin / **Patchbay**.\n\n"
-        + _by_tokens(record["dense"], lambda cell: _times(cell, "marlin"))
+        "Microseconds for a dense layer: Marlin / Humming / **Patchbay**.\n\n"
+        + _by_tokens(record["dense"], lambda cell: _times(cell, "marlin", "humming"))
     )
+
+
+def ratios(rows, model):
+    return [row["patchbay"] / row["stock"] for row in rows if row["model"] == model]
 
 
 def engine_table(rows):
-    return _table(
-        ["Tokens a second", "Stock", "Patchbay", "Ratio"],
-        (
-            [
-                row["workload"],
-                f"{row['stock']:,.0f}",
-                f"{row['patchbay']:,.0f}",
-                f"{row['patchbay'] / row['stock']:.2f}",
-            ]
-            for row in rows
-        ),
-    )
+    models = list(dict.fromkeys(row["model"] for row in rows))
+    cells = {}
+    for row in rows:
+        rates = [f"{row['stock']:,.0f}", f"{row['patchbay']:,.0f}", f"**{row['patchbay'] / row['stock']:.2f}**"]
+        cells.setdefault(row["workload"], []).extend(rates)
+    means = (statistics.geometric_mean(ratios(rows, model)) for model in models)
+    cells["Geometric mean"] = [cell for mean in means for cell in ("", "", f"**{mean:.2f}**")]
+    header = [title for model in models for title in (f"{model}: stock", "Patchbay", "Ratio")]
+    return _table(["Tokens a second", *header], ([workload, *row] for workload, row in cells.items()))
 
 
 def records():
