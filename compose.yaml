@@ -11,7 +11,7 @@ x-weights: &weights ${WEIGHTS_DIR:-no-weights}:/models:ro
 services:
   gateway:
     # BEGIN image: written by `make generate-deploy`
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-gateway
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-gateway
     build: {context: ., dockerfile: docker/gateway.Dockerfile, args: {BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}"}}
     # END image
     pull_policy: never
@@ -35,68 +35,71 @@ services:
 
   # Your own recipe: RECIPE=NAME serves NAME.yaml from CONFIG_DIR.
   custom:
-    extends: {file: docker/engines.yaml, service: "${GPU:-h200}${CUSTOM_OMNI:+-omni}"}
+    extends:
+      file: docker/engines.yaml
+      service: "${GPU:-h200}${CUSTOM_OMNI:+-omni}-vllm${CUSTOM_VLLM:-${PATCHBAY_VLLM:-}}"
     profiles: [custom]
     command: '"/config/${RECIPE:-RECIPE-is-not-set}.yaml" ${CUSTOM_ARGS:-}'
-    environment: ["CUDA_VISIBLE_DEVICES${CUSTOM_GPUS:+=${CUSTOM_GPUS:-}}"]
+    environment: ["CUDA_VISIBLE_DEVICES${CUSTOM_GPUS:+=${CUSTOM_GPUS:-}}", "PATCHBAY_VLLM=${CUSTOM_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights, *config-folder]
     networks: {default: {aliases: [custom.patchbay.internal]}}
 
   # The empty profile is the active one when no other is named.
   # BEGIN engines: written by `make generate-deploy`
   demo:
-    extends: {file: docker/engines.yaml, service: "cpu"}
+    extends: {file: docker/engines.yaml, service: "cpu-vllm${DEMO_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["", "demo"]
     command: demo ${DEMO_ARGS:-}
+    environment: ["PATCHBAY_VLLM=${DEMO_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [demo.patchbay.internal]}}
   gemma-4:
-    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${GEMMA_4_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["gemma-4"]
     command: gemma-4 ${GEMMA_4_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${GEMMA_4_GPUS:+=${GEMMA_4_GPUS:-}}"]
+    environment: ["CUDA_VISIBLE_DEVICES${GEMMA_4_GPUS:+=${GEMMA_4_GPUS:-}}", "PATCHBAY_VLLM=${GEMMA_4_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [gemma-4.patchbay.internal]}}
   glm-5.3:
-    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${GLM_5_3_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["glm-5.3"]
     command: glm-5.3 ${GLM_5_3_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_GPUS:+=${GLM_5_3_GPUS:-}}"]
+    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_GPUS:+=${GLM_5_3_GPUS:-}}", "PATCHBAY_VLLM=${GLM_5_3_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [glm-5.3.patchbay.internal]}}
   glm-5.3-fp8:
-    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${GLM_5_3_FP8_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["glm-5.3-fp8"]
     command: glm-5.3-fp8 ${GLM_5_3_FP8_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_FP8_GPUS:+=${GLM_5_3_FP8_GPUS:-}}"]
+    environment: ["CUDA_VISIBLE_DEVICES${GLM_5_3_FP8_GPUS:+=${GLM_5_3_FP8_GPUS:-}}", "PATCHBAY_VLLM=${GLM_5_3_FP8_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [glm-5.3-fp8.patchbay.internal]}}
   llama-4:
-    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${LLAMA_4_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["llama-4"]
     command: llama-4 ${LLAMA_4_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_GPUS:+=${LLAMA_4_GPUS:-}}"]
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_GPUS:+=${LLAMA_4_GPUS:-}}", "PATCHBAY_VLLM=${LLAMA_4_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [llama-4.patchbay.internal]}}
   llama-4-fp8:
-    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${LLAMA_4_FP8_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["llama-4-fp8"]
     command: llama-4-fp8 ${LLAMA_4_FP8_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_FP8_GPUS:+=${LLAMA_4_FP8_GPUS:-}}"]
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_FP8_GPUS:+=${LLAMA_4_FP8_GPUS:-}}", "PATCHBAY_VLLM=${LLAMA_4_FP8_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [llama-4-fp8.patchbay.internal]}}
   llama-4-int4:
-    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${LLAMA_4_INT4_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["llama-4-int4"]
     command: llama-4-int4 ${LLAMA_4_INT4_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_INT4_GPUS:+=${LLAMA_4_INT4_GPUS:-}}"]
+    environment: ["CUDA_VISIBLE_DEVICES${LLAMA_4_INT4_GPUS:+=${LLAMA_4_INT4_GPUS:-}}", "PATCHBAY_VLLM=${LLAMA_4_INT4_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [llama-4-int4.patchbay.internal]}}
   nemotron-3:
-    extends: {file: docker/engines.yaml, service: "${GPU:-h200}"}
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${NEMOTRON_3_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["nemotron-3"]
     command: nemotron-3 ${NEMOTRON_3_ARGS:-}
-    environment: ["CUDA_VISIBLE_DEVICES${NEMOTRON_3_GPUS:+=${NEMOTRON_3_GPUS:-}}"]
+    environment: ["CUDA_VISIBLE_DEVICES${NEMOTRON_3_GPUS:+=${NEMOTRON_3_GPUS:-}}", "PATCHBAY_VLLM=${NEMOTRON_3_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [nemotron-3.patchbay.internal]}}
   qwen3-omni:

@@ -1,31 +1,64 @@
 # The engine images. `make image` and Compose pass these arguments. Needs BuildKit.
 
-# BEGIN pin: written by `make generate-deploy`
-ARG VLLM_VERSION=0.30.0
-# END pin
-ARG BASE=vllm/vllm-openai:v${VLLM_VERSION}
 ARG GPU=h200
 ARG VARIANT=text
+# Default: the variant's own release, or for a text image whichever pinned one BASE has.
+ARG VLLM_VERSION
+# Default: upstream's image of that release.
+ARG BASE
+# `base` where the base has vLLM, `lock` where it has only Python.
+ARG VLLM_FROM=base
+# A label cannot look into the base.
+ARG UNKNOWN_RELEASE=${BASE:+"shown by: patchbay verify"}
+
+# BEGIN bases: written by `make generate-deploy`
+FROM ${BASE:-vllm/vllm-openai:v0.35.0} AS text-vllm0.35.0
+ARG BASE
+LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.35.0}" \
+      patchbay.pin.vllm="0.35.0" patchbay.pin.vllm-omni=""
+FROM ${BASE:-vllm/vllm-openai:v0.30.0} AS text-vllm0.30.0
+ARG BASE
+LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.30.0}" \
+      patchbay.pin.vllm="0.30.0" patchbay.pin.vllm-omni=""
+FROM ${BASE:-vllm/vllm-openai:v0.30.0} AS omni-vllm0.30.0
+ARG BASE
+LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.30.0}" \
+      patchbay.pin.vllm="0.30.0" patchbay.pin.vllm-omni="0.30.0"
+FROM text-vllm0.35.0 AS text-vllm
+ARG UNKNOWN_RELEASE
+LABEL patchbay.pin.vllm="${UNKNOWN_RELEASE:-0.35.0}"
+FROM omni-vllm0.30.0 AS omni-vllm
+# END bases
+
+
+FROM ${VARIANT}-vllm${VLLM_VERSION} AS base
+USER root
+
+
+# A stage apart, so that builds which arrive at one release share their layers, whatever their arguments.
+FROM base AS release
+ARG VARIANT
+ARG VLLM_VERSION
+ARG VLLM_FROM
+# BEGIN releases: written by `make generate-deploy`
+ARG TEXT_RELEASES="0.35.0 0.30.0"
+ARG OMNI_RELEASES="0.30.0"
+# END releases
+RUN --mount=source=configs/engine,target=/mnt/engine --mount=source=docker/choose-release.sh,target=/mnt/choose.sh \
+    sh /mnt/choose.sh /mnt/engine /release
 
 
 # The slow layers come first, and depend on the base and the lock alone.
-FROM ${BASE} AS upstream
-USER root
+FROM base AS upstream
 WORKDIR /opt/patchbay
-ARG VLLM_VERSION
-# `base` where the base has vLLM, `lock` where it has only Python.
-ARG VLLM_FROM=base
-ARG UV_SYSTEM_PYTHON=1
+ARG VLLM_FROM
 ARG UV_BREAK_SYSTEM_PACKAGES=1
 ARG UV_NO_CACHE=1
-COPY configs/engine/vllm-${VLLM_VERSION}/text.txt ./
-RUN set -eu; \
+RUN --mount=from=release,source=/release,target=/mnt/release set -eu; \
+    # By its path, which holds for the system's Python and for a virtual environment alike.
+    export UV_PYTHON="$(command -v python3)"; \
     command -v uv || python3 -m pip install --no-cache-dir --break-system-packages uv; \
-    if [ "${VLLM_FROM}" = lock ]; then uv pip install --no-deps --requirements text.txt; fi; \
-    found=$(uv pip list --format freeze | sed -n 's/^vllm==//p'); \
-    if [ "${found%%+*}" != "${VLLM_VERSION}" ]; then \
-        echo "The base image has vLLM ${found:-nowhere}, but the patches are for ${VLLM_VERSION}." >&2; exit 1; \
-    fi; \
+    if [ "${VLLM_FROM}" = lock ]; then uv pip install --no-deps --requirements /mnt/release/text.txt; fi; \
     # The image's user cannot write bytecode. Some packages ship files that do not compile, so the status is ignored.
     python3 -c "import compileall, sysconfig; \
 [compileall.compile_dir(sysconfig.get_path(name), quiet=2, workers=0) for name in ('stdlib', 'purelib')]"
@@ -35,16 +68,15 @@ FROM upstream AS text
 
 
 FROM upstream AS omni
-ARG VLLM_VERSION
-RUN --mount=source=configs/engine,target=/mnt/engine --mount=source=docker/add-omni.sh,target=/mnt/add-omni.sh \
-    sh /mnt/add-omni.sh text.txt "/mnt/engine/vllm-${VLLM_VERSION}/omni.txt"
+RUN --mount=from=release,source=/release,target=/mnt/release --mount=source=docker/add-omni.sh,target=/mnt/add-omni.sh \
+    sh /mnt/add-omni.sh /mnt/release/text.txt /mnt/release/omni.txt
 
 
 FROM ${VARIANT} AS engine
 ENV PATCHBAY_ENGINE_PYTHON=python3
 RUN --mount=target=/mnt/source set -eu; \
     export HOME=/tmp/build XDG_CACHE_HOME=/tmp/build TMPDIR=/tmp/build; mkdir /tmp/build; \
-    export UV_SYSTEM_PYTHON=1 UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1; \
+    export UV_PYTHON="$(command -v python3)" UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1; \
     # The constraints keep every package of the base where it is.
     uv pip list --format freeze | grep -v '^uv==' > /tmp/build/base.txt; \
     uv pip install --compile-bytecode --constraints /tmp/build/base.txt /mnt/source; \
@@ -53,7 +85,7 @@ RUN --mount=target=/mnt/source set -eu; \
     patchbay verify; \
     id 2000 >/dev/null 2>&1 || useradd --uid 2000 --gid 0 --no-create-home --home-dir /cache patchbay; \
     install -d -o 2000 -g 0 -m 775 /cache "${PWD}"; \
-    rm -rf /tmp/build text.txt
+    rm -rf /tmp/build
 
 # Every cache is on one volume. HOME catches those that have no variable here, such as DeepGEMM's and TileLang's.
 ENV HOME=/cache \
@@ -125,20 +157,17 @@ ENV PATCHBAY_GPU="rtx5090" \
 
 
 FROM ${GPU}
-ARG BASE
 ARG GPU
 ARG VARIANT
 ARG REVISION=unknown
 ARG PATCHES="listed by: patchbay patches list"
 # BEGIN labels: written by `make generate-deploy`
-LABEL org.opencontainers.image.version="0.1.0"
-LABEL patchbay.pin.vllm="0.30.0" patchbay.pin.vllm-omni="0.30.0"
+LABEL org.opencontainers.image.version="0.2.0"
 # END labels
 LABEL org.opencontainers.image.title="Patchbay engine" \
       org.opencontainers.image.description="vLLM with Patchbay's patches and presets" \
       org.opencontainers.image.licenses="Apache-2.0" \
       org.opencontainers.image.revision="${REVISION}" \
-      org.opencontainers.image.base.name="${BASE}" \
       patchbay.gpu="${GPU}" \
       patchbay.variant="${VARIANT}" \
       patchbay.patches="${PATCHES}"

@@ -1,7 +1,8 @@
 #!/bin/sh
 # add-omni.sh TEXT_LOCK OMNI_LOCK: adds vllm-omni to an image that has vLLM.
 set -eu
-export UV_SYSTEM_PYTHON=1 UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1
+UV_PYTHON=$(command -v python3)
+export UV_PYTHON UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1
 
 # What the omni lock adds or changes comes at the locked version. The rest stays as the base has it.
 grep -vxFf "$1" "$2" > /tmp/constraints.txt

@@ -1,4 +1,5 @@
 # What compose.yaml's engines extend: one entry for each image, under every usual spelling of its GPU.
+# A name may end in -vllmVERSION. Compose cannot drop the -vllm where no version is set, so that alone is a name too.
 
 x-engine: &engine
   pull_policy: never # it is built here, unless `up --pull missing` fetches it from REGISTRY
@@ -26,58 +27,150 @@ services:
   # BEGIN images: written by `make generate-deploy`
   b200: &b200
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-b200
-    build: {<<: *build, args: {GPU: b200, VARIANT: text, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-b200
+    build: {<<: *build, args: {GPU: b200, VARIANT: text, BASE: "${BASE_0_35_0:-${BASE:-}}"}}
+  b200-vllm: *b200
+  b200-vllm0.35.0: *b200
   B200: *b200
+  B200-vllm: *b200
+  B200-vllm0.35.0: *b200
   NVIDIA B200: *b200
+  NVIDIA B200-vllm: *b200
+  NVIDIA B200-vllm0.35.0: *b200
+  b200-vllm0.30.0: &b200-vllm0_30_0
+    <<: *gpu-engine
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-b200-vllm0.30.0
+    build: {<<: *build, args: {GPU: b200, VARIANT: text, VLLM_VERSION: "0.30.0", BASE: "${BASE_0_30_0:-${BASE:-}}"}}
+  B200-vllm0.30.0: *b200-vllm0_30_0
+  NVIDIA B200-vllm0.30.0: *b200-vllm0_30_0
   b200-omni: &b200-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-b200-omni
-    build: {<<: *build, args: {GPU: b200, VARIANT: omni, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-b200-omni
+    build: {<<: *build, args: {GPU: b200, VARIANT: omni, BASE: "${BASE_0_30_0:-${BASE:-}}"}}
+  b200-omni-vllm: *b200-omni
+  b200-omni-vllm0.30.0: *b200-omni
   B200-omni: *b200-omni
+  B200-omni-vllm: *b200-omni
+  B200-omni-vllm0.30.0: *b200-omni
   NVIDIA B200-omni: *b200-omni
+  NVIDIA B200-omni-vllm: *b200-omni
+  NVIDIA B200-omni-vllm0.30.0: *b200-omni
   cpu: &cpu
     <<: *engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-cpu
-    build: {<<: *build, args: {GPU: cpu, VARIANT: text, BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-cpu
+    build: {<<: *build, args: {GPU: cpu, VARIANT: text, VLLM_VERSION: "0.35.0", BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
+  cpu-vllm: *cpu
+  cpu-vllm0.35.0: *cpu
   CPU: *cpu
+  CPU-vllm: *cpu
+  CPU-vllm0.35.0: *cpu
+  cpu-vllm0.30.0: &cpu-vllm0_30_0
+    <<: *engine
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-cpu-vllm0.30.0
+    build: {<<: *build, args: {GPU: cpu, VARIANT: text, VLLM_VERSION: "0.30.0", BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
+  CPU-vllm0.30.0: *cpu-vllm0_30_0
   cpu-omni: &cpu-omni
     <<: *engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-cpu-omni
-    build: {<<: *build, args: {GPU: cpu, VARIANT: omni, BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-cpu-omni
+    build: {<<: *build, args: {GPU: cpu, VARIANT: omni, VLLM_VERSION: "0.30.0", BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
+  cpu-omni-vllm: *cpu-omni
+  cpu-omni-vllm0.30.0: *cpu-omni
   CPU-omni: *cpu-omni
+  CPU-omni-vllm: *cpu-omni
+  CPU-omni-vllm0.30.0: *cpu-omni
   h200: &h200
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-h200
-    build: {<<: *build, args: {GPU: h200, VARIANT: text, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-h200
+    build: {<<: *build, args: {GPU: h200, VARIANT: text, BASE: "${BASE_0_35_0:-${BASE:-}}"}}
   h100: *h200
+  h100-vllm: *h200
+  h100-vllm0.35.0: *h200
   H100: *h200
+  H100-vllm: *h200
+  H100-vllm0.35.0: *h200
   NVIDIA H100: *h200
+  NVIDIA H100-vllm: *h200
+  NVIDIA H100-vllm0.35.0: *h200
+  h200-vllm: *h200
+  h200-vllm0.35.0: *h200
   H200: *h200
+  H200-vllm: *h200
+  H200-vllm0.35.0: *h200
   NVIDIA H200: *h200
+  NVIDIA H200-vllm: *h200
+  NVIDIA H200-vllm0.35.0: *h200
+  h200-vllm0.30.0: &h200-vllm0_30_0
+    <<: *gpu-engine
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-h200-vllm0.30.0
+    build: {<<: *build, args: {GPU: h200, VARIANT: text, VLLM_VERSION: "0.30.0", BASE: "${BASE_0_30_0:-${BASE:-}}"}}
+  h100-vllm0.30.0: *h200-vllm0_30_0
+  H100-vllm0.30.0: *h200-vllm0_30_0
+  NVIDIA H100-vllm0.30.0: *h200-vllm0_30_0
+  H200-vllm0.30.0: *h200-vllm0_30_0
+  NVIDIA H200-vllm0.30.0: *h200-vllm0_30_0
   h200-omni: &h200-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-h200-omni
-    build: {<<: *build, args: {GPU: h200, VARIANT: omni, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-h200-omni
+    build: {<<: *build, args: {GPU: h200, VARIANT: omni, BASE: "${BASE_0_30_0:-${BASE:-}}"}}
   h100-omni: *h200-omni
+  h100-omni-vllm: *h200-omni
+  h100-omni-vllm0.30.0: *h200-omni
   H100-omni: *h200-omni
+  H100-omni-vllm: *h200-omni
+  H100-omni-vllm0.30.0: *h200-omni
   NVIDIA H100-omni: *h200-omni
+  NVIDIA H100-omni-vllm: *h200-omni
+  NVIDIA H100-omni-vllm0.30.0: *h200-omni
+  h200-omni-vllm: *h200-omni
+  h200-omni-vllm0.30.0: *h200-omni
   H200-omni: *h200-omni
+  H200-omni-vllm: *h200-omni
+  H200-omni-vllm0.30.0: *h200-omni
   NVIDIA H200-omni: *h200-omni
+  NVIDIA H200-omni-vllm: *h200-omni
+  NVIDIA H200-omni-vllm0.30.0: *h200-omni
   rtx5090: &rtx5090
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-rtx5090
-    build: {<<: *build, args: {GPU: rtx5090, VARIANT: text, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-rtx5090
+    build: {<<: *build, args: {GPU: rtx5090, VARIANT: text, BASE: "${BASE_0_35_0:-${BASE:-}}"}}
+  rtx5090-vllm: *rtx5090
+  rtx5090-vllm0.35.0: *rtx5090
   RTX5090: *rtx5090
+  RTX5090-vllm: *rtx5090
+  RTX5090-vllm0.35.0: *rtx5090
   rtx 5090: *rtx5090
+  rtx 5090-vllm: *rtx5090
+  rtx 5090-vllm0.35.0: *rtx5090
   RTX 5090: *rtx5090
+  RTX 5090-vllm: *rtx5090
+  RTX 5090-vllm0.35.0: *rtx5090
   NVIDIA RTX 5090: *rtx5090
+  NVIDIA RTX 5090-vllm: *rtx5090
+  NVIDIA RTX 5090-vllm0.35.0: *rtx5090
+  rtx5090-vllm0.30.0: &rtx5090-vllm0_30_0
+    <<: *gpu-engine
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-rtx5090-vllm0.30.0
+    build: {<<: *build, args: {GPU: rtx5090, VARIANT: text, VLLM_VERSION: "0.30.0", BASE: "${BASE_0_30_0:-${BASE:-}}"}}
+  RTX5090-vllm0.30.0: *rtx5090-vllm0_30_0
+  rtx 5090-vllm0.30.0: *rtx5090-vllm0_30_0
+  RTX 5090-vllm0.30.0: *rtx5090-vllm0_30_0
+  NVIDIA RTX 5090-vllm0.30.0: *rtx5090-vllm0_30_0
   rtx5090-omni: &rtx5090-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.1.0-rtx5090-omni
-    build: {<<: *build, args: {GPU: rtx5090, VARIANT: omni, BASE: "${BASE:-vllm/vllm-openai:v0.30.0}"}}
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-rtx5090-omni
+    build: {<<: *build, args: {GPU: rtx5090, VARIANT: omni, BASE: "${BASE_0_30_0:-${BASE:-}}"}}
+  rtx5090-omni-vllm: *rtx5090-omni
+  rtx5090-omni-vllm0.30.0: *rtx5090-omni
   RTX5090-omni: *rtx5090-omni
+  RTX5090-omni-vllm: *rtx5090-omni
+  RTX5090-omni-vllm0.30.0: *rtx5090-omni
   rtx 5090-omni: *rtx5090-omni
+  rtx 5090-omni-vllm: *rtx5090-omni
+  rtx 5090-omni-vllm0.30.0: *rtx5090-omni
   RTX 5090-omni: *rtx5090-omni
+  RTX 5090-omni-vllm: *rtx5090-omni
+  RTX 5090-omni-vllm0.30.0: *rtx5090-omni
   NVIDIA RTX 5090-omni: *rtx5090-omni
+  NVIDIA RTX 5090-omni-vllm: *rtx5090-omni
+  NVIDIA RTX 5090-omni-vllm0.30.0: *rtx5090-omni
   # END images

@@ -13,6 +13,7 @@ recipes: {}
 
 engines:
   replicas: 1
+  vllm: "" # an older release for text recipes to stay on. Default: the recipe's, or else the newest
   flags: [] # for vLLM
   env: {}
   resources: {} # merged over the derived ones
@@ -20,7 +21,7 @@ engines:
   tolerations: [] # added to the derived one
   cacheSize: "" # default: by the recipe's weights
   podAnnotations: {}
-  podSpec: {} # merged into the pod, as for runtimeClassName or affinity
+  podSpec: {} # merged into the pod, as for runtimeClassName or affinity. Its lists are added to the chart's
 
 startupSeconds: 10800 # allowed for download, load and compilation
 drainSeconds: 120 # allowed for streams to finish when a pod stops

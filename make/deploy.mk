@@ -1,7 +1,7 @@
 .PHONY: image push generate-deploy test-deploy
 
-# make exports GPU, VARIANT, REGISTRY, BASE and PYTHON_BASE from its command line, and the script reads them there.
-image: $(READY) ## Build an image: GPU=b200|rtx5090|h200|cpu|gateway [VARIANT=omni]
+# make exports GPU, VARIANT, VLLM, REGISTRY and the bases from its command line, and the script reads them there.
+image: $(READY) ## Build an image: GPU=b200|rtx5090|h200|cpu|gateway [VARIANT=omni] [VLLM=VERSION]
 	@$(BIN)/python scripts/images.py build
 
 push: $(READY) ## Build and publish every image, or one GPU's, to REGISTRY

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import yaml
-from images import GATEWAY, PYTHON_BASE, ROOT, VARIANTS, VERSION, Image
+from images import GATEWAY, PYTHON_BASE, ROOT, VARIANTS, VERSION, Image, base_variable
 
 from serving.catalog.gpus import CPU, Gpu, all_gpus, find_gpu
 from serving.catalog.layouts import usable_layouts
@@ -18,6 +18,7 @@ from serving.catalog.paths import CONFIGS
 from serving.catalog.pin import current_pin
 from serving.catalog.plan import presets
 from serving.catalog.recipes import Recipe, load_recipe, shipped_recipe_names
+from serving.catalog.releases import vllm_release
 from serving.errors import DoesNotFitError
 
 Lines = Iterable[str]
@@ -38,19 +39,41 @@ def _cards() -> dict[str, Gpu]:
     return {name: find_gpu(name) for name in sorted([*all_gpus(), *siblings])}
 
 
+def base_stages() -> Lines:
+    """`VARIANT-vllmVERSION` for each engine, and `VARIANT-vllm` for a build that names no version."""
+    pin = current_pin()
+    for variant, vllm in pin.engines():
+        base = f"${{BASE:-{vllm_release(vllm).base_image}}}"
+        omni = pin.vllm_omni if variant == "omni" else ""
+        yield f"FROM {base} AS {variant}-vllm{vllm}"
+        yield "ARG BASE"
+        yield f'LABEL org.opencontainers.image.base.name="{base}" \\'
+        yield f'      patchbay.pin.vllm="{vllm}" patchbay.pin.vllm-omni="{omni}"'
+    for variant in VARIANTS:
+        own, *older = pin.vllm_versions(variant)
+        yield f"FROM {variant}-vllm{own} AS {variant}-vllm"
+        if older:
+            yield "ARG UNKNOWN_RELEASE"
+            yield f'LABEL patchbay.pin.vllm="${{UNKNOWN_RELEASE:-{own}}}"'
+
+
+def releases() -> Lines:
+    for variant in VARIANTS:
+        yield f'ARG {variant.upper()}_RELEASES="{" ".join(current_pin().vllm_versions(variant))}"'
+
+
+def _common_presets(gpu: Gpu) -> dict[str, str]:
+    """The base decides the release, so what differs between releases is left to `patchbay serve`."""
+    first, *others = (presets(gpu, vllm) for _, vllm in current_pin().engines())
+    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
+
+
 def preset_stages() -> Lines:
     for name, gpu in all_gpus().items():
-        settings = {"PATCHBAY_GPU": name} | presets(gpu)
+        settings = {"PATCHBAY_GPU": name} | _common_presets(gpu)
         quoted = (f"{variable}={json.dumps(value)}".replace("$", r"\$") for variable, value in settings.items())
         yield f"FROM engine AS {name}"
         yield "ENV " + " \\\n    ".join(quoted)
-
-
-def labels(*, engine: bool) -> Lines:
-    pin = current_pin()
-    yield f'LABEL org.opencontainers.image.version="{VERSION}"'
-    if engine:
-        yield f'LABEL patchbay.pin.vllm="{pin.vllm}" patchbay.pin.vllm-omni="{pin.vllm_omni}"'
 
 
 def _spellings(name: str) -> list[str]:
@@ -59,20 +82,29 @@ def _spellings(name: str) -> list[str]:
     return list(dict.fromkeys(forms))
 
 
+def _build_arguments(image: Image, gpu: Gpu) -> str:
+    arguments = f"GPU: {image.kind}, VARIANT: {image.variant}"
+    # Left open, the default image takes whichever pinned release BASE has.
+    if image.is_behind or not gpu.card:
+        arguments += f', VLLM_VERSION: "{image.release}"'
+    if not gpu.card:
+        return f'{arguments}, BASE: "{_PYTHON_BASE}", VLLM_FROM: lock'
+    return f'{arguments}, BASE: "${{{base_variable(image.release)}:-${{BASE:-}}}}"'
+
+
 def compose_images() -> Lines:
     for name, gpu in all_gpus().items():
         spellings = [form for card, same in _cards().items() if same.name == name for form in _spellings(card)]
-        if gpu.card:
-            base = f'BASE: "${{BASE:-vllm/vllm-openai:v{current_pin().vllm}}}"'
-        else:
-            base = f'BASE: "{_PYTHON_BASE}", VLLM_FROM: lock'
-        for variant in VARIANTS:
-            suffix = "-omni" if variant == "omni" else ""
-            yield f"{name}{suffix}: &{name}{suffix}"
+        for image in (Image(name, variant, vllm) for variant, vllm in current_pin().engines()):
+            anchor = re.sub(r"[^\w-]", "_", image.suffix)
+            yield f"{image.suffix}: &{anchor}"
             yield f"  <<: *{'gpu-engine' if gpu.card else 'engine'}"
-            yield f"  image: {_REGISTRY}{Image(name, variant).name}"
-            yield f"  build: {{<<: *build, args: {{GPU: {name}, VARIANT: {variant}, {base}}}}}"
-            yield from (f"{spelling}{suffix}: *{name}{suffix}" for spelling in spellings if spelling != name)
+            yield f"  image: {_REGISTRY}{image.name}"
+            yield f"  build: {{<<: *build, args: {{{_build_arguments(image, gpu)}}}}}"
+            variant = "-omni" if image.variant == "omni" else ""
+            endings = [*([] if image.is_behind else ["", "-vllm"]), f"-vllm{image.release}"]
+            aliases = (f"{spelling}{variant}{ending}" for spelling in spellings for ending in endings)
+            yield from (f"{alias}: *{anchor}" for alias in aliases if alias != image.suffix)
 
 
 def compose_gateway_image() -> Lines:
@@ -90,13 +122,19 @@ def _one_host_recipes() -> list[Recipe]:
 def compose_engines() -> Lines:
     for recipe in _one_host_recipes():
         name, prefix = recipe.name, re.sub(r"\W", "_", recipe.name).upper()
-        image = (CPU if recipe.cpu_only else "${GPU:-h200}") + ("-omni" if recipe.engine == "omni" else "")
+        image, environment = CPU, []
+        if not recipe.cpu_only:
+            image, environment = "${GPU:-h200}", [f"CUDA_VISIBLE_DEVICES${{{prefix}_GPUS:+=${{{prefix}_GPUS:-}}}}"]
+        if recipe.engine == "omni":
+            image += "-omni"
+        else:
+            image += f"-vllm${{{prefix}_VLLM:-${{PATCHBAY_VLLM:-{recipe.vllm or ''}}}}}"
+            environment.append(f"PATCHBAY_VLLM=${{{prefix}_VLLM:-${{PATCHBAY_VLLM:-}}}}")
         yield f"{name}:"
         yield f'  extends: {{file: docker/engines.yaml, service: "{image}"}}'
         yield f"  profiles: {json.dumps(['', name] if name == 'demo' else [name])}"
         yield f"  command: {name} ${{{prefix}_ARGS:-}}"
-        if not recipe.cpu_only:
-            yield f'  environment: ["CUDA_VISIBLE_DEVICES${{{prefix}_GPUS:+=${{{prefix}_GPUS:-}}}}"]'
+        yield f"  environment: {json.dumps(environment)}"
         yield "  volumes: [*cache, *weights]"
         yield f"  networks: {{default: {{aliases: [{name}.patchbay.internal]}}}}"
 
@@ -107,6 +145,7 @@ def compose_models() -> Lines:
 
 
 def chart_catalog() -> Lines:
+    yield f"vllm: {json.dumps({variant: current_pin().vllm_versions(variant) for variant in VARIANTS})}"
     yield "gpus:"
     for name, gpu in _cards().items():
         # The label that NVIDIA's GPU Feature Discovery gives a node.
@@ -116,7 +155,10 @@ def chart_catalog() -> Lines:
     for recipe in _recipes():
         # Room for the weights and the compilers' caches, in coarse steps: a claim cannot shrink or, often, grow.
         size = next(size for size in _VOLUME_SIZES_GI if size > (recipe.weights_gb or 0) * 1.1 + 15)
-        yield from (f"  {recipe.name}:", f"    engine: {recipe.engine}", f"    cacheSize: {size}Gi", "    gpus:")
+        yield from (f"  {recipe.name}:", f"    engine: {recipe.engine}")
+        if recipe.vllm:
+            yield f"    vllm: {json.dumps(recipe.vllm)}"
+        yield from (f"    cacheSize: {size}Gi", "    gpus:")
         for name, gpu in _cards().items():
             if layouts := _layouts(recipe, gpu):
                 yield f"      {name}: {json.dumps(layouts)}"
@@ -130,15 +172,20 @@ def _layouts(recipe: Recipe, gpu: Gpu) -> list[dict[str, Any]]:
 
 
 def blocks() -> dict[str, dict[str, Lines]]:
+    version_label = [f'LABEL org.opencontainers.image.version="{VERSION}"']
     return {
         "docker/Dockerfile": {
-            "pin": [f"ARG VLLM_VERSION={current_pin().vllm}"],
+            "bases": base_stages(),
+            "releases": releases(),
             "presets": preset_stages(),
-            "labels": labels(engine=True),
+            "labels": version_label,
         },
-        "docker/gateway.Dockerfile": {"base": [f"ARG BASE={PYTHON_BASE}"], "labels": labels(engine=False)},
+        "docker/gateway.Dockerfile": {"base": [f"ARG BASE={PYTHON_BASE}"], "labels": version_label},
         "docker/engines.yaml": {"images": compose_images()},
         "compose.yaml": {"image": compose_gateway_image(), "engines": compose_engines(), "models": compose_models()},
+        ".env.example": {
+            "older": [f"#{name}_VLLM={current_pin().vllm_versions()[-1]}" for name in ("GEMMA_4", "PATCHBAY")]
+        },
         "helm/Chart.yaml": {"version": [f"version: {VERSION}", f'appVersion: "{VERSION}"']},
         "helm/files/catalog.yaml": {"catalog": chart_catalog()},
     }

@@ -20,18 +20,38 @@ VERSION: str = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["
 PYTHON_BASE = "python:3.12-slim-bookworm"
 GATEWAY = "gateway"
 VARIANTS: tuple[Variant, ...] = ("text", "omni")
+_PRINT_VLLM = "from importlib.metadata import version; print(version('vllm'))"
+
+
+def base_variable(vllm: str) -> str:
+    """The setting that replaces the base of one release's images, and wins over BASE."""
+    return f"BASE_{vllm.replace('.', '_')}"
 
 
 @dataclass(frozen=True)
 class Image:
-    """`kind` is a GPU's name, or `gateway`."""
+    """`kind` is a GPU's name, or `gateway`. With no `vllm`, a base of the user's decides the release."""
 
     kind: str
     variant: Variant = "text"
+    vllm: str | None = None
+
+    @property
+    def release(self) -> str:
+        return current_pin().vllm_for(self.variant, self.vllm)
+
+    @property
+    def is_behind(self) -> bool:
+        return self.release != current_pin().vllm_for(self.variant)
+
+    @property
+    def suffix(self) -> str:
+        variant = "-omni" if self.variant == "omni" else ""
+        return f"{self.kind}{variant}{f'-vllm{self.release}' if self.is_behind else ''}"
 
     @property
     def name(self) -> str:
-        return f"patchbay:{VERSION}-{self.kind}{'-omni' if self.variant == 'omni' else ''}"
+        return f"patchbay:{VERSION}-{self.suffix}"
 
     def reference(self, settings: Mapping[str, str]) -> str:
         registry = settings.get("REGISTRY", "").rstrip("/")
@@ -43,19 +63,32 @@ class Image:
         arguments = {"REVISION": _revision()}
         if self.kind in (CPU, GATEWAY):
             arguments["BASE"] = settings.get("PYTHON_BASE") or PYTHON_BASE
-        elif base := settings.get("BASE"):
+        elif base := settings.get(base_variable(self.release)) or settings.get("BASE"):
             arguments["BASE"] = base
         if self.kind != GATEWAY:
-            series = (read_series(upstream.patch_folder) for upstream in current_pin().upstreams(self.variant))
-            arguments |= {
-                "GPU": self.kind,
-                "VARIANT": self.variant,
-                "VLLM_FROM": "lock" if self.kind == CPU else "base",
-                "PATCHES": ",".join(patch.name for patches in series for patch in patches),
-            }
+            arguments |= self._engine_arguments(arguments.get("BASE"))
         file = "docker/gateway.Dockerfile" if self.kind == GATEWAY else "docker/Dockerfile"
         flags = (f"--build-arg={name}={value}" for name, value in arguments.items())
         return ["docker", "build", "--file", file, "--tag", self.reference(settings), *flags, "."]
+
+    def _engine_arguments(self, base: str | None) -> dict[str, str]:
+        arguments = {"GPU": self.kind, "VARIANT": self.variant, "VLLM_FROM": "lock" if self.kind == CPU else "base"}
+        pin, vllm = current_pin(), self.release
+        if base and self.kind != CPU and self.variant == "text" and self.vllm is None:
+            # The labels name the release and its patches, so the base is asked first.
+            vllm = _vllm_in(base)
+            if vllm not in pin.vllm_versions():
+                return arguments  # the build says what is wrong with it
+            if vllm != self.release:
+                print(f"{base} has vLLM {vllm}, so {self.name} will have that and not {self.release}.", file=sys.stderr)
+        series = (read_series(upstream.patch_folder) for upstream in pin.upstreams(self.variant, vllm))
+        patches = ",".join(patch.name for patches in series for patch in patches)
+        return arguments | {"VLLM_VERSION": vllm, "PATCHES": patches}
+
+
+def _vllm_in(base: str) -> str:
+    command = ["docker", "run", "--rm", "--network=none", "--entrypoint=python3", base, "-c", _PRINT_VLLM]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout.strip().partition("+")[0]
 
 
 def _revision() -> str:
@@ -72,22 +105,24 @@ def chosen_image(settings: Mapping[str, str]) -> Image:
     variant = next((variant for variant in VARIANTS if variant == wanted), None)
     if variant is None:
         raise UsageError(f"VARIANT is {' or '.join(VARIANTS)}, not '{wanted}'.")
-    return Image(GATEWAY) if kind.lower() == GATEWAY else Image(find_gpu(kind).name, variant)
+    if kind.lower() == GATEWAY:
+        return Image(GATEWAY)
+    vllm = settings.get("VLLM", "").removeprefix("v")
+    return Image(find_gpu(kind).name, variant, current_pin().vllm_for(variant, vllm) if vllm else None)
 
 
 def images_to_push(settings: Mapping[str, str]) -> list[Image]:
     """With a GPU: its image and the gateway's, which is all that a deployment pulls."""
     if not settings.get("REGISTRY"):
         raise UsageError("Name the registry: make push REGISTRY=registry.example.com/team")
-    if settings.get("GPU"):
+    if settings.get("GPU") or settings.get("VLLM"):
         return list(dict.fromkeys([Image(GATEWAY), chosen_image(settings)]))
     cards = [name for name in all_gpus() if name != CPU]
-    return [Image(GATEWAY), Image(CPU), *(Image(card, variant) for card in cards for variant in VARIANTS)]
+    engines = [*((variant, None) for variant in VARIANTS), *(("text", vllm) for vllm in current_pin().older_vllm)]
+    return [Image(GATEWAY), Image(CPU), *(Image(card, variant, vllm) for card in cards for variant, vllm in engines)]
 
 
 def _docker(command: list[str]) -> None:
-    if not shutil.which("docker"):
-        raise PatchbayError("Building an image needs Docker.")
     # Where BuildKit is missing, Docker then says so, and does not try its old builder.
     if subprocess.run(command, cwd=ROOT, env=os.environ | {"DOCKER_BUILDKIT": "1"}, check=False).returncode:
         raise PatchbayError(f"docker {command[1]} failed; it gives the cause above.")
@@ -95,6 +130,8 @@ def _docker(command: list[str]) -> None:
 
 def main(action: str, settings: Mapping[str, str]) -> None:
     images = images_to_push(settings) if action == "push" else [chosen_image(settings)]
+    if not shutil.which("docker"):
+        raise PatchbayError("Building an image needs Docker.")
     # All are built first, so that a failing probe leaves no release half published.
     for image in images:
         _docker(image.build_command(settings))

@@ -1,5 +1,6 @@
 # What the chart needs to know of configs/. `count` is the GPUs over all nodes; the preferred layout is first.
 # BEGIN catalog: written by `make generate-deploy`
+vllm: {"text": ["0.35.0", "0.30.0"], "omni": ["0.30.0"]}
 gpus:
   b200: {"presets": "b200", "product": "NVIDIA-B200"}
   cpu: {"presets": "cpu", "product": null}

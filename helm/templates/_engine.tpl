@@ -101,7 +101,7 @@ metadata:
     patchbay/role: {{ last . }}
   annotations: {{ toJson $annotations }}
 spec:
-  {{- include "patchbay.merge" (list (include "patchbay.enginePod" .) $engine.podSpec) | nindent 2 }}
+  {{- include "patchbay.podSpec" (list (include "patchbay.enginePod" .) $engine.podSpec) | nindent 2 }}
 {{- end }}
 
 {{- define "patchbay.enginePod" -}}

@@ -22,6 +22,10 @@
   {{- $_ := set $engine "model" ($recipe.name | default (empty $engine.file | ternary (lower $key) $key)) -}}
   {{- $_ := set $engine "cacheSize" ($engine.cacheSize | default $recipe.cacheSize) -}}
 
+  {{- /* `engines.vllm` is for the text recipes: an omni recipe has no choice. */}}
+  {{- if eq (toString $recipe.engine) "omni" }}{{ $_ := set $engine "vllm" $entry.vllm }}{{ end -}}
+  {{- with $engine.vllm }}{{ $_ := set $engine.env "PATCHBAY_VLLM" (trimPrefix "v" .) }}{{ end -}}
+
   {{- $name := include "patchbay.name" (list $ $key) -}}
   {{- range list $name (print "model " $engine.model) -}}
     {{- if hasKey $taken . }}{{ fail (printf "recipes.%s: its name collides with that of %s" $key (get $taken .)) }}{{ end -}}
@@ -67,7 +71,7 @@
 {{- end -}}
 {{- $weights := get $file "weights-gb" | default (get $file "weights_gb") | default 100 | float64 -}}
 {{- $size := printf "%dGi" (mulf $weights 1.1 | addf 16 | int) -}}
-{{- dict "name" ($file.name | default "" | toString) "engine" $file.engine "gpus" $gpus "cacheSize" $size | toJson -}}
+{{- dict "name" ($file.name | default "" | toString) "engine" $file.engine "vllm" $file.vllm "gpus" $gpus "cacheSize" $size | toJson -}}
 {{- end }}
 
 {{/* (list CATALOG ENGINE RECIPE DEFAULT_GPU): the GPU, the image and the layout, as `patchbay serve` would choose. */}}
@@ -97,9 +101,22 @@
 {{- end -}}
 
 {{- $card := get $catalog.gpus $gpu -}}
-{{- $image := print $card.presets (eq (toString $recipe.engine) "omni" | ternary "-omni" "") -}}
+{{- $image := print $card.presets (include "patchbay.imageEnding" (list $catalog $engine $recipe)) -}}
 {{- $perNode := eq $gpu "cpu" | ternary 0 (div $count $chosen.nodes) -}}
 {{- dict "gpu" $gpu "product" $card.product "image" $image "gpuCount" $count "nodes" $chosen.nodes "perNode" $perNode | toJson -}}
+{{- end }}
+
+{{/* (list CATALOG ENGINE RECIPE): what follows the GPU in the image's tag. */}}
+{{- define "patchbay.imageEnding" -}}
+{{- $catalog := index . 0 }}{{ $engine := index . 1 }}{{ $recipe := index . 2 -}}
+{{- $variant := eq (toString $recipe.engine) "omni" | ternary "omni" "text" -}}
+{{- $releases := get $catalog.vllm $variant -}}
+{{- $vllm := $engine.vllm | default $recipe.vllm | default (first $releases) | toString | trimPrefix "v" -}}
+{{- if not (has $vllm $releases) -}}
+  {{- fail (printf "recipes.%s: the %s engine runs on vLLM %s, not on %s" $engine.key $variant (join " or " $releases) $vllm) -}}
+{{- end -}}
+{{- if eq $variant "omni" }}-omni{{ end -}}
+{{- if ne $vllm (first $releases) }}-vllm{{ $vllm }}{{ end -}}
 {{- end }}
 
 {{/* The users' recipes, as the data of a ConfigMap. */}}

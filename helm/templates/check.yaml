@@ -64,6 +64,6 @@ spec:
   template:
     metadata:
       labels: {{- include "patchbay.selector" (list $ "check") | nindent 8 }}
-    spec: {{- include "patchbay.merge" (list (include "patchbay.checkPod" (list $ . $inputs)) $.Values.check.podSpec) | nindent 6 }}
+    spec: {{- include "patchbay.podSpec" (list (include "patchbay.checkPod" (list $ . $inputs)) $.Values.check.podSpec) | nindent 6 }}
 {{- end }}
 {{- end }}

@@ -43,7 +43,7 @@ spec:
   template:
     metadata:
       labels: {{- $selector | nindent 8 }}
-    spec: {{- include "patchbay.merge" (list (include "patchbay.gatewayPod" .) .Values.gateway.podSpec) | nindent 6 }}
+    spec: {{- include "patchbay.podSpec" (list (include "patchbay.gatewayPod" .) .Values.gateway.podSpec) | nindent 6 }}
 ---
 apiVersion: v1
 kind: Service

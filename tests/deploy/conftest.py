@@ -1,8 +1,9 @@
 import pytest
 
+from tests.deploy.bases import python_base, seeded
 from tests.deploy.cluster import running_cluster
-from tests.deploy.images import REGISTRY, STAND_IN, make_image
-from tests.deploy.tools import docker_environment, python_base, run
+from tests.deploy.images import NEWEST, REGISTRY, make_image
+from tests.deploy.tools import docker_environment, run
 
 
 @pytest.fixture(scope="session")
@@ -18,13 +19,22 @@ def base(docker):
     """The base of the test images. They are removed afterwards; Docker's build cache keeps their layers."""
     yield python_base()
     listed = run("docker", "images", f"{REGISTRY}/patchbay", "--format={{.Repository}}:{{.Tag}}").stdout.split()
-    run("docker", "rmi", *listed, STAND_IN, check=False)
+    run("docker", "rmi", *listed, check=False)
 
 
 @pytest.fixture(scope="session")
-def cpu_images(base):
-    for kind in ("gateway", "cpu"):
-        make_image(GPU=kind, PYTHON_BASE=base)
+def gateway_image(base):
+    make_image(GPU="gateway", PYTHON_BASE=base)
+
+
+@pytest.fixture(scope="session")
+def cpu_base(base):
+    return seeded(base, NEWEST)
+
+
+@pytest.fixture(scope="session")
+def cpu_images(gateway_image, cpu_base):
+    make_image(GPU="cpu", PYTHON_BASE=cpu_base)
 
 
 @pytest.fixture(scope="session")

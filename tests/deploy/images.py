@@ -3,11 +3,18 @@
 import json
 from importlib.metadata import version
 
+from serving.catalog.pin import current_pin
 from tests.deploy.tools import run
 
 REGISTRY = "patchbay-test"
-STAND_IN = f"{REGISTRY}/vllm-openai:stand-in"
 VERSION = version("vllm-patchbay")
+NEWEST, OLDER = current_pin().vllm, current_pin().older_vllm[0]
+
+
+def kind_of(gpu, variant="text", vllm=None):
+    if variant == "omni":
+        return f"{gpu}-omni"
+    return gpu if vllm in (None, NEWEST) else f"{gpu}-vllm{vllm}"
 
 
 def reference(kind):
@@ -15,7 +22,7 @@ def reference(kind):
 
 
 def make_image(check=True, **settings):
-    settings = {"VARIANT": "text", "REGISTRY": REGISTRY} | settings
+    settings = {"VARIANT": "text", "VLLM": "", "REGISTRY": REGISTRY} | settings
     return run("make", "image", *(f"{name}={value}" for name, value in settings.items()), check=check)
 
 

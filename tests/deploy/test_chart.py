@@ -12,7 +12,7 @@ from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.gateway.config import GatewayConfig, KeysFile
 from tests.deploy.cluster import CHART, pods_of
-from tests.deploy.images import VERSION
+from tests.deploy.images import NEWEST, OLDER, VERSION, kind_of
 from tests.deploy.node import expand
 from tests.stack import patchbay
 
@@ -29,6 +29,11 @@ EVERY_OPTION = {
     "dashboard": {"enabled": True},
     "networkPolicy": {"gatewayFrom": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]},
 }
+OWN_RECIPE = f"""checkpoint: a/b
+on-vllm: {{{OLDER}: {{env: {{A: 1}}}}}}
+gpus:
+  h200: {{on-vllm: {{{OLDER}: {{options: {{max-num-seqs: 8}}}}}}}}
+"""
 
 
 @pytest.fixture
@@ -66,8 +71,8 @@ def test_a_recipe_installs_upgrades_and_uninstalls_with_every_pod_admitted(names
         assert status == 201, reply["message"]
     for rank, pod in enumerate(engine_pods(manifests)):
         [container] = pod["spec"]["containers"]
-        suffix = "-omni" if plan.engine == "omni" else ""
-        assert container["image"] == f"registry.example.com/team/patchbay:{VERSION}-{plan.gpu.name}{suffix}"
+        kind = kind_of(plan.gpu.name, plan.engine, plan.vllm)
+        assert container["image"] == f"registry.example.com/team/patchbay:{VERSION}-{kind}"
         assert container["resources"].get("limits", {}).get("nvidia.com/gpu", 0) == plan.gpu_count // plan.nodes
         assert pod["spec"].get("nodeSelector") == (plan.gpu.card and {"nvidia.com/gpu.product": "NVIDIA-B200"})
         assert bool(pod["spec"]["tolerations"]) == bool(plan.gpu.card)
@@ -171,6 +176,77 @@ def test_an_own_recipe_gets_its_gpus_however_it_is_saved(namespace):
 
 
 @pytest.mark.parametrize(
+    ("engines", "entry", "kind", "variable"),
+    [
+        ({}, {"file": OWN_RECIPE}, "h200", None),
+        ({}, {"file": f"{OWN_RECIPE}vllm: v{OLDER}\n"}, f"h200-vllm{OLDER}", None),
+        ({}, {"file": f"{OWN_RECIPE}vllm: {OLDER}\n", "vllm": NEWEST}, "h200", NEWEST),
+        ({"vllm": OLDER}, {"file": OWN_RECIPE}, f"h200-vllm{OLDER}", OLDER),
+        ({"vllm": NEWEST}, {"file": f"{OWN_RECIPE}engine: omni\n"}, "h200-omni", None),
+    ],
+)
+def test_the_engine_and_its_check_get_the_image_of_the_recipes_release(namespace, engines, entry, kind, variable):
+    values = {"gpu": "h200", "check": {"enabled": True}, "engines": engines, "recipes": {"mine": entry}}
+    manifests = rendered(namespace, values)
+    for manifest in (manifests["StatefulSet", "site-mine"], manifests["Job", "site-mine-check"]):
+        [container] = manifest["spec"]["template"]["spec"]["containers"]
+        assert container["image"] == f"patchbay:{VERSION}-{kind}"
+        assert {found["name"]: found.get("value") for found in container["env"]}.get("PATCHBAY_VLLM") == variable
+
+
+def test_one_shipped_recipe_stays_behind_alone(namespace):
+    values = {"gpu": "h200", "recipes": {"gemma-4": {"vllm": OLDER}, "llama-4": {}}}
+    gemma, llama = (pod["spec"]["containers"][0] for pod in engine_pods(rendered(namespace, values).values()))
+    assert [gemma["image"], llama["image"]] == [f"patchbay:{VERSION}-h200{end}" for end in (f"-vllm{OLDER}", "")]
+    assert "PATCHBAY_VLLM" not in json.dumps(llama)
+
+
+def test_the_lists_of_a_pod_spec_are_added_to_the_charts(namespace):
+    def pods(values):
+        found = [pod for manifest in rendered(namespace, values).values() for pod in pods_of(manifest)]
+        return {pod["spec"]["containers"][0]["name"]: pod for pod in found}
+
+    values = EVERY_OPTION | {"gpu": "h200", "recipes": {"gemma-4": {}}}
+    plain = pods(values)
+    more = {
+        "volumes": [{"name": "extra", "emptyDir": {}}],
+        "imagePullSecrets": [{"name": "other"}],
+        "tolerations": [{"key": "team", "operator": "Exists"}],
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}],
+    }
+    inside = {"volumeMounts": [{"name": "extra", "mountPath": "/extra"}], "env": [{"name": "A", "value": "b"}]}
+    for section, name in {"engines": "engine", "gateway": "gateway", "check": "check"}.items():
+        sidecar = {key: plain[name]["spec"]["containers"][0][key] for key in ("image", "securityContext")}
+        containers = [sidecar | {"name": "sidecar"}, inside | {"name": name}]
+        values[section] = values.get(section, {}) | {"podSpec": more | {"containers": containers}}
+
+    for name, pod in pods(values).items():
+        before, after = plain[name]["spec"], pod["spec"]
+        for key, added in more.items():
+            assert sorted(after[key], key=yaml.safe_dump) == sorted(before.get(key, []) + added, key=yaml.safe_dump)
+        [own] = before["containers"]
+        if name == "test":
+            assert after["containers"] == [own]
+        else:
+            assert after["containers"][0] == own | {key: own[key] + added for key, added in inside.items()}
+            assert [container["name"] for container in after["containers"]] == [name, "sidecar"]
+        status, reply = namespace.admit(pod)
+        assert status == 201, reply["message"]
+
+
+def test_a_pod_spec_that_repeats_the_charts_entries_replaces_them(namespace):
+    values = {"gpu": "h200", "cache": {"ephemeral": True}, "recipes": {"gemma-4": {}}}
+    [pod] = engine_pods(rendered(namespace, values).values())
+    spec = pod["spec"]
+    spec["volumes"][-1] = {"name": "cache", "persistentVolumeClaim": {"claimName": "mine"}}
+    spec["containers"][0]["readinessProbe"] = {"exec": {"command": ["true"]}}
+    values |= {"engines": {"podSpec": spec}, "gateway": {"podSpec": {"topologySpreadConstraints": []}}}
+    manifests = rendered(namespace, values)
+    assert engine_pods(manifests.values()) == [pod]
+    assert manifests["Deployment", "site-gateway"]["spec"]["template"]["spec"]["topologySpreadConstraints"] == []
+
+
+@pytest.mark.parametrize(
     ("values", "named"),
     [
         ({"gpu": "a100"}, 'gpu: "a100" is not a GPU'),
@@ -183,6 +259,8 @@ def test_an_own_recipe_gets_its_gpus_however_it_is_saved(namespace):
         ({"gpu": "rtx5090", "recipes": {"glm-5.3": {}}}, "recipes.glm-5.3: it does not run on rtx5090"),
         ({"gpu": "h200", "recipes": {"glm-5.3": {"gpuCount": 2}}}, "recipes.glm-5.3.gpuCount"),
         ({"recipes": {"mine": {"file": "mine.yaml"}}}, "recipes.mine.file: expected the text of a recipe"),
+        ({"engines": {"vllm": "0.1.0"}}, f"recipes.demo: the text engine runs on vLLM {NEWEST} or {OLDER}"),
+        ({"gpu": "h200", "recipes": {"qwen3-omni": {"vllm": "0.1.0"}}}, "the omni engine runs on vLLM"),
         ({"image": {"registry": "https://example.com"}}, "registry"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
         ({"apiKeys": {"keys": {"a": "b"}, "existingSecret": "c"}}, "apiKeys: give keys or existingSecret"),

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from serving.catalog.pin import current_pin
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.engine.supervisor import reserved_port
 from tests.deploy.client import answer, curl, listed_models, stream
-from tests.deploy.images import REGISTRY, VERSION, inspect, reference
+from tests.deploy.images import NEWEST, OLDER, REGISTRY, VERSION, inspect, kind_of, reference
 from tests.deploy.tools import eventually, run
 
 pytestmark = pytest.mark.deploy
@@ -26,12 +27,15 @@ def services(*arguments, **settings):
 
 
 @pytest.fixture(scope="module")
-def url(base):
+def url(base, cpu_base):
     with reserved_port() as port:
         pass
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"REGISTRY": REGISTRY, "PYTHON_BASE": base, "PORT": str(port)}.items():
+        for name, value in {"REGISTRY": REGISTRY, "PYTHON_BASE": cpu_base, "PORT": str(port)}.items():
             patch.setenv(name, value)
+        # The base of the engine has every package already, which would hide one that the gateway's image lacks.
+        run("docker", "rmi", reference("cpu"), reference("gateway"), check=False)
+        compose("build", "gateway", PYTHON_BASE=base)
         try:
             yield f"http://127.0.0.1:{port}"
         finally:
@@ -55,12 +59,45 @@ def test_without_a_profile_only_the_demo_runs_and_only_loopback_is_published(doc
 def test_a_profile_serves_its_recipe_on_gpus_without_the_demo(docker, name):
     chosen = services("--profile", name, GPU="b200")
     assert chosen.keys() == {name, "gateway"}
-    engine, variant = chosen[name], load_recipe(name).engine
-    assert engine["image"].endswith(f"patchbay:{VERSION}-b200{'-omni' if variant == 'omni' else ''}")
-    assert engine["build"]["args"].items() >= {"GPU": "b200", "VARIANT": variant}.items()
+    engine, recipe = chosen[name], load_recipe(name)
+    assert engine["image"].endswith(f"patchbay:{VERSION}-{kind_of('b200', recipe.engine, recipe.vllm)}")
+    assert engine["build"]["args"].items() >= {"GPU": "b200", "VARIANT": recipe.engine}.items()
     assert engine["command"] == [name]
     assert engine["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert engine["environment"].get("CUDA_VISIBLE_DEVICES") is None
+
+
+def image_and_release(service):
+    return service["image"].removeprefix(f"patchbay:{VERSION}-"), service["environment"].get("PATCHBAY_VLLM")
+
+
+@pytest.mark.parametrize(
+    ("settings", "gemma", "llama", "custom"),
+    [
+        ({}, "", "", ""),
+        ({"GEMMA_4_VLLM": OLDER, "CUSTOM_VLLM": OLDER}, OLDER, "", OLDER),
+        ({"PATCHBAY_VLLM": OLDER, "GEMMA_4_VLLM": NEWEST}, NEWEST, OLDER, OLDER),
+    ],
+)
+def test_a_recipe_that_stays_behind_gets_the_image_of_its_release(docker, settings, gemma, llama, custom):
+    found = services("--profile=*", GPU="H100", REGISTRY="", **settings)
+    for name, vllm in {"gemma-4": gemma, "llama-4": llama, "custom": custom}.items():
+        assert image_and_release(found[name]) == (f"h200-vllm{OLDER}" if vllm == OLDER else "h200", vllm)
+        assert found[name]["build"]["args"].get("VLLM_VERSION") == (OLDER if vllm == OLDER else None)
+    assert image_and_release(found["qwen3-omni"]) == ("h200-omni", None)
+
+
+@pytest.mark.parametrize("vllm", ["", current_pin().vllm_for("omni")])
+def test_an_own_omni_recipe_gets_the_omni_image(docker, vllm):
+    custom = services("--profile=custom", GPU="b200", REGISTRY="", CUSTOM_OMNI="1", CUSTOM_VLLM=vllm)["custom"]
+    assert image_and_release(custom) == ("b200-omni", vllm)
+
+
+def test_a_base_serves_every_release_that_has_none_of_its_own(docker):
+    own = f"BASE_{NEWEST.replace('.', '_')}"
+    for settings, expected in [({"BASE": "any"}, ["any", "any"]), ({"BASE": "any", own: "new"}, ["new", "any"])]:
+        found = services("--profile=*", LLAMA_4_VLLM=OLDER, **settings)
+        assert [found[name]["build"]["args"]["BASE"] for name in ("gemma-4", "llama-4")] == expected
 
 
 def test_recipes_take_separate_cards_and_their_own_flags(docker):
@@ -77,8 +114,8 @@ def test_an_env_file_from_windows_reads_as_a_clean_one(docker, tmp_path, spellin
 
 
 def test_plain_up_builds_and_answers(url):
-    run("docker", "rmi", reference("cpu"), reference("gateway"), check=False)
     up()
+    assert inspect(reference("cpu"))["Config"]["Labels"]["patchbay.pin.vllm"] == NEWEST
     assert [inspect(f"{PROJECT}-{name}-1")["State"]["Health"]["Status"] for name in ("demo", "gateway")] == 2 * [
         "healthy"
     ]

@@ -4,13 +4,15 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
+from serving.catalog.pin import current_pin
 from serving.catalog.plan import engine_defaults
 from serving.gateway.metrics import Metrics
-from tests.deploy.images import VERSION
+from tests.deploy.images import NEWEST, OLDER, VERSION
 from tests.deploy.tools import ROOT, run
 
 
@@ -21,7 +23,7 @@ def test_generated_blocks_equal_the_configs():
 def test_a_stale_block_is_noticed_and_rewritten(tmp_path):
     for folder in ("scripts", "docker", "helm"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("local"))
-    for file in ("pyproject.toml", "compose.yaml"):
+    for file in ("pyproject.toml", "compose.yaml", ".env.example"):
         shutil.copy(ROOT / file, tmp_path)
     right = (dockerfile := tmp_path / "docker/Dockerfile").read_text()
     dockerfile.write_text(right.replace('MOE_FP4="1"', 'MOE_FP4="0"'))
@@ -29,6 +31,40 @@ def test_a_stale_block_is_noticed_and_rewritten(tmp_path):
     assert "docker/Dockerfile" in run(*generate, "--check", check=False).stderr
     run(*generate)
     assert dockerfile.read_text() == right
+
+
+def test_generating_follows_a_new_pin_and_a_recipe_that_stays_behind(tmp_path):
+    for folder in ("scripts", "docker", "helm", "configs", "serving"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("local", "__pycache__"))
+    for file in ("pyproject.toml", "compose.yaml", ".env.example"):
+        shutil.copy(ROOT / file, tmp_path)
+    engine = tmp_path / "configs/engine"
+    pin = yaml.safe_load((engine / "pin.yaml").read_text())
+    moved = pin | {"vllm": "9.9.9", "older-vllm": [NEWEST, *pin["older-vllm"]]}
+    (engine / "pin.yaml").write_text(yaml.safe_dump(moved))
+    (engine / "vllm-9.9.9").mkdir()
+    (engine / "vllm-9.9.9/release.yaml").write_text("base-image: mirror/next\ncuda-major: 13\nenv: {ONLY_NEXT: 1}\n")
+    (tmp_path / "configs/recipes/kept.yaml").write_text(f"checkpoint: a/b\nvllm: {NEWEST}\ngpus: {{h200: }}\n")
+    run(sys.executable, tmp_path / "scripts/generate_deploy.py", env={"PYTHONPATH": str(tmp_path)})
+
+    dockerfile = (tmp_path / "docker/Dockerfile").read_text()
+    assert "FROM ${BASE:-mirror/next} AS text-vllm9.9.9\n" in dockerfile
+    assert "FROM text-vllm9.9.9 AS text-vllm\n" in dockerfile
+    assert "ONLY_NEXT" not in dockerfile
+    images, services, catalog = (
+        yaml.safe_load((tmp_path / file).read_text())
+        for file in ("docker/engines.yaml", "compose.yaml", "helm/files/catalog.yaml")
+    )
+    assert images["services"][f"H100-vllm{NEWEST}"]["image"].endswith(f"-h200-vllm{NEWEST}")
+    assert services["services"]["kept"]["extends"]["service"].endswith(f":-{NEWEST}}}}}")
+    assert (catalog["vllm"]["text"][:2], catalog["recipes"]["kept"]["vllm"]) == (["9.9.9", NEWEST], NEWEST)
+
+
+def test_only_generated_blocks_spell_a_release():
+    files = [ROOT / "compose.yaml", ROOT / ".env.example", *ROOT.glob("docker/*"), *ROOT.glob("helm/**/*")]
+    for file in filter(Path.is_file, files):
+        by_hand = re.sub(r"# BEGIN .*?# END ", "", file.read_text(), flags=re.DOTALL)
+        assert not [upstream for upstream in current_pin().all_upstreams() if upstream.version in by_hand], file
 
 
 def test_containers_are_given_the_time_that_an_engine_drains_for():
@@ -58,7 +94,7 @@ def images_script(tmp_path):
     """Runs the script behind `make image` and `make push`, with a docker that records its arguments."""
     (docker := tmp_path / "docker").write_text('#!/bin/sh\necho "docker $*"\ncase "$*" in *"$FAIL"*) exit 1; esac\n')
     docker.chmod(0o755)
-    unset = dict.fromkeys(["GPU", "VARIANT", "REGISTRY"], "") | {"PATH": str(tmp_path), "FAIL": "nothing fails"}
+    unset = dict.fromkeys(["GPU", "VARIANT", "VLLM", "REGISTRY"], "") | {"PATH": str(tmp_path), "FAIL": "nothing fails"}
     return lambda action, **settings: run(
         sys.executable, "scripts/images.py", action, env=unset | settings, check=False
     )
@@ -67,7 +103,21 @@ def images_script(tmp_path):
 def test_push_publishes_a_versioned_tag_for_every_image(images_script):
     pushed = re.findall(r"docker push (\S+)", images_script("push", REGISTRY="example.com:5000/team/").stdout)
     kinds = ["gateway", "cpu", "b200", "b200-omni", "h200", "h200-omni", "rtx5090", "rtx5090-omni"]
+    kinds += [f"{gpu}-vllm{OLDER}" for gpu in ("b200", "h200", "rtx5090")]
     assert set(pushed) >= {f"example.com:5000/team/patchbay:{VERSION}-{kind}" for kind in kinds}
+
+
+@pytest.mark.parametrize(("vllm", "kind"), [(OLDER, f"h200-vllm{OLDER}"), (f"v{NEWEST}", "h200")])
+def test_push_publishes_the_image_of_one_release_with_the_gateway(images_script, vllm, kind):
+    said = images_script("push", REGISTRY="example.com", GPU="h200", VLLM=vllm).stdout
+    assert re.findall(rf"docker push \S+:{VERSION}-(\S+)", said) == ["gateway", kind]
+    assert f"VLLM_VERSION={vllm.removeprefix('v')} " in said
+
+
+def test_a_release_takes_its_own_base_before_the_common_one(images_script):
+    settings = {"GPU": "h200", "BASE": "any", f"BASE_{OLDER.replace('.', '_')}": "old"}
+    for vllm, base in {OLDER: "old", NEWEST: "any"}.items():
+        assert f"=BASE={base} " in images_script("build", VLLM=vllm, **settings).stdout
 
 
 def test_nothing_is_pushed_when_a_build_fails(images_script):
@@ -82,6 +132,7 @@ def test_nothing_is_pushed_when_a_build_fails(images_script):
         ("build", {}, "make image GPU="),
         ("build", {"GPU": "b20"}, "Did you mean 'b200'?"),
         ("build", {"GPU": "b200", "VARIANT": "audio"}, "VARIANT is text or omni"),
+        ("build", {"GPU": "b200", "VLLM": "0.1.0"}, f"runs on vLLM {NEWEST} or {OLDER}"),
         ("push", {}, "make push REGISTRY="),
         ("push", {"REGISTRY": "https://example.com"}, "REGISTRY is a host and a path"),
     ],

@@ -1,5 +1,6 @@
-"""The GPU images, on a stand-in for upstream's: the pinned wheel in the system's Python, as root, with no git."""
+"""The GPU images, on stand-ins for upstream's."""
 
+import functools
 import json
 import shutil
 import sys
@@ -8,90 +9,147 @@ import pytest
 
 from serving.catalog.gpus import find_gpu
 from serving.catalog.pin import current_pin
-from serving.catalog.plan import presets
+from serving.catalog.plan import engine_defaults, presets
 from serving.engine.series import read_series
-from tests.deploy.images import REGISTRY, STAND_IN, VERSION, derive, in_image, inspect, make_image, reference
+from tests.deploy import bases
+from tests.deploy.images import (
+    NEWEST,
+    OLDER,
+    REGISTRY,
+    VERSION,
+    derive,
+    in_image,
+    inspect,
+    kind_of,
+    make_image,
+    reference,
+)
 from tests.deploy.tools import ROOT, run
 
 pytestmark = pytest.mark.deploy
 
-IMAGES = [("b200", "text"), ("rtx5090", "text"), ("h200", "text"), ("b200", "omni")]
-NEWER_NCCL = "2.99.0"
+OMNI_VLLM = current_pin().vllm_for("omni")
+# Between them, these have every engine and every card's presets.
+DISTINCT = [("rtx5090", "text", NEWEST), ("h200", "text", OLDER), ("b200", "omni", OMNI_VLLM)]
+IMAGES = [("b200", "text", NEWEST), ("h200", "text", NEWEST), *DISTINCT]
 
 
 @pytest.fixture(scope="module")
 def stand_in(base):
-    wheel = f"{REGISTRY}/patchbay:wheel"
-    arguments = [f"--build-arg=BASE={base}", "--build-arg=VLLM_FROM=lock", "--target=upstream"]
-    run("docker", "build", "--file=docker/Dockerfile", *arguments, "--tag", wheel, ".")
-    # Upstream's NCCL is newer than the one that torch asks for.
-    relabel = (
-        "import importlib.metadata as m, re, shutil; d = m.distribution('nvidia-nccl-cu13')._path; f = d / 'METADATA'; "
-        f"f.write_text(re.sub('(?m)^Version: .*', 'Version: {NEWER_NCCL}', f.read_text())); "
-        f"shutil.move(d, d.with_name('nvidia_nccl_cu13-{NEWER_NCCL}.dist-info'))"
-    )
-    setup = f'RUN ! command -v git && rm -r /opt/patchbay/* && python3 -c "{relabel}"'
-    derive(STAND_IN, wheel, setup, "ENV TORCH_CUDA_ARCH_LIST=7.5", 'ENTRYPOINT ["vllm", "serve"]')
-    return STAND_IN
+    return functools.cache(functools.partial(bases.stand_in, base))
 
 
 @pytest.fixture(scope="module")
 def build(stand_in):
-    built = set()
+    @functools.cache
+    def built(gpu, variant, vllm):
+        make_image(GPU=gpu, VARIANT=variant, VLLM=vllm if vllm != NEWEST else "", BASE=stand_in(vllm))
+        return reference(kind_of(gpu, variant, vllm))
 
-    def build(gpu, variant="text"):
-        if (gpu, variant) not in built:
-            make_image(GPU=gpu, VARIANT=variant, BASE=stand_in)
-            built.add((gpu, variant))
-        return reference(gpu + ("-omni" if variant == "omni" else ""))
+    return lambda gpu, variant="text", vllm=None: built(gpu, variant, current_pin().vllm_for(variant, vllm))
 
-    return build
+
+def layers_of(image):
+    return inspect(image)["RootFS"]["Layers"]
 
 
 def environment_of(image):
     return dict(entry.split("=", 1) for entry in inspect(image)["Config"]["Env"])
 
 
+@functools.cache
 def packages_in(image):
     listing = in_image(image, "uv", "pip", "list", "--system", "--no-cache", "--format=json").stdout
     return {package["name"]: package["version"] for package in json.loads(listing)}
 
 
-@pytest.mark.parametrize(("gpu", "variant"), IMAGES)
-def test_presets_and_labels_are_visible_to_docker(build, gpu, variant):
-    image = build(gpu, variant)
+@pytest.mark.parametrize(("gpu", "variant", "vllm"), IMAGES)
+def test_presets_and_labels_are_visible_to_docker(build, stand_in, gpu, variant, vllm):
+    image = build(gpu, variant, vllm)
     env, config = environment_of(image), inspect(image)["Config"]
-    assert env.items() >= presets(find_gpu(gpu)).items()
+    assert env.items() >= (engine_defaults().env | find_gpu(gpu).env).items()
     assert env.get("VLLM_USE_FLASHINFER_MOE_FP4") == {"b200": "1", "rtx5090": "1", "h200": None}[gpu]
     assert "VLLM_FLASHINFER_MOE_BACKEND" not in env
     assert (config["User"], config["Volumes"]) == ("2000:0", {"/cache": {}})
     assert config["Healthcheck"]["Test"] == ["CMD", "patchbay-healthy"]
     labels, pin = config["Labels"], current_pin()
-    patches = [patch.name for upstream in pin.upstreams(variant) for patch in read_series(upstream.patch_folder)]
+    patches = [patch.name for upstream in pin.upstreams(variant, vllm) for patch in read_series(upstream.patch_folder)]
     assert labels["patchbay.patches"].split(",") == patches
-    assert (labels["org.opencontainers.image.version"], labels["patchbay.pin.vllm"]) == (VERSION, pin.vllm)
-    assert (labels["patchbay.gpu"], labels["org.opencontainers.image.base.name"]) == (gpu, STAND_IN)
+    assert (labels["org.opencontainers.image.version"], labels["patchbay.variant"]) == (VERSION, variant)
+    assert (labels["patchbay.gpu"], labels["org.opencontainers.image.base.name"]) == (gpu, stand_in(vllm))
+    packages = packages_in(image)
+    assert labels["patchbay.pin.vllm"] == packages["vllm"] == vllm
+    assert labels["patchbay.pin.vllm-omni"] == packages.get("vllm-omni", "")
 
 
-@pytest.mark.parametrize(("gpu", "variant"), IMAGES)
-def test_verify_is_clean(build, gpu, variant):
-    said = in_image(build(gpu, variant), "patchbay", "verify").stdout
+def test_the_cards_images_have_the_same_files(build):
+    assert layers_of(build("b200")) == layers_of(build("h200")) == layers_of(build("rtx5090"))
+
+
+@pytest.mark.parametrize(("gpu", "variant", "vllm"), DISTINCT)
+def test_verify_is_clean(build, gpu, variant, vllm):
+    said = in_image(build(gpu, variant, vllm), "patchbay", "verify").stdout
     assert "absent" in said
+    assert f"vllm {vllm}" in said
 
 
-@pytest.mark.parametrize(("gpu", "variant"), IMAGES)
-def test_the_entry_point_plans_what_a_checkout_does(build, gpu, variant):
-    recipe = "qwen3-omni" if variant == "omni" else "nemotron-3"
-    inside = run("docker", "run", "--rm", "--network=none", build(gpu, variant), recipe, "--dry-run").stdout
-    outside = run(sys.executable, "-m", "serving.cli", "serve", recipe, "--gpu", gpu, "--host=0.0.0.0", "--dry-run")
-    assert inside == outside.stdout
-    assert ("VLLM_FLASHINFER_MOE_BACKEND=throughput" in inside) == (variant == "omni")
+@pytest.mark.parametrize(
+    ("gpu", "variant", "vllm", "recipe"),
+    [*((*image, "nemotron-3") for image in IMAGES), ("b200", "omni", OMNI_VLLM, "qwen3-omni")],
+)
+def test_the_entry_point_plans_what_a_checkout_does_for_its_release(build, gpu, variant, vllm, recipe):
+    inside = run("docker", "run", "--rm", "--network=none", build(gpu, variant, vllm), recipe, "--dry-run").stdout
+    arguments = [recipe, "--gpu", gpu, "--vllm", vllm, "--host=0.0.0.0", "--dry-run"]
+    assert inside == run(sys.executable, "-m", "serving.cli", "serve", *arguments).stdout
+    assert ("VLLM_FLASHINFER_MOE_BACKEND=throughput" in inside) == (recipe == "qwen3-omni")
+
+
+def test_a_recipe_gets_the_installed_release_unless_it_names_another(build, tmp_path):
+    def serve(image, more, *arguments):
+        own = ", ".join(f"{vllm}: {{env: {{RELEASE: {vllm}}}}}" for vllm in (NEWEST, OLDER))
+        (file := tmp_path / "mine.yaml").write_text(f"checkpoint: /tmp\ngpus: {{cpu: }}\non-vllm: {{{own}}}\n{more}")
+        options = [f"--volume={file}:/mine.yaml:ro", "--env=PATCHBAY_VLLM="]
+        return in_image(image, "patchbay", "serve", "/mine.yaml", "--gpu=cpu", *arguments, options=options, check=False)
+
+    for image in DISTINCT:
+        assert f"RELEASE={image[-1]}" in serve(build(*image), "", "--dry-run").output
+    refused = serve(build("b200"), f"vllm: {OLDER}")
+    [line] = refused.output.splitlines()
+    assert refused.returncode
+    assert OLDER in line
+    assert NEWEST in line
+
+
+def test_a_base_of_an_older_release_gets_that_releases_patches_under_the_usual_name(build, stand_in):
+    behind, registry = inspect(build("h200", "text", OLDER)), f"{REGISTRY}/older-base"
+    usual = f"{registry}/patchbay:{VERSION}-h200"
+    try:
+        assert f"has vLLM {OLDER}" in make_image(GPU="h200", BASE=stand_in(OLDER), REGISTRY=registry).stderr
+        made = inspect(usual)
+        settings = {"GPU": "h200", "BASE": stand_in(OLDER), "REGISTRY": registry}
+        run("docker", "compose", "--env-file=/dev/null", "--profile=gemma-4", "build", "gemma-4", env=settings)
+        composed = inspect(usual)
+    finally:
+        run("docker", "rmi", usual, check=False)
+    assert made["RootFS"] == composed["RootFS"] == behind["RootFS"]
+    for label in ("patchbay.pin.vllm", "patchbay.patches"):
+        assert made["Config"]["Labels"][label] == behind["Config"]["Labels"][label]
+    assert composed["Config"]["Labels"]["patchbay.pin.vllm"] == "shown by: patchbay verify"
+
+
+@pytest.mark.parametrize("vllm", current_pin().vllm_versions())
+def test_a_lock_needs_no_compiler_on_the_bare_base(gateway_image, vllm):
+    """The stand-ins come with most of a lock installed, so their builds do not show this."""
+    lock = f"--volume={current_pin().lock_file('text', vllm)}:/lock.txt:ro"
+    install = ["--system", "--break-system-packages", "--no-cache", "--no-deps", "--no-build", "--dry-run"]
+    command = ["--entrypoint=uv", reference("gateway"), "pip", "install", *install, "--requirements=/lock.txt"]
+    assert f"+ vllm=={vllm}" in run("docker", "run", "--rm", lock, *command).output
 
 
 def test_the_packages_of_the_base_stay_where_they_are(build, stand_in):
-    before, text, omni = map(packages_in, (stand_in, build("b200"), build("b200", "omni")))
-    assert before["nvidia-nccl-cu13"] == NEWER_NCCL
-    assert text.items() >= before.items()
+    assert packages_in(build("b200")).items() >= packages_in(stand_in(NEWEST)).items()
+    before, omni = packages_in(stand_in(OMNI_VLLM)), packages_in(build("b200", "omni"))
+    assert before["nvidia-nccl-cu13"] == bases.NEWER_NCCL
     assert {name for name in before if omni[name] != before[name]} <= {"transformers", "tokenizers"}
     assert omni["vllm-omni"] == current_pin().vllm_omni
     assert "opencv-python" not in omni
@@ -145,20 +203,35 @@ def test_a_base_with_another_vllm_is_refused(base):
     derive(old := f"{REGISTRY}/patchbay:old", base, f'RUN mkdir -p "{site}" && printf "{metadata}" > "{site}/METADATA"')
     done = make_image(GPU="h200", BASE=old, check=False)
     assert done.returncode
-    assert f"has vLLM 0.23.0, but the patches are for {current_pin().vllm}" in done.output
+    assert f"has vLLM 0.23.0, but the patches are for {NEWEST} or {OLDER} " in done.output
+
+
+@pytest.mark.parametrize(("settings", "needed"), [({"VLLM": OLDER}, OLDER), ({"VARIANT": "omni"}, OMNI_VLLM)])
+def test_an_image_of_one_release_refuses_the_base_of_another(stand_in, settings, needed):
+    done = make_image(GPU="h200", BASE=stand_in(NEWEST), check=False, **settings)
+    assert done.returncode
+    assert f"has vLLM {NEWEST}, but the patches are for {needed} " in done.output
+    assert f"another base as BASE_{needed.replace('.', '_')}." in done.output
 
 
 def test_the_build_fails_when_a_fault_is_present(stand_in, tmp_path):
     context = tmp_path / "context"
     shutil.copytree(ROOT, context, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "local"), symlinks=True)
     (context / current_pin().upstreams("text")[0].patch_folder.relative_to(ROOT) / "series").write_text("")
-    command = ["docker", "build", "--file=docker/Dockerfile", f"--build-arg=BASE={stand_in}", "--progress=plain", "."]
+    command = [
+        "docker",
+        "build",
+        "--file=docker/Dockerfile",
+        f"--build-arg=BASE={stand_in(NEWEST)}",
+        "--progress=plain",
+        ".",
+    ]
     done = run(*command, cwd=context, check=False)
     assert done.returncode
     assert "present" in done.output
     assert "exit code: 1" in done.output
 
 
-def test_the_gateway_image_has_no_engine(cpu_images):
+def test_the_gateway_image_has_no_engine(gateway_image):
     assert not packages_in(reference("gateway")).keys() & {"torch", "vllm", "numpy"}
     assert inspect(reference("gateway"))["Config"]["User"] == "2000:0"

@@ -25,4 +25,5 @@ metadata:
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation
-spec: {{- include "patchbay.merge" (list (include "patchbay.testPod" .) .Values.gateway.podSpec) | nindent 2 }}
+{{- /* A sidecar of the gateway's would keep this pod from ending. */}}
+spec: {{- include "patchbay.podSpec" (list (include "patchbay.testPod" .) (omit (.Values.gateway.podSpec | default dict) "containers")) | nindent 2 }}

@@ -1,0 +1,107 @@
+"""The base images of the tests, made here so that no registry is needed. They are kept between runs."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from serving.engine.environments import engine_python, environment_name
+from tests.deploy.images import REGISTRY, derive, in_image, inspect
+from tests.deploy.tools import run
+
+PYTHON = f"{REGISTRY}/python:bookworm"
+NEWER_NCCL = "2.99.0"
+
+_SEEDED = f"{REGISTRY}/seeded"
+_CA_BUNDLE = "/usr/local/share/host-ca-bundle.crt"
+_CA_VARIABLES = ("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE")
+_INHERITED = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
+# A quarter of an engine, which only compiling or running a kernel reads.
+_ONLY_FOR_A_GPU = ("*.a", "*.cu", "*.cubin", "*.cuh", "*.h", "*.hpp", "*/libcudnn_*", "*/libnvrtc*.alt.*")
+
+
+def _exists(image):
+    return run("docker", "image", "inspect", image, check=False).returncode == 0
+
+
+def _import(image, environment, *members):
+    """Make an image of what `tar` takes from these arguments. It is named only once complete."""
+    with subprocess.Popen(["tar", "--create", "--blocking-factor=128", *members], stdout=subprocess.PIPE) as tar:
+        changes = (f"--change=ENV {variable}" for variable in environment)
+        digest = run("docker", "import", *changes, "-", stdin=tar.stdout).stdout.strip()
+    assert tar.returncode == 0
+    run("docker", "tag", digest, image)
+
+
+def python_base():
+    """An image with Python and no git."""
+    if chosen := os.environ.get("PYTHON_BASE"):
+        return chosen
+    if _exists(PYTHON):
+        return PYTHON
+    if os.geteuid() != 0 or not (shutil.which("debootstrap") or shutil.which("apt-get")):
+        pytest.skip("making a base image takes root and debootstrap. PYTHON_BASE=python:3.12-slim names one to pull")
+    if not shutil.which("debootstrap"):
+        run("apt-get", "update")
+        run("apt-get", "install", "--yes", "debootstrap")
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder) / "root"
+        run("debootstrap", "--variant=minbase", "--include=ca-certificates,python3,python3-pip", "bookworm", root)
+        shutil.rmtree(root / "var/cache/apt/archives")
+        # Containers reach the package index and the hub in the way that this host does.
+        env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        if bundle := os.environ.get("SSL_CERT_FILE"):
+            shutil.copyfile(bundle, f"{root}{_CA_BUNDLE}")
+            env |= dict.fromkeys(_CA_VARIABLES, _CA_BUNDLE)
+        env["PATH"] = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+        _import(PYTHON, [f"{name}={value}" for name, value in env.items()], f"--directory={root}", ".")
+    return PYTHON
+
+
+def seeded(base, vllm):
+    """The base with the packages and bytecode of this host's stock engine, so that a build fetches only vLLM itself.
+
+    A base of the user's, or one with another Python than the host's, stays bare and gets the whole lock.
+    """
+    image = f"{_SEEDED}:{environment_name('text', vllm=vllm, stock=True)}"
+    ask = "import sys, sysconfig; print(sys.implementation.cache_tag, sysconfig.get_path('purelib'))"
+    python, packages = in_image(base, "python3", "-c", ask).stdout.split()
+    if base != PYTHON or python != sys.implementation.cache_tag:
+        return base
+    if _exists(image):
+        return image
+    stale = run("docker", "images", f"{image.rpartition('-')[0]}-*", "--format={{.Repository}}:{{.Tag}}")
+    run("docker", "rmi", *stale.stdout.split(), check=False)
+    [site] = engine_python("text", vllm=vllm, stock=True).parents[1].glob("lib/python*/site-packages")
+    with tempfile.TemporaryDirectory() as root:
+        container = run("docker", "create", base, "true").stdout.strip()
+        run("bash", "-c", 'set -o pipefail; docker export "$0" | tar --extract --directory="$1"', container, root)
+        run("docker", "rm", container)
+        Path(root).chmod(0o755)
+        options = [f"--exclude={site.name}/{pattern}" for pattern in ("vllm*", "_virtualenv*", *_ONLY_FOR_A_GPU)]
+        # Docker refuses an archive that has a folder twice.
+        options += [f"--exclude=.{packages}", f"--transform=s,^{site.name},.{packages},"]
+        members = [f"--directory={root}", ".", f"--directory={site.parent}", site.name]
+        _import(image, inspect(base)["Config"]["Env"], *options, *members)
+    return image
+
+
+def stand_in(base, vllm):
+    """Stands in for upstream's image: the pinned wheel in the system's Python, as root, with no git."""
+    wheel, image = (f"{REGISTRY}/patchbay:{kind}-{vllm}" for kind in ("wheel", "stand-in"))
+    arguments = {"BASE": seeded(base, vllm), "VLLM_VERSION": vllm, "VLLM_FROM": "lock"}
+    flags = (f"--build-arg={name}={value}" for name, value in arguments.items())
+    run("docker", "build", "--file=docker/Dockerfile", *flags, "--target=upstream", "--tag", wheel, ".")
+    # Upstream's NCCL may be newer than the one that torch asks for.
+    relabel = (
+        "import importlib.metadata as m, re, shutil; d = m.distribution('nvidia-nccl-cu13')._path; f = d / 'METADATA'; "
+        f"f.write_text(re.sub('(?m)^Version: .*', 'Version: {NEWER_NCCL}', f.read_text())); "
+        f"shutil.move(d, d.with_name('nvidia_nccl_cu13-{NEWER_NCCL}.dist-info'))"
+    )
+    setup = f'RUN ! command -v git && python3 -c "{relabel}"'
+    derive(image, wheel, setup, "ENV TORCH_CUDA_ARCH_LIST=7.5", 'ENTRYPOINT ["vllm", "serve"]')
+    return image
