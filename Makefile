@@ -16,9 +16,8 @@ run: $(READY) ## Serve RECIPES (default: demo) on 127.0.0.1:PORT
 
 install: $(READY) ## Install the patchbay command into .venv
 
-engines: $(READY) ## Build both engine variants
-	$(BIN)/patchbay engine install
-	$(BIN)/patchbay engine install --omni
+engines: $(READY) ## Build every engine: each variant, on each of its vLLM releases
+	$(BIN)/python scripts/engines.py
 
 test: engines ## Run the tests that need neither a GPU nor Docker
 	$(BIN)/pytest -m 'not slow and not gpu and not deploy'
