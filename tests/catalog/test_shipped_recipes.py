@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from serving.catalog.gpus import all_gpus, find_gpu
+from serving.catalog.pin import current_pin
 from serving.catalog.plan import Overrides, plan_launch, presets
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.engine.environments import engine_python
@@ -14,20 +15,20 @@ from serving.engine.launch import Launch
 RECIPES = [load_recipe(name) for name in shipped_recipe_names()]
 
 
-def launches(variant):
+def launches(variant, vllm):
     for recipe in (recipe for recipe in RECIPES if recipe.engine == variant):
         for gpu, layouts in recipe.gpus.items():
             for layout in (layout for layout in layouts if not layout.unsupported):
-                plan = plan_launch(recipe, find_gpu(gpu), Overrides(gpu_count=layout.count))
+                plan = plan_launch(recipe, find_gpu(gpu), Overrides(gpu_count=layout.count, vllm=vllm))
                 for rank in range(layout.nodes):
                     launch = Launch(plan=plan, devices=[], host="127.0.0.1", port=1, node_rank=rank, leader="leader")
                     name = f"{recipe.name} on {layout.count} x {gpu}, node {rank}"
                     yield name, {"arguments": launch.arguments, "env": list(launch.settings)}
 
 
-@pytest.mark.parametrize("variant", ["text", "omni"])
-def test_upstreams_own_parser_accepts_every_command(variant):
-    shipped = dict(launches(variant))
+@pytest.mark.parametrize(("variant", "vllm"), current_pin().engines())
+def test_upstreams_own_parser_accepts_every_command(variant, vllm):
+    shipped = dict(launches(variant, vllm))
     good = next(iter(shipped.values()))
     spoilt = {
         "an unknown flag": good | {"arguments": [*good["arguments"], "--max-modle-len", "1"]},
@@ -35,9 +36,9 @@ def test_upstreams_own_parser_accepts_every_command(variant):
         "an unknown variable": good | {"env": ["VLLM_NO_SUCH_THING"]},
     }
     answer = subprocess.run(
-        [engine_python(variant), Path(__file__).with_name("parse_in_engine.py"), variant],
+        [engine_python(variant, vllm=vllm), Path(__file__).with_name("parse_in_engine.py"), variant],
         input=json.dumps(shipped | spoilt),
-        env=os.environ | presets(find_gpu("cpu")),
+        env=os.environ | presets(find_gpu("cpu"), vllm),
         stdout=subprocess.PIPE,
         text=True,
         check=True,

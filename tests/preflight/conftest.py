@@ -21,8 +21,8 @@ def check():
             return open_session(engine, deployment, without)
         key = (engine, deployment.gpu.card, tuple(without))
         if key not in sessions:
-            session = Session(engine, deployment.gpu, os.environ | presets(deployment.gpu), without)
-            sessions[key] = stack.enter_context(session)
+            environment = os.environ | presets(deployment.gpu, deployment.plan.vllm)
+            sessions[key] = stack.enter_context(Session(engine, deployment.gpu, environment, without))
         return nullcontext(sessions[key])
 
     def run(target, *flags, gpu="h200", stock=False, without=(), **overrides):

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.checkpoints import formats
+from tests.checkpoints import configs, formats
 from tests.checkpoints.formats import MODELOPT_NVFP4
 from tests.checkpoints.shards import size_of, write_checkpoint
 from tests.checkpoints.small import quantized_qwen3_moe, qwen3_moe
@@ -55,7 +55,17 @@ def test_cache_capacity_follows_the_shapes(check, tmp_path):
     per_token = 4 * 2 * 2 * 128 * 2  # layers, keys and values, heads, head size, bytes
     assert report["kv_cache"]["tokens"] == 2**30 // per_token
     assert report["kv_cache"]["full_length_requests"] == 2**30 // per_token / 4096
-    assert report["backends"] == {"experts": ["TRITON"], "linear": ["unquantized"], "attention": ["FLASH_ATTN"]}
+    backends = {"experts": ["FLASHINFER_CUTEDSL"], "linear": ["unquantized"], "attention": ["FLASH_ATTN"]}
+    assert report["backends"] == backends
+
+
+def test_the_cache_gets_the_whole_card_unless_a_share_is_named(check, tmp_path):
+    folder = write_checkpoint(tmp_path, *qwen3_moe())
+    [whole], [half] = check(folder).stages, check(folder, "--gpu-memory-utilization", "0.5").stages
+    assert whole.budget == pytest.approx(2 * half.budget)
+    assert 0.98 * whole.budget < whole.kv_bytes < whole.budget - 2**30
+    # vLLM's margin of 1 GiB guards the card, so a share that leaves as much free loses nothing to it.
+    assert half.budget - 2**30 < half.kv_bytes < half.budget
 
 
 def test_ignore_list_that_misses(check, tmp_path):
@@ -192,12 +202,21 @@ def test_missing_library_changes_the_backend(check, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_hopper_kernels_load_into_as_much_memory_as_marlin(check, tmp_path):
+def test_the_hopper_kernels_load_into_as_much_memory_as_stock_ones(check, tmp_path):
     folder = write_checkpoint(tmp_path, *quantized_qwen3_moe(MODELOPT_NVFP4))
     (folder / "off.yaml").write_text("checkpoint: .\nenv: {VLLM_NVFP4_PLUGINS: 0}\ngpus: {h200: {count: 1}}\n")
-    ours, marlin = check(folder), check(folder / "off.yaml")
-    assert marlin.stages[0].backends["experts"] == ["MARLIN"]
+    ours, stock = check(folder), check(folder / "off.yaml")
+    assert stock.stages[0].backends["experts"] == ["HUMMING"]
     assert ours.findings == []
     assert ours.stages[0].backends["experts"] == ["PLUGIN"]
     assert "HopperNvFp4LinearKernel" in ours.stages[0].backends["linear"]
-    assert ours.weights_per_gpu == pytest.approx(marlin.weights_per_gpu, rel=0.02)
+    assert ours.weights_per_gpu == pytest.approx(stock.weights_per_gpu, rel=0.02)
+
+
+@pytest.mark.slow
+def test_pipeline_stage_that_starts_without_an_indexer(check, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(configs.glm(layers=8) | {"n_routed_experts": 8}))
+    flags = ["--load-format", "dummy", "--max-model-len", "4096", "-pp", "2"]
+    finding = fault(check(tmp_path, *flags, vllm="0.30.0"))
+    assert "model.layers.4." in finding.message and "VLLM_PP_LAYER_PARTITION" in finding.remedy
+    assert check(tmp_path, *flags).findings == []

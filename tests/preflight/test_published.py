@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from serving.catalog.gpus import find_gpu
+from serving.catalog.pin import current_pin
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.preflight.checkpoint import open_checkpoint
 from serving.preflight.text import render
-from tests.checkpoints.published import BUILDERS
 from tests.checkpoints.shards import size_of
 
 pytestmark = pytest.mark.slow
@@ -31,13 +31,21 @@ def test_every_layout_passes_as_its_recipe_says(check, twin, recipe, gpu, layout
     print(render(report))
     assert report.findings == []
     assert not any("could not be checked" in note for note in report.notes)
-    assert report.gpu_count == layout.count
+    assert (report.gpu_count, report.vllm) == (layout.count, current_pin().vllm_for(recipe.engine))
     assert "dry load" in (layout.verified or "") or find_gpu(gpu).layouts_of
 
 
+@pytest.mark.parametrize("vllm", current_pin().older_vllm)
+@pytest.mark.parametrize("recipe", [r for r in RECIPES if r.engine == "text" and not r.cpu_only], ids=lambda r: r.name)
+def test_a_text_recipe_can_stay_on_an_older_release(check, twin, recipe, vllm):
+    report = check(recipe.name, checkpoint=twin(recipe.checkpoint), vllm=vllm)
+    assert (report.vllm, report.findings) == (vllm, [])
+
+
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if "cpu" not in recipe.gpus], ids=lambda r: r.name)
-def test_twin_has_the_published_size(recipe):
-    assert size_of(BUILDERS[recipe.checkpoint]()[1]) / 1e9 == pytest.approx(recipe.weights_gb, rel=0.03)
+def test_twin_has_the_published_size(twin, recipe):
+    index = json.loads(Path(twin(recipe.checkpoint), "model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] / 1e9 == pytest.approx(recipe.weights_gb, rel=0.03)
 
 
 @pytest.mark.skipif(not OMNI_INDEX.exists(), reason="needs a copy of the published index")

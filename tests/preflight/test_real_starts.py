@@ -11,21 +11,18 @@ STARTS = {
     start["name"]: start
     for start in map(json.loads, Path(__file__).with_name("h200_starts.jsonl").read_text().splitlines())
 }
-# A start that is "like" another has that one's config and flags.
+# A start that is "like" another has what it does not give itself from that one.
 STARTS = {name: STARTS[start.get("like", name)] | start for name, start in STARTS.items()}
-LACKING = ["flashinfer", "flash-attn-2", "cutlass-dsl"]
 
 
 @pytest.fixture
 def check_start(check, tmp_path):
     def run(start, *flags):
         (tmp_path / "config.json").write_text(json.dumps(start["config"]))
-        env = {"VLLM_USE_FLASHINFER_SAMPLER": 0, "VLLM_NVFP4_PLUGINS": int(start["experts"] == "PLUGIN")}
-        recipe = {"checkpoint": str(tmp_path), "env": env, "gpus": {"h200": {}}}
+        recipe = {"checkpoint": str(tmp_path), "env": start["env"], "gpus": {"h200": {}}}
         (tmp_path / "start.yaml").write_text(json.dumps(recipe))
-        return check(
-            tmp_path / "start.yaml", "--load-format", "dummy", *start["flags"].split(), *flags, without=LACKING
-        )
+        flags = ("--load-format", "dummy", *start["flags"].split(), *flags)
+        return check(tmp_path / "start.yaml", *flags, vllm=start["vllm"], without=start["without"])
 
     return run
 
@@ -50,6 +47,6 @@ def test_agrees_with_the_real_start(check_start, name):
 
 
 def test_too_few_mamba_states_fail_as_in_the_real_start(check_start):
-    [fault] = check_start(STARTS["nemotron-3"], "--kv-cache-memory-bytes", "2G").findings
+    [fault] = check_start(STARTS["nemotron-3-0.30.0"], "--kv-cache-memory-bytes", "2G").findings
     assert "max_num_seqs (1024) exceeds available Mamba cache blocks (167)" in fault.message
     assert fault.command.endswith("--max-num-seqs 150")
