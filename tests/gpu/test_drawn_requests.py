@@ -1,0 +1,16 @@
+"""Drawn requests on a GPU, whose sampler is not the CPU's, through the gateway."""
+
+from tests.gpu import random_models
+from tests.gpu.random_stack import SMALL, needs_hopper, serving_random_weights
+from tests.requests import fuzz
+
+pytestmark = needs_hopper
+
+
+async def test_no_drawn_request_gets_an_internal_error(tmp_path):
+    with serving_random_weights("gemma-4", random_models.gemma(tmp_path), *SMALL) as served:
+        url = str(served.client.base_url).removesuffix("/v1/")
+        results = await fuzz.run(url, "gemma-4", fuzz.read_schemas(str(served.log)), range(5000), 1, concurrency=48)
+    print(results)
+    assert (results.failures, results.alive) == ([], True)
+    assert all(results.counts[route, "200"] > 100 for route in fuzz.ROUTES)

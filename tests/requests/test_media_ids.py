@@ -1,0 +1,27 @@
+"""A client's media uuid never stands for other content, with a recipe's real processor."""
+
+import openai
+import pytest
+
+from tests.requests.pictures import red_png, red_video
+
+
+def tokens(server, kind, url, uuid):
+    part = {"type": f"{kind}_url", f"{kind}_url": url and {"url": url}, "uuid": uuid}
+    return server.chat([part]).usage.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("kind", "small", "large"),
+    [("image", red_png(128), red_png(400)), ("video", red_video(64, 2), red_video(256, 4))],
+    ids=["image", "video"],
+)
+def test_a_uuid_stands_for_its_content_until_it_is_given_to_another(server, kind, small, large):
+    server.play("qwen3-omni")
+    with pytest.raises(openai.BadRequestError, match="is not known"):
+        tokens(server, kind, None, "mine")
+    first = tokens(server, kind, small, "mine")
+    assert tokens(server, kind, None, "mine") == first
+    assert tokens(server, kind, large, "mine") == tokens(server, kind, large, None) > first
+    with pytest.raises(openai.BadRequestError, match="has named other content too"):
+        tokens(server, kind, None, "mine")
