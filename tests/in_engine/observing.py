@@ -14,5 +14,6 @@ def observe(python, module, *functions):
     probes = {name: f"{module}:{name}" for name in functions}
     request = {"probes": probes, "needs": "vllm", "workers": 2, "seconds": 900}
     findings = ask_engine(python, "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
-    assert not {name: detail for name, (verdict, detail) in findings.items() if verdict == "could-not-run"}
+    crashes = {name: detail for name, (verdict, detail) in findings.items() if verdict == "could-not-run"}
+    assert not crashes, crashes
     return {name: json.loads(detail) for name, (_, detail) in findings.items()}

@@ -9,7 +9,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
-from vllm import _custom_ops
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -103,7 +102,7 @@ def expert_errors():
         init_workspace_manager(torch.device("cpu"))
         for name, shape in SHAPES.items():
             for format in (MODELOPT, COMPRESSED):
-                layer = RandomLayer(shape)
+                layer = RandomLayer(shape, up_over_gate=torch.tensor([0.5, 0.8, 1, 2], dtype=torch.float32))
                 batch = layer.batch(7)
                 answer = vllm_experts(layer, format=format).forward_modular(*batch)
                 errors[f"{name}, {format}"] = relative_error(answer, layer.reference(*batch))
@@ -146,10 +145,10 @@ def dense_layers():
             linear = vllm_linear(projection, format=format)
             hidden = torch.randn(2, plugin.FEWEST_TOKENS_TO_UNPACK // 2, columns)
             error = relative_error(linear(hidden).flatten(0, 1), hidden.flatten(0, 1).float() @ matrix_of(projection).T)
-            with mock.patch.object(_custom_ops, "marlin_gemm", side_effect=_zeros) as marlin:
+            with mock.patch.object(torch.ops.vllm, "marlin_gemm", side_effect=_zeros) as marlin:
                 small = linear(hidden[0, :9])
             seen[f"{rows} x {columns}, {format}"] = [error, marlin.call_count == 1 and small.shape == (9, rows)]
-        operands = (hidden, linear.weight, linear.weight_scale, linear.weight_global_scale, linear.workspace, rows)
+        operands = (hidden, linear.weight, linear.weight_scale, linear.weight_global_scale, None, rows)
         torch.library.opcheck(torch.ops.vllm.patchbay_nvfp4_linear, operands, test_utils="test_faketensor")
     return absent(json.dumps(seen))
 
