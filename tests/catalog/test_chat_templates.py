@@ -39,6 +39,15 @@ CHATS = {
         ],
     },
 }
+QUESTION, CALL, RESULT = CHATS["tools"]["messages"]
+ANSWER = {"role": "assistant", "content": "No", "reasoning": "So it is dry"}
+MAP = [{"type": "text", "text": "See "}, {"type": "image"}, {"type": "text", "text": "the map"}, {"type": "audio"}]
+CHATS |= {
+    "result without thinking": {"messages": [QUESTION, CALL, RESULT]},
+    "result with media": {"messages": [QUESTION, CALL, RESULT | {"content": MAP}], "enable_thinking": True},
+    "next question": {"messages": [QUESTION, CALL, RESULT, ANSWER, QUESTION], "enable_thinking": True},
+}
+CHATS["preserved"] = CHATS["next question"] | {"preserve_thinking": True}
 
 
 @pytest.fixture(scope="module")
@@ -69,16 +78,34 @@ def test_gemma(rendered):
         "<bos><|turn>system\n<|think|>\n<|tool>declaration:weather{description:'D',parameters:{properties:{"
         "city:{description:'A',type:'STRING'},type:{items:{type:'STRING'},type:'ARRAY'}},required:['city'],"
         "type:'OBJECT'}}<tool|><turn|>\n<|turn>user\nRain?<turn|>\n<|turn>model\n"
-        "<|channel>thought\nLook it up<channel|>"
+        "<|channel>thought\nLook it up\n<channel|>"
         """<|tool_call>call:weather{city:'São "P", {x}',days:3,exact:true,more:{at:[1.5,'noon'],unit:null}}"""
-        "<tool_call|><|tool_response>response:weather{value:'dry'}<tool_response|>"
+        "<tool_call|><|tool_response>response:weather{value:'dry'}<tool_response|><|channel>thought\n"
     )
+
+
+def test_gemma_opens_no_thought_after_a_result_when_thinking_is_off(rendered):
+    assert rendered["gemma-4.jinja"]["result without thinking"].endswith("<tool_response|>")
+
+
+def test_gemma_puts_the_media_of_a_result_after_it(rendered):
+    assert rendered["gemma-4.jinja"]["result with media"].endswith(
+        '{value:<|"|>See the map<|"|>}<tool_response|><|image|><|audio|><|channel>thought\n'
+    )
+
+
+def test_gemma_keeps_earlier_thoughts_only_when_asked(rendered):
+    dropped, kept = (rendered["gemma-4.jinja"][chat] for chat in ("next question", "preserved"))
+    assert "<|channel>" not in dropped
+    assert dropped.endswith("<tool_response|>No<turn|>\n<|turn>user\nRain?<turn|>\n<|turn>model\n")
+    with_first = dropped.replace("<|tool_call>", "<|channel>thought\nLook it up\n<channel|><|tool_call>")
+    assert kept == with_first.replace("No<turn|>", "<|channel>thought\nSo it is dry\n<channel|>No<turn|>")
 
 
 def test_llama(rendered):
     plain, tools = (
         rendered["llama-4.jinja"][chat].replace("<|header_start|>", "(").replace("<|header_end|>\n\n", ")")
-        for chat in CHATS
+        for chat in ("plain", "tools")
     )
     assert plain == (
         "<bos>(system)Be brief.<|eot|>(user)Hi<|eot|>(assistant)Hello<|eot|>(user)<|image|>And this?<|eot|>(assistant)"
