@@ -14,7 +14,7 @@ def as_list(value: Any) -> Any:
 class KnownAnswer(Document):
     ask: str = Field(min_length=1)
     expect: Annotated[tuple[Annotated[str, StringConstraints(min_length=1)], ...], BeforeValidator(as_list)] = Field(
-        min_length=1, description="The reply must contain one of these, in any case."
+        min_length=1, description="The reply must contain one of these as whole words, in any case."
     )
 
 
