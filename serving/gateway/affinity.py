@@ -15,6 +15,8 @@ from serving.gateway.scanner import Fields
 PREFIX_BYTES = 1024
 _PIECE_BYTES = 4096
 _OPENING_MESSAGES = 8
+# Claude Code opens its system prompt with a block that changes in every request, and vLLM leaves that block out.
+_STRIPPED_BLOCK = b"x-anthropic-billing-header"
 
 _PART_VALUES = re.compile(rb'"(?:text|url|data|image_url)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)')
 
@@ -48,16 +50,19 @@ class _Message(msgspec.Struct, gc=False):
 _decode_messages = msgspec.json.Decoder(list[_Message]).decode
 
 
-def _head(raw: Raw) -> bytes:
-    return bytes(memoryview(raw)[:_PIECE_BYTES])
+def _head(raw: Raw, size: int = _PIECE_BYTES) -> bytes:
+    return bytes(memoryview(raw)[:size])
 
 
 def _text(content: Raw) -> bytes:
     """The same for a string and for parts, since clients move cache markers between turns."""
     head = _head(content)
     if head.startswith(b'"'):
-        return head[1:-1]
-    return b"".join(_PART_VALUES.findall(head)) or head
+        return b"" if head.startswith(_STRIPPED_BLOCK, 1) else head[1:-1]
+    # Reading further than is kept makes the cut independent of what stands between the texts.
+    if not (parts := _PART_VALUES.findall(_head(content, 2 * _PIECE_BYTES))):
+        return head
+    return b"".join([part for part in parts if not part.startswith(_STRIPPED_BLOCK)])[: _PIECE_BYTES - 2]
 
 
 def _opening(prompt: Raw) -> tuple[list[bytes], bool]:
@@ -80,5 +85,5 @@ def affinity_of(fields: Fields) -> Affinity | None:
         texts.insert(0, _text(system))
     if tools := fields.get("tools"):
         texts.insert(-1, _head(tools))
-    opening = b"\n".join(texts)
+    opening = b"\n".join(filter(None, texts))
     return Affinity(crc32(opening[:PREFIX_BYTES]), crc32(opening), follow_up)

@@ -1,5 +1,6 @@
 """Reads the few things that routing needs from a request's body, without building the body in memory."""
 
+import json
 from email.message import Message
 from email.parser import BytesHeaderParser
 from email.utils import collapse_rfc2231_value
@@ -14,6 +15,8 @@ _MAX_NAME_BYTES = 2048
 _MAX_PARTS = 128
 _MAX_PART_HEAD = 4096
 _TRUE = Raw(b"true")
+# What Python's parser takes and msgspec's does not, each with a disguise that is valid both in a string and outside.
+_DISGUISES = {b"NaN": b"907311", b"Infinity": b"90731208", b"\\ud": b"\\u0000d", b"\\uD": b"\\u0000D"}
 
 Fields = dict[str, Raw]
 
@@ -45,9 +48,23 @@ class JsonScanner:
             raise _bad(f"The body has more than {_MAX_FIELDS} top-level fields.")
         return _FieldName(name)
 
+    def _split(self, body: bytes | bytearray) -> Fields:
+        self._names.clear()
+        return self._decoder.decode(body)  # type: ignore[return-value]
+
+    def _split_as_python_would(self, body: bytes | bytearray) -> Fields:
+        """vLLM reads with `json.loads`: a byte-order mark, UTF-16 and 32, NaN, Infinity and lone surrogates pass."""
+        strict = body.decode(json.detect_encoding(body), "surrogatepass").encode(errors="replace")
+        for loose, disguise in _DISGUISES.items():
+            strict = strict.replace(loose, disguise)
+        return {name: _undisguised(raw) for name, raw in self._split(strict).items()}
+
     def scan(self, body: bytes | bytearray) -> Fields:
         try:
-            fields: Fields = self._decoder.decode(body)  # type: ignore[assignment]
+            try:
+                fields = self._split(body)
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                fields = self._split_as_python_would(body)
             if self._names.count("model") > 1:
                 raise _model_twice()
             return fields
@@ -59,6 +76,15 @@ class JsonScanner:
             raise _bad(f"The body is not valid JSON: {str(error).removeprefix('JSON is malformed: ')}.") from None
         finally:
             self._names.clear()
+
+
+def _undisguised(raw: Raw) -> Raw:
+    """Only a name has to be read exactly."""
+    if len(raw) > _MAX_NAME_BYTES or not (value := bytes(raw)).startswith(b'"'):
+        return raw
+    for loose, disguise in _DISGUISES.items():
+        value = value.replace(disguise, loose)
+    return Raw(value)
 
 
 _decode_name = msgspec.json.Decoder(str | None).decode
@@ -81,8 +107,7 @@ def is_true(fields: Fields, field: str) -> bool:
     return fields.get(field) == _TRUE
 
 
-def multipart_model(body: bytes | bytearray, content_type: bytes) -> str | None:
-    """The `model` field of a form, wherever it stands."""
+def _boundary(content_type: bytes) -> bytes:
     header = Message()
     header["content-type"] = content_type.decode("latin-1")
     try:
@@ -91,7 +116,17 @@ def multipart_model(body: bytes | bytearray, content_type: bytes) -> str | None:
         boundary = None
     if header.get_content_type() != "multipart/form-data" or not boundary or not boundary.isascii():
         raise _bad("This route takes multipart/form-data with a boundary.")
-    delimiter = b"\r\n--" + boundary.encode()
+    return boundary.encode()
+
+
+def without_boundary(body: bytearray, content_type: bytes) -> bytearray:
+    """What stays the same when a client sends a form again, under a new random boundary."""
+    return body.replace(_boundary(content_type), b"")
+
+
+def multipart_model(body: bytes | bytearray, content_type: bytes) -> str | None:
+    """The `model` field of a form, wherever it stands."""
+    delimiter = b"\r\n--" + _boundary(content_type)
     # The first delimiter needs no line break before it.
     found = -2 if body.startswith(delimiter[2:]) else body.find(delimiter)
     model = None

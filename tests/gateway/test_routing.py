@@ -69,6 +69,18 @@ def test_a_moving_cache_marker_does_not_move_a_conversation():
     assert affinity(messages=turns(marked)) == affinity(messages=turns('Say "hi"'))
 
 
+@pytest.mark.parametrize("rules", ["Be brief.", "rules " * 2000])
+def test_the_billing_block_that_vllm_strips_does_not_move_a_conversation(rules):
+    plain = affinity(system=rules, messages=turns("Hi"))
+    for changing in ("1", "a9f3c" * 9):
+        header = f"x-anthropic-billing-header: cc_version=2.1; cch={changing};"
+        blocks = [{"type": "text", "text": text} for text in (header, rules)]
+        assert affinity(system=blocks, messages=turns("Hi")) == plain
+        assert affinity(messages=turns("Hi", system=blocks)) == plain
+        assert affinity(system=rules, messages=turns("Hi", system=header)) == plain
+        assert affinity(system=blocks[:1], messages=turns("Hi")) == affinity(messages=turns("Hi"))
+
+
 @patient
 @given(affinities, st.integers(2, 9).flatmap(lambda count: st.permutations(targets(count))))
 def test_routers_agree_and_a_lost_replica_moves_only_its_own_share(wish, replicas):

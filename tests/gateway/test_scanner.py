@@ -66,7 +66,21 @@ def test_a_damaged_body_is_refused_or_read_as_the_engine_would(case, position, r
     with contextlib.suppress(Refusal):
         fields = JsonScanner().scan(body)
         affinity_of(fields)
-        assert name_field(fields, "model") == (json.loads(body.decode(errors="replace")).get("model") or None)
+        assert name_field(fields, "model") == (
+            json.loads(body.decode(json.detect_encoding(body), "replace")).get("model") or None
+        )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("odd", ["NaN", "[Infinity, -Infinity]", r'"\ud83d"', r'{"\uDC00": "\\ud800"}', '"\ud83d"'])
+def test_whatever_pythons_parser_takes_is_read(encoding, odd):
+    text = rf'{{"odd": {odd}, "model": "NaN-Infinity-é\ud83d\ude00", "stream": true, "messages": [{{"x": {odd}}}]}}'
+    body = text.encode(encoding, "surrogatepass")
+    fields = JsonScanner().scan(body)
+    assert (name_field(fields, "model"), is_true(fields, "stream")) == (json.loads(body)["model"], True)
+    assert affinity_of(fields)
+    with pytest.raises(Refusal, match="more than once"):
+        JsonScanner().scan(text.replace('"odd"', '"model"').encode(encoding, "surrogatepass"))
 
 
 def form(parts):
