@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -21,6 +21,7 @@ from serving.gateway.refusals import Refusal
 from serving.gateway.relay import Relay
 from serving.gateway.settings import Settings
 from serving.gateway.sockets import SocketRelay
+from serving.gateway.strangers import Strangers
 
 _SETTLE_SECONDS = 2
 _OWN_PATHS = ("/health", "/ready", "/metrics", "/status", "/v1/models")
@@ -32,6 +33,7 @@ class Gateway:
         self._settings = settings
         self._started = int(time.time())
         self._keyring = Keyring()
+        self.strangers = Strangers()
         self._fleet = Fleet(settings.config, Metrics())
         self._relay = Relay(self._fleet, self._keyring)
         self._socket_relay = SocketRelay(self._fleet, self._keyring)
@@ -54,8 +56,11 @@ class Gateway:
         else:
             await self._relay(scope, receive, send)
 
+    def admits(self, headers: Mapping[bytes, bytes]) -> bool:
+        return self._keyring.admits(headers)
+
     def _apply_settings(self) -> None:
-        self._keyring.replace(self._settings.keys)
+        self._keyring.replace(self._settings.keys, required=self._settings.keys_required)
         self._fleet.configure(self._settings.config)
 
     def _reloaded(self) -> None:
@@ -88,6 +93,7 @@ class Gateway:
     async def _metrics(self, request: Request) -> Response:
         if self._settings.config.protect_metrics:
             self._caller(request)
+        self._fleet.metrics.dropped_connections = self.strangers.dropped
         text = self._fleet.metrics.render(self._fleet.pools.values(), config_valid=self._settings.error is None)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 

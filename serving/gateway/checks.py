@@ -14,7 +14,7 @@ from serving.gateway.metrics import Metrics
 from serving.gateway.pool import Pool
 from serving.gateway.replica import Replica
 from serving.gateway.routes import CHAT
-from serving.gateway.upstream import Connection, GoneError, Reply, StalledError, UpstreamError
+from serving.gateway.upstream import Connection, ExhaustedError, GoneError, Reply, StalledError, UpstreamError
 
 _SHORTEST_PAUSE = 0.05
 _PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
@@ -43,9 +43,11 @@ class Watch:
     async def _watch_health(self) -> None:
         pool, replica, failures, heard = self._pool, self._replica, 0, monotonic()
         while True:
-            checks, reads = self._checks(), replica.engine.reads
+            checks, reads, sent = self._checks(), replica.engine.reads, monotonic()
             try:
                 status = (await replica.monitor.fetch("/health", checks.health_timeout)).status
+            except ExhaustedError:
+                pass
             except GoneError as error:
                 # A draining engine stops listening and still finishes its streams, so they are left alone.
                 pool.eject(replica, str(error))
@@ -53,7 +55,7 @@ class Watch:
                 # An engine that is sending replies is slow, not dead.
                 failures = failures + 1 if replica.engine.reads == reads else 0
                 if failures >= checks.health_failures or not replica.responding:
-                    pool.eject(replica, f"/health failed: {error}")
+                    pool.eject(replica, f"/health failed: {error}", silent=True)
                 # With nowhere else to go, its requests wait longer in case it recovers.
                 if failures >= checks.health_failures and (pool.serving or monotonic() - heard >= checks.hang):
                     replica.engine.abandon("the engine stopped responding")
@@ -61,9 +63,11 @@ class Watch:
                 failures, heard = 0, monotonic()
                 if status != 200:
                     pool.eject(replica, f"/health answered {status}")
-                elif not replica.responding:
-                    replica.responding = True
-                    self._readmit()
+                else:
+                    replica.seen_alive = sent
+                    if not replica.responding:
+                        replica.responding = True
+                        self._readmit()
             await asyncio.sleep(_SHORTEST_PAUSE)
             await wait_for(replica.health_due, checks.health_interval - _SHORTEST_PAUSE)
 
@@ -106,7 +110,7 @@ class Watch:
         if [connection.reads for connection in earlier] != reads:
             return
         if replica.ejections == ejections:
-            self._pool.eject(replica, "it answers /health but generates nothing")
+            self._pool.eject(replica, "it answers /health but generates nothing", silent=True)
             replica.hung = True
             # Without counters it may only be saturated. It gets no new work, and keeps what it has.
             if counters:
@@ -115,6 +119,8 @@ class Watch:
     async def _generates(self) -> bool:
         try:
             await self._replica.monitor.fetch(CHAT.path, self._checks().hang, self._chat("Hi", max_tokens=1))
+        except ExhaustedError:
+            return not self._replica.hung
         except UpstreamError:
             return False
         return True

@@ -127,6 +127,7 @@ class Checks(Document):
     guard_interval: Seconds = 300
     guard_recheck: Seconds = 15
     guard_timeout: Seconds = 120
+    containment: Seconds = 300
     dns_interval: Seconds = 5
     reload_interval: Seconds = 1
 

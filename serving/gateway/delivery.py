@@ -2,6 +2,7 @@
 
 from time import monotonic
 
+import msgspec
 from starlette.types import Send
 
 from serving.gateway.call import Call
@@ -13,6 +14,10 @@ from serving.gateway.upstream import Connection, Reply, UpstreamError
 # A reply up to this size is read whole before the client gets any of it, so it can still be retried if it breaks.
 _WHOLE_BYTES = 2**20
 _TAIL_BYTES = 4096
+# Comments wait for the first event, but not for so long that a proxy drops the connection that they keep alive.
+_HELD_COMMENT_SECONDS = 20
+_PLAYED_AS_IT_COMES = (b"audio/", b"application/octet-stream")
+_RETRY_AFTER = {429: b"1", 503: b"1", 500: b"5", 502: b"5", 504: b"5"}
 _WITHHELD = frozenset(
     b"connection keep-alive transfer-encoding content-length trailer upgrade date server x-request-id".split()
 )
@@ -41,17 +46,32 @@ class Delivery:
         """The reply so far, and whether that is all of it."""
         status, headers, self._events = connection.status, connection.headers, None
         fields = dict(headers)
-        if status >= 400 or int(fields.get(b"content-length", _WHOLE_BYTES + 1)) <= _WHOLE_BYTES:
+        kind, length = fields.get(b"content-type", b""), fields.get(b"content-length")
+        if status >= 400 or (length and int(length) <= _WHOLE_BYTES):
             if not connection.complete:
                 connection.set_patience(stall)
             return Reply(status, headers, await connection.read_whole(64 * _WHOLE_BYTES)), True
         connection.set_patience(stall)
-        if not fields.get(b"content-type", b"").startswith(b"text/event-stream"):
+        if kind.startswith(b"text/event-stream"):
+            return Reply(status, headers, await self._first_events(connection)), False
+        if length or kind.startswith(_PLAYED_AS_IT_COMES):
             return Reply(status, headers, await connection.read()), False
-        self._events = EventStream()
+        body = bytearray()
         while data := await connection.read():
-            if events := self._events.feed(data):
-                return Reply(status, headers, events), False
+            body += data
+            if len(body) > _WHOLE_BYTES:
+                return Reply(status, headers, bytes(body)), False
+        if b"transfer-encoding" not in fields and kind.startswith(b"application/json"):
+            _check_whole_json(body)
+        return Reply(status, headers, bytes(body)), True
+
+    async def _first_events(self, connection: Connection) -> bytes:
+        events = self._events = EventStream()
+        held, patience_ends = bytearray(), monotonic() + _HELD_COMMENT_SECONDS
+        while data := await connection.read():
+            held += events.feed(data)
+            if events.has_begun or len(held) > _WHOLE_BYTES or (held and monotonic() >= patience_ends):
+                return bytes(held)
         raise UpstreamError("the engine ended its stream before the first event")
 
     def is_server_error(self, reply: Reply) -> bool:
@@ -59,12 +79,16 @@ class Delivery:
 
     async def send(self, reply: Reply) -> None:
         headers = _passed_on(reply.headers)
-        if reply.status in (429, 503) and b"retry-after" not in dict(headers):
-            headers.append((b"retry-after", b"1"))
+        if reply.status in _RETRY_AFTER and b"retry-after" not in dict(headers):
+            headers.append((b"retry-after", _RETRY_AFTER[reply.status]))
         failed = self.is_server_error(reply)
         await self._send_whole(reply.status, headers, reply.body)
         if failed:
             self._note_error_event()
+
+    @property
+    def ended_in_error(self) -> bool:
+        return self.begun and self._events is not None and self._events.reports_error()
 
     def _note_error_event(self) -> None:
         self._call.status, self._call.error = 502, "engine_error_event"
@@ -85,8 +109,10 @@ class Delivery:
         try:
             await connection.pour(self._write_events if self._events else self._write_bytes)
         except UpstreamError:
-            if not self._has_ended():
+            if not self.has_ended:
                 raise
+            if self._events and self._events.reports_error():
+                self._note_error_event()
         else:
             self._finish_events()
         finally:
@@ -102,14 +128,15 @@ class Delivery:
 
     def _note_first_token(self, events: bytes) -> None:
         # Only the Responses API sends events before the prompt has been processed.
-        if self._call.dialect != "responses" or b".delta" in events:
+        if (b".delta" if self._call.dialect == "responses" else b"data") in events:
             self._call.first_token = monotonic() - self._call.started
 
     def _write_bytes(self, data: bytes) -> None:
         self._tail = self._tail[-_TAIL_BYTES:] + data[-_TAIL_BYTES:]
         self._link.write_chunk(data)
 
-    def _has_ended(self) -> bool:
+    @property
+    def has_ended(self) -> bool:
         route = self._call.route
         return bool(self._events and route and route.last_event and self._events.has_ended(route.last_event))
 
@@ -118,7 +145,7 @@ class Delivery:
         if (events := self._events) is None:
             return
         last_event = self._call.route and self._call.route.last_event
-        if last_event and not self._has_ended() and not last_event.search(events.remainder):
+        if last_event and not self.has_ended and not last_event.search(events.remainder):
             raise UpstreamError("the engine ended its stream early")
         self._link.write_chunk(events.remainder)
         if events.reports_error():
@@ -133,7 +160,7 @@ class Delivery:
     async def refuse(self, refusal: Refusal) -> None:
         call = self._call
         # Clients hang up as soon as they have read the last event.
-        if refusal.status == CLIENT_LEFT and self.begun and self._has_ended():
+        if refusal.status == CLIENT_LEFT and self.begun and self.has_ended:
             return
         if refusal.status == CLIENT_LEFT or (self.begun and not self._events):
             # Audio has no way to carry an error. A connection that breaks off is how the client can tell.
@@ -143,6 +170,14 @@ class Delivery:
         else:
             await self._send_whole(refusal.status, refusal.headers(), refusal.body(call.dialect))
         call.status, call.error = refusal.status, refusal.code
+
+
+def _check_whole_json(body: bytearray) -> None:
+    """A reply that ends only by the closing of its connection does not show whether it was cut short."""
+    try:
+        msgspec.json.decode(body, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        raise UpstreamError("the engine closed the connection") from None
 
 
 def _passed_on(headers: Headers) -> Headers:

@@ -8,8 +8,11 @@ from serving.gateway.upstream import UpstreamError
 _MAX_EVENT_BYTES = 64 * 2**20
 _RECENT_READS = 24
 _RECENT_BYTES = 2048
-_ERROR = re.compile(rb'^(?:event: ?error|data: ?\{"error")', re.MULTILINE)
-_SERVER_ERROR = re.compile(rb'data: ?\{"error".*"code": ?50[0234]\b')
+_DATA = re.compile(rb"^data", re.MULTILINE)
+_ERROR = re.compile(rb'^(?:event: ?(?:error|response\.failed)|data: ?\{"error")', re.MULTILINE)
+_SERVER_ERROR = re.compile(
+    rb'data: ?\{(?:"error".*"code": ?50[0234]\b|"type": ?"error".*"type": ?"(?:api|internal|overloaded)_error")'
+)
 
 
 class EventStream:
@@ -24,9 +27,15 @@ class EventStream:
         """The events that this data completes. A part of one is held back."""
         if (self._held or not data.endswith(b"\n\n")) and not (data := self._split(data)):
             return data
-        self._recent.append(self._last[-_RECENT_BYTES:])
-        self._last = data
+        # Comments, such as keep-alives, say nothing of how far the reply has come.
+        if data.startswith(b"data") or _DATA.search(data):
+            self._recent.append(self._last[-_RECENT_BYTES:])
+            self._last = data
         return data
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._last)
 
     def _split(self, data: bytes) -> bytes:
         held = self._held
@@ -58,4 +67,5 @@ class EventStream:
 
 def opens_with_server_error(events: bytes) -> bool:
     """vLLM sends a stream's headers early, so an engine that dies before the first token says so in an event."""
-    return bool(_SERVER_ERROR.match(events))
+    first = _DATA.search(events)
+    return bool(first and _SERVER_ERROR.match(events, first.start()))

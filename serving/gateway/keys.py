@@ -45,10 +45,14 @@ def _read_keys_file(path: Path) -> dict[str, KeyConfig]:
     return _numbered(plain_keys(text, path), "file")
 
 
+def environment_keys(environment: Mapping[str, str]) -> dict[str, KeyConfig]:
+    return _numbered(plain_keys(environment.get(KEYS_VARIABLE, ""), KEYS_VARIABLE), "env")
+
+
 def load_keys(config: GatewayConfig, environment: Mapping[str, str]) -> dict[str, KeyConfig]:
     """Every key by name: the configuration's, the keys file's and the environment's."""
     keys = dict(config.keys)
-    sources = [_numbered(plain_keys(environment.get(KEYS_VARIABLE, ""), KEYS_VARIABLE), "env")]
+    sources = [environment_keys(environment)]
     if path := keys_file_of(config, environment):
         sources.append(_read_keys_file(path))
     for source in sources:
@@ -114,13 +118,15 @@ class Keyring:
     def __init__(self) -> None:
         self._salt = secrets.token_bytes(32)
         self._anonymous = Caller("anonymous")
+        self._open = True
         self._entries: dict[bytes, tuple[bytes, Caller]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._entries)
 
-    def replace(self, keys: Mapping[str, KeyConfig]) -> None:
-        """A name keeps its counts, so rotating a key does not reset its limits."""
+    def replace(self, keys: Mapping[str, KeyConfig], *, required: bool = False) -> None:
+        """A name keeps its counts, so rotating a key does not reset its limits. `required` holds with no keys too."""
+        self._open = not keys and not required
         callers = {caller.name: caller for _, caller in self._entries.values()}
         self._entries = {}
         for name, key in keys.items():
@@ -133,8 +139,15 @@ class Keyring:
         # Looking up a salted digest takes a time that says nothing about how near a guess came.
         return blake2s(secret, key=self._salt).digest()
 
+    def admits(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> bool:
+        try:
+            self.identify(headers, others)
+        except Refusal:
+            return False
+        return True
+
     def identify(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> Caller:
-        if not self._entries:
+        if self._open:
             return self._anonymous
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""), *others)

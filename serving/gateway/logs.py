@@ -7,18 +7,28 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from time import monotonic
 
 import msgspec
 
 _FLUSH_SECONDS = 0.1
+_SELDOM_SECONDS = 10
 _encode = msgspec.json.Encoder().encode
 
 # Lines wait here for a thread to write them. If nobody reads stderr the oldest are lost, and serving goes on.
 _pending: deque[bytes] = deque(maxlen=20_000)
+_quiet_until: dict[str, float] = {}
 
 
 def log(event: str, level: str = "info", **fields: object) -> None:
     _pending.append(_encode({"time": datetime.now(UTC), "level": level, "event": event, **fields}))
+
+
+def log_seldom(event: str, **fields: object) -> None:
+    """A warning about something that can happen thousands of times a second."""
+    if (now := monotonic()) >= _quiet_until.get(event, 0):
+        _quiet_until[event] = now + _SELDOM_SECONDS
+        log(event, "warning", **fields)
 
 
 def _flush() -> None:

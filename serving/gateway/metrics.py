@@ -38,6 +38,9 @@ class Metrics:
         self.retries: defaultdict[tuple[str], int] = defaultdict(int)
         self.guard_checks: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.degenerate_replies: defaultdict[tuple[str], int] = defaultdict(int)
+        self.contained_bodies: defaultdict[tuple[str], int] = defaultdict(int)
+        self.contained_requests: defaultdict[tuple[str], int] = defaultdict(int)
+        self.dropped_connections = 0
         self.reloads: defaultdict[tuple[str], int] = defaultdict(int)
         self.first_token: defaultdict[str, Histogram] = defaultdict(Histogram)
         self.duration: defaultdict[str, Histogram] = defaultdict(Histogram)
@@ -54,6 +57,11 @@ class Metrics:
         yield _counter("retries", "Requests sent on to another replica.", "model", self.retries)
         yield _counter("guard_checks", "Known-answer checks.", "model outcome", self.guard_checks)
         yield _counter("degenerate_replies", "Live replies that prompted a recheck.", "model", self.degenerate_replies)
+        yield _counter("contained_bodies", "Bodies under which two replicas died.", "model", self.contained_bodies)
+        yield _counter("contained_requests", "Requests refused for such a body.", "model", self.contained_requests)
+        yield _counter(
+            "dropped_connections", "Keyless connections dropped for room.", "", {(): self.dropped_connections}
+        )
         yield _counter("config_reloads", "Changes to the configuration or keys.", "outcome", self.reloads)
         yield _histogram("time_to_first_token_seconds", "From arrival to a stream's first token.", self.first_token)
         yield _histogram("request_duration_seconds", "From arrival to the end of a successful reply.", self.duration)

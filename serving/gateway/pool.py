@@ -18,6 +18,8 @@ class Wish(NamedTuple):
     affinity: Affinity | None = None
     avoid: Collection[Replica] = ()
     only: Replica | None = None
+    suspect: bool = False
+    """A replica failed under it. Such requests are dealt out evenly, so that a second death tells them apart."""
 
 
 class Pool:
@@ -30,6 +32,7 @@ class Pool:
         self.seen_to_pass = False
         self.changed = asyncio.Event()
         self._router = Router()
+        self._suspects_router = Router()
         self._queue: dict[asyncio.Future[Replica | None], Wish] = {}
 
     @property
@@ -50,23 +53,31 @@ class Pool:
         if outcome == "degenerate" or (outcome == "wrong" and trusted):
             return "quarantined"
         if outcome is None or (outcome == "inconclusive" and trusted):
-            return "serving" if replica.state == "serving" else "checking"
+            return "serving" if replica.state == "serving" or self._serves_unchecked(replica) else "checking"
         return "serving"
+
+    def _serves_unchecked(self, replica: Replica) -> bool:
+        """An engine that is too busy for the guard is no reason for an outage."""
+        if replica.answered_wrongly or not (replica.lapsed or replica.verdict):
+            return False
+        return not any(other.healthy and other.verdict and other.verdict.outcome == "passed" for other in self.replicas)
 
     def refresh(self) -> None:
         """Act on whatever has changed in the replicas or the configuration."""
         for replica in self.replicas:
             if (state := self._state_of(replica)) != replica.state:
                 replica.state = state
+                replica.answered_wrongly = state == "quarantined" or (replica.answered_wrongly and state != "serving")
                 level = "warning" if state in ("down", "quarantined") else "info"
                 log("replica", level, model=self.name, replica=replica.url, state=state, problem=replica.problem)
                 self.changed.set()
         self.serving = [replica for replica in self.replicas if replica.state == "serving"]
         self._serve_queue(everyone=True)
 
-    def eject(self, replica: Replica, problem: str) -> None:
+    def eject(self, replica: Replica, problem: str, *, silent: bool = False) -> None:
         """It may come back as another process with other weights, so it has to pass the guard again."""
         replica.ejections += replica.healthy
+        replica.lapsed = silent and (replica.lapsed or replica.state == "serving")
         replica.responding, replica.problem, replica.verdict = False, problem, None
         self.refresh()
 
@@ -81,6 +92,8 @@ class Pool:
             return None
         if len(free) == 1:
             chosen = free[0]
+        elif wish.suspect:
+            chosen = self._suspects_router.in_turn(free)
         elif self.config.routing == "round-robin":
             chosen = self._router.in_turn(free)
         elif wish.affinity:

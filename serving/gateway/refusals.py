@@ -67,5 +67,9 @@ def client_left() -> Refusal:
     return Refusal(CLIENT_LEFT, "client_left", "The client closed the connection.")
 
 
+def out_of_descriptors() -> Refusal:
+    return Refusal(503, "overloaded", "The gateway has run out of file descriptors.", retry_after=1)
+
+
 def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "The gateway is shutting down. Send the request again.", retry_after=1)

@@ -8,32 +8,42 @@ from starlette.types import Receive, Scope, Send
 from serving.gateway.affinity import affinity_of
 from serving.gateway.answers import looks_degenerate
 from serving.gateway.call import Call
+from serving.gateway.containment import Containment, Ticket
 from serving.gateway.delivery import Delivery
 from serving.gateway.fleet import Fleet
 from serving.gateway.keys import Caller, Keyring
 from serving.gateway.link import Link
 from serving.gateway.pool import Pool, Wish
-from serving.gateway.refusals import Refusal, shutting_down
+from serving.gateway.refusals import Refusal, out_of_descriptors, shutting_down
 from serving.gateway.replica import Replica
 from serving.gateway.routes import RESPONSES, Route, find_route
-from serving.gateway.scanner import JsonScanner, is_true, multipart_model, name_field
+from serving.gateway.scanner import JsonScanner, is_true, multipart_model, name_field, without_boundary
 from serving.gateway.stored import find_owner, not_stored
 from serving.gateway.uploads import Room, Upload
-from serving.gateway.upstream import GoneError, Reply, StalledError, UnreachableError, UpstreamError
+from serving.gateway.upstream import (
+    ExhaustedError,
+    GoneError,
+    Reply,
+    StaleError,
+    StalledError,
+    UnreachableError,
+    UpstreamError,
+)
 from serving.gateway.usage import find_usage
 
-# A request that crashes an engine must not be handed to every replica in turn.
+# A request that fails everywhere must not be handed to every replica in turn.
 MAX_DELIVERIES = 3
 _RETRIED_STATUSES = (429, 500, 502, 503, 504)
 _INSPECTED_BYTES = 64 * 1024
 
 
 def refusal_for(error: UpstreamError) -> Refusal:
+    if isinstance(error, ExhaustedError):
+        return out_of_descriptors()
     if isinstance(error, UnreachableError):
         return Refusal(503, "model_unavailable", "No replica of the model can be reached.", retry_after=5)
-    if isinstance(error, StalledError):
-        return Refusal(504, "engine_timeout", f"The reply is incomplete: {error}.")
-    return Refusal(502, "engine_failed", f"The reply is incomplete: {error}.")
+    status, code = (504, "engine_timeout") if isinstance(error, StalledError) else (502, "engine_failed")
+    return Refusal(status, code, f"The reply is incomplete: {error}. Try again in 5 s.", retry_after=5)
 
 
 def note_failure(pool: Pool, replica: Replica, error: UpstreamError) -> None:
@@ -41,6 +51,11 @@ def note_failure(pool: Pool, replica: Replica, error: UpstreamError) -> None:
     if isinstance(error, GoneError):
         pool.eject(replica, str(error))
     replica.health_due.set()
+
+
+def _was_turned_away(failure: Reply | UpstreamError | None) -> bool:
+    """The engine did not run the request, so the request cannot have harmed it."""
+    return failure.status == 429 if isinstance(failure, Reply) else isinstance(failure, UnreachableError)
 
 
 class Relay:
@@ -51,6 +66,7 @@ class Relay:
         self.keyring = keyring
         self.scanner = JsonScanner()
         self.room = Room()
+        self.containment = Containment(fleet)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, link = Call(scope), scope["state"]["link"]
@@ -100,7 +116,15 @@ class _Passage:
             else:
                 pool, wish = await self._place(route, caller)
             call.model = pool.name
-            await self._forward(route, pool, wish)
+            body = self._upload.body
+            if route.body == "multipart":
+                body = without_boundary(body, call.headers[b"content-type"])
+            ticket = Ticket(self._relay.containment, pool, call, body)
+            del body  # A stream outlives its body.
+            try:
+                await self._forward(route, pool, wish, ticket)
+            finally:
+                ticket.close()
         finally:
             self._upload.discard()
             caller.leave()
@@ -129,38 +153,62 @@ class _Passage:
         pool, owner = await find_owner(storing, response_id, self._fleet.config.checks.health_timeout)
         return pool, Wish(only=owner)
 
-    async def _forward(self, route: Route, pool: Pool, wish: Wish) -> None:
+    async def _forward(self, route: Route, pool: Pool, wish: Wish, ticket: Ticket) -> None:
         call, deliveries = self._call, 0
-        failure: Reply | UpstreamError | None
         while True:
-            replica = await pool.acquire(wish, self._fleet.config.timeouts.queue)
+            replica = await ticket.acquire(wish, self._fleet.config.timeouts.queue)
             call.replica = replica.url
             call.attempts += 1
-            try:
-                if (failure := await self._attempt(route, pool, replica)) is None:
-                    return
-            except UpstreamError as error:
-                note_failure(pool, replica, error)
-                if self._delivery.begun:
-                    raise refusal_for(error) from None
-                failure = error.with_traceback(None)
-            finally:
-                pool.release(replica)
-            deliveries += not isinstance(failure, UnreachableError)
-            wish = wish._replace(avoid=[*wish.avoid, replica])
-            if deliveries >= MAX_DELIVERIES or not pool.candidates(wish):
-                if isinstance(failure, UpstreamError):
-                    raise refusal_for(failure)
-                await self._delivery.send(failure)
+            if (failure := await self._deliver(route, pool, replica, ticket)) is None:
                 return
+            deliveries += not isinstance(failure, UnreachableError)
+            suspect = not _was_turned_away(failure)
+            onward = wish._replace(avoid=[*wish.avoid, replica], suspect=wish.suspect or suspect)
+            if not self._delivery.begun and deliveries < MAX_DELIVERIES:
+                if pool.candidates(onward):
+                    wish = onward
+                    if suspect:
+                        await ticket.stagger()
+                    continue
+                # With nowhere else to go, an engine that was only closing an idle connection gets a new one.
+                if isinstance(failure, StaleError) and pool.candidates(wish):
+                    continue
+            await ticket.await_verdict()
+            if isinstance(failure, UpstreamError):
+                raise refusal_for(failure)
+            await self._delivery.send(failure)
+            return
 
-    async def _attempt(self, route: Route, pool: Pool, replica: Replica) -> Reply | None:
+    async def _deliver(
+        self, route: Route, pool: Pool, replica: Replica, ticket: Ticket
+    ) -> Reply | UpstreamError | None:
+        """One attempt, after which the replica's place is given up. Returns how it failed."""
+        delivery = self._delivery
+        failure: Reply | UpstreamError | None = None
+        finished = False
+        try:
+            failure = await self._attempt(route, pool, replica, ticket)
+            finished = True
+        except UpstreamError as error:
+            note_failure(pool, replica, error)
+            failure = error.with_traceback(None)
+        finally:
+            failed = failure is not None or delivery.ended_in_error
+            if _was_turned_away(failure):
+                ticket.release(replica, answered=False)
+            elif failed or not delivery.begun:
+                ticket.investigate(replica, failed=failed)
+            else:
+                ticket.release(replica, answered=finished or delivery.has_ended)
+        return failure
+
+    async def _attempt(self, route: Route, pool: Pool, replica: Replica, ticket: Ticket) -> Reply | None:
         """Relay this replica's reply, unless it is an error that another replica might not give."""
         call, delivery, timeouts = self._call, self._delivery, self._fleet.config.timeouts
         headers = b"".join([b"%b: %b\r\n" % header for header in call.engine_headers()])
         patience = timeouts.stream_stall if self._streamed else timeouts.reply
-        connection = await replica.engine.send(
-            route.method.encode(), call.target(), headers, self._upload.body, patience
+        connection = await replica.engine.send_once(
+            route.method.encode(), call.target(), headers, self._upload.body, patience, reuse=call.attempts == 1
         )
         try:
             reply, whole = await delivery.open(connection, timeouts.stream_stall)
@@ -168,6 +216,8 @@ class _Passage:
                 replica.health_due.set()
                 replica.suspected |= reply.status == 500
                 return reply
+            if not whole:
+                ticket.seal()
             self._upload.discard()
             await (delivery.send(reply) if whole else delivery.stream(reply, connection))
             return None

@@ -28,6 +28,12 @@ class Replica:
         # A user's reply can set this, which brings the next known-answer check forward and does nothing else.
         self.suspected = False
         self.ejections = 0
+        self.seen_alive = 0.0
+        """When the latest health check that it passed was sent."""
+        self.lapsed = False
+        """It was serving until it went silent, and has not been seen to stop or restart."""
+        self.answered_wrongly = False
+        """It was quarantined, and has not passed since."""
 
     @property
     def healthy(self) -> bool:

@@ -69,12 +69,16 @@ def run(config_path: Path, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
     settings = Settings(config_path, host, os.environ)
     _raise_file_limit()
+    gateway = Gateway(settings)
+    protocol = functools.partial(
+        LinkedProtocol, timeouts=lambda: settings.config.timeouts, strangers=gateway.strangers, admits=gateway.admits
+    )
     config = uvicorn.Config(
-        Gateway(settings),
+        gateway,
         host=host,
         port=port,
         loop="uvloop",
-        http=functools.partial(LinkedProtocol, timeouts=lambda: settings.config.timeouts),  # type: ignore[arg-type]
+        http=protocol,  # type: ignore[arg-type]
         ws=DrainingWebSocketProtocol,
         ws_max_size=int(settings.config.limits.body_mib * MIB),
         ws_per_message_deflate=False,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
@@ -13,9 +14,10 @@ from serving.gateway.call import Call
 from serving.gateway.fleet import Fleet
 from serving.gateway.keys import Keyring
 from serving.gateway.pool import Pool, Wish
-from serving.gateway.refusals import Refusal, shutting_down
+from serving.gateway.refusals import Refusal, out_of_descriptors, shutting_down
 from serving.gateway.replica import Replica
 from serving.gateway.routes import WEBSOCKETS, unknown_route
+from serving.gateway.strangers import OUT_OF_DESCRIPTORS
 from serving.gateway.uploads import MIB
 from serving.gateway.upstream import tls_context
 
@@ -43,6 +45,8 @@ class SocketRelay:
             with contextlib.suppress(OSError):  # which is how uvicorn says that the client has gone
                 await self._serve(call, scope["subprotocols"], receive, send)
         finally:
+            if call.status != 101 and not call.attempts:
+                scope["state"]["link"].drop()
             call.record(self._fleet.metrics, access_log=self._fleet.config.access_log)
 
     async def _serve(self, call: Call, protocols: list[str], receive: Receive, send: Send) -> None:
@@ -58,14 +62,19 @@ class SocketRelay:
             call.status = 101
             protocol = next((offer for offer in protocols if not offer.startswith(_KEY_PROTOCOL)), None)
             await send({"type": "websocket.accept", "subprotocol": protocol, "headers": call.reply_headers()})
-            await _converse(call, engine, receive, send)
+            offered = _offered_keys(protocols)
+            await _converse(call, engine, receive, send, lambda: self._check_access(call, offered))
+
+    def _check_access(self, call: Call, offered: list[bytes]) -> None:
+        """A session can carry new requests for ever, so its key has to hold for each message."""
+        if not self._keyring.identify(call.headers, offered).may_use(call.model):
+            raise Refusal(404, "model_not_found", f"This key may no longer use the model '{call.model}'.")
 
     async def _open(self, call: Call, protocols: list[str], held: contextlib.AsyncExitStack) -> ClientConnection:
         if (route := WEBSOCKETS.get(call.path)) is None:
             raise unknown_route(call.path)
         call.route = route
-        offered = [offer.removeprefix(_KEY_PROTOCOL).encode() for offer in protocols if offer.startswith(_KEY_PROTOCOL)]
-        caller = self._keyring.identify(call.headers, offered)
+        caller = self._keyring.identify(call.headers, _offered_keys(protocols))
         call.key = caller.name
         caller.enter()
         held.callback(caller.leave)
@@ -87,6 +96,8 @@ class SocketRelay:
                     if isinstance(error, InvalidStatus) and error.response.status_code < 500:
                         message = f"The engine of '{pool.name}' does not serve {call.path}."
                         raise Refusal(404, "unknown_route", message) from None
+                    if isinstance(error, OSError) and error.errno in OUT_OF_DESCRIPTORS:
+                        raise out_of_descriptors() from None
                     replica.health_due.set()
                 else:
                     held.push_async_exit(attempt.pop_all())
@@ -111,18 +122,27 @@ class SocketRelay:
         )
 
 
+def _offered_keys(protocols: list[str]) -> list[bytes]:
+    return [offer.removeprefix(_KEY_PROTOCOL).encode() for offer in protocols if offer.startswith(_KEY_PROTOCOL)]
+
+
 def _can_be_sent(code: int) -> bool:
     return code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000
 
 
-async def _converse(call: Call, engine: ClientConnection, receive: Receive, send: Send) -> None:
-    upward = asyncio.create_task(_pass_to_engine(engine, receive))
+async def _converse(
+    call: Call, engine: ClientConnection, receive: Receive, send: Send, check_access: Callable[[], None]
+) -> None:
+    refusals: list[Refusal] = []
+    upward = asyncio.create_task(_pass_to_engine(engine, receive, check_access, refusals))
     try:
         with contextlib.suppress(ConnectionClosed):
             async for message in engine:
                 await send({"type": "websocket.send", "text" if isinstance(message, str) else "bytes": message})
         code = CloseCode.NORMAL_CLOSURE if engine.close_code == CloseCode.NO_STATUS_RCVD else engine.close_code or 0
-        if _can_be_sent(code):
+        if refusals:
+            await _break_off(call, send, refusals[0], CloseCode.POLICY_VIOLATION)
+        elif _can_be_sent(code):
             await send({"type": "websocket.close", "code": code, "reason": engine.close_reason})
         else:
             lost = Refusal(502, "engine_failed", "The connection to the engine was lost.")
@@ -139,9 +159,16 @@ async def _break_off(call: Call, send: Send, refusal: Refusal, code: int) -> Non
     await send({"type": "websocket.close", "code": code})
 
 
-async def _pass_to_engine(engine: ClientConnection, receive: Receive) -> None:
+async def _pass_to_engine(
+    engine: ClientConnection, receive: Receive, check_access: Callable[[], None], refusals: list[Refusal]
+) -> None:
     with contextlib.suppress(ConnectionClosed):
         while (message := await receive())["type"] == "websocket.receive":
+            try:
+                check_access()
+            except Refusal as refusal:
+                refusals.append(refusal)
+                break
             text = message.get("text")
             await engine.send(message["bytes"] if text is None else text)
         code = message.get("code", 0)

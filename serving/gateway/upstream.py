@@ -9,16 +9,20 @@ import functools
 import socket
 import ssl
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple, cast
 
 import httptools
 
 from serving.gateway.addresses import Address, look_up
 from serving.gateway.deadline import Deadline
+from serving.gateway.logs import log_seldom
 from serving.gateway.refusals import Headers
+from serving.gateway.strangers import OUT_OF_DESCRIPTORS
 
 _IDLE_SECONDS = 4  # vLLM closes an idle connection after 5
 _IDLE_CONNECTIONS = 256
+_STALE_SECONDS = 1
 _FETCH_LIMIT = 64 * 2**20
 
 
@@ -32,6 +36,14 @@ class UnreachableError(UpstreamError):
 
 class GoneError(UnreachableError):
     """Nothing listens there."""
+
+
+class ExhaustedError(UnreachableError):
+    """The gateway has no descriptor left, which says nothing of the engine."""
+
+
+class StaleError(UpstreamError):
+    """A reused connection closed at once, without a byte. The engine may have been closing it, or may have died."""
 
 
 class StalledError(UpstreamError):
@@ -239,18 +251,30 @@ class EngineClient:
         self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float
     ) -> Connection:
         """Returns once the reply's headers are in. The caller must `release` the connection."""
+        try:
+            return await self.send_once(method, target, headers, body, patience, reuse=True)
+        except StaleError:
+            return await self.send_once(method, target, headers, body, patience, reuse=False)
+
+    async def send_once(
+        self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float, *, reuse: bool
+    ) -> Connection:
+        """As `send`, for a request that must not run a second time unnoticed."""
         if self.key:
             headers += b"authorization: Bearer %b\r\n" % self.key.encode()
         form = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
         head = form % (method, self._prefix, target, self._host, len(body), headers)
-        if connection := self._reuse():
+        if reuse and (connection := self._reuse()):
+            reads, sent = connection.reads, monotonic()
             try:
                 await connection.exchange(head, body, patience)
                 return connection
             except StalledError:
                 raise
-            except UpstreamError:
-                pass  # The engine may have closed it just as we took it up.
+            except UpstreamError as error:
+                if connection.reads == reads and monotonic() - sent < _STALE_SECONDS:
+                    raise StaleError(*error.args) from None
+                raise
         connection = await self._connect()
         await connection.exchange(head, body, patience)
         return connection
@@ -283,6 +307,9 @@ class EngineClient:
         except socket.gaierror:
             raise UnreachableError(f"the name {self.address.host} does not resolve") from None
         except OSError as error:
+            if error.errno in OUT_OF_DESCRIPTORS:
+                log_seldom("descriptors", problem="The gateway has run out of file descriptors. Raise `ulimit -n`.")
+                raise ExhaustedError("the gateway has run out of file descriptors") from None
             reason = str(error) or f"no answer in {self.connect_timeout:g} s"
             raise UnreachableError(f"cannot connect: {reason}") from None
 

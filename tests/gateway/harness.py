@@ -7,6 +7,7 @@ import io
 import json
 import multiprocessing
 import os
+import resource
 import socket
 import time
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import psutil
 from hypothesis import HealthCheck, settings
 from prometheus_client.parser import text_string_to_metric_families
 
+from serving.gateway import containment
 from serving.gateway.server import run
 
 CHAT = "/v1/chat/completions"
@@ -33,6 +35,10 @@ def _serve(folder, port, environment):
     for name in [name for name in os.environ if name.startswith("PATCHBAY_")]:
         del os.environ[name]
     os.environ.update(environment)
+    if limit := environment.get("DESCRIPTOR_LIMIT"):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (int(limit), int(limit)))
+    if seconds := environment.get("TRIAL_SECONDS"):
+        containment._TRIAL_SECONDS = float(seconds)
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), 2)
     real_lookup = socket.getaddrinfo
 

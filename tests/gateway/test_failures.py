@@ -10,6 +10,17 @@ from tests.gateway.fake_engine import DONE, answers, begin_stream, dies, event, 
 from tests.gateway.harness import chat, model, raw_request, until
 
 ENGINE_DEAD = b'data: {"error": {"message": "EngineCore died", "type": "InternalServerError", "code": 500}}\n\n'
+
+
+def drops_after(data):
+    async def behave(request):
+        request.transport.write(data)
+        request.transport.close()
+        return await hangs(request)
+
+    return behave
+
+
 BEFORE_THE_FIRST_BYTE = {
     "reset": dies,
     "500": answers(500, b"{}"),
@@ -18,6 +29,11 @@ BEFORE_THE_FIRST_BYTE = {
     "half an event": streams(b"data: {", then="die"),
     "empty stream": streams(),
     "error event": streams(ENGINE_DEAD, DONE),
+    "comments only": streams(b": keep-alive\n\n", b"retry: 5\n\n", then="die"),
+    "comment, then error event": streams(b": keep-alive\n\n", ENGINE_DEAD, DONE),
+    "Anthropic's error event": streams(b'event: error\ndata: {"type":"error","error":{"type":"api_error"}}\n\n'),
+    "short chunked reply": streams(b'{"choices"', b": [", then="die", content_type="application/json"),
+    "unframed reply": drops_after(b'HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n{"choices"'),
     "stall": streams(then="hang"),
 }
 
@@ -65,6 +81,25 @@ async def test_a_stream_that_breaks_ends_with_an_error_and_is_not_replayed(serve
 async def test_a_break_after_the_last_event_is_no_error(gateway, engine):
     engine.behave = streams(event("a"), DONE, then="die")
     assert (await gateway.post(chat(stream=True))).body == event("a") + DONE
+    pieces = (b": wait\n\n", event("a"), DONE, b": ping\n\n")
+    engine.behave = streams(*pieces)
+    assert (await gateway.post(chat(stream=True))).body == b"".join(pieces)
+
+
+async def test_a_dropped_request_runs_once_on_each_replica_and_is_counted_so(serve, engine, twin):
+    gateway = await serve(models={"m": model(engine, twin, routing="round-robin"), "lone": model(engine)})
+    cases = [("m", dies, [1, 1]), ("m", drops_after(b"HTTP/1.1 2"), [1, 1]), ("lone", drops_after(b"HTTP"), [1, 0])]
+    for name, drop, runs in cases:
+        engine.behave = twin.behave = says("Hello")
+        for _ in range(2):  # leaves connections to be reused
+            await gateway.post(chat(model=name))
+        engine.behave = twin.behave = drop
+        engine.received, twin.received = [], []
+        answer = await gateway.post(chat(model=name))
+        assert (answer.status, answer.headers["retry-after"]) == (502, "5")
+        assert [len(engine.received), len(twin.received)] == runs
+    await until(lambda: len(gateway.logged("request")) == 9)
+    assert [line["attempts"] for line in gateway.logged("request") if line["status"] == 502] == [2, 2, 1]
 
 
 async def test_a_connection_closed_as_it_is_reused_costs_nothing(gateway, engine):
@@ -77,7 +112,7 @@ async def test_a_connection_closed_as_it_is_reused_costs_nothing(gateway, engine
 
     engine.behave = close_when_reused
     assert [(await gateway.post(chat())).status for _ in range(5)] == [200] * 5
-    assert len(engine.received) > 5
+    assert len(engine.received) == 5 + await gateway.metric("retries_total") > 5
 
 
 async def test_client_errors_pass_as_worded_and_do_not_count_against_a_replica(gateway, engine):

@@ -35,11 +35,76 @@ OFTEN = {"guard-interval": 0.1}
         ({"content": None, "reasoning_content": BANGS}, "degenerate"),
         ({"content": "\ufffd\ufffd"}, "degenerate"),
         ({"content": ""}, "degenerate"),
+        ({"content": "In comparison, Lyon."}, "wrong"),
+        ({"content": "A Parisian would say Lyon."}, "wrong"),
+        ({"content": "**_Paris_**"}, "passed"),
+        ({"content": "法国的首都是Paris市"}, "passed"),
+        ({"content": "Paris\n\n" + "-" * 80}, "passed"),
+        ({"content": "Paris\n\n* * * * * * * * * *"}, "passed"),
+        ({"content": "| City |" + " " * 60 + "|\n" + "|-----" * 12 + "|\n| Paris |"}, "passed"),
+        ({"content": "Paris, for 1000000000000"}, "passed"),
+        ({"content": "It is Paris. It is Paris."}, "passed"),
+        ({"content": "Paris" + "-" * 400}, "degenerate"),
+        ({"content": "It must be Paris, I think. " * 5 + "It mu"}, "degenerate"),
+        ({"content": "The capital of France, as everybody who has been there knows, is Paris.\n" * 4}, "degenerate"),
+        ({"content": "Paris" + "!" * 60 + " and so on, until the end"}, "degenerate"),
+        ({"content": "<|reserved_special_token_7|>" * 9}, "degenerate"),
+        ({"content": "Paris" + "é!" * 9 + "\ufffd"}, "degenerate"),
     ],
 )
 def test_judging(message, outcome):
     reply = Reply(200, [], json.dumps({"choices": [{"message": message}]}).encode())
     assert judge(KnownAnswer(ask="?", expect=("Paris",)), reply).outcome == outcome
+
+
+def verdict_on(text, expected, **more):
+    reply = Reply(200, [], json.dumps({"choices": [{"message": {"content": text}, **more}]}).encode())
+    return judge(KnownAnswer(ask="?", expect=(expected,)), reply).outcome
+
+
+def test_a_number_has_to_be_the_whole_number():
+    assert {verdict_on(text, "42") for text in ("42.", "17+25=42", "42.0", "- 42", "答案是42。", "$42$")} == {"passed"}
+    assert {verdict_on(text, "42") for text in ("142", "420", "42.5", "0.42", "-42", "42,000", "x42")} == {"wrong"}
+
+
+def test_a_rule_that_uses_up_the_tokens_is_a_loop():
+    verdicts = [verdict_on("Paris" + "-" * 64, "Paris", finish_reason=reason) for reason in ("stop", "length")]
+    assert verdicts == ["passed", "degenerate"]
+
+
+async def go_silent_and_return(gateway, engine, *others):
+    engine.probe = engine.pages["/health"] = hangs
+    await gateway.reaches("state", "down", *others)
+    engine.pages["/health"] = answers(200, b"")
+
+
+TOUCHY = {"health-timeout": 1, "health-failures": 1}
+
+
+async def test_the_only_replica_serves_after_a_silence_without_waiting_for_the_guard(serve, engine):
+    gateway = await serve(model(engine, **GUARDED), checks=TOUCHY | {"guard-timeout": 600})
+    await gateway.reaches("state", "serving")
+    await go_silent_and_return(gateway, engine)
+    await gateway.reaches("state", "serving")
+    assert (await gateway.post(chat())).status == 200
+
+
+async def test_a_replica_too_busy_for_the_guard_serves_unless_it_was_wrong_or_a_twin_passed(serve, engine, twin):
+    engine.probe = answers(503, b"{}")
+    gateway = await serve(model(engine, **GUARDED), checks=OFTEN | TOUCHY | {"guard-timeout": 1})
+    await gateway.reaches("state", "serving")
+    engine.probe = says("Lyon")
+    await gateway.reaches("state", "quarantined")
+    await go_silent_and_return(gateway, engine)
+    engine.probe = answers(503, b"{}")
+    await gateway.counts(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
+    await gateway.reaches("state", "checking")
+
+    engine.probe = says("Paris")
+    gateway.write_config({"m": model(engine, twin, **GUARDED)}, checks=OFTEN | TOUCHY | {"guard-timeout": 1})
+    await gateway.reaches("state", "serving", "serving")
+    await go_silent_and_return(gateway, engine, "serving")
+    await gateway.reaches("state", "checking", "serving")
 
 
 async def test_a_replica_takes_no_traffic_until_it_has_passed(serve, engine):

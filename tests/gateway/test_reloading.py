@@ -103,7 +103,10 @@ async def test_losing_the_keys_does_not_open_the_gateway(serve, engine):
     gateway = await serve(model(engine), keys={"a": "sk-a"})
     async with gateway.reloading():
         gateway.write_config({"m": model(engine)})
-    assert [(await gateway.post(chat(), key=key)).status for key in (None, "sk-a")] == [401, 200]
+    assert [(await gateway.post(chat(), key=key)).status for key in (None, "sk-a")] == [401, 401]
+    async with gateway.reloading():
+        os.kill(gateway.process.pid, signal.SIGHUP)
+    assert (await gateway.post(chat())).status == 401
 
 
 async def test_replicas_follow_dns(serve, engine, new_engine):

@@ -68,6 +68,18 @@ async def test_a_session_starts_on_a_replica_that_answers_and_reports_its_death(
     await gateway.reaches("load", 0, 0)
 
 
+async def test_a_session_ends_at_its_first_message_after_its_key_is_removed(serve, engine):
+    gateway = await serve(model(engine), keys={"a": "sk-a", "b": "sk-b"})
+    async with session(gateway, key="sk-a") as removed, session(gateway, key="sk-b") as kept:
+        async with gateway.reloading():
+            gateway.write_config({"m": model(engine)}, keys={"b": "sk-b"})
+        for socket in (removed, kept):
+            await socket.send("more")
+        assert await kept.recv() == "more"
+        assert json.loads(await removed.recv())["error"]["code"] == "invalid_api_key"
+        assert await closing_code(removed) == 1008
+
+
 async def test_a_session_gets_time_to_drain(serve, engine):
     gateway = await serve(model(engine), timeouts={"drain": 2})
     async with session(gateway) as socket:
