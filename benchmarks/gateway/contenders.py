@@ -71,8 +71,6 @@ def started(name: str, replicas: list[str], peers: Path, scratch: Path) -> Itera
         command = _litellm(replicas, config, peers)
     # These keep LiteLLM from reaching for the network as it starts.
     offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
-    others = set(psutil.Process().children())
     command += ["--host", "127.0.0.1", "--port", str(port)]
     with ProcessGroup(command, {**os.environ, **offline}, scratch / f"{name}.log") as group:
-        [process] = set(psutil.Process().children()) - others
-        yield Contender(name, f"http://127.0.0.1:{port}", group, process)
+        yield Contender(name, f"http://127.0.0.1:{port}", group, psutil.Process(group.pid))

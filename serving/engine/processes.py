@@ -13,6 +13,8 @@ from serving.errors import EngineError
 
 _PR_SET_PDEATHSIG = 1
 _TAIL_BYTES = 64 * 1024
+# Its input closes when we die, however that happens. A loading engine ignores SIGTERM, and its workers get none.
+_UNDERTAKER = 'read _; for _ in 1 2 3 4 5; do sleep 1; kill -s 0 -- "-$1" || exit; done; kill -s KILL -- "-$1"'
 _libc = ctypes.CDLL(None)
 
 
@@ -44,6 +46,18 @@ class ProcessGroup:
                 )
             except OSError as error:
                 raise EngineError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        self._undertaker = subprocess.Popen(
+            ["/bin/sh", "-c", _UNDERTAKER, "undertaker", str(self.pid)],
+            env={"PATH": os.defpath},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def __enter__(self) -> Self:
         return self
@@ -67,6 +81,8 @@ class ProcessGroup:
             self._killed = True
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+            with self._undertaker:
+                self._undertaker.kill()
             self._process.wait()
 
     def log_lines(self) -> list[str]:
