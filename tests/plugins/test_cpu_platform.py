@@ -32,6 +32,15 @@ def test_the_plugin_is_inert_unless_switched_on(monkeypatch):
     assert select_platform().endswith("TorchCpuPlatform")
 
 
+@slow
+def test_an_embedding_model_is_refused_at_the_start(tmp_path):
+    command = [*PATCHBAY, "up", "--port", "{port}", "--", "--runner", "pooling"]
+    with running_stack(command, tmp_path) as stack:
+        stack.wait_for("The first error there")
+    assert "this is an embedding, scoring or classifying model" in stack.output
+    assert "is ready" not in stack.output
+
+
 @pytest.fixture(scope="module")
 def moe(tmp_path_factory, stock_python):
     folder = tmp_path_factory.mktemp("moe")

@@ -58,6 +58,9 @@ class _StandaloneRunnerPlatform(_CommonPlatform):
 
 
 def _require_runnable(model: Any) -> None:
+    if model.runner_type == "pooling" or model.is_encoder_decoder:
+        kind = "an encoder-decoder" if model.is_encoder_decoder else "an embedding, scoring or classifying"
+        raise ValueError(f"Patchbay's CPU platform runs causal decoders, and this is {kind} model. Serve it on a GPU.")
     if model.quantization:
         raise ValueError(f"Patchbay's CPU platform cannot run {model.quantization} weights. Serve them on a GPU.")
     if model.use_mla or "linear_attention" in (getattr(model.hf_text_config, "layer_types", None) or ()):
