@@ -1,5 +1,6 @@
 description: Gemma-4 26B-A4B with NVFP4 experts; text and images in
 checkpoint: nvidia/Gemma-4-26B-A4B-NVFP4
+model-type: gemma4
 weights-gb: 18.8
 options:
   enable-auto-tool-choice: true

@@ -1,5 +1,6 @@
 description: GLM-5.3 in BF16, as a pipeline over two nodes of eight GPUs
 checkpoint: zai-org/GLM-5.3-BF16
+model-type: glm_moe_dsa
 weights-gb: 1506.7
 options:
   enable-auto-tool-choice: true

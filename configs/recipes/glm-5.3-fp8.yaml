@@ -1,5 +1,6 @@
 description: GLM-5.3 in block FP8, as published, with its MTP draft
 checkpoint: zai-org/GLM-5.3
+model-type: glm_moe_dsa
 weights-gb: 755.7
 options:
   enable-auto-tool-choice: true

@@ -1,5 +1,6 @@
 description: GLM-5.3 with NVFP4 experts and its MTP draft
 checkpoint: Inferact/GLM-5.3-NVFP4
+model-type: glm_moe_dsa
 weights-gb: 465
 options:
   enable-auto-tool-choice: true

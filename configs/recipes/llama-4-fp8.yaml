@@ -1,5 +1,6 @@
 description: Llama-4 Scout in FP8; text and images in
 checkpoint: nvidia/Llama-4-Scout-17B-16E-Instruct-FP8
+model-type: llama4
 weights-gb: 114
 options:
   enable-auto-tool-choice: true

@@ -1,5 +1,6 @@
 description: Llama-4 Scout in INT4; text and images in
 checkpoint: RedHatAI/Llama-4-Scout-17B-16E-Instruct-quantized.w4a16
+model-type: llama4
 weights-gb: 65
 options:
   enable-auto-tool-choice: true

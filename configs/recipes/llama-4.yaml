@@ -1,5 +1,6 @@
 description: Llama-4 Scout in NVFP4; text and images in
 checkpoint: nvidia/Llama-4-Scout-17B-16E-Instruct-NVFP4
+model-type: llama4
 weights-gb: 68
 options:
   enable-auto-tool-choice: true

@@ -1,5 +1,6 @@
 description: Nemotron-3 Nano 30B-A3B in NVFP4, a Mamba hybrid with non-gated experts
 checkpoint: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4
+model-type: nemotron_h
 weights-gb: 19.3
 options:
   enable-auto-tool-choice: true

@@ -1,5 +1,6 @@
 description: Qwen3-Omni 30B-A3B in BF16; text and speech out
 checkpoint: Qwen/Qwen3-Omni-30B-A3B-Instruct
+model-type: qwen3_omni_moe
 weights-gb: 70.5
 engine: omni
 options:

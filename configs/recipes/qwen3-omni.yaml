@@ -1,5 +1,6 @@
 description: Qwen3-Omni 30B-A3B with an NVFP4 thinker; text and speech out
 checkpoint: YihongJin/Qwen3-Omni-30B-A3B-Instruct-NVFP4-W4A4-full-thinker-awqclip
+model-type: qwen3_omni_moe
 weights-gb: 27.5
 engine: omni
 options:

@@ -140,6 +140,9 @@ class Recipe(_RecipeLayer):
     description: str = ""
     checkpoint: str = Field(min_length=1, description="A hub id, or a folder.")
     revision: str | None = None
+    model_type: str | None = Field(
+        default=None, description="The model_type in config.json that the recipe's template and parsers are for."
+    )
     engine: Variant = "text"
     vllm: _VllmVersion | None = Field(default=None, description="The vLLM release to stay on. Default: the newest.")
     weights_gb: float | None = Field(default=None, gt=0, description="The checkpoint's size, in 10^9 bytes.")

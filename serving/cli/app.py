@@ -44,3 +44,8 @@ def main() -> None:
     except PatchbayError as error:
         typer.echo(f"patchbay: {error}", err=True)
         sys.exit(error.exit_code)
+    except OSError as error:
+        # A full disk or a folder that cannot be written can stop any command at any write.
+        where = f": {error.filename}" if error.filename else ""
+        typer.echo(f"patchbay: {error.strerror or error}{where}", err=True)
+        sys.exit(1)

@@ -18,8 +18,8 @@ from serving.engine.environments import engine_python
 from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
 from serving.engine.placement import Placement
-from serving.engine.supervisor import LOOPBACK, GatewayAddress, Supervisor, reserved_port
-from serving.errors import UsageError
+from serving.engine.supervisor import LOOPBACK, GatewayAddress, Supervisor, claimed_port, reserved_port
+from serving.errors import PatchbayError, UsageError
 
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
@@ -29,7 +29,7 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str)
     address = GatewayAddress(_WILDCARDS.get(host, host), port, keys[0] if keys else None)
     folder = store.home() / "runs" / str(port)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(reserved_port(host, port))
+        stack.enter_context(claimed_port(host, port))
         launches = {
             placement.recipe.name: [
                 Launch(plan=placement.plan, devices=devices, host=LOOPBACK, port=stack.enter_context(reserved_port()))
@@ -39,9 +39,14 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str)
         }
         for replicas in launches.values():
             check_launch(replicas[0])
-        supervisor = stack.enter_context(Supervisor(address, folder, typer.echo))
         config = folder / "gateway.yaml"
-        config.write_text(yaml.safe_dump(gateway_config(placements, launches, guard), sort_keys=False))
+        try:
+            supervisor = stack.enter_context(Supervisor(address, folder, typer.echo))
+            config.write_text(yaml.safe_dump(gateway_config(placements, launches, guard), sort_keys=False))
+        except OSError as error:
+            raise PatchbayError(
+                f"Cannot write in {folder}: {error.strerror}. PATCHBAY_HOME can name another place."
+            ) from None
         gateway = [sys.executable, "-m", "serving.cli", "gateway", "--config", str(config)]
         supervisor.start_gateway([*gateway, "--host", host, "--port", str(port)])
         pythons = {each.recipe.name: engine_python(each.plan.engine, vllm=each.plan.vllm) for each in placements}
@@ -91,5 +96,7 @@ def curl_line(address: GatewayAddress, model: str) -> str:
     body = {"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
     words = ["curl", f"{address.url}/v1/chat/completions", "-H", "Content-Type: application/json"]
     line = shlex.join([*words, "-d", json.dumps(body)])
-    # The shell fills the key in, so that it is never printed.
-    return line + (' -H "Authorization: Bearer ${PATCHBAY_API_KEYS%%,*}"' if address.api_key else "")
+    if address.api_key:
+        # The shell fills the key in, so that it is never printed.
+        return line + ' -H "Authorization: Bearer ${PATCHBAY_API_KEYS%%,*}"'
+    return line + (' -H "Authorization: Bearer YOUR_KEY"' if os.environ.get("PATCHBAY_API_KEYS_FILE") else "")

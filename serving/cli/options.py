@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -65,8 +66,8 @@ def overrides_of(
     )
 
 
-def warn_of(plan: "LaunchPlan") -> None:
-    for warning in plan.warnings:
+def warn_of(plan: "LaunchPlan", more: Iterable[str] = ()) -> None:
+    for warning in (*plan.warnings, *more):
         typer.echo(f"patchbay: warning: {warning}", err=True)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import json
 import os
 import signal
 import socket
@@ -10,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from serving.engine.launch import Launch
 from serving.engine.logs import describe_death, latest_activity
@@ -19,6 +20,7 @@ from serving.errors import EngineError, UsageError
 LOOPBACK = "127.0.0.1"
 PROGRESS_SECONDS = 15
 
+_SERVING_METRIC = "patchbay_serving_replicas"
 _POLL_SECONDS = 0.25
 _GATEWAY_DRAIN_SECONDS = 120
 _ENGINE_EXIT_SECONDS = 20
@@ -37,6 +39,20 @@ def reserved_port(host: str = LOOPBACK, port: int = 0) -> Iterator[int]:
                 f"Cannot listen on {host}:{port}: {error.strerror}. Choose another port with --port (make: PORT=)."
             ) from None
         yield holder.getsockname()[1]
+
+
+@contextlib.contextmanager
+def claimed_port(host: str, port: int) -> Iterator[int]:
+    """As `reserved_port`, for one holder. Two reservations do not exclude each other until a server listens."""
+    with reserved_port(host, port), socket.socket(socket.AF_UNIX) as claim:
+        try:
+            # An abstract name has the scope of a port, needs no disk, and goes when its process does.
+            claim.bind(f"\0patchbay-up-{port}")
+        except OSError:
+            raise UsageError(
+                f"Another `patchbay up` is using port {port}. Choose another port with --port (make: PORT=)."
+            ) from None
+        yield port
 
 
 def fetch(host: str, port: int, path: str, headers: Mapping[str, str] | None = None) -> bytes | None:
@@ -63,9 +79,10 @@ class GatewayAddress:
         return fetch(self.host, self.port, "/health") is not None
 
     def models(self) -> set[str]:
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        body = fetch(self.host, self.port, "/v1/models", headers)
-        return {model["id"] for model in json.loads(body)["data"]} if body else set()
+        """Those being served. The metrics need no key, and any key may be limited to some models or be removed."""
+        families = text_string_to_metric_families((fetch(self.host, self.port, "/metrics") or b"").decode())
+        counts = [sample for family in families if family.name == _SERVING_METRIC for sample in family.samples]
+        return {sample.labels["model"] for sample in counts if sample.value}
 
 
 @dataclass

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from serving.engine.logs import first_error
+from serving.engine.supervisor import claimed_port, reserved_port
 from tests.stack import PATCHBAY, patchbay, running_stack, survivors
 
 
@@ -59,6 +60,33 @@ def test_a_port_in_use_is_reported_before_anything_starts():
         result = patchbay("up", "--port", taken.getsockname()[1])
     assert (result.returncode, result.stdout) == (2, "")
     assert "Address already in use" in result.stderr
+
+
+def test_a_second_up_is_refused_before_the_first_listens():
+    with reserved_port() as port, claimed_port("127.0.0.1", port):
+        result = patchbay("up", "--port", port, timeout=120)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert f"Another `patchbay up` is using port {port}" in result.stderr
+
+
+def test_a_full_disk_is_one_line(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with reserved_port() as port:
+        (folder := tmp_path / "runs" / str(port)).mkdir(parents=True)
+        (folder / "gateway.yaml").symlink_to("/dev/full")
+        up = patchbay("up", "--gpu=cpu", "--port", port, "--checkpoint", tmp_path, env={"PATCHBAY_HOME": str(tmp_path)})
+    assert (up.returncode, up.stderr.count("\n")) == (1, 1)
+    assert f"Cannot write in {folder}: No space left on device" in up.stderr
+    with (folder / "gateway.yaml").open("w") as full:
+        other = subprocess.run([*PATCHBAY, "--version"], stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert other.returncode and "Traceback" not in other.stderr
+    assert "patchbay: No space left on device" in other.stderr
+
+
+def test_a_checkpoint_of_another_family_gets_a_warning(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_moe"}')
+    [line] = patchbay("serve", "gemma-4", "--gpu", "h200", "--checkpoint", tmp_path, "--dry-run").stderr.splitlines()
+    assert all(word in line for word in ("warning", "qwen3_moe", "gemma-4.jinja", "tool-call-parser 'gemma4'"))
 
 
 def test_a_dead_engine_is_reported_with_the_end_of_its_log(tmp_path):

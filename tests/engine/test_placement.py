@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from serving.catalog.plan import Overrides
 from serving.catalog.recipes import load_recipe
+from serving.cli.surprises import surprises
 from serving.engine.placement import place
 from serving.errors import DoesNotFitError, EngineError, UsageError
 
@@ -64,3 +67,34 @@ def test_a_broken_driver_is_not_mistaken_for_no_gpu(host_with, tmp_path):
     with pytest.raises(EngineError, match="Driver/library version mismatch"):
         cards(environment, "gemma-4")
     assert cards(environment, "demo") == [[[]]]
+
+
+def warnings(environment, name, gpu=None, **overrides):
+    overrides = Overrides(environment=environment, **overrides)
+    [placement] = place([load_recipe(name)], gpu, 1, overrides)
+    return " ".join(surprises(placement.recipe, placement.plan, gpu, overrides))
+
+
+def test_the_cpu_is_not_used_beside_a_gpu_without_a_word(host_with, tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text("checkpoint: a/b\ngpus: {cpu: {}, h200: {}}")
+    for name, card in [(str(recipe), "a100"), (str(recipe), "b200"), ("demo", "h200")]:
+        assert f"runs on the CPU, as it has no layout for this host's NVIDIA {card.upper()}" in warnings(
+            host_with(card), name
+        )
+    assert warnings(host_with("a100"), str(recipe), "cpu") == ""
+    assert warnings(host_with("h200"), str(recipe)) == warnings(host_with(), str(recipe)) == ""
+
+
+def test_a_template_and_parsers_are_named_unless_the_checkpoint_is_known_to_suit_them(host_with, tmp_path):
+    host = host_with("h200")
+
+    def with_type(model_type, *flags):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        return warnings(host, "llama-4", checkpoint=str(tmp_path), flags=flags)
+
+    assert with_type("llama4") == with_type("llama4_text") == warnings(host, "llama-4") == ""
+    assert "tool-call-parser 'llama4_pythonic', chat-template 'llama-4.jinja', which" in with_type("llama")
+    assert "tool-call-parser" not in with_type("llama", "--tool-call-parser", "hermes")
+    assert with_type("llama", "--tool-call-parser", "hermes", "--chat-template", "mine.jinja") == ""
+    assert "llama-4.jinja" in with_type(["llama4"])
+    assert "llama-4.jinja" in warnings(host, "llama-4", checkpoint="other/model")

@@ -1,9 +1,11 @@
 """Metrics and logs."""
 
+import asyncio
 import json
 
 import pytest
 
+from serving.engine.supervisor import GatewayAddress
 from serving.gateway.usage import Usage, find_usage
 from tests.gateway.fake_engine import DONE, USAGE, event, says, streams
 from tests.gateway.harness import chat, model, until
@@ -61,3 +63,10 @@ async def test_nothing_that_a_client_sends_reaches_labels_or_logs(serve, engine)
     assert "private" not in gateway.log + (await gateway.get("/metrics")).body.decode()
     expected = {"request_id": served.headers["x-request-id"], "trace_id": trace, "key": "team", "replica": engine.url}
     assert (expected | {"status": 200, "prompt_tokens": 11}).items() <= gateway.logged("request")[0].items()
+
+
+async def test_up_learns_what_is_served_with_no_key_that_may_use_it(serve, engine, new_port):
+    models = {"m": model(engine), "loading": {"replicas": [f"http://127.0.0.1:{new_port()}"]}}
+    gateway = await serve(models=models, keys={"a": {"key": "sk-a", "models": ["loading"]}})
+    address = GatewayAddress("127.0.0.1", gateway.port, None)
+    assert await until(lambda: asyncio.to_thread(address.models)) == {"m"}

@@ -38,6 +38,7 @@ def report(
     from serving.catalog.recipes import load_recipe
     from serving.cli.field_report import FieldReport
     from serving.cli.local_stack import check_launch
+    from serving.cli.surprises import surprises
     from serving.engine.hardware import choose_gpu
     from serving.engine.launch import Launch
     from serving.engine.placement import place
@@ -47,7 +48,7 @@ def report(
     loaded = load_recipe(recipe)
     overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
     [placement] = place([loaded], gpu, 1, overrides)
-    warn_of(placement.plan)
+    warn_of(placement.plan, surprises(loaded, placement.plan, gpu, overrides))
     card, _ = choose_gpu(loaded, gpu, os.environ)
     # The check is of the layout that this host's GPUs allow, which may not be the preferred one.
     overrides = replace(overrides, gpu_count=placement.plan.gpu_count or None)

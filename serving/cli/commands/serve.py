@@ -36,6 +36,7 @@ def serve(
     """Become one engine, with no gateway in front."""
     from serving.catalog.plan import plan_launch
     from serving.catalog.recipes import load_recipe
+    from serving.cli.surprises import surprises
     from serving.engine.environments import engine_python
     from serving.engine.hardware import choose_gpu
     from serving.engine.host_checks import check_host
@@ -45,7 +46,7 @@ def serve(
     target, devices = choose_gpu(loaded, gpu, os.environ, must_exist=not dry_run)
     overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
     plan = plan_launch(loaded, target, overrides, available=len(devices) or None)
-    warn_of(plan)
+    warn_of(plan, surprises(loaded, plan, gpu, overrides))
     devices = devices[: plan.gpu_count // plan.nodes]
     launch = Launch(plan=plan, devices=devices, host=host, port=port, node_rank=node_rank, leader=leader)
     if dry_run:

@@ -35,6 +35,7 @@ def up(
     """Start engines and the gateway on this host, installing the engine first if needed."""
     from serving.catalog.recipes import load_recipe
     from serving.cli.local_stack import run_stack
+    from serving.cli.surprises import surprises
     from serving.engine.placement import place
 
     loaded = [load_recipe(reference) for reference in recipes or ["demo"]]
@@ -43,7 +44,7 @@ def up(
     overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
     placements = place(loaded, gpu, replicas, overrides)
     for placement in placements:
-        warn_of(placement.plan)
+        warn_of(placement.plan, surprises(placement.recipe, placement.plan, gpu, overrides))
     run_stack(placements, host, port, guard)
 
 
