@@ -60,9 +60,11 @@ def _numbered(first, text):
     return {mark: first + n for n, mark in enumerate(text.split())}
 
 
-def gemma(folder):
-    """Full size."""
+def gemma(folder, layers=30):
+    """Full size, unless `layers` is given."""
     config = _nvfp4(configs.gemma(), "*vision*", "*.mlp*", "*.router*", "*.self_attn*")
+    text = config["text_config"]
+    text |= {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
     marks = _numbered(0, '<pad> <eos> <bos> <|turn> <turn|> <|think|> <|channel> <channel|> <|"|> <|tool> <tool|>')
     marks |= _numbered(20, "<|tool_call> <tool_call|> <|tool_response> <tool_response|>")
     media = {

@@ -44,9 +44,9 @@ def test_it_stands_aside_silently(seen, case):
         ("LoRA", "LoRA"),
     ],
 )
-def test_what_it_does_not_cover_goes_to_marlin_with_one_line(seen, case, cause):
+def test_what_it_does_not_cover_goes_to_a_stock_backend_with_one_line(seen, case, cause):
     chosen, (line,) = seen["selections"][case]
-    assert chosen == "MarlinExperts"
+    assert chosen == ("MarlinExperts" if case == "LoRA" else "HummingIndexedExperts")
     assert cause in line
 
 
