@@ -84,7 +84,7 @@ def test_a_token_without_a_row_in_the_model_is_refused(engine):
 
 
 def test_stop_ids_have_a_limit_only_with_min_tokens(engine):
-    with pytest.raises(openai.BadRequestError, match=r"stop_token_ids has 128 .* limit is 127"):
+    with pytest.raises(openai.BadRequestError, match=r"stop_token_ids has 129 .* limit is 128"):
         complete(engine, stop_token_ids=ids(128), min_tokens=1)
     reply = complete(engine, stop_token_ids=ids(2000), allowed_token_ids=[2099])
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 1)
