@@ -20,7 +20,7 @@ from serving.in_engine.sweep.pool import Measure
 # Tokens times experts per token. Kernels change their tiles, and some their algorithm, between decoding and prefill.
 BATCH_ROWS = (6, 120)
 # What rounding the activations costs a correct kernel, with room to spare. The weights are exact.
-TOLERANCE = {None: 0.02, torch.float8_e4m3fn: 0.1, "nvfp4": 0.25, "mxfp4": 0.3}
+TOLERANCE = {None: 0.02, torch.float8_e4m3fn: 0.1, "float8e4m3": 0.1, "nvfp4": 0.25, "mxfp4": 0.3}
 
 
 @contextlib.contextmanager

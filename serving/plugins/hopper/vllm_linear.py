@@ -4,14 +4,17 @@ They keep Marlin's layout, and its kernel for middling batches. A few tokens hav
 uses no wgmma, so a large batch unpacks the layer into a temporary and goes to cuBLAS.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from vllm._custom_ops import awq_marlin_repack
 from vllm.logger import init_logger
 from vllm.model_executor.kernels.linear.nvfp4.marlin import MarlinNvFp4LinearKernel
 from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import apply_fp4_marlin_linear
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from serving.plugins.hopper import dense, on_hopper
@@ -44,10 +47,26 @@ def _result(
 direct_register_custom_op("patchbay_nvfp4_linear", _multiply, fake_impl=_result)
 
 
+@cache
+def _driver_runs_marlin() -> bool:
+    """A wheel has Marlin for Hopper only as PTX, which a driver older than the wheel's CUDA cannot compile."""
+    try:
+        words = torch.zeros(16, 8, dtype=torch.int32, device=current_platform.device_type)
+        # The operator does not check its launch, so the next one reports the error.
+        awq_marlin_repack(words, size_k=16, size_n=64, num_bits=4).add_(1)
+    except RuntimeError as error:
+        if "PTX" in str(error):
+            logger.warning("This NVIDIA driver is too old for vLLM's Marlin, so dense NVFP4 layers get a stock kernel.")
+            return False
+    return True
+
+
 class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        return (True, None) if on_hopper() else (False, "needs a Hopper GPU")
+        if not on_hopper():
+            return False, "needs a Hopper GPU"
+        return (True, None) if _driver_runs_marlin() else (False, "needs a newer NVIDIA driver")
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
