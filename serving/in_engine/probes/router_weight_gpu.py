@@ -39,4 +39,4 @@ def _measured(backend: str, *formats: str) -> Finding:
             outcome = cell.detail or f"relative error {cell.error:.3f}"
             faults[format] = outcome if cell.status in (Status.WRONG, Status.CRASHED) else None
             outcomes.append(outcome)
-    return judge(faults, "; ".join(outcomes)) if faults else not_applicable(f"This GPU does not run {backend}.")
+    return judge(faults, "; ".join(outcomes)) if faults else not_applicable(f"This GPU or its driver does not run {backend}.")

@@ -21,6 +21,8 @@ from serving.in_engine.sweep.pool import Measure
 BATCH_ROWS = (6, 120)
 # What rounding the activations costs a correct kernel, with room to spare. The weights are exact.
 TOLERANCE = {None: 0.02, torch.float8_e4m3fn: 0.1, "float8e4m3": 0.1, "nvfp4": 0.25, "mxfp4": 0.3}
+# CUDA's words for a kernel that is newer than the driver.
+OLD_DRIVER = "compiled with an unsupported toolchain"
 
 
 @contextlib.contextmanager
@@ -40,7 +42,8 @@ def measure(case: Case) -> SweepCell:
         cell = _measure(case)
     except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
         traceback.print_exc()
-        cell = SweepCell(case, Status.CRASHED, detail=describe_crash(error))
+        status = Status.NOT_RUN if OLD_DRIVER in str(error) else Status.CRASHED
+        cell = SweepCell(case, status, detail=describe_crash(error))
     _check_gpu()
     return cell
 
