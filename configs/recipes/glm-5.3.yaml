@@ -14,12 +14,15 @@ gpus:
   h200:
     - count: 8
       verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+      options:
+        # The draft's experts are BF16. Hopper's default for those does not start unless FlashInfer can download.
+        speculative-config: {method: mtp, num_speculative_tokens: 5, moe_backend: triton}
     - count: 4
       verified: *dry-load
       options:
         max-model-len: 65536
         max-num-seqs: 32
-        speculative-config: {method: mtp, num_speculative_tokens: 3}
+        speculative-config: {method: mtp, num_speculative_tokens: 3, moe_backend: triton}
   b200:
     - {count: 8, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}
     - {count: 4, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}

@@ -59,7 +59,8 @@ def test_a_recipe_serves_on_the_hopper_kernels(recipe, build, turn, sees, tmp_pa
 
 @pytest.mark.parametrize("draft", ["GLM-5.3", "Glm4MoeMTP"])
 def test_an_mtp_draft_proposes_tokens(draft, tmp_path):
-    recipe = yaml.safe_load((RECIPES / "glm-5.3.yaml").read_text()) | {"gpus": {"h200": {"count": 1}}}
+    recipe = yaml.safe_load((RECIPES / "glm-5.3.yaml").read_text())
+    recipe["gpus"] = {"h200": recipe["gpus"]["h200"][0] | {"count": 1}}
     (tmp_path / "glm.yaml").write_text(yaml.safe_dump(recipe))
     folder = random_models.glm(tmp_path / "weights", sparse_attention=draft == "GLM-5.3")
     flags = [] if draft == "GLM-5.3" else [*SMALL, "--enforce-eager"]

@@ -2,7 +2,8 @@
 
 vLLM measures this with one forward pass of its largest batch, and then by capturing CUDA graphs. Neither can run
 without a GPU, so each term of that measurement is worked out from the sizes of the built model. A release that sizes
-the cache after its warm-up also counts attention's buffers and a step with prompt log-probabilities, and keeps a margin.
+the cache after its warm-up also counts attention's buffers and a step with prompt log-probabilities, and keeps a
+margin.
 """
 
 from typing import Any

@@ -28,7 +28,8 @@ def _measured(backend: str, *formats: str) -> Finding:
     with measuring() as measure:
         for format in formats:
             # The same layer with the weight on its output shows that the kernel works here at all.
-            control = measure(Case(format, backend))
+            # Gated NVFP4 experts would show the loss of their unequal scales as well.
+            control = measure(Case(format, backend, gated=format != "nvfp4" or backend != "marlin"))
             if control.status in (Status.NOT_RUN, Status.DECLINED):
                 continue
             cell = measure(replace(control.case, router_weight="input"))
@@ -39,4 +40,4 @@ def _measured(backend: str, *formats: str) -> Finding:
             outcome = cell.detail or f"relative error {cell.error:.3f}"
             faults[format] = outcome if cell.status in (Status.WRONG, Status.CRASHED) else None
             outcomes.append(outcome)
-    return judge(faults, "; ".join(outcomes)) if faults else not_applicable(f"This GPU or its driver does not run {backend}.")
+    return judge(faults, "; ".join(outcomes)) if faults else not_applicable(f"This host does not run {backend}.")

@@ -1,0 +1,26 @@
+"""W4A8 scales, packed while the GPU is busy."""
+
+import torch
+from vllm import _custom_ops as ops
+
+from serving.in_engine.probes import Finding, absent, not_applicable, present, probe
+
+_BUSY_CYCLES = 200_000_000
+
+
+@probe("w4a8-scale-packing-gpu", "On a busy GPU, W4A8 scales are packed before they are written", needs="gpu")
+def scale_packing() -> Finding:
+    if not hasattr(torch.ops._C, "cutlass_pack_scale_fp8") or torch.cuda.get_device_capability() != (9, 0):
+        return not_applicable("This host does not run CUTLASS's W4A8 kernels.")
+    scales = torch.ones(8, 128, device="cuda").to(torch.float8_e4m3fn)
+    wanted = ops.cutlass_pack_scale_fp8(scales).float()
+    # vLLM works on a stream of its own.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late = torch.zeros_like(scales)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(_BUSY_CYCLES)
+        packed = ops.cutlass_pack_scale_fp8(late.copy_(scales))
+    torch.cuda.synchronize()
+    if torch.equal(packed.float(), wanted):
+        return absent("the scales are packed after they are written")
+    return present("the packed scales are what their memory held before")
