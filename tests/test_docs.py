@@ -29,10 +29,11 @@ def test_the_performance_page_and_its_plot_show_the_records():
 
 def test_the_readme_gives_the_recorded_speed():
     layers, engines = report.records()
-    one, *many, prompts = (f"{row['patchbay'] / row['stock']:.2f}" for row in engines)
     readme = (ROOT / "README.md").read_text()
-    assert f"| {prompts} times the speed on long prompts, {one} on one stream, {min(many)} to {max(many)} on" in readme
-    assert f"| {report.mean_speedup(layers['experts']):.2f} times the faster" in readme
+    for model in {row["model"] for row in engines}:
+        one, *others = report.ratios(engines, model)
+        assert f"| {one:.2f} times the speed on one stream, {min(others):.2f} to {max(others):.2f} on" in readme
+    assert f"| {report.mean_speedup(layers['experts']['cells']):.2f} times the faster" in readme
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

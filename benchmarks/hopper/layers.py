@@ -91,14 +91,14 @@ def main(target):
         use_gpu()
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         limits = hardware_limits()
-        versions = {"vllm": version("vllm"), "humming": version("humming-kernels"), "torch": torch.__version__}
-        record = {"gpu": torch.cuda.get_device_name(), **versions, **limits, "experts": [], "dense": []}
+        host = {"gpu": torch.cuda.get_device_name(), "vllm": version("vllm"), "torch": torch.__version__, **limits}
+        record = {part: host | {"cells": []} for part in ("experts", "dense")}
         parts = [("dense", dense_cells(model)) for model in DENSE]
         parts += [("experts", expert_cells(model, limits)) for model in MODELS]
         for part, cells in parts:
             for cell in cells:
                 print(cell, flush=True)
-                record[part].append(cell)
+                record[part]["cells"].append(cell)
                 target.write_text(json.dumps(record))
 
 

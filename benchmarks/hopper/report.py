@@ -35,21 +35,26 @@ def mean_speedup(cells):
     return statistics.geometric_mean(speedup(cell, "marlin", "humming") for cell in cells)
 
 
+def _host(part):
+    return (
+        f"{part['gpu']}, vLLM {part['vllm']}, torch {part['torch']}; "
+        f"{part['bytes_per_us'] / 1e6:.2f} TB/s and {part['flop_per_us'] / 1e6:.0f} TFLOP/s"
+    )
+
+
 def layer_tables(record):
-    cells = record["experts"]
+    cells, dense = record["experts"]["cells"], record["dense"]["cells"]
     least = min(cells, key=lambda cell: speedup(cell, "marlin"))
     memory = max(cell["patchbay"]["bytes"] / cell["marlin"]["bytes"] for cell in cells)
     return (
-        f"{record['gpu']}, vLLM {record['vllm']}, Humming {record['humming']}, torch {record['torch']}: "
-        f"{record['bytes_per_us'] / 1e6:.2f} TB/s and {record['flop_per_us'] / 1e6:.0f} TFLOP/s.\n\n"
-        "Microseconds for an expert layer: floor / Marlin / Humming / **Patchbay**.\n\n"
+        f"Microseconds for an expert layer: floor / Marlin / Humming / **Patchbay**. {_host(record['experts'])}.\n\n"
         + _by_tokens(cells, lambda cell: f"{cell['floor']:.0f} / {_times(cell, 'marlin', 'humming')}")
         + f"\nThe geometric mean is {mean_speedup(cells):.2f} times the speed of the faster stock backend. "
         f"The least gain over Marlin is {speedup(least, 'marlin'):.2f}, for {least['model']} at {least['tokens']:,}. "
         f"The weights take at most {memory:.1%} of Marlin's memory, and the worst token's relative error is "
         f"{max(cell['patchbay']['error'] for cell in cells)}.\n\n"
-        "Microseconds for a dense layer: Marlin / Humming / **Patchbay**.\n\n"
-        + _by_tokens(record["dense"], lambda cell: _times(cell, "marlin", "humming"))
+        f"Microseconds for a dense layer: Marlin / Humming / **Patchbay**. {_host(record['dense'])}.\n\n"
+        + _by_tokens(dense, lambda cell: _times(cell, "marlin", "humming"))
     )
 
 
@@ -78,7 +83,7 @@ def documents():
     layers, engines = records()
     picture = PAGE.with_suffix(".svg")
     results = f"{engine_table(engines)}\n![Expert layers against the floor]({picture.name})\n\n{layer_tables(layers)}"
-    return {PAGE: with_block(PAGE, "make bench-gpu", results), picture: plot(layers["experts"])}
+    return {PAGE: with_block(PAGE, "make bench-gpu", results), picture: plot(layers["experts"]["cells"])}
 
 
 if __name__ == "__main__":

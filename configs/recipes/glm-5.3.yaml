@@ -13,12 +13,13 @@ options:
 gpus:
   h200:
     - count: 8
-      verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+      verified: >-
+        served random weights with four layers on one H200; passed the dry load on header-only fixtures at its real shapes
       options:
         # The draft's experts are BF16. Hopper's default for those does not start unless FlashInfer can download.
         speculative-config: {method: mtp, num_speculative_tokens: 5, moe_backend: triton}
     - count: 4
-      verified: *dry-load
+      verified: &dry-load passed the dry load on header-only fixtures at its real shapes
       options:
         max-model-len: 65536
         max-num-seqs: 32

@@ -76,7 +76,7 @@ async def _choices(chat: Any, stream: bool, modalities: list[str] | None) -> lis
     server = _server(chat, tokenizer)
     fields = {"tools": [_TOOL], "tool_choice": "auto", "stream": stream, "modalities": modalities}
     request = ChatCompletionRequest(messages=[{"role": "user", "content": "Hello"}], **fields)
-    arguments = (request, _outputs(stream, modalities), "id", "model", [], tokenizer, mock.Mock())
+    arguments: tuple[Any, ...] = (request, _outputs(stream, modalities), "id", "model", [], tokenizer, mock.Mock())
     if not stream:
         parser = {} if modalities else {"parser": server.parser_cls(tokenizer, request.tools)}
         return list((await server.chat_completion_full_generator(*arguments, **parser)).model_dump()["choices"])

@@ -50,7 +50,7 @@ def _embedded(tokens: list[int]) -> Any:
 def _in_chunks(manager: Any, reply: list[int]) -> Any:
     from vllm_omni.model_executor.stage_input_processors.qwen3_omni import thinker2talker_async_chunk
 
-    sent = []
+    sent: list[Any] = []
     # Each step embeds what the step before has sampled.
     for step, tokens in enumerate([_PROMPT, *([token] for token in reply[:-1])], start=1):
         output = {"hidden_states": {"layers": dict.fromkeys((0, _HIDDEN_LAYER), _embedded(tokens))}}
