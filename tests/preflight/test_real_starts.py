@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu import random_models
+
 pytestmark = pytest.mark.slow
 
 STARTS = {
@@ -18,6 +20,9 @@ STARTS = {name: STARTS[start.get("like", name)] | start for name, start in START
 @pytest.fixture
 def check_start(check, tmp_path):
     def run(start, *flags):
+        if "files" in start:
+            # Without its processor, vLLM takes a model for a text one and may choose another attention backend.
+            getattr(random_models, start["files"])(tmp_path)
         (tmp_path / "config.json").write_text(json.dumps(start["config"]))
         recipe = {"checkpoint": str(tmp_path), "env": start["env"], "gpus": {"h200": {}}}
         (tmp_path / "start.yaml").write_text(json.dumps(recipe))
