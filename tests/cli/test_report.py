@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.released.surface import RELEASES, fields
 from tests.stack import patchbay
 
 SECRET = "hf_not_a_real_token"
@@ -31,6 +32,10 @@ def test_a_wrong_answer_fails_a_report_that_holds_every_step(tmp_path):
     assert "absent" in {probe["verdict"] for probe in written["verify"]["probes"]}
     assert "(hidden)" in written["command"]
     assert any("Application startup complete" in line for line in written["log"])
+    # It holds the JSON of `check` and `verify` too.
+    for release in RELEASES:
+        released = json.loads((release / "report.json").read_text()) | {"environment": {}}
+        assert set(fields(released)) - set(fields(written)) == set()
 
 
 @pytest.mark.slow

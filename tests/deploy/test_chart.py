@@ -14,6 +14,7 @@ from serving.gateway.config import GatewayConfig, KeysFile
 from tests.deploy.cluster import CHART, pods_of
 from tests.deploy.images import NEWEST, OLDER, VERSION, kind_of
 from tests.deploy.node import expand
+from tests.released.surface import RELEASES
 from tests.stack import patchbay
 
 pytestmark = pytest.mark.deploy
@@ -271,3 +272,11 @@ def test_bad_values_are_refused_by_name(namespace, values, named):
     assert done.returncode
     assert named in done.stderr
     assert not namespace.list("services")
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_a_releases_values_still_give_an_engine_for_each_recipe(namespace, release):
+    values = yaml.safe_load((release / "values.yaml").read_text())
+    manifests = rendered(namespace, values)
+    commands = [" ".join(pod["spec"]["containers"][0]["args"]) for pod in engine_pods(manifests.values())]
+    assert [name for name in values["recipes"] if not any(name in command for command in commands)] == []
