@@ -47,7 +47,7 @@ def test_a_negated_flag_removes_the_recipes_switch():
 
 
 def test_a_dotted_flag_changes_one_key_of_the_recipes_object():
-    changed = plan("glm-5.3", "h200", flags=["-sc.num_speculative_tokens", "1"])
+    changed = plan("glm-5.3", "b200", flags=["-sc.num_speculative_tokens", "1"])
     assert json.loads(*values(changed, "speculative-config")) == {"method": "mtp", "num_speculative_tokens": 1}
 
 

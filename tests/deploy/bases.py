@@ -33,7 +33,8 @@ def _import(image, environment, *members):
     with subprocess.Popen(["tar", "--create", "--blocking-factor=128", *members], stdout=subprocess.PIPE) as tar:
         changes = (f"--change=ENV {variable}" for variable in environment)
         digest = run("docker", "import", *changes, "-", stdin=tar.stdout).stdout.strip()
-    assert tar.returncode == 0
+    # With 1, tar says that a file changed. Building another engine does that, by making hard links to it.
+    assert tar.returncode in (0, 1)
     run("docker", "tag", digest, image)
 
 

@@ -24,7 +24,7 @@ CHAT = "/v1/chat/completions"
 PARIS = {"confirmed": True, "prompts": [{"ask": "What is the capital of France?", "expect": "Paris"}]}
 QUICK_CHECKS = {"health-interval": 0.1, "guard-recheck": 0.1, "dns-interval": 0.05, "reload-interval": 0.05}
 
-patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
+patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None, derandomize=True)
 
 # Forking from a process that has done the imports starts a gateway in milliseconds.
 _processes = multiprocessing.get_context("forkserver")

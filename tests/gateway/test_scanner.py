@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import example, given
@@ -59,11 +60,14 @@ def test_the_scanner_reads_what_the_engine_will_read(case):
 
 @patient
 @given(objects(), st.integers(0), st.integers(0, 3), st.binary(max_size=3))
+@example(([], rb'{"\ud800\udc00":null}'), 11, 1, b"")
 def test_a_damaged_body_is_refused_or_read_as_the_engine_would(case, position, removed, inserted):
     body = case[1]
     position %= len(body)
     body = body[:position] + inserted + body[position + removed :]
-    with contextlib.suppress(Refusal):
+    # Damage beside one of these may pass. Such a body is sent on unchanged, and the engine gives the 400.
+    left_to_the_engine = (json.JSONDecodeError,) if re.search(rb"NaN|Infinity|\\u[dD]", body) else ()
+    with contextlib.suppress(Refusal, *left_to_the_engine):
         fields = JsonScanner().scan(body)
         affinity_of(fields)
         assert name_field(fields, "model") == (

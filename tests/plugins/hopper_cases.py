@@ -153,5 +153,14 @@ def dense_layers():
     return absent(json.dumps(seen))
 
 
+def on_an_old_driver():
+    _switch_on()
+    from serving.plugins.hopper.vllm_linear import HopperNvFp4LinearKernel
+
+    failure = RuntimeError("CUDA error: the provided PTX was compiled with an unsupported toolchain.")
+    torch.ops._C.awq_marlin_repack = mock.Mock(side_effect=failure)
+    return absent(json.dumps(HopperNvFp4LinearKernel.is_supported()))
+
+
 def _zeros(size_m, size_n, **_):
     return torch.zeros(size_m, size_n)

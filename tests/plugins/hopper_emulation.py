@@ -14,6 +14,8 @@ def install():
     experts.load_kernels = dense.load_kernel = lambda *_: None
     experts.run_experts = _run_experts
     _custom_ops.gptq_marlin_repack = _marlin_repack
+    # The plugin calls this one only to see whether the driver runs Marlin.
+    torch.ops._C.awq_marlin_repack = lambda words, *_: words
 
 
 def _bf16(bits):

@@ -10,7 +10,9 @@ from tests.in_engine.observing import observe
 @pytest.fixture(scope="module")
 def seen(patched_python):
     cases = ("compiled_formats", "selections", "expert_errors", "dense_layers", "memory_against_marlin")
-    return observe(patched_python, "tests.plugins.hopper_cases", *cases, "wrong_weights", "nan_scale")
+    return observe(
+        patched_python, "tests.plugins.hopper_cases", *cases, "wrong_weights", "nan_scale", "on_an_old_driver"
+    )
 
 
 def test_the_layout_loses_no_weight(seen):
@@ -68,6 +70,10 @@ def test_a_dense_layer_is_unpacked_for_a_large_batch_only(seen):
     for case, (error, small_went_to_marlin) in seen["dense_layers"].items():
         assert error < 0.005, case
         assert small_went_to_marlin, case
+
+
+def test_dense_layers_are_declined_where_the_driver_cannot_run_marlin(seen):
+    assert seen["on_an_old_driver"] == [False, "needs a newer NVIDIA driver"]
 
 
 def test_every_schedule_has_room_for_its_pipeline():

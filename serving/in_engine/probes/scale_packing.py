@@ -1,11 +1,24 @@
 """W4A8 scales, packed while the GPU is busy."""
 
+from unittest import mock
+
 import torch
 from vllm import _custom_ops as ops
 
 from serving.in_engine.probes import Finding, absent, not_applicable, present, probe
 
 _BUSY_CYCLES = 200_000_000
+
+
+@probe("w4a8-scale-packing", "W4A8 scales are packed with no wait for the stream that writes them")
+def waiting() -> Finding:
+    calls = mock.Mock()
+    torch.accelerator.synchronize = torch.cuda.synchronize = calls.wait
+    torch.ops._C.cutlass_pack_scale_fp8 = calls.pack
+    ops.cutlass_pack_scale_fp8(torch.ones(8, 128).to(torch.float8_e4m3fn))
+    if [name for name, *_ in calls.mock_calls] == ["wait", "pack"]:
+        return absent("the device is waited for first")
+    return present("the operator is called at once; w4a8-scale-packing-gpu tells whether it waits by itself")
 
 
 @probe("w4a8-scale-packing-gpu", "On a busy GPU, W4A8 scales are packed before they are written", needs="gpu")
