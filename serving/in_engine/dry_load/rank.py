@@ -54,8 +54,9 @@ class Rank:
         models = [audit.model for audit in self._audits]
         result.problems = [problem for audit in self._audits for problem in audit.standing_problems()]
         result.problems += cut_sharing(config, models[0]) if self._place.pipeline_stage else []
-        # The CPU's runner does not measure its weights.
-        result.weights = int(getattr(worker.model_runner, "model_memory_usage", 0)) or layers.parameter_bytes(models)
+        # The CPU's runner measures the host's memory, which holds no weights here.
+        measured = getattr(worker.model_runner, "model_memory_usage", 0) if self._card_memory else 0
+        result.weights = int(measured) or layers.parameter_bytes(models)
         with set_current_vllm_config(config):
             current_platform.update_block_size_for_backend(config)
             result.kv_specs = versions.kv_cache_layers(worker.worker)
@@ -95,6 +96,9 @@ class Rank:
         settings = {"vllm_config": self._config, "rank": rank, "local_rank": 0, "distributed_init_method": "env://"}
         worker.init_worker([settings | {"is_driver_worker": True, "shared_worker_lock": threading.Lock()}])
         worker.init_device()
+        if not self._card_memory:
+            # Models that run on Transformers' code put some of their parameters on this device.
+            self._config.device_config.device = META
         return worker
 
     def _audit_loads(self) -> None:
