@@ -87,8 +87,10 @@ def test_the_cards_images_have_the_same_files(build):
 
 
 @pytest.mark.parametrize(("gpu", "variant", "vllm"), DISTINCT)
-def test_verify_is_clean(build, gpu, variant, vllm):
-    said = in_image(build(gpu, variant, vllm), "patchbay", "verify").stdout
+def test_verify_runs_as_the_images_user(build, gpu, variant, vllm):
+    """The build has run every probe, as root."""
+    probe = "omni-forced-triton" if variant == "omni" else "router-weight-marlin"
+    said = in_image(build(gpu, variant, vllm), "patchbay", "verify", "--probe", probe).stdout
     assert "absent" in said
     assert f"vllm {vllm}" in said
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from aiohttp import WSMsgType, web
 
+_STEPS_TO_ACCEPT = 4
 DONE = b"data: [DONE]\n\n"
 USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 5}}
 
@@ -102,9 +103,14 @@ class FakeEngine:
     async def kill(self):
         if runner := self._runner:
             self._runner = None
-            for connection in runner.server.connections:
-                if connection.transport:
-                    connection.transport.abort()
+            # asyncio leaks a connection that it has accepted, but not yet set up, when its server closes.
+            for listener in (listener for site in runner.sites for listener in site._server.sockets):
+                asyncio.get_running_loop().remove_reader(listener.fileno())
+            for _ in range(_STEPS_TO_ACCEPT):
+                for connection in runner.server.connections:
+                    if connection.transport:
+                        connection.transport.abort()
+                await asyncio.sleep(0)
             await runner.cleanup()
 
     async def _handle(self, request):
