@@ -32,7 +32,7 @@ UNCONCERNED = [
     (RTX5090, "ModelOpt NVFP4", "auto", 768, True),
     (RTX5090, "ModelOpt NVFP4", "auto", 464, False),
     (RTX5090, "compressed-tensors NVFP4", "auto", 704, True),
-    (H200, "ModelOpt NVFP4", "auto", 176, True),
+    (H200, "ModelOpt NVFP4", "marlin", 176, True),
     (H200, "compressed-tensors FP8", "marlin", 176, True),
     (H200, "compressed-tensors MXFP4", "marlin", 256, True),
     (H200, "ModelOpt MXFP8", "marlin", 352, True),

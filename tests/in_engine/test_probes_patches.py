@@ -35,7 +35,7 @@ def test_many_nan_scales_are_refused_as_damage(patched):
 def test_requiring_flashinfer_on_hopper_names_the_variable_and_spares_weight_only_experts(patched):
     outcomes = patched["flashinfer_required_on_hopper"]
     assert "VLLM_USE_FLASHINFER_MOE_FP4=1 requires" in outcomes["NVFP4"]
-    assert outcomes["W4A16_NVFP4"] == "MARLIN"
+    assert outcomes["W4A16_NVFP4"] == "HUMMING"
 
 
 def test_a_missing_flashinfer_is_not_taken_for_ignored_variables(patched):
