@@ -168,6 +168,8 @@ def test_a_named_tool_is_called_with_arguments_that_fit_its_schema(moe):
     ids=["logit_bias", "allowed_token_ids", "stop_token_ids"],
 )
 def test_a_list_too_long_for_the_sampler_is_refused_and_the_engine_lives(moe, field, value):
-    with pytest.raises(openai.BadRequestError, match=f"{field} has {len(value)} tokens"):
+    # The model's end-of-text id counts as a stop token.
+    count = len(value) + (field == "stop_token_ids")
+    with pytest.raises(openai.BadRequestError, match=f"{field} has {count} tokens"):
         complete(moe, min_tokens=1, **{field: value})
     assert tokens(moe) == [moe.short["greedy"]]
