@@ -109,8 +109,9 @@ def test_the_entry_point_plans_what_a_checkout_does_for_its_release(build, gpu, 
 def test_a_recipe_gets_the_installed_release_unless_it_names_another(build, tmp_path):
     def serve(image, more, *arguments):
         own = ", ".join(f"{vllm}: {{env: {{RELEASE: {vllm}}}}}" for vllm in (NEWEST, OLDER))
-        (file := tmp_path / "mine.yaml").write_text(f"checkpoint: /tmp\ngpus: {{cpu: }}\non-vllm: {{{own}}}\n{more}")
-        options = [f"--volume={file}:/mine.yaml:ro", "--env=PATCHBAY_VLLM="]
+        (file := tmp_path / "mine.yaml").write_text(f"checkpoint: /model\ngpus: {{cpu: }}\non-vllm: {{{own}}}\n{more}")
+        (config := tmp_path / "config.json").write_text("{}")
+        options = [f"--volume={file}:/mine.yaml:ro", f"--volume={config}:/model/config.json:ro", "--env=PATCHBAY_VLLM="]
         return in_image(image, "patchbay", "serve", "/mine.yaml", "--gpu=cpu", *arguments, options=options, check=False)
 
     for image in DISTINCT:
@@ -131,9 +132,13 @@ def test_a_base_of_an_older_release_gets_that_releases_patches_under_the_usual_n
         settings = {"GPU": "h200", "BASE": stand_in(OLDER), "REGISTRY": registry}
         run("docker", "compose", "--env-file=/dev/null", "--profile=gemma-4", "build", "gemma-4", env=settings)
         composed = inspect(usual)
+        # Compose cannot look into the base, so its arguments differ and its layers are built again.
+        said = in_image(usual, "patchbay", "verify", "--probe", "mtp-eh-proj-plan").stdout
     finally:
         run("docker", "rmi", usual, check=False)
-    assert made["RootFS"] == composed["RootFS"] == behind["RootFS"]
+    assert made["RootFS"] == behind["RootFS"]
+    assert f"vllm {OLDER}" in said
+    assert "1 absent" in said
     for label in ("patchbay.pin.vllm", "patchbay.patches"):
         assert made["Config"]["Labels"][label] == behind["Config"]["Labels"][label]
     assert composed["Config"]["Labels"]["patchbay.pin.vllm"] == "shown by: patchbay verify"

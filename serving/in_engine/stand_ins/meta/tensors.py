@@ -182,7 +182,8 @@ class _Operators(TorchDispatchMode):
         value, guessed = result_value(operator, args, kwargs, inputs)
         reads_data = not operator._opname.endswith("_like") and not operator._opname.startswith("new_")
         source = next((contents.source for contents in inputs if contents.source and reads_data), None)
-        for contents in inputs if reads_data else ():
+        # A loader gives zeros in a tensor's place to every rank but the one that takes it, as for a bias.
+        for contents in inputs if reads_data or operator._opname == "zeros_like" else ():
             _note_read(contents)
         for output in result if isinstance(result, list | tuple) else [result]:
             if isinstance(output, torch.Tensor) and output.is_meta:
