@@ -101,12 +101,14 @@ def test_hub_checkpoint_has_no_finding(check, target, gpu, gib):
     ids=["GLM's MTP head", "Omni's Thinker head", "Gemma's gated padding", "Nemotron's Marlin padding"],
 )
 def test_stock_fault_is_found_with_its_cause_and_its_patch(check, twin, checkpoint, gpu, flags, cause, patch):
-    stock = check(twin(checkpoint), *flags.split(), gpu=gpu, stock=True)
+    # Qwen3-Omni is served by the omni engine's release.
+    where = {"gpu": gpu, "vllm": current_pin().vllm_for("omni" if "Omni" in checkpoint else "text")}
+    stock = check(twin(checkpoint), *flags.split(), **where, stock=True)
     print(render(stock))
     [fault] = [finding for finding in stock.findings if finding.severity != "warning"]
     assert (fault.severity, fault.patch) == ("fault", patch)
     assert cause in f"{fault.message} {fault.raised_at}"
-    assert check(twin(checkpoint), *flags.split(), gpu=gpu).findings == []
+    assert check(twin(checkpoint), *flags.split(), **where).findings == []
 
 
 def test_omni_stages_that_overfill_a_card(check, twin):
