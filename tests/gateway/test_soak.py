@@ -50,6 +50,9 @@ def unreliable(injected):
 
 def ending_of(tag, answer):
     """How a stream ended. Anything but its own events in order, then [DONE] or one error, fails the test."""
+    # A request that two of the restarts cut off looks like one that kills engines.
+    if answer.status == 503 and json.loads(answer.body)["error"]["code"] == "request_contained":
+        return "contained"
     if answer.status != 200:
         assert answer.status in (502, 504), answer.body
         return "HTTP error after three failed replicas"
@@ -58,7 +61,7 @@ def ending_of(tag, answer):
     if last == DONE:
         assert len(events) == EVENTS
         return "whole"
-    assert answer.last_event["error"]["code"] in ("engine_failed", "engine_timeout")
+    assert answer.last_event["error"]["code"] in ("engine_failed", "engine_timeout", "request_contained")
     return "error event"
 
 
@@ -111,6 +114,7 @@ async def test_every_stream_ends_cleanly_and_nothing_leaks(serve, new_engine):
     assert max(loads) >= 0.95 * STREAMS
     assert injected.keys() == {"reset", "stall", "cut event", "restart"}
     assert endings["whole"] > endings["error event"] > 0
+    assert endings["contained"] < 0.01 * endings.total()
     assert last < middle * 1.05
     await gateway.reaches("load", 0, 0, 0, 0)
     await gateway.reaches("state", *["serving"] * 4)
