@@ -5,8 +5,8 @@ from functools import cache
 
 from serving.catalog.pin import current_pin, release_folder
 from serving.catalog.releases import DROPPED_FILE
-from serving.engine.environments import engine_python
 from serving.engine.remote import ask_engine
+from serving.environments.building import engine_python
 
 
 @cache

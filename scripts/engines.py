@@ -3,7 +3,7 @@
 import sys
 
 from serving.catalog.pin import current_pin
-from serving.engine.environments import ENGINE_PYTHON, chosen_python, engine_python
+from serving.environments.building import ENGINE_PYTHON, chosen_python, engine_python
 from serving.errors import PatchbayError
 
 try:

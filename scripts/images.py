@@ -12,8 +12,8 @@ from pathlib import Path
 
 from serving.catalog.gpus import CPU, all_gpus, find_gpu
 from serving.catalog.pin import Variant, current_pin
-from serving.engine.series import read_series
 from serving.errors import PatchbayError, UsageError
+from serving.patching.series import read_series
 
 ROOT = Path(__file__).resolve().parent.parent
 VERSION: str = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]

@@ -1,6 +1,7 @@
 import pytest
 
-from serving.engine.environments import engine_python
+from serving.environments.building import engine_python
+from tests.small_vllm import series, small_vllm  # noqa: F401 - fixtures
 
 
 @pytest.fixture(scope="session")

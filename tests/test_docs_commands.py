@@ -14,8 +14,8 @@ from serving.catalog.documents import load_document
 from serving.catalog.gpus import GpuFile, find_gpu
 from serving.catalog.recipes import Recipe, shipped_recipe_names
 from serving.cli.app import build_app
-from serving.gateway.config import GatewayConfig, KeysFile
-from tests.stack import patchbay
+from serving.gateway.config.schema import GatewayConfig, KeysFile
+from tests.terminal import patchbay
 
 ROOT = Path(__file__).parents[1]
 TEXT = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])

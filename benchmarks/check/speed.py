@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from serving.catalog.recipes import load_recipe
-from serving.engine.environments import engine_python
+from serving.environments.building import engine_python
 from tests.checkpoints.published import twin_of
 from tests.checkpoints.shards import write_checkpoint
 from tests.checkpoints.small import qwen3_moe

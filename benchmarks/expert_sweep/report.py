@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchmarks.pages import with_block
 from serving.catalog.pin import current_pin
-from serving.engine.environments import engine_python
 from serving.engine.hardware import visible_devices
-from serving.engine.installation import find_installation
-from serving.engine.sweep import Case, Status, SweepCell, lacking_backends, run_sweep, table_rows, totals
-from serving.in_engine.sweep.cases import Side
+from serving.environments.building import engine_python
+from serving.messages.sweep import Side
+from serving.patching.installation import find_installation
+from serving.verify.sweep import Case, Status, SweepCell, lacking_backends, run_sweep, table_rows, totals
 
 RECORD = Path(__file__).with_name("record.csv")
 PAGE = Path(__file__).parents[2] / "docs" / "expert-sweep.md"

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.hopper import engines, report
 from benchmarks.hopper.kernel_times import kernel_times, profiler_flags
-from serving.engine.environments import engine_python
 from serving.engine.hardware import visible_devices
 from serving.engine.processes import interpreter_environment
+from serving.environments.building import engine_python
 from tests.gpu.random_models import gemma, qwen3_thinker_text
 from tests.gpu.random_stack import HOPPER_EXPERTS
 

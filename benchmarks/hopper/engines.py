@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import aiohttp
 
 from serving.engine.processes import ProcessGroup, interpreter_environment
-from serving.engine.supervisor import LOOPBACK, fetch, reserved_port
+from serving.stack.supervisor import LOOPBACK, fetch, reserved_port
 
 ROUNDS = 3
 WARM_UP_TOKENS = 32

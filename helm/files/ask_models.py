@@ -8,8 +8,8 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from serving.catalog.documents import load_document
-from serving.gateway.config import GatewayConfig
-from serving.gateway.keys import load_keys
+from serving.gateway.config.keys import load_keys
+from serving.gateway.config.schema import GatewayConfig
 
 
 def ask(url: str, config: GatewayConfig, model: str, deadline: float) -> str:

@@ -53,7 +53,7 @@ def overrides_of(
     context: typer.Context, checkpoint: str | None, revision: str | None, gpu_count: int | None, vllm: str | None
 ) -> "Overrides":
     from serving.catalog.plan import Overrides
-    from serving.engine.environments import chosen_vllm
+    from serving.environments.building import chosen_vllm
 
     return Overrides(
         checkpoint=checkpoint,

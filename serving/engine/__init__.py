@@ -1,1 +1,1 @@
-"""Installs the pinned environment, applies the patches, and starts and stops vLLM."""
+"""One vLLM process: the host's hardware, its launch, and its log."""

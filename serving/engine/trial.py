@@ -10,8 +10,8 @@ from pathlib import Path
 from serving.engine.launch import Launch
 from serving.engine.logs import describe_death, latest_activity
 from serving.engine.processes import ProcessGroup
-from serving.engine.supervisor import PROGRESS_SECONDS, fetch
 from serving.errors import EngineError
+from serving.stack.supervisor import PROGRESS_SECONDS, fetch
 
 # A first request may compile kernels.
 _REPLY_SECONDS = 900

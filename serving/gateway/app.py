@@ -12,16 +12,16 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Receive, Scope, Send
 
-from serving.gateway.call import Call
-from serving.gateway.fleet import Fleet, spawn
-from serving.gateway.keys import Caller, Keyring
-from serving.gateway.metrics import Metrics
-from serving.gateway.pool import Pool
-from serving.gateway.refusals import Refusal
-from serving.gateway.relay import Relay
-from serving.gateway.settings import Settings
-from serving.gateway.sockets import SocketRelay
-from serving.gateway.strangers import Strangers
+from serving.gateway.api.refusals import Refusal
+from serving.gateway.config.keys import Caller, Keyring
+from serving.gateway.config.reloading import Settings
+from serving.gateway.fleet.metrics import Metrics
+from serving.gateway.fleet.pool import Pool
+from serving.gateway.fleet.rosters import Fleet, spawn
+from serving.gateway.relay.call import Call
+from serving.gateway.relay.http import Relay
+from serving.gateway.relay.sockets import SocketRelay
+from serving.gateway.wire.strangers import Strangers
 
 _SETTLE_SECONDS = 2
 _OWN_PATHS = ("/health", "/ready", "/metrics", "/status", "/v1/models")

@@ -14,11 +14,11 @@ import uvicorn
 
 from serving.errors import PatchbayError
 from serving.gateway.app import Gateway
-from serving.gateway.link import KEEP_ALIVE_SECONDS, LinkedProtocol
+from serving.gateway.config.reloading import Settings
 from serving.gateway.logs import log, writing_logs
-from serving.gateway.settings import Settings
-from serving.gateway.sockets import DrainingWebSocketProtocol
-from serving.gateway.uploads import MIB
+from serving.gateway.relay.sockets import DrainingWebSocketProtocol
+from serving.gateway.relay.uploads import MIB
+from serving.gateway.wire.link import KEEP_ALIVE_SECONDS, LinkedProtocol
 
 _BACKLOG = 4096
 _TICKS_BETWEEN_TRIMS = 20  # uvicorn ticks ten times a second

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from serving.in_engine.dry_load.messages import LAYER_PARTITION, Kind, Problem
+from serving.messages.dry_load import LAYER_PARTITION, Kind, Problem
 from serving.preflight.checkpoint import Checkpoint
 from serving.preflight.ignore_lists import explain_by_ignore_list
 from serving.preflight.report import Finding

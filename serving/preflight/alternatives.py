@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from serving.errors import DoesNotFitError, UsageError
-from serving.in_engine.dry_load.messages import Outcome, Problem, Stage
+from serving.messages.dry_load import Outcome, Problem, Stage
 from serving.preflight.deployment import Deployment
 
 _MOST_LOADS = 6

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from serving.engine.diffs import ConflictError
-from serving.engine.environments import chosen_python, chosen_vllm, engine_python
+from serving.environments.building import chosen_python, chosen_vllm, engine_python
 from serving.errors import DoesNotFitError, EngineError, PatchError
-from serving.in_engine.dry_load.messages import Job, Outcome
+from serving.messages.dry_load import Job, Outcome
+from serving.patching.diffs import ConflictError
 from serving.preflight.advice import advise, grouped, likeness
 from serving.preflight.alternatives import find_working, first_fault
 from serving.preflight.checkpoint import Checkpoint, open_checkpoint

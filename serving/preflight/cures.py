@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from serving.engine.series import Patch
-from serving.in_engine.dry_load.messages import Outcome, Problem
+from serving.messages.dry_load import Outcome, Problem
+from serving.patching.series import Patch
 from serving.preflight.advice import likeness
 
 WHOLE_SERIES = "the series"

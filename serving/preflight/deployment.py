@@ -11,7 +11,7 @@ from serving.catalog.flags import Flag, parse_flags
 from serving.catalog.gpus import Gpu, all_gpus
 from serving.catalog.plan import LaunchPlan, Overrides, engine_defaults, plan_launch
 from serving.catalog.recipes import Recipe, load_recipe, names_a_recipe
-from serving.in_engine.dry_load.messages import Job
+from serving.messages.dry_load import Job
 from serving.preflight.checkpoint import is_local
 
 

@@ -4,7 +4,7 @@ import re
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-from serving.in_engine.dry_load.messages import Problem
+from serving.messages.dry_load import Problem
 from serving.preflight.checkpoint import Checkpoint
 from serving.preflight.report import Finding
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from serving.engine.diffs import FileDiff
-from serving.engine.installation import Installation
-from serving.engine.patching import installed_upstreams
-from serving.engine.series import Patch, read_series
+from serving.patching.applying import installed_upstreams
+from serving.patching.diffs import FileDiff
+from serving.patching.installation import Installation
+from serving.patching.series import Patch, read_series
 
 
 class PatchedViews:

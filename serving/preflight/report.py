@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from serving.in_engine.dry_load.messages import Severity, Stage
+from serving.messages.dry_load import Severity, Stage
 
 Verdict = Literal["pass", "fail", "unknown"]
 

@@ -17,7 +17,7 @@ from serving.catalog.gpus import Gpu
 from serving.catalog.paths import PACKAGE
 from serving.catalog.pin import Variant
 from serving.engine.processes import ProcessGroup, interpreter_environment
-from serving.in_engine.dry_load.messages import Card, Job, Outcome, Problem
+from serving.messages.dry_load import Card, Job, Outcome, Problem
 
 _LONGEST_LOAD_SECONDS = 900
 

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
-from serving.in_engine.dry_load.messages import Stage
+from serving.messages.dry_load import Stage
 from serving.preflight.report import Finding, Report
 
 _HEADINGS = {"fault": "FAULT", "unknown": "COULD NOT TELL", "warning": "WARNING"}

@@ -9,7 +9,7 @@ from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
 from serving.catalog.releases import dropped_options, vllm_release
 from serving.errors import UsageError
-from tests.stack import patchbay
+from tests.terminal import patchbay
 
 NEW, OLD = current_pin().vllm, "0.30.0"
 

@@ -9,8 +9,8 @@ from serving.catalog.gpus import all_gpus, find_gpu
 from serving.catalog.pin import current_pin
 from serving.catalog.plan import Overrides, plan_launch, presets
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
-from serving.engine.environments import engine_python
 from serving.engine.launch import Launch
+from serving.environments.building import engine_python
 
 RECIPES = [load_recipe(name) for name in shipped_recipe_names()]
 

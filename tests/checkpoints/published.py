@@ -10,7 +10,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from serving.engine.environments import engine_python
+from serving.environments.building import engine_python
 from tests.checkpoints import configs
 from tests.checkpoints.formats import BLOCK_FP8, COMPRESSED_INT4, MODELOPT_FP8, MODELOPT_NVFP4
 from tests.checkpoints.shards import write_checkpoint

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from serving.engine.logs import first_error
-from serving.engine.supervisor import claimed_port, reserved_port
-from tests.stack import PATCHBAY, patchbay, running_stack, survivors
+from serving.stack.supervisor import claimed_port, reserved_port
+from tests.terminal import PATCHBAY, patchbay, running_stack, survivors
 
 
 def test_help_needs_no_engine_and_imports_nothing_heavy():

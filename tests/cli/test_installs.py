@@ -9,9 +9,9 @@ import openai
 import pytest
 from uv import find_uv_bin
 
-from serving.engine import store
-from serving.engine.environments import environment_name
-from tests.stack import running_stack, survivors
+from serving.environments import store
+from serving.environments.building import environment_name
+from tests.terminal import running_stack, survivors
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,7 +10,7 @@ import pytest
 
 from serving.catalog.recipes import load_recipe
 from tests.plugins.reference import greedy_tokens
-from tests.stack import running_stack, survivors
+from tests.terminal import running_stack, survivors
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINT = load_recipe("demo").checkpoint

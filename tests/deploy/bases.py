@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from serving.engine.environments import engine_python, environment_name
+from serving.environments.building import engine_python, environment_name
 from tests.deploy.images import REGISTRY, derive, in_image, inspect
 from tests.deploy.tools import run
 

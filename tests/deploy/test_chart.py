@@ -10,12 +10,12 @@ from serving.catalog.documents import load_document
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
-from serving.gateway.config import GatewayConfig, KeysFile
+from serving.gateway.config.schema import GatewayConfig, KeysFile
 from tests.deploy.cluster import CHART, pods_of
 from tests.deploy.images import NEWEST, OLDER, VERSION, kind_of
 from tests.deploy.node import expand
 from tests.released.surface import RELEASES
-from tests.stack import patchbay
+from tests.terminal import patchbay
 
 pytestmark = pytest.mark.deploy
 

@@ -11,7 +11,7 @@ import yaml
 
 from serving.catalog.pin import current_pin
 from serving.catalog.plan import engine_defaults
-from serving.gateway.metrics import Metrics
+from serving.gateway.fleet.metrics import Metrics
 from tests.deploy.images import NEWEST, OLDER, VERSION
 from tests.deploy.tools import ROOT, run
 

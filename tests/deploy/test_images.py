@@ -10,7 +10,7 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.pin import current_pin
 from serving.catalog.plan import engine_defaults, presets
-from serving.engine.series import read_series
+from serving.patching.series import read_series
 from tests.deploy import bases
 from tests.deploy.images import (
     NEWEST,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from serving.engine import store
+from serving.environments import store
 
 ROOT = Path(__file__).parents[2]
 CACHE = store.home() / "deploy-tools"

@@ -12,7 +12,7 @@ from serving.engine.hardware import Device
 from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
 from serving.errors import EngineError
-from tests.stack import patchbay
+from tests.terminal import patchbay
 
 COMPATIBLE = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
 

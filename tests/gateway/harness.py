@@ -17,7 +17,7 @@ import psutil
 from hypothesis import HealthCheck, settings
 from prometheus_client.parser import text_string_to_metric_families
 
-from serving.gateway import containment
+from serving.gateway.relay import containment
 from serving.gateway.server import run
 
 CHAT = "/v1/chat/completions"

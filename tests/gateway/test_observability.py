@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from serving.engine.supervisor import GatewayAddress
-from serving.gateway.usage import Usage, find_usage
+from serving.gateway.api.usage import Usage, find_usage
+from serving.stack.supervisor import GatewayAddress
 from tests.gateway.fake_engine import DONE, USAGE, event, says, streams
 from tests.gateway.harness import chat, model, until
 

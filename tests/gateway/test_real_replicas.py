@@ -19,7 +19,7 @@ from huggingface_hub import snapshot_download
 
 from serving.catalog.recipes import load_recipe
 from serving.engine.processes import ProcessGroup
-from serving.engine.supervisor import reserved_port
+from serving.stack.supervisor import reserved_port
 from tests.gateway.harness import chat, model, until
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from serving.engine.hardware import visible_devices
-from tests.stack import PATCHBAY, running_stack
+from tests.terminal import PATCHBAY, running_stack
 
 needs_hopper = [
     pytest.mark.gpu,

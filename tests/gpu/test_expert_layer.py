@@ -2,7 +2,7 @@
 
 import pytest
 
-from serving.engine.sweep import Case, run_sweep
+from serving.verify.sweep import Case, run_sweep
 
 pytestmark = pytest.mark.gpu
 

@@ -1,6 +1,6 @@
 import pytest
 
-from serving.engine.sweep import Status, render_cells, run_sweep
+from serving.verify.sweep import Status, render_cells, run_sweep
 
 pytestmark = pytest.mark.gpu
 

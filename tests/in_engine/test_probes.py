@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from serving.catalog.pin import current_pin
-from serving.engine.probe_list import all_probes
-from serving.engine.series import read_series
-from serving.engine.verify import Verdict, run_probes_on
+from serving.patching.series import read_series
+from serving.verify.probe_list import all_probes
+from serving.verify.probing import Verdict, run_probes_on
 
 CPU_PROBES = [probe for probe in all_probes() if probe.needs != "gpu"]
 PATCHES = [patch for upstream in current_pin().all_upstreams() for patch in read_series(upstream.patch_folder)]

@@ -19,8 +19,8 @@ from pathlib import Path
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
-from serving.engine.supervisor import reserved_port
-from tests.stack import PATCHBAY
+from serving.stack.supervisor import reserved_port
+from tests.terminal import PATCHBAY
 
 # What each release offered is in a folder named for its version.
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))

@@ -9,7 +9,7 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
-from serving.gateway.settings import Settings
+from serving.gateway.config.reloading import Settings
 from tests.released import python_names, surface
 from tests.released.surface import RELEASES
 

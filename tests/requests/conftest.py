@@ -10,9 +10,9 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import load_recipe
-from serving.engine.environments import engine_python
+from serving.environments.building import engine_python
 from tests.gpu import random_models
-from tests.stack import running_stack
+from tests.terminal import running_stack
 
 REQUEST_OPTIONS = ("--tool-call-parser", "--reasoning-parser", "--chat-template")
 # The traits by which vLLM knows GLM-5.3's template: an effort line, no switch, and a prompt that ends in <think>.

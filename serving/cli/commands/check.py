@@ -50,8 +50,8 @@ def check(
 ) -> None:
     """Say whether a deployment will load, with no GPU and no weights. Exit 0: no fault, 1: fault, 3: cannot tell."""
     from serving.catalog.plan import Overrides
-    from serving.engine.environments import chosen_vllm
     from serving.engine.hardware import choose_gpu
+    from serving.environments.building import chosen_vllm
     from serving.preflight.check import Check
     from serving.preflight.deployment import Deployment, recipe_for
     from serving.preflight.report import EXIT_CODES

@@ -11,7 +11,7 @@ from serving.cli.options import JsonOption, OmniOption, PythonOption, VllmOption
 from serving.errors import PatchError, UsageError
 
 if TYPE_CHECKING:
-    from serving.engine.forecast import PatchState
+    from serving.repinning.forecast import PatchState
 
 FolderArgument = Annotated[Path, typer.Argument(help="The git repository in which the series is edited.")]
 
@@ -19,7 +19,7 @@ FolderArgument = Annotated[Path, typer.Argument(help="The git repository in whic
 def list_patches(as_json: JsonOption = False) -> None:
     """List the series, in order."""
     from serving.catalog.pin import current_pin
-    from serving.engine.series import read_series
+    from serving.patching.series import read_series
 
     series = {up.patch_folder.name: read_series(up.patch_folder) for up in current_pin().all_upstreams()}
     if as_json:
@@ -44,7 +44,7 @@ def show(name: Annotated[str, typer.Argument(help="A patch's name, now or in an 
     """Print a patch, from each series that has it."""
     from serving.catalog.pin import current_pin
     from serving.catalog.suggest import suggest
-    from serving.engine.series import read_series
+    from serving.patching.series import read_series
 
     files: dict[str, list[Path]] = {}
     for upstream in current_pin().all_upstreams():
@@ -58,8 +58,8 @@ def show(name: Annotated[str, typer.Argument(help="A patch's name, now or in an 
 
 def apply(python: PythonOption = None) -> None:
     """Apply the series to a vLLM installation: all of it or nothing."""
-    from serving.engine.environments import chosen_python, engine_python
-    from serving.engine.patching import apply_patches
+    from serving.environments.building import chosen_python, engine_python
+    from serving.patching.applying import apply_patches
 
     changes = apply_patches(python or chosen_python() or engine_python())
     names = dict.fromkeys(name for change in changes for name in change.patches)
@@ -89,10 +89,10 @@ def _print_states(states: list["PatchState"]) -> None:
 
 
 def _on_installation(python: Path | None) -> list["PatchState"]:
-    from serving.engine.environments import chosen_python, engine_python
-    from serving.engine.forecast import PatchState
-    from serving.engine.patching import installed_upstreams, pending_changes
-    from serving.engine.series import read_series
+    from serving.environments.building import chosen_python, engine_python
+    from serving.patching.applying import installed_upstreams, pending_changes
+    from serving.patching.series import read_series
+    from serving.repinning.forecast import PatchState
 
     python = python or chosen_python() or engine_python()
     pending = {name for change in pending_changes(python) for name in change.patches}
@@ -104,11 +104,11 @@ def _on_installation(python: Path | None) -> list["PatchState"]:
 
 
 def _on_release(vllm: str, vllm_omni: str | None) -> list["PatchState"]:
-    from serving.engine.environments import release_python
-    from serving.engine.forecast import forecast
-    from serving.engine.patching import installed_upstreams
-    from serving.engine.series import read_series
-    from serving.engine.verify import run_probes
+    from serving.environments.building import release_python
+    from serving.patching.applying import installed_upstreams
+    from serving.patching.series import read_series
+    from serving.repinning.forecast import forecast
+    from serving.verify.probing import run_probes
 
     versions = {"vllm": vllm, "vllm-omni": vllm_omni}
     python = release_python([f"{name}=={version.removeprefix('v')}" for name, version in versions.items() if version])
@@ -123,8 +123,8 @@ def _on_release(vllm: str, vllm_omni: str | None) -> list["PatchState"]:
 def lint() -> None:
     """Find patches that are unlisted or missing, lack a header field or have no probe. Needs no engine."""
     from serving.catalog.pin import current_pin
-    from serving.engine.series import series_problems
-    from serving.engine.verify import probe_names
+    from serving.patching.series import series_problems
+    from serving.verify.probing import probe_names
 
     folders = [upstream.patch_folder for upstream in current_pin().all_upstreams()]
     if problems := [f"{f.name}: {problem}" for f in folders for problem in series_problems(f, probe_names())]:
@@ -134,9 +134,9 @@ def lint() -> None:
 
 def edit(folder: FolderArgument, omni: OmniOption = False, vllm: VllmOption = None) -> None:
     """Make a git repository of upstream's source, with one commit for each patch."""
-    from serving.engine.environments import engine_python
-    from serving.engine.patching import installed_upstreams
-    from serving.engine.workbench import open_workbench
+    from serving.environments.building import engine_python
+    from serving.patching.applying import installed_upstreams
+    from serving.patching.workbench import open_workbench
 
     upstream, stock = installed_upstreams(engine_python("omni" if omni else "text", vllm=vllm, stock=True))[-1]
     count = open_workbench(stock, upstream.patch_folder, folder)
@@ -148,7 +148,7 @@ def edit(folder: FolderArgument, omni: OmniOption = False, vllm: VllmOption = No
 def export(folder: FolderArgument) -> None:
     """Write that repository's commits back as the series."""
     from serving.catalog.pin import Upstream, current_pin
-    from serving.engine.workbench import export_workbench, workbench_upstream, workbench_version
+    from serving.patching.workbench import export_workbench, workbench_upstream, workbench_version
 
     upstream = Upstream(workbench_upstream(folder), workbench_version(folder))
     if upstream not in current_pin().all_upstreams():
@@ -166,8 +166,8 @@ def rebase(
     """Carry the series to another release, and write its lock and the pin. Exit 1: paused at a conflict."""
     from functools import partial
 
-    from serving.engine import store
-    from serving.engine.move import Move
+    from serving.environments import store
+    from serving.repinning.move import Move
 
     vllm = vllm.removeprefix("v")
     move = Move(vllm, store.home() / "rebase" / vllm, partial(typer.echo, err=True))

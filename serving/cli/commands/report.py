@@ -36,14 +36,14 @@ def report(
     from dataclasses import replace
 
     from serving.catalog.recipes import load_recipe
-    from serving.cli.field_report import FieldReport
-    from serving.cli.local_stack import check_launch
-    from serving.cli.surprises import surprises
     from serving.engine.hardware import choose_gpu
     from serving.engine.launch import Launch
-    from serving.engine.placement import place
-    from serving.engine.supervisor import LOOPBACK, reserved_port
+    from serving.engine.surprises import surprises
+    from serving.evaluation.field_report import FieldReport
     from serving.preflight.deployment import Deployment
+    from serving.stack.placement import place
+    from serving.stack.supervisor import LOOPBACK, reserved_port
+    from serving.stack.up import check_launch
 
     loaded = load_recipe(recipe)
     overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)

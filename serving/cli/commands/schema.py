@@ -11,7 +11,7 @@ def schema(kind: Annotated[Literal["recipe", "gateway", "keys"], typer.Argument(
     from serving.catalog.documents import Document
     from serving.catalog.recipes import Recipe
     from serving.catalog.schemas import editor_schema
-    from serving.gateway.config import GatewayConfig, KeysFile
+    from serving.gateway.config.schema import GatewayConfig, KeysFile
 
     models: dict[str, type[Document]] = {"recipe": Recipe, "gateway": GatewayConfig, "keys": KeysFile}
     typer.echo(json.dumps(editor_schema(models[kind]), indent=1))

@@ -36,11 +36,11 @@ def serve(
     """Become one engine, with no gateway in front."""
     from serving.catalog.plan import plan_launch
     from serving.catalog.recipes import load_recipe
-    from serving.cli.surprises import surprises
-    from serving.engine.environments import engine_python
     from serving.engine.hardware import choose_gpu
     from serving.engine.host_checks import check_host
     from serving.engine.launch import Launch
+    from serving.engine.surprises import surprises
+    from serving.environments.building import engine_python
 
     loaded = load_recipe(recipe)
     target, devices = choose_gpu(loaded, gpu, os.environ, must_exist=not dry_run)

@@ -16,8 +16,8 @@ _COLOURS = {"serving": "green", "quarantined": "red", "down": "red"}
 def _fetch(url: str) -> Any:
     from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
-    from serving.gateway.addresses import parse_address
-    from serving.gateway.keys import KEYS_VARIABLE, own_key
+    from serving.gateway.config.keys import KEYS_VARIABLE, own_key
+    from serving.gateway.wire.addresses import parse_address
 
     try:
         address = parse_address(url if "://" in url else f"http://{url}")

@@ -34,9 +34,9 @@ def up(
 ) -> None:
     """Start engines and the gateway on this host, installing the engine first if needed."""
     from serving.catalog.recipes import load_recipe
-    from serving.cli.local_stack import run_stack
-    from serving.cli.surprises import surprises
-    from serving.engine.placement import place
+    from serving.engine.surprises import surprises
+    from serving.stack.placement import place
+    from serving.stack.up import run_stack
 
     loaded = [load_recipe(reference) for reference in recipes or ["demo"]]
     if len(loaded) > 1 and (checkpoint or revision):

@@ -10,7 +10,7 @@ from serving.cli.options import JsonOption, PythonOption, SweepOption, VllmOptio
 from serving.errors import EngineError
 
 if TYPE_CHECKING:
-    from serving.engine.audit import Audit
+    from serving.verify.audit import Audit
 
 _STYLES = {"absent": "green", "present": "bold red", "could not run": "yellow"}
 
@@ -26,9 +26,9 @@ def verify(
     vllm: VllmOption = None,
 ) -> None:
     """Probe an installation for the known faults. Exit 0: none found. 1: one is present. 3: a probe could not run."""
-    from serving.engine.audit import COULD_NOT_TELL, choose_pythons, older_pythons, run_audit
-    from serving.engine.environments import chosen_python
-    from serving.engine.verify import select_probes
+    from serving.environments.building import chosen_python
+    from serving.verify.audit import COULD_NOT_TELL, choose_pythons, older_pythons, run_audit
+    from serving.verify.probing import select_probes
 
     count = len(select_probes(only))
     try:
@@ -55,8 +55,8 @@ def _print(audit: "Audit") -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from serving.engine.probe_list import all_probes
-    from serving.engine.sweep import render_cells
+    from serving.verify.probe_list import all_probes
+    from serving.verify.sweep import render_cells
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     faults = {probe.name: probe.fault for probe in all_probes()}

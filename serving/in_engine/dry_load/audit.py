@@ -15,8 +15,8 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from serving.in_engine.dry_load.feed import Feed
 from serving.in_engine.dry_load.layers import describe, source_files
-from serving.in_engine.dry_load.messages import Kind, Problem, Severity
 from serving.in_engine.stand_ins.meta.contents import Contents, Stored, contents_of
+from serving.messages.dry_load import Kind, Problem, Severity
 
 # Checkpoints may leave these out: attention's scales default to 1, and the rest is worked out after the load.
 _OPTIONAL = re.compile(r"(^|_)([qkv]|prob)_(scale|zero_point)$|g_idx|_shape$")

@@ -15,8 +15,8 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 
-from serving.in_engine.dry_load.messages import Problem
 from serving.in_engine.stand_ins.meta import StandInGapError
+from serving.messages.dry_load import Problem
 
 # Set by upstream's images, read by vllm-omni without being declared, or made by Kubernetes for a Service.
 _NOT_FOR_VLLM = re.compile(r"VLLM_(BUILD_|IMAGE_TAG|OMNI_)|.*_(SERVICE_(HOST|PORT)|PORT_\d+_(TCP|UDP))")

@@ -14,11 +14,11 @@ from serving.in_engine.dry_load.command_line import CommandLine, StageConfig, un
 from serving.in_engine.dry_load.failures import explain
 from serving.in_engine.dry_load.forks import in_forks
 from serving.in_engine.dry_load.kv_cache import size_kv_cache
-from serving.in_engine.dry_load.messages import Card, Job, Outcome, Problem, Stage
 from serving.in_engine.dry_load.places import Loaded, Place, places
 from serving.in_engine.dry_load.rank import Rank
 from serving.in_engine.dry_load.unused import report_unused
 from serving.in_engine.stand_ins.meta import StandInGapError, frontend, kernels
+from serving.messages.dry_load import Card, Job, Outcome, Problem, Stage
 
 _READ_SAFETENSORS = ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor")
 # Nearly every load needs these, so they are imported once and not in each fork.

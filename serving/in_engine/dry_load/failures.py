@@ -14,10 +14,10 @@ from torch import nn
 
 from serving.in_engine.dry_load.audit import Audit, Slot, spell
 from serving.in_engine.dry_load.layers import describe, source_files
-from serving.in_engine.dry_load.messages import Kind, Problem
 from serving.in_engine.stand_ins.meta import StandInGapError
 from serving.in_engine.stand_ins.meta.kernels import KernelRefusalError
 from serving.in_engine.stand_ins.meta.tensors import ShapeMismatchError, watch
+from serving.messages.dry_load import Kind, Problem
 
 _ENGINE = ("vllm", "vllm_omni", "flashinfer", "compressed_tensors", "transformers", "huggingface_hub", "pydantic")
 _ABOUT_THE_HOST = re.compile(

@@ -6,8 +6,8 @@ from typing import Any
 from vllm.v1.core import kv_cache_utils
 
 from serving.in_engine import versions
-from serving.in_engine.dry_load.messages import Problem, Stage
 from serving.in_engine.dry_load.places import Loaded
+from serving.messages.dry_load import Problem, Stage
 
 _GIB = 1 << 30
 _NO_ROOM = re.compile(r"KV cache is needed|No available memory|auto-fit")

@@ -10,8 +10,8 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.utils import StageMissingLayer
 
-from serving.in_engine.dry_load.messages import Layer
 from serving.in_engine.stand_ins.meta.contents import contents_of, uncounted
+from serving.messages.dry_load import Layer
 
 
 def keep_lookup_names() -> None:

@@ -6,7 +6,7 @@ from torch import nn
 
 from serving.in_engine import versions
 from serving.in_engine.dry_load.layers import source_files
-from serving.in_engine.dry_load.messages import LAYER_PARTITION, Problem
+from serving.messages.dry_load import LAYER_PARTITION, Problem
 
 
 def cut_sharing(config: Any, model: nn.Module) -> list[Problem]:

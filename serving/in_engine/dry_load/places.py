@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from serving.in_engine.dry_load.messages import Problem
+from serving.messages.dry_load import Problem
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from serving.in_engine.dry_load.forks import in_forks
-from serving.in_engine.dry_load.messages import Card, Job, Outcome, Problem
 from serving.in_engine.stand_ins.meta import StandInGapError, driver, host
+from serving.messages.dry_load import Card, Job, Outcome, Problem
 
 
 def answer(request: dict[str, Any]) -> None:

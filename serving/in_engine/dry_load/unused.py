@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from serving.in_engine.dry_load.messages import Outcome, Problem
+from serving.messages.dry_load import Outcome, Problem
 
 # vLLM computes these itself, or needs them only with some KV cache types.
 _REDUNDANT = re.compile(r"rotary_emb\.|(position_ids|g_idx)$|attn\.(masked_)?bias$|\.[qkv]_(scale|bias|zero_point)$")

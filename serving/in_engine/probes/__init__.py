@@ -21,7 +21,7 @@ Probe = Callable[[], Finding]
 
 
 def probe(name: str, fault: str, *, needs: Literal["vllm", "omni", "gpu"] = "vllm") -> Callable[[Probe], Probe]:
-    """Declare a probe. The arguments must be literals: `serving.engine.probe_list` reads them without importing.
+    """Declare a probe. The arguments must be literals: `serving.verify.probe_list` reads them without importing.
 
     `vllm` and `omni` probes run on the stand-in GPU, the latter where vllm-omni is installed. `gpu` probes run on
     a real GPU, with no stand-in.

@@ -2,9 +2,9 @@
 
 from serving.in_engine.probes import Finding, absent, present, probe
 from serving.in_engine.stand_ins.layers import building
-from serving.in_engine.sweep.cases import Case
 from serving.in_engine.sweep.layer import Layer
 from serving.in_engine.sweep.measure import is_refusal
+from serving.messages.sweep import Case
 
 
 @probe("batched-triton-choice", "--moe-backend batched_triton is accepted on CUDA, then fails after loading")

@@ -5,8 +5,8 @@ import torch
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.router_weight_kernels import replace
 from serving.in_engine.stand_ins.layers import building, load_shard
-from serving.in_engine.sweep.cases import UNALIGNED_WIDTH, Case
 from serving.in_engine.sweep.layer import Layer
+from serving.messages.sweep import UNALIGNED_WIDTH, Case
 
 MARLIN_TILE = 64
 

@@ -12,8 +12,8 @@ from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.router_weight_kernels import Kernels, show_humming_a_card
 from serving.in_engine.stand_ins import gpu
 from serving.in_engine.stand_ins.layers import building
-from serving.in_engine.sweep.cases import Case
 from serving.in_engine.sweep.layer import Layer, relative_error
+from serving.messages.sweep import Case
 
 TOLERANCE = 0.02
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from serving.in_engine.probes import Finding, judge, not_applicable, probe
-from serving.in_engine.sweep.cases import Case, Status
 from serving.in_engine.sweep.measure import measuring
+from serving.messages.sweep import Case, Status
 
 
 @probe("router-weight-marlin-gpu", "Marlin's kernels answer wrongly for Llama 4", needs="gpu")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from serving.in_engine.stand_ins.layers import modelopt, quant_config
-from serving.in_engine.sweep.cases import Case
+from serving.messages.sweep import Case
 
 _FP8_MAX = 448
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)

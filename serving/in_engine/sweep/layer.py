@@ -10,8 +10,8 @@ from vllm.model_executor.models.llama4 import Llama4MoE
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from serving.in_engine.stand_ins.layers import expert_layer, load_shard
-from serving.in_engine.sweep.cases import Case
 from serving.in_engine.sweep.checkpoints import FORMATS
+from serving.messages.sweep import Case
 
 
 class Layer:

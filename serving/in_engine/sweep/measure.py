@@ -13,9 +13,9 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.probes import describe_crash
 from serving.in_engine.stand_ins.layers import building
-from serving.in_engine.sweep.cases import Case, Status, SweepCell
 from serving.in_engine.sweep.layer import Layer, relative_error
 from serving.in_engine.sweep.pool import Measure
+from serving.messages.sweep import Case, Status, SweepCell
 
 # Tokens times experts per token. Kernels change their tiles, and some their algorithm, between decoding and prefill.
 BATCH_ROWS = (6, 120)

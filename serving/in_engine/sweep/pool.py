@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection, wait
 
 from serving.in_engine.probes import describe_crash
-from serving.in_engine.sweep.cases import Case, Status, SweepCell
+from serving.messages.sweep import Case, Status, SweepCell
 
 Measure = Callable[[Case], SweepCell]
 SetUp = Callable[[], AbstractContextManager[Measure]]

@@ -5,8 +5,8 @@ import os
 from contextlib import AbstractContextManager
 from typing import Any
 
-from serving.in_engine.sweep.cases import Case
 from serving.in_engine.sweep.pool import Measure, SetUpError, measure_all
+from serving.messages.sweep import Case
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import signal
 
 import pytest
 
-from serving.in_engine.sweep.cases import Case, Status, SweepCell
 from serving.in_engine.sweep.pool import SetUpError, measure_all
+from serving.messages.sweep import Case, Status, SweepCell
 
 # Other tests leave threads behind, and these workers touch none of their locks.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
-from serving.in_engine.dry_load.messages import Card
 from serving.in_engine.stand_ins.meta import constant
+from serving.messages.dry_load import Card
 
 _CLOSE_ON_EXEC = 1
 _DEVICE_COUNT = 64

@@ -1,0 +1,1 @@
+"""Builds and stores the Python environments that engines run in."""

@@ -1,0 +1,1 @@
+"""Judges a deployment by what it answers: `patchbay report`."""

@@ -1,0 +1,1 @@
+"""The protocols, with no I/O: routes, refusals, and what is read from requests and replies."""

@@ -1,0 +1,89 @@
+"""Reduces a prompt to the hashes that decide where it is cached.
+
+Only a conversation's opening counts: its system prompt, tools and first user message. Every later turn repeats it.
+"""
+
+import re
+from typing import NamedTuple
+from zlib import crc32
+
+import msgspec
+from msgspec import Raw
+
+from serving.gateway.api.scanner import Fields
+
+PREFIX_BYTES = 1024
+_PIECE_BYTES = 4096
+_OPENING_MESSAGES = 8
+# Claude Code opens its system prompt with a block that changes in every request, and vLLM leaves that block out.
+_STRIPPED_BLOCK = b"x-anthropic-billing-header"
+
+_PART_VALUES = re.compile(rb'"(?:text|url|data|image_url)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)')
+
+
+class Affinity(NamedTuple):
+    prefix: int
+    """Equal for prompts whose openings agree in their first PREFIX_BYTES."""
+    conversation: int
+    """Equal for the turns of one conversation."""
+    follow_up: bool
+
+
+class _PastTheOpening(Exception):
+    pass
+
+
+_read_so_far: list["_Message"] = []
+
+
+class _Message(msgspec.Struct, gc=False):
+    role: str | None = None
+    content: Raw = Raw()
+
+    def __post_init__(self) -> None:
+        """Stops the decoder, which would otherwise read the whole history."""
+        if _read_so_far and (_read_so_far[-1].role == "user" or len(_read_so_far) == _OPENING_MESSAGES):
+            raise _PastTheOpening
+        _read_so_far.append(self)
+
+
+_decode_messages = msgspec.json.Decoder(list[_Message]).decode
+
+
+def _head(raw: Raw, size: int = _PIECE_BYTES) -> bytes:
+    return bytes(memoryview(raw)[:size])
+
+
+def _text(content: Raw) -> bytes:
+    """The same for a string and for parts, since clients move cache markers between turns."""
+    head = _head(content)
+    if head.startswith(b'"'):
+        return b"" if head.startswith(_STRIPPED_BLOCK, 1) else head[1:-1]
+    # Reading further than is kept makes the cut independent of what stands between the texts.
+    if not (parts := _PART_VALUES.findall(_head(content, 2 * _PIECE_BYTES))):
+        return head
+    return b"".join([part for part in parts if not part.startswith(_STRIPPED_BLOCK)])[: _PIECE_BYTES - 2]
+
+
+def _opening(prompt: Raw) -> tuple[list[bytes], bool]:
+    """The texts up to the first user message, and whether more follows."""
+    try:
+        return [_text(message.content) for message in _decode_messages(prompt)], False
+    except _PastTheOpening:
+        return [_text(message.content) for message in _read_so_far], True
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return [_text(prompt)], False
+    finally:
+        _read_so_far.clear()
+
+
+def affinity_of(fields: Fields) -> Affinity | None:
+    if (prompt := fields.get("messages") or fields.get("input") or fields.get("prompt")) is None:
+        return None
+    texts, follow_up = _opening(prompt)
+    if system := fields.get("system") or fields.get("instructions"):
+        texts.insert(0, _text(system))
+    if tools := fields.get("tools"):
+        texts.insert(-1, _head(tools))
+    opening = b"\n".join(filter(None, texts))
+    return Affinity(crc32(opening[:PREFIX_BYTES]), crc32(opening), follow_up)

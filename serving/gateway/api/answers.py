@@ -1,0 +1,99 @@
+"""Words a known-answer prompt, and judges what a model said: to one, or in passing to a user."""
+
+import re
+import secrets
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from serving.catalog.known_answers import KnownAnswer, KnownAnswers
+from serving.gateway.api.loops import ends_in_a_loop, holds_a_loop
+from serving.gateway.wire.upstream import Reply
+
+Outcome = Literal["passed", "wrong", "degenerate", "inconclusive"]
+
+_QUOTED_CHARACTERS = 200
+_BUSY = (408, 429, 502, 503, 504)
+_TEXT_VALUES = re.compile(
+    rb'"(?:content|text|delta|reasoning|reasoning_content|thinking)": ?"([^"\\]*(?:\\.[^"\\]*)*)"'
+)
+# A letter or digit, except of the scripts that put no space after a word: Thai, Lao, Burmese, Khmer and CJK.
+_JOINING = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    asked: str = ""
+    said: str = ""
+
+
+def chat_request(model: str, answers: KnownAnswers, text: str, **overrides: object) -> bytes:
+    request = {
+        "model": model,
+        "temperature": 0,
+        "max_tokens": answers.max_tokens,
+        # A fresh salt keeps the prompt out of the prefix cache, which may date from when all was well.
+        "cache_salt": secrets.token_hex(16),
+        **answers.request,
+        "messages": [{"role": "user", "content": text}],
+        "stream": False,
+    }
+    return msgspec.json.encode(request | overrides)
+
+
+def looks_degenerate(reply: bytes, *, streamed: bool) -> bool:
+    """A guess from a live reply's raw JSON, in any of the APIs. It is only ever grounds for a recheck."""
+    texts = _TEXT_VALUES.findall(reply)
+    return ends_in_a_loop(b"".join(texts)) if streamed else any(map(ends_in_a_loop, texts))
+
+
+class _Message(msgspec.Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class _Choice(msgspec.Struct):
+    message: _Message
+    finish_reason: Any = None
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+
+
+def _holds_whole(said: str, expected: str) -> bool:
+    """Paris is not in "comparison", and 42 is not in 142, -42 or 42.5."""
+    before = f"(?<!{_JOINING})" if re.match(_JOINING, expected[0]) else ""
+    after = f"(?!{_JOINING})" if re.match(_JOINING, expected[-1]) else ""
+    if expected[0].isdigit():
+        before += r"(?<!\d[.,])(?<!(?<![\w-])[-\u2212])"
+    if expected[-1].isdigit():
+        after += r"(?![.,]0*[1-9]|,\d{3})"
+    return bool(re.search(before + re.escape(expected.casefold()) + after, said.casefold()))
+
+
+def judge(prompt: KnownAnswer, reply: Reply) -> Verdict:
+    def verdict(outcome: Outcome, said: str) -> Verdict:
+        return Verdict(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
+
+    raw = f"HTTP {reply.status}: {reply.body[:_QUOTED_CHARACTERS].decode(errors='replace')}"
+    if reply.status != 200:
+        return verdict("inconclusive" if reply.status in _BUSY else "wrong", raw)
+    try:
+        choices = msgspec.json.decode(reply.body, type=_Completion).choices
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return verdict("wrong", raw)
+    messages = [choice.message for choice in choices]
+    answer = "".join(message.content or "" for message in messages).strip()
+    thinking = "".join(message.reasoning or message.reasoning_content or "" for message in messages).strip()
+    # A model that ran out of tokens while thinking is judged on its thoughts.
+    said = answer or thinking
+    if not said and any(message.tool_calls for message in messages):
+        return verdict("wrong", raw)
+    if holds_a_loop(said, cut_short=any(choice.finish_reason == "length" for choice in choices)):
+        return verdict("degenerate", said)
+    if any(_holds_whole(said, expected) for expected in prompt.expect):
+        return verdict("passed", said)
+    return verdict("wrong" if any(map(str.isalnum, said)) else "degenerate", said)

@@ -1,0 +1,73 @@
+"""The allow-list: the only routes of an engine that a client can reach."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from serving.gateway.api.refusals import Dialect, Refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    path: str
+    method: str = "POST"
+    body: Literal["json", "multipart"] | None = "json"
+    dialect: Dialect = "openai"
+    generates: bool = False
+    """Text comes back, and the prompt may be in a replica's cache."""
+    last_event: re.Pattern[bytes] | None = None
+    """What a whole stream ends with."""
+
+
+_DONE = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
+_MESSAGE_STOP = re.compile(rb"^event: ?message_stop", re.MULTILINE)
+_RESPONSE_END = re.compile(rb"^event: ?response\.(completed|incomplete|failed)", re.MULTILINE)
+
+CHAT = Route("/v1/chat/completions", generates=True, last_event=_DONE)
+RESPONSES = Route("/v1/responses", dialect="responses", generates=True, last_event=_RESPONSE_END)
+_RETRIEVE = Route("/v1/responses/{id}", "GET", body=None, dialect="responses", last_event=_RESPONSE_END)
+_CANCEL = Route("/v1/responses/{id}/cancel", body=None, dialect="responses")
+
+# vllm-omni's image and video routes are left out on purpose: they fetch URLs without regard to the allowed domains.
+_FIXED = {
+    route.path: route
+    for route in (
+        CHAT,
+        RESPONSES,
+        Route("/v1/completions", generates=True, last_event=_DONE),
+        Route("/v1/messages", dialect="anthropic", generates=True, last_event=_MESSAGE_STOP),
+        Route("/v1/messages/count_tokens", dialect="anthropic"),
+        Route("/v1/embeddings"),
+        Route("/tokenize"),
+        Route("/detokenize"),
+        Route("/v1/audio/speech"),
+        Route("/v1/audio/voices", "GET", body=None),
+        Route("/v1/audio/transcriptions", body="multipart"),
+        Route("/v1/audio/translations", body="multipart"),
+    )
+}
+WEBSOCKETS = {path: Route(path, "GET", body=None) for path in ("/v1/realtime", "/v1/audio/speech/stream")}
+
+# An id becomes part of a path at the engine, so it holds nothing that a path gives meaning to.
+RESPONSE_ID = re.compile(r"\w[\w.:-]{0,255}", re.ASCII)
+_STORED = re.compile(rf"/v1/responses/({RESPONSE_ID.pattern})(/cancel)?", re.ASCII)
+
+
+def find_route(method: str, path: str) -> tuple[Route, str | None]:
+    """The route, and the stored response that its path names."""
+    route, response_id = _FIXED.get(path), None
+    if route is None:
+        if not (match := _STORED.fullmatch(path)):
+            raise unknown_route(path)
+        route, response_id = _CANCEL if match[2] else _RETRIEVE, match[1]
+    if method != route.method:
+        raise Refusal(405, "method_not_allowed", f"{route.path} takes {route.method}, not {method}.")
+    return route, response_id
+
+
+def unknown_route(path: str) -> Refusal:
+    if path in WEBSOCKETS:
+        return Refusal(426, "upgrade_required", f"{path} is a WebSocket route.")
+    near = next((known for known in (f"/v1{path}", path.removeprefix("/v1"), path.rstrip("/")) if known in _FIXED), "")
+    hint = f" Did you mean {near}?" if near else ""
+    return Refusal(404, "unknown_route", f"The gateway does not serve {path[:200]}.{hint}")

@@ -1,0 +1,1 @@
+"""The gateway's file and the keys: their schema, and following them as they change."""

@@ -1,0 +1,62 @@
+"""Finds which keys a file still lists when the file is refused, so that a mistake keeps no removed key alive."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import yaml
+
+from serving.catalog.documents import dashed
+from serving.gateway.config.schema import KeyConfig
+
+_COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
+_WORD = re.compile(r"""[^\s,\[\]{}"']+""")
+
+
+class Listing:
+    """What can be made out in a file that may be invalid, cut short, or missing."""
+
+    def __init__(self, content: bytes | None) -> None:
+        content = content or b""
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        try:
+            self._root = yaml.compose(text, yaml.SafeLoader)
+        except (yaml.YAMLError, RecursionError):
+            self._root = None
+        self._named: set[tuple[str, str]] = set()
+        self._words: set[str] = set()
+        if isinstance(self._root, yaml.MappingNode):
+            entries = [entry for section in _values(self._root, "keys") for entry in _entries(section)]
+            self._named = {(name, secret) for name, entry in entries for secret in _secrets(entry)}
+        else:
+            text = _COMMENT.sub("", text)
+            # A key may hold brackets and quotes, so the text is split in both ways.
+            self._words = {*_WORD.findall(text), *text.replace(",", " ").split()}
+
+    def keeping(self, keys: Mapping[str, KeyConfig]) -> dict[str, KeyConfig]:
+        """These keys, less the values that the file no longer lists."""
+        kept = {}
+        for name, key in keys.items():
+            if listed := tuple(each for each in key.key if (name, each) in self._named or each in self._words):
+                kept[name] = key if listed == key.key else key.model_copy(update={"key": listed})
+        return kept
+
+    def keys_file(self, folder: Path) -> Path | None:
+        named = [node.value for node in _values(self._root, "keys-file") if isinstance(node, yaml.ScalarNode)]
+        return folder / Path(named[-1]).expanduser() if named else None
+
+
+def _entries(node: yaml.Node | None) -> list[tuple[str, yaml.Node]]:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else []
+    return [(name.value, value) for name, value in pairs if isinstance(name, yaml.ScalarNode)]
+
+
+def _values(node: yaml.Node | None, field: str) -> list[yaml.Node]:
+    return [value for name, value in _entries(node) if dashed(name) == field]
+
+
+def _secrets(entry: yaml.Node) -> Iterator[str]:
+    for given in _values(entry, "key") or [entry]:
+        for node in given.value if isinstance(given, yaml.SequenceNode) else [given]:
+            if isinstance(node, yaml.ScalarNode):
+                yield node.value.strip()

@@ -1,0 +1,1 @@
+"""The replicas of every model: their health, the guard, balancing and queues."""

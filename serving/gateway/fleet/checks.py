@@ -1,0 +1,194 @@
+"""The loops that watch a replica: is it alive, is it moving, and is it right?"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable, Coroutine
+from time import monotonic
+
+from serving.catalog.known_answers import KnownAnswer
+from serving.gateway.api.answers import Verdict, chat_request, judge
+from serving.gateway.api.routes import CHAT
+from serving.gateway.config.schema import Checks
+from serving.gateway.fleet.metrics import Metrics
+from serving.gateway.fleet.pool import Pool
+from serving.gateway.fleet.replica import Replica
+from serving.gateway.logs import log
+from serving.gateway.wire.upstream import Connection, ExhaustedError, GoneError, Reply, StalledError, UpstreamError
+
+_SHORTEST_PAUSE = 0.05
+_PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
+
+
+async def wait_for(event: asyncio.Event, seconds: float) -> bool:
+    """Sleep until the event is set or the time is up, and clear the event."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    happened = event.is_set()
+    event.clear()
+    return happened
+
+
+class Watch:
+    def __init__(self, pool: Pool, replica: Replica, checks: Callable[[], Checks], metrics: Metrics) -> None:
+        self._pool = pool
+        self._replica = replica
+        self._checks = checks
+        self._metrics = metrics
+
+    def loops(self) -> list[Coroutine[None, None, None]]:
+        return [self._watch_health(), self._watch_progress(), self._watch_answers()]
+
+    async def _watch_health(self) -> None:
+        pool, replica, failures, heard = self._pool, self._replica, 0, monotonic()
+        while True:
+            checks, reads, sent = self._checks(), replica.engine.reads, monotonic()
+            try:
+                status = (await replica.monitor.fetch("/health", checks.health_timeout)).status
+            except ExhaustedError:
+                pass
+            except GoneError as error:
+                # A draining engine stops listening and still finishes its streams, so they are left alone.
+                pool.eject(replica, str(error))
+            except UpstreamError as error:
+                # An engine that is sending replies is slow, not dead.
+                failures = failures + 1 if replica.engine.reads == reads else 0
+                if failures >= checks.health_failures or not replica.responding:
+                    pool.eject(replica, f"/health failed: {error}", silent=True)
+                # With nowhere else to go, its requests wait longer in case it recovers.
+                if failures >= checks.health_failures and (pool.serving or monotonic() - heard >= checks.hang):
+                    replica.engine.abandon("the engine stopped responding")
+            else:
+                failures, heard = 0, monotonic()
+                if status != 200:
+                    pool.eject(replica, f"/health answered {status}")
+                else:
+                    replica.seen_alive = sent
+                    if not replica.responding:
+                        replica.responding = True
+                        self._readmit()
+            await asyncio.sleep(_SHORTEST_PAUSE)
+            await wait_for(replica.health_due, checks.health_interval - _SHORTEST_PAUSE)
+
+    def _readmit(self) -> None:
+        if self._replica.healthy:
+            self._replica.problem = None
+            self._replica.guard_due.set()
+            self._pool.refresh()
+
+    async def _watch_progress(self) -> None:
+        """vLLM's /health answers 200 while its engine core hangs."""
+        replica = self._replica
+        while True:
+            waiting, since = {connection: connection.reads for connection in replica.engine.busy}, monotonic()
+            await asyncio.sleep(self._checks().health_interval)
+            if replica.hung:
+                if await self._generates():
+                    replica.hung = False
+                    self._readmit()
+                continue
+            while replica.healthy and (waiting := self._still_waiting(waiting)):
+                if monotonic() - since >= self._checks().hang:
+                    await self._investigate_silence()
+                    break
+                await asyncio.sleep(self._checks().health_interval)
+
+    def _still_waiting(self, reads: dict[Connection, int]) -> dict[Connection, int]:
+        busy = self._replica.engine.busy
+        return {each: count for each, count in reads.items() if each in busy and each.reads == count}
+
+    async def _investigate_silence(self) -> None:
+        """Long unstreamed replies are silent too, so ask for one token and see whether anything else moves."""
+        replica = self._replica
+        # A hung engine still sends headers for each new stream, so only requests that are past that count.
+        earlier, ejections = list(replica.engine.busy), replica.ejections
+        await asyncio.sleep(self._checks().health_interval)
+        reads, counters = [connection.reads for connection in earlier], await self._counters()
+        if await self._generates() or await self._counters() != counters:
+            return
+        if [connection.reads for connection in earlier] != reads:
+            return
+        if replica.ejections == ejections:
+            self._pool.eject(replica, "it answers /health but generates nothing", silent=True)
+            replica.hung = True
+            # Without counters it may only be saturated. It gets no new work, and keeps what it has.
+            if counters:
+                replica.engine.abandon("the engine stopped generating")
+
+    async def _generates(self) -> bool:
+        try:
+            await self._replica.monitor.fetch(CHAT.path, self._checks().hang, self._chat("Hi", max_tokens=1))
+        except ExhaustedError:
+            return not self._replica.hung
+        except UpstreamError:
+            return False
+        return True
+
+    async def _counters(self) -> list[bytes]:
+        try:
+            return _PROGRESS.findall(
+                (await self._replica.monitor.fetch("/metrics", self._checks().health_timeout)).body
+            )
+        except UpstreamError:
+            return []
+
+    async def _watch_answers(self) -> None:
+        replica, checked = self._replica, monotonic()
+        settled = False
+        while True:
+            checks = self._checks()
+            due = await wait_for(replica.guard_due, min(checks.guard_recheck, checks.guard_interval) / 4)
+            # However many replies look degenerate, a replica is checked at most once in each guard-recheck.
+            soon = replica.suspected or not settled
+            wait = min(checks.guard_recheck, checks.guard_interval) if soon else checks.guard_interval
+            if (due or monotonic() - checked >= wait) and replica.healthy and self._pool.guarded:
+                replica.suspected = False
+                settled = await self._examine()
+                checked = monotonic()
+
+    async def _examine(self) -> bool:
+        """Ask every prompt and record the verdict. Returns whether the next check can wait the full interval."""
+        pool, replica = self._pool, self._replica
+        answers, ejections = pool.config.known_answers, replica.ejections
+        verdict = Verdict("passed")
+        for prompt in answers.prompts:
+            latest = await self._ask(prompt)
+            if latest.outcome in ("wrong", "degenerate"):
+                # Greedy output can vary with the batch that a request lands in, so one miss proves nothing.
+                latest = await self._ask(prompt)
+            if verdict.outcome == "passed" or latest.outcome == "degenerate":
+                verdict = latest
+            # After a wrong answer, go on: a later prompt may show that the output is degenerate.
+            if latest.outcome in ("degenerate", "inconclusive"):
+                break
+        if replica.ejections != ejections or pool.config.known_answers != answers:
+            return False
+        self._metrics.guard_checks[pool.name, verdict.outcome] += 1
+        previous = replica.verdict.outcome if replica.verdict else None
+        if verdict.outcome not in ("passed", previous):
+            log("guard", "warning", model=pool.name, replica=replica.url, **verdict._asdict())
+        if verdict.outcome != "inconclusive" or previous is None:
+            replica.verdict = verdict
+        pool.seen_to_pass |= verdict.outcome == "passed"
+        pool.refresh()
+        return verdict.outcome != "inconclusive" and replica.state == "serving"
+
+    async def _ask(self, prompt: KnownAnswer) -> Verdict:
+        checks = self._checks()
+        request = self._chat(prompt.ask)
+        try:
+            reply = await self._replica.engine.fetch(CHAT.path, checks.guard_timeout, request)
+            if await self._is_going_down(reply):
+                raise StalledError("the engine is going down")
+        except UpstreamError as error:
+            return Verdict("inconclusive", prompt.ask, str(error))
+        return judge(prompt, reply)
+
+    async def _is_going_down(self, reply: Reply) -> bool:
+        if reply.status != 500:
+            return False
+        return (await self._replica.monitor.fetch("/health", self._checks().health_timeout)).status != 200
+
+    def _chat(self, text: str, **overrides: object) -> bytes:
+        return chat_request(self._pool.name, self._pool.config.known_answers, text, **overrides)

@@ -1,0 +1,157 @@
+"""One model's replicas: which of them may serve, and the queue for a place on one."""
+
+import asyncio
+from collections.abc import Collection
+from typing import NamedTuple
+
+from serving.gateway.api.affinity import Affinity
+from serving.gateway.api.refusals import Refusal
+from serving.gateway.config.schema import ModelConfig
+from serving.gateway.fleet.replica import Replica, State
+from serving.gateway.fleet.routing import Router
+from serving.gateway.logs import log
+
+
+class Wish(NamedTuple):
+    """What a request asks of the replica that it gets."""
+
+    affinity: Affinity | None = None
+    avoid: Collection[Replica] = ()
+    only: Replica | None = None
+    suspect: bool = False
+    """A replica failed under it. Such requests are dealt out evenly, so that a second death tells them apart."""
+
+
+class Pool:
+    def __init__(self, name: str, config: ModelConfig) -> None:
+        self.name = name
+        self.config = config
+        self.replicas: list[Replica] = []
+        self.serving: list[Replica] = []
+        self.unresolved: list[str] = []
+        self.seen_to_pass = False
+        self.changed = asyncio.Event()
+        self._router = Router()
+        self._suspects_router = Router()
+        self._queue: dict[asyncio.Future[Replica | None], Wish] = {}
+
+    @property
+    def guarded(self) -> bool:
+        return self.config.guard != "off" and bool(self.config.known_answers.prompts)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    def _state_of(self, replica: Replica) -> State:
+        if not replica.healthy:
+            return "down" if replica.problem else "starting"
+        if not self.guarded or self.config.guard == "warn":
+            return "serving"
+        outcome = replica.verdict.outcome if replica.verdict else None
+        trusted = self.config.known_answers.confirmed or self.seen_to_pass
+        if outcome == "degenerate" or (outcome == "wrong" and trusted):
+            return "quarantined"
+        if outcome is None or (outcome == "inconclusive" and trusted):
+            return "serving" if replica.state == "serving" or self._serves_unchecked(replica) else "checking"
+        return "serving"
+
+    def _serves_unchecked(self, replica: Replica) -> bool:
+        """An engine that is too busy for the guard is no reason for an outage."""
+        if replica.answered_wrongly or not (replica.lapsed or replica.verdict):
+            return False
+        return not any(other.healthy and other.verdict and other.verdict.outcome == "passed" for other in self.replicas)
+
+    def refresh(self) -> None:
+        """Act on whatever has changed in the replicas or the configuration."""
+        for replica in self.replicas:
+            if (state := self._state_of(replica)) != replica.state:
+                replica.state = state
+                replica.answered_wrongly = state == "quarantined" or (replica.answered_wrongly and state != "serving")
+                level = "warning" if state in ("down", "quarantined") else "info"
+                log("replica", level, model=self.name, replica=replica.url, state=state, problem=replica.problem)
+                self.changed.set()
+        self.serving = [replica for replica in self.replicas if replica.state == "serving"]
+        self._serve_queue(everyone=True)
+
+    def eject(self, replica: Replica, problem: str, *, silent: bool = False) -> None:
+        """It may come back as another process with other weights, so it has to pass the guard again."""
+        replica.ejections += replica.healthy
+        replica.lapsed = silent and (replica.lapsed or replica.state == "serving")
+        replica.responding, replica.problem, replica.verdict = False, problem, None
+        self.refresh()
+
+    def candidates(self, wish: Wish) -> list[Replica]:
+        if wish.only:
+            return [wish.only] if wish.only in self.serving and wish.only not in wish.avoid else []
+        return [replica for replica in self.serving if replica not in wish.avoid] if wish.avoid else self.serving
+
+    def _take_place(self, wish: Wish) -> Replica | None:
+        limit = self.config.replica_concurrency
+        if not (free := [replica for replica in self.candidates(wish) if replica.load < limit]):
+            return None
+        if len(free) == 1:
+            chosen = free[0]
+        elif wish.suspect:
+            chosen = self._suspects_router.in_turn(free)
+        elif self.config.routing == "round-robin":
+            chosen = self._router.in_turn(free)
+        elif wish.affinity:
+            chosen = self._router.by_prefix(free, wish.affinity)
+        else:
+            chosen = self._router.least_loaded(free)
+        chosen.load += 1
+        return chosen
+
+    async def acquire(self, wish: Wish, timeout: float) -> Replica:
+        """A place on a replica, which the caller must `release`."""
+        if replica := self._take_place(wish):
+            return replica
+        if not self.candidates(wish):
+            raise self.unavailable()
+        if len(self._queue) >= self.config.queue:
+            raise self._overloaded("its queue is full")
+        turn: asyncio.Future[Replica | None] = asyncio.get_running_loop().create_future()
+        self._queue[turn] = wish
+        try:
+            await asyncio.wait([turn], timeout=timeout)
+        except asyncio.CancelledError:
+            if turn.done() and (replica := turn.result()):
+                self.release(replica)
+            raise
+        finally:
+            self._queue.pop(turn, None)
+        if not turn.done():
+            raise self._overloaded(f"no place came free in {timeout:g} s")
+        if replica := turn.result():
+            return replica
+        raise self.unavailable()
+
+    def release(self, replica: Replica) -> None:
+        replica.load -= 1
+        if self._queue:
+            self._serve_queue(everyone=False)
+
+    def _serve_queue(self, *, everyone: bool) -> None:
+        for turn, wish in list(self._queue.items()):
+            replica = self._take_place(wish)
+            if replica or not self.candidates(wish):
+                del self._queue[turn]
+                turn.set_result(replica)
+            if replica and not everyone:
+                return
+
+    def _overloaded(self, reason: str) -> Refusal:
+        return Refusal(503, "overloaded", f"The model '{self.name}' is overloaded: {reason}.", retry_after=1)
+
+    def unavailable(self) -> Refusal:
+        states = {replica.state for replica in self.replicas}
+        if "serving" in states:
+            reason = "the replica that this request needs is out of service"
+        elif "checking" in states:
+            reason = "its answers are being checked"
+        elif "quarantined" in states:
+            reason = "it gave wrong answers to known prompts and is quarantined"
+        else:
+            reason = "it is still loading, or its engines are down"
+        return Refusal(503, "model_unavailable", f"The model '{self.name}' is unavailable: {reason}.", retry_after=5)

@@ -1,0 +1,1 @@
+"""The way of a request or a WebSocket through the gateway."""

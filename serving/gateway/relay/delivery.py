@@ -1,0 +1,184 @@
+"""Carries an engine's reply, or a refusal, to the client."""
+
+from time import monotonic
+
+import msgspec
+from starlette.types import Send
+
+from serving.gateway.api.refusals import CLIENT_LEFT, Headers, Refusal
+from serving.gateway.relay.call import Call
+from serving.gateway.wire.events import EventStream, opens_with_server_error
+from serving.gateway.wire.link import Link
+from serving.gateway.wire.upstream import Connection, Reply, UpstreamError
+
+# A reply up to this size is read whole before the client gets any of it, so it can still be retried if it breaks.
+_WHOLE_BYTES = 2**20
+_TAIL_BYTES = 4096
+# Comments wait for the first event, but not for so long that a proxy drops the connection that they keep alive.
+_HELD_COMMENT_SECONDS = 20
+_PLAYED_AS_IT_COMES = (b"audio/", b"application/octet-stream")
+_RETRY_AFTER = {429: b"1", 503: b"1", 500: b"5", 502: b"5", 504: b"5"}
+_WITHHELD = frozenset(
+    b"connection keep-alive transfer-encoding content-length trailer upgrade date server x-request-id".split()
+)
+
+
+class Delivery:
+    """`open` reads as far as it can without committing to a replica. `send` and `stream` commit."""
+
+    def __init__(self, call: Call, link: Link, send: Send) -> None:
+        self._call = call
+        self._link = link
+        self._send = send
+        self._events: EventStream | None = None
+        self._tail = b""
+        self.begun = False
+
+    @property
+    def is_event_stream(self) -> bool:
+        return self._events is not None
+
+    def tail(self) -> bytes:
+        """The end of what the client got."""
+        return self._events.tail() if self._events else self._tail
+
+    async def open(self, connection: Connection, stall: float) -> tuple[Reply, bool]:
+        """The reply so far, and whether that is all of it."""
+        status, headers, self._events = connection.status, connection.headers, None
+        fields = dict(headers)
+        kind, length = fields.get(b"content-type", b""), fields.get(b"content-length")
+        if status >= 400 or (length and int(length) <= _WHOLE_BYTES):
+            if not connection.complete:
+                connection.set_patience(stall)
+            return Reply(status, headers, await connection.read_whole(64 * _WHOLE_BYTES)), True
+        connection.set_patience(stall)
+        if kind.startswith(b"text/event-stream"):
+            return Reply(status, headers, await self._first_events(connection)), False
+        if length or kind.startswith(_PLAYED_AS_IT_COMES):
+            return Reply(status, headers, await connection.read()), False
+        body = bytearray()
+        while data := await connection.read():
+            body += data
+            if len(body) > _WHOLE_BYTES:
+                return Reply(status, headers, bytes(body)), False
+        if b"transfer-encoding" not in fields and kind.startswith(b"application/json"):
+            _check_whole_json(body)
+        return Reply(status, headers, bytes(body)), True
+
+    async def _first_events(self, connection: Connection) -> bytes:
+        events = self._events = EventStream()
+        held, patience_ends = bytearray(), monotonic() + _HELD_COMMENT_SECONDS
+        while data := await connection.read():
+            held += events.feed(data)
+            if events.has_begun or len(held) > _WHOLE_BYTES or (held and monotonic() >= patience_ends):
+                return bytes(held)
+        raise UpstreamError("the engine ended its stream before the first event")
+
+    def is_server_error(self, reply: Reply) -> bool:
+        return self._events is not None and opens_with_server_error(reply.body)
+
+    async def send(self, reply: Reply) -> None:
+        headers = _passed_on(reply.headers)
+        if reply.status in _RETRY_AFTER and b"retry-after" not in dict(headers):
+            headers.append((b"retry-after", _RETRY_AFTER[reply.status]))
+        failed = self.is_server_error(reply)
+        await self._send_whole(reply.status, headers, reply.body)
+        if failed:
+            self._note_error_event()
+
+    @property
+    def ended_in_error(self) -> bool:
+        return self.begun and self._events is not None and self._events.reports_error()
+
+    def _note_error_event(self) -> None:
+        self._call.status, self._call.error = 502, "engine_error_event"
+
+    async def _send_whole(self, status: int, headers: Headers, body: bytes) -> None:
+        self._events, self._tail = None, body
+        await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def stream(self, opening: Reply, connection: Connection) -> None:
+        headers = _passed_on(opening.headers)
+        if self._events:
+            self._note_first_token(opening.body)
+            headers.append((b"x-accel-buffering", b"no"))
+        await self._start(opening.status, headers)
+        self._write_bytes(opening.body)
+        self._link.draw_from(connection)
+        try:
+            await connection.pour(self._write_events if self._events else self._write_bytes)
+        except UpstreamError:
+            if not self.has_ended:
+                raise
+            if self._events and self._events.reports_error():
+                self._note_error_event()
+        else:
+            self._finish_events()
+        finally:
+            self._link.stop_drawing()
+        await self._send({"type": "http.response.body"})
+
+    def _write_events(self, data: bytes) -> None:
+        assert self._events
+        events = self._events.feed(data)
+        self._link.write_chunk(events)
+        if self._call.first_token is None:
+            self._note_first_token(events)
+
+    def _note_first_token(self, events: bytes) -> None:
+        # Only the Responses API sends events before the prompt has been processed.
+        if (b".delta" if self._call.dialect == "responses" else b"data") in events:
+            self._call.first_token = monotonic() - self._call.started
+
+    def _write_bytes(self, data: bytes) -> None:
+        self._tail = self._tail[-_TAIL_BYTES:] + data[-_TAIL_BYTES:]
+        self._link.write_chunk(data)
+
+    @property
+    def has_ended(self) -> bool:
+        route = self._call.route
+        return bool(self._events and route and route.last_event and self._events.has_ended(route.last_event))
+
+    def _finish_events(self) -> None:
+        """The engine ended its reply in good order, which does not yet mean that the stream is whole."""
+        if (events := self._events) is None:
+            return
+        last_event = self._call.route and self._call.route.last_event
+        if last_event and not self.has_ended and not last_event.search(events.remainder):
+            raise UpstreamError("the engine ended its stream early")
+        self._link.write_chunk(events.remainder)
+        if events.reports_error():
+            self._note_error_event()
+
+    async def _start(self, status: int, headers: Headers) -> None:
+        await self._send(
+            {"type": "http.response.start", "status": status, "headers": headers + self._call.reply_headers()}
+        )
+        self._call.status, self.begun = status, True
+
+    async def refuse(self, refusal: Refusal) -> None:
+        call = self._call
+        # Clients hang up as soon as they have read the last event.
+        if refusal.status == CLIENT_LEFT and self.begun and self.has_ended:
+            return
+        if refusal.status == CLIENT_LEFT or (self.begun and not self._events):
+            # Audio has no way to carry an error. A connection that breaks off is how the client can tell.
+            self._link.hang_up()
+        elif self.begun:
+            await self._send({"type": "http.response.body", "body": refusal.event(call.dialect)})
+        else:
+            await self._send_whole(refusal.status, refusal.headers(), refusal.body(call.dialect))
+        call.status, call.error = refusal.status, refusal.code
+
+
+def _check_whole_json(body: bytearray) -> None:
+    """A reply that ends only by the closing of its connection does not show whether it was cut short."""
+    try:
+        msgspec.json.decode(body, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        raise UpstreamError("the engine closed the connection") from None
+
+
+def _passed_on(headers: Headers) -> Headers:
+    return [header for header in headers if header[0] not in _WITHHELD]

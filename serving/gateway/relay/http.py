@@ -1,0 +1,236 @@
+"""The path of an HTTP request: admit, route, relay, and retry until the first byte."""
+
+import asyncio
+import logging
+
+from starlette.types import Receive, Scope, Send
+
+from serving.gateway.api.affinity import affinity_of
+from serving.gateway.api.answers import looks_degenerate
+from serving.gateway.api.refusals import Refusal, out_of_descriptors, shutting_down
+from serving.gateway.api.routes import RESPONSES, Route, find_route
+from serving.gateway.api.scanner import JsonScanner, is_true, multipart_model, name_field, without_boundary
+from serving.gateway.api.usage import find_usage
+from serving.gateway.config.keys import Caller, Keyring
+from serving.gateway.fleet.pool import Pool, Wish
+from serving.gateway.fleet.replica import Replica
+from serving.gateway.fleet.rosters import Fleet
+from serving.gateway.relay.call import Call
+from serving.gateway.relay.containment import Containment, Ticket
+from serving.gateway.relay.delivery import Delivery
+from serving.gateway.relay.stored import find_owner, not_stored
+from serving.gateway.relay.uploads import Room, Upload
+from serving.gateway.wire.link import Link
+from serving.gateway.wire.upstream import (
+    ExhaustedError,
+    GoneError,
+    Reply,
+    StaleError,
+    StalledError,
+    UnreachableError,
+    UpstreamError,
+)
+
+# A request that fails everywhere must not be handed to every replica in turn.
+MAX_DELIVERIES = 3
+_RETRIED_STATUSES = (429, 500, 502, 503, 504)
+_INSPECTED_BYTES = 64 * 1024
+
+
+def refusal_for(error: UpstreamError) -> Refusal:
+    if isinstance(error, ExhaustedError):
+        return out_of_descriptors()
+    if isinstance(error, UnreachableError):
+        return Refusal(503, "model_unavailable", "No replica of the model can be reached.", retry_after=5)
+    status, code = (504, "engine_timeout") if isinstance(error, StalledError) else (502, "engine_failed")
+    return Refusal(status, code, f"The reply is incomplete: {error}. Try again in 5 s.", retry_after=5)
+
+
+def note_failure(pool: Pool, replica: Replica, error: UpstreamError) -> None:
+    """A request can cause its own failure, so only a refused connection ejects. All else prompts a health check."""
+    if isinstance(error, GoneError):
+        pool.eject(replica, str(error))
+    replica.health_due.set()
+
+
+def _was_turned_away(failure: Reply | UpstreamError | None) -> bool:
+    """The engine did not run the request, so the request cannot have harmed it."""
+    return failure.status == 429 if isinstance(failure, Reply) else isinstance(failure, UnreachableError)
+
+
+class Relay:
+    """The ASGI application for engines' routes."""
+
+    def __init__(self, fleet: Fleet, keyring: Keyring) -> None:
+        self.fleet = fleet
+        self.keyring = keyring
+        self.scanner = JsonScanner()
+        self.room = Room()
+        self.containment = Containment(fleet)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call, link = Call(scope), scope["state"]["link"]
+        delivery = Delivery(call, link, send)
+        try:
+            try:
+                link.begin_request()
+                await _Passage(self, call, delivery).run(scope["method"], link, receive)
+            finally:
+                link.end_request()
+        except Refusal as refusal:
+            await delivery.refuse(refusal)
+        except asyncio.CancelledError:
+            # Besides the link, only the server cancels a request, when the time to drain is up.
+            await delivery.refuse(link.interruption or shutting_down())
+        except Exception:
+            logging.exception("Request %s failed", call.id.decode())
+            await delivery.refuse(Refusal(500, "internal_error", "The gateway failed. Its log has the cause."))
+        finally:
+            link.interruption = None
+            call.record(self.fleet.metrics, access_log=self.fleet.config.access_log)
+
+
+class _Passage:
+    """One request on its way to a replica."""
+
+    def __init__(self, relay: Relay, call: Call, delivery: Delivery) -> None:
+        self._relay = relay
+        self._fleet = relay.fleet
+        self._call = call
+        self._delivery = delivery
+        self._upload = Upload(relay.room)
+        self._streamed = False
+
+    async def run(self, method: str, link: Link, receive: Receive) -> None:
+        call = self._call
+        route, response_id = find_route(method, call.path)
+        call.route = route
+        caller = self._relay.keyring.identify(call.headers)
+        call.key = caller.name
+        caller.enter()
+        try:
+            if route.body:
+                await self._upload.read(call, link, receive, self._fleet.config)
+            if response_id:
+                pool, wish = await self._place_stored(self._fleet.usable_by(caller), response_id, 404)
+            else:
+                pool, wish = await self._place(route, caller)
+            call.model = pool.name
+            body = self._upload.body
+            if route.body == "multipart":
+                body = without_boundary(body, call.headers[b"content-type"])
+            ticket = Ticket(self._relay.containment, pool, call, body)
+            del body  # A stream outlives its body.
+            try:
+                await self._forward(route, pool, wish, ticket)
+            finally:
+                ticket.close()
+        finally:
+            self._upload.discard()
+            caller.leave()
+
+    async def _place(self, route: Route, caller: Caller) -> tuple[Pool, Wish]:
+        fleet, call, body = self._fleet, self._call, self._upload.body
+        if route.body is None:
+            return fleet.find(call.query_model(), caller), Wish()
+        if route.body == "multipart":
+            return fleet.find(multipart_model(body, call.headers.get(b"content-type", b"")), caller), Wish()
+        call.headers.setdefault(b"content-type", b"application/json")
+        fields = self._relay.scanner.scan(body)
+        model, self._streamed = name_field(fields, "model"), is_true(fields, "stream")
+        if route is RESPONSES and (previous := name_field(fields, "previous_response_id")):
+            pools = [fleet.find(model, caller)] if model else fleet.usable_by(caller)
+            return await self._place_stored(pools, previous, 400)
+        pool = fleet.find(model, caller)
+        if route is RESPONSES and is_true(fields, "background") and not pool.config.stored_responses:
+            raise not_stored(400)
+        by_prefix = route.generates and len(pool.replicas) > 1 and pool.config.routing == "prefix"
+        return pool, Wish(affinity_of(fields) if by_prefix else None)
+
+    async def _place_stored(self, pools: list[Pool], response_id: str, status_if_off: int) -> tuple[Pool, Wish]:
+        if not (storing := [pool for pool in pools if pool.config.stored_responses]):
+            raise not_stored(status_if_off)
+        pool, owner = await find_owner(storing, response_id, self._fleet.config.checks.health_timeout)
+        return pool, Wish(only=owner)
+
+    async def _forward(self, route: Route, pool: Pool, wish: Wish, ticket: Ticket) -> None:
+        call, deliveries = self._call, 0
+        while True:
+            replica = await ticket.acquire(wish, self._fleet.config.timeouts.queue)
+            call.replica = replica.url
+            call.attempts += 1
+            if (failure := await self._deliver(route, pool, replica, ticket)) is None:
+                return
+            deliveries += not isinstance(failure, UnreachableError)
+            suspect = not _was_turned_away(failure)
+            onward = wish._replace(avoid=[*wish.avoid, replica], suspect=wish.suspect or suspect)
+            if not self._delivery.begun and deliveries < MAX_DELIVERIES:
+                if pool.candidates(onward):
+                    wish = onward
+                    if suspect:
+                        await ticket.stagger()
+                    continue
+                # With nowhere else to go, an engine that was only closing an idle connection gets a new one.
+                if isinstance(failure, StaleError) and pool.candidates(wish):
+                    continue
+            await ticket.await_verdict()
+            if isinstance(failure, UpstreamError):
+                raise refusal_for(failure)
+            await self._delivery.send(failure)
+            return
+
+    async def _deliver(
+        self, route: Route, pool: Pool, replica: Replica, ticket: Ticket
+    ) -> Reply | UpstreamError | None:
+        """One attempt, after which the replica's place is given up. Returns how it failed."""
+        delivery = self._delivery
+        failure: Reply | UpstreamError | None = None
+        finished = False
+        try:
+            failure = await self._attempt(route, pool, replica, ticket)
+            finished = True
+        except UpstreamError as error:
+            note_failure(pool, replica, error)
+            failure = error.with_traceback(None)
+        finally:
+            failed = failure is not None or delivery.ended_in_error
+            if _was_turned_away(failure):
+                ticket.release(replica, answered=False)
+            elif failed or not delivery.begun:
+                ticket.investigate(replica, failed=failed)
+            else:
+                ticket.release(replica, answered=finished or delivery.has_ended)
+        return failure
+
+    async def _attempt(self, route: Route, pool: Pool, replica: Replica, ticket: Ticket) -> Reply | None:
+        """Relay this replica's reply, unless it is an error that another replica might not give."""
+        call, delivery, timeouts = self._call, self._delivery, self._fleet.config.timeouts
+        headers = b"".join([b"%b: %b\r\n" % header for header in call.engine_headers()])
+        patience = timeouts.stream_stall if self._streamed else timeouts.reply
+        connection = await replica.engine.send_once(
+            route.method.encode(), call.target(), headers, self._upload.body, patience, reuse=call.attempts == 1
+        )
+        try:
+            reply, whole = await delivery.open(connection, timeouts.stream_stall)
+            if reply.status in _RETRIED_STATUSES or delivery.is_server_error(reply):
+                replica.health_due.set()
+                replica.suspected |= reply.status == 500
+                return reply
+            if not whole:
+                ticket.seal()
+            self._upload.discard()
+            await (delivery.send(reply) if whole else delivery.stream(reply, connection))
+            return None
+        finally:
+            connection.release()
+            if delivery.begun and connection.status == 200 and route.body:
+                self._inspect(route, pool, replica)
+
+    def _inspect(self, route: Route, pool: Pool, replica: Replica) -> None:
+        """Also runs when the client has left, which is what people do on seeing `!!!!`."""
+        tail = self._delivery.tail()
+        self._call.usage = find_usage(tail)
+        watching = route.generates and pool.guarded and not replica.suspected
+        if watching and looks_degenerate(tail[-_INSPECTED_BYTES:], streamed=self._delivery.is_event_stream):
+            replica.suspected = True
+            self._fleet.metrics.degenerate_replies[pool.name,] += 1

@@ -1,0 +1,1 @@
+"""Connections to clients and to engines, with their events and deadlines."""

@@ -1,0 +1,71 @@
+"""Passes a server-sent event stream on in whole events, so that an error event can follow a break at any point."""
+
+import re
+from collections import deque
+
+from serving.gateway.wire.upstream import UpstreamError
+
+_MAX_EVENT_BYTES = 64 * 2**20
+_RECENT_READS = 24
+_RECENT_BYTES = 2048
+_DATA = re.compile(rb"^data", re.MULTILINE)
+_ERROR = re.compile(rb'^(?:event: ?(?:error|response\.failed)|data: ?\{"error")', re.MULTILINE)
+_SERVER_ERROR = re.compile(
+    rb'data: ?\{(?:"error".*"code": ?50[0234]\b|"type": ?"error".*"type": ?"(?:api|internal|overloaded)_error")'
+)
+
+
+class EventStream:
+    __slots__ = ("_held", "_last", "_recent")
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+        self._last = b""
+        self._recent: deque[bytes] = deque(maxlen=_RECENT_READS)
+
+    def feed(self, data: bytes) -> bytes:
+        """The events that this data completes. A part of one is held back."""
+        if (self._held or not data.endswith(b"\n\n")) and not (data := self._split(data)):
+            return data
+        # Comments, such as keep-alives, say nothing of how far the reply has come.
+        if data.startswith(b"data") or _DATA.search(data):
+            self._recent.append(self._last[-_RECENT_BYTES:])
+            self._last = data
+        return data
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._last)
+
+    def _split(self, data: bytes) -> bytes:
+        held = self._held
+        start = max(0, len(held) - 2)
+        held += data
+        ends = [found + len(blank) for blank in (b"\n\n", b"\n\r\n") if (found := held.rfind(blank, start)) >= 0]
+        end = max(ends, default=0)
+        whole = bytes(held[:end])
+        del held[:end]
+        if len(held) > _MAX_EVENT_BYTES:
+            raise UpstreamError("the engine sent an event that does not end")
+        return whole
+
+    @property
+    def remainder(self) -> bytes:
+        return bytes(self._held)
+
+    def tail(self) -> bytes:
+        """The latest events, which hold the usage and enough text to recognise a loop."""
+        return b"".join([*self._recent, self._last])
+
+    def has_ended(self, last_event: re.Pattern[bytes]) -> bool:
+        """Whether the client has been told how the reply turned out."""
+        return bool(last_event.search(self._last) or _ERROR.search(self._last))
+
+    def reports_error(self) -> bool:
+        return bool(_ERROR.search(self._last) or (self._recent and _ERROR.search(self._recent[-1])))
+
+
+def opens_with_server_error(events: bytes) -> bool:
+    """vLLM sends a stream's headers early, so an engine that dies before the first token says so in an event."""
+    first = _DATA.search(events)
+    return bool(first and _SERVER_ERROR.match(events, first.start()))

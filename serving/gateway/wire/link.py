@@ -1,0 +1,264 @@
+"""A client's connection, with what ASGI does not offer: timeouts, and callbacks in place of a task per request."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from itertools import chain
+from typing import Any, cast
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from serving.gateway.api.refusals import CLIENT_LEFT, Refusal, client_left
+from serving.gateway.config.schema import Timeouts
+from serving.gateway.wire.deadline import Deadline
+from serving.gateway.wire.strangers import Strangers
+from serving.gateway.wire.upstream import Connection
+
+# Longer than the 60 s after which common load balancers drop an idle connection, so that they close first.
+KEEP_ALIVE_SECONDS = 75
+_MAX_HEAD_BYTES = 64 * 1024
+_MAX_FIELDS = 256
+_MAX_PIPELINED = 64
+_FRAMING_BYTES = 128  # for each piece of a body: its size line and chunk extensions
+_BULKY_BYTES = 4096
+_TOO_LONG = "The request's headers are too long."
+
+
+class Link:
+    """Ends the request in progress by cancelling its task, and leaves the reason in `interruption`."""
+
+    def __init__(self, transport: asyncio.Transport, timeouts: Callable[[], Timeouts]) -> None:
+        self._transport = transport
+        self._timeouts = timeouts
+        self._task: asyncio.Task[Any] | None = None
+        self._source: Connection | None = None
+        self._blocked = False
+        self._writing = Deadline(self._drop_slow_reader)
+        self.reading = Deadline(self._end_stalled_upload)
+        self.interruption: Refusal | None = None
+        self.expect_headers()
+
+    def begin_request(self) -> None:
+        if self._transport.is_closing():
+            raise client_left()
+        self._task, self.interruption = asyncio.current_task(), None
+        self.reading.clear()
+
+    def end_request(self) -> None:
+        """From here on nothing interrupts the task."""
+        self._task = self._source = None
+        if not self._transport.is_closing():
+            self.reading.set(KEEP_ALIVE_SECONDS)
+
+    def expect_headers(self) -> None:
+        if self._task is None:
+            self.reading.set(self._timeouts().upload_stall)
+
+    def _interrupt(self, reason: Refusal) -> None:
+        if self._task and not self.interruption:
+            self.interruption = reason
+            self._task.cancel()
+
+    def _end_stalled_upload(self) -> None:
+        if self._task:
+            self._interrupt(Refusal(408, "upload_stalled", "The request's body stopped arriving, or came too slowly."))
+        else:
+            self.hang_up()
+
+    def _drop_slow_reader(self) -> None:
+        self._interrupt(Refusal(CLIENT_LEFT, "slow_reader", "The client stopped reading."))
+        self._transport.abort()
+
+    def hang_up(self) -> None:
+        """Close once what has been written is sent, if the client takes it in time."""
+        if not self._transport.is_closing():
+            self._writing.set(self._timeouts().slow_reader)
+            self._transport.close()
+
+    def drop(self) -> None:
+        """Close now, without waiting for a client that does not read."""
+        if self._transport.get_write_buffer_size():
+            self._transport.abort()
+        else:
+            self._transport.close()
+
+    def detach(self) -> None:
+        """The connection is closed, or has become a WebSocket."""
+        self.reading.close()
+        self._writing.close()
+        self._interrupt(client_left())
+
+    def draw_from(self, source: Connection) -> None:
+        """Read from the engine only as fast as the client reads from us."""
+        self._source = source
+        if self._blocked:
+            source.pause()
+        else:
+            source.resume()
+
+    def set_blocked(self, blocked: bool) -> None:
+        self._blocked = blocked
+        if blocked:
+            self._writing.set(self._timeouts().slow_reader)
+        else:
+            self._writing.clear()
+        if self._source:
+            self.draw_from(self._source)
+
+    def stop_drawing(self) -> None:
+        self._source = None
+
+    def write_chunk(self, data: bytes) -> None:
+        """Continue a chunked reply that ASGI began and will end."""
+        if data and not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+
+class _LimitError(Exception):
+    """Stops the parser in the middle of a read."""
+
+
+class LinkedProtocol(HttpToolsProtocol):
+    """uvicorn's protocol, with limits on what a client can make it hold, and a Link in each `scope["state"]`."""
+
+    def __init__(
+        self,
+        *args: Any,
+        timeouts: Callable[[], Timeouts],
+        strangers: Strangers | None = None,
+        admits: Callable[[Mapping[bytes, bytes]], bool] = lambda _: True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._timeouts = timeouts
+        self._strangers = strangers or Strangers()
+        self._admits = admits
+        self._known = False
+        self._keyless_bytes = 0
+        self._not_body = 0
+        self._header_count = 0
+        self._plain_head = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(cast(asyncio.Transport, transport))
+        self._link = Link(self.transport, self._timeouts)
+        self.app_state = {"link": self._link}
+        self._strangers.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        # After a reset, uvicorn's timer and its queue would keep the connection's buffers in memory.
+        self._unset_keepalive_if_required()
+        self.pipeline.clear()
+        self._strangers.discard(self)
+        self._link.detach()
+
+    def turn_away(self) -> None:
+        if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
+            message = "The gateway has too many connections that have shown no API key. Connect again."
+            refusal = Refusal(503, "too_many_connections", message, retry_after=1)
+            body = refusal.body("openai")
+            headers = [*refusal.headers(), (b"connection", b"close"), (b"content-length", b"%d" % len(body))]
+            self.transport.write(STATUS_LINE[503] + b"".join(b"%b: %b\r\n" % each for each in headers) + b"\r\n" + body)
+        self._link.drop()
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._not_body += len(data)
+        try:
+            self._parse(data)
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            self._refuse(str(cause) if isinstance(cause, _LimitError) else "Invalid HTTP request received.")
+        else:
+            # The parser gathers a header, a trailer or a URL without limit before it reports one.
+            if self._not_body > _MAX_HEAD_BYTES or len(self.headers or ()) > _MAX_FIELDS:
+                self._refuse(_TOO_LONG)
+            self._not_body = max(0, self._not_body)
+        if not self._known:
+            self._keyless_bytes += len(data)
+            if self._keyless_bytes > _BULKY_BYTES or self.pipeline:
+                self._strangers.note_bulk(self)
+
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._plain_head:
+                    self._switch_protocol()
+                    return
+                # The parser stops at any offer to upgrade. A new one reads the request as if it had made none.
+                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _switch_protocol(self) -> None:
+        if self._should_upgrade() and (self.cycle is None or self.cycle.response_complete):
+            self._strangers.discard(self)
+            self.handle_websocket_upgrade()
+        else:
+            self._refuse("The connection cannot change its protocol here.")
+
+    def _refuse(self, problem: str) -> None:
+        if self.headers:
+            self.headers.clear()
+        if not self.transport.is_closing():
+            self.send_400_response(problem)
+
+    def _check_fields(self) -> None:
+        fields = self.headers
+        if len(fields) > _MAX_FIELDS or len(self.url) + sum(map(len, chain.from_iterable(fields))) > _MAX_HEAD_BYTES:
+            raise _LimitError(_TOO_LONG)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._link.expect_headers()
+
+    def on_headers_complete(self) -> None:
+        self._check_fields()
+        if len(self.pipeline) >= _MAX_PIPELINED:
+            raise _LimitError(f"More than {_MAX_PIPELINED} requests are waiting on this connection.")
+        if self.parser.should_upgrade() and self._decline_upgrade():
+            return
+        self._not_body, self._header_count = 0, len(self.headers)
+        if not self._known and self._admits(dict(self.headers)):
+            self._known = True
+            self._strangers.discard(self)
+        super().on_headers_complete()
+
+    def _decline_upgrade(self) -> bool:
+        method = self.parser.get_method()
+        kept = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(kept) == len(self.headers) or (method == b"GET" and self._should_upgrade()):
+            return False
+        version = self.parser.get_http_version().encode()
+        self._plain_head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(kept))
+        return True
+
+    def on_body(self, body: bytes) -> None:
+        self._not_body -= len(body) + _FRAMING_BYTES
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._plain_head:
+            return
+        if len(self.headers) > self._header_count:
+            # uvicorn adds trailers to the headers.
+            self._check_fields()
+            del self.headers[self._header_count :]
+        self._not_body = 0
+        super().on_message_complete()
+        # After a large body uvicorn leaves reading paused, and would not notice the client leave.
+        if not self.pipeline:
+            self.flow.resume_reading()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._link.set_blocked(True)
+        self._strangers.note_bulk(self)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._link.set_blocked(False)

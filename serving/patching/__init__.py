@@ -1,0 +1,1 @@
+"""A patch series: reading, applying, editing and rebasing it."""

@@ -1,0 +1,1 @@
+"""Moves a pin: what another vLLM release would do to each patch, and the move itself."""

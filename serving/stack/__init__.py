@@ -1,0 +1,1 @@
+"""`patchbay up`: places engines on GPUs, and supervises them and their gateway."""

@@ -1,0 +1,102 @@
+"""What `patchbay up` starts: the gateway, configured for the engines beside it."""
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import typer
+import yaml
+
+from serving.catalog.flags import parse_flags
+from serving.engine.host_checks import check_host
+from serving.engine.launch import Launch
+from serving.environments import store
+from serving.environments.building import engine_python
+from serving.errors import PatchbayError, UsageError
+from serving.stack.placement import Placement
+from serving.stack.supervisor import LOOPBACK, GatewayAddress, Supervisor, claimed_port, reserved_port
+
+_WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
+
+
+def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str) -> None:
+    keys = [key.strip() for key in os.environ.get("PATCHBAY_API_KEYS", "").split(",") if key.strip()]
+    address = GatewayAddress(_WILDCARDS.get(host, host), port, keys[0] if keys else None)
+    folder = store.home() / "runs" / str(port)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(claimed_port(host, port))
+        launches = {
+            placement.recipe.name: [
+                Launch(plan=placement.plan, devices=devices, host=LOOPBACK, port=stack.enter_context(reserved_port()))
+                for devices in placement.replicas
+            ]
+            for placement in placements
+        }
+        for replicas in launches.values():
+            check_launch(replicas[0])
+        config = folder / "gateway.yaml"
+        try:
+            supervisor = stack.enter_context(Supervisor(address, folder, typer.echo))
+            config.write_text(yaml.safe_dump(gateway_config(placements, launches, guard), sort_keys=False))
+        except OSError as error:
+            raise PatchbayError(
+                f"Cannot write in {folder}: {error.strerror}. PATCHBAY_HOME can name another place."
+            ) from None
+        gateway = [sys.executable, "-m", "serving.cli", "gateway", "--config", str(config)]
+        supervisor.start_gateway([*gateway, "--host", host, "--port", str(port)])
+        pythons = {each.recipe.name: engine_python(each.plan.engine, vllm=each.plan.vllm) for each in placements}
+        for name, replicas in launches.items():
+            for number, launch in enumerate(replicas, start=1):
+                label = name if len(replicas) == 1 else f"{name}-{number}"
+                supervisor.start_engine(label, launch, pythons[name])
+        supervisor.run(lambda model: typer.echo(f"\n{model} is ready. Try:\n\n{curl_line(address, model)}\n"))
+
+
+def check_launch(launch: Launch) -> None:
+    """For an engine that Patchbay itself must reach."""
+    launch.check()
+    check_host(launch, os.environ)
+    plan = launch.plan
+    if taken := {"host", "port", "uds", "api-key"} & {flag.name for flag in parse_flags(plan.flags)}:
+        raise UsageError(
+            f"--{taken.pop()} would cut Patchbay off from its engine. Put --host and --port before the `--`, "
+            "and keys in PATCHBAY_API_KEYS."
+        )
+    if plan.name not in plan.served_names:
+        raise UsageError(f"--served-model-name must include '{plan.name}', the name under which the gateway lists it.")
+
+
+def gateway_config(
+    placements: Sequence[Placement], launches: Mapping[str, Sequence[Launch]], guard: str
+) -> dict[str, Any]:
+    # Two recipes of one checkpoint cannot both answer to its id.
+    uses = Counter(name for placement in placements for name in placement.plan.served_names)
+    models = {}
+    for placement in placements:
+        recipe = placement.recipe
+        answers = recipe.known_answers.model_dump(mode="json", by_alias=True)
+        if placement.plan.checkpoint != recipe.checkpoint:
+            # What was confirmed for the recipe's checkpoint says nothing about another.
+            answers["confirmed"] = False
+        models[recipe.name] = {
+            "replicas": [f"http://{launch.host}:{launch.port}" for launch in launches[recipe.name]],
+            "aliases": [name for name in placement.plan.served_names if name != recipe.name and uses[name] == 1],
+            "known-answers": answers,
+            "guard": guard,
+        }
+    return {"models": models}
+
+
+def curl_line(address: GatewayAddress, model: str) -> str:
+    body = {"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    words = ["curl", f"{address.url}/v1/chat/completions", "-H", "Content-Type: application/json"]
+    line = shlex.join([*words, "-d", json.dumps(body)])
+    if address.api_key:
+        # The shell fills the key in, so that it is never printed.
+        return line + ' -H "Authorization: Bearer ${PATCHBAY_API_KEYS%%,*}"'
+    return line + (' -H "Authorization: Bearer YOUR_KEY"' if os.environ.get("PATCHBAY_API_KEYS_FILE") else "")

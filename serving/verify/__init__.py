@@ -1,0 +1,1 @@
+"""`patchbay verify`: runs the probes and the sweep on an installation."""

@@ -1,0 +1,88 @@
+"""Runs the probes on a vLLM installation, without changing it."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from serving.catalog.suggest import suggest
+from serving.engine.hardware import visible_devices
+from serving.engine.remote import EngineCrashError, ask_engine
+from serving.errors import UsageError
+from serving.patching.installation import find_installation
+from serving.verify.probe_list import Needs, Probe, all_probes
+
+# A probe takes seconds. The limit is for one that hangs, and leaves a GPU probe time to compile a kernel.
+_SECONDS_PER_PROBE = 600
+_MOST_WORKERS = 4
+
+
+class Verdict(StrEnum):
+    ABSENT = "absent"
+    PRESENT = "present"
+    NOT_APPLICABLE = "not-applicable"
+    COULD_NOT_RUN = "could-not-run"
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """`skipped` marks a probe that was not tried, since the host has no GPU or the installation no vllm-omni."""
+
+    name: str
+    verdict: Verdict
+    detail: str
+    skipped: bool = False
+
+
+def probe_names() -> list[str]:
+    return [probe.name for probe in all_probes()]
+
+
+def select_probes(only: Collection[str] | None) -> list[Probe]:
+    for name in only or ():
+        if name not in probe_names():
+            raise UsageError(f"There is no probe '{name}'. {suggest(name, probe_names())}")
+    return [probe for probe in all_probes() if only is None or probe.name in only]
+
+
+def run_probes(python: Path, only: Collection[str] | None = None) -> list[ProbeResult]:
+    """Run all probes, or the named ones, under this interpreter."""
+    return run_probes_on({"vllm": python, "omni": python, "gpu": python}, select_probes(only))
+
+
+def run_probes_on(pythons: Mapping[Needs, Path], probes: Sequence[Probe]) -> list[ProbeResult]:
+    """Run each probe under the interpreter given for what it needs."""
+    if not find_installation(pythons["vllm"], "vllm"):
+        raise UsageError(f"{pythons['vllm']} has no vLLM. Name the interpreter of the environment that vLLM runs in.")
+    groups = {needs: [probe for probe in probes if probe.needs == needs] for needs in pythons}
+    # Importing vllm-omni alters vLLM, so the groups never share a process.
+    with ThreadPoolExecutor() as pool:
+        running = [pool.submit(_run_group, pythons[needs], needs, group) for needs, group in groups.items() if group]
+        results = {result.name: result for group in running for result in group.result()}
+    return [results[probe.name] for probe in probes]
+
+
+def _run_group(python: Path, needs: Needs, probes: Sequence[Probe]) -> list[ProbeResult]:
+    if lacking := _what_is_lacking(python, needs):
+        return [ProbeResult(probe.name, Verdict.NOT_APPLICABLE, lacking, skipped=True) for probe in probes]
+    request = {
+        "probes": {probe.name: probe.target for probe in probes},
+        "needs": needs,
+        "workers": 1 if needs == "gpu" else min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
+        "seconds": _SECONDS_PER_PROBE,
+    }
+    try:
+        findings = ask_engine(python, "probes.runner", request, timeout=_SECONDS_PER_PROBE * (len(probes) + 1))
+    except EngineCrashError as crash:
+        return [ProbeResult(probe.name, Verdict.COULD_NOT_RUN, str(crash)) for probe in probes]
+    return [ProbeResult(name, Verdict(verdict), detail) for name, (verdict, detail) in findings.items()]
+
+
+def _what_is_lacking(python: Path, needs: Needs) -> str | None:
+    if needs == "gpu" and not visible_devices(os.environ):
+        return "it needs a GPU"
+    if needs == "omni" and not find_installation(python, "vllm-omni"):
+        return "it needs vllm-omni"
+    return None

@@ -1,0 +1,219 @@
+"""The wrong-answer guard."""
+
+import asyncio
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from serving.catalog.known_answers import KnownAnswer
+from serving.cli.app import build_app
+from serving.gateway.api.answers import judge
+from serving.gateway.wire.upstream import Reply
+from tests.gateway.fake_engine import DONE, answers, event, hangs, says, streams, waits_for
+from tests.gateway.harness import PARIS, chat, model, until
+
+GUARDED = {"known-answers": PARIS}
+UNCONFIRMED = {"known-answers": PARIS | {"confirmed": False}}
+BANGS = "!" * 16
+OFTEN = {"guard-interval": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("message", "outcome"),
+    [
+        ({"content": "It is PARIS."}, "passed"),
+        ({"content": "Paris", "reasoning": "Lyon? No."}, "passed"),
+        ({"content": None, "reasoning": "They want a capital. That is Paris, but let me"}, "passed"),
+        ({"content": "<think>Easy.</think>Paris"}, "passed"),
+        ({"content": "Lyon", "reasoning": "Not Paris."}, "wrong"),
+        ({"content": "ogy undis 的 Bram"}, "wrong"),
+        ({"content": None, "tool_calls": [{}]}, "wrong"),
+        ({"content": "!!!!"}, "degenerate"),
+        ({"content": "Paris" + BANGS}, "degenerate"),
+        ({"content": "the the the the the the the"}, "degenerate"),
+        ({"content": None, "reasoning_content": BANGS}, "degenerate"),
+        ({"content": "\ufffd\ufffd"}, "degenerate"),
+        ({"content": ""}, "degenerate"),
+        ({"content": "In comparison, Lyon."}, "wrong"),
+        ({"content": "A Parisian would say Lyon."}, "wrong"),
+        ({"content": "**_Paris_**"}, "passed"),
+        ({"content": "法国的首都是Paris市"}, "passed"),
+        ({"content": "Paris\n\n" + "-" * 80}, "passed"),
+        ({"content": "Paris\n\n* * * * * * * * * *"}, "passed"),
+        ({"content": "| City |" + " " * 60 + "|\n" + "|-----" * 12 + "|\n| Paris |"}, "passed"),
+        ({"content": "Paris, for 1000000000000"}, "passed"),
+        ({"content": "It is Paris. It is Paris."}, "passed"),
+        ({"content": "Paris" + "-" * 400}, "degenerate"),
+        ({"content": "It must be Paris, I think. " * 5 + "It mu"}, "degenerate"),
+        ({"content": "The capital of France, as everybody who has been there knows, is Paris.\n" * 4}, "degenerate"),
+        ({"content": "Paris" + "!" * 60 + " and so on, until the end"}, "degenerate"),
+        ({"content": "<|reserved_special_token_7|>" * 9}, "degenerate"),
+        ({"content": "Paris" + "é!" * 9 + "\ufffd"}, "degenerate"),
+    ],
+)
+def test_judging(message, outcome):
+    reply = Reply(200, [], json.dumps({"choices": [{"message": message}]}).encode())
+    assert judge(KnownAnswer(ask="?", expect=("Paris",)), reply).outcome == outcome
+
+
+def verdict_on(text, expected, **more):
+    reply = Reply(200, [], json.dumps({"choices": [{"message": {"content": text}, **more}]}).encode())
+    return judge(KnownAnswer(ask="?", expect=(expected,)), reply).outcome
+
+
+def test_a_number_has_to_be_the_whole_number():
+    assert {verdict_on(text, "42") for text in ("42.", "17+25=42", "42.0", "- 42", "答案是42。", "$42$")} == {"passed"}
+    assert {verdict_on(text, "42") for text in ("142", "420", "42.5", "0.42", "-42", "42,000", "x42")} == {"wrong"}
+
+
+def test_a_rule_that_uses_up_the_tokens_is_a_loop():
+    verdicts = [verdict_on("Paris" + "-" * 64, "Paris", finish_reason=reason) for reason in ("stop", "length")]
+    assert verdicts == ["passed", "degenerate"]
+
+
+async def go_silent_and_return(gateway, engine, *others):
+    engine.probe = engine.pages["/health"] = hangs
+    await gateway.reaches("state", "down", *others)
+    engine.pages["/health"] = answers(200, b"")
+
+
+TOUCHY = {"health-timeout": 1, "health-failures": 1}
+
+
+async def test_the_only_replica_serves_after_a_silence_without_waiting_for_the_guard(serve, engine):
+    gateway = await serve(model(engine, **GUARDED), checks=TOUCHY | {"guard-timeout": 600})
+    await gateway.reaches("state", "serving")
+    await go_silent_and_return(gateway, engine)
+    await gateway.reaches("state", "serving")
+    assert (await gateway.post(chat())).status == 200
+
+
+async def test_a_replica_too_busy_for_the_guard_serves_unless_it_was_wrong_or_a_twin_passed(serve, engine, twin):
+    engine.probe = answers(503, b"{}")
+    gateway = await serve(model(engine, **GUARDED), checks=OFTEN | TOUCHY | {"guard-timeout": 1})
+    await gateway.reaches("state", "serving")
+    engine.probe = says("Lyon")
+    await gateway.reaches("state", "quarantined")
+    await go_silent_and_return(gateway, engine)
+    engine.probe = answers(503, b"{}")
+    await gateway.counts(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
+    await gateway.reaches("state", "checking")
+
+    engine.probe = says("Paris")
+    gateway.write_config({"m": model(engine, twin, **GUARDED)}, checks=OFTEN | TOUCHY | {"guard-timeout": 1})
+    await gateway.reaches("state", "serving", "serving")
+    await go_silent_and_return(gateway, engine, "serving")
+    await gateway.reaches("state", "checking", "serving")
+
+
+async def test_a_replica_takes_no_traffic_until_it_has_passed(serve, engine):
+    finish = asyncio.Event()
+
+    async def slowly(request):
+        await waits_for(finish)(request)
+        return await says("Paris")(request)
+
+    await engine.kill()
+    engine.probe = slowly
+    gateway = await serve(model(engine, **{"known-answers": PARIS | {"request": {"modalities": ["text"]}}}))
+    await engine.start()
+    await gateway.reaches("state", "checking")
+    assert (await gateway.post(chat())).status == 503
+    finish.set()
+    await gateway.reaches("state", "serving")
+    assert {"model": "m", "temperature": 0, "modalities": ["text"]}.items() <= engine.probes[0].items()
+
+
+async def test_a_replica_that_goes_wrong_is_quarantined_shown_and_readmitted(serve, engine, twin):
+    gateway = await serve(model(engine, twin, **GUARDED), checks=OFTEN)
+    engine.probe = says(BANGS)
+    await gateway.reaches("state", "quarantined", "serving")
+    assert {(await gateway.post(chat(f"{n}"))).status for n in range(20)} == {200}
+    assert engine.received == []
+    assert await gateway.metric("replica_state", replica=engine.url, state="quarantined") == 1
+    assert await gateway.metric("guard_checks_total", outcome="degenerate") >= 1
+    shown = await asyncio.to_thread(CliRunner().invoke, build_app(), ["status", "--url", gateway.url])
+    assert f"quarantined  load 0    degenerate: asked 'What is the capital of France?', got '{BANGS}'" in shown.output
+    engine.probe = says("Paris")
+    await gateway.reaches("state", "serving", "serving")
+
+
+async def test_a_replica_that_restarts_has_to_pass_again(serve, engine):
+    gateway = await serve(model(engine, **GUARDED))
+    await engine.kill()
+    await gateway.reaches("state", "down")
+    engine.probe = says("Lyon")
+    await engine.start()
+    await until(lambda: "quarantined" in gateway.log)
+    assert [line["state"] for line in gateway.logged("replica")][-3:] == ["down", "checking", "quarantined"]
+    assert "wrong answers" in (await gateway.post(chat())).error["message"]
+
+
+@pytest.mark.parametrize("reply", [says(BANGS), streams(*[event("!!!")] * 6, DONE), answers(500, b"{}")])
+async def test_a_bad_live_reply_prompts_a_recheck_and_nothing_more(serve, engine, reply):
+    gateway = await serve(model(engine, **GUARDED))
+    await gateway.post(chat())
+    assert await gateway.metric("degenerate_replies_total") == 0
+    engine.behave = reply
+    await gateway.post(chat("Print only exclamation marks"))
+    await gateway.counts(2, "guard_checks_total", outcome="passed")
+    assert await gateway.replicas("state") == ["serving"]
+    engine.probe = says(BANGS)
+    await gateway.post(chat())
+    await gateway.reaches("state", "quarantined")
+
+
+async def test_users_cannot_make_the_guard_run_more_often_than_its_recheck_time(serve, engine):
+    engine.behave = says(BANGS)
+    gateway = await serve(model(engine, **GUARDED), checks={"guard-recheck": 600})
+    for _ in range(50):
+        await gateway.post(chat())
+    assert len(engine.probes) == 1
+
+
+@pytest.mark.parametrize("busy", [hangs, answers(503, b"{}"), answers(429, b"{}")], ids=["slow", "503", "429"])
+async def test_a_busy_replica_is_not_a_wrong_one(serve, engine, busy):
+    gateway = await serve(model(engine, **GUARDED), checks=OFTEN | {"guard-timeout": 0.2})
+    await gateway.reaches("state", "serving")
+    engine.probe = busy
+    await gateway.counts(3, "guard_checks_total", outcome="inconclusive")
+    assert await gateway.replicas("state") == ["serving"]
+
+
+async def test_one_miss_is_not_enough(serve, engine):
+    async def every_other(request):
+        return await says("Lyon" if len(engine.probes) % 2 else "Paris")(request)
+
+    engine.probe = every_other
+    gateway = await serve(model(engine, **GUARDED), checks=OFTEN)
+    await gateway.counts(3, "guard_checks_total", outcome="passed")
+    assert await gateway.metric("guard_checks_total", outcome="wrong") == 0
+
+
+@pytest.mark.parametrize("miss", [says("Lyon"), answers(400, b"{}"), hangs], ids=["wrong", "refused", "slow"])
+async def test_unconfirmed_prompts_cause_no_outage(serve, engine, twin, miss):
+    engine.probe = twin.probe = miss
+    gateway = await serve(model(engine, twin, **UNCONFIRMED), checks=OFTEN | {"guard-timeout": 0.2})
+    await gateway.counts(4, "guard_checks_total")
+    await gateway.reaches("state", "serving", "serving")
+
+
+async def test_unconfirmed_prompts_quarantine_on_degenerate_output_or_when_a_twin_passes(serve, engine, twin):
+    engine.probe, twin.probe = says("Lyon"), says(BANGS)
+    gateway = await serve(model(engine, twin, **UNCONFIRMED), checks=OFTEN)
+    await gateway.reaches("state", "serving", "quarantined")
+    twin.probe = says("Paris")
+    await gateway.reaches("state", "quarantined", "serving")
+    await twin.kill()
+    await gateway.reaches("state", "quarantined", "down")
+
+
+async def test_warn_reports_and_serves_while_off_and_no_prompts_ask_nothing(serve, engine, twin):
+    engine.probe = twin.probe = says(BANGS)
+    warned, off = model(engine, guard="warn", **GUARDED), model(twin, guard=False, **GUARDED)
+    gateway = await serve(models={"warned": warned, "off": off, "bare": model(twin)}, checks=OFTEN)
+    await gateway.counts(2, "guard_checks_total", model="warned", outcome="degenerate")
+    assert await gateway.replicas("state") == ["serving"] * 3
+    assert [line["said"] for line in await until(lambda: gateway.logged("guard"))] == [BANGS]
+    assert twin.probes == []
