@@ -13,10 +13,9 @@ DISTRIBUTION = "vllm-patchbay"
 
 def plugin_files() -> dict[str, bytes]:
     """The files to add, by their path below site-packages."""
-    sources = [PACKAGE / "__init__.py", *sorted((PACKAGE / "plugins").rglob("*"))]
-    files = {
+    files = {f"{PACKAGE.name}/__init__.py": b""} | {
         str(path.relative_to(PACKAGE.parent)): path.read_bytes()
-        for path in sources
+        for path in sorted((PACKAGE / "plugins").rglob("*"))
         if path.is_file() and "__pycache__" not in path.parts
     }
     own = distribution(DISTRIBUTION)
