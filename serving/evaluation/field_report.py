@@ -20,8 +20,8 @@ from serving.engine.trial import post, running_engine
 from serving.environments.building import engine_python
 from serving.errors import EngineError, UsageError
 from serving.gateway.api.answers import chat_request, judge
+from serving.gateway.api.reply import Reply
 from serving.gateway.api.routes import CHAT
-from serving.gateway.wire.upstream import Reply
 from serving.patching.installation import find_installation
 from serving.preflight.check import Check
 from serving.preflight.deployment import Deployment

@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Receive, Scope, Send
 
+from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.api.refusals import Refusal
-from serving.gateway.config.keys import Caller, Keyring
-from serving.gateway.config.reloading import Settings
+from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.rosters import Fleet, spawn
@@ -29,7 +29,7 @@ _READ = ["GET", "HEAD"]
 
 
 class Gateway:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: LiveConfig) -> None:
         self._settings = settings
         self._started = int(time.time())
         self._keyring = Keyring()

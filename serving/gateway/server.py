@@ -14,7 +14,7 @@ import uvicorn
 
 from serving.errors import PatchbayError
 from serving.gateway.app import Gateway
-from serving.gateway.config.reloading import Settings
+from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.logs import log, writing_logs
 from serving.gateway.relay.sockets import DrainingWebSocketProtocol
 from serving.gateway.relay.uploads import MIB
@@ -26,7 +26,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, settings: Settings) -> None:
+    def __init__(self, config: uvicorn.Config, settings: LiveConfig) -> None:
         super().__init__(config)
         self._settings = settings
 
@@ -67,7 +67,7 @@ def _raise_file_limit() -> None:
 
 def run(config_path: Path, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
-    settings = Settings(config_path, host, os.environ)
+    settings = LiveConfig(config_path, host, os.environ)
     _raise_file_limit()
     gateway = Gateway(settings)
     protocol = functools.partial(

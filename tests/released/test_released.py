@@ -9,7 +9,7 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
-from serving.gateway.config.reloading import Settings
+from serving.gateway.config.reloading import LiveConfig
 from tests.released import python_names, surface
 from tests.released.surface import RELEASES
 
@@ -67,7 +67,7 @@ def test_a_recipe_plans_on_each_of_its_layouts(path):
 
 @each_release
 def test_the_gateway_and_keys_files_open_whole(release):
-    settings = Settings(release / "gateway.yaml", "0.0.0.0", {})
+    settings = LiveConfig(release / "gateway.yaml", "0.0.0.0", {})
     mine, team = settings.config.models["mine"], settings.keys["search-team"]
     assert (mine.guard, mine.routing, mine.queue, mine.stored_responses) == ("warn", "round-robin", 16, True)
     assert mine.known_answers.prompts[0].ask == "What is 2 + 2?"

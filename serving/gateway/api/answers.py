@@ -8,7 +8,7 @@ import msgspec
 
 from serving.catalog.known_answers import KnownAnswer, KnownAnswers
 from serving.gateway.api.loops import ends_in_a_loop, holds_a_loop
-from serving.gateway.wire.upstream import Reply
+from serving.gateway.api.reply import Reply
 
 Outcome = Literal["passed", "wrong", "degenerate", "inconclusive"]
 
@@ -21,7 +21,7 @@ _TEXT_VALUES = re.compile(
 _JOINING = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     outcome: Outcome
     asked: str = ""
     said: str = ""
@@ -74,26 +74,26 @@ def _holds_whole(said: str, expected: str) -> bool:
     return bool(re.search(before + re.escape(expected.casefold()) + after, said.casefold()))
 
 
-def judge(prompt: KnownAnswer, reply: Reply) -> Verdict:
-    def verdict(outcome: Outcome, said: str) -> Verdict:
-        return Verdict(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
+def judge(prompt: KnownAnswer, reply: Reply) -> Judgement:
+    def judged(outcome: Outcome, said: str) -> Judgement:
+        return Judgement(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
 
     raw = f"HTTP {reply.status}: {reply.body[:_QUOTED_CHARACTERS].decode(errors='replace')}"
     if reply.status != 200:
-        return verdict("inconclusive" if reply.status in _BUSY else "wrong", raw)
+        return judged("inconclusive" if reply.status in _BUSY else "wrong", raw)
     try:
         choices = msgspec.json.decode(reply.body, type=_Completion).choices
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return verdict("wrong", raw)
+        return judged("wrong", raw)
     messages = [choice.message for choice in choices]
     answer = "".join(message.content or "" for message in messages).strip()
     thinking = "".join(message.reasoning or message.reasoning_content or "" for message in messages).strip()
     # A model that ran out of tokens while thinking is judged on its thoughts.
     said = answer or thinking
     if not said and any(message.tool_calls for message in messages):
-        return verdict("wrong", raw)
+        return judged("wrong", raw)
     if holds_a_loop(said, cut_short=any(choice.finish_reason == "length" for choice in choices)):
-        return verdict("degenerate", said)
+        return judged("degenerate", said)
     if any(_holds_whole(said, expected) for expected in prompt.expect):
-        return verdict("passed", said)
-    return verdict("wrong" if any(map(str.isalnum, said)) else "degenerate", said)
+        return judged("passed", said)
+    return judged("wrong" if any(map(str.isalnum, said)) else "degenerate", said)

@@ -12,8 +12,8 @@ from serving.errors import UsageError
 from serving.gateway.config.keys import KEYS_VARIABLE, environment_keys, keys_file_of, load_keys
 from serving.gateway.config.revocation import Listing
 from serving.gateway.config.schema import GatewayConfig, KeyConfig
-from serving.gateway.fleet.checks import wait_for
 from serving.gateway.logs import log
+from serving.gateway.wire.deadline import wait_for
 from serving.gateway.wire.strangers import OUT_OF_DESCRIPTORS
 
 ANONYMOUS_VARIABLE = "PATCHBAY_ALLOW_ANONYMOUS"
@@ -48,7 +48,7 @@ def _short_turns() -> Iterator[None]:
         sys.setswitchinterval(usual)
 
 
-class Settings:
+class LiveConfig:
     """The configuration and keys in force. `error` says why the files on disk are not."""
 
     def __init__(self, path: Path, host: str, environment: Mapping[str, str]) -> None:

@@ -1,33 +1,25 @@
 """The loops that watch a replica: is it alive, is it moving, and is it right?"""
 
 import asyncio
-import contextlib
 import re
 from collections.abc import Callable, Coroutine
 from time import monotonic
 
 from serving.catalog.known_answers import KnownAnswer
-from serving.gateway.api.answers import Verdict, chat_request, judge
+from serving.gateway.api.answers import Judgement, chat_request, judge
+from serving.gateway.api.reply import Reply
 from serving.gateway.api.routes import CHAT
 from serving.gateway.config.schema import Checks
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.replica import Replica
 from serving.gateway.logs import log
-from serving.gateway.wire.upstream import Connection, ExhaustedError, GoneError, Reply, StalledError, UpstreamError
+from serving.gateway.wire.connection import Connection
+from serving.gateway.wire.deadline import wait_for
+from serving.gateway.wire.failures import ExhaustedError, GoneError, StalledError, UpstreamError
 
 _SHORTEST_PAUSE = 0.05
 _PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
-
-
-async def wait_for(event: asyncio.Event, seconds: float) -> bool:
-    """Sleep until the event is set or the time is up, and clear the event."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    happened = event.is_set()
-    event.clear()
-    return happened
 
 
 class Watch:
@@ -148,33 +140,33 @@ class Watch:
                 checked = monotonic()
 
     async def _examine(self) -> bool:
-        """Ask every prompt and record the verdict. Returns whether the next check can wait the full interval."""
+        """Ask every prompt and record the judgement. Returns whether the next check can wait the full interval."""
         pool, replica = self._pool, self._replica
         answers, ejections = pool.config.known_answers, replica.ejections
-        verdict = Verdict("passed")
+        judgement = Judgement("passed")
         for prompt in answers.prompts:
             latest = await self._ask(prompt)
             if latest.outcome in ("wrong", "degenerate"):
                 # Greedy output can vary with the batch that a request lands in, so one miss proves nothing.
                 latest = await self._ask(prompt)
-            if verdict.outcome == "passed" or latest.outcome == "degenerate":
-                verdict = latest
+            if judgement.outcome == "passed" or latest.outcome == "degenerate":
+                judgement = latest
             # After a wrong answer, go on: a later prompt may show that the output is degenerate.
             if latest.outcome in ("degenerate", "inconclusive"):
                 break
         if replica.ejections != ejections or pool.config.known_answers != answers:
             return False
-        self._metrics.guard_checks[pool.name, verdict.outcome] += 1
+        self._metrics.guard_checks[pool.name, judgement.outcome] += 1
         previous = replica.verdict.outcome if replica.verdict else None
-        if verdict.outcome not in ("passed", previous):
-            log("guard", "warning", model=pool.name, replica=replica.url, **verdict._asdict())
-        if verdict.outcome != "inconclusive" or previous is None:
-            replica.verdict = verdict
-        pool.seen_to_pass |= verdict.outcome == "passed"
+        if judgement.outcome not in ("passed", previous):
+            log("guard", "warning", model=pool.name, replica=replica.url, **judgement._asdict())
+        if judgement.outcome != "inconclusive" or previous is None:
+            replica.verdict = judgement
+        pool.seen_to_pass |= judgement.outcome == "passed"
         pool.refresh()
-        return verdict.outcome != "inconclusive" and replica.state == "serving"
+        return judgement.outcome != "inconclusive" and replica.state == "serving"
 
-    async def _ask(self, prompt: KnownAnswer) -> Verdict:
+    async def _ask(self, prompt: KnownAnswer) -> Judgement:
         checks = self._checks()
         request = self._chat(prompt.ask)
         try:
@@ -182,7 +174,7 @@ class Watch:
             if await self._is_going_down(reply):
                 raise StalledError("the engine is going down")
         except UpstreamError as error:
-            return Verdict("inconclusive", prompt.ask, str(error))
+            return Judgement("inconclusive", prompt.ask, str(error))
         return judge(prompt, reply)
 
     async def _is_going_down(self, reply: Reply) -> bool:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from serving.gateway.api.affinity import Affinity
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.schema import ModelConfig
+from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.replica import Replica, State
 from serving.gateway.fleet.routing import Router
 from serving.gateway.logs import log
@@ -16,10 +17,15 @@ class Wish(NamedTuple):
     """What a request asks of the replica that it gets."""
 
     affinity: Affinity | None = None
-    avoid: Collection[Replica] = ()
-    only: Replica | None = None
+    avoid: Collection[Destination] = ()
+    only: Destination | None = None
     suspect: bool = False
     """A replica failed under it. Such requests are dealt out evenly, so that a second death tells them apart."""
+
+
+def _own(destination: Destination) -> Replica:
+    """A pool gets back only what it has handed out."""
+    return cast(Replica, destination)
 
 
 class Pool:
@@ -74,8 +80,9 @@ class Pool:
         self.serving = [replica for replica in self.replicas if replica.state == "serving"]
         self._serve_queue(everyone=True)
 
-    def eject(self, replica: Replica, problem: str, *, silent: bool = False) -> None:
+    def eject(self, replica: Destination, problem: str, *, silent: bool = False) -> None:
         """It may come back as another process with other weights, so it has to pass the guard again."""
+        replica = _own(replica)
         replica.ejections += replica.healthy
         replica.lapsed = silent and (replica.lapsed or replica.state == "serving")
         replica.responding, replica.problem, replica.verdict = False, problem, None
@@ -83,7 +90,7 @@ class Pool:
 
     def candidates(self, wish: Wish) -> list[Replica]:
         if wish.only:
-            return [wish.only] if wish.only in self.serving and wish.only not in wish.avoid else []
+            return [_own(wish.only)] if wish.only in self.serving and wish.only not in wish.avoid else []
         return [replica for replica in self.serving if replica not in wish.avoid] if wish.avoid else self.serving
 
     def _take_place(self, wish: Wish) -> Replica | None:
@@ -103,7 +110,7 @@ class Pool:
         chosen.load += 1
         return chosen
 
-    async def acquire(self, wish: Wish, timeout: float) -> Replica:
+    async def acquire(self, wish: Wish, timeout: float) -> Destination:
         """A place on a replica, which the caller must `release`."""
         if replica := self._take_place(wish):
             return replica
@@ -127,8 +134,8 @@ class Pool:
             return replica
         raise self.unavailable()
 
-    def release(self, replica: Replica) -> None:
-        replica.load -= 1
+    def release(self, replica: Destination) -> None:
+        _own(replica).load -= 1
         if self._queue:
             self._serve_queue(everyone=False)
 

@@ -1,13 +1,19 @@
 """One engine, as this process sees it."""
 
 import asyncio
+from collections.abc import Awaitable
+from time import monotonic
 from typing import Literal
 
-from serving.gateway.api.answers import Verdict
+from serving.gateway.api.answers import Judgement
+from serving.gateway.api.reply import Reply
 from serving.gateway.wire.addresses import Address
-from serving.gateway.wire.upstream import EngineClient
+from serving.gateway.wire.client import EngineClient
+from serving.gateway.wire.connection import Connection
 
 State = Literal["starting", "checking", "serving", "quarantined", "down"]
+
+_POLL_SECONDS = 0.05
 
 
 class Replica:
@@ -22,7 +28,7 @@ class Replica:
         self.responding = False
         self.hung = False
         self.problem: str | None = None
-        self.verdict: Verdict | None = None
+        self.verdict: Judgement | None = None
         self.health_due = asyncio.Event()
         self.guard_due = asyncio.Event()
         # A user's reply can set this, which brings the next known-answer check forward and does nothing else.
@@ -38,3 +44,31 @@ class Replica:
     @property
     def healthy(self) -> bool:
         return self.responding and not self.hung
+
+    @property
+    def engine_key(self) -> str | None:
+        return self.engine.key
+
+    @property
+    def life(self) -> int:
+        return self.ejections - (not self.healthy)
+
+    def send(
+        self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float, *, reuse: bool
+    ) -> Awaitable[Connection]:
+        return self.engine.send_once(method, target, headers, body, patience, reuse=reuse)
+
+    async def ask(self, path: str, timeout: float) -> Reply:
+        return await self.monitor.fetch(path, timeout)
+
+    def doubt_health(self) -> None:
+        self.health_due.set()
+
+    def doubt_answers(self) -> None:
+        self.suspected = True
+
+    async def survives(self, life: int, proof_after: float, give_up: float) -> bool:
+        while self.ejections == life and self.seen_alive < proof_after and monotonic() < give_up:
+            self.doubt_health()
+            await asyncio.sleep(_POLL_SECONDS)
+        return self.ejections == life

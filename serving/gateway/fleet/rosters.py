@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Coroutine
+from typing import Protocol
 
 from serving.gateway.api.refusals import Refusal
-from serving.gateway.config.keys import Caller
 from serving.gateway.config.schema import GatewayConfig, ModelConfig
 from serving.gateway.fleet.checks import Watch
 from serving.gateway.fleet.metrics import Metrics
@@ -13,6 +13,10 @@ from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.replica import Replica
 from serving.gateway.logs import log
 from serving.gateway.wire.addresses import Address, discover
+
+
+class Rights(Protocol):
+    def may_use(self, model: str) -> bool: ...
 
 
 def _report_crash(task: asyncio.Task[None]) -> None:
@@ -154,10 +158,10 @@ class Fleet:
         for roster in self._rosters.values():
             roster.close()
 
-    def usable_by(self, caller: Caller) -> list[Pool]:
+    def usable_by(self, caller: Rights) -> list[Pool]:
         return [pool for name, pool in self.pools.items() if caller.may_use(name)]
 
-    def find(self, model: str | None, caller: Caller) -> Pool:
+    def find(self, model: str | None, caller: Rights) -> Pool:
         """The pool that `model` names. It may be left out when the caller has only one."""
         names = [name for name in (self._owners.get(model, ()) if model else self.pools) if caller.may_use(name)]
         if len(names) == 1:

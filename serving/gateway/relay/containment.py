@@ -11,8 +11,8 @@ from hashlib import sha256
 from time import monotonic
 
 from serving.gateway.api.refusals import Refusal
+from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool, Wish
-from serving.gateway.fleet.replica import Replica
 from serving.gateway.fleet.rosters import Fleet, spawn
 from serving.gateway.logs import log
 from serving.gateway.relay.call import Call
@@ -92,7 +92,7 @@ class _Copies:
 
     def __init__(self) -> None:
         self.holders = self.inquests = 0
-        self.replicas: dict[Replica, int] = {}
+        self.replicas: dict[Destination, int] = {}
         self.trial_ends = math.inf
         self.answered = b""
         """The digest of a body that got its answer. Another with this sketch may differ in its middle."""
@@ -102,7 +102,7 @@ class _Copies:
     def seem_harmless(self) -> bool:
         return self.survived or (not self.inquests and monotonic() >= self.trial_ends)
 
-    def leave(self, replica: Replica) -> None:
+    def leave(self, replica: Destination) -> None:
         if left := self.replicas.pop(replica) - 1:
             self.replicas[replica] = left
 
@@ -151,13 +151,13 @@ class Ticket:
             )
             raise Refusal(503, "request_contained", message, retry_after=seconds)
 
-    def _may_try(self, replica: Replica) -> bool:
+    def _may_try(self, replica: Destination) -> bool:
         copies, record = self._copies, self._record()
         if record:
             return monotonic() >= record.refused_until and (not copies.replicas or replica in copies.replicas)
         return replica in copies.replicas or len(copies.replicas) < MAX_DEATHS or copies.seem_harmless
 
-    async def acquire(self, wish: Wish, timeout: float) -> Replica:
+    async def acquire(self, wish: Wish, timeout: float) -> Destination:
         """A place on a replica, such that the dead ones and those at risk are never more than two."""
         pool, copies, give_up = self._pool, self._copies, monotonic() + timeout
         while True:
@@ -191,7 +191,7 @@ class Ticket:
             if record:
                 return
 
-    def release(self, replica: Replica, *, answered: bool) -> None:
+    def release(self, replica: Destination, *, answered: bool) -> None:
         copies = self._copies
         self._pool.release(replica)
         copies.leave(replica)
@@ -202,25 +202,22 @@ class Ticket:
             if self._sketch in self._owner.records.sketches:
                 self._owner.records.forget(self._sketch, self.seal())
 
-    def investigate(self, replica: Replica, *, failed: bool) -> None:
+    def investigate(self, replica: Destination, *, failed: bool) -> None:
         """The replica failed, or the client left before any reply. It stays at risk until its fate is known."""
         self._pool.release(replica)
         self.seal()
         self._copies.holders += 1
         self._copies.inquests += 1
-        task = spawn(self._hold_inquest(replica, replica.ejections - (not replica.healthy), failed))
+        task = spawn(self._hold_inquest(replica, replica.life, failed))
         self._owner.inquests.add(task)
         task.add_done_callback(self._owner.inquests.discard)
 
-    async def _hold_inquest(self, replica: Replica, life: int, failed: bool) -> None:
+    async def _hold_inquest(self, replica: Destination, life: int, failed: bool) -> None:
         checks, copies = self._owner.fleet.config.checks, self._copies
         proof_after = monotonic() + _DYING_SECONDS
         give_up = proof_after + (checks.health_timeout + checks.health_interval) * checks.health_failures
         try:
-            while replica.ejections == life and replica.seen_alive < proof_after and monotonic() < give_up:
-                replica.health_due.set()
-                await asyncio.sleep(_POLL_SECONDS)
-            if replica.ejections == life:
+            if await replica.survives(life, proof_after, give_up):
                 copies.survived |= failed
             elif copies.answered != self._digest:
                 self._charge(replica, life, checks.containment)
@@ -229,7 +226,7 @@ class Ticket:
             copies.leave(replica)
             self.close()
 
-    def _charge(self, replica: Replica, life: int, refusal_seconds: float) -> None:
+    def _charge(self, replica: Destination, life: int, refusal_seconds: float) -> None:
         record, call = self._owner.records.open(self._sketch, self._digest), self._call
         if record.charge(replica.url, life, refusal_seconds):
             self._owner.fleet.metrics.contained_bodies[self._pool.name,] += 1

@@ -6,10 +6,12 @@ import msgspec
 from starlette.types import Send
 
 from serving.gateway.api.refusals import CLIENT_LEFT, Headers, Refusal
+from serving.gateway.api.reply import Reply
 from serving.gateway.relay.call import Call
+from serving.gateway.wire.connection import Connection
 from serving.gateway.wire.events import EventStream, opens_with_server_error
+from serving.gateway.wire.failures import UpstreamError
 from serving.gateway.wire.link import Link
-from serving.gateway.wire.upstream import Connection, Reply, UpstreamError
 
 # A reply up to this size is read whole before the client gets any of it, so it can still be retried if it breaks.
 _WHOLE_BYTES = 2**20

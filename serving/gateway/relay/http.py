@@ -5,31 +5,31 @@ import logging
 
 from starlette.types import Receive, Scope, Send
 
+from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.api.affinity import affinity_of
 from serving.gateway.api.answers import looks_degenerate
 from serving.gateway.api.refusals import Refusal, out_of_descriptors, shutting_down
+from serving.gateway.api.reply import Reply
 from serving.gateway.api.routes import RESPONSES, Route, find_route
 from serving.gateway.api.scanner import JsonScanner, is_true, multipart_model, name_field, without_boundary
 from serving.gateway.api.usage import find_usage
-from serving.gateway.config.keys import Caller, Keyring
+from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool, Wish
-from serving.gateway.fleet.replica import Replica
 from serving.gateway.fleet.rosters import Fleet
 from serving.gateway.relay.call import Call
 from serving.gateway.relay.containment import Containment, Ticket
 from serving.gateway.relay.delivery import Delivery
 from serving.gateway.relay.stored import find_owner, not_stored
 from serving.gateway.relay.uploads import Room, Upload
-from serving.gateway.wire.link import Link
-from serving.gateway.wire.upstream import (
+from serving.gateway.wire.failures import (
     ExhaustedError,
     GoneError,
-    Reply,
     StaleError,
     StalledError,
     UnreachableError,
     UpstreamError,
 )
+from serving.gateway.wire.link import Link
 
 # A request that fails everywhere must not be handed to every replica in turn.
 MAX_DELIVERIES = 3
@@ -46,11 +46,11 @@ def refusal_for(error: UpstreamError) -> Refusal:
     return Refusal(status, code, f"The reply is incomplete: {error}. Try again in 5 s.", retry_after=5)
 
 
-def note_failure(pool: Pool, replica: Replica, error: UpstreamError) -> None:
+def note_failure(pool: Pool, replica: Destination, error: UpstreamError) -> None:
     """A request can cause its own failure, so only a refused connection ejects. All else prompts a health check."""
     if isinstance(error, GoneError):
         pool.eject(replica, str(error))
-    replica.health_due.set()
+    replica.doubt_health()
 
 
 def _was_turned_away(failure: Reply | UpstreamError | None) -> bool:
@@ -180,7 +180,7 @@ class _Passage:
             return
 
     async def _deliver(
-        self, route: Route, pool: Pool, replica: Replica, ticket: Ticket
+        self, route: Route, pool: Pool, replica: Destination, ticket: Ticket
     ) -> Reply | UpstreamError | None:
         """One attempt, after which the replica's place is given up. Returns how it failed."""
         delivery = self._delivery
@@ -202,19 +202,20 @@ class _Passage:
                 ticket.release(replica, answered=finished or delivery.has_ended)
         return failure
 
-    async def _attempt(self, route: Route, pool: Pool, replica: Replica, ticket: Ticket) -> Reply | None:
+    async def _attempt(self, route: Route, pool: Pool, replica: Destination, ticket: Ticket) -> Reply | None:
         """Relay this replica's reply, unless it is an error that another replica might not give."""
         call, delivery, timeouts = self._call, self._delivery, self._fleet.config.timeouts
         headers = b"".join([b"%b: %b\r\n" % header for header in call.engine_headers()])
         patience = timeouts.stream_stall if self._streamed else timeouts.reply
-        connection = await replica.engine.send_once(
+        connection = await replica.send(
             route.method.encode(), call.target(), headers, self._upload.body, patience, reuse=call.attempts == 1
         )
         try:
             reply, whole = await delivery.open(connection, timeouts.stream_stall)
             if reply.status in _RETRIED_STATUSES or delivery.is_server_error(reply):
-                replica.health_due.set()
-                replica.suspected |= reply.status == 500
+                replica.doubt_health()
+                if reply.status == 500:
+                    replica.doubt_answers()
                 return reply
             if not whole:
                 ticket.seal()
@@ -226,11 +227,11 @@ class _Passage:
             if delivery.begun and connection.status == 200 and route.body:
                 self._inspect(route, pool, replica)
 
-    def _inspect(self, route: Route, pool: Pool, replica: Replica) -> None:
+    def _inspect(self, route: Route, pool: Pool, replica: Destination) -> None:
         """Also runs when the client has left, which is what people do on seeing `!!!!`."""
         tail = self._delivery.tail()
         self._call.usage = find_usage(tail)
         watching = route.generates and pool.guarded and not replica.suspected
         if watching and looks_degenerate(tail[-_INSPECTED_BYTES:], streamed=self._delivery.is_event_stream):
-            replica.suspected = True
+            replica.doubt_answers()
             self._fleet.metrics.degenerate_replies[pool.name,] += 1

@@ -10,16 +10,16 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.frames import EXTERNAL_CLOSE_CODES, CloseCode
 
+from serving.gateway.accounts.callers import Keyring
 from serving.gateway.api.refusals import Refusal, out_of_descriptors, shutting_down
 from serving.gateway.api.routes import WEBSOCKETS, unknown_route
-from serving.gateway.config.keys import Keyring
+from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool, Wish
-from serving.gateway.fleet.replica import Replica
 from serving.gateway.fleet.rosters import Fleet
 from serving.gateway.relay.call import Call
 from serving.gateway.relay.uploads import MIB
+from serving.gateway.wire.client import tls_context
 from serving.gateway.wire.strangers import OUT_OF_DESCRIPTORS
-from serving.gateway.wire.upstream import tls_context
 
 # A browser cannot set a WebSocket's headers, so OpenAI's clients offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -83,7 +83,7 @@ class SocketRelay:
         return await self._reach(call, pool, held)
 
     async def _reach(self, call: Call, pool: Pool, held: contextlib.AsyncExitStack) -> ClientConnection:
-        tried: list[Replica] = []
+        tried: list[Destination] = []
         while True:
             replica = await pool.acquire(Wish(avoid=tried), self._fleet.config.timeouts.queue)
             tried.append(replica)
@@ -98,16 +98,16 @@ class SocketRelay:
                         raise Refusal(404, "unknown_route", message) from None
                     if isinstance(error, OSError) and error.errno in OUT_OF_DESCRIPTORS:
                         raise out_of_descriptors() from None
-                    replica.health_due.set()
+                    replica.doubt_health()
                 else:
                     held.push_async_exit(attempt.pop_all())
                     return engine
 
-    def _connect(self, call: Call, replica: Replica) -> connect:
+    def _connect(self, call: Call, replica: Destination) -> connect:
         config, name = self._fleet.config, replica.address.tls_name
         headers = [(field.decode(), value.decode()) for field, value in call.engine_headers() if value.isascii()]
-        if replica.engine.key:
-            headers.append(("authorization", f"Bearer {replica.engine.key}"))
+        if replica.engine_key:
+            headers.append(("authorization", f"Bearer {replica.engine_key}"))
         return connect(
             replica.url.replace("http", "ws", 1) + call.target().decode(errors="replace"),
             additional_headers=headers,

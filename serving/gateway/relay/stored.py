@@ -7,9 +7,9 @@ import asyncio
 
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.api.routes import RESPONSE_ID
+from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool
-from serving.gateway.fleet.replica import Replica
-from serving.gateway.wire.upstream import UpstreamError
+from serving.gateway.wire.failures import UpstreamError
 
 
 def not_stored(status: int) -> Refusal:
@@ -20,14 +20,14 @@ def not_stored(status: int) -> Refusal:
     return Refusal(status, "responses_not_stored", message)
 
 
-async def _ask(pool: Pool, replica: Replica, response_id: str, timeout: float) -> tuple[int, Pool, Replica]:
+async def _ask(pool: Pool, replica: Destination, response_id: str, timeout: float) -> tuple[int, Pool, Destination]:
     try:
-        return (await replica.monitor.fetch(f"/v1/responses/{response_id}", timeout)).status, pool, replica
+        return (await replica.ask(f"/v1/responses/{response_id}", timeout)).status, pool, replica
     except UpstreamError:
         return 503, pool, replica
 
 
-async def find_owner(pools: list[Pool], response_id: str, timeout: float) -> tuple[Pool, Replica]:
+async def find_owner(pools: list[Pool], response_id: str, timeout: float) -> tuple[Pool, Destination]:
     missing = Refusal(404, "response_not_found", f"No replica holds the response '{response_id[:200]}'.")
     if not RESPONSE_ID.fullmatch(response_id):
         raise missing

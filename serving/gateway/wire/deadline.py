@@ -1,9 +1,20 @@
-"""A timeout that is cheap enough to push back on every chunk."""
+"""Timeouts, one of them cheap enough to push back on every chunk."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable
 from time import monotonic
+
+
+async def wait_for(event: asyncio.Event, seconds: float) -> bool:
+    """Sleep until the event is set or the time is up, and clear the event."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    happened = event.is_set()
+    event.clear()
+    return happened
 
 
 class Deadline:

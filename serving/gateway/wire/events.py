@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from serving.gateway.wire.upstream import UpstreamError
+from serving.gateway.wire.failures import UpstreamError
 
 _MAX_EVENT_BYTES = 64 * 2**20
 _RECENT_READS = 24

@@ -3,16 +3,15 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from itertools import chain
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from serving.gateway.api.refusals import CLIENT_LEFT, Refusal, client_left
-from serving.gateway.config.schema import Timeouts
+from serving.gateway.wire.connection import Connection
 from serving.gateway.wire.deadline import Deadline
 from serving.gateway.wire.strangers import Strangers
-from serving.gateway.wire.upstream import Connection
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they close first.
 KEEP_ALIVE_SECONDS = 75
@@ -24,10 +23,19 @@ _BULKY_BYTES = 4096
 _TOO_LONG = "The request's headers are too long."
 
 
+class Patience(Protocol):
+    """The seconds for which a client may send nothing, and read nothing."""
+
+    @property
+    def upload_stall(self) -> float: ...
+    @property
+    def slow_reader(self) -> float: ...
+
+
 class Link:
     """Ends the request in progress by cancelling its task, and leaves the reason in `interruption`."""
 
-    def __init__(self, transport: asyncio.Transport, timeouts: Callable[[], Timeouts]) -> None:
+    def __init__(self, transport: asyncio.Transport, timeouts: Callable[[], Patience]) -> None:
         self._transport = transport
         self._timeouts = timeouts
         self._task: asyncio.Task[Any] | None = None
@@ -124,7 +132,7 @@ class LinkedProtocol(HttpToolsProtocol):
     def __init__(
         self,
         *args: Any,
-        timeouts: Callable[[], Timeouts],
+        timeouts: Callable[[], Patience],
         strangers: Strangers | None = None,
         admits: Callable[[Mapping[bytes, bytes]], bool] = lambda _: True,
         **kwargs: Any,

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from serving.cli.app import build_app
 from serving.errors import PatchbayError, UsageError
 from serving.gateway.config.keys import own_key
-from serving.gateway.config.reloading import Settings
+from serving.gateway.config.reloading import LiveConfig
 from tests.gateway.harness import model
 
 MODELS = "models:\n  m:\n    replicas: [http://127.0.0.1:1]\n"
@@ -22,7 +22,7 @@ MODELS = "models:\n  m:\n    replicas: [http://127.0.0.1:1]\n"
 def load(tmp_path):
     def load(text, host="127.0.0.1", **environment):
         (tmp_path / "gateway.yaml").write_text(text)
-        return Settings(tmp_path / "gateway.yaml", host, environment)
+        return LiveConfig(tmp_path / "gateway.yaml", host, environment)
 
     return load
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from serving.gateway.config import reloading
-from serving.gateway.config.reloading import Settings
+from serving.gateway.config.reloading import LiveConfig
 
 MODELS = "models: {m: {replicas: 'http://127.0.0.1:1'}}\n"
 WITH_FILE = MODELS + "keys-file: keys\n"
@@ -28,7 +28,7 @@ def reload(tmp_path):
     async def run(first, *changes):
         write(*first)
         settings, applied = (
-            Settings(tmp_path / "gateway.yaml", "127.0.0.1", {"PATCHBAY_API_KEYS": "env"}),
+            LiveConfig(tmp_path / "gateway.yaml", "127.0.0.1", {"PATCHBAY_API_KEYS": "env"}),
             asyncio.Queue(),
         )
         follower = asyncio.create_task(settings.follow(lambda: applied.put_nowait(None)))

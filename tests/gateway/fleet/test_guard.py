@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from serving.catalog.known_answers import KnownAnswer
 from serving.cli.app import build_app
 from serving.gateway.api.answers import judge
-from serving.gateway.wire.upstream import Reply
+from serving.gateway.api.reply import Reply
 from tests.gateway.fake_engine import DONE, answers, event, hangs, says, streams, waits_for
 from tests.gateway.harness import PARIS, chat, model, until
 

@@ -1,0 +1,42 @@
+"""All that the relay knows of a replica. Its states and its checks stay in the fleet."""
+
+from collections.abc import Awaitable
+from typing import Protocol
+
+from serving.gateway.api.reply import Reply
+from serving.gateway.wire.addresses import Address
+from serving.gateway.wire.connection import Connection
+
+
+class Destination(Protocol):
+    @property
+    def url(self) -> str: ...
+    @property
+    def address(self) -> Address: ...
+    @property
+    def engine_key(self) -> str | None: ...
+    @property
+    def healthy(self) -> bool: ...
+    @property
+    def suspected(self) -> bool: ...
+
+    @property
+    def life(self) -> int:
+        """Numbers the stretch of service in which it took its latest requests."""
+
+    def send(
+        self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float, *, reuse: bool
+    ) -> Awaitable[Connection]:
+        """Deliver a client's request, once."""
+
+    async def ask(self, path: str, timeout: float) -> Reply:
+        """A GET that does not pass for progress on requests."""
+
+    def doubt_health(self) -> None:
+        """Bring its next health check forward."""
+
+    def doubt_answers(self) -> None:
+        """Bring its next known-answer check forward."""
+
+    async def survives(self, life: int, proof_after: float, give_up: float) -> bool:
+        """Wait for that life to end, or for a health check sent after `proof_after` to pass."""
