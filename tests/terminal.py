@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from serving.stack.supervisor import reserved_port
+from serving.engine.ports import reserved_port
 
 PATCHBAY = [sys.executable, "-m", "serving.cli"]
 

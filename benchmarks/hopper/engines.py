@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 import aiohttp
 
+from serving.engine.asking import fetch
+from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
-from serving.stack.supervisor import LOOPBACK, fetch, reserved_port
 
 ROUNDS = 3
 WARM_UP_TOKENS = 32

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import replace
 
 from benchmarks.hopper.engines import WORKLOADS, tokens_per_second
-from serving.stack.supervisor import LOOPBACK
+from serving.engine.ports import LOOPBACK
 
 LISTED = 12
 

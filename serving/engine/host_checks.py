@@ -1,14 +1,11 @@
 """Refuses, within seconds, a start that vLLM would give up on much later and with a stack trace."""
 
-import os
 import re
 import shutil
-import urllib.error
-import urllib.request
+import subprocess
+import sys
 from collections.abc import Mapping
-from http.client import HTTPException
 from pathlib import Path
-from urllib.parse import quote
 
 from serving.catalog.flags import parse_flags
 from serving.catalog.pin import current_pin
@@ -27,7 +24,6 @@ _OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 _OLDEST_DRIVER_WITH_COMPATIBILITY = 535
 _COMPATIBILITY = "VLLM_ENABLE_CUDA_COMPATIBILITY"
 
-_HUB_SECONDS = 5
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -85,61 +81,7 @@ def _check_hub_access(launch: Launch, environment: Mapping[str, str]) -> None:
     fetched_otherwise = _is_on(environment, "VLLM_USE_MODELSCOPE") or flags & {"hf-token", "hf-config-path"}
     if fetched_otherwise or not _HUB_ID.fullmatch(checkpoint) or Path(checkpoint).exists():
         return
-    home = _hub_home(environment)
-    cache = Path(environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE") or home / "hub")
-    # With a download in the cache, vLLM carries on without the hub.
-    if any(cache.expanduser().glob(f"models--{checkpoint.replace('/', '--')}/snapshots/*/*.json")):
-        return
-    if _is_on(environment, "HF_HUB_OFFLINE"):
-        raise EngineError(
-            f"HF_HUB_OFFLINE is set, and {checkpoint} is not in {cache}. "
-            "Name a folder of weights with --checkpoint, or a hub cache that has them with HF_HUB_CACHE."
-        )
-    endpoint = (environment.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    token = _hub_token(environment)
-    refusal = _hub_refusal(f"{endpoint}/{checkpoint}/resolve/{quote(revision, safe='')}/config.json", token)
-    remedy = "check that HF_TOKEN belongs to that account and may read it" if token else "set HF_TOKEN to its token"
-    problems = {
-        "GatedRepo": f"{checkpoint} is gated. Accept its licence on its page with an account, and {remedy}.",
-        "RepoNotFound": f"{endpoint} shows no checkpoint {checkpoint}. If it is private to an account, {remedy}.",
-        "RevisionNotFound": f"{checkpoint} has no revision '{revision}'.",
-    }
-    if refusal in problems:
-        raise EngineError(problems[refusal])
-
-
-def _hub_home(environment: Mapping[str, str]) -> Path:
-    caches = environment.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expandvars(environment.get("HF_HOME") or f"{caches}/huggingface")).expanduser()
-
-
-def _hub_token(environment: Mapping[str, str]) -> str:
-    if token := environment.get("HF_TOKEN") or environment.get("HUGGING_FACE_HUB_TOKEN"):
-        return token.strip()
-    try:
-        return Path(environment.get("HF_TOKEN_PATH") or _hub_home(environment) / "token").read_text().strip()
-    except (OSError, UnicodeDecodeError):
-        return ""
-
-
-def _hub_refusal(url: str, token: str) -> str | None:
-    """The hub's name for its error. A hub that cannot be reached is left to vLLM, which retries."""
-    try:
-        request = urllib.request.Request(url, method="HEAD")
-        if token:
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.build_opener(_NoRedirects).open(request, timeout=_HUB_SECONDS):
-            return None
-    except urllib.error.HTTPError as error:
-        with error:
-            # The hub hides from a stranger whether a repository exists, and then names no error.
-            return error.headers.get("X-Error-Code") or ("RepoNotFound" if error.code == 401 else None)
-    except (OSError, HTTPException, ValueError):
-        return None
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect already says that access is granted."""
-
-    def redirect_request(self, *_: object, **__: object) -> None:
-        return None
+    # huggingface_hub reads its variables once, on import, and a recipe may set them.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("hub_access.py")), checkpoint, revision]
+    if problem := subprocess.run(command, env=environment, capture_output=True, text=True, check=False).stdout:
+        raise EngineError(problem.strip())

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from serving.engine.processes import ProcessGroup
 
+PROGRESS_SECONDS = 15
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) *)*((?P<level>[A-Z]+) [\d-]+ [\d:]+ \[\S+\] ?)?")
 _EXCEPTION = re.compile(r"[\w.]+(Error|Exception)(:|$)")

@@ -1,17 +1,16 @@
 """One engine on loopback with no gateway, for as long as it takes to ask it a few things."""
 
 import contextlib
-import http.client
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from serving.engine.asking import NoAnswerError, ask, fetch
 from serving.engine.launch import Launch
-from serving.engine.logs import describe_death, latest_activity
+from serving.engine.logs import PROGRESS_SECONDS, describe_death, latest_activity
 from serving.engine.processes import ProcessGroup
 from serving.errors import EngineError
-from serving.stack.supervisor import PROGRESS_SECONDS, fetch
 
 # A first request may compile kernels.
 _REPLY_SECONDS = 900
@@ -33,10 +32,7 @@ def running_engine(launch: Launch, python: Path, log: Path, say: Callable[[str],
 
 
 def post(launch: Launch, path: str, body: bytes) -> tuple[int, bytes]:
-    with contextlib.closing(http.client.HTTPConnection(launch.host, launch.port, timeout=_REPLY_SECONDS)) as connection:
-        try:
-            connection.request("POST", path, body, {"Content-Type": "application/json"})
-            reply = connection.getresponse()
-            return reply.status, reply.read()
-        except (OSError, http.client.HTTPException) as error:
-            raise EngineError(f"The engine gave no answer: {error}.") from None
+    try:
+        return ask(launch.host, launch.port, path, timeout=_REPLY_SECONDS, json=body)
+    except NoAnswerError as error:
+        raise EngineError(f"The engine gave no answer: {error}.") from None

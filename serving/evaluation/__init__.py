@@ -1,1 +1,1 @@
-"""Judges a deployment by what it answers: `patchbay report`."""
+"""Judges a deployment by what it answers: `patchbay report` and `patchbay status`."""

@@ -15,11 +15,13 @@ import yaml
 from serving.catalog.flags import parse_flags
 from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
+from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
 from serving.environments import store
 from serving.environments.building import engine_python
 from serving.errors import PatchbayError, UsageError
 from serving.stack.placement import Placement
-from serving.stack.supervisor import LOOPBACK, GatewayAddress, Supervisor, claimed_port, reserved_port
+from serving.stack.running_gateway import GatewayAddress
+from serving.stack.supervisor import Supervisor
 
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 

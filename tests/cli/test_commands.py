@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from serving.engine.logs import first_error
-from serving.stack.supervisor import claimed_port, reserved_port
+from serving.engine.ports import claimed_port, reserved_port
 from tests.terminal import PATCHBAY, patchbay, running_stack, survivors
 
 

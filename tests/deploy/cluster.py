@@ -10,7 +10,7 @@ import urllib.request
 
 import yaml
 
-from serving.stack.supervisor import reserved_port
+from serving.engine.ports import reserved_port
 from tests.deploy.tools import ROOT, eventually, program, run
 
 CHART = ROOT / "helm"

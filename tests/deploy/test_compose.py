@@ -7,7 +7,7 @@ import pytest
 
 from serving.catalog.pin import current_pin
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
-from serving.stack.supervisor import reserved_port
+from serving.engine.ports import reserved_port
 from tests.deploy.client import answer, curl, listed_models, stream
 from tests.deploy.images import NEWEST, OLDER, REGISTRY, VERSION, inspect, kind_of, reference
 from tests.deploy.tools import eventually, run

@@ -125,6 +125,9 @@ def test_offline_needs_the_cache_and_a_cached_checkpoint_needs_no_hub(hub, tmp_p
     assert f"not in {tmp_path}/hub" in problem(launch, offline)
     (snapshot := tmp_path / "hub/models--org--gated/snapshots/abc").mkdir(parents=True)
     (snapshot / "config.json").write_text("{}")
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text("abc")
+    assert "Revision 'v2' of org/gated is not in" in problem(launch_of(checkpoint="org/gated", revision="v2"), offline)
     assert (problem(launch, offline), problem(launch, hub.env), hub.paths) == (None, None, [])
 
 

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from serving.stack.supervisor import reserved_port
+from serving.engine.ports import reserved_port
 from tests.gateway.fake_engine import FakeEngine
 from tests.gateway.harness import RunningGateway, model
 

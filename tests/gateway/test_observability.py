@@ -6,7 +6,7 @@ import json
 import pytest
 
 from serving.gateway.api.usage import Usage, find_usage
-from serving.stack.supervisor import GatewayAddress
+from serving.stack.running_gateway import GatewayAddress
 from tests.gateway.fake_engine import DONE, USAGE, event, says, streams
 from tests.gateway.harness import chat, model, until
 

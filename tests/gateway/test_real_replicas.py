@@ -18,8 +18,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from serving.catalog.recipes import load_recipe
+from serving.engine.ports import reserved_port
 from serving.engine.processes import ProcessGroup
-from serving.stack.supervisor import reserved_port
 from tests.gateway.harness import chat, model, until
 
 pytestmark = pytest.mark.slow

@@ -19,7 +19,7 @@ from pathlib import Path
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
-from serving.stack.supervisor import reserved_port
+from serving.engine.ports import reserved_port
 from tests.terminal import PATCHBAY
 
 # What each release offered is in a folder named for its version.

@@ -38,11 +38,11 @@ def report(
     from serving.catalog.recipes import load_recipe
     from serving.engine.hardware import choose_gpu
     from serving.engine.launch import Launch
+    from serving.engine.ports import LOOPBACK, reserved_port
     from serving.engine.surprises import surprises
     from serving.evaluation.field_report import FieldReport
     from serving.preflight.deployment import Deployment
     from serving.stack.placement import place
-    from serving.stack.supervisor import LOOPBACK, reserved_port
     from serving.stack.up import check_launch
 
     loaded = load_recipe(recipe)

@@ -1,44 +1,13 @@
 """`patchbay status`."""
 
-import contextlib
 import json
-import os
 from typing import Annotated, Any
 
 import typer
 
 from serving.cli.options import JsonOption
-from serving.errors import PatchbayError, UsageError
 
 _COLOURS = {"serving": "green", "quarantined": "red", "down": "red"}
-
-
-def _fetch(url: str) -> Any:
-    from http.client import HTTPConnection, HTTPException, HTTPSConnection
-
-    from serving.gateway.config.keys import KEYS_VARIABLE, own_key
-    from serving.gateway.wire.addresses import parse_address
-
-    try:
-        address = parse_address(url if "://" in url else f"http://{url}")
-    except ValueError as error:
-        raise UsageError(f"--url: {error}.") from None
-    key = own_key(os.environ)
-    connection = (HTTPSConnection if address.tls_name else HTTPConnection)(address.host, address.port, timeout=10)
-    try:
-        connection.request("GET", f"{address.prefix}/status", headers={"x-api-key": key} if key else {})
-        reply = connection.getresponse()
-        body = reply.read()
-    except (OSError, HTTPException) as error:
-        raise PatchbayError(f"No gateway answers at {address}: {error}. Start one, or name it with --url.") from None
-    finally:
-        connection.close()
-    if reply.status == 401:
-        raise PatchbayError(f"The gateway at {address} needs a valid key. Put one first in {KEYS_VARIABLE}.")
-    with contextlib.suppress(ValueError):
-        if isinstance(report := json.loads(body), dict) and {"models", "config_error"} <= report.keys():
-            return report
-    raise PatchbayError(f"{address} is not a Patchbay gateway: /status answered {reply.status}.")
 
 
 def _note(replica: Any) -> str:
@@ -77,7 +46,9 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show models and replicas as a running gateway sees them. Takes a key from PATCHBAY_API_KEYS or its _FILE."""
-    report = _fetch(url)
+    from serving.evaluation.status import gateway_status
+
+    report = gateway_status(url)
     if as_json:
         typer.echo(json.dumps(report, indent=2))
     else:

@@ -1,0 +1,41 @@
+"""The one blocking HTTP client, for engines and gateways. It uses no proxy and follows no redirect."""
+
+import contextlib
+from collections.abc import Mapping
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+
+from serving.errors import EngineError
+
+
+class NoAnswerError(EngineError):
+    """No HTTP reply came."""
+
+
+def ask(
+    host: str,
+    port: int,
+    path: str,
+    *,
+    timeout: float,
+    headers: Mapping[str, str] | None = None,
+    json: bytes | None = None,
+    tls: bool = False,
+) -> tuple[int, bytes]:
+    """The status and the body of a GET, or of a POST of `json`."""
+    method, kind = ("GET", {}) if json is None else ("POST", {"Content-Type": "application/json"})
+    with contextlib.closing((HTTPSConnection if tls else HTTPConnection)(host, port, timeout=timeout)) as connection:
+        try:
+            connection.request(method, path, json, {**kind, **(headers or {})})
+            reply = connection.getresponse()
+            return reply.status, reply.read()
+        except (OSError, HTTPException) as error:
+            raise NoAnswerError(str(error)) from None
+
+
+def fetch(host: str, port: int, path: str, headers: Mapping[str, str] | None = None) -> bytes | None:
+    """The body, if it comes soon and with a 200."""
+    try:
+        status, body = ask(host, port, path, timeout=2, headers=headers)
+    except NoAnswerError:
+        return None
+    return body if status == 200 else None
