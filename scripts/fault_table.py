@@ -8,9 +8,10 @@ from typing import Any
 from benchmarks.pages import with_block
 from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python, release_python
+from serving.messages.probes import Needs
 from serving.patching.series import read_series
 from serving.verify.audit import choose_pythons, run_audit
-from serving.verify.probe_list import Needs, Probe, all_probes
+from serving.verify.probe_list import Probe, all_probes
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PAGE, VERDICTS = DOCS / "fixes.md", DOCS / "fixes.json"

@@ -32,6 +32,7 @@ MOVED = {
     "serving.engine.supervisor:reserved_port": "serving.engine.ports:reserved_port",
     "serving.engine.sweep": "serving.verify.sweep",
     "serving.engine.verify": "serving.verify.probing",
+    "serving.engine.verify:Verdict": "serving.messages.probes:Presence",
     "serving.engine.workbench": "serving.patching.workbench",
     "serving.gateway.addresses": "serving.gateway.wire.addresses",
     "serving.gateway.affinity": "serving.gateway.api.affinity",
@@ -74,6 +75,8 @@ MOVED = {
     "serving.gateway.usage": "serving.gateway.api.usage",
     "serving.in_engine.dry_load.messages": "serving.messages.dry_load",
     "serving.in_engine.sweep.cases": "serving.messages.sweep",
+    "serving.in_engine.sweep.checkpoints:Settings": "serving.in_engine.sweep.checkpoints:Quantization",
+    "serving.in_engine.sweep.pool:SetUpError": "serving.in_engine.forks:SetUpError",
 }
 _FORMER_MODULES = {name.partition(":")[0] for name in MOVED}
 

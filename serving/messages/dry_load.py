@@ -1,9 +1,19 @@
-"""What the check and the dry load say to each other. Imports nothing of the engine's."""
+"""What the check and the dry load say to each other."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypedDict
 
 LAYER_PARTITION = "VLLM_PP_LAYER_PARTITION"
+# What the target may lack, and the modules that vLLM looks for.
+LIBRARIES = {
+    "flashinfer": ("flashinfer",),
+    "cutlass-dsl": ("cutlass",),
+    "deep-gemm": ("deep_gemm", "vllm.third_party.deep_gemm"),
+    "flash-attn-2": ("vllm.vllm_flash_attn._vllm_fa2_C",),
+    "flash-attn-3": ("vllm.vllm_flash_attn._vllm_fa3_C",),
+    "flashmla": ("vllm._flashmla_C", "vllm._flashmla_extension_C"),
+    "humming": ("humming",),
+}
 
 _DRIVER_BYTES = 600 << 20
 _CONTEXT_BYTES = 520 << 20
@@ -41,6 +51,17 @@ class Card:
     def free_memory(self) -> int:
         """What a process finds free once it has its CUDA context."""
         return self.cuda_memory - _CONTEXT_BYTES
+
+
+class SessionRequest(TypedDict):
+    """`card` has a Card's fields. `jobs` and `outcomes` name pipes, which carry a Job or an Outcome on each line."""
+
+    card: dict[str, Any] | None
+    omni: bool
+    stock: bool
+    without: list[str]
+    jobs: str
+    outcomes: str
 
 
 @dataclass(frozen=True, kw_only=True)

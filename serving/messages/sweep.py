@@ -1,9 +1,9 @@
-"""What the sweep covers and what it reports. Imports no engine, so both ends share it."""
+"""What the sweep covers and what it reports."""
 
 import itertools
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypedDict
 
 ALIGNED_WIDTH = 512
 UNALIGNED_WIDTH = 352  # Gemma-4 at TP2: a multiple of 32, but not of any kernel's tile
@@ -75,6 +75,21 @@ class SweepCell:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         typed: dict[str, Any] = {"case": Case(**fields["case"]), "status": Status(fields["status"])}
         return cls(**fields | typed)
+
+
+class SweepRequest(TypedDict):
+    """`cases` have a Case's fields. `workers` of them are measured at a time, each for at most `seconds`."""
+
+    cases: list[dict[str, Any]]
+    workers: int
+    seconds: float
+
+
+class SweepAnswer(TypedDict, total=False):
+    """`cells` have a SweepCell's fields. In their place, `failure` says why no case could be measured."""
+
+    cells: list[dict[str, Any]]
+    failure: str
 
 
 def all_cases() -> list[Case]:

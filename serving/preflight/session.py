@@ -17,7 +17,7 @@ from serving.catalog.gpus import Gpu
 from serving.catalog.paths import PACKAGE
 from serving.catalog.pin import Variant
 from serving.engine.processes import ProcessGroup, interpreter_environment
-from serving.messages.dry_load import Card, Job, Outcome, Problem
+from serving.messages.dry_load import Card, Job, Outcome, Problem, SessionRequest
 
 _LONGEST_LOAD_SECONDS = 900
 
@@ -37,7 +37,7 @@ class Session:
         self._stack = ExitStack()
         scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="patchbay-")))
         self._jobs, self._outcomes = (self._pipe(scratch / name) for name in ("jobs", "outcomes"))
-        request = {
+        request: SessionRequest = {
             "card": msgspec.to_builtins(_card(gpu)),
             "omni": engine.variant == "omni",
             "stock": engine.stock,

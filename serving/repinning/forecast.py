@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from serving.messages.probes import Presence
 from serving.patching.applying import patched_texts
 from serving.patching.diffs import ConflictError
 from serving.patching.installation import Installation
 from serving.patching.series import Patch
 from serving.verify.probe_list import all_probes
-from serving.verify.probing import ProbeResult, Verdict
+from serving.verify.probing import ProbeResult
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ def need_of(patch: Patch, probes: Mapping[str, ProbeResult]) -> PatchState:
     """Only its probes can say that a patch is no longer needed: upstream's own fix rarely reads like ours."""
     results = [probes[name] for name in patch.probes if name in probes and not probes[name].skipped]
     verdicts = {result.verdict for result in results}
-    if Verdict.ABSENT in verdicts and verdicts <= {Verdict.ABSENT, Verdict.NOT_APPLICABLE}:
+    if Presence.ABSENT in verdicts and verdicts <= {Presence.ABSENT, Presence.NOT_APPLICABLE}:
         return PatchState(patch.name, "not-needed", "its probes find no fault")
     if not results and {probe.needs for probe in all_probes() if probe.name in patch.probes} == {"omni"}:
         return PatchState(patch.name, "not-needed", "it serves vllm-omni, which is not on this release")
-    fault = "the fault is still there" if Verdict.PRESENT in verdicts else "no probe could tell if the fault remains"
+    fault = "the fault is still there" if Presence.PRESENT in verdicts else "no probe could tell if the fault remains"
     return PatchState(patch.name, "applies", fault)
 
 

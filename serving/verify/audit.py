@@ -12,9 +12,10 @@ from serving.catalog.pin import current_pin
 from serving.engine.hardware import visible_devices
 from serving.environments.building import chosen_python, engine_python, is_installed
 from serving.errors import EngineError, UsageError
+from serving.messages.probes import Needs, Presence
 from serving.patching.installation import find_installation
-from serving.verify.probe_list import Needs, all_probes
-from serving.verify.probing import ProbeResult, Verdict, run_probes_on, select_probes
+from serving.verify.probe_list import all_probes
+from serving.verify.probing import ProbeResult, run_probes_on, select_probes
 from serving.verify.sweep import Status, SweepCell, run_sweep
 
 CLEAN, FAULT, COULD_NOT_TELL = 0, 1, 3
@@ -40,9 +41,9 @@ class Audit:
         verdicts = {result.verdict for result in self.probes}
         statuses = {cell.status for cell in self.sweep or ()}
         older = {audit.exit_code for audit in self.older}
-        if Verdict.PRESENT in verdicts or Status.WRONG in statuses or FAULT in older:
+        if Presence.PRESENT in verdicts or Status.WRONG in statuses or FAULT in older:
             return FAULT
-        if Verdict.COULD_NOT_RUN in verdicts or Status.CRASHED in statuses or self.sweep_failure:
+        if Presence.COULD_NOT_RUN in verdicts or Status.CRASHED in statuses or self.sweep_failure:
             return COULD_NOT_TELL
         return max(older, default=CLEAN)
 

@@ -3,11 +3,9 @@
 import ast
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
 
 from serving.catalog.paths import PACKAGE
-
-Needs = Literal["vllm", "omni", "gpu"]
+from serving.messages.probes import Needs
 
 
 @dataclass(frozen=True)

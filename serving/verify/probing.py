@@ -4,26 +4,19 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 
 from serving.catalog.suggest import suggest
 from serving.engine.hardware import visible_devices
 from serving.engine.remote import EngineCrashError, ask_engine
 from serving.errors import UsageError
+from serving.messages.probes import Needs, Presence, ProbeRequest
 from serving.patching.installation import find_installation
-from serving.verify.probe_list import Needs, Probe, all_probes
+from serving.verify.probe_list import Probe, all_probes
 
 # A probe takes seconds. The limit is for one that hangs, and leaves a GPU probe time to compile a kernel.
 _SECONDS_PER_PROBE = 600
 _MOST_WORKERS = 4
-
-
-class Verdict(StrEnum):
-    ABSENT = "absent"
-    PRESENT = "present"
-    NOT_APPLICABLE = "not-applicable"
-    COULD_NOT_RUN = "could-not-run"
 
 
 @dataclass(frozen=True)
@@ -31,7 +24,7 @@ class ProbeResult:
     """`skipped` marks a probe that was not tried, since the host has no GPU or the installation no vllm-omni."""
 
     name: str
-    verdict: Verdict
+    verdict: Presence
     detail: str
     skipped: bool = False
 
@@ -66,8 +59,8 @@ def run_probes_on(pythons: Mapping[Needs, Path], probes: Sequence[Probe]) -> lis
 
 def _run_group(python: Path, needs: Needs, probes: Sequence[Probe]) -> list[ProbeResult]:
     if lacking := _what_is_lacking(python, needs):
-        return [ProbeResult(probe.name, Verdict.NOT_APPLICABLE, lacking, skipped=True) for probe in probes]
-    request = {
+        return [ProbeResult(probe.name, Presence.NOT_APPLICABLE, lacking, skipped=True) for probe in probes]
+    request: ProbeRequest = {
         "probes": {probe.name: probe.target for probe in probes},
         "needs": needs,
         "workers": 1 if needs == "gpu" else min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
@@ -76,8 +69,8 @@ def _run_group(python: Path, needs: Needs, probes: Sequence[Probe]) -> list[Prob
     try:
         findings = ask_engine(python, "probes.runner", request, timeout=_SECONDS_PER_PROBE * (len(probes) + 1))
     except EngineCrashError as crash:
-        return [ProbeResult(probe.name, Verdict.COULD_NOT_RUN, str(crash)) for probe in probes]
-    return [ProbeResult(name, Verdict(verdict), detail) for name, (verdict, detail) in findings.items()]
+        return [ProbeResult(probe.name, Presence.COULD_NOT_RUN, str(crash)) for probe in probes]
+    return [ProbeResult(name, Presence(verdict), detail) for name, (verdict, detail) in findings.items()]
 
 
 def _what_is_lacking(python: Path, needs: Needs) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from serving.engine.remote import ask_engine
 from serving.errors import EngineError
-from serving.messages.sweep import Case, Status, SweepCell, all_cases
+from serving.messages.sweep import Case, Status, SweepAnswer, SweepCell, SweepRequest, all_cases
 
 __all__ = ["Case", "Status", "SweepCell", "lacking_backends", "render_cells", "run_sweep", "table_rows", "totals"]
 
@@ -19,12 +19,12 @@ _MARKS = {Status.DECLINED: "declined", Status.CRASHED: "CRASHED", Status.NOT_RUN
 
 def run_sweep(python: Path, cases: Sequence[Case] | None = None) -> list[SweepCell]:
     """A cell for each case (by default, all), in order. Raises EngineError if the engine cannot use a GPU at all."""
-    request = {
+    request: SweepRequest = {
         "cases": [dataclasses.asdict(case) for case in (all_cases() if cases is None else cases)],
         "workers": min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
         "seconds": _SECONDS_PER_CASE,
     }
-    answer = ask_engine(python, "sweep.runner", request)
+    answer: SweepAnswer = ask_engine(python, "sweep.runner", request)
     if "failure" in answer:
         raise EngineError(f"{python} cannot run expert layers on a GPU: {answer['failure']}")
     return [SweepCell.from_json(fields) for fields in answer["cells"]]

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from serving.catalog.pin import current_pin
+from serving.messages.probes import Presence
 from serving.patching.series import read_series
 from serving.verify.probe_list import all_probes
-from serving.verify.probing import Verdict, run_probes_on
+from serving.verify.probing import run_probes_on
 
 CPU_PROBES = [probe for probe in all_probes() if probe.needs != "gpu"]
 PATCHES = [patch for upstream in current_pin().all_upstreams() for patch in read_series(upstream.patch_folder)]
@@ -85,7 +86,7 @@ def test_each_patch_has_a_probe_that_needs_no_gpu(patch):
 @pytest.mark.parametrize(("variant", "name"), CASES)
 def test_stock_has_the_patched_faults_and_no_other(stock, variant, name):
     result = stock["results"][variant, name]
-    assert result.verdict == (Verdict.PRESENT if name in patched_faults(variant) else Verdict.ABSENT), result.detail
+    assert result.verdict == (Presence.PRESENT if name in patched_faults(variant) else Presence.ABSENT), result.detail
 
 
 @pytest.mark.slow

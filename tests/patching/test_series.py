@@ -9,12 +9,13 @@ import pytest
 from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python
 from serving.errors import UsageError
+from serving.messages.probes import Presence
 from serving.patching.applying import apply_patches
 from serving.patching.installation import find_installation
 from serving.patching.series import read_series, series_problems
 from serving.patching.workbench import export_workbench, open_workbench
 from serving.repinning.forecast import forecast
-from serving.verify.probing import ProbeResult, Verdict
+from serving.verify.probing import ProbeResult
 from tests.small_vllm import HEADER, SOURCES
 from tests.terminal import patchbay
 
@@ -69,9 +70,9 @@ def test_a_released_name_still_resolves(released, now):
 @pytest.mark.parametrize(
     ("verdict", "states"),
     [
-        (Verdict.PRESENT, ["applies", "conflicts"]),
-        (Verdict.COULD_NOT_RUN, ["applies", "conflicts"]),
-        (Verdict.ABSENT, ["not-needed", "not-needed"]),
+        (Presence.PRESENT, ["applies", "conflicts"]),
+        (Presence.COULD_NOT_RUN, ["applies", "conflicts"]),
+        (Presence.ABSENT, ["not-needed", "not-needed"]),
     ],
 )
 def test_the_forecast_for_a_release_that_moved_one_file_and_rewrote_another(series, small_vllm, verdict, states):

@@ -8,11 +8,12 @@ from typer.testing import CliRunner
 from serving.catalog import pin
 from serving.cli.app import build_app
 from serving.errors import UsageError
+from serving.messages.probes import Presence
 from serving.patching.applying import apply_patches
 from serving.patching.series import read_series
 from serving.patching.workbench import git
 from serving.repinning import move
-from serving.verify.probing import ProbeResult, Verdict
+from serving.verify.probing import ProbeResult
 from tests.small_vllm import SOURCES
 
 NEW = "9.9.9"
@@ -28,9 +29,9 @@ def release(tmp_path, monkeypatch, series, small_vllm):
     monkeypatch.setattr(move, "engine_python", lambda **_: old.python)
     (series / "router.patch").write_text((series / "router.patch").read_text().replace("a-probe", "router-probe"))
 
-    def publish(sources, router=Verdict.PRESENT):
+    def publish(sources, router=Presence.PRESENT):
         new = small_vllm(NEW, sources, "new")
-        probes = [ProbeResult("a-probe", Verdict.PRESENT, ""), ProbeResult("router-probe", router, "")]
+        probes = [ProbeResult("a-probe", Presence.PRESENT, ""), ProbeResult("router-probe", router, "")]
         monkeypatch.setattr(move, "locked_python", lambda *_: new.python)
         monkeypatch.setattr(move, "run_probes", lambda _: probes)
         return new
@@ -64,7 +65,7 @@ def test_patches_follow_a_renamed_file_and_the_pin_moves(release):
 
 
 def test_a_patch_whose_probes_find_nothing_is_left_behind_though_it_would_conflict(release):
-    release(SOURCES | {"vllm/router.py": "route = None\n"}, router=Verdict.ABSENT)
+    release(SOURCES | {"vllm/router.py": "route = None\n"}, router=Presence.ABSENT)
     result = rebase()
     assert (result.exit_code, carried()) == (0, ["head"])
     assert "not-needed   router" in result.stdout

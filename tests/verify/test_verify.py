@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from scripts import fault_table
+from serving.messages.probes import Presence
 from serving.verify.audit import Audit
 from serving.verify.probe_list import all_probes
-from serving.verify.probing import ProbeResult, Verdict, probe_names
+from serving.verify.probing import ProbeResult, probe_names
 from serving.verify.sweep import Case, Status, SweepCell
 
 
@@ -99,11 +100,11 @@ def test_bad_input_is_never_reported_as_a_fault(arguments, status, cause):
 @pytest.mark.parametrize(
     ("verdicts", "statuses", "status"),
     [
-        ([Verdict.ABSENT, Verdict.NOT_APPLICABLE], [Status.RIGHT, Status.DECLINED, Status.NOT_RUN], 0),
-        ([Verdict.PRESENT, Verdict.COULD_NOT_RUN], [], 1),
-        ([Verdict.COULD_NOT_RUN], [Status.WRONG], 1),
-        ([Verdict.ABSENT, Verdict.COULD_NOT_RUN], [], 3),
-        ([Verdict.ABSENT], [Status.RIGHT, Status.CRASHED], 3),
+        ([Presence.ABSENT, Presence.NOT_APPLICABLE], [Status.RIGHT, Status.DECLINED, Status.NOT_RUN], 0),
+        ([Presence.PRESENT, Presence.COULD_NOT_RUN], [], 1),
+        ([Presence.COULD_NOT_RUN], [Status.WRONG], 1),
+        ([Presence.ABSENT, Presence.COULD_NOT_RUN], [], 3),
+        ([Presence.ABSENT], [Status.RIGHT, Status.CRASHED], 3),
     ],
 )
 def test_the_exit_status_and_the_json_cover_probes_and_sweep(verdicts, statuses, status):
@@ -113,7 +114,9 @@ def test_the_exit_status_and_the_json_cover_probes_and_sweep(verdicts, statuses,
     assert [SweepCell.from_json(cell) for cell in json.loads(json.dumps(audit.to_json()))["sweep"]] == audit.sweep
 
 
-@pytest.mark.parametrize(("verdict", "status"), [(Verdict.ABSENT, 0), (Verdict.PRESENT, 1), (Verdict.COULD_NOT_RUN, 3)])
+@pytest.mark.parametrize(
+    ("verdict", "status"), [(Presence.ABSENT, 0), (Presence.PRESENT, 1), (Presence.COULD_NOT_RUN, 3)]
+)
 def test_an_older_engine_counts_towards_the_exit_status(verdict, status):
     older = Audit(Path("older"), {}, None, [ProbeResult(probe_names()[0], verdict, "")])
     audit = Audit(Path("python"), {}, None, [], older=(older,))
@@ -133,7 +136,7 @@ def test_the_fault_table_is_the_generated_one():
 def test_a_verdict_from_a_gpu_is_marked_and_outlasts_a_run_without_one():
     name = next(probe.name for probe in all_probes() if probe.needs == "gpu")
     verdicts = {}
-    for gpu, verdict in (("NVIDIA H200", Verdict.PRESENT), (None, Verdict.NOT_APPLICABLE)):
+    for gpu, verdict in (("NVIDIA H200", Presence.PRESENT), (None, Presence.NOT_APPLICABLE)):
         audit = Audit(Path("python"), {}, gpu, [ProbeResult(name, verdict, "", skipped=gpu is None)])
         fault_table.record(verdicts, fault_table.PINNED[0], audit.to_json())
     assert "| not run | **present** on H200 | not run |" in fault_table.render(verdicts)

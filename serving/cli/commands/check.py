@@ -24,7 +24,7 @@ from serving.errors import DoesNotFitError, UsageError
 
 def _libraries(given: list[str]) -> list[str]:
     from serving.catalog.suggest import suggest
-    from serving.in_engine.stand_ins.meta.host import LIBRARIES
+    from serving.messages.dry_load import LIBRARIES
 
     names = [name.strip().lower().replace("_", "-") for listed in given for name in listed.split(",")]
     if unknown := [name for name in names if name not in LIBRARIES]:

@@ -73,9 +73,11 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Say whether each patch is applied. With --vllm: whether it applies, conflicts or is not needed there."""
+    from serving.repinning.states import states_on_installation, states_on_release
+
     if (vllm_omni and not vllm) or (vllm and python):
         raise UsageError("Give --python, or --vllm with or without --vllm-omni.")
-    states = _on_release(vllm, vllm_omni) if vllm else _on_installation(python)
+    states = states_on_release(vllm, vllm_omni) if vllm else states_on_installation(python)
     if as_json:
         typer.echo(json.dumps([asdict(state) for state in states], indent=2))
     else:
@@ -86,38 +88,6 @@ def status(
 
 def _print_states(states: list["PatchState"]) -> None:
     typer.echo("".join(f"{s.state:<12} {s.patch:<36} {s.detail}".rstrip() + "\n" for s in states), nl=False)
-
-
-def _on_installation(python: Path | None) -> list["PatchState"]:
-    from serving.environments.building import chosen_python, engine_python
-    from serving.patching.applying import installed_upstreams, pending_changes
-    from serving.patching.series import read_series
-    from serving.repinning.forecast import PatchState
-
-    python = python or chosen_python() or engine_python()
-    pending = {name for change in pending_changes(python) for name in change.patches}
-    return [
-        PatchState(patch.name, "not-applied" if patch.name in pending else "applied", formerly=patch.former_names)
-        for upstream, _ in installed_upstreams(python)
-        for patch in read_series(upstream.patch_folder)
-    ]
-
-
-def _on_release(vllm: str, vllm_omni: str | None) -> list["PatchState"]:
-    from serving.environments.building import release_python
-    from serving.patching.applying import installed_upstreams
-    from serving.patching.series import read_series
-    from serving.repinning.forecast import forecast
-    from serving.verify.probing import run_probes
-
-    versions = {"vllm": vllm, "vllm-omni": vllm_omni}
-    python = release_python([f"{name}=={version.removeprefix('v')}" for name, version in versions.items() if version])
-    probes = {result.name: result for result in run_probes(python)}
-    return [
-        state
-        for upstream, installed in installed_upstreams(python)
-        for state in forecast(installed, read_series(upstream.patch_folder), probes)
-    ]
 
 
 def lint() -> None:

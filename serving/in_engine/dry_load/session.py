@@ -8,17 +8,16 @@ import tempfile
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
 
 from serving.in_engine.dry_load.forks import in_forks
 from serving.in_engine.stand_ins.meta import StandInGapError, driver, host
-from serving.messages.dry_load import Card, Job, Outcome, Problem
+from serving.messages.dry_load import Card, Job, Outcome, Problem, SessionRequest
 
 
-def answer(request: dict[str, Any]) -> None:
+def answer(request: SessionRequest) -> None:
     # The imports make millions of objects that never die, and collecting would copy their pages in every fork.
     gc.disable()
-    card = request["card"] and Card(**request["card"])
+    card = Card(**request["card"]) if request["card"] else None
     host.install(Path(tempfile.mkdtemp()), request["without"])
     if request["stock"]:
         _leave_out_own_plugins()

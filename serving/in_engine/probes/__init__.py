@@ -8,19 +8,16 @@ so it catches only the very error that is the fault's symptom.
 import importlib
 import traceback
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-
-class Finding(NamedTuple):
-    verdict: str
-    detail: str
-
+from serving.in_engine.forks import describe_crash
+from serving.messages.probes import Finding as Finding
+from serving.messages.probes import Needs, Presence
 
 Probe = Callable[[], Finding]
 
 
-def probe(name: str, fault: str, *, needs: Literal["vllm", "omni", "gpu"] = "vllm") -> Callable[[Probe], Probe]:
+def probe(name: str, fault: str, *, needs: Needs = "vllm") -> Callable[[Probe], Probe]:
     """Declare a probe. The arguments must be literals: `serving.verify.probe_list` reads them without importing.
 
     `vllm` and `omni` probes run on the stand-in GPU, the latter where vllm-omni is installed. `gpu` probes run on
@@ -30,16 +27,16 @@ def probe(name: str, fault: str, *, needs: Literal["vllm", "omni", "gpu"] = "vll
 
 
 def absent(detail: str) -> Finding:
-    return Finding("absent", detail)
+    return Finding(Presence.ABSENT, detail)
 
 
 def present(detail: str) -> Finding:
-    return Finding("present", detail)
+    return Finding(Presence.PRESENT, detail)
 
 
 def not_applicable(detail: str) -> Finding:
     """The installation lacks the code that could have the fault."""
-    return Finding("not-applicable", detail)
+    return Finding(Presence.NOT_APPLICABLE, detail)
 
 
 def judge(faults: Mapping[str, str | None], sound: str) -> Finding:
@@ -88,15 +85,9 @@ def examine(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...
     finding = judge(faults, sound)
     if not crashes:
         return finding
-    if finding.verdict == "present":
+    if finding.verdict == Presence.PRESENT:
         return present(f"{finding.detail} (could not examine {', '.join(crashes)})")
-    return Finding("could-not-run", _grouped(crashes))
-
-
-def describe_crash(error: BaseException) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    message = " ".join(str(error).split())[:300]
-    return f"{type(error).__name__}: {message} ({Path(place.filename).name}:{place.lineno})"
+    return Finding(Presence.COULD_NOT_RUN, _grouped(crashes))
 
 
 def raised_in(error: BaseException, function: str) -> bool:

@@ -19,7 +19,7 @@ _FP8_MAX = 448
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 BLOCK = 128
 
-Settings = dict[str, Any]
+Quantization = dict[str, Any]
 # A projection's tensors by the names that follow `w13_` or `w2_`, and its matrix.
 Projection = tuple[dict[str, Any], Any]
 
@@ -32,7 +32,7 @@ class Format:
     """
 
     method: str | None
-    settings: Callable[[Case], Settings]
+    settings: Callable[[Case], Quantization]
     draw: Callable[[Case, int, int, float], Projection]
     input_range: float | None = None
 
@@ -107,20 +107,20 @@ def _int4(case: Case, rows: int, columns: int, size: float) -> Projection:
     return {"weight_packed": packed, "weight_scale": scales}, (codes - 8) * _spread(scales, 1, group)
 
 
-def _compressed(format: str, weights: Settings, activations: Settings | None = None) -> Settings:
+def _compressed(format: str, weights: Quantization, activations: Quantization | None = None) -> Quantization:
     scheme = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"all": scheme}, "ignore": []}
 
 
-def _fp8_scheme(strategy: str) -> Settings:
+def _fp8_scheme(strategy: str) -> Quantization:
     return {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy, "dynamic": strategy == "token"}
 
 
-def _four_bit_scheme(kind: str, group: int) -> Settings:
+def _four_bit_scheme(kind: str, group: int) -> Quantization:
     return {"type": kind, "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": group}
 
 
-def _int4_settings(case: Case, activations: Settings | None = None) -> Settings:
+def _int4_settings(case: Case, activations: Quantization | None = None) -> Quantization:
     return _compressed("pack-quantized", _four_bit_scheme("int", _int4_group(case)), activations)
 
 

@@ -11,7 +11,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from serving.in_engine.probes import describe_crash
+from serving.in_engine.forks import describe_crash
 from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.layer import Layer, relative_error
 from serving.in_engine.sweep.pool import Measure

@@ -1,17 +1,16 @@
 """The sweep's entry point. This process never imports vLLM: a process that has touched CUDA cannot be forked."""
 
 import dataclasses
-import os
 from contextlib import AbstractContextManager
-from typing import Any
 
-from serving.in_engine.sweep.pool import Measure, SetUpError, measure_all
-from serving.messages.sweep import Case
+from serving.in_engine import sandbox
+from serving.in_engine.forks import SetUpError
+from serving.in_engine.sweep.pool import Measure, measure_all
+from serving.messages.sweep import Case, SweepAnswer, SweepRequest
 
 
-def answer(request: dict[str, Any]) -> dict[str, Any]:
-    """Measures `cases`, `workers` at a time and each for at most `seconds`. Gives `cells`, or else a `failure`."""
-    os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+def answer(request: SweepRequest) -> SweepAnswer:
+    sandbox.stay_on_this_host()
     cases = [Case(**fields) for fields in request["cases"]]
     # Cases that share a kernel are kept apart, so that one compiles it and the others find it in the cache.
     spread = sorted(cases, key=lambda case: (case.backend == "auto", case.router_weight, case.gated, case.width))

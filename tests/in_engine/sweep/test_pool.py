@@ -7,7 +7,8 @@ import signal
 
 import pytest
 
-from serving.in_engine.sweep.pool import SetUpError, measure_all
+from serving.in_engine.forks import SetUpError
+from serving.in_engine.sweep.pool import measure_all
 from serving.messages.sweep import Case, Status, SweepCell
 
 # Other tests leave threads behind, and these workers touch none of their locks.

@@ -1,0 +1,134 @@
+"""Does work in copies of this process: vLLM is imported once, and an item that dies or hangs costs no other."""
+
+import contextlib
+import multiprocessing
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_A_DAY = 86400
+
+
+@dataclass(frozen=True)
+class Lost:
+    """An item has no result, since its worker raised, died or hung."""
+
+    reason: str
+
+
+class SetUpError(Exception):
+    """A worker could not get ready, so no item can be done."""
+
+
+def describe_crash(error: BaseException) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = " ".join(str(error).split())[:300]
+    return f"{type(error).__name__}: {message} ({Path(place.filename).name}:{place.lineno})"
+
+
+def in_workers(
+    items: Sequence[Item],
+    set_up: Callable[[], AbstractContextManager[Callable[[Item], Result]]],
+    workers: int,
+    seconds: float,
+    *,
+    reuse: bool = True,
+) -> Iterator[tuple[int, Result | Lost]]:
+    """Yield each item's index and result, as it ends. Setting a worker up, and each item, may take `seconds`."""
+    waiting = list(reversed(range(len(items))))
+    pool: list[_Worker] = []
+    try:
+        while pool or waiting:
+            while waiting and len(pool) < workers:
+                pool.append(_Worker(items, set_up, seconds, waiting.pop()))
+            wait([worker.pipe for worker in pool], min(worker.deadline for worker in pool) - time.monotonic())
+            for worker in [worker for worker in pool if worker.is_due()]:
+                message = worker.receive()
+                if not worker.ready:
+                    if isinstance(message, Lost):
+                        raise SetUpError(message.reason)
+                    worker.assign(worker.index)
+                    continue
+                yield worker.index, message
+                if waiting and reuse and not isinstance(message, Lost):
+                    worker.assign(waiting.pop())
+                else:
+                    pool.remove(worker)
+                    worker.stop()
+    finally:
+        for worker in pool:
+            worker.stop()
+
+
+def each_in_a_fork(tasks: Sequence[Callable[[], Result]], workers: int, seconds: float = _A_DAY) -> list[Result | Lost]:
+    """The results in order. No task sees another's state."""
+    results = dict(in_workers(tasks, lambda: contextlib.nullcontext(_call), workers, seconds, reuse=False))
+    return [results[index] for index in range(len(tasks))]
+
+
+def _call(task: Callable[[], Result]) -> Result:
+    return task()
+
+
+class _Worker:
+    def __init__(self, items: Sequence[Any], set_up: Callable[[], Any], seconds: float, index: int) -> None:
+        context = multiprocessing.get_context("fork")
+        self.pipe, far_end = context.Pipe()
+        self._process = context.Process(target=self._work, args=(items, set_up, far_end))
+        self._process.start()
+        far_end.close()
+        self._seconds = seconds
+        self.index = index
+        self.deadline = time.monotonic() + seconds
+        self.ready = False
+
+    def _work(self, items: Sequence[Any], set_up: Callable[[], Any], pipe: Connection) -> None:
+        """In the fork, which has the items already. It sends None when ready, and then a result for each index."""
+        # Or it would not notice that its parent has died.
+        self.pipe.close()
+        try:
+            with set_up() as do:
+                _send(pipe, None)
+                while True:
+                    _send(pipe, do(items[pipe.recv()]))
+        except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
+            traceback.print_exc()
+            _send(pipe, Lost(describe_crash(error)))
+
+    def assign(self, index: int) -> None:
+        self.index, self.ready, self.deadline = index, True, time.monotonic() + self._seconds
+        with contextlib.suppress(ConnectionError):  # `receive` reports a worker that has died
+            self.pipe.send(index)
+
+    def is_due(self) -> bool:
+        return self.pipe.poll() or time.monotonic() >= self.deadline
+
+    def receive(self) -> Any:
+        if not self.pipe.poll():
+            return Lost(f"It was stopped after {self._seconds:g} s.")
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            return Lost(f"Its process ended with status {self._process.exitcode}.")
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+
+
+def _send(pipe: Connection, message: object) -> None:
+    # The worker may be killed as soon as this arrives.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send(message)

@@ -1,0 +1,31 @@
+"""What `patchbay verify` and the probes say to each other."""
+
+from enum import Enum
+from typing import Literal, NamedTuple, TypedDict
+
+Needs = Literal["vllm", "omni", "gpu"]
+
+
+class ProbeRequest(TypedDict):
+    """`probes` maps a name to "module:function". `workers` of them run at once, each for at most `seconds`."""
+
+    probes: dict[str, str]
+    needs: Needs
+    workers: int
+    seconds: int
+
+
+class Presence(str, Enum):  # noqa: UP042 - a probed installation may be on Python 3.10
+    """Whether a probe's fault is there."""
+
+    ABSENT = "absent"
+    PRESENT = "present"
+    NOT_APPLICABLE = "not-applicable"
+    COULD_NOT_RUN = "could-not-run"
+
+    __str__ = str.__str__
+
+
+class Finding(NamedTuple):
+    verdict: Presence
+    detail: str
