@@ -12,14 +12,18 @@ def as_list(value: Any) -> Any:
 
 
 class KnownAnswer(Document):
-    ask: str = Field(min_length=1)
+    ask: str = Field(min_length=1, description="The user's message.")
     expect: Annotated[tuple[Annotated[str, StringConstraints(min_length=1)], ...], BeforeValidator(as_list)] = Field(
         min_length=1, description="The reply must contain one of these as whole words, in any case."
     )
 
 
 class KnownAnswers(Document):
-    prompts: tuple[KnownAnswer, ...] = ()
+    prompts: tuple[KnownAnswer, ...] = Field(
+        default=(), description="The questions, each with what a right reply holds."
+    )
     confirmed: bool = Field(default=False, description="The real checkpoint has been seen to pass these prompts.")
-    max_tokens: int = Field(default=64, gt=0, description="Leave room for a reasoning model's thinking.")
+    max_tokens: int = Field(
+        default=64, gt=0, description="The limit on each reply. Leave room for a reasoning model's thinking."
+    )
     request: dict[str, JsonValue] = Field(default_factory=dict, description="More fields for the chat request.")

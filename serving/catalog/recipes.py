@@ -72,9 +72,12 @@ _VllmVersion = Annotated[str, AfterValidator(_known_vllm)]
 
 
 class _RecipeLayer(RecipeSettings):
-    stages: Stages = Field(default_factory=dict, description="vllm-omni's settings for each stage, by number.")
+    stages: Stages = Field(
+        default_factory=dict,
+        description="With `engine: omni`: each stage's settings by number, as in vllm-omni's `--stage-overrides`.",
+    )
     on_vllm: dict[_VllmVersion, RecipeSettings] = Field(
-        default_factory=dict, description="More options and variables for one vLLM release, by its version."
+        default_factory=dict, description="More `options` and `env` for one vLLM release, by its version."
     )
 
     @field_validator("stages")
@@ -95,10 +98,16 @@ class _RecipeLayer(RecipeSettings):
 class Layout(_RecipeLayer):
     """One way to place a recipe on one kind of GPU, or the reason that there is none."""
 
-    count: int = Field(default=1, gt=0, description="GPUs over all nodes.")
-    nodes: int = Field(default=1, gt=0)
-    unsupported: str | None = None
-    verified: str | None = Field(default=None, description="What has been run with this layout.")
+    count: int = Field(
+        default=1,
+        gt=0,
+        description="GPUs, over all nodes. Tensor parallelism uses them unless an option says otherwise.",
+    )
+    nodes: int = Field(default=1, gt=0, description="Nodes, which form a pipeline.")
+    unsupported: str | None = Field(default=None, description="The reason that the recipe does not run on this GPU.")
+    verified: str | None = Field(
+        default=None, description="What has been run with this layout, for `patchbay recipes`."
+    )
 
     @model_validator(mode="after")
     def _check_nodes(self) -> Self:
@@ -136,20 +145,30 @@ class Recipe(_RecipeLayer):
     # A file may leave the name out.
     model_config = ConfigDict(json_schema_extra={"required": ["checkpoint", "gpus"]})
 
-    name: str = Field(description="The model name that clients send. Default: the file's name.")
-    description: str = ""
-    checkpoint: str = Field(min_length=1, description="A hub id, or a folder.")
-    revision: str | None = None
+    name: str = Field(
+        description="The `model` that clients send. The checkpoint's id works too. Default: the file's name."
+    )
+    description: str = Field(default="", description="One line, for `patchbay recipes`.")
+    checkpoint: str = Field(
+        min_length=1, description="A hub id or a folder. One that starts with `.` is relative to the recipe."
+    )
+    revision: str | None = Field(default=None, description="A branch, tag or commit on the hub.")
     model_type: str | None = Field(
-        default=None, description="The model_type in config.json that the recipe's template and parsers are for."
+        default=None, description="The `model_type` in `config.json` that the recipe's template and parsers are for."
     )
-    engine: Variant = "text"
+    engine: Variant = Field(default="text", description="`text`, or `omni` to run under vllm-omni.")
     vllm: _VllmVersion | None = Field(default=None, description="The vLLM release to stay on. Default: the newest.")
-    weights_gb: float | None = Field(default=None, gt=0, description="The checkpoint's size, in 10^9 bytes.")
-    gpus: _LayoutsByGpu = Field(
-        min_length=1, description="For each GPU a layout, or a list of them with the preferred one first."
+    weights_gb: float | None = Field(
+        default=None,
+        gt=0,
+        description="The checkpoint's size, in 10^9 bytes. Rules out layouts that a card is too small for.",
     )
-    known_answers: KnownAnswers = Field(default_factory=KnownAnswers)
+    gpus: _LayoutsByGpu = Field(
+        min_length=1, description="For each GPU, by its name, a layout or a list of them with the preferred one first."
+    )
+    known_answers: KnownAnswers = Field(
+        default_factory=KnownAnswers, description="Prompts for the gateway's wrong-answer guard."
+    )
 
     @model_validator(mode="before")
     @classmethod

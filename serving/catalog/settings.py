@@ -49,6 +49,8 @@ _Environment = Annotated[
 
 class Settings(Document):
     options: Annotated[Options, BeforeValidator(_normalise_options)] = Field(
-        default_factory=dict, description="vLLM's options, by their long names."
+        default_factory=dict,
+        description="vLLM's options, by their long names. `true` is `--name`, `false` is `--no-name`, a list is "
+        "several values, a mapping is JSON, and `null` drops an earlier setting.",
     )
     env: _Environment = Field(default_factory=dict, description="Environment variables.")

@@ -42,16 +42,37 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class ModelConfig(Document):
-    replicas: Annotated[tuple[Url, ...], BeforeValidator(as_list)]
-    aliases: Names = ()
-    recipe: str | None = None
-    known_answers: KnownAnswers = Field(default_factory=KnownAnswers)
-    guard: Literal["enforce", "warn", "off"] = "enforce"
-    routing: Literal["prefix", "round-robin"] = "prefix"
-    replica_concurrency: int = Field(default=512, gt=0)
-    queue: int = Field(default=256, ge=0)
-    stored_responses: bool = False
-    engine_key: Secret | None = Field(default=None, repr=False)
+    replicas: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = Field(
+        description="Engines' URLs: `http://`, `https://` or `dns+http://`. A trailing `/` or `/v1` is ignored."
+    )
+    aliases: Names = Field(default=(), description="Other accepted values of `model`.")
+    recipe: str | None = Field(
+        default=None,
+        description="A recipe's name or path. Supplies its checkpoint id as an alias, and its known answers.",
+    )
+    known_answers: KnownAnswers = Field(
+        default_factory=KnownAnswers,
+        description="Prompts for the guard, written as in a recipe. Default: the recipe's.",
+    )
+    guard: Literal["enforce", "warn", "off"] = Field(
+        default="enforce",
+        description="`enforce` takes a replica that answers wrongly out of service, `warn` only reports it, and "
+        "`off` asks nothing.",
+    )
+    routing: Literal["prefix", "round-robin"] = Field(
+        default="prefix",
+        description="`prefix` keeps a conversation on one replica, and `round-robin` takes them in turn.",
+    )
+    replica_concurrency: int = Field(
+        default=512, gt=0, description="Requests that one gateway process has in progress on one replica."
+    )
+    queue: int = Field(default=256, ge=0, description="Requests that may wait for a place. Beyond that, 503.")
+    stored_responses: bool = Field(
+        default=False, description="Serve stored responses, which the engines must have turned on too."
+    )
+    engine_key: Secret | None = Field(
+        default=None, repr=False, description="Sent to the engines as a bearer token, for vLLM's `--api-key`."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -78,10 +99,16 @@ class ModelConfig(Document):
 
 
 class KeyConfig(Document):
-    key: Annotated[tuple[Secret, ...], BeforeValidator(as_list)] = Field(min_length=1, repr=False)
-    models: Names | None = None
-    requests_per_minute: int | None = Field(default=None, gt=0)
-    concurrency: int | None = Field(default=None, gt=0)
+    key: Annotated[tuple[Secret, ...], BeforeValidator(as_list)] = Field(
+        min_length=1, repr=False, description="The secret, or a list of them during a rotation."
+    )
+    models: Names | None = Field(default=None, description="The models that it may use. `[]` is none. Default: all.")
+    requests_per_minute: int | None = Field(
+        default=None, gt=0, description="In one gateway process. A minute's worth may come at once. Default: no limit."
+    )
+    concurrency: int | None = Field(
+        default=None, gt=0, description="Requests in progress in one gateway process. Default: no limit."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -100,47 +127,76 @@ _KeyEntry = Annotated[KeyConfig, BeforeValidator(_expand_bare_key, json_schema_i
 
 
 class KeysFile(Document):
-    keys: dict[Name, _KeyEntry] = Field(default_factory=dict)
+    keys: dict[Name, _KeyEntry] = Field(
+        default_factory=dict,
+        description="API keys, by name. An entry may be a bare secret, which has every model and no limits.",
+    )
 
 
 class Limits(Document):
-    body_mib: float = Field(default=64, gt=0, allow_inf_nan=False)
-    buffered_mib: float = Field(default=1024, gt=0, allow_inf_nan=False)
+    body_mib: float = Field(default=64, gt=0, allow_inf_nan=False, description="One request body or WebSocket message.")
+    buffered_mib: float = Field(
+        default=1024,
+        gt=0,
+        allow_inf_nan=False,
+        description="All bodies together. A body is held until its reply begins. Allow for it in a memory limit.",
+    )
 
 
 class Timeouts(Document):
-    upload_stall: Seconds = 10
-    upload: Seconds = 300
-    queue: Seconds = 10
-    connect: Seconds = 3
-    reply: Seconds = 3600
-    stream_stall: Seconds = 300
-    slow_reader: Seconds = 60
-    drain: Seconds = 120
+    upload_stall: Seconds = Field(
+        default=10, description="A new connection's silence, a request's headers, and each pause in its body."
+    )
+    upload: Seconds = Field(default=300, description="A whole body.")
+    queue: Seconds = Field(default=10, description="The wait for a place on a replica.")
+    connect: Seconds = Field(default=3, description="Connecting to a replica.")
+    reply: Seconds = Field(default=3600, description="The wait for an unstreamed reply.")
+    stream_stall: Seconds = Field(
+        default=300, description="The wait for a stream's first event, and each pause after it."
+    )
+    slow_reader: Seconds = Field(default=60, description="How long a client may leave its reply unread.")
+    drain: Seconds = Field(default=120, description="The time that requests get to finish after SIGTERM.")
 
 
 class Checks(Document):
-    health_interval: Seconds = 2
-    health_timeout: Seconds = 5
-    health_failures: int = Field(default=3, gt=0)
-    hang: Seconds = 60
-    guard_interval: Seconds = 300
-    guard_recheck: Seconds = 15
-    guard_timeout: Seconds = 120
-    containment: Seconds = 300
-    dns_interval: Seconds = 5
-    reload_interval: Seconds = 1
+    health_interval: Seconds = Field(default=2, description="Between calls of an engine's `/health`.")
+    health_timeout: Seconds = Field(default=5, description="For one such call.")
+    health_failures: int = Field(
+        default=3, gt=0, description="The number of unanswered calls in a row that eject a replica."
+    )
+    hang: Seconds = Field(
+        default=60, description="Silence that prompts a one-token request, and the time that request gets."
+    )
+    guard_interval: Seconds = Field(default=300, description="Between known-answer checks.")
+    guard_recheck: Seconds = Field(
+        default=15,
+        description="Between them after a degenerate live reply or an inconclusive check, and in quarantine.",
+    )
+    guard_timeout: Seconds = Field(default=120, description="For one known-answer prompt.")
+    containment: Seconds = Field(default=300, description="The first refusal of a body under which two replicas died.")
+    dns_interval: Seconds = Field(default=5, description="Between lookups of a `dns+` name.")
+    reload_interval: Seconds = Field(default=1, description="Between looks at this file and the keys file.")
 
 
 class GatewayConfig(KeysFile):
-    models: dict[Name, ModelConfig] = Field(min_length=1)
-    keys_file: Annotated[Path, AfterValidator(_beside_config)] | None = None
-    allow_anonymous: bool = False
-    protect_metrics: bool = False
-    access_log: bool = True
-    limits: Limits = Field(default_factory=Limits)
-    timeouts: Timeouts = Field(default_factory=Timeouts)
-    checks: Checks = Field(default_factory=Checks)
+    models: dict[Name, ModelConfig] = Field(
+        min_length=1, description="The models, each under the name that clients send."
+    )
+    keys_file: Annotated[Path, AfterValidator(_beside_config)] | None = Field(
+        default=None, description="A file of more keys. Default: the one that `PATCHBAY_API_KEYS_FILE` names."
+    )
+    allow_anonymous: bool = Field(
+        default=False, description="While there is no key at all, serve anyone, on any address."
+    )
+    protect_metrics: bool = Field(
+        default=False, description="`/metrics` needs a key. It shows models, replicas' addresses and keys' names."
+    )
+    access_log: bool = Field(default=True, description="Log a line for each request.")
+    limits: Limits = Field(default_factory=Limits, description="Sizes, in MiB.")
+    timeouts: Timeouts = Field(default_factory=Timeouts, description="Time limits, in seconds.")
+    checks: Checks = Field(
+        default_factory=Checks, description="The timing of health checks, the guard and reloading, in seconds."
+    )
 
     @model_validator(mode="after")
     def _check_limits(self) -> Self:
