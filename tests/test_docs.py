@@ -1,12 +1,15 @@
+import json
 import re
 from pathlib import Path
 
 import pytest
 
 from benchmarks.hopper import report
+from scripts import reference_tables
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def recipe_rows():
@@ -36,7 +39,41 @@ def test_the_readme_gives_the_recorded_speed():
     assert f"| {report.mean_speedup(layers['experts']['cells']):.2f} times the faster" in readme
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_reference_tables_are_what_their_sources_give():
+    stale = [path.name for path, text in reference_tables.documents().items() if path.read_text() != text]
+    assert not stale, "Run make reference"
+
+
+def keys_in(schema):
+    if isinstance(schema, dict):
+        yield from schema.get("properties", ())
+        for child in schema.values():
+            yield from keys_in(child)
+
+
+@pytest.mark.parametrize("kind", ["recipe", "gateway", "keys"])
+def test_every_key_of_a_file_has_a_row(kind):
+    # The gateway's page sends the reader to the recipe's for known answers.
+    pages = ["recipe-file.md"] + ["gateway-file.md"] * (kind != "recipe")
+    text = "".join((reference_tables.PAGES / page).read_text() for page in pages)
+    keys = set(keys_in(json.loads((ROOT / f"configs/schemas/{kind}.json").read_text())))
+    assert keys
+    assert keys <= set(re.findall(r"^\| `([\w-]+)` \|", text, re.MULTILINE))
+
+
+def test_every_value_of_the_chart_is_named():
+    keys = set(keys_in(json.loads((ROOT / "helm/values.schema.json").read_text())))
+    # Helm adds `global` to a subchart's values, and `resources` takes Kubernetes' own keys.
+    unnamed = keys - set(re.findall(r"\w+", (reference_tables.PAGES / "chart.md").read_text()))
+    assert unnamed <= {"global", "limits", "claims"}
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / target for target in re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text())}
+    assert set(PAGES[1:]) <= linked
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / (target or page.name)

@@ -18,7 +18,7 @@ from serving.gateway.config.schema import GatewayConfig, KeysFile
 from tests.terminal import patchbay
 
 ROOT = Path(__file__).parents[1]
-TEXT = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+TEXT = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))])
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 BLOCKS = FENCE.findall(TEXT)
 LINES = [line for kind, block in BLOCKS if kind in ("sh", "console") for line in block.replace("\\\n", "").splitlines()]
