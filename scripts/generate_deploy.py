@@ -4,6 +4,7 @@ Each block lies between a `# BEGIN name` and an `# END name` line. The rest of e
 """
 
 import json
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -13,10 +14,10 @@ import yaml
 from images import GATEWAY, PYTHON_BASE, ROOT, VARIANTS, VERSION, Image, base_variable
 
 from serving.catalog.gpus import CPU, Gpu, all_gpus, find_gpu
-from serving.catalog.layouts import usable_layouts
+from serving.catalog.layouts import choose_layout, usable_layouts, why_unsupported
 from serving.catalog.paths import CONFIGS
 from serving.catalog.pin import current_pin
-from serving.catalog.plan import presets
+from serving.catalog.plan import Overrides, plan_launch, presets
 from serving.catalog.recipes import Recipe, load_recipe, shipped_recipe_names
 from serving.catalog.releases import vllm_release
 from serving.errors import DoesNotFitError
@@ -150,25 +151,64 @@ def chart_catalog() -> Lines:
     for name, gpu in _cards().items():
         # The label that NVIDIA's GPU Feature Discovery gives a node.
         product = gpu.card and gpu.card.device_name.replace(" ", "-")
-        yield f"  {name}: {json.dumps({'presets': gpu.name, 'product': product})}"
+        yield from (f"  {name}:", f"    presets: {gpu.name}", f"    product: {json.dumps(product)}", "    images:")
+        for variant in VARIANTS:
+            images = {vllm: Image(gpu.name, variant, vllm).suffix for vllm in current_pin().vllm_versions(variant)}
+            yield f"      {variant}: {json.dumps(images)}"
     yield "recipes:"
     for recipe in _recipes():
-        # Room for the weights and the compilers' caches, in coarse steps: a claim cannot shrink or, often, grow.
-        size = next(size for size in _VOLUME_SIZES_GI if size > (recipe.weights_gb or 0) * 1.1 + 15)
-        yield from (f"  {recipe.name}:", f"    engine: {recipe.engine}")
-        if recipe.vllm:
-            yield f"    vllm: {json.dumps(recipe.vllm)}"
-        yield from (f"    cacheSize: {size}Gi", "    gpus:")
-        for name, gpu in _cards().items():
-            if layouts := _layouts(recipe, gpu):
-                yield f"      {name}: {json.dumps(layouts)}"
+        yield f"  {recipe.name}:"
+        yield from (f"    {line}" for line in _chart_recipe(recipe))
 
 
-def _layouts(recipe: Recipe, gpu: Gpu) -> list[dict[str, Any]]:
-    try:
-        return [layout.model_dump(include={"count", "nodes"}) for layout in usable_layouts(recipe, gpu)]
-    except DoesNotFitError:
-        return []
+def _chart_recipe(recipe: Recipe) -> Lines:
+    placements, refusals = {}, {}
+    for name, gpu in _cards().items():
+        try:
+            placements[name] = _placements(recipe, gpu)
+        except DoesNotFitError as error:
+            refusals[name] = (why_unsupported(recipe, gpu) or str(error)).rstrip(".")
+    # Room for the weights and the compilers' caches, in coarse steps: a claim cannot shrink or, often, grow.
+    size = next(size for size in _VOLUME_SIZES_GI if size > (recipe.weights_gb or 0) * 1.1 + 15)
+    yield f"engine: {recipe.engine}"
+    yield f"vllm: {json.dumps(_release(recipe, map(find_gpu, placements)))}"
+    yield f"cacheSize: {size}Gi"
+    for key, by_gpu in (("gpus", placements), ("refusals", refusals)):
+        yield f"{key}:" if by_gpu else f"{key}: {{}}"
+        yield from (f"  {name}: {json.dumps(answer)}" for name, answer in by_gpu.items())
+
+
+def _placements(recipe: Recipe, gpu: Gpu) -> dict[str, Any]:
+    """The catalog's answer for every count. helm/files/catalog.yaml explains the keys."""
+
+    def nodes(count: int) -> int:
+        try:
+            return choose_layout(recipe, gpu, count=count).nodes
+        except DoesNotFitError:
+            return 0
+
+    layouts = usable_layouts(recipe, gpu)
+    counts = [layout.count for layout in layouts]
+    # A count has no upper bound, but past the widest layout only its division among nodes matters.
+    period = math.lcm(*(layout.nodes for layout in layouts))
+    wider = sorted(range(max(counts) + 1, max(counts) + 1 + period), key=lambda count: count % period)
+    return {
+        "counts": counts,
+        "nodes": {count: nodes(count) for count in range(1, max(counts) + 1)},
+        "wider": [nodes(count) for count in wider],
+    }
+
+
+def _release(recipe: Recipe, gpus: Iterable[Gpu]) -> str | None:
+    """The release that `patchbay serve` takes, which is an older one if the recipe sets a dropped option."""
+    taken = {
+        plan_launch(recipe, gpu, Overrides(gpu_count=layout.count)).vllm
+        for gpu in gpus
+        for layout in usable_layouts(recipe, gpu)
+    }
+    if len(taken) > 1:
+        sys.exit(f"The layouts of '{recipe.name}' run on different vLLM releases. Name one in its `vllm` key.")
+    return next(iter(taken), None)
 
 
 def blocks() -> dict[str, dict[str, Lines]]:

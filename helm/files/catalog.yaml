@@ -1,90 +1,160 @@
-# What the chart needs to know of configs/. `count` is the GPUs over all nodes; the preferred layout is first.
+# The answers of serving/catalog, for the templates to look up. For a recipe on a GPU:
+#   counts  the GPUs, over all nodes, of each layout. The first is the default
+#   nodes   for a count, the nodes that it spans, or 0 if it is refused
+#   wider   the same for any count that `nodes` lacks, at the index: count modulo this list's length
 # BEGIN catalog: written by `make generate-deploy`
 vllm: {"text": ["0.35.0", "0.30.0"], "omni": ["0.30.0"]}
 gpus:
-  b200: {"presets": "b200", "product": "NVIDIA-B200"}
-  cpu: {"presets": "cpu", "product": null}
-  h100: {"presets": "h200", "product": "NVIDIA-H100-80GB-HBM3"}
-  h200: {"presets": "h200", "product": "NVIDIA-H200"}
-  rtx5090: {"presets": "rtx5090", "product": "NVIDIA-GeForce-RTX-5090"}
+  b200:
+    presets: b200
+    product: "NVIDIA-B200"
+    images:
+      text: {"0.35.0": "b200", "0.30.0": "b200-vllm0.30.0"}
+      omni: {"0.30.0": "b200-omni"}
+  cpu:
+    presets: cpu
+    product: null
+    images:
+      text: {"0.35.0": "cpu", "0.30.0": "cpu-vllm0.30.0"}
+      omni: {"0.30.0": "cpu-omni"}
+  h100:
+    presets: h200
+    product: "NVIDIA-H100-80GB-HBM3"
+    images:
+      text: {"0.35.0": "h200", "0.30.0": "h200-vllm0.30.0"}
+      omni: {"0.30.0": "h200-omni"}
+  h200:
+    presets: h200
+    product: "NVIDIA-H200"
+    images:
+      text: {"0.35.0": "h200", "0.30.0": "h200-vllm0.30.0"}
+      omni: {"0.30.0": "h200-omni"}
+  rtx5090:
+    presets: rtx5090
+    product: "NVIDIA-GeForce-RTX-5090"
+    images:
+      text: {"0.35.0": "rtx5090", "0.30.0": "rtx5090-vllm0.30.0"}
+      omni: {"0.30.0": "rtx5090-omni"}
 recipes:
   demo:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 16Gi
     gpus:
-      cpu: [{"count": 1, "nodes": 1}]
+      cpu: {"counts": [1], "nodes": {"1": 1}, "wider": [0]}
+    refusals:
+      b200: "the recipe has no entry for this GPU"
+      h100: "the recipe has no entry for this GPU"
+      h200: "the recipe has no entry for this GPU"
+      rtx5090: "the recipe has no entry for this GPU"
   gemma-4:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 64Gi
     gpus:
-      b200: [{"count": 1, "nodes": 1}, {"count": 4, "nodes": 1}]
-      h100: [{"count": 1, "nodes": 1}]
-      h200: [{"count": 1, "nodes": 1}]
-      rtx5090: [{"count": 1, "nodes": 1}, {"count": 2, "nodes": 1}]
+      b200: {"counts": [1, 4], "nodes": {"1": 1, "2": 1, "3": 1, "4": 1}, "wider": [1]}
+      h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      rtx5090: {"counts": [1, 2], "nodes": {"1": 1, "2": 1}, "wider": [1]}
+    refusals:
+      cpu: "it needs a GPU"
   glm-5.3:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 1024Gi
     gpus:
-      b200: [{"count": 8, "nodes": 1}, {"count": 4, "nodes": 1}]
-      h100: [{"count": 8, "nodes": 1}]
-      h200: [{"count": 8, "nodes": 1}, {"count": 4, "nodes": 1}]
+      b200: {"counts": [8, 4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1, "5": 1, "6": 1, "7": 1, "8": 1}, "wider": [1]}
+      h100: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
+      h200: {"counts": [8, 4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1, "5": 1, "6": 1, "7": 1, "8": 1}, "wider": [1]}
+    refusals:
+      cpu: "it needs a GPU"
+      rtx5090: "eight cards would each need 58 GB for weights and have 32"
   glm-5.3-bf16:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 2048Gi
     gpus:
-      b200: [{"count": 16, "nodes": 2}]
-      h200: [{"count": 16, "nodes": 2}]
+      b200: {"counts": [16], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 0, "9": 0, "10": 0, "11": 0, "12": 0, "13": 0, "14": 0, "15": 0, "16": 2}, "wider": [2, 0]}
+      h200: {"counts": [16], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 0, "9": 0, "10": 0, "11": 0, "12": 0, "13": 0, "14": 0, "15": 0, "16": 2}, "wider": [2, 0]}
+    refusals:
+      cpu: "it needs a GPU"
+      h100: "'glm-5.3-bf16' has 1506.7 GB of weights, more than its layouts hold on cards of 80 GiB. `patchbay recipes` lists smaller checkpoints"
+      rtx5090: "its 1,507 GB of weights would fill about fifty cards"
   glm-5.3-fp8:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 1024Gi
     gpus:
-      b200: [{"count": 8, "nodes": 1}]
-      h200: [{"count": 8, "nodes": 1}]
+      b200: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
+      h200: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
+    refusals:
+      cpu: "it needs a GPU"
+      h100: "'glm-5.3-fp8' has 755.7 GB of weights, more than its layouts hold on cards of 80 GiB. `patchbay recipes` lists smaller checkpoints"
+      rtx5090: "eight cards would each need 94 GB for weights and have 32"
   llama-4:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 128Gi
     gpus:
-      b200: [{"count": 1, "nodes": 1}]
-      h100: [{"count": 1, "nodes": 1}]
-      h200: [{"count": 1, "nodes": 1}]
-      rtx5090: [{"count": 4, "nodes": 1}]
+      b200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      rtx5090: {"counts": [4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1}, "wider": [1]}
+    refusals:
+      cpu: "it needs a GPU"
   llama-4-fp8:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 256Gi
     gpus:
-      b200: [{"count": 1, "nodes": 1}]
-      h100: [{"count": 2, "nodes": 1}]
-      h200: [{"count": 2, "nodes": 1}, {"count": 1, "nodes": 1}]
-      rtx5090: [{"count": 8, "nodes": 1}]
+      b200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h100: {"counts": [2], "nodes": {"1": 0, "2": 1}, "wider": [1]}
+      h200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [1]}
+      rtx5090: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
+    refusals:
+      cpu: "it needs a GPU"
   llama-4-int4:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 128Gi
     gpus:
-      b200: [{"count": 1, "nodes": 1}]
-      h100: [{"count": 1, "nodes": 1}]
-      h200: [{"count": 1, "nodes": 1}]
-      rtx5090: [{"count": 4, "nodes": 1}]
+      b200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      rtx5090: {"counts": [4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1}, "wider": [1]}
+    refusals:
+      cpu: "it needs a GPU"
   nemotron-3:
     engine: text
+    vllm: "0.35.0"
     cacheSize: 64Gi
     gpus:
-      b200: [{"count": 1, "nodes": 1}]
-      h100: [{"count": 1, "nodes": 1}]
-      h200: [{"count": 1, "nodes": 1}]
-      rtx5090: [{"count": 1, "nodes": 1}]
+      b200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      rtx5090: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+    refusals:
+      cpu: "it needs a GPU"
   qwen3-omni:
     engine: omni
+    vllm: "0.30.0"
     cacheSize: 64Gi
     gpus:
-      b200: [{"count": 2, "nodes": 1}, {"count": 1, "nodes": 1}]
-      h100: [{"count": 2, "nodes": 1}, {"count": 1, "nodes": 1}]
-      h200: [{"count": 2, "nodes": 1}, {"count": 1, "nodes": 1}]
-      rtx5090: [{"count": 2, "nodes": 1}]
+      b200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
+      h100: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
+      h200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
+      rtx5090: {"counts": [2], "nodes": {"1": 0, "2": 1}, "wider": [0]}
+    refusals:
+      cpu: "it needs a GPU"
   qwen3-omni-bf16:
     engine: omni
+    vllm: "0.30.0"
     cacheSize: 128Gi
     gpus:
-      b200: [{"count": 2, "nodes": 1}, {"count": 1, "nodes": 1}]
-      h100: [{"count": 2, "nodes": 1}, {"count": 1, "nodes": 1}]
-      h200: [{"count": 2, "nodes": 1}, {"count": 1, "nodes": 1}]
+      b200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
+      h100: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
+      h200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
+    refusals:
+      cpu: "it needs a GPU"
+      rtx5090: "the thinker alone would take four cards, so use qwen3-omni"
 # END catalog

@@ -12,7 +12,7 @@
 
   {{- $recipe := get $catalog.recipes (lower $key) -}}
   {{- if $engine.file -}}
-    {{- $recipe = include "patchbay.ownRecipe" (list $catalog $key $engine.file) | fromJson -}}
+    {{- $recipe = include "patchbay.ownRecipe" (list $catalog $engine) | fromJson -}}
     {{- $_ := set $engine "reference" (printf "/config/%s.yaml" $key) -}}
   {{- else if $recipe -}}
     {{- $_ := set $engine "reference" (lower $key) -}}
@@ -23,7 +23,7 @@
   {{- $_ := set $engine "cacheSize" ($engine.cacheSize | default $recipe.cacheSize) -}}
 
   {{- /* `engines.vllm` is for the text recipes: an omni recipe has no choice. */}}
-  {{- if eq (toString $recipe.engine) "omni" }}{{ $_ := set $engine "vllm" $entry.vllm }}{{ end -}}
+  {{- if eq $recipe.engine "omni" }}{{ $_ := set $engine "vllm" $entry.vllm }}{{ end -}}
   {{- with $engine.vllm }}{{ $_ := set $engine.env "PATCHBAY_VLLM" (trimPrefix "v" .) }}{{ end -}}
 
   {{- $name := include "patchbay.name" (list $ $key) -}}
@@ -50,31 +50,7 @@
 {{- $name -}}
 {{- end }}
 
-{{/* (list CATALOG KEY TEXT): a user's recipe in the catalog's form. The engine and the gateway validate the rest. */}}
-{{- define "patchbay.ownRecipe" -}}
-{{- $catalog := first . -}}
-{{- $where := printf "recipes.%s.file" (index . 1) -}}
-{{- $file := fromYaml (last .) -}}
-{{- if or $file.Error (not (kindIs "map" $file.gpus)) (not $file.checkpoint) -}}
-  {{- fail (printf "%s: expected the text of a recipe, with `checkpoint` and `gpus`. Pass a file with --set-file. %s" $where ($file.Error | default "")) -}}
-{{- end -}}
-{{- $gpus := dict -}}
-{{- range $spelling, $given := $file.gpus -}}
-  {{- $presets := (get $catalog.gpus (include "patchbay.gpuName" (list $catalog $where $spelling))).presets -}}
-  {{- $layouts := list -}}
-  {{- range kindIs "slice" $given | ternary $given (list ($given | default dict)) -}}
-    {{- if not .unsupported }}{{ $layouts = append $layouts (dict "count" (.count | default 1 | int) "nodes" (.nodes | default 1 | int)) }}{{ end -}}
-  {{- end -}}
-  {{- range $name, $gpu := $catalog.gpus -}}
-    {{- if and $layouts (eq $gpu.presets $presets) }}{{ $_ := set $gpus $name $layouts }}{{ end -}}
-  {{- end -}}
-{{- end -}}
-{{- $weights := get $file "weights-gb" | default (get $file "weights_gb") | default 100 | float64 -}}
-{{- $size := printf "%dGi" (mulf $weights 1.1 | addf 16 | int) -}}
-{{- dict "name" ($file.name | default "" | toString) "engine" $file.engine "vllm" $file.vllm "gpus" $gpus "cacheSize" $size | toJson -}}
-{{- end }}
-
-{{/* (list CATALOG ENGINE RECIPE DEFAULT_GPU): the GPU, the image and the layout, as `patchbay serve` would choose. */}}
+{{/* (list CATALOG ENGINE RECIPE DEFAULT_GPU): looks up the layout and the image for the GPU that the values name. */}}
 {{- define "patchbay.placement" -}}
 {{- $catalog := index . 0 }}{{ $engine := index . 1 }}{{ $recipe := index . 2 }}{{ $default := index . 3 -}}
 {{- $where := print "recipes." $engine.key -}}
@@ -85,38 +61,26 @@
 {{- with $engine.gpu }}{{ $gpu = include "patchbay.gpuName" (list $catalog (print $where ".gpu") .) }}{{ end -}}
 {{- if not $gpu }}{{ fail (printf "gpu: %s needs one of %s" $where $runsOn) }}{{ end -}}
 {{- $layouts := get $recipe.gpus $gpu -}}
-{{- if not $layouts }}{{ fail (printf "%s: it does not run on %s, but on %s. `patchbay recipes` says why" $where $gpu $runsOn) }}{{ end -}}
-
-{{- $count := $engine.gpuCount | default (first $layouts).count | int -}}
-{{- $widens := and (ne $gpu "cpu") (ne (toString $recipe.engine) "omni") -}}
-{{- $chosen := dict "count" 0 -}}
-{{- $counts := list -}}
-{{- range $layouts -}}
-  {{- $counts = append $counts (int .count) -}}
-  {{- $fits := or (eq (int .count) $count) (and $widens (lt (int .count) $count) (eq (mod $count .nodes) 0)) -}}
-  {{- if and $fits (gt (int .count) (int $chosen.count)) }}{{ $chosen = . }}{{ end -}}
+{{- if not $layouts -}}
+  {{- $reason := get $recipe.refusals $gpu | default "the recipe has no entry for this GPU" -}}
+  {{- fail (printf "%s: it does not run on %s: %s. It runs on %s" $where $gpu $reason ($runsOn | default "nothing")) -}}
 {{- end -}}
-{{- if not $chosen.count -}}
-  {{- fail (printf "%s.gpuCount: there is no layout for %d x %s. The recipe has %s" $where $count $gpu (join ", " $counts)) -}}
+
+{{- $count := $engine.gpuCount | default (first $layouts.counts) | int -}}
+{{- $nodes := dig (toString $count) (index $layouts.wider (mod $count (len $layouts.wider))) $layouts.nodes -}}
+{{- if not $nodes -}}
+  {{- fail (printf "%s.gpuCount: there is no layout for %d x %s. The recipe has %s" $where $count $gpu (join ", " $layouts.counts)) -}}
 {{- end -}}
 
 {{- $card := get $catalog.gpus $gpu -}}
-{{- $image := print $card.presets (include "patchbay.imageEnding" (list $catalog $engine $recipe)) -}}
-{{- $perNode := eq $gpu "cpu" | ternary 0 (div $count $chosen.nodes) -}}
-{{- dict "gpu" $gpu "product" $card.product "image" $image "gpuCount" $count "nodes" $chosen.nodes "perNode" $perNode | toJson -}}
-{{- end }}
-
-{{/* (list CATALOG ENGINE RECIPE): what follows the GPU in the image's tag. */}}
-{{- define "patchbay.imageEnding" -}}
-{{- $catalog := index . 0 }}{{ $engine := index . 1 }}{{ $recipe := index . 2 -}}
-{{- $variant := eq (toString $recipe.engine) "omni" | ternary "omni" "text" -}}
-{{- $releases := get $catalog.vllm $variant -}}
-{{- $vllm := $engine.vllm | default $recipe.vllm | default (first $releases) | toString | trimPrefix "v" -}}
-{{- if not (has $vllm $releases) -}}
-  {{- fail (printf "recipes.%s: the %s engine runs on vLLM %s, not on %s" $engine.key $variant (join " or " $releases) $vllm) -}}
+{{- $vllm := $engine.vllm | default $recipe.vllm | trimPrefix "v" -}}
+{{- $image := dig $recipe.engine $vllm "" $card.images -}}
+{{- if not $image -}}
+  {{- fail (printf "%s: the %s engine runs on vLLM %s, not on %s" $where $recipe.engine (get $catalog.vllm $recipe.engine | join " or ") $vllm) -}}
 {{- end -}}
-{{- if eq $variant "omni" }}-omni{{ end -}}
-{{- if ne $vllm (first $releases) }}-vllm{{ $vllm }}{{ end -}}
+
+{{- $perNode := eq $gpu "cpu" | ternary 0 (div $count $nodes) -}}
+{{- dict "gpu" $gpu "product" $card.product "image" $image "gpuCount" $count "nodes" $nodes "perNode" $perNode | toJson -}}
 {{- end }}
 
 {{/* The users' recipes, as the data of a ConfigMap. */}}
