@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 from serving.catalog.documents import load_document
-from serving.catalog.gpus import find_gpu
-from serving.catalog.plan import plan_launch
+from serving.catalog.gpus import all_gpus, find_gpu
+from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.errors import DoesNotFitError
 from serving.gateway.config.schema import GatewayConfig, KeysFile
 from tests.deploy.cluster import CHART, pods_of
 from tests.deploy.images import NEWEST, OLDER, VERSION, kind_of
@@ -35,6 +36,12 @@ on-vllm: {{{OLDER}: {{env: {{A: 1}}}}}}
 gpus:
   h200: {{on-vllm: {{{OLDER}: {{options: {{max-num-seqs: 8}}}}}}}}
 """
+# With no `weights-gb`: the chart does not weigh a user's recipe against a card's memory.
+OWN_LAYOUTS = {
+    "mixed": "gpus: {h200: [{count: 4}, {count: 16, nodes: 2}, {count: 2}], b200: {unsupported: too new}, cpu: }",
+    "twice": f"vllm: {OLDER}\ngpus: {{H100: [{{count: 4, nodes: 2}}, {{count: 4}}], b200: {{count: 3, nodes: 3}}}}",
+    "staged": "engine: omni\ngpus: {RTX 5090: [{count: 4}, {count: 2}]}",
+}
 
 
 @pytest.fixture
@@ -86,6 +93,38 @@ def test_a_recipe_installs_upgrades_and_uninstalls_with_every_pod_admitted(names
     namespace.helm("uninstall", "site")
     for plural, group in [("statefulsets", APPS), ("deployments", APPS), ("services", "api/v1"), ("secrets", "api/v1")]:
         assert not namespace.list(plural, group)
+
+
+@pytest.mark.parametrize("gpu", [*all_gpus(), "h100"])
+@pytest.mark.parametrize("own", [False, True], ids=["shipped", "own"])
+def test_the_chart_places_and_refuses_as_the_catalog_does(namespace, tmp_path, gpu, own):
+    recipes = {name: (load_recipe(name), {}) for name in ([] if own else shipped_recipe_names())}
+    for name, text in OWN_LAYOUTS.items() if own else ():
+        (file := tmp_path / f"{name}.yaml").write_text(f"checkpoint: a/b\n{text}\n")
+        recipes[name] = load_recipe(str(file)), {"file": file.read_text()}
+
+    for count in (None, 1, 2, 3, 4, 8, 16, 17, 18, 1000):
+        entries, plans = {}, {}
+        for name, (recipe, given) in list(recipes.items()):
+            entry = given | {"gpu": gpu} | ({"gpuCount": count} if count else {})
+            try:
+                plans[name], entries[name] = plan_launch(recipe, find_gpu(gpu), Overrides(gpu_count=count)), entry
+            except DoesNotFitError:
+                said = namespace.helm("template", "site", CHART, values={"recipes": {name: entry}}, check=False).stderr
+                if count:
+                    assert f"recipes.{name}.gpuCount: there is no layout for {count} x {gpu}" in said
+                else:
+                    assert f"recipes.{name}: it does not run on {gpu}" in said
+                    del recipes[name]
+        pods = engine_pods(rendered(namespace, {"recipes": entries}).values())
+        for name, plan in plans.items():
+            its_pods = [pod for pod in pods if pod["metadata"]["name"] == f"site-{name.replace('.', '-')}"]
+            assert len(its_pods) == min(plan.nodes, 2), (name, count)  # a leader's template, and a worker's
+            for [container] in (pod["spec"]["containers"] for pod in its_pods):
+                assert container["image"] == f"patchbay:{VERSION}-{kind_of(plan.gpu.name, plan.engine, plan.vllm)}"
+                per_node = container["resources"].get("limits", {}).get("nvidia.com/gpu", 0)
+                assert per_node == plan.gpu_count // plan.nodes, (name, count)
+                assert (f"--gpu-count={plan.gpu_count}" in container["args"]) == bool(plan.gpu.card)
 
 
 def test_a_privileged_pod_is_refused(namespace):
@@ -258,8 +297,14 @@ def test_a_pod_spec_that_repeats_the_charts_entries_replaces_them(namespace):
         ({"recipes": {"demo": {"replicas": -1}}}, "replicas"),
         ({"recipes": {"demo": {}, "Demo": {}}}, "collides"),
         ({"gpu": "rtx5090", "recipes": {"glm-5.3": {}}}, "recipes.glm-5.3: it does not run on rtx5090"),
+        ({"gpu": "h100", "recipes": {"glm-5.3-fp8": {}}}, "more than its layouts hold on cards of 80 GiB"),
+        (
+            {"gpu": "h200", "recipes": {"mine": {"file": "checkpoint: a/b\ngpus: {h200: {unsupported: 9%s over.}}"}}},
+            "recipes.mine: it does not run on h200: 9%s over. It runs on nothing",
+        ),
         ({"gpu": "h200", "recipes": {"glm-5.3": {"gpuCount": 2}}}, "recipes.glm-5.3.gpuCount"),
         ({"recipes": {"mine": {"file": "mine.yaml"}}}, "recipes.mine.file: expected the text of a recipe"),
+        ({"recipes": {"mine": {"file": "checkpoint: a/b\ngpus: {cpu: {nodes: two}}"}}}, "recipes.mine.file: `nodes`"),
         ({"engines": {"vllm": "0.1.0"}}, f"recipes.demo: the text engine runs on vLLM {NEWEST} or {OLDER}"),
         ({"gpu": "h200", "recipes": {"qwen3-omni": {"vllm": "0.1.0"}}}, "the omni engine runs on vLLM"),
         ({"image": {"registry": "https://example.com"}}, "registry"),
