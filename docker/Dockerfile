@@ -32,6 +32,8 @@ FROM omni-vllm0.30.0 AS omni-vllm
 
 
 FROM ${VARIANT}-vllm${VLLM_VERSION} AS base
+# A stage above may have this argument. A layer is shared only by builds that have the same ones.
+ARG UNKNOWN_RELEASE
 USER root
 
 

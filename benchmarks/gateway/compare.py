@@ -145,8 +145,8 @@ def main() -> None:
     ports = [str(free_port()) for _ in range(2)]
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="patchbay-bench-")))
-        stand_in = [sys.executable, Path(__file__).with_name("stand_in.py"), *ports]
-        stack.enter_context(ProcessGroup(stand_in, os.environ, scratch / "replicas.log"))
+        fake_replicas = [sys.executable, Path(__file__).with_name("fake_replicas.py"), *ports]
+        stack.enter_context(ProcessGroup(fake_replicas, os.environ, scratch / "replicas.log"))
         replicas = [f"http://127.0.0.1:{port}" for port in ports]
         names = [name for name in NAMES if name not in options.without]
         contenders = [stack.enter_context(started(name, replicas, options.peers, scratch)) for name in names]

@@ -91,9 +91,9 @@ def seeded(base, vllm):
     return image
 
 
-def stand_in(base, vllm):
+def substitute(base, vllm):
     """Stands in for upstream's image: the pinned wheel in the system's Python, as root, with no git."""
-    wheel, image = (f"{REGISTRY}/patchbay:{kind}-{vllm}" for kind in ("wheel", "stand-in"))
+    wheel, image = (f"{REGISTRY}/patchbay:{kind}-{vllm}" for kind in ("wheel", "substitute"))
     arguments = {"BASE": seeded(base, vllm), "VLLM_VERSION": vllm, "VLLM_FROM": "lock"}
     flags = (f"--build-arg={name}={value}" for name, value in arguments.items())
     run("docker", "build", "--file=docker/Dockerfile", *flags, "--target=upstream", "--tag", wheel, ".")

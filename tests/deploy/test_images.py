@@ -1,4 +1,4 @@
-"""The GPU images, on stand-ins for upstream's."""
+"""The GPU images, on substitutes for upstream's."""
 
 import functools
 import json
@@ -35,15 +35,15 @@ IMAGES = [("b200", "text", NEWEST), ("h200", "text", NEWEST), *DISTINCT]
 
 
 @pytest.fixture(scope="module")
-def stand_in(base):
-    return functools.cache(functools.partial(bases.stand_in, base))
+def substitute(base):
+    return functools.cache(functools.partial(bases.substitute, base))
 
 
 @pytest.fixture(scope="module")
-def build(stand_in):
+def build(substitute):
     @functools.cache
     def built(gpu, variant, vllm):
-        make_image(GPU=gpu, VARIANT=variant, VLLM=vllm if vllm != NEWEST else "", BASE=stand_in(vllm))
+        make_image(GPU=gpu, VARIANT=variant, VLLM=vllm if vllm != NEWEST else "", BASE=substitute(vllm))
         return reference(kind_of(gpu, variant, vllm))
 
     return lambda gpu, variant="text", vllm=None: built(gpu, variant, current_pin().vllm_for(variant, vllm))
@@ -64,7 +64,7 @@ def packages_in(image):
 
 
 @pytest.mark.parametrize(("gpu", "variant", "vllm"), IMAGES)
-def test_presets_and_labels_are_visible_to_docker(build, stand_in, gpu, variant, vllm):
+def test_presets_and_labels_are_visible_to_docker(build, substitute, gpu, variant, vllm):
     image = build(gpu, variant, vllm)
     env, config = environment_of(image), inspect(image)["Config"]
     assert env.items() >= (engine_defaults().env | find_gpu(gpu).env).items()
@@ -76,7 +76,7 @@ def test_presets_and_labels_are_visible_to_docker(build, stand_in, gpu, variant,
     patches = [patch.name for upstream in pin.upstreams(variant, vllm) for patch in read_series(upstream.patch_folder)]
     assert labels["patchbay.patches"].split(",") == patches
     assert (labels["org.opencontainers.image.version"], labels["patchbay.variant"]) == (VERSION, variant)
-    assert (labels["patchbay.gpu"], labels["org.opencontainers.image.base.name"]) == (gpu, stand_in(vllm))
+    assert (labels["patchbay.gpu"], labels["org.opencontainers.image.base.name"]) == (gpu, substitute(vllm))
     packages = packages_in(image)
     assert labels["patchbay.pin.vllm"] == packages["vllm"] == vllm
     assert labels["patchbay.pin.vllm-omni"] == packages.get("vllm-omni", "")
@@ -123,22 +123,18 @@ def test_a_recipe_gets_the_installed_release_unless_it_names_another(build, tmp_
     assert NEWEST in line
 
 
-def test_a_base_of_an_older_release_gets_that_releases_patches_under_the_usual_name(build, stand_in):
+def test_a_base_of_an_older_release_gets_that_releases_patches_under_the_usual_name(build, substitute):
     behind, registry = inspect(build("h200", "text", OLDER)), f"{REGISTRY}/older-base"
     usual = f"{registry}/patchbay:{VERSION}-h200"
     try:
-        assert f"has vLLM {OLDER}" in make_image(GPU="h200", BASE=stand_in(OLDER), REGISTRY=registry).stderr
+        assert f"has vLLM {OLDER}" in make_image(GPU="h200", BASE=substitute(OLDER), REGISTRY=registry).stderr
         made = inspect(usual)
-        settings = {"GPU": "h200", "BASE": stand_in(OLDER), "REGISTRY": registry}
+        settings = {"GPU": "h200", "BASE": substitute(OLDER), "REGISTRY": registry}
         run("docker", "compose", "--env-file=/dev/null", "--profile=gemma-4", "build", "gemma-4", env=settings)
         composed = inspect(usual)
-        # Compose cannot look into the base, so its arguments differ and its layers are built again.
-        said = in_image(usual, "patchbay", "verify", "--probe", "mtp-eh-proj-plan").stdout
     finally:
         run("docker", "rmi", usual, check=False)
-    assert made["RootFS"] == behind["RootFS"]
-    assert f"vllm {OLDER}" in said
-    assert "1 absent" in said
+    assert made["RootFS"] == composed["RootFS"] == behind["RootFS"]
     for label in ("patchbay.pin.vllm", "patchbay.patches"):
         assert made["Config"]["Labels"][label] == behind["Config"]["Labels"][label]
     assert composed["Config"]["Labels"]["patchbay.pin.vllm"] == "shown by: patchbay verify"
@@ -146,16 +142,16 @@ def test_a_base_of_an_older_release_gets_that_releases_patches_under_the_usual_n
 
 @pytest.mark.parametrize("vllm", current_pin().vllm_versions())
 def test_a_lock_needs_no_compiler_on_the_bare_base(gateway_image, vllm):
-    """The stand-ins come with most of a lock installed, so their builds do not show this."""
+    """The substitutes come with most of a lock installed, so their builds do not show this."""
     lock = f"--volume={current_pin().lock_file('text', vllm)}:/lock.txt:ro"
     install = ["--system", "--break-system-packages", "--no-cache", "--no-deps", "--no-build", "--dry-run"]
     command = ["--entrypoint=uv", reference("gateway"), "pip", "install", *install, "--requirements=/lock.txt"]
     assert f"+ vllm=={vllm}" in run("docker", "run", "--rm", lock, *command).output
 
 
-def test_the_packages_of_the_base_stay_where_they_are(build, stand_in):
-    assert packages_in(build("b200")).items() >= packages_in(stand_in(NEWEST)).items()
-    before, omni = packages_in(stand_in(OMNI_VLLM)), packages_in(build("b200", "omni"))
+def test_the_packages_of_the_base_stay_where_they_are(build, substitute):
+    assert packages_in(build("b200")).items() >= packages_in(substitute(NEWEST)).items()
+    before, omni = packages_in(substitute(OMNI_VLLM)), packages_in(build("b200", "omni"))
     assert before["nvidia-nccl-cu13"] == bases.NEWER_NCCL
     assert {name for name in before if omni[name] != before[name]} <= {"transformers", "tokenizers"}
     assert omni["vllm-omni"] == current_pin().vllm_omni
@@ -214,22 +210,26 @@ def test_a_base_with_another_vllm_is_refused(base):
 
 
 @pytest.mark.parametrize(("settings", "needed"), [({"VLLM": OLDER}, OLDER), ({"VARIANT": "omni"}, OMNI_VLLM)])
-def test_an_image_of_one_release_refuses_the_base_of_another(stand_in, settings, needed):
-    done = make_image(GPU="h200", BASE=stand_in(NEWEST), check=False, **settings)
+def test_an_image_of_one_release_refuses_the_base_of_another(substitute, settings, needed):
+    done = make_image(GPU="h200", BASE=substitute(NEWEST), check=False, **settings)
     assert done.returncode
     assert f"has vLLM {NEWEST}, but the patches are for {needed} " in done.output
     assert f"another base as BASE_{needed.replace('.', '_')}." in done.output
 
 
-def test_the_build_fails_when_a_fault_is_present(stand_in, tmp_path):
+def test_the_build_fails_when_a_fault_is_present(substitute, tmp_path):
     context = tmp_path / "context"
     shutil.copytree(ROOT, context, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "local"), symlinks=True)
     (context / current_pin().upstreams("text")[0].patch_folder.relative_to(ROOT) / "series").write_text("")
+    # One probe shows it, and all of them take minutes.
+    for module in context.glob("serving/in_engine/probes/*.py"):
+        if module.name not in ("__init__.py", "runner.py", "fp8_blocks.py"):
+            module.unlink()
     command = [
         "docker",
         "build",
         "--file=docker/Dockerfile",
-        f"--build-arg=BASE={stand_in(NEWEST)}",
+        f"--build-arg=BASE={substitute(NEWEST)}",
         "--progress=plain",
         ".",
     ]

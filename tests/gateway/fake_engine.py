@@ -1,4 +1,4 @@
-"""A stand-in engine that records what it gets and fails on demand."""
+"""A fake engine that records what it gets and fails on demand."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Folders that vLLM can serve with `--load-format dummy`: a family's config, and a stand-in tokenizer."""
+"""Folders that vLLM can serve with `--load-format dummy`: a family's config, and a made-up tokenizer."""
 
 import json
 

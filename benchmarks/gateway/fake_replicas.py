@@ -1,4 +1,4 @@
-"""Stand-in replicas that cost almost nothing: `python stand_in.py PORT...`.
+"""Fake replicas that cost almost nothing: `python fake_replicas.py PORT...`.
 
 Only the last 2 KB of a request are read. A stream has `max_tokens` chunks.
 """
