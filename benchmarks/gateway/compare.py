@@ -17,7 +17,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from benchmarks.gateway.contenders import KEY, MODEL, Contender, free_port, started
+from benchmarks.gateway.contenders import BASELINE, KEY, MODEL, Contender, free_port, started
 from serving.engine.processes import ProcessGroup
 
 NAMES = ("patchbay", "vllm-router", "litellm")
@@ -32,6 +32,8 @@ TARGETS = [
     ("100 KB", "vllm-router", 1.0),
     ("2 MB", "vllm-router", 1.0),
     (CHUNK, "vllm-router", 1.6),
+    # Two copies of one commit differ by a few percent.
+    *((label, BASELINE, 1.05) for label in (*SIZES, CHUNK)),
 ]
 MEMORY_TARGET = 100
 
@@ -141,15 +143,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="of load for each request size")
     parser.add_argument("--without", choices=NAMES[1:], action="append", default=[], help="leave out a peer")
+    parser.add_argument("--baseline", type=Path, help="another checkout of Patchbay, to measure beside this one")
     options = parser.parse_args()
+    if options.baseline and not (options.baseline / "serving/gateway").is_dir():
+        parser.error(f"{options.baseline} is not a checkout of Patchbay")
     ports = [str(free_port()) for _ in range(2)]
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="patchbay-bench-")))
         fake_replicas = [sys.executable, Path(__file__).with_name("fake_replicas.py"), *ports]
         stack.enter_context(ProcessGroup(fake_replicas, os.environ, scratch / "replicas.log"))
         replicas = [f"http://127.0.0.1:{port}" for port in ports]
-        names = [name for name in NAMES if name not in options.without]
-        contenders = [stack.enter_context(started(name, replicas, options.peers, scratch)) for name in names]
+        names = [name for name in NAMES if name not in options.without] + ([BASELINE] if options.baseline else [])
+        contenders = [
+            stack.enter_context(started(name, replicas, options.peers, scratch, options.baseline)) for name in names
+        ]
         figures = uvloop.run(measure(contenders, options.rounds, options.seconds))
     sys.exit(0 if report(figures) else 1)
 

@@ -15,6 +15,7 @@ from serving.engine.processes import ProcessGroup
 
 KEY = "sk-benchmark-4f1c9a7e52d8"
 MODEL = "bench"
+BASELINE = "baseline"
 
 
 def free_port() -> int:
@@ -44,7 +45,7 @@ def _patchbay(replicas: list[str], config: Path) -> list[str | Path]:
     key = {"key": KEY, "models": [MODEL], "requests-per-minute": 10**9, "concurrency": 1000}
     model = {"replicas": replicas, "known-answers": answers}
     config.write_text(json.dumps({"models": {MODEL: model}, "keys": {"bench": key}}))
-    return [sys.executable, "-m", "serving.cli", "gateway", "--config", config]
+    return [sys.executable, "-P", "-m", "serving.cli", "gateway", "--config", config]
 
 
 def _vllm_router(replicas: list[str], peers: Path) -> list[str | Path]:
@@ -61,9 +62,10 @@ def _litellm(replicas: list[str], config: Path, peers: Path) -> list[str | Path]
 
 
 @contextlib.contextmanager
-def started(name: str, replicas: list[str], peers: Path, scratch: Path) -> Iterator[Contender]:
+def started(name: str, replicas: list[str], peers: Path, scratch: Path, baseline: Path | None) -> Iterator[Contender]:
     config, port = scratch / f"{name}.yaml", free_port()
-    if name == "patchbay":
+    source = {"PYTHONPATH": str(baseline)} if name == BASELINE else {}
+    if name in ("patchbay", BASELINE):
         command = _patchbay(replicas, config)
     elif name == "vllm-router":
         command = _vllm_router(replicas, peers)
@@ -72,5 +74,5 @@ def started(name: str, replicas: list[str], peers: Path, scratch: Path) -> Itera
     # These keep LiteLLM from reaching for the network as it starts.
     offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
     command += ["--host", "127.0.0.1", "--port", str(port)]
-    with ProcessGroup(command, {**os.environ, **offline}, scratch / f"{name}.log") as group:
+    with ProcessGroup(command, {**os.environ, **offline, **source}, scratch / f"{name}.log") as group:
         yield Contender(name, f"http://127.0.0.1:{port}", group, psutil.Process(group.pid))
