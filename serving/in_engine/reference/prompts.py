@@ -1,0 +1,77 @@
+"""Tokenizes the texts and renders the conversations, with the checkpoint's own tokenizer."""
+
+import json
+from collections.abc import Callable
+from copy import deepcopy
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from serving.in_engine.reference import UnsupportedError
+from serving.messages.reference import Conversation, Request
+
+_TEXT_TOKENS = 160
+_LONG_TOKENS = 1536
+_WINDOWS = ("sliding_window", "attention_chunk_size", "index_topk")
+_PAST_THE_WINDOW = 768
+_TWO_DAYS = (datetime(2001, 2, 3, 4, 5, 6), datetime(2012, 11, 10, 19, 18, 17))
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not any(folder.glob("tokenizer*")):
+        raise UnsupportedError(f"{folder} has no tokenizer.")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Some multimodal checkpoints keep the template with their processor.
+    if not tokenizer.chat_template and (file := folder / "chat_template.json").exists():
+        tokenizer.chat_template = json.loads(file.read_text())["chat_template"]
+    return tokenizer
+
+
+def token_ids(request: Request, tokenizer: Any, config: Any) -> tuple[list[list[int]], list[int]]:
+    """The short texts, and the long one. That reaches past the model's window of attention, if the context does."""
+    text = config.get_text_config()
+    window = max(getattr(text, name, None) or 0 for name in _WINDOWS)
+    # A server wants room for one more token.
+    room = min(request["context"] or 2**31, getattr(text, "max_position_embeddings", 2**31)) - 1
+    length = max(_LONG_TOKENS, window + _PAST_THE_WINDOW if window < room else 0)
+    texts = [tokenizer.encode(each)[: min(_TEXT_TOKENS, room)] for each in request["texts"]]
+    return texts, tokenizer.encode(request["long_text"])[: min(length, room)]
+
+
+def renderings(request: Request, tokenizer: Any, conversation: Conversation) -> list[list[int]]:
+    """A server passes a message's text as a string or as a list of parts, and a template may treat them differently."""
+
+    def render(messages: list[dict[str, Any]], clock: Callable[[str], str]) -> list[int] | None:
+        try:
+            text = tokenizer.apply_chat_template(
+                messages,
+                tools=conversation["tools"],
+                chat_template=request["template"],
+                add_generation_prompt=True,
+                tokenize=False,
+                **request["template_settings"] | {"strftime_now": clock},
+            )
+        except Exception:  # noqa: BLE001 - a template may refuse a conversation in any way
+            return None
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
+    plain = deepcopy(conversation["messages"])
+    for call in (call for message in plain for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    in_parts = [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        if message["role"] != "tool" and message["content"]
+        else message
+        for message in plain
+    ]
+    found: list[list[int]] = []
+    for messages in (plain, in_parts):
+        first, second = (render(messages, day.strftime) for day in _TWO_DAYS)
+        if first != second:
+            return []  # It holds the date.
+        # A template that takes only strings prints a list as Python does.
+        if first and first not in found and "'type': 'text'" not in tokenizer.decode(first):
+            found.append(first)
+    return found

@@ -1,0 +1,106 @@
+"""The reference's entry point: takes every pass through each layer in turn, and saves its state after each."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import torch
+import transformers
+
+from serving.in_engine.reference import UnsupportedError, prompts
+from serving.in_engine.reference.building import asks_for_fp8_cache, read_config, shards_of
+from serving.in_engine.reference.rounding import Rounding
+from serving.in_engine.reference.streaming import Pass, StreamedModel
+from serving.messages.reference import PROGRESS_FILE, Passage, Progress, Refusal, Request, Result, Scores
+
+_WEAKENING = 0.25
+_SCORED_OF_LONG = 512
+
+
+def answer(request: Request) -> Result | Refusal:
+    try:
+        with torch.no_grad():
+            return _compute(request)
+    except UnsupportedError as error:
+        return Refusal(refused=str(error))
+
+
+def _compute(request: Request) -> Result:
+    folder, device = Path(request["folder"]), request["device"]
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UnsupportedError("--device cuda needs a GPU, and torch finds none.")
+    torch.backends.cudnn.allow_tf32 = False
+    config, shards, tokenizer = read_config(folder), shards_of(folder), prompts.load_tokenizer(folder)
+    texts, long = prompts.token_ids(request, tokenizer, config)
+    # No token attends to a later one, so the padding changes nothing.
+    width = max(map(len, texts))
+    batch = torch.tensor([ids + ids[-1:] * (width - len(ids)) for ids in texts], device=device)
+    one = torch.tensor([long], device=device)
+    if (fp8_cache := request["target"]["fp8_cache"]) is None:
+        fp8_cache = asks_for_fp8_cache(folder, config)
+    # The coarsest type that a server computes in, so that the floor holds whatever its --dtype.
+    card = Rounding(torch.bfloat16, request["target"]["capability"], fp8_cache)
+    passes = [Pass(batch, Rounding()), Pass(batch, card), Pass(batch, Rounding(), _WEAKENING)]
+    passes += [Pass(one, Rounding()), Pass(one, card)]
+    model = StreamedModel(config, shards, device)
+    _run_layers(model, passes, Path(request["work"]), _fingerprint(request, folder))
+
+    spans = [range(row * width, row * width + len(ids) - 1) for row, ids in enumerate(texts)]
+    exact, rounded, weakened = (_scores(model, each, spans) for each in passes[:3])
+    tail = range(max(0, len(long) - 1 - _SCORED_OF_LONG), len(long) - 1)
+    [long_exact], [long_rounded] = (_scores(model, each, [tail]) for each in passes[3:])
+    return Result(
+        transformers=transformers.__version__,
+        fp8_cache=fp8_cache,
+        texts=[
+            Passage(ids=texts[row], text=text, exact=exact[row], rounded=rounded[row])
+            for row, text in enumerate(request["texts"])
+        ],
+        long=Passage(ids=long, text="", exact=long_exact, rounded=long_rounded),
+        weakening=_WEAKENING,
+        weakened=weakened,
+        renderings=[prompts.renderings(request, tokenizer, each) for each in request["conversations"]],
+    )
+
+
+def _fingerprint(request: Request, folder: Path) -> str:
+    files = [path for path in sorted(folder.iterdir()) if path.suffix == ".safetensors" or path.name == "config.json"]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(json.dumps([request, stamps, transformers.__version__]).encode()).hexdigest()
+
+
+def _run_layers(model: StreamedModel, passes: list[Pass], work: Path, fingerprint: str) -> None:
+    saved, done = work / "state.pt", 0
+    if saved.exists() and (earlier := torch.load(saved))["fingerprint"] == fingerprint:
+        done = earlier["done"]
+        for each, state in zip(passes, earlier.pop("states"), strict=True):
+            each.state = state
+    _report(work, done, model.depth)
+    for number in range(done, model.depth):
+        model.advance(passes, number)
+        kept = {"fingerprint": fingerprint, "done": number + 1, "states": [each.state for each in passes]}
+        _replace(saved, partial(torch.save, kept))
+        _report(work, number + 1, model.depth)
+
+
+def _report(work: Path, done: int, layers: int) -> None:
+    # The head counts as one more step.
+    _replace(work / PROGRESS_FILE, lambda path: path.write_text(json.dumps(Progress(done=done, total=layers + 1))))
+
+
+def _replace(path: Path, write: Callable[[Path], object]) -> None:
+    write(unfinished := path.with_suffix(".unfinished"))
+    unfinished.rename(path)
+
+
+def _scores(model: StreamedModel, done: Pass, spans: list[range]) -> list[Scores]:
+    positions = torch.tensor([position for span in spans for position in span], device=done.ids.device)
+    logprobs, top = model.scores(done, positions)
+    if not all(map(math.isfinite, logprobs)):
+        raise UnsupportedError("The model computes values that are not finite, so its weights or scales are broken.")
+    values, tokens = (round(value, 4) for value in logprobs), iter(top)
+    return [Scores(logprobs=list(islice(values, len(span))), top=list(islice(tokens, len(span)))) for span in spans]

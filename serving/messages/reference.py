@@ -1,0 +1,65 @@
+"""What `patchbay reference` and the reference model say to each other."""
+
+from typing import Any, TypedDict
+
+PROGRESS_FILE = "progress.json"
+
+
+class Target(TypedDict):
+    """What decides how a right server rounds."""
+
+    capability: int
+    """The card's compute capability, as in 90. 0 for the CPU."""
+    fp8_cache: bool | None
+    """None leaves it to the checkpoint, as vLLM's `auto` does."""
+
+
+class Conversation(TypedDict):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
+
+
+class Request(TypedDict):
+    folder: str
+    work: str
+    """A folder for the progress file, and for the state from which an interrupted run goes on."""
+    device: str
+    target: Target
+    context: int | None
+    texts: list[str]
+    long_text: str
+    conversations: list[Conversation]
+    template: str | None
+    template_settings: dict[str, Any]
+
+
+class Progress(TypedDict):
+    done: int
+    total: int
+
+
+class Scores(TypedDict):
+    logprobs: list[float]
+    top: list[int]
+
+
+class Passage(TypedDict):
+    ids: list[int]
+    text: str
+    exact: Scores
+    rounded: Scores
+
+
+class Result(TypedDict):
+    transformers: str
+    fp8_cache: bool
+    texts: list[Passage]
+    long: Passage
+    weakening: float
+    weakened: list[Scores]
+    renderings: list[list[list[int]]]
+    """For each conversation, the token ids that a right server may make of it. None of them, if that cannot be said."""
+
+
+class Refusal(TypedDict):
+    refused: str

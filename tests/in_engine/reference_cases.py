@@ -1,0 +1,84 @@
+"""Run by an engine's interpreter: the streamed model beside Transformers' whole one. Prints what it measured."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference.building import read_config, shards_of
+from serving.in_engine.reference.rounding import Rounding
+from serving.in_engine.reference.streaming import Pass, StreamedModel
+from tests.checkpoints import peaked
+
+PROJECTIONS = r"_proj(\.weight)?$"
+CASES = {
+    "gemma-bf16": (peaked.gemma,),
+    "gemma-nvfp4": (peaked.gemma, peaked.modelopt_nvfp4),
+    "llama-bf16": (peaked.llama,),
+    "llama-nvfp4": (peaked.llama, peaked.modelopt_nvfp4, r"feed_forward.*_proj"),
+    "llama-fp8": (peaked.llama, peaked.modelopt_fp8, r"feed_forward.*_proj"),
+    "llama-int4": (peaked.llama, peaked.compressed_int4, r"feed_forward.*_proj"),
+    "glm-block-fp8": (peaked.glm, peaked.block_fp8, r"(?<!weights)_proj"),
+    "glm-nvfp4": (peaked.glm, peaked.compressed_nvfp4),
+    "nemotron-nvfp4": (peaked.nemotron, peaked.modelopt_nvfp4, PROJECTIONS),
+    "nemotron-fp8": (peaked.nemotron, peaked.compressed_fp8, PROJECTIONS),
+    "omni-nvfp4": (peaked.qwen3_omni, peaked.modelopt_nvfp4, r"^thinker\.model.*_proj"),
+}
+CARDS = {
+    "exact": Rounding(),
+    "cpu": Rounding(torch.bfloat16),
+    "hopper": Rounding(torch.bfloat16, 90),
+    "fp8-cache": Rounding(torch.bfloat16, 0, fp8_cache=True),
+    "blackwell": Rounding(torch.bfloat16, 100),
+}
+IDS = torch.randint(peaked.VOCABULARY, (2, 3 * peaked.WINDOW), generator=torch.Generator().manual_seed(0))
+POSITIONS = torch.arange(IDS.numel()).view(IDS.shape)[:, :-1].flatten()
+
+
+def streamed(folder):
+    model = StreamedModel(read_config(folder), shards_of(folder), "cpu")
+    passes = {name: Pass(IDS, rounding) for name, rounding in CARDS.items()}
+    for number in range(model.depth):
+        model.advance(list(passes.values()), number)
+    return {name: torch.tensor(model.scores(each, POSITIONS)[0]) for name, each in passes.items()}
+
+
+def errors(folder, settings, *storage):
+    whole = peaked.write(folder, settings(), *storage)
+    logprobs = getattr(whole, "thinker", whole)(input_ids=IDS).logits[:, :-1].log_softmax(-1)
+    right = logprobs.gather(2, IDS[:, 1:, None]).flatten()
+    found = {name: float((got - right).abs().mean()) for name, got in streamed(folder).items()}
+    return found | {"peak": float(logprobs.max(-1).values.exp().mean())}
+
+
+def refusal(folder, change):
+    file = folder / "model.safetensors"
+    sound, tensors = file.read_bytes(), {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(tensors, "language_model.model.layers.0.feed_forward.shared_expert.up_proj")
+    save_file(tensors, file)
+    try:
+        streamed(folder)
+    except UnsupportedError as error:
+        return str(error)
+    finally:
+        file.write_bytes(sound)
+
+
+DAMAGE = {
+    "zero point": lambda tensors, layer: tensors.update({f"{layer}.weight_zero_point": torch.zeros(1)}),
+    "no scale": lambda tensors, layer: tensors.pop(f"{layer}.weight_scale"),
+    "no weight": lambda tensors, layer: tensors.pop(f"{layer}.weight_packed"),
+    "eight bits": lambda tensors, layer: tensors.update(
+        {f"{layer}.weight_packed": tensors[f"{layer}.weight_packed"].repeat(1, 2)}
+    ),
+}
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    with torch.no_grad():
+        found = {name: errors(root / name, *case) for name, case in CASES.items()}
+        found |= {name: refusal(root / "llama-int4", change) for name, change in DAMAGE.items()}
+    print(json.dumps(found | {"vllm": [name for name in sys.modules if name.startswith("vllm")]}))

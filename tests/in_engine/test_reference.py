@@ -1,0 +1,45 @@
+"""The streamed reference model, on a small checkpoint of each family and format."""
+
+import json
+import subprocess
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+WEIGHTS_ONLY = ("gemma-bf16", "llama-bf16", "llama-int4")
+FP8 = ("llama-fp8", "glm-block-fp8", "nemotron-fp8")
+NVFP4 = ("gemma-nvfp4", "llama-nvfp4", "glm-nvfp4", "nemotron-nvfp4", "omni-nvfp4")
+
+
+@pytest.fixture(scope="module")
+def found(patched_python, tmp_path_factory, pytestconfig):
+    command = [patched_python, "-m", "tests.in_engine.reference_cases", tmp_path_factory.mktemp("families")]
+    return json.loads(subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@pytest.mark.parametrize("case", WEIGHTS_ONLY + FP8 + NVFP4)
+def test_it_equals_the_whole_model_and_rounds_as_each_card_does(found, case):
+    errors = found[case]
+    assert errors["peak"] > 0.2, "flat distributions would hide a fault"
+    assert errors["exact"] < 1e-4 < errors["cpu"] < errors["fp8-cache"]
+    assert errors["hopper"] > 1.5 * errors["cpu"] if case in FP8 else errors["hopper"] == errors["cpu"]
+    assert errors["blackwell"] > 1.5 * errors["hopper"] if case in NVFP4 else errors["blackwell"] == errors["hopper"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        ("zero point", "comes with 'weight_zero_point'"),
+        ("no scale", "has no scale"),
+        ("no weight", "has no tensor for"),
+        ("eight bits", "is [256, 512], and must be [256, 256]"),
+    ],
+)
+def test_a_weight_that_cannot_be_understood_is_refused_by_name(found, damage, words):
+    assert words in found[damage]
+    assert "shared_expert.up_proj" in found[damage]
+
+
+def test_it_imports_nothing_of_vllm(found):
+    assert found["vllm"] == []
