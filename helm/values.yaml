@@ -8,7 +8,7 @@ gpu: "" # b200, rtx5090, h200 or h100
 
 # What to serve. Empty serves the demo, which needs no GPU. An entry takes every key of `engines`, and also:
 #   gemma-4: {gpu: b200, gpuCount: 4, checkpoint: /models/gemma-4, revision: main, gateway: {guard: warn}}
-#   your-own: {file: "the text of a recipe, as from --set-file"}
+#   your-own: {file: "the text of a recipe, as from --set-file", referenceFile: "that of its reference"}
 recipes: {}
 
 engines:

@@ -13,6 +13,12 @@ class UsageError(PatchbayError):
     exit_code = 2
 
 
+class CouldNotTellError(PatchbayError):
+    """There is no verdict, since something could not be read, reached or computed."""
+
+    exit_code = 3
+
+
 class DoesNotFitError(PatchbayError):
     """A recipe cannot run on the GPUs at hand."""
 

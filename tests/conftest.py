@@ -1,6 +1,7 @@
 import pytest
 
 from serving.environments.building import engine_python
+from tests.demo_engines import living, start_demo  # noqa: F401 - fixtures
 from tests.small_vllm import series, small_vllm  # noqa: F401 - fixtures
 
 

@@ -6,6 +6,7 @@ options:
 gpus:
   cpu:
     verified: served with its real weights; greedy tokens match Transformers
+reference: demo.json
 known-answers:
   confirmed: true
   max-tokens: 16

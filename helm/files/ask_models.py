@@ -1,4 +1,4 @@
-"""`helm test`: waits for each model and asks it a question through the gateway. Arguments: URL SECONDS MODEL..."""
+"""`helm test`: waits for each model, and evaluates it through the gateway. Arguments: URL SECONDS MODEL..."""
 
 import json
 import sys
@@ -8,16 +8,26 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from serving.catalog.documents import load_document
+from serving.errors import CouldNotTellError
+from serving.evaluation.evaluating import evaluate
+from serving.evaluation.parts import Subject
+from serving.evaluation.server import Server, address_of
+from serving.evaluation.text import closing_lines, part_lines
 from serving.gateway.config.keys import load_keys
 from serving.gateway.config.schema import GatewayConfig
+
+
+def key_for(config: GatewayConfig, model: str) -> str | None:
+    keys = load_keys(config, {}).values()
+    return next((key.key[0] for key in keys if key.models is None or model in key.models), None)
 
 
 def ask(url: str, config: GatewayConfig, model: str, deadline: float) -> str:
     answers = config.models[model].known_answers
     messages = [{"role": "user", "content": answers.prompts[0].ask if answers.prompts else "Say hello."}]
     body = {"model": model, "messages": messages, "max_tokens": answers.max_tokens, "temperature": 0, **answers.request}
-    keys = [key.key[0] for key in load_keys(config, {}).values() if key.models is None or model in key.models]
-    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {keys[0]}"} if keys else {})
+    key = key_for(config, model)
+    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
     while True:
         try:
             with urlopen(Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers), timeout=300) as got:
@@ -33,11 +43,26 @@ def ask(url: str, config: GatewayConfig, model: str, deadline: float) -> str:
         time.sleep(10)
 
 
+def verdict_on(url: str, config: GatewayConfig, model: str) -> str:
+    settings = config.models[model]
+    server = Server(address_of(url), key_for(config, model), model, settings.known_answers.request)
+    try:
+        print(f"Evaluating {model}.")
+        evaluation = evaluate(Subject(server, settings.reference), lambda *part: print(*part_lines(*part), sep="\n"))
+    except CouldNotTellError as error:
+        print(f"Verdict: could not tell. {error}")
+        return "unknown"
+    print(*closing_lines(evaluation), sep="\n")
+    return evaluation.verdict
+
+
 def main(url: str, seconds: str, *models: str) -> None:
     config = load_document(Path("/config/_gateway.yaml"), GatewayConfig)
     deadline = time.monotonic() + float(seconds)
     for model in models:
         print(f"{model} answered {ask(url, config, model, deadline)!r}")
+    if faulty := [model for model in models if verdict_on(url, config, model) == "fail"]:
+        sys.exit(f"The evaluation found a fault in {', '.join(faulty)}.")
 
 
 if __name__ == "__main__":

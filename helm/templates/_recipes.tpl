@@ -89,5 +89,8 @@
 {{- if .file }}
 {{ printf "%s.yaml" .key | quote }}: {{ trimPrefix "\ufeff" .file | toJson }}
 {{- end }}
+{{- if .referenceFile }}
+{{ printf "%s.json" .key | quote }}: {{ toJson .referenceFile }}
+{{- end }}
 {{- end }}
 {{- end }}

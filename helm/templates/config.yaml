@@ -2,6 +2,12 @@
 {{- range include "patchbay.engines" . | fromJsonArray }}
   {{- $service := include "patchbay.name" (list $ (print .key "-engines")) }}
   {{- $model := dict "recipe" .reference "replicas" (list (printf "dns+http://%s.%s.svc:8000" $service $.Release.Namespace)) }}
+  {{- if .referenceFile }}
+    {{- $_ := set $model "reference" (printf "%s.json" .key) }}
+  {{- else if or .checkpoint .revision }}
+    {{- /* A recipe's reference is of its own checkpoint. */}}
+    {{- $_ := set $model "reference" "off" }}
+  {{- end }}
   {{- $_ := set $models .model (mergeOverwrite $model (.gateway | default dict)) }}
 {{- end }}
 {{- $config := dict "models" $models "keys-file" "/keys/keys" "timeouts" (dict "drain" .Values.drainSeconds) }}

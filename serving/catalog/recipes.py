@@ -27,6 +27,7 @@ from serving.errors import UsageError
 
 RECIPES = CONFIGS / "recipes"
 TEMPLATES = CONFIGS / "templates"
+REFERENCES = CONFIGS / "references"
 
 Stages = dict[int, dict[str, JsonValue]]
 
@@ -169,6 +170,10 @@ class Recipe(_RecipeLayer):
     known_answers: KnownAnswers = Field(
         default_factory=KnownAnswers, description="Prompts for the gateway's wrong-answer guard."
     )
+    reference: Path | None = Field(
+        default=None,
+        description="A file from `patchbay reference`, beside the recipe or shipped, for `eval` and the guard.",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -200,6 +205,13 @@ class Recipe(_RecipeLayer):
             return os.path.normpath(_folder_of(info).absolute() / Path(checkpoint).expanduser())
         return checkpoint
 
+    @field_validator("reference")
+    @classmethod
+    def _locate_reference(cls, reference: Path, info: ValidationInfo) -> Path:
+        # It need not exist yet: it is made from the recipe.
+        beside = Path(os.path.normpath(_folder_of(info).absolute() / reference.expanduser()))
+        return REFERENCES / reference if not beside.exists() and (REFERENCES / reference).is_file() else beside
+
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
         staged = self.stages or any(layout.stages for layouts in self.gpus.values() for layout in layouts)
@@ -208,6 +220,10 @@ class Recipe(_RecipeLayer):
         if self.vllm and self.vllm not in (versions := current_pin().vllm_versions(self.engine)):
             raise key_error("vllm", f"the {self.engine} engine runs on vLLM {' or '.join(versions)}")
         return self
+
+    @property
+    def has_shipped_reference(self) -> bool:
+        return self.reference is not None and self.reference.parent == REFERENCES
 
     @property
     def cpu_only(self) -> bool:

@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer.core import TyperCommand
 
+from serving.errors import DoesNotFitError, UsageError
+
 if TYPE_CHECKING:
     from serving.catalog.plan import LaunchPlan, Overrides
+    from serving.preflight.deployment import Deployment
 
 RecipeArgument = Annotated[str, typer.Argument(help="A recipe's name, or the path of a recipe file.")]
+TargetArgument = Annotated[str, typer.Argument(metavar="RECIPE_OR_CHECKPOINT", help="A recipe, a hub id or a folder.")]
 SweepOption = Annotated[bool, typer.Option(help="With a GPU, also check every expert backend against float32.")]
 GpuOption = Annotated[
     str | None, typer.Option("--gpu", envvar="PATCHBAY_GPU", help="b200, rtx5090, h200 or cpu. Default: detected.")
@@ -64,6 +68,21 @@ def overrides_of(
         vllm=vllm,
         installed_vllm=chosen_vllm(),
     )
+
+
+def deployment_of(target: str, gpu: str | None, overrides: "Overrides") -> "Deployment":
+    """For a card that need not be on this host."""
+    from serving.engine.hardware import choose_gpu
+    from serving.preflight.deployment import Deployment, recipe_for
+
+    recipe = recipe_for(target, overrides)
+    try:
+        card, _ = choose_gpu(recipe, gpu, os.environ, must_exist=False)
+    except DoesNotFitError:
+        card = None
+    if card is None or (gpu is None and card.card is None and len(recipe.gpus) > 1):
+        raise UsageError("This host has no supported GPU to go by. Name the target with --gpu, such as --gpu h200.")
+    return Deployment(reference=target, recipe=recipe, gpu=card, gpu_spelling=gpu or card.name, overrides=overrides)
 
 
 def warn_of(plan: "LaunchPlan", more: Iterable[str] = ()) -> None:

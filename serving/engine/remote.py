@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,18 @@ class EngineCrashError(EngineError):
 
 
 def ask_engine(
-    python: Path, module: str, request: Any, *, env: Mapping[str, str] | None = None, timeout: float | None = None
+    python: Path,
+    module: str,
+    request: Any,
+    *,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    meanwhile: Callable[[], None] | None = None,
 ) -> Any:
     """Return what `serving.in_engine.MODULE.answer(request)` returns there. Both travel as JSON.
 
-    Nothing is installed or written in that environment, so it can be anyone's.
+    Nothing is installed or written in that environment, so it can be anyone's. `meanwhile` is called until the
+    interpreter ends, and rules out a timeout.
     """
     with tempfile.TemporaryDirectory(prefix="patchbay-") as scratch:
         asked, answered, log = (Path(scratch, name) for name in ("request.json", "answer.json", "log"))
@@ -30,6 +38,9 @@ def ask_engine(
         command: list[str | Path] = [python, "-B", PACKAGE / "in_engine" / "__main__.py", module, asked, answered]
         environment = interpreter_environment(python, os.environ if env is None else env)
         with ProcessGroup(command, environment | {"TMPDIR": scratch}, log) as process:
+            while meanwhile and process.poll() is None:
+                meanwhile()
+                time.sleep(0.2)
             try:
                 outcome = process.describe_exit(process.wait(timeout))
             except subprocess.TimeoutExpired:

@@ -66,6 +66,16 @@ def release_python(requirements: Sequence[str], report: Report = _to_stderr) -> 
     return _python_of(store.build_once(name, build, report))
 
 
+def tool_python(lock: Path, report: Report = _to_stderr) -> Path:
+    """The interpreter of a program that only some commands need."""
+
+    def build(target: Path) -> None:
+        report(f"Installing {lock.stem} under {store.home()}, once.")
+        _create(target, ["sync", str(lock)], bytecode=False)
+
+    return _python_of(store.build_once(f"{lock.stem}-{_digest(_lock_inputs(lock))}", build, report))
+
+
 def locked_python(variant: Variant, vllm: str, lock: Path, report: Report = _to_stderr) -> Path:
     """The stock engine of a lock that is not pinned yet."""
     return _python_of(_stock_environment(variant, vllm, report, lock))
@@ -139,13 +149,14 @@ def _stock_environment(variant: Variant, vllm: str, report: Report, lock: Path |
     return store.build_once(f"{variant}-stock-{vllm}-{_digest(_lock_inputs(lock))}", build, report)
 
 
-def _create(target: Path, pip_arguments: list[str]) -> None:
+def _create(target: Path, pip_arguments: list[str], *, bytecode: bool = True) -> None:
     verb, *rest = pip_arguments
     # Relocatable, because the folder is renamed when complete. Bytecode cuts every start to a third.
     _uv("venv", "--quiet", "--no-project", "--relocatable", "--python", sys.executable, str(target))
     _uv("pip", verb, "--python", str(_python_of(target)), *rest)
-    _borrow_bytecode(target)
-    _uv("pip", verb, "--quiet", "--compile-bytecode", "--python", str(_python_of(target)), *rest)
+    if bytecode:
+        _borrow_bytecode(target)
+        _uv("pip", verb, "--quiet", "--compile-bytecode", "--python", str(_python_of(target)), *rest)
 
 
 def _borrow_bytecode(target: Path) -> None:

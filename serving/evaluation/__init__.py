@@ -1,1 +1,1 @@
-"""Judges a deployment by what it answers: `patchbay report` and `patchbay status`."""
+"""Judges a deployment by what it answers: `patchbay reference`, `eval`, `report` and `status`."""

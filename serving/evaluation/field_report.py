@@ -1,4 +1,4 @@
-"""What `patchbay report` does: predict a start, probe the engine, start it, and ask the known answers."""
+"""What `patchbay report` does: predict a start, probe the engine, start it, and judge its answers."""
 
 import dataclasses
 import json
@@ -14,17 +14,24 @@ from pathlib import Path
 from typing import Any
 
 from serving.catalog.flags import parse_flags
+from serving.catalog.references import Reference
 from serving.engine.hardware import Device
 from serving.engine.launch import Launch
 from serving.engine.trial import post, running_engine
 from serving.environments.building import engine_python
-from serving.errors import EngineError, UsageError
+from serving.errors import CouldNotTellError, EngineError, UsageError
+from serving.evaluation.evaluating import evaluate, unevaluated
+from serving.evaluation.parts import Subject
+from serving.evaluation.server import Server
+from serving.evaluation.text import part_lines
 from serving.gateway.api.answers import chat_request, judge
 from serving.gateway.api.reply import Reply
 from serving.gateway.api.routes import CHAT
+from serving.gateway.wire.addresses import Address
 from serving.patching.installation import find_installation
 from serving.preflight.check import Check
 from serving.preflight.deployment import Deployment
+from serving.stack.fitting import reference_for
 from serving.verify.audit import CLEAN, COULD_NOT_TELL, FAULT, choose_pythons, run_audit
 
 VERDICTS = {CLEAN: "pass", FAULT: "fail", COULD_NOT_TELL: "unknown"}
@@ -45,6 +52,7 @@ class FieldReport:
     def run(self, *, sweep: bool) -> int:
         """Returns the exit status, which means what that of `patchbay verify` does."""
         launch = self._launch
+        reference = reference_for(self._deployment.recipe, launch.plan, self._say)
         self._record(
             format=1,
             verdict="unfinished",
@@ -63,15 +71,16 @@ class FieldReport:
         self._say("Running the probes. On a GPU, the sweep after them takes minutes.")
         audit = run_audit(choose_pythons(python, omni=launch.plan.engine == "omni"), sweep=sweep)
         self._record(verify=audit.to_json())
-        statuses = {audit.exit_code, self._try_engine(python)}
+        statuses = {audit.exit_code, self._try_engine(python, reference)}
 
         status = FAULT if FAULT in statuses else max(statuses)
         self._record(verdict=VERDICTS[status])
         check, probes = self._fields["check"]["verdict"], VERDICTS[audit.exit_code]
-        self._say(f"Check: {check}. Probes: {probes}. In all: {VERDICTS[status]}.")
+        evaluated = self._fields.get("eval", {}).get("verdict", "not run")
+        self._say(f"Check: {check}. Probes: {probes}. Eval: {evaluated}. In all: {VERDICTS[status]}.")
         return status
 
-    def _try_engine(self, python: Path) -> int:
+    def _try_engine(self, python: Path, reference: Reference | None) -> int:
         self._say(f"Starting {self._launch.plan.name}.")
         with tempfile.TemporaryDirectory(prefix="patchbay-") as scratch:
             log, started = Path(scratch, "engine.log"), time.monotonic()
@@ -80,20 +89,35 @@ class FieldReport:
                 with running_engine(self._launch, python, log, self._say):
                     self._record(start_seconds=round(time.monotonic() - started))
                     outcomes = self._ask()
+                    evaluated = self._evaluate(reference)
             except EngineError as error:
                 self._say(str(error))
                 self._record(failure=str(error))
                 return FAULT
             finally:
                 self._record(log=log.read_text(errors="replace").splitlines())
-        if outcomes & {"wrong", "degenerate"}:
+        if outcomes & {"wrong", "degenerate"} or evaluated == "fail":
             return FAULT
-        return CLEAN if outcomes == {"passed"} else COULD_NOT_TELL
+        # Most recipes have no reference, without which an evaluation can find a fault and cannot pass.
+        return CLEAN if outcomes == {"passed"} or (not outcomes and evaluated == "pass") else COULD_NOT_TELL
+
+    def _evaluate(self, reference: Reference | None) -> str:
+        launch, fields = self._launch, self._deployment.recipe.known_answers.request
+        server = Server(Address(launch.host, launch.port), model=launch.plan.name, chat_fields=fields)
+        subject = Subject(server, reference, has_draft=self._deployment.switched_on("speculative-config"))
+        try:
+            evaluation = evaluate(subject, lambda name, result: self._say("\n".join(part_lines(name, result))))
+        except CouldNotTellError as error:
+            self._say(str(error))
+            self._record(eval=unevaluated(error))
+            return "unknown"
+        self._record(eval=evaluation.as_json())
+        return evaluation.verdict
 
     def _ask(self) -> set[str]:
         known, verdicts = self._deployment.recipe.known_answers, []
         if not known.prompts:
-            self._say("The recipe has no known answers, so nothing shows that the model answers rightly.")
+            self._say("The recipe has no known answers.")
         for prompt in known.prompts:
             status, body = post(self._launch, CHAT.path, chat_request(self._launch.plan.name, known, prompt.ask))
             verdicts.append(verdict := judge(prompt, Reply(status, [], body)))

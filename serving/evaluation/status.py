@@ -6,16 +6,13 @@ import os
 from typing import Any
 
 from serving.engine.asking import NoAnswerError, ask
-from serving.errors import PatchbayError, UsageError
+from serving.errors import PatchbayError
+from serving.evaluation.server import address_of
 from serving.gateway.config.keys import KEYS_VARIABLE, own_key
-from serving.gateway.wire.addresses import parse_address
 
 
 def gateway_status(url: str) -> Any:
-    try:
-        address = parse_address(url if "://" in url else f"http://{url}")
-    except ValueError as error:
-        raise UsageError(f"--url: {error}.") from None
+    address = address_of(url)
     path, headers = f"{address.prefix}/status", {"x-api-key": key} if (key := own_key(os.environ)) else {}
     try:
         status, body = ask(address.host, address.port, path, timeout=10, headers=headers, tls=bool(address.tls_name))

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.reloading import LiveConfig
+from serving.gateway.fleet.checks import drafted_by
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.rosters import Fleet, spawn
@@ -98,6 +99,10 @@ class Gateway:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _status(self, request: Request) -> Response:
+        if name := request.query_params.get("drafted"):
+            pool = self._fleet.find(name, self._caller(request))
+            counters = await drafted_by(pool, self._fleet.config.checks.health_timeout)
+            return JSONResponse({"model": pool.name, "drafted": counters})
         pools = self._fleet.usable_by(self._caller(request))
         error = self._settings.error
         if error and len(pools) < len(self._fleet.pools):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import HfApi, errors, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, hf_hub_url, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
 from serving.errors import UsageError
@@ -20,7 +20,7 @@ class Repository:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
         self._revision = revision
-        with self._explaining_failures():
+        with _explaining_failures(self.name, self._revision):
             info = HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
         # Every later request names the commit, so that a push in between cannot mix two versions.
         self._revision = info.sha or revision
@@ -40,7 +40,7 @@ class Repository:
         url = hf_hub_url(self.name, file, revision=self._revision)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
         with (
-            self._explaining_failures(),
+            _explaining_failures(self.name, self._revision),
             get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, follow_redirects=True) as reply,
         ):
             if reply.status_code == 416 and start == 0:
@@ -60,27 +60,35 @@ class Repository:
                     break
             return bytes(body[skip : skip + length]), int(total[0]) if total else len(body)
 
-    @contextmanager
-    def _explaining_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except errors.HFValidationError:
-            raise UsageError(f"'{self.name}' is not a recipe, a folder or a hub id such as org/name.") from None
-        except errors.GatedRepoError:
-            remedy = f"Accept its licence on its hub page, and {_TOKEN_ADVICE}."
-            raise FindingError("access", f"The repository {self.name} is gated.", remedy, "unknown") from None
-        except errors.RevisionNotFoundError:
-            message = f"The repository {self.name} has no revision '{self._revision}'."
-            raise FindingError("access", message, "Correct or drop --revision.") from None
-        # The hub client's HTTP library depends on its version, so its base error is taken from there.
-        except (errors.HTTPError, OSError) as error:  # type: ignore[attr-defined]
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404):
-                message = f"{self.name} was not found on the hub (HTTP {status}): it does not exist, or it is private."
-                raise FindingError("access", message, f"Correct the name, or {_TOKEN_ADVICE}.", "unknown") from None
-            reason = f"HTTP {status}" if status else str(error) or type(error).__name__
-            remedy = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the checkpoint."
-            raise FindingError("network", f"The hub cannot be reached: {reason}", remedy, "unknown") from None
+
+@contextmanager
+def _explaining_failures(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError:
+        raise UsageError(f"'{name}' is not a recipe, a folder or a hub id such as org/name.") from None
+    except errors.GatedRepoError:
+        remedy = f"Accept its licence on its hub page, and {_TOKEN_ADVICE}."
+        raise FindingError("access", f"The repository {name} is gated.", remedy, "unknown") from None
+    except errors.RevisionNotFoundError:
+        message = f"The repository {name} has no revision '{revision}'."
+        raise FindingError("access", message, "Correct or drop --revision.") from None
+    # The hub client's HTTP library depends on its version, so its base error is taken from there.
+    except (errors.HTTPError, OSError) as error:  # type: ignore[attr-defined]
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            message = f"{name} was not found on the hub (HTTP {status}): it does not exist, or it is private."
+            raise FindingError("access", message, f"Correct the name, or {_TOKEN_ADVICE}.", "unknown") from None
+        reason = f"HTTP {status}" if status else str(error) or type(error).__name__
+        remedy = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the checkpoint."
+        raise FindingError("network", f"The hub cannot be reached: {reason}", remedy, "unknown") from None
+
+
+def download(name: str, revision: str | None) -> Path:
+    """The weights, settings and tokenizer, in a folder that is named for their commit."""
+    with _explaining_failures(name, revision):
+        wanted = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
 
 
 def downloaded_copy(name: str, revision: str | None) -> Path | None:

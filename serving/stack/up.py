@@ -19,6 +19,7 @@ from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
 from serving.environments import store
 from serving.environments.building import engine_python
 from serving.errors import PatchbayError, UsageError
+from serving.stack.fitting import reference_for
 from serving.stack.placement import Placement
 from serving.stack.running_gateway import GatewayAddress
 from serving.stack.supervisor import Supervisor
@@ -78,7 +79,7 @@ def gateway_config(
 ) -> dict[str, Any]:
     # Two recipes of one checkpoint cannot both answer to its id.
     uses = Counter(name for placement in placements for name in placement.plan.served_names)
-    models = {}
+    models: dict[str, dict[str, Any]] = {}
     for placement in placements:
         recipe = placement.recipe
         answers = recipe.known_answers.model_dump(mode="json", by_alias=True)
@@ -91,6 +92,9 @@ def gateway_config(
             "known-answers": answers,
             "guard": guard,
         }
+        if reference_for(recipe, placement.plan, lambda text: typer.echo(f"patchbay: warning: {text}", err=True)):
+            confirmed = not recipe.has_shipped_reference
+            models[recipe.name] |= {"reference": str(recipe.reference), "reference-confirmed": confirmed}
     return {"models": models}
 
 

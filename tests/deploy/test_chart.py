@@ -10,6 +10,7 @@ from serving.catalog.documents import load_document
 from serving.catalog.gpus import all_gpus, find_gpu
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.catalog.references import load_reference
 from serving.errors import DoesNotFitError
 from serving.gateway.config.schema import GatewayConfig, KeysFile
 from tests.deploy.cluster import CHART, pods_of
@@ -202,6 +203,15 @@ def test_a_users_text_stays_text(namespace):
     [container], secrets = pod["spec"]["containers"], {"HF_TOKEN": "leaked"}
     assert [expand(word, secrets) for word in container["args"][-3:]] == [text, "1048576", '{"a":1}']
     assert [expand(variable["value"], secrets) for variable in container["env"][1:]] == [text, "1", "4000000"]
+
+
+def test_a_reference_reaches_the_gateway_unless_it_is_of_another_checkpoint(namespace, tmp_path):
+    text = load_recipe("demo").reference.read_text()
+    recipes = {"mine": {"file": OWN_RECIPE, "gpu": "h200", "referenceFile": text}, "demo": {"checkpoint": "a/b"}}
+    for name, content in rendered(namespace, {"recipes": recipes})["ConfigMap", "site-config"]["data"].items():
+        (tmp_path / name).write_text(content)
+    models = load_document(tmp_path / "_gateway.yaml", GatewayConfig).models
+    assert (models["mine"].reference, models["demo"].reference) == (load_reference(load_recipe("demo").reference), None)
 
 
 def test_an_own_recipe_gets_its_gpus_however_it_is_saved(namespace):

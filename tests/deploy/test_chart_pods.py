@@ -57,6 +57,7 @@ def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, no
 
     node.helm("test", "site")
     assert "Paris" in node.logs["site-test"]
+    assert "Verdict: " in node.logs["site-test"]
 
     # The gateway can only start with this configuration if it finds and reads the recipe.
     values = VALUES | {"recipes": {"mine": {"file": OWN_RECIPE}}, "startupSeconds": 1}

@@ -29,6 +29,8 @@ def test_a_wrong_answer_fails_a_report_that_holds_every_step(tmp_path):
     assert (status, written["verdict"]) == (1, "fail")
     assert [answer["outcome"] for answer in written["answers"]] == ["passed", "wrong"]
     assert written["check"]["verdict"] == "pass"
+    parts = {part["name"]: part["outcome"] for part in written["eval"]["parts"]}
+    assert (written["eval"]["verdict"], parts["texts"], parts["decoding"]) == ("unknown", "unknown", "pass")
     assert "absent" in {probe["verdict"] for probe in written["verify"]["probes"]}
     assert "(hidden)" in written["command"]
     assert any("Application startup complete" in line for line in written["log"])

@@ -1,13 +1,10 @@
-"""The gateway in front of real vLLM engines that serve the demo model. The tests share two of them."""
+"""The gateway in front of real vLLM engines that serve the demo model."""
 
 import asyncio
-import contextlib
 import json
-import os
 import random
 import re
 import shutil
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -18,53 +15,19 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from serving.catalog.recipes import load_recipe
-from serving.engine.ports import reserved_port
-from serving.engine.processes import ProcessGroup
+from serving.catalog.references import load_reference
+from serving.evaluation.parts import Subject
+from serving.evaluation.parts.template import template
+from serving.evaluation.server import Server, address_of
+from tests.demo_engines import START_SECONDS
 from tests.gateway.harness import chat, model, until
+from tests.gpu.random_models import CHATML
 
 pytestmark = pytest.mark.slow
 
-START_SECONDS = 1500
 FRANCE = chat("What is the capital of France?", "demo", max_tokens=12)
 # The engines share a few cores with each other and with the tests.
 PATIENT = {"health-interval": 0.5, "health-timeout": 60, "hang": 600, "guard-timeout": 600, "guard-recheck": 15}
-
-
-class DemoEngine:
-    def __init__(self, log, port, *options):
-        self.url = f"http://127.0.0.1:{port}"
-        command = [sys.executable, "-m", "serving.cli", "serve", "demo", "--port", str(port), *options]
-        environment = os.environ | {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "OMP_NUM_THREADS": "1"}
-        self.process = ProcessGroup(command, environment, log)
-
-
-@pytest.fixture(scope="module")
-def start_demo(tmp_path_factory, patched_python):
-    with contextlib.ExitStack() as stack:
-
-        def start(*options):
-            engine = DemoEngine(tmp_path_factory.mktemp("demo") / "log", stack.enter_context(reserved_port()), *options)
-            stack.enter_context(engine.process)
-            return engine
-
-        yield start
-
-
-@pytest.fixture(scope="module")
-def running():
-    return []
-
-
-@pytest.fixture
-def living(running, start_demo):
-    """That many engines, started only where an earlier test has not left one running."""
-
-    def engines(count):
-        running[:] = [engine for engine in running if engine.process.poll() is None]
-        running.extend(start_demo() for _ in range(count - len(running)))
-        return running[:count]
-
-    return engines
 
 
 @pytest.fixture
@@ -77,7 +40,7 @@ def front(serve, cleanup):
         async def checked():
             for engine in engines:
                 assert engine.process.poll() is None, engine.process.log_tail()
-            return set(await gateway.replicas("state")) <= {"serving", "quarantined"}
+            return all(await gateway.replicas("check"))
 
         await until(checked, START_SECONDS, pause=0.5)
         assert await gateway.replicas("state") == list(states)
@@ -177,6 +140,18 @@ async def test_prefix_routing_caches_more_than_round_robin(front, living):
     assert by_prefix[0] > 1.25 * in_turn[0]
 
 
+async def test_a_replica_with_a_weakened_layer_is_quarantined_while_it_still_says_paris(front, living):
+    _, weak = engines = living(2)
+    with weak.with_fault("weak_layer 15 0.5"):
+        gateway = await front(engines, states=["serving", "quarantined"])
+        sound, drifted = await gateway.replicas("check")
+        print(f"\nThe sound replica: {sound}\nThe weakened one: {drifted}")
+        assert (sound["outcome"], drifted["outcome"]) == ("passed", "drifted")
+        async with openai.AsyncOpenAI(base_url=f"{weak.url}/v1", api_key="none") as direct:
+            assert "Paris" in (await direct.chat.completions.create(**FRANCE, temperature=0)).choices[0].message.content
+    await gateway.reaches("state", "serving", "serving", seconds=120)
+
+
 async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, living):
     _, victim = engines = living(2)
     gateway = await front(engines, routing="round-robin")
@@ -226,8 +201,9 @@ def corrupted_checkpoint(folder):
     return str(folder)
 
 
-async def test_a_replica_with_corrupted_weights_is_quarantined(front, living, start_demo, tmp_path):
-    broken = start_demo("--checkpoint", corrupted_checkpoint(tmp_path / "corrupted"))
+async def test_corrupted_weights_are_quarantined_and_a_wrong_template_is_named(front, living, start_demo, tmp_path):
+    # Its template also lacks the system message that the right one starts with.
+    broken = start_demo("--checkpoint", corrupted_checkpoint(tmp_path / "corrupted"), flags=["--chat-template", CHATML])
     gateway = await front([*living(1), broken], states=["serving", "quarantined"], routing="round-robin")
     _, check = await gateway.replicas("check")
     print(f"\nThe corrupted replica: {check}")
@@ -239,4 +215,9 @@ async def test_a_replica_with_corrupted_weights_is_quarantined(front, living, st
             in (await gateway.openai.chat.completions.create(**FRANCE, temperature=0)).choices[0].message.content
         )
     assert await gateway.metric("replica_state", replica=broken.url, state="quarantined") == 1
+    result = template(
+        Subject(Server(address_of(broken.url), model="demo"), load_reference(load_recipe("demo").reference))
+    )
+    assert result.outcome == "fail"
+    assert "one question, the server has 'user" in result.summary
     broken.process.kill()

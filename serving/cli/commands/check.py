@@ -16,10 +16,12 @@ from serving.cli.options import (
     JsonOption,
     RevisionOption,
     TakesVllmFlags,
+    TargetArgument,
     VllmOption,
+    deployment_of,
     vllm_flags,
 )
-from serving.errors import DoesNotFitError, UsageError
+from serving.errors import UsageError
 
 
 def _libraries(given: list[str]) -> list[str]:
@@ -34,7 +36,7 @@ def _libraries(given: list[str]) -> list[str]:
 
 def check(
     context: typer.Context,
-    target: Annotated[str, typer.Argument(metavar="RECIPE_OR_CHECKPOINT", help="A recipe, a hub id or a folder.")],
+    target: TargetArgument,
     gpu: GpuOption = None,
     gpu_count: GpuCountOption = None,
     checkpoint: CheckpointOption = None,
@@ -50,10 +52,8 @@ def check(
 ) -> None:
     """Say whether a deployment will load, with no GPU and no weights. Exit 0: no fault, 1: fault, 3: cannot tell."""
     from serving.catalog.plan import Overrides
-    from serving.engine.hardware import choose_gpu
     from serving.environments.building import chosen_vllm
     from serving.preflight.check import Check
-    from serving.preflight.deployment import Deployment, recipe_for
     from serving.preflight.report import EXIT_CODES
     from serving.preflight.text import render
 
@@ -67,16 +67,7 @@ def check(
         vllm=vllm,
         installed_vllm=chosen_vllm(),
     )
-    recipe = recipe_for(target, overrides)
-    try:
-        card, _ = choose_gpu(recipe, gpu, os.environ, must_exist=False)
-    except DoesNotFitError:
-        card = None
-    if card is None or (gpu is None and card.card is None and len(recipe.gpus) > 1):
-        raise UsageError("This host has no supported GPU to go by. Name the target with --gpu, such as --gpu h200.")
-    deployment = Deployment(
-        reference=target, recipe=recipe, gpu=card, gpu_spelling=gpu or card.name, overrides=overrides
-    )
+    deployment = deployment_of(target, gpu, overrides)
 
     def progress(step: str) -> None:
         if sys.stderr.isatty():

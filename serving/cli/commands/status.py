@@ -16,6 +16,8 @@ def _note(replica: Any) -> str:
         return str(replica["problem"] or "")
     if check["outcome"] == "passed":
         return "known answers passed"
+    if check["outcome"] == "drifted":
+        return f"drifted from its reference, with {check['said']}"
     # repr keeps a broken model's control characters away from the terminal.
     return f"{check['outcome']}: asked {check['asked']!r}, got {check['said']!r}"
 

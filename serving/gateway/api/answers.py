@@ -10,7 +10,7 @@ from serving.catalog.known_answers import KnownAnswer, KnownAnswers
 from serving.gateway.api.loops import ends_in_a_loop, holds_a_loop
 from serving.gateway.api.reply import Reply
 
-Outcome = Literal["passed", "wrong", "degenerate", "inconclusive"]
+Outcome = Literal["passed", "wrong", "degenerate", "drifted", "inconclusive"]
 
 _QUOTED_CHARACTERS = 200
 _BUSY = (408, 429, 502, 503, 504)
@@ -78,7 +78,7 @@ def judge(prompt: KnownAnswer, reply: Reply) -> Judgement:
     def judged(outcome: Outcome, said: str) -> Judgement:
         return Judgement(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
 
-    raw = f"HTTP {reply.status}: {reply.body[:_QUOTED_CHARACTERS].decode(errors='replace')}"
+    raw = reply.summary()
     if reply.status != 200:
         return judged("inconclusive" if reply.status in _BUSY else "wrong", raw)
     try:

@@ -9,3 +9,6 @@ class Reply(NamedTuple):
     status: int
     headers: Headers
     body: bytes
+
+    def summary(self) -> str:
+        return f"HTTP {self.status}: {self.body[:200].decode(errors='replace')}"

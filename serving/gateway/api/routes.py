@@ -24,6 +24,7 @@ _MESSAGE_STOP = re.compile(rb"^event: ?message_stop", re.MULTILINE)
 _RESPONSE_END = re.compile(rb"^event: ?response\.(completed|incomplete|failed)", re.MULTILINE)
 
 CHAT = Route("/v1/chat/completions", generates=True, last_event=_DONE)
+COMPLETIONS = Route("/v1/completions", generates=True, last_event=_DONE)
 RESPONSES = Route("/v1/responses", dialect="responses", generates=True, last_event=_RESPONSE_END)
 _RETRIEVE = Route("/v1/responses/{id}", "GET", body=None, dialect="responses", last_event=_RESPONSE_END)
 _CANCEL = Route("/v1/responses/{id}/cancel", body=None, dialect="responses")
@@ -34,7 +35,7 @@ _FIXED = {
     for route in (
         CHAT,
         RESPONSES,
-        Route("/v1/completions", generates=True, last_event=_DONE),
+        COMPLETIONS,
         Route("/v1/messages", dialect="anthropic", generates=True, last_event=_MESSAGE_STOP),
         Route("/v1/messages/count_tokens", dialect="anthropic"),
         Route("/v1/embeddings"),

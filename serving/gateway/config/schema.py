@@ -17,6 +17,7 @@ from pydantic import (
 from serving.catalog.documents import Document, key_error
 from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.catalog.references import Reference, load_reference
 from serving.catalog.suggest import suggest
 from serving.errors import UsageError
 from serving.gateway.wire.addresses import Address, parse_address
@@ -34,6 +35,18 @@ def _beside_config(path: str | Path, info: ValidationInfo) -> Path:
     return folder / Path(path).expanduser()
 
 
+def _read_reference(path: object, info: ValidationInfo) -> Reference | None:
+    # Helm and other YAML 1.1 tools turn a bare `off` into false.
+    if path is False or path == "off":
+        return None
+    if not isinstance(path, str):
+        raise ValueError("give the path of a file from `patchbay reference`, or off")
+    try:
+        return load_reference(_beside_config(path, info))
+    except UsageError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+
+
 Secret = Annotated[str, AfterValidator(check_secret)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
@@ -48,11 +61,24 @@ class ModelConfig(Document):
     aliases: Names = Field(default=(), description="Other accepted values of `model`.")
     recipe: str | None = Field(
         default=None,
-        description="A recipe's name or path. Supplies its checkpoint id as an alias, and its known answers.",
+        description="A recipe's name or path. Gives its known answers and reference, and its checkpoint as an alias.",
     )
     known_answers: KnownAnswers = Field(
         default_factory=KnownAnswers,
         description="Prompts for the guard, written as in a recipe. Default: the recipe's.",
+    )
+    reference: Annotated[
+        Reference | None, PlainValidator(_read_reference, json_schema_input_type=str | Literal[False])
+    ] = Field(
+        default=None,
+        repr=False,
+        description="A file from `patchbay reference`, by which the guard finds a replica that has drifted, or `off`. "
+        "Default: the recipe's.",
+    )
+    reference_confirmed: bool = Field(
+        default=True,
+        description="The replicas are meant to match the reference. If not, drift counts only while a replica that has "
+        "matched it is running. Default: true, except for a shipped recipe's own.",
     )
     guard: Literal["enforce", "warn", "off"] = Field(
         default="enforce",
@@ -89,6 +115,11 @@ class ModelConfig(Document):
         if all(data.get(spelling) is None for spelling in ("known-answers", "known_answers")):
             filled.pop("known_answers", None)
             filled["known-answers"] = recipe.known_answers
+        if recipe.reference and data.get("reference") is None:
+            filled["reference"] = str(recipe.reference)
+            if not {"reference-confirmed", "reference_confirmed"} & data.keys():
+                # Its engines may have been given another checkpoint, which the gateway cannot know.
+                filled["reference-confirmed"] = not recipe.has_shipped_reference
         return filled
 
     @field_validator("guard", mode="before")

@@ -6,9 +6,12 @@ from collections.abc import Callable, Coroutine
 from time import monotonic
 
 from serving.catalog.known_answers import KnownAnswer
+from serving.catalog.references import Reference
 from serving.gateway.api.answers import Judgement, chat_request, judge
+from serving.gateway.api.counters import Drafted, drafted
 from serving.gateway.api.reply import Reply
-from serving.gateway.api.routes import CHAT
+from serving.gateway.api.routes import CHAT, COMPLETIONS
+from serving.gateway.api.scoring import drift_request, judge_drift, unscored
 from serving.gateway.config.schema import Checks
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.pool import Pool
@@ -22,12 +25,22 @@ _SHORTEST_PAUSE = 0.05
 _PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
 
 
+async def drafted_by(pool: Pool, timeout: float) -> Drafted | None:
+    """For `patchbay eval`, since clients cannot reach an engine's /metrics."""
+    try:
+        replies = await asyncio.gather(*(replica.ask("/metrics", timeout) for replica in pool.serving))
+    except UpstreamError:
+        raise pool.unavailable() from None
+    return drafted([reply.body for reply in replies])
+
+
 class Watch:
     def __init__(self, pool: Pool, replica: Replica, checks: Callable[[], Checks], metrics: Metrics) -> None:
         self._pool = pool
         self._replica = replica
         self._checks = checks
         self._metrics = metrics
+        self._said_unscored = False
 
     def loops(self) -> list[Coroutine[None, None, None]]:
         return [self._watch_health(), self._watch_progress(), self._watch_answers()]
@@ -142,7 +155,7 @@ class Watch:
     async def _examine(self) -> bool:
         """Ask every prompt and record the judgement. Returns whether the next check can wait the full interval."""
         pool, replica = self._pool, self._replica
-        answers, ejections = pool.config.known_answers, replica.ejections
+        answers, reference, ejections = pool.config.known_answers, pool.config.reference, replica.ejections
         judgement = Judgement("passed")
         for prompt in answers.prompts:
             latest = await self._ask(prompt)
@@ -154,17 +167,47 @@ class Watch:
             # After a wrong answer, go on: a later prompt may show that the output is degenerate.
             if latest.outcome in ("degenerate", "inconclusive"):
                 break
-        if replica.ejections != ejections or pool.config.known_answers != answers:
+        answered = judgement.outcome == "passed"
+        # Answers that are not trusted yet may be wrong for no fault of the replica.
+        drift = await self._score(reference) if reference and judgement.outcome in ("passed", "wrong") else None
+        if replica.ejections != ejections or (pool.config.known_answers, pool.config.reference) != (answers, reference):
             return False
+        if drift:
+            judgement = self._with_drift(judgement, drift)
         self._metrics.guard_checks[pool.name, judgement.outcome] += 1
         previous = replica.verdict.outcome if replica.verdict else None
         if judgement.outcome not in ("passed", previous):
             log("guard", "warning", model=pool.name, replica=replica.url, **judgement._asdict())
         if judgement.outcome != "inconclusive" or previous is None:
             replica.verdict = judgement
-        pool.seen_to_pass |= judgement.outcome == "passed"
+        pool.seen_to_pass |= answered
         pool.refresh()
         return judgement.outcome != "inconclusive" and replica.state == "serving"
+
+    def _with_drift(self, judgement: Judgement, drift: Judgement) -> Judgement:
+        pool, replica = self._pool, self._replica
+        replica.has_matched |= drift.outcome == "passed"
+        if drift.outcome == "inconclusive":
+            if not self._said_unscored:
+                log("guard", "warning", model=pool.name, replica=replica.url, **drift._asdict())
+            self._said_unscored = True
+            # An engine that cannot score is judged on its answers, but they do not clear one that has drifted.
+            return replica.verdict if replica.verdict and replica.verdict.outcome == "drifted" else judgement
+        if drift.outcome == "passed" or (judgement.outcome == "wrong" and pool.trusts_answers):
+            return judgement
+        return drift
+
+    async def _score(self, reference: Reference) -> Judgement:
+        # Rounding depends on the batch that a request lands in, so one miss proves nothing.
+        for _ in range(2):
+            request = drift_request(self._pool.name, reference)
+            try:
+                reply = await self._replica.engine.fetch(COMPLETIONS.path, self._checks().guard_timeout, request)
+            except UpstreamError as error:
+                return unscored(str(error))
+            if (judgement := judge_drift(reference, reply)).outcome != "drifted":
+                break
+        return judgement
 
     async def _ask(self, prompt: KnownAnswer) -> Judgement:
         checks = self._checks()

@@ -43,7 +43,11 @@ class Pool:
 
     @property
     def guarded(self) -> bool:
-        return self.config.guard != "off" and bool(self.config.known_answers.prompts)
+        return self.config.guard != "off" and bool(self.config.known_answers.prompts or self.config.reference)
+
+    @property
+    def trusts_answers(self) -> bool:
+        return self.config.known_answers.confirmed or self.seen_to_pass
 
     @property
     def queued(self) -> int:
@@ -55,12 +59,17 @@ class Pool:
         if not self.guarded or self.config.guard == "warn":
             return "serving"
         outcome = replica.verdict.outcome if replica.verdict else None
-        trusted = self.config.known_answers.confirmed or self.seen_to_pass
+        trusted = self.trusts_answers
         if outcome == "degenerate" or (outcome == "wrong" and trusted):
+            return "quarantined"
+        if outcome == "drifted" and (replica.answered_wrongly or self._trusts_reference()):
             return "quarantined"
         if outcome is None or (outcome == "inconclusive" and trusted):
             return "serving" if replica.state == "serving" or self._serves_unchecked(replica) else "checking"
         return "serving"
+
+    def _trusts_reference(self) -> bool:
+        return self.config.reference_confirmed or any(replica.has_matched for replica in self.replicas)
 
     def _serves_unchecked(self, replica: Replica) -> bool:
         """An engine that is too busy for the guard is no reason for an outage."""
@@ -86,6 +95,7 @@ class Pool:
         replica.ejections += replica.healthy
         replica.lapsed = silent and (replica.lapsed or replica.state == "serving")
         replica.responding, replica.problem, replica.verdict = False, problem, None
+        replica.has_matched = False
         self.refresh()
 
     def candidates(self, wish: Wish) -> list[Replica]:

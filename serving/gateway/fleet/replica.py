@@ -40,6 +40,8 @@ class Replica:
         """It was serving until it went silent, and has not been seen to stop or restart."""
         self.answered_wrongly = False
         """It was quarantined, and has not passed since."""
+        self.has_matched = False
+        """It has matched the reference since it was last ejected."""
 
     @property
     def healthy(self) -> bool:

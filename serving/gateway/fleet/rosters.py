@@ -46,8 +46,10 @@ class _Roster:
         pool.config = config
         new_prompts = config.known_answers != previous.known_answers
         pool.seen_to_pass &= not new_prompts
+        new_reference = config.reference != previous.reference
         for replica in pool.replicas:
-            if new_prompts or not pool.guarded:
+            replica.has_matched &= not new_reference
+            if new_prompts or new_reference or not pool.guarded:
                 replica.verdict = None
             if replica.verdict is None:
                 replica.guard_due.set()

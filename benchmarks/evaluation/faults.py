@@ -1,0 +1,99 @@
+"""Evaluates real engines on the CPU, sound and with planted faults, and prints the table of docs/evaluating.md."""
+
+import argparse
+import contextlib
+import json
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from serving.catalog.references import load_reference
+from serving.engine.ports import reserved_port
+from serving.evaluation.evaluating import PARTS, evaluate
+from serving.evaluation.parts import Subject
+from serving.evaluation.server import COMPLETIONS, Server, address_of
+from tests.demo_engines import CpuEngine
+from tests.terminal import patchbay
+
+MODELS = {"demo": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+# The part that should find each fault, and the fault as `tests/evaluation/planting.py` takes it.
+FAULTS = {
+    "Layer 3's feed-forward block at half strength": ("texts", "weak_layer 3 0.5"),
+    "Layer 12's": ("texts", "weak_layer 12 0.5"),
+    "Layer 20's": ("texts", "weak_layer 20 0.5"),
+    "Layer 12's at 75%": ("texts", "weak_layer 12 0.75"),
+    "Every expert or feed-forward block 10% weak": ("texts", "weak_experts 0.9"),
+    "5% weak": ("texts", "weak_experts 0.95"),
+    "2% weak": ("texts", "weak_experts 0.98"),
+    "A rotary base of 10,000": ("texts", "rotary_base 10000"),
+    "Attention cut to 1,024 tokens": ("long", "short_window 1024"),
+    "Attention 10% weak in decoding alone": ("decoding", "weak_decoding 0.9"),
+}
+EXPERT_FAULTS = {
+    "An eighth of the experts silent": ("texts", "silent_experts 0.125"),
+    "One expert of 32 silent": ("texts", "silent_experts 0.03"),
+    "The router weight twice": ("texts", "router_weight_twice"),
+    "Up scales dropped that are within 1.25 times the gate's": ("texts", "dropped_up_scale 1.25"),
+}
+
+
+@contextlib.contextmanager
+def under_load(server):
+    done = threading.Event()
+
+    def keep_busy():
+        while not done.is_set():
+            server.post(COMPLETIONS, prompt=["Once upon a time", "The recipe", "In 1905"], max_tokens=24)
+
+    (thread := threading.Thread(target=keep_busy)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def over_floor(results):
+    return max(m.value / m.floor for result in results for m in result.measures if m.name.startswith("mean"))
+
+
+def sound_runs(subject, count):
+    for number in range(count):
+        state, started = ("idle", "under load")[number % 2], time.monotonic()
+        with under_load(subject.server) if number % 2 else contextlib.nullcontext():
+            evaluation = evaluate(subject)
+        doubts = [f"{name}: {r.summary}" for name, r in evaluation.results.items() if r.outcome in ("fail", "unknown")]
+        figure, seconds = over_floor(evaluation.results.values()), time.monotonic() - started
+        print(f"| None, {state}, in {seconds:.0f} s | {figure:.1f} | {evaluation.verdict} |", *doubts, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--runs", type=int, default=6, help="of the sound engine, every other one under load")
+    parser.add_argument("--reference", type=Path, help="default: a new one")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="patchbay-bench-") as scratch, reserved_port() as port:
+        recipe, reference = Path(scratch, "model.yaml"), options.reference or Path(scratch, "reference.json")
+        # In float32, a sound engine has no error at all.
+        settings = {"dtype": "bfloat16", "max-model-len": 2048}
+        recipe.write_text(json.dumps({"checkpoint": MODELS[options.model], "gpus": {"cpu": {"options": settings}}}))
+        if not options.reference:
+            patchbay("reference", recipe, "--output", reference).check_returncode()
+        engine = CpuEngine(
+            Path(scratch, "log"), port, recipe, threads=os.environ.get("OMP_NUM_THREADS", os.cpu_count())
+        )
+        with engine.process:
+            subject = Subject(Server(address_of(engine.ready().url), model="model"), load_reference(reference))
+            print("| Fault | Mean error over the floor | Verdict |\n|---|---|---|")
+            for title, (part, fault) in (FAULTS | (EXPERT_FAULTS if options.model == "granite" else {})).items():
+                with engine.with_fault(fault):
+                    result = PARTS[part].run(subject)
+                print(f"| {title} | {over_floor([result]):.1f} | {result.outcome} |", flush=True)
+            sound_runs(subject, options.runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""`patchbay eval`."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from serving.cli.options import JsonOption
+from serving.errors import CouldNotTellError, UsageError
+
+if TYPE_CHECKING:
+    from serving.evaluation.parts import Result, Subject
+
+
+def _subject(recipe_name: str | None, url: str, model: str | None, reference_file: Path | None) -> "Subject":
+    from serving.catalog.recipes import load_recipe
+    from serving.catalog.references import load_reference
+    from serving.evaluation.parts import Subject
+    from serving.evaluation.server import Server, address_of
+    from serving.gateway.config.keys import own_key
+
+    recipe = load_recipe(recipe_name) if recipe_name else None
+    path = reference_file or (recipe and recipe.reference)
+    reference = load_reference(path) if path else None
+    server = Server(address_of(url), own_key(os.environ), chat_fields=recipe.known_answers.request if recipe else {})
+    has_draft = recipe is not None and "speculative-config" in recipe.options
+    return Subject(server.serving(model, recipe.name if recipe else None), reference, has_draft)
+
+
+def evaluate(
+    recipe: Annotated[str | None, typer.Argument(help="A recipe, for its model's name and its reference.")] = None,
+    url: Annotated[str, typer.Option(envvar="PATCHBAY_URL", help="A gateway or a vLLM.")] = "http://127.0.0.1:8000",
+    model: Annotated[str | None, typer.Option(help="Default: the recipe's, or the server's only one.")] = None,
+    reference: Annotated[Path | None, typer.Option(help="From `patchbay reference`. Default: the recipe's.")] = None,
+    task: Annotated[list[str] | None, typer.Option(help="Also run this task of lm-eval, such as gsm8k.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Samples for each task. Default: all.")] = None,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write a page with plots.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Judge a running server's answers. Exit 0: right, 1: fault, 3: cannot tell. Takes a key as `status` does."""
+    from serving.evaluation import evaluating
+    from serving.evaluation.page import render_page
+    from serving.evaluation.tasks import run_tasks
+    from serving.evaluation.text import closing_lines, part_lines
+
+    def say(*lines: object) -> None:
+        for line in () if as_json else lines:
+            typer.echo(line)
+
+    def show(name: str, result: "Result") -> None:
+        say(*part_lines(name, result))
+
+    if html and not os.access(html.parent, os.W_OK):
+        raise UsageError(f"Cannot write {html}: {html.parent} is not a folder that can be written in.")
+    try:
+        evaluation = evaluating.evaluate(_subject(recipe, url, model, reference), show)
+    except CouldNotTellError as error:
+        if as_json:
+            typer.echo(json.dumps(evaluating.unevaluated(error), indent=2))
+        raise
+    fields = {}
+    if task:
+        say(f"Running {', '.join(task)} with lm-eval.")
+        try:
+            scores = run_tasks(evaluation.subject.server, task, limit)
+        except CouldNotTellError as error:
+            evaluation = evaluation.with_unknown("tasks", error)
+            show("tasks", evaluation.results["tasks"])
+        else:
+            say(*scores)
+            fields["scores"] = [dataclasses.asdict(score) for score in scores]
+    say(*closing_lines(evaluation))
+    if as_json:
+        typer.echo(json.dumps(evaluation.as_json() | fields, indent=2))
+    if html:
+        html.write_text(render_page(evaluation), encoding="utf-8")
+    raise typer.Exit(evaluating.EXIT_CODES[evaluation.verdict])
+
+
+def register(app: typer.Typer) -> None:
+    app.command("eval")(evaluate)

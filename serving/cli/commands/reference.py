@@ -1,0 +1,56 @@
+"""`patchbay reference`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from serving.cli.options import (
+    CheckpointOption,
+    GpuOption,
+    RevisionOption,
+    TakesVllmFlags,
+    TargetArgument,
+    deployment_of,
+    overrides_of,
+)
+
+
+def reference(
+    context: typer.Context,
+    target: TargetArgument,
+    output: Annotated[Path, typer.Option(dir_okay=False, help="The file to write.")],
+    gpu: GpuOption = None,
+    checkpoint: CheckpointOption = None,
+    revision: RevisionOption = None,
+    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where to compute it.")] = "cpu",
+) -> None:
+    """Compute what a right server must say, and the noise floor of the card that will serve. It resumes if stopped."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from serving.evaluation.limits import sensitivity
+    from serving.evaluation.referencing import make_reference
+
+    deployment = deployment_of(target, gpu, overrides_of(context, checkpoint, revision, None, None))
+    bar = Progress(console=Console(stderr=True))
+    layers = bar.add_task("Layers", total=None)
+
+    def show(done: int, total: int) -> None:
+        if bar.console.is_terminal:
+            bar.start()
+        elif bar.tasks[0].total is None or done != bar.tasks[0].completed:
+            typer.echo(f"{done} of {total - 1} layers are done.", err=True)
+        bar.update(layers, completed=done, total=total)
+
+    try:
+        made = make_reference(deployment, output, device, lambda progress: show(**progress))
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    typer.echo(f"Wrote {output}. On {made.target}, rounding alone moves a log-probability by {made.floor.mean:.3f}.")
+    typer.echo(sensitivity(made))
+
+
+def register(app: typer.Typer) -> None:
+    app.command(cls=TakesVllmFlags)(reference)

@@ -1,0 +1,29 @@
+"""How far past its noise floor a right server may be."""
+
+from serving.catalog.references import Errors, Reference
+
+# Fewer tokens scatter more, so the parts that score few allow more.
+_MANY_TOKENS, _FEW_TOKENS = 2.0, 3.0
+_HIGH_PERCENTILE = 2.5
+_SPARE_DISAGREEMENT = 0.02
+# For want of a floor: 16-bit rounding stays below the first, and 4-bit activations below the second.
+WORST_16_BIT_DECODING, LEAST_DECODING_FAULT = 0.1, 0.6
+
+
+def limits_over(floor: Errors) -> Errors:
+    disagreement = _MANY_TOKENS * floor.disagreement + _SPARE_DISAGREEMENT
+    return Errors(_MANY_TOKENS * floor.mean, _HIGH_PERCENTILE * floor.high, disagreement)
+
+
+def limit_for_few(floor: Errors) -> float:
+    return _FEW_TOKENS * floor.mean
+
+
+def smallest_weakening(reference: Reference) -> float:
+    return reference.weakening_seen_at(limits_over(reference.floor).mean)
+
+
+def sensitivity(reference: Reference) -> str:
+    if (weakening := smallest_weakening(reference)) >= 1:
+        return "That noise would hide the loss of one whole layer, so only larger faults can be seen."
+    return f"The smallest fault that can be seen is about that of one layer being {weakening:.0%} weak."

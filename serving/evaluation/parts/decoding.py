@@ -1,0 +1,64 @@
+"""Has the server's own prefill rescore what it decoded. The two take different kernels, graphs and cache paths."""
+
+import statistics
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from serving.evaluation.limits import LEAST_DECODING_FAULT, WORST_16_BIT_DECODING, limit_for_few
+from serving.evaluation.parts import Measure, Result, Subject, measured
+from serving.evaluation.server import COMPLETIONS, Server
+from serving.evaluation.texts import shipped_texts
+
+
+class _Round(NamedTuple):
+    name: str
+    streams: int
+    tokens: int
+    temperature: float
+
+
+# Drawn tokens are as surprising as a text's, so the floor applies. Greedy ones show a sampler that picks wrongly.
+_ROUNDS = (
+    _Round("1 stream", 1, 64, 1),
+    _Round("8 streams", 8, 20, 1),
+    _Round("8 greedy streams", 8, 10, 0),
+    _Round("64 streams", 64, 6, 1),
+)
+_OPENING_TOKENS = 12
+# A checkpoint's own sampling defaults would otherwise apply.
+_UNFILTERED = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "ignore_eos": True}
+
+
+def decoding(subject: Subject) -> Result:
+    server, reference = subject.server, subject.reference
+    texts = [server.tokenize(text) for text in shipped_texts().texts]
+    floor = reference.floor if reference else None
+    limit = limit_for_few(floor) if floor else WORST_16_BIT_DECODING
+    measures = [
+        Measure(
+            f"mean error at {each.name}", statistics.fmean(_errors(server, texts, each)), floor and floor.mean, limit
+        )
+        for each in _ROUNDS
+    ]
+    result = measured("Decoded tokens, rescored by the server's own prefill.", measures)
+    if not floor and result.outcome == "fail" and max(measure.value for measure in measures) < LEAST_DECODING_FAULT:
+        summary = "Decoding differs from prefill as quantized activations could make it. A reference would tell."
+        return replace(result, outcome="unknown", summary=summary)
+    return result
+
+
+def _errors(server: Server, texts: list[list[int]], each: _Round) -> list[float]:
+    # One request, so that its streams run together. Their lengths differ, as in real traffic.
+    prompts = [texts[n % len(texts)][: _OPENING_TOKENS + n // len(texts)] for n in range(each.streams)]
+    fields: dict[str, Any] = {"max_tokens": each.tokens, "temperature": each.temperature, **_UNFILTERED}
+    reply = server.post(COMPLETIONS, prompt=prompts, logprobs=0, return_token_ids=True, seed=0, **fields)
+    choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+    whole = [prompt + choice["token_ids"] for prompt, choice in zip(prompts, choices, strict=True)]
+    errors = []
+    for choice, rescored in zip(choices, server.score(whole), strict=True):
+        # The first token came from a prefill.
+        decoded = choice["logprobs"]["token_logprobs"][1:]
+        again, best = rescored.logprobs[-len(decoded) :], rescored.best[-len(decoded) :]
+        for said, right, likeliest in zip(decoded, again, best, strict=True):
+            errors.append(max(abs(said - right), 0 if each.temperature else likeliest - right))
+    return errors

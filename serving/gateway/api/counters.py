@@ -1,0 +1,21 @@
+"""Reads counters from engines' /metrics."""
+
+import re
+from collections.abc import Sequence
+from typing import TypedDict
+
+
+class Drafted(TypedDict):
+    proposed: float
+    accepted: float
+
+
+def drafted(pages: Sequence[bytes]) -> Drafted | None:
+    """The tokens that these engines' drafts have proposed and had accepted. None if they count none."""
+
+    def values(kind: bytes) -> list[float]:
+        pattern = rb"^vllm:spec_decode_num_%b_tokens_total(?:\{.*\})? (\d+(?:\.\d+)?(?:e\+\d+)?)$" % kind
+        return [float(value) for page in pages for value in re.findall(pattern, page, re.MULTILINE)]
+
+    proposed = values(b"draft")
+    return Drafted(proposed=sum(proposed), accepted=sum(values(b"accepted"))) if proposed else None

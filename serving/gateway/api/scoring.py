@@ -1,0 +1,84 @@
+"""Has an engine score fixed texts, and holds the scores against a reference."""
+
+import secrets
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from serving.catalog.references import Passage, Reference, Scores, floor_of, gaps
+from serving.gateway.api.answers import Judgement
+from serving.gateway.api.reply import Reply
+
+_ASKED = "to score the reference's texts"
+_GUARD_TEXTS = 2
+# Over the floor. A few hundred tokens scatter more than the thousands of `patchbay eval`.
+_GUARD_MARGIN = 2.5
+
+
+class _Candidate(msgspec.Struct):
+    logprob: float
+
+
+class _Choice(msgspec.Struct):
+    index: int
+    prompt_logprobs: list[dict[int, _Candidate] | None]
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+
+
+class Scored(Scores):
+    best: tuple[float, ...]
+    """The log-probability of each likeliest token."""
+
+    def last(self, passage: Passage) -> Scores:
+        """Those that the passage has."""
+        count = len(passage.exact.logprobs)
+        return Scores(logprobs=self.logprobs[-count:], top=self.top[-count:])
+
+
+def scoring_request(texts: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """For /v1/completions. A fresh salt keeps the prefix cache out of it."""
+    return {"prompt": texts, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 1, "cache_salt": secrets.token_hex()}
+
+
+def read_scores(reply: bytes, texts: Sequence[Sequence[int]]) -> list[Scored] | None:
+    """Of every token but a text's first. None if the reply lacks any."""
+    try:
+        choices = sorted(msgspec.json.decode(reply, type=_Completion).choices, key=lambda choice: choice.index)
+        return [_scores(choice, ids) for choice, ids in zip(choices, texts, strict=True)]
+    except (msgspec.DecodeError, ValueError, KeyError):
+        return None
+
+
+def _scores(choice: _Choice, ids: Sequence[int]) -> Scored:
+    places = [{token: each.logprob for token, each in (place or {}).items()} for place in choice.prompt_logprobs[1:]]
+    logprobs = tuple(place[token] for place, token in zip(places, ids[1:], strict=True))
+    top = tuple(max(place, key=place.__getitem__) for place in places)
+    return Scored(logprobs=logprobs, top=top, best=tuple(max(place.values()) for place in places))
+
+
+def _guarded_texts(reference: Reference) -> Sequence[Passage]:
+    return reference.texts[:_GUARD_TEXTS]
+
+
+def drift_request(model: str, reference: Reference) -> bytes:
+    return msgspec.json.encode({"model": model} | scoring_request([text.ids for text in _guarded_texts(reference)]))
+
+
+def unscored(cause: str) -> Judgement:
+    return Judgement("inconclusive", _ASKED, f"no scores: {cause}")
+
+
+def judge_drift(reference: Reference, reply: Reply) -> Judgement:
+    texts = _guarded_texts(reference)
+    if reply.status != 200 or not (scores := read_scores(reply.body, [text.ids for text in texts])):
+        return unscored(reply.summary())
+    error = statistics.fmean(gaps((text.exact, got.last(text)) for text, got in zip(texts, scores, strict=True)))
+    limit = _GUARD_MARGIN * max(reference.floor.mean, floor_of(texts).mean)
+    return Judgement(
+        "passed" if error <= limit else "drifted", _ASKED, f"an error of {error:.3f}; the limit is {limit:.3f}"
+    )

@@ -1,0 +1,43 @@
+"""Whether a reference was made for the engine that a plan starts."""
+
+from collections.abc import Callable
+
+from serving.catalog.flags import parse_flags
+from serving.catalog.plan import LaunchPlan
+from serving.catalog.recipes import Recipe
+from serving.catalog.references import Reference, load_reference
+from serving.errors import UsageError
+from serving.messages.reference import Target
+
+_PLAIN_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3", "fp8_ds_mla")
+
+
+def target_of(plan: LaunchPlan) -> Target:
+    if (cache := _cache_of(plan)) not in (*_PLAIN_CACHES, *_FP8_CACHES):
+        raise UsageError(f"A reference cannot simulate a KV cache in {cache}.")
+    major, minor = plan.gpu.card.capability if plan.gpu.card else (0, 0)
+    return Target(capability=10 * major + minor, fp8_cache=None if cache == "auto" else cache in _FP8_CACHES)
+
+
+def reference_for(recipe: Recipe, plan: LaunchPlan, warn: Callable[[str], None]) -> Reference | None:
+    """The recipe's, unless the plan departs from what it was made for: then a right engine could fail it."""
+    if recipe.reference is None:
+        return None
+    reference = load_reference(recipe.reference)
+    caches = (*_PLAIN_CACHES, *_FP8_CACHES) if reference.fp8_cache else _PLAIN_CACHES
+    # A user's may have been made of the same weights in another folder.
+    meant = reference.checkpoint if recipe.has_shipped_reference else recipe.checkpoint
+    if (plan.checkpoint, plan.revision) != (meant, recipe.revision):
+        misfit = "the recipe's own checkpoint"
+    elif plan.gpu.name != reference.gpu or _cache_of(plan) not in caches:
+        misfit = reference.target
+    else:
+        return reference
+    if not recipe.has_shipped_reference:
+        warn(f"{recipe.reference} is not used, since it is for {misfit}.")
+    return None
+
+
+def _cache_of(plan: LaunchPlan) -> str:
+    given = [flag.values[0] for flag in parse_flags(plan.flags) if flag.name == "kv-cache-dtype" and flag.values]
+    return given[-1] if given else "auto"

@@ -1,0 +1,75 @@
+"""Real engines on the CPU, in which a fault can be planted. The slow tests share two that serve the demo."""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from serving.engine.asking import ask, fetch
+from serving.engine.ports import LOOPBACK, reserved_port
+from serving.engine.processes import ProcessGroup
+from tests.deploy.tools import eventually
+
+START_SECONDS = 1500
+
+
+class CpuEngine:
+    def __init__(self, log, port, recipe, options=(), flags=(), threads=1):
+        self.port, self.url = port, f"http://{LOOPBACK}:{port}"
+        command = [sys.executable, "-m", "serving.cli", "serve", recipe, "--port", str(port), *options, "--", *flags]
+        command += ["--worker-extension-cls", "tests.evaluation.planting.Planting"]
+        command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+        environment = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+        environment |= {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(Path(__file__).parents[1])}
+        self.process = ProcessGroup(command, os.environ | environment, log)
+
+    def ready(self):
+        def answers():
+            assert self.process.poll() is None, self.process.log_tail()
+            return fetch(LOOPBACK, self.port, "/health") is not None
+
+        eventually(answers, "the engine", START_SECONDS)
+        return self
+
+    @contextlib.contextmanager
+    def with_fault(self, fault):
+        def plant(name):
+            body = json.dumps({"method": "plant", "args": [name]}).encode()
+            status, reply = ask(LOOPBACK, self.port, "/collective_rpc", timeout=600, json=body)
+            assert status == 200, reply
+
+        self.ready()
+        plant(fault)
+        try:
+            yield
+        finally:
+            plant("none")
+
+
+@pytest.fixture(scope="session")
+def start_demo(tmp_path_factory, patched_python):
+    with contextlib.ExitStack() as stack:
+
+        def start(*options, flags=()):
+            port = stack.enter_context(reserved_port())
+            engine = CpuEngine(tmp_path_factory.mktemp("demo") / "log", port, "demo", options, flags)
+            stack.enter_context(engine.process)
+            return engine
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def living(start_demo):
+    """That many engines, started only where an earlier test has not left one running."""
+    running = []
+
+    def engines(count):
+        running[:] = [engine for engine in running if engine.process.poll() is None]
+        running.extend(start_demo() for _ in range(count - len(running)))
+        return running[:count]
+
+    return engines

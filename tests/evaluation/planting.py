@@ -1,0 +1,88 @@
+"""A vLLM worker extension that plants a fault in an unquantized model while it serves, on the CPU platform."""
+
+import torch
+
+
+class Planting:
+    _undo = ()
+
+    def plant(self, fault):
+        """Takes the earlier fault out. `fault` is a method's name below, then its numbers; or "none"."""
+        for step in reversed(self._undo):
+            step()
+        self._undo = []
+        name, *numbers = fault.split()
+        if name != "none":
+            with torch.inference_mode():
+                getattr(self, f"_{name}")(*map(float, numbers))
+
+    def _layers(self):
+        return self.get_model().model.layers
+
+    def _change(self, tensor, change):
+        before = tensor.clone()
+        self._undo.append(torch.inference_mode()(lambda: tensor.copy_(before)))
+        change(tensor)
+
+    def _replace_kernel(self, name, wrapper):
+        kernel = getattr(torch.ops._C, name)
+        self._undo.append(lambda: setattr(torch.ops._C, name, kernel))
+        setattr(torch.ops._C, name, lambda *arguments: wrapper(kernel, list(arguments)))
+
+    def _scale_output(self, module, gain):
+        def scaled(_module, _inputs, output):
+            return output * gain
+
+        self._undo.append(module.register_forward_hook(scaled).remove)
+
+    def _weak_layer(self, number, gain):
+        layer = self._layers()[int(number)]
+        self._scale_output(getattr(layer, "block_sparse_moe", None) or layer.mlp, gain)
+
+    def _weak_experts(self, gain):
+        """In a dense model, each layer's one feed-forward block."""
+        for number in range(len(self._layers())):
+            self._weak_layer(number, gain)
+
+    def _rotary_base(self, base):
+        rotary = self._layers()[0].self_attn.rotary_emb
+        places, pairs = len(rotary.cos_sin_cache), rotary.cos_sin_cache.shape[1] // 2
+        angles = torch.outer(torch.arange(places), base ** -(torch.arange(pairs) / pairs))
+        self._change(rotary.cos_sin_cache, lambda table: table.copy_(torch.cat([angles.cos(), angles.sin()], -1)))
+
+    def _with_router_weights(self, change):
+        def mix(kernel, arguments):
+            arguments[6] = change(arguments[6], arguments[7], len(arguments[2]))
+            kernel(*arguments)
+
+        self._replace_kernel("cpu_fused_moe", mix)
+
+    def _silent_experts(self, share):
+        self._with_router_weights(lambda weights, chosen, count: weights * (chosen >= share * count))
+
+    def _router_weight_twice(self):
+        self._with_router_weights(lambda weights, *_: weights**2)
+
+    def _dropped_up_scale(self, spread):
+        """The up projection gets the gate's scale, which is up to `spread` times off. It is linear in that scale."""
+        generator = torch.Generator().manual_seed(0)
+        ratios = spread ** (2 * torch.rand(1024, generator=generator) - 1)
+        self._with_router_weights(lambda weights, chosen, _: weights * ratios[chosen])
+
+    def _weak_decoding(self, gain, least_streams=1):
+        """Attention is scaled in steps where each of at least that many requests adds one token."""
+
+        def attend(kernel, arguments):
+            kernel(*arguments)
+            new_tokens = arguments[4].diff()
+            if len(new_tokens) >= least_streams and new_tokens.max() == 1:
+                arguments[3].mul_(gain)
+
+        self._replace_kernel("cpu_attention_with_kv_cache", attend)
+
+    def _short_window(self, tokens):
+        def attend(kernel, arguments):
+            arguments[9] = int(tokens)
+            kernel(*arguments)
+
+        self._replace_kernel("cpu_attention_with_kv_cache", attend)

@@ -1,0 +1,173 @@
+"""What the parts make of a server with an injected fault, and what `patchbay eval` makes of bad input."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from typer.testing import CliRunner
+
+from serving.catalog.recipes import load_recipe
+from serving.catalog.references import load_reference
+from serving.cli.app import build_app
+from serving.engine.ports import reserved_port
+from serving.errors import UsageError
+from serving.evaluation.evaluating import PARTS, Evaluation, evaluate
+from serving.evaluation.page import render_page
+from serving.evaluation.parts import Result, Subject
+from serving.evaluation.server import Server, address_of
+from tests.terminal import patchbay
+
+FILE = load_recipe("demo").reference
+OSLO = '{"city": "Oslo"}'
+
+
+@pytest.fixture
+def faking():
+    """A subject whose server answers `behave(path, body)`: a status, or a reply. A list is sent as events."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            reply = http.behave(
+                self.path, json.loads(self.rfile.read(int(self.headers["content-length"] or 0)) or "{}")
+            )
+            self.send_response(reply if isinstance(reply, int) else 200)
+            self.end_headers()
+            if isinstance(reply, list):
+                reply = "".join(f"data: {json.dumps(event)}\n\n" for event in reply)
+            self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    def start(behave, **more):
+        http.behave = behave
+        return Subject(Server(address_of(f"127.0.0.1:{http.server_port}"), model="m"), **more)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,)).start()
+        yield start
+        http.shutdown()
+
+
+def said(body, content="", arguments=None, finish=None):
+    calls = [{"index": 0, "function": {"name": "get_weather", "arguments": arguments}}] if arguments else []
+    choice = {"delta" if body.get("stream") else "message": {"content": content, "tool_calls": calls}, "token_ids": [1]}
+    reply = {"choices": [choice | {"finish_reason": finish or ("tool_calls" if calls else "stop")}]}
+    return [reply] if body.get("stream") else reply
+
+
+def when_free(answer):
+    return lambda body: said(body, arguments=OSLO) if "tool_choice" in body else answer(body)
+
+
+@pytest.mark.parametrize(
+    ("part", "answer", "outcome", "words"),
+    [
+        ("schemas", lambda body: said(body, OSLO), "pass", ""),
+        ("schemas", lambda body: said(body, OSLO[1:] if body.get("stream") else OSLO), "fail", "streamed"),
+        ("schemas", lambda body: said(body, "{  ", finish="length"), "unknown", "did not finish"),
+        ("tools", when_free(lambda body: said(body, "It is cold.")), "pass", ""),
+        ("tools", when_free(lambda body: said(body, '<tool_call>{"name": get_weather')), "pass", ""),
+        ("tools", lambda body: said(body, arguments="2017"), "fail", "2017"),
+        ("tools", lambda body: said(body, OSLO), "fail", "not what its grammar allows"),
+        (
+            "tools",
+            when_free(lambda body: said(body, f'<tool_call>\n{{"name": "get_weather", "arguments": {OSLO}}}')),
+            "fail",
+            "came as text",
+        ),
+        (
+            "tools",
+            when_free(lambda body: said(body, arguments=OSLO + "}" * body.get("stream", 0))),
+            "fail",
+            "The same tokens",
+        ),
+    ],
+)
+def test_only_the_servers_share_of_a_structured_answer_is_judged(faking, part, answer, outcome, words):
+    result = PARTS[part].run(faking(lambda _, body: answer(body)))
+    assert result.outcome == outcome
+    assert words in result.summary
+
+
+@pytest.mark.parametrize("part", ["image", "sound"])
+@pytest.mark.parametrize(
+    ("logprobs", "outcome"), [((-1, -1.01, -3), "pass"), ((-1, -1, -1), "fail"), ((-1, -2, -3), "unknown")]
+)
+def test_a_reply_must_depend_on_its_media(faking, part, logprobs, outcome):
+    places = iter({"top_logprobs": [{"token": "Red", "logprob": logprob}]} for logprob in logprobs)
+    subject = faking(lambda *_: {"choices": [{"logprobs": {"content": [next(places)]}}]})
+    assert PARTS[part].run(subject).outcome == outcome
+
+
+@pytest.mark.parametrize(("proposed", "accepted", "outcome"), [(100, 60, "pass"), (100, 2, "fail"), (0, 0, "unknown")])
+def test_a_draft_is_judged_on_what_it_adds_to_its_counters(faking, proposed, accepted, outcome):
+    line = 'vllm:spec_decode_num_{}_tokens_total{{model_name="m"}} {:.1f}\n'
+    pages = iter(line.format("draft", 900 + n * proposed) + line.format("accepted", 800 + n * accepted) for n in (0, 1))
+    subject = faking(lambda path, _: next(pages) if path == "/metrics" else 404 if "status" in path else {})
+    assert PARTS["draft"].run(subject).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("error", "has_reference", "outcome"),
+    [(0.05, False, "pass"), (0.3, False, "unknown"), (0.3, True, "fail"), (2, False, "fail")],
+)
+def test_without_a_floor_only_a_gross_error_in_decoding_is_a_fault(faking, error, has_reference, outcome):
+    def behave(path, body):
+        if path == "/tokenize":
+            return {"tokens": [7] * 20}
+        count = body["max_tokens"]
+        decoded = {"token_ids": [7] * count, "logprobs": {"token_logprobs": [-1 - error] * count}}
+        scored = [{"prompt_logprobs": [{7: {"logprob": -1}}] * len(prompt)} for prompt in body["prompt"]]
+        return {"choices": [each | decoded | {"index": index} for index, each in enumerate(scored)]}
+
+    subject = faking(behave, reference=load_reference(FILE) if has_reference else None)
+    assert PARTS["decoding"].run(subject).outcome == outcome
+
+
+@pytest.mark.parametrize(("reply", "verdict"), [(500, "fail"), (503, "unknown"), (400, "unknown"), ("<p>", "unknown")])
+def test_a_part_that_cannot_run_never_passes(faking, reply, verdict):
+    evaluation = evaluate(faking(lambda *_: reply))
+    assert evaluation.verdict == verdict
+    assert {result.outcome for result in evaluation.results.values()} <= {verdict, "unknown"}
+
+
+def test_the_page_keeps_names_and_replies_as_text():
+    subject = Subject(Server(address_of("host:1"), model="<script>"), load_reference(FILE))
+    page = render_page(Evaluation(subject, {"texts": Result("fail", "<img src=x>", gaps=[0, 0.5])}))
+    assert "<script" not in page and "<img" not in page
+    assert "&lt;img src=x&gt;" in page
+
+
+@pytest.mark.parametrize(("reply", "words"), [(401, "needs a valid key"), ("<html>", "is not a vLLM server")])
+def test_a_server_that_cannot_be_asked_gets_one_line_and_no_verdict(faking, reply, words):
+    done = patchbay("eval", "demo", "--json", "--url", faking(lambda *_: reply).server.address)
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (3, "unknown")
+    assert words in line
+
+
+def test_a_server_that_is_down_is_named():
+    with reserved_port() as port:
+        error = CliRunner().invoke(build_app(), ["eval", "--url", f"127.0.0.1:{port}"]).exception
+    assert (error.exit_code, f"No server answers at http://127.0.0.1:{port}" in str(error)) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda text: text[:5000], "not whole JSON"),
+        (lambda _: "", "not whole JSON"),
+        (lambda _: "[]", "is no reference"),
+        (lambda text: text.replace('"format":1', '"format":2'), "has format 2"),
+        (lambda text: text.replace('"logprobs":[', '"logprobs":[-1,', 1), "do not match the tokens"),
+        (lambda text: text.replace('"logprobs":[', '"logprobs":[NaN,', 1), "finite"),
+    ],
+)
+def test_a_damaged_reference_is_refused_in_one_line(tmp_path, damage, words):
+    (tmp_path / "r.json").write_text(damage(FILE.read_text()))
+    with pytest.raises(UsageError, match=f"^[^\n]*r.json.*{words}[^\n]*$"):
+        load_reference(tmp_path / "r.json")

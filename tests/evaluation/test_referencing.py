@@ -1,0 +1,63 @@
+"""`patchbay reference` from end to end, on a small checkpoint."""
+
+import re
+import subprocess
+
+import pytest
+
+from serving.catalog.recipes import load_recipe
+from serving.catalog.references import load_reference
+from serving.evaluation.texts import shipped_texts
+from tests.gpu import random_models
+from tests.terminal import PATCHBAY, patchbay, running_stack
+
+WRITE = """import sys, pathlib
+from tests.checkpoints import peaked
+layers = {"num_hidden_layers": 6, "hybrid_override_pattern": "*E*E*E", "max_position_embeddings": 128}
+peaked.write(pathlib.Path(sys.argv[1]), peaked.nemotron() | layers, peaked.modelopt_nvfp4)"""
+DATED_TEMPLATE = "{% if messages | length == 1 %}{{ strftime_now('%Y') }}{% endif %}" + random_models.CHATML
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path, pytestconfig):
+    folder, output = random_models._write_chatml(tmp_path / "small", {"vocab_size": 1024}), tmp_path / "small.json"
+    subprocess.run([patched_python, "-c", WRITE, folder], cwd=pytestconfig.rootpath, check=True)
+    arguments = ["reference", folder, "--gpu", "b200", "--output", output, "--", "--chat-template", DATED_TEMPLATE]
+    with running_stack([*PATCHBAY, *arguments], tmp_path) as first:
+        first.wait_for("0 of 6 layers")
+        while not (tmp_path / "small.json.partial" / "state.pt").exists():
+            assert first.process.poll() is None, first.output
+        first.press_ctrl_c()
+        assert first.process.wait(60) == 130
+    assert not output.exists()
+
+    second = patchbay(*arguments)
+    assert second.returncode == 0, second.stderr
+    assert int(re.search(r"(\d) of 6 layers", second.stderr)[1]) > 0
+    assert not (tmp_path / "small.json.partial").exists()
+    made = load_reference(output)
+    assert (made.checkpoint, made.gpu, len(made.long.ids)) == (str(folder), "b200", 127)
+    assert made.floor.mean > 0.15, "FP4 activations"
+    assert "one question" not in [each.name for each in made.conversations], "its tokens depend on the date"
+    assert "several turns" in [each.name for each in made.conversations]
+
+
+def test_the_demos_reference_is_of_the_shipped_texts_and_small():
+    recipe = load_recipe("demo")
+    reference = load_reference(recipe.reference)
+    assert (reference.checkpoint, [text.text for text in reference.texts]) == (recipe.checkpoint, shipped_texts().texts)
+    assert recipe.reference.stat().st_size < 10**6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["demo", "--output", "absent/r.json"], "Cannot write beside"),
+        (["./nothing", "--gpu", "h200", "--output", "r.json"], "not a folder with a config.json"),
+        (["gemma-4", "--gpu", "b200", "--output", "r.json", "--", "--kv-cache-dtype", "nvfp4"], "cannot simulate"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(tmp_path, arguments, words):
+    done = patchbay("reference", *arguments, cwd=tmp_path, timeout=60)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, []), done.stderr
+    assert words in done.stderr

@@ -1,0 +1,85 @@
+"""The guard's use of a reference."""
+
+import pytest
+from aiohttp import web
+
+from serving.catalog.recipes import load_recipe
+from serving.catalog.references import load_reference
+from tests.gateway.fake_engine import answers, says
+from tests.gateway.harness import PARIS, model
+
+FILE = load_recipe("demo").reference
+RIGHT = {text.ids: text.exact.logprobs for text in load_reference(FILE).texts}
+NAMED = {"known-answers": PARIS, "reference": str(FILE)}
+OFTEN = {"guard-interval": 0.1}
+
+
+def scores(error):
+    """Says Paris, and is this far from the reference on every token. With None it cannot score."""
+
+    def places(ids):
+        pairs = zip(ids[1:], RIGHT[tuple(ids)], strict=True)
+        return [None, *({token: {"logprob": logprob - error}} for token, logprob in pairs)]
+
+    async def behave(request):
+        if "chat" in request.path:
+            return await says("Paris, Tokyo")(request)
+        if error is None:
+            return web.Response(status=400)
+        prompts = (await request.json())["prompt"]
+        return web.json_response(
+            {"choices": [{"index": n, "prompt_logprobs": places(p)} for n, p in enumerate(prompts)]}
+        )
+
+    return behave
+
+
+@pytest.mark.parametrize("settings", [NAMED, {"reference": str(FILE)}], ids=["with prompts", "alone"])
+async def test_a_replica_that_drifts_is_out_until_it_matches_again(serve, engine, settings):
+    engine.probe = scores(0.04)
+    gateway = await serve(models={"m": model(engine, **settings)}, checks=OFTEN)
+    await gateway.reaches("state", "serving")
+    engine.probe = scores(0.2)
+    await gateway.reaches("state", "quarantined")
+    assert (await gateway.replicas("check"))[0]["said"].startswith("an error of 0.200; the limit is")
+    engine.probe = scores(None)
+    await gateway.counts(await gateway.metric("guard_checks_total") + 3, "guard_checks_total")
+    assert await gateway.replicas("state") == ["quarantined"]
+    engine.probe = scores(0)
+    await gateway.reaches("state", "serving")
+
+
+async def test_an_engine_that_cannot_score_is_judged_on_its_answers(serve, engine):
+    engine.probe = scores(None)
+    gateway = await serve(models={"m": model(engine, **NAMED)}, checks=OFTEN)
+    await gateway.counts(3, "guard_checks_total", outcome="passed")
+    assert await gateway.replicas("state") == ["serving"]
+    [warning] = gateway.logged("guard")
+    assert "no scores: HTTP 400" in warning["said"]
+
+
+async def test_a_shipped_reference_counts_only_beside_a_replica_that_matches_it(serve, engine, twin):
+    engine.probe = twin.probe = scores(1)
+    gateway = await serve(models={"m": model(engine, twin, recipe="demo")}, checks=OFTEN)
+    await gateway.counts(4, "guard_checks_total", outcome="drifted")
+    assert await gateway.replicas("state") == ["serving", "serving"]
+    twin.probe = scores(0)
+    await gateway.reaches("state", "quarantined", "serving")
+
+
+async def test_a_reference_can_be_switched_off(serve, engine):
+    engine.probe = scores(1)
+    gateway = await serve(models={"m": model(engine, recipe="demo", reference="off")}, checks=OFTEN)
+    await gateway.counts(2, "guard_checks_total", outcome="passed")
+    assert all("messages" in probe for probe in engine.probes)
+
+
+async def test_the_drafts_counters_are_summed_for_a_caller_with_a_key(serve, engine, twin):
+    page = (
+        b'vllm:spec_decode_num_draft_tokens_total{e="0"} 50.0\nvllm:spec_decode_num_accepted_tokens_total{e="0"} 2.0\n'
+    )
+    engine.pages["/metrics"] = twin.pages["/metrics"] = answers(200, page)
+    gateway = await serve(models={"m": model(engine, twin)}, keys={"a": "sk-a"}, key="sk-a")
+    await gateway.reaches("state", "serving", "serving")
+    assert (await gateway.get("/status?drafted=m")).json["drafted"] == {"proposed": 100, "accepted": 4}
+    assert (await gateway.get("/status?drafted=m", key=None)).status == 401
