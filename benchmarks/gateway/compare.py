@@ -32,7 +32,6 @@ TARGETS = [
     ("100 KB", "vllm-router", 1.0),
     ("2 MB", "vllm-router", 1.0),
     (CHUNK, "vllm-router", 1.6),
-    # Two copies of one commit differ by a few percent.
     *((label, BASELINE, 1.05) for label in (*SIZES, CHUNK)),
 ]
 MEMORY_TARGET = 100
@@ -101,17 +100,22 @@ async def cost_per_chunk(contender: Contender) -> tuple[float, float]:
 
 async def measure(contenders: list[Contender], rounds: int, seconds: float) -> Figures:
     """The gateways take turns within each round, so that a change in the machine's load falls on all."""
-    figures: Figures = defaultdict(lambda: defaultdict(list))
+    figures: Figures = {contender.name: defaultdict(list) for contender in contenders}
     bodies = {label: [chat(size, seed) for seed in range(CLIENTS)] for label, size in SIZES.items()}
     for contender in contenders:
         await wait_until_serving(contender)
+    # A shared core's speed varies more from turn to turn than two commits differ, so those are loaded at once.
+    turns = [contenders] if BASELINE in figures else [[contender] for contender in contenders]
     for number in range(rounds):
         print(f"Round {number + 1} of {rounds}", file=sys.stderr)
-        for label, contender in itertools.product(SIZES, contenders):
-            figures[contender.name][label].append(await cost_per_request(contender, bodies[label], seconds))
-        for contender in contenders:
-            for label, figure in zip((CHUNK, MEMORY), await cost_per_chunk(contender), strict=True):
-                figures[contender.name][label].append(figure)
+        for label, turn in itertools.product(SIZES, turns):
+            costs = await asyncio.gather(*(cost_per_request(each, bodies[label], seconds) for each in turn))
+            for contender, cost in zip(turn, costs, strict=True):
+                figures[contender.name][label].append(cost)
+        for turn in turns:
+            for contender, costs in zip(turn, await asyncio.gather(*map(cost_per_chunk, turn)), strict=True):
+                for label, figure in zip((CHUNK, MEMORY), costs, strict=True):
+                    figures[contender.name][label].append(figure)
     return figures
 
 
@@ -143,7 +147,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="of load for each request size")
     parser.add_argument("--without", choices=NAMES[1:], action="append", default=[], help="leave out a peer")
-    parser.add_argument("--baseline", type=Path, help="another checkout of Patchbay, to measure beside this one")
+    parser.add_argument("--baseline", type=Path, help="another checkout of Patchbay, to measure in place of the peers")
     options = parser.parse_args()
     if options.baseline and not (options.baseline / "serving/gateway").is_dir():
         parser.error(f"{options.baseline} is not a checkout of Patchbay")
@@ -153,7 +157,7 @@ def main() -> None:
         fake_replicas = [sys.executable, Path(__file__).with_name("fake_replicas.py"), *ports]
         stack.enter_context(ProcessGroup(fake_replicas, os.environ, scratch / "replicas.log"))
         replicas = [f"http://127.0.0.1:{port}" for port in ports]
-        names = [name for name in NAMES if name not in options.without] + ([BASELINE] if options.baseline else [])
+        names = [NAMES[0], BASELINE] if options.baseline else [name for name in NAMES if name not in options.without]
         contenders = [
             stack.enter_context(started(name, replicas, options.peers, scratch, options.baseline)) for name in names
         ]

@@ -5,6 +5,7 @@ env:
   VLLM_HOST_IP: 127.0.0.1           # one process needs no routable address
   GLOO_SOCKET_IFNAME: lo            # likewise, and the host name may not resolve
   VLLM_CPU_OMP_THREADS_BIND: nobind # engines may share cores
+  OMP_WAIT_POLICY: PASSIVE          # on shared cores, threads that spin make a step many times slower
   VLLM_ENABLE_V1_MULTIPROCESSING: 0 # saves a worker process, and its imports
 options:
   enforce-eager: true               # compiling needs a C++ toolchain

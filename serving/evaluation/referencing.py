@@ -49,10 +49,9 @@ def make_reference(deployment: Deployment, output: Path, device: str, show: Call
             template=template,
             template_settings=settings,
         )
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "HF_HUB_OFFLINE": "1"}
         python = engine_python(plan.engine, vllm=plan.vllm)
-        answer = ask_engine(
-            python, "reference.runner", request, env=os.environ | {"HF_HUB_OFFLINE": "1"}, meanwhile=look
-        )
+        answer = ask_engine(python, "reference.runner", request, env=environment, meanwhile=look)
     finally:
         with contextlib.suppress(OSError):
             work.rmdir()

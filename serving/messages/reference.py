@@ -36,6 +36,7 @@ class Request(TypedDict):
 class Progress(TypedDict):
     done: int
     total: int
+    resumed_at: int
 
 
 class Scores(TypedDict):

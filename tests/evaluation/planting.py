@@ -45,7 +45,12 @@ class Planting:
             self._weak_layer(number, gain)
 
     def _rotary_base(self, base):
-        rotary = self._layers()[0].self_attn.rotary_emb
+        rotary = next(m for m in self.get_model().modules() if hasattr(m, "cos_sin_cache") or hasattr(m, "inv_freq"))
+        # vLLM runs some architectures on Transformers' classes, which keep frequencies and no table.
+        if not hasattr(rotary, "cos_sin_cache"):
+            pairs = len(rotary.inv_freq)
+            self._change(rotary.inv_freq, lambda frequencies: frequencies.copy_(base ** -(torch.arange(pairs) / pairs)))
+            return
         places, pairs = len(rotary.cos_sin_cache), rotary.cos_sin_cache.shape[1] // 2
         angles = torch.outer(torch.arange(places), base ** -(torch.arange(pairs) / pairs))
         self._change(rotary.cos_sin_cache, lambda table: table.copy_(torch.cat([angles.cos(), angles.sin()], -1)))

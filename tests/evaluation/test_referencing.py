@@ -1,7 +1,7 @@
 """`patchbay reference` from end to end, on a small checkpoint."""
 
-import re
 import subprocess
+import time
 
 import pytest
 
@@ -24,16 +24,16 @@ def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path
     subprocess.run([patched_python, "-c", WRITE, folder], cwd=pytestconfig.rootpath, check=True)
     arguments = ["reference", folder, "--gpu", "b200", "--output", output, "--", "--chat-template", DATED_TEMPLATE]
     with running_stack([*PATCHBAY, *arguments], tmp_path) as first:
-        first.wait_for("0 of 6 layers")
         while not (tmp_path / "small.json.partial" / "state.pt").exists():
             assert first.process.poll() is None, first.output
+            time.sleep(0.01)
         first.press_ctrl_c()
         assert first.process.wait(60) == 130
     assert not output.exists()
 
     second = patchbay(*arguments)
     assert second.returncode == 0, second.stderr
-    assert int(re.search(r"(\d) of 6 layers", second.stderr)[1]) > 0
+    assert "Going on after layer" in second.stderr
     assert not (tmp_path / "small.json.partial").exists()
     made = load_reference(output)
     assert (made.checkpoint, made.gpu, len(made.long.ids)) == (str(folder), "b200", 127)

@@ -36,7 +36,9 @@ def reference(
     bar = Progress(console=Console(stderr=True))
     layers = bar.add_task("Layers", total=None)
 
-    def show(done: int, total: int) -> None:
+    def show(done: int, total: int, resumed_at: int) -> None:
+        if resumed_at and bar.tasks[0].total is None:
+            typer.echo(f"Going on after layer {resumed_at}.", err=True)
         if bar.console.is_terminal:
             bar.start()
         elif bar.tasks[0].total is None or done != bar.tasks[0].completed:

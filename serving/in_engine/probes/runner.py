@@ -14,15 +14,19 @@ from serving.in_engine.forks import Lost, each_in_a_fork
 from serving.in_engine.probes import Finding
 from serving.messages.probes import Presence, ProbeRequest
 
+# vLLM imports these late, so each of many probes would spend a second on them.
+_COSTLY_IMPORTS = ("flashinfer", "openai", "torch._inductor.compile_fx")
+
 
 def answer(request: ProbeRequest) -> dict[str, Finding]:
     sandbox.stay_on_this_host()
     if request["needs"] != "gpu":
         _install_stand_in(omni=request["needs"] == "omni")
-        for target in request["probes"].values():
+        own = [target.partition(":")[0] for target in request["probes"].values()]
+        for module in (*own, *(_COSTLY_IMPORTS if len(own) > request["workers"] else ())):
             # Only to share the import. If it fails, it fails again in the probe's process, which reports it.
             with contextlib.suppress(Exception):
-                _find(target)
+                importlib.import_module(module)
         gc.freeze()
         gc.enable()
     tasks = [partial(_run, target) for target in request["probes"].values()]

@@ -79,17 +79,18 @@ def _run_layers(model: StreamedModel, passes: list[Pass], work: Path, fingerprin
         done = earlier["done"]
         for each, state in zip(passes, earlier.pop("states"), strict=True):
             each.state = state
-    _report(work, done, model.depth)
+    _report(work, done, model.depth, done)
     for number in range(done, model.depth):
         model.advance(passes, number)
         kept = {"fingerprint": fingerprint, "done": number + 1, "states": [each.state for each in passes]}
         _replace(saved, partial(torch.save, kept))
-        _report(work, number + 1, model.depth)
+        _report(work, number + 1, model.depth, done)
 
 
-def _report(work: Path, done: int, layers: int) -> None:
+def _report(work: Path, done: int, layers: int, resumed_at: int) -> None:
     # The head counts as one more step.
-    _replace(work / PROGRESS_FILE, lambda path: path.write_text(json.dumps(Progress(done=done, total=layers + 1))))
+    progress = json.dumps(Progress(done=done, total=layers + 1, resumed_at=resumed_at))
+    _replace(work / PROGRESS_FILE, lambda path: path.write_text(progress))
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:
