@@ -17,11 +17,11 @@ START_SECONDS = 1500
 
 
 class CpuEngine:
-    def __init__(self, log, port, recipe, options=(), flags=(), threads=1):
+    def __init__(self, log, port, recipe, options=(), flags=(), threads=1, tool_parser="hermes"):
         self.port, self.url = port, f"http://{LOOPBACK}:{port}"
-        command = [sys.executable, "-m", "serving.cli", "serve", recipe, "--port", str(port), *options, "--", *flags]
+        command = [sys.executable, "-m", "serving.cli", "serve", recipe, "--port", str(port), *options, "--"]
         command += ["--worker-extension-cls", "tests.evaluation.planting.Planting"]
-        command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+        command += ["--enable-auto-tool-choice", "--tool-call-parser", tool_parser, *flags]
         environment = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
         environment |= {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(Path(__file__).parents[1])}
         self.process = ProcessGroup(command, os.environ | environment, log)

@@ -17,7 +17,6 @@ from serving.evaluation.server import COMPLETIONS, Server, address_of
 from tests.demo_engines import CpuEngine
 from tests.terminal import patchbay
 
-MODELS = {"demo": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 # The part that should find each fault, and the fault as `tests/evaluation/planting.py` takes it.
 FAULTS = {
     "Layer 3's feed-forward block at half strength": ("texts", "weak_layer 3 0.5"),
@@ -36,6 +35,10 @@ EXPERT_FAULTS = {
     "One expert of 32 silent": ("texts", "silent_experts 0.03"),
     "The router weight twice": ("texts", "router_weight_twice"),
     "Up scales dropped that are within 1.25 times the gate's": ("texts", "dropped_up_scale 1.25"),
+}
+MODELS = {
+    "demo": ("HuggingFaceTB/SmolLM2-135M-Instruct", "hermes", FAULTS),
+    "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "granite", FAULTS | EXPERT_FAULTS),
 }
 
 
@@ -74,21 +77,22 @@ def main():
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--runs", type=int, default=6, help="of the sound engine, every other one under load")
     parser.add_argument("--reference", type=Path, help="default: a new one")
+    parser.add_argument("--sound-only", action="store_true", help="plant no faults")
     options = parser.parse_args()
+    checkpoint, tool_parser, faults = MODELS[options.model]
     with tempfile.TemporaryDirectory(prefix="patchbay-bench-") as scratch, reserved_port() as port:
         recipe, reference = Path(scratch, "model.yaml"), options.reference or Path(scratch, "reference.json")
         # In float32, a sound engine has no error at all.
         settings = {"dtype": "bfloat16", "max-model-len": 2048}
-        recipe.write_text(json.dumps({"checkpoint": MODELS[options.model], "gpus": {"cpu": {"options": settings}}}))
+        recipe.write_text(json.dumps({"checkpoint": checkpoint, "gpus": {"cpu": {"options": settings}}}))
         if not options.reference:
             patchbay("reference", recipe, "--output", reference).check_returncode()
-        engine = CpuEngine(
-            Path(scratch, "log"), port, recipe, threads=os.environ.get("OMP_NUM_THREADS", os.cpu_count())
-        )
+        threads = os.environ.get("OMP_NUM_THREADS", os.cpu_count())
+        engine = CpuEngine(Path(scratch, "log"), port, recipe, threads=threads, tool_parser=tool_parser)
         with engine.process:
             subject = Subject(Server(address_of(engine.ready().url), model="model"), load_reference(reference))
             print("| Fault | Mean error over the floor | Verdict |\n|---|---|---|")
-            for title, (part, fault) in (FAULTS | (EXPERT_FAULTS if options.model == "granite" else {})).items():
+            for title, (part, fault) in () if options.sound_only else faults.items():
                 with engine.with_fault(fault):
                     result = PARTS[part].run(subject)
                 print(f"| {title} | {over_floor([result]):.1f} | {result.outcome} |", flush=True)

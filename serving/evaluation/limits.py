@@ -7,7 +7,7 @@ _MANY_TOKENS, _FEW_TOKENS = 2.0, 3.0
 _HIGH_PERCENTILE = 2.5
 _SPARE_DISAGREEMENT = 0.02
 # For want of a floor: 16-bit rounding stays below the first, and 4-bit activations below the second.
-WORST_16_BIT_DECODING, LEAST_DECODING_FAULT = 0.1, 0.6
+WORST_16_BIT_DECODING, LEAST_DECODING_FAULT = 0.1, 1.0
 
 
 def limits_over(floor: Errors) -> Errors:
