@@ -207,11 +207,12 @@ def test_a_users_text_stays_text(namespace):
 
 def test_a_reference_reaches_the_gateway_unless_it_is_of_another_checkpoint(namespace, tmp_path):
     text = load_recipe("demo").reference.read_text()
-    recipes = {"mine": {"file": OWN_RECIPE, "gpu": "h200", "referenceFile": text}, "demo": {"checkpoint": "a/b"}}
+    recipes = {"gemma-4": {"gpu": "h200", "referenceFile": text}, "demo": {"checkpoint": "a/b"}}
     for name, content in rendered(namespace, {"recipes": recipes})["ConfigMap", "site-config"]["data"].items():
         (tmp_path / name).write_text(content)
     models = load_document(tmp_path / "_gateway.yaml", GatewayConfig).models
-    assert (models["mine"].reference, models["demo"].reference) == (load_reference(load_recipe("demo").reference), None)
+    assert models["gemma-4"].reference == load_reference(load_recipe("demo").reference)
+    assert models["demo"].reference is None
 
 
 def test_an_own_recipe_gets_its_gpus_however_it_is_saved(namespace):

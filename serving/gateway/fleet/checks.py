@@ -192,7 +192,9 @@ class Watch:
                 log("guard", "warning", model=pool.name, replica=replica.url, **drift._asdict())
             self._said_unscored = True
             # An engine that cannot score is judged on its answers, but they do not clear one that has drifted.
-            return replica.verdict if replica.verdict and replica.verdict.outcome == "drifted" else judgement
+            if replica.verdict and replica.verdict.outcome == "drifted":
+                return replica.verdict
+            return judgement if pool.config.known_answers.prompts else drift
         if drift.outcome == "passed" or (judgement.outcome == "wrong" and pool.trusts_answers):
             return judgement
         return drift

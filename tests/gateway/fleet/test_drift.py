@@ -58,6 +58,13 @@ async def test_an_engine_that_cannot_score_is_judged_on_its_answers(serve, engin
     assert "no scores: HTTP 400" in warning["said"]
 
 
+async def test_with_nothing_to_go_by_a_check_does_not_pass(serve, engine):
+    engine.probe = scores(None)
+    gateway = await serve(models={"m": model(engine, reference=str(FILE))}, checks=OFTEN)
+    await gateway.counts(2, "guard_checks_total", outcome="inconclusive")
+    assert await gateway.replicas("state") == ["serving"]
+
+
 async def test_a_shipped_reference_counts_only_beside_a_replica_that_matches_it(serve, engine, twin):
     engine.probe = twin.probe = scores(1)
     gateway = await serve(models={"m": model(engine, twin, recipe="demo")}, checks=OFTEN)
