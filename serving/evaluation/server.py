@@ -9,11 +9,12 @@ from typing import Any, Self
 
 from serving.engine.asking import NoAnswerError, ask
 from serving.errors import CouldNotTellError, UsageError
+from serving.gateway.api import routes
 from serving.gateway.api.scoring import Scored, read_scores, scoring_request
 from serving.gateway.config.keys import KEYS_VARIABLE
 from serving.gateway.wire.addresses import Address, parse_address
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS = routes.CHAT.path, routes.COMPLETIONS.path
 # A first request may compile kernels.
 _REPLY_SECONDS = 900
 _GLANCE_SECONDS = 10

@@ -30,9 +30,8 @@ class Score:
 
     def __str__(self) -> str:
         interval = f" ({self.interval[0]:.3f} to {self.interval[1]:.3f})" if self.interval else ""
-        return f"{self.task}, {self.metric}: {self.value:.3f}{interval}" + f" on {self.samples} samples" * bool(
-            self.samples
-        )
+        samples = f" on {self.samples} samples" if self.samples else ""
+        return f"{self.task}, {self.metric}: {self.value:.3f}{interval}{samples}"
 
 
 def run_tasks(server: Server, names: Sequence[str], limit: int | None) -> list[Score]:

@@ -2,13 +2,12 @@
 
 import secrets
 import statistics
-from collections.abc import Sequence
 
 from serving.catalog.references import PERCENTILE, Errors, Passage, Scores, errors_between, floor_of, gaps
 from serving.evaluation.limits import limit_for_few, limits_over
 from serving.evaluation.parts import Measure, Result, Subject, measured
 from serving.evaluation.server import COMPLETIONS
-from serving.gateway.api.scoring import Scored
+from serving.gateway.api.scoring import paired
 
 _NAMES = ("mean error", f"{PERCENTILE}th percentile", "share with another top token")
 _CACHED_PLACES = 24
@@ -16,7 +15,7 @@ _CACHED_PLACES = 24
 
 def texts(subject: Subject) -> Result:
     reference = subject.needed_reference()
-    pairs = _paired(reference.texts, subject.server.score([text.ids for text in reference.texts]))
+    pairs = paired(reference.texts, subject.server.score([text.ids for text in reference.texts]))
     errors = gaps(pairs)
     return measured(f"{len(errors):,} tokens of {len(pairs)} texts.", _measures(pairs, reference.floor), errors)
 
@@ -24,7 +23,7 @@ def texts(subject: Subject) -> Result:
 def long_text(subject: Subject) -> Result:
     reference, salt = subject.needed_reference(), secrets.token_hex()
     long = reference.long
-    pairs = _paired([long], subject.server.score([long.ids], cache_salt=salt))
+    pairs = paired([long], subject.server.score([long.ids], cache_salt=salt))
     # One text's floor can be low by chance.
     floor = Errors(*map(max, floor_of([long]), reference.floor))
     measures, summary = _measures(pairs, floor), f"The last {len(long.exact.logprobs)} of {len(long.ids):,} tokens"
@@ -32,10 +31,6 @@ def long_text(subject: Subject) -> Result:
         return measured(f"{summary}. The server took none of it from a prefix cache.", measures)
     measures.append(Measure("mean error from the cache", statistics.fmean(cached), floor.mean, limit_for_few(floor)))
     return measured(f"{summary}, then {len(cached)} of them from the prefix cache.", measures)
-
-
-def _paired(passages: Sequence[Passage], scores: list[Scored]) -> list[tuple[Scores, Scores]]:
-    return [(passage.exact, got.last(passage)) for passage, got in zip(passages, scores, strict=True)]
 
 
 def _measures(pairs: list[tuple[Scores, Scores]], floor: Errors) -> list[Measure]:

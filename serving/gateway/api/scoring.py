@@ -34,10 +34,14 @@ class Scored(Scores):
     best: tuple[float, ...]
     """The log-probability of each likeliest token."""
 
-    def last(self, passage: Passage) -> Scores:
-        """Those that the passage has."""
+
+def paired(passages: Sequence[Passage], scores: Sequence[Scores]) -> list[tuple[Scores, Scores]]:
+    """Each passage's exact scores, beside the server's for the same last tokens."""
+    pairs = []
+    for passage, got in zip(passages, scores, strict=True):
         count = len(passage.exact.logprobs)
-        return Scores(logprobs=self.logprobs[-count:], top=self.top[-count:])
+        pairs.append((passage.exact, Scores(logprobs=got.logprobs[-count:], top=got.top[-count:])))
+    return pairs
 
 
 def scoring_request(texts: Sequence[Sequence[int]]) -> dict[str, Any]:
@@ -77,7 +81,7 @@ def judge_drift(reference: Reference, reply: Reply) -> Judgement:
     texts = _guarded_texts(reference)
     if reply.status != 200 or not (scores := read_scores(reply.body, [text.ids for text in texts])):
         return unscored(reply.summary())
-    error = statistics.fmean(gaps((text.exact, got.last(text)) for text, got in zip(texts, scores, strict=True)))
+    error = statistics.fmean(gaps(paired(texts, scores)))
     limit = _GUARD_MARGIN * max(reference.floor.mean, floor_of(texts).mean)
     return Judgement(
         "passed" if error <= limit else "drifted", _ASKED, f"an error of {error:.3f}; the limit is {limit:.3f}"
