@@ -27,7 +27,7 @@ pytestmark = needs_hopper
 FLAGS = ["--enforce-eager", "--gpu-memory-utilization", "0.02", "--max-num-seqs", "8"]
 FLAGS += ["--kv-cache-memory-bytes", "256M", "--max-num-batched-tokens", "2048"]
 TRITON = "--moe-backend triton"
-LONGEST_START_SECONDS = 420
+LONGEST_START_SECONDS = 300
 # One element of each type: a small weight or scale, or any bits for what is packed.
 ELEMENTS = {"BF16": b"\x00\x3c", "F16": b"\x00\x20", "F32": struct.pack("<f", 0.01), "F8_E4M3": b"\x20"}
 
@@ -50,8 +50,8 @@ def context_beyond_a_small_cache(sample):
 CASES = {
     "llama": Case("llama"),
     "mistral-fp8": Case("mistral", formats.COMPRESSED_FP8),
-    "qwen2-awq": Case("qwen2", formats.AWQ, "--linear-backend marlin"),
-    "phi3-gptq": Case("phi3", formats.GPTQ, "--linear-backend marlin"),
+    "qwen2-awq": Case("qwen2", formats.AWQ),
+    "phi3-gptq": Case("phi3", formats.GPTQ),
     "granite-lora": Case("granite", change=planted.with_adapter),
     "mixtral": Case("mixtral", flags=TRITON),
     "llama-prefix": Case("llama", change=planted.repeated_prefix, stops_with="no module or parameter named"),
@@ -107,18 +107,30 @@ def start(recipe, flags):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    written = {name: write_case(case, tmp_path_factory.mktemp(name), "h200") for name, case in CASES.items()}
-    with ThreadPoolExecutor(len(CASES)) as pool, Checks() as check:
-        starts = {name: pool.submit(start, *written[name]) for name in CASES}
-        reports = {name: check(recipe, *flags) for name, (recipe, flags) in written.items()}
-        return {name: (reports[name], *starts[name].result()) for name in CASES}
+def written(tmp_path_factory):
+    return {name: write_case(case, tmp_path_factory.mktemp(name), "h200") for name, case in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def starts(written):
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        yield {name: pool.submit(start, *written[name]) for name in CASES}
+
+
+@pytest.fixture(scope="module")
+def check():
+    with Checks() as checks:
+        yield checks
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_verdict_is_what_a_real_start_does(outcomes, name):
-    report, started, log = outcomes[name]
-    cause = CASES[name].stops_with
+def test_the_verdict_is_what_a_real_start_does(written, starts, check, name):
+    recipe, flags = written[name]
+    report, cause = check(recipe, *flags), CASES[name].stops_with
+    started, log = starts[name].result()
     print(f"\n| {name} | check: {report.verdict} {[finding.kind for finding in report.findings]} | start: {started} |")
-    assert report.verdict == started == ("fail" if cause else "pass"), f"{report.findings}\n{log[-6000:]}"
-    assert not cause or re.search(cause, log), log[-6000:]
+    # A failed start ends in the server's traceback, far below the engine core's own error.
+    errors = dict.fromkeys(error[:300] for error in re.findall(r"\w*Error: .*", log))
+    print(*errors, sep="\n")
+    assert report.verdict == started == ("fail" if cause else "pass"), f"{report.findings}\n{log[-20000:]}"
+    assert not cause or re.search(cause, log), log[-20000:]
