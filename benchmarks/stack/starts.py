@@ -1,104 +1,152 @@
 """Times a warm start beside stock vLLM's, a restart and a swap, on one GPU and with random weights."""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
+from benchmarks.stack.stamped_logs import stamped_logs
 from serving.engine.asking import fetch
 from serving.engine.phases import start_phase
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
 from serving.environments.building import engine_python
-from tests.gpu.random_models import gemma, qwen3_thinker_text
+from serving.environments.store import home
+from tests.gpu.random_models import qwen3_thinker_text
 from tests.stack.asking import first_token_seconds
-from tests.terminal import PATCHBAY, running_stack
+from tests.terminal import PATCHBAY, running_stack, survivors
 
 RECORD = Path(__file__).with_name("starts.json")
+GPU = "h200"
 OPTIONS = {"load-format": "dummy", "max-model-len": 16384}
+# Neither flag is in the key of the compile cache. Sleep mode is.
+SMALL_CACHE = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G"]
+ENGINES = ("stock", "patchbay", "sleeper")
 SWAPS = 10
+SPARE_SECONDS = 20
 _POLL_SECONDS = 0.05
 
 
-def recipe_for(folder, **options):
-    settings = {"checkpoint": str(folder), "options": OPTIONS | options, "gpus": {"h200": {}}}
-    (file := folder.with_suffix(".yaml")).write_text(json.dumps(settings))
+def recipe_for(checkpoint, name):
+    settings = {"checkpoint": str(checkpoint), "options": OPTIONS, "gpus": {GPU: {}}}
+    (file := checkpoint.with_name(f"{name}.yaml")).write_text(json.dumps(settings))
     return file
 
 
-def timed_start(command, environment, log):
-    """Seconds in each phase, until /health answers."""
-    phases, phase, last = {}, "importing", time.perf_counter()
-    with reserved_port() as port, ProcessGroup([*command, "--port", str(port)], environment, log) as process:
-        while fetch(LOOPBACK, port, "/health") is None:
-            assert process.poll() is None, process.log_tail()
-            time.sleep(_POLL_SECONDS)
-            now = time.perf_counter()
-            phases[phase], last = phases.get(phase, 0) + now - last, now
-            phase = start_phase("", process.log_lines()) or phase
-    return {name: round(seconds, 1) for name, seconds in phases.items()}
-
-
-def measure_starts(checkpoint, rounds):
+def command_of(engine, checkpoint, port):
+    if engine != "stock":
+        command = [*PATCHBAY, "serve", recipe_for(checkpoint, engine), "--port", str(port), "--"]
+        return [*command, *(["--enable-sleep-mode"] if engine == "sleeper" else [])], os.environ
     python = engine_python(stock=True)
-    stock = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--host", LOOPBACK]
-    stock += [f"--{name}={value}" for name, value in OPTIONS.items()]
-    starts = {
-        "stock": (stock, interpreter_environment(python, os.environ)),
-        "patchbay": ([*PATCHBAY, "serve", recipe_for(checkpoint)], os.environ),
-    }
-    # The first round fills the caches.
-    for _ in range(rounds):
-        phases = {name: timed_start(*start, checkpoint / f"{name}.log") for name, start in starts.items()}
-        print(phases, flush=True)
+    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--host", LOOPBACK]
+    command += [f"--{name}={value}" for name, value in (OPTIONS | {"port": port}).items()]
+    return command, interpreter_environment(python, os.environ)
+
+
+def timed_start(engine, checkpoint, logs, flags=()):
+    """Seconds in each phase, until /health answers."""
+    with reserved_port() as port:
+        command, environment = command_of(engine, checkpoint, port)
+        phases, phase, last = {}, "importing", time.perf_counter()
+        with ProcessGroup([*command, *flags], environment, logs / f"{engine}-{port}.log") as process:
+            while fetch(LOOPBACK, port, "/health") is None:
+                assert process.poll() is None, process.log_tail()
+                time.sleep(_POLL_SECONDS)
+                now = time.perf_counter()
+                phases[phase], last = phases.get(phase, 0) + now - last, now
+                phase = start_phase("", process.log_lines()) or phase
+            processes = psutil.Process(process.pid).children(recursive=True)
+    # They hold the card until they are gone.
+    assert not survivors(processes)
+    phases = {name: round(seconds, 1) for name, seconds in (phases | {"all": sum(phases.values())}).items()}
+    print(engine, phases, flush=True)
     return phases
 
 
-def measure_restart(checkpoint):
-    with running_stack([*PATCHBAY, "up", recipe_for(checkpoint), "--port", "{port}"], checkpoint) as stack:
-        stack.wait_for(" is ready")
-        # The spare does its imports.
-        time.sleep(15)
-        stack.engine_core().kill()
-        seconds = first_token_seconds(stack.url, checkpoint.name)
-        print(stack.output, flush=True)
-        return round(seconds, 1)
+def fill_caches(engines, checkpoint, logs):
+    with ThreadPoolExecutor() as threads:
+        starts = {each: threads.submit(timed_start, each, checkpoint, logs, SMALL_CACHE) for each in engines}
+    return {engine: start.result()["all"] for engine, start in starts.items()}
 
 
-def measure_swaps(*checkpoints):
-    with running_stack([*PATCHBAY, "up", *map(recipe_for, checkpoints), "--port", "{port}"], checkpoints[0]) as stack:
-        stack.wait_for(f"{checkpoints[0].name} is ready")
-        waits = [first_token_seconds(stack.url, each.name) for each in reversed(checkpoints * (SWAPS // 2 + 1))]
-    print(waits, flush=True)
+def measure_starts(engines, checkpoint, logs):
+    return {engine: timed_start(engine, checkpoint, logs) for engine in engines if engine != "sleeper"}
+
+
+@contextlib.contextmanager
+def up(names, checkpoint, logs):
+    command = [*PATCHBAY, "up", *(recipe_for(checkpoint, name) for name in names), "--port", "{port}"]
+    with running_stack(command, logs) as stack:
+        runs = home() / "runs" / stack.url.rpartition(":")[2]
+        runs.mkdir(parents=True, exist_ok=True)
+        (logs / "run").symlink_to(runs)
+        stack.wait_for(f"{names[0]} is ready")
+        yield stack
+        processes = stack.descendants()
+    assert not survivors(processes)
+
+
+def restart_seconds(stack, name):
+    """From the kill to the first token."""
+    core = stack.engine_core(name)
+    print(f"Killing the core at {time.time():.2f}", flush=True)
+    core.kill()
+    return round(first_token_seconds(stack.url, name), 1)
+
+
+def measure_restart(_, checkpoint, logs):
+    with up(["a"], checkpoint, logs) as stack:
+        time.sleep(SPARE_SECONDS)
+        return restart_seconds(stack, "a")
+
+
+def measure_swaps(_, checkpoint, logs):
+    with up(["a", "b"], checkpoint, logs) as stack:
+        began = time.monotonic()
+        waits = [round(first_token_seconds(stack.url, name), 2) for name in "ba" * (SWAPS // 2 + 1)]
+        print("Swaps:", waits, flush=True)
+        time.sleep(max(0, began + SPARE_SECONDS - time.monotonic()))
+        restart = restart_seconds(stack, "a")
     # A first sleep also allocates the host's memory.
-    return {
-        "first": round(waits[0], 2),
-        "median": round(statistics.median(waits[2:]), 2),
-        "most": round(max(waits[2:]), 2),
-    }
+    later = waits[2:]
+    return {"first": waits[0], "median": round(statistics.median(later), 2), "most": max(later), "restart": restart}
+
+
+PARTS = {"cold": fill_caches, "starts": measure_starts, "restart": measure_restart, "swaps": measure_swaps}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=("starts", "restart", "swaps"))
-    parser.add_argument("--rounds", type=int, default=2, help="of starts; 1 if the caches are warm already")
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="cold fills the caches, in 25 GB for each engine")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="for cold and starts")
+    parser.add_argument("--layers", type=int, default=48, help="fewer, for a card with little room")
+    parser.add_argument("--logs", type=Path, help="a folder for each part's logs, with a time on every line")
+    parser.add_argument("--profile", action="store_true", help="also keep samples of Patchbay's stacks there")
     parser.add_argument("--into", type=Path, default=RECORD)
     arguments = parser.parse_args()
+    kept = (arguments.logs or Path(tempfile.mkdtemp(prefix="patchbay-starts-"))).absolute()
+    kept.mkdir(parents=True, exist_ok=True)
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP=LOOPBACK)
+    if arguments.profile:
+        paths = [Path(__file__).with_name("sampler"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        os.environ.update(START_SAMPLES=str(kept), PYTHONPATH=os.pathsep.join(map(str, paths)))
     # A fixed path, since it is a part of the key of vLLM's compile cache.
-    folder = Path(tempfile.gettempdir(), "patchbay-bench-starts")
-    qwen = qwen3_thinker_text(folder / "qwen3")
-    parts = {
-        "starts": lambda: measure_starts(qwen, arguments.rounds),
-        "restart": lambda: measure_restart(qwen),
-        "swaps": lambda: measure_swaps(qwen, gemma(folder / "gemma-4")),
-    }
+    checkpoint = qwen3_thinker_text(Path(tempfile.gettempdir(), "patchbay-bench-starts", f"qwen3-{arguments.layers}"))
+    config = checkpoint / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": arguments.layers}))
     record = json.loads(arguments.into.read_text()) if arguments.into.exists() else {}
-    for name in arguments.only or parts:
-        record[name] = parts[name]()
-        print(name, record[name], flush=True)
+    for name in arguments.only or PARTS:
+        log = kept / f"{name}-{time.time():.0f}.txt"
+        with tempfile.TemporaryDirectory() as logs, stamped_logs(Path(logs), log):
+            record[name] = PARTS[name](arguments.engines, checkpoint, Path(logs))
+        print(name, record[name], f"Log: {log}", flush=True)
         arguments.into.write_text(json.dumps(record, indent=1) + "\n")
 
 

@@ -3,22 +3,28 @@
 It is run by path and imports nothing of Patchbay, so any engine's interpreter will do.
 """
 
-import ctypes
+import contextlib
+import gc
 import hmac
 import importlib
-import multiprocessing.forkserver
-import multiprocessing.spawn
+import multiprocessing
 import os
-import shutil
 import sys
-from pathlib import Path
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
+from multiprocessing.context import SpawnProcess
+from multiprocessing.spawn import get_executable
 from typing import Any
+from unittest import mock
 
-# None of these starts CUDA, which a forked process could not then use. vLLM's compiler does.
-AHEAD = ["vllm.entrypoints.cli.serve", "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"]
-_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
-_CUDA_NOT_INITIALIZED = 3
-_FIRST_ENVIRONMENT = dict(os.environ)
+SERVER_MODULES = ["vllm.entrypoints.cli.serve", "vllm.entrypoints.cli.benchmark.main", "vllm.v1.engine.async_llm"]
+CORE_MODULES = ["vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"]
+# These start CUDA, so a spare leaves them until it is needed.
+CUDA_MODULES = ["vllm.compilation.backends", "vllm.v1.worker.gpu.model_runner"]
+_CORE = "EngineCore"
+_METHOD, _THREADS = "VLLM_WORKER_MULTIPROC_METHOD", "OMP_NUM_THREADS"
+# vLLM sets these after the imports have read them. The last is the CPU platform's, which compiles nothing.
+_HARMLESS = {_METHOD, _THREADS, "TORCHINDUCTOR_CPP_DYNAMIC_THREADS"}
 
 
 class SleepRoutes:
@@ -41,48 +47,102 @@ class SleepRoutes:
         await send({"type": "http.response.body"})
 
 
-class _Environment:
-    """Unpickling it gives a forked process the variables that its parent has set, as a spawned one would have them."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The others stay where they are, since the process's title is found from there.
-        changed = dict(os.environ.items() - _FIRST_ENVIRONMENT.items())
-        return exec, ("import os; os.environ.update(changed)", {"changed": changed})
-
-
-def _must_spawn() -> bool:
-    """vLLM binds a process to its GPU's NUMA node by spawning it through numactl."""
-    binds = shutil.which("numactl") and Path("/sys/devices/system/node/node1").exists()
-    return bool(binds) or _METHOD in os.environ
+def _import(modules: Iterable[str]) -> None:
+    """Imports make millions of objects and little garbage, so the collector is kept off them."""
+    gc.disable()
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
 
 
-def _cuda_has_started() -> bool:
-    if "libcuda.so" not in Path("/proc/self/maps").read_text():
-        return False
-    return bool(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)
+def _be_the_core(server: Connection, first: list[str], later: list[str]) -> None:
+    read: set[str] = set()
+    look_up = os._Environ.__getitem__
+
+    def noting(environment: Any, name: str) -> Any:
+        read.add(name)
+        return look_up(environment, name)
+
+    try:
+        with server:
+            with mock.patch.object(os._Environ, "__getitem__", noting):
+                _import(first)
+                server.recv()
+                _import(later)
+            server.send({name: os.environ.get(name) for name in read if isinstance(name, str)})
+            changed, sys.path[:] = server.recv()
+            # The others stay where they are, since the process's title is found from there.
+            os.environ.update(changed)
+            target, arguments, keywords = server.recv()
+    except (EOFError, ConnectionError):
+        return
+    if _THREADS in changed:
+        importlib.import_module("torch").set_num_threads(int(changed[_THREADS]))
+    target(*arguments, **keywords)
 
 
-def _fork_the_core() -> None:
-    from vllm import envs
+class EarlyCore:
+    """A process that imports now, and becomes the core that vLLM asks for later. In any doubt, vLLM spawns its own."""
 
-    prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"environment": _Environment()}
-    # vLLM's parser of the variable refuses this value, and the core's own children must not inherit it.
-    envs.environment_variables[_METHOD] = lambda: "forkserver"
+    def __init__(self, first: list[str], later: list[str]) -> None:
+        self._first_environment, self._executable = dict(os.environ), get_executable()
+        self._line, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process: Any = SpawnProcess(target=_be_the_core, args=(theirs, first, later), name=_CORE)
+            self._process.start()
+        # Otherwise a server that ends before it wants a core would wait for this one.
+        vars(multiprocessing.process)["_children"].discard(self._process)
+        self._spawn = vars(SpawnProcess)["_Popen"]
+        setattr(SpawnProcess, "_Popen", staticmethod(self._launch))  # noqa: B010
+
+    def go_ahead(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._line.send(None)
+
+    def _launch(self, wanted: Any) -> Any:
+        if not wanted.name.startswith(_CORE):
+            return self._spawn(wanted)
+        setattr(SpawnProcess, "_Popen", self._spawn)  # noqa: B010
+        with self._line:
+            try:
+                self._hand_over(wanted)
+            except (RuntimeError, EOFError, ConnectionError) as doubt:
+                print(f"The core is started anew: {doubt!r}", flush=True)
+                self._process.kill()
+                self._process.join()
+                return self._spawn(wanted)
+        return self._process._popen
+
+    def _hand_over(self, wanted: Any) -> None:
+        if wanted.name != _CORE or get_executable() != self._executable:
+            raise RuntimeError("it is one of several, or is bound to a NUMA node")
+        changed = dict(os.environ.items() - self._first_environment.items())
+        seen = self._line.recv()
+        if stale := {name for name, value in changed.items() if seen.get(name, value) != value} - _HARMLESS:
+            raise RuntimeError(f"its imports read {', '.join(sorted(stale))}, which vLLM has set since")
+        self._line.send((changed, sys.path))
+        # Queues and locks refuse to travel this way, with a RuntimeError.
+        self._line.send((wanted._target, wanted._args, wanted._kwargs))
+
+
+def _early_core() -> EarlyCore | None:
+    # CUDA's compatibility libraries reach only a process that is started after vLLM has put them on the loader's path.
+    if _METHOD in os.environ or os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "0").lower() not in ("0", "false"):
+        return None
+    return EarlyCore(CORE_MODULES, [] if os.environ.get("PATCHBAY_CPU_PLATFORM") == "1" else CUDA_MODULES)
 
 
 def main() -> None:
     standby = os.environ.pop("PATCHBAY_STANDBY_FD", None)
-    if forks := not _must_spawn():
-        multiprocessing.forkserver.set_forkserver_preload(AHEAD)
-        multiprocessing.forkserver.ensure_running()
-    for module in AHEAD:
-        importlib.import_module(module)
-    # The same imports have run in the fork server.
-    if forks and not _cuda_has_started():
-        _fork_the_core()
-    if standby and not os.read(int(standby), 1):
-        return
+    core = _early_core()
+    if standby:
+        _import(SERVER_MODULES)
+        if not os.read(int(standby), 1):
+            return
+    if core:
+        core.go_ahead()
+    _import(SERVER_MODULES)
     sys.exit(importlib.import_module("vllm.entrypoints.cli.main").main())
 
 

@@ -1,8 +1,10 @@
-"""Two models take turns on a real GPU, by sleeping. With -s it prints how long a swap takes."""
+"""`patchbay up` with real weights on a GPU: a bare folder, and turns by sleeping. With -s it prints a swap's time."""
 
 import json
+import re
 import shutil
 import statistics
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from serving.catalog.references import load_reference
@@ -17,6 +19,19 @@ from tests.terminal import PATCHBAY, running_stack, survivors
 pytestmark = needs_hopper
 
 SWAPS = 50
+_SECONDS_FOR_SWAPS = 240
+
+
+def test_a_bare_folder_answers(granite, tmp_path):  # noqa: F811
+    # Little enough memory to share the card.
+    flags = ["--gpu-memory-utilization", "0.04", "--kv-cache-memory-bytes", "1G", "--max-num-seqs", "64"]
+    with running_stack([*PATCHBAY, "up", granite, "--port", "{port}", "--no-spare", "--", *flags], tmp_path) as stack:
+        stack.wait_for(" is ready")
+        print(stack.output)
+        assert f"is served as '{granite.name}' on 1 x " in stack.output
+        assert "could not tell" not in stack.output
+        assert "Paris" in answer(stack.url, granite.name)
+        assert HOPPER_EXPERTS in stack.engine_log(granite.name).read_text()
 
 
 def test_no_request_is_lost_and_answers_stay_right_over_fifty_swaps(granite, tmp_path):  # noqa: F811
@@ -37,22 +52,23 @@ def test_no_request_is_lost_and_answers_stay_right_over_fifty_swaps(granite, tmp
         def keep_asking(model):
             answers = []
             while checks() < enough:
+                assert time.monotonic() < deadline, f"{enough - checks()} swaps short:\n{stack.output}"
                 answers.append(answer(stack.url, model, stream=len(answers) % 2 == 0))
             return answers
 
         # The guard runs once after each wake.
-        enough = checks() + SWAPS
+        enough, deadline = checks() + SWAPS, time.monotonic() + _SECONDS_FOR_SWAPS
         with ThreadPoolExecutor(16) as threads:
             answers = [each for answers in threads.map(keep_asking, "ab" * 8) for each in answers]
         print(f"{len(answers)} requests over {SWAPS} swaps")
-        assert all("Paris" in each for each in answers)
+        assert [each for each in answers if "Paris" not in each] == []
 
         for model in "ab":
             subject = Subject(Server(address_of(stack.url)).serving(model), load_reference(granite / "reference.json"))
             evaluation = evaluate(subject)
             shown(f"{model}, after the swaps", evaluation.results)
             assert evaluation.verdict == "pass"
-        assert stack.output.count("Starting ") == 2, "they slept, and were not restarted"
+        assert len(re.findall("^Starting ", stack.output, re.MULTILINE)) == 2, "they slept, and were not restarted"
         assert HOPPER_EXPERTS in stack.engine_log("a").read_text()
         processes = stack.descendants()
         stack.press_ctrl_c()

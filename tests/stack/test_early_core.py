@@ -1,0 +1,79 @@
+"""The starter's early core, with real processes and a stand-in for vLLM's modules."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from serving.engine.launch import STARTER
+
+CORE = """
+import json, os
+
+SETTING, IMPORTED_WITH_LATE = os.environ.get("SETTING"), "LATE" in set(os.environ)
+
+def run(status, **_):
+    print(json.dumps({"setting": SETTING, "early": not IMPORTED_WITH_LATE, "late": os.environ["LATE"]}), flush=True)
+    raise SystemExit(status)
+"""
+SERVER = """
+import multiprocessing, os, sys
+from starter import EarlyCore
+
+EarlyCore(["core"], {later}).go_ahead()
+import core
+context, name, keywords = multiprocessing.get_context("spawn"), "EngineCore", dict(status=7)
+os.environ["LATE"] = "yes"
+{change}
+process = context.Process(target=core.run, name=name, kwargs=keywords)
+process.start()
+# As vLLM reads the status: it works only for a child of its own.
+raise SystemExit(os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT).si_status)
+"""
+
+
+@pytest.fixture
+def serve(tmp_path):
+    (tmp_path / "core.py").write_text(CORE)
+    (tmp_path / "starter.py").symlink_to(STARTER)
+
+    def run(change="", later=()):
+        command = [sys.executable, "-c", SERVER.format(change=change, later=later)]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60, check=False)
+
+    return run
+
+
+def report_of(done):
+    assert done.returncode == 7, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_the_early_process_becomes_the_core_with_the_servers_variables(serve):
+    assert report_of(serve()) == {"setting": None, "early": True, "late": "yes"}
+
+
+def test_a_core_whose_imports_read_a_variable_that_has_changed_is_not_used(serve):
+    done = serve("os.environ['SETTING'] = 'new'")
+    assert report_of(done) == {"setting": "new", "early": False, "late": "yes"}
+    assert "its imports read SETTING" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "doubt",
+    [
+        {"later": ["a_module_that_is_missing"]},
+        {"change": "keywords['queue'] = context.Queue()"},
+        {"change": "name = 'EngineCore_DP0'"},
+        {"change": "context.set_executable(sys.executable.replace('/bin/', '/bin/./'))"},
+    ],
+    ids=["an import fails", "a queue", "data parallel", "numactl"],
+)
+def test_in_doubt_the_core_is_spawned_as_vllm_would(serve, doubt):
+    assert report_of(serve(**doubt)) == {"setting": None, "early": False, "late": "yes"}
+
+
+def test_a_server_that_fails_first_leaves_no_core_waiting(serve):
+    # The core shares the server's output, which therefore ends only when both have.
+    assert serve("raise SystemExit(2)").returncode == 2
