@@ -11,6 +11,20 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 _SECONDS = 5
 # Transformers' and Mistral's.
 _CONFIGS = ("config.json", "params.json")
+_REFUSALS = (errors.GatedRepoError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
+
+
+def explain_refusal(error: Exception, checkpoint: str, revision: str | None) -> tuple[str, str]:
+    """Why the hub withholds the checkpoint, and what to do."""
+    token = "check that HF_TOKEN is that of" if get_token() else "set HF_TOKEN to the token of"
+    advice = f"{token} an account that may read it"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{checkpoint} is gated.", f"Accept its licence on its hub page, and {advice}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{checkpoint} has no revision '{revision}'.", "Correct or drop --revision."
+    # The hub hides from a stranger whether a repository exists.
+    reason = f"{checkpoint} was not found on the hub at {constants.ENDPOINT}: it does not exist, or it is private."
+    return reason, f"Correct the name, or {advice}."
 
 
 def access_problem(checkpoint: str, revision: str) -> str:
@@ -23,23 +37,16 @@ def access_problem(checkpoint: str, revision: str) -> str:
             f"{named} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set. "
             "Name a folder of weights with --checkpoint, or a hub cache that has them with HF_HUB_CACHE."
         )
-    remedy = (
-        "check that HF_TOKEN belongs to that account and may read it" if get_token() else "set HF_TOKEN to its token"
-    )
     url = hf_hub_url(checkpoint, _CONFIGS[0], revision=revision)
     try:
         # A redirect already says that access is granted.
         hf_raise_for_status(
             get_session().head(url, headers=build_hf_headers(), timeout=_SECONDS, follow_redirects=False)
         )
-    except errors.GatedRepoError:
-        return f"{checkpoint} is gated. Accept its licence on its page with an account, and {remedy}."
-    except errors.RevisionNotFoundError:
-        return f"{checkpoint} has no revision '{revision}'."
     except errors.HfHubHTTPError as error:
-        # The hub hides from a stranger whether a repository exists.
-        if isinstance(error, errors.RepositoryNotFoundError) or error.response.status_code == 401:
-            return f"{constants.ENDPOINT} shows no checkpoint {checkpoint}. If it is private to an account, {remedy}."
+        # Any other 404 may mean only that the config has another name.
+        if isinstance(error, _REFUSALS) or error.response.status_code == 401:
+            return " ".join(explain_refusal(error, checkpoint, revision))
     return ""
 
 

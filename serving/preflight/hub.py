@@ -16,6 +16,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     parse_ratelimit_headers,
 )
 
+from serving.engine.hub_access import explain_refusal
 from serving.errors import UsageError
 from serving.preflight.hub_cache import HubCache, Listing
 from serving.preflight.report import FindingError
@@ -27,7 +28,6 @@ _ATTEMPTS = 4
 _FIRST_PAUSE_SECONDS = 0.1
 # The hub counts requests in windows of five minutes. Its client's own retries would wait for as long as they are told.
 _LONGEST_WAIT_SECONDS = 310
-_TOKEN_ADVICE = "set HF_TOKEN to the token of an account that may read it"
 
 
 class _RateLimitError(FindingError):
@@ -124,12 +124,8 @@ def _explaining_failures(name: str, revision: str | None) -> Iterator[None]:
         yield
     except errors.HFValidationError:
         raise UsageError(f"'{name}' is not a recipe, a folder or a hub id such as org/name.") from None
-    except errors.GatedRepoError:
-        remedy = f"Accept its licence on its hub page, and {_TOKEN_ADVICE}."
-        raise FindingError("access", f"The repository {name} is gated.", remedy, "unknown") from None
-    except errors.RevisionNotFoundError:
-        message = f"The repository {name} has no revision '{revision}'."
-        raise FindingError("access", message, "Correct or drop --revision.") from None
+    except errors.RevisionNotFoundError as error:
+        raise FindingError("access", *explain_refusal(error, name, revision)) from None
     # The hub client's HTTP library depends on its version, so its base error is taken from there.
     except (errors.HTTPError, OSError) as error:  # type: ignore[attr-defined]
         reply: Any = getattr(error, "response", None)
@@ -137,8 +133,7 @@ def _explaining_failures(name: str, revision: str | None) -> Iterator[None]:
         if status == 429:
             raise _RateLimitError(_wait_asked_for(reply.headers)) from None
         if status in (401, 403, 404):
-            message = f"{name} was not found on the hub (HTTP {status}): it does not exist, or it is private."
-            raise FindingError("access", message, f"Correct the name, or {_TOKEN_ADVICE}.", "unknown") from None
+            raise FindingError("access", *explain_refusal(error, name, revision), "unknown") from None
         reason = f"HTTP {status}" if status else str(error) or type(error).__name__
         remedy = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the checkpoint."
         raise FindingError("network", f"The hub cannot be reached: {reason}", remedy, "unknown") from None

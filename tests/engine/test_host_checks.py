@@ -105,7 +105,7 @@ def hub(tmp_path):
         ({"checkpoint": "org/gated"}, {"HF_TOKEN": ""}, "set HF_TOKEN"),
         ({"checkpoint": "org/gated"}, {"HF_TOKEN": "other"}, "check that HF_TOKEN"),
         ({"checkpoint": "org/gated"}, {"HF_TOKEN": "good\r"}, None),
-        ({"checkpoint": "org/private"}, {}, "shows no checkpoint org/private"),
+        ({"checkpoint": "org/private"}, {}, "org/private was not found on the hub"),
         ({"checkpoint": "org/open", "revision": "refs/pr/9"}, {}, "has no revision 'refs/pr/9'"),
     ],
 )
