@@ -1,6 +1,7 @@
 """Counts the check's verdicts on sound deployments of much used architectures, and on faults planted in them."""
 
 import argparse
+import math
 import random
 import re
 import sys
@@ -49,16 +50,23 @@ class Trial:
             is_right = report.verdict == "pass"
             if report.weights_per_gpu:
                 weights = report.weights_per_gpu - report.stages[0].work_buffers
-                self.excess = weights / share_of_one_gpu(sample, report.gpu_count) - 1
+                self.excess = weights / share_of_one_gpu(sample, report.gpu_count, self.healthy.expert_tile) - 1
         self.result = "right" if is_right else "unknown" if report.verdict == "unknown" else "wrong"
         return report
 
 
-def share_of_one_gpu(sample: Sample, count: int) -> float:
+def share_of_one_gpu(sample: Sample, count: int, expert_tile: tuple[int, int] | None) -> float:
     """By the headers. Both ends of a pipeline hold a tied embedding."""
     held_whole = "embed_tokens" if "-pp" in sample.flags else NOT_SPLIT
     whole = size_of({name: entry for name, entry in sample.tensors.items() if re.search(held_whole, name)})
-    return whole + (size_of(sample.tensors) - whole) / count
+    padding = padding_of_experts(sample, expert_tile) if expert_tile else 0
+    return whole + (size_of(sample.tensors) + padding - whole) / count
+
+
+def padding_of_experts(sample: Sample, tile: tuple[int, int]) -> float:
+    sizes = (sample.text["intermediate_size"], sample.text["hidden_size"])
+    growth = math.prod(math.ceil(size / step) * step / size for size, step in zip(sizes, tile, strict=True))
+    return (growth - 1) * size_of({name: entry for name, entry in sample.tensors.items() if ".experts." in name})
 
 
 def planted(each: int, seed: int) -> Iterator[Trial]:
@@ -89,14 +97,15 @@ def sum_up(trials: list[Trial]) -> bool:
     weighed = [trial for trial in sound if trial.excess is not None]
     off = [trial for trial in weighed if abs(trial.excess) > WEIGHT_TOLERANCE]
     print(f"{len(weighed) - len(off)} of {len(weighed)} weigh within 3% of their headers' sum.")
-    for trial in off:
-        print(f"  {trial}: {trial.excess:+.1%}. {trial.healthy.repacked or 'Its format is kept.'}")
+    furthest = sorted(weighed, key=lambda trial: -abs(trial.excess))
+    for trial in furthest[: len(off) + 3]:
+        print(f"  {trial}: {trial.excess:+.1%}")
     return (
         not verdicts["wrong"]
         and verdicts["unknown"] <= MOST_UNKNOWN * len(sound)
         and found["right"] >= LEAST_FOUND * len(broken)
         and all(remedies)
-        and all(trial.healthy.repacked for trial in off)
+        and not off
     )
 
 

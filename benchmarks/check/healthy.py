@@ -19,14 +19,15 @@ FORMATS = {
 }
 BF16, BLOCKS, FP8, CT_FP8, NVFP4, CT_NVFP4, W4A16, MXFP4, AWQ, GPTQ = FORMATS
 H200, B200, RTX5090 = "h200", "b200", "rtx5090"
-PADDED = "The backend pads the experts from 2,880 by 2,880 to 2,944 by 3,072."
+# Of TRT-LLM's and Marlin's kernels, as in vLLM's mxfp4_round_up_hidden_size_and_intermediate_size.
+MXFP4_TILE = (128, 256)
 
 
 @dataclass(frozen=True)
 class Healthy:
     """`kept` matches the layers that such exports leave in BF16, beyond the usual ones.
 
-    `repacked` says why vLLM holds the weights in more or fewer bytes than the checkpoint does.
+    `expert_tile` has the multiples to which the card's backend pads an expert's width and its hidden size.
     """
 
     architecture: str
@@ -34,7 +35,7 @@ class Healthy:
     gpu: str
     flags: str = ""
     kept: str | None = None
-    repacked: str | None = None
+    expert_tile: tuple[int, int] | None = None
 
     def __str__(self) -> str:
         return f"{self.architecture} in {self.storage} on {self.gpu} {self.flags}".strip()
@@ -88,8 +89,8 @@ HEALTHY = [
         ("glm4-moe", CT_FP8, H200, "-tp 4"),
         ("glm4-moe", CT_NVFP4, RTX5090),
         ("gpt-oss", MXFP4, H200),
-        ("gpt-oss", MXFP4, B200, "", None, PADDED),
-        ("gpt-oss", MXFP4, RTX5090, "", None, PADDED),
+        ("gpt-oss", MXFP4, B200, "", None, MXFP4_TILE),
+        ("gpt-oss", MXFP4, RTX5090, "", None, MXFP4_TILE),
         ("gpt-oss", BF16, H200, "-tp 2"),
         ("minimax-m2", BLOCKS, H200, "-tp 4"),
         ("minimax-m2", NVFP4, B200, "", "self_attn"),

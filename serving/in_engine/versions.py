@@ -45,6 +45,16 @@ def takes_media(model_config: Any) -> bool:
     return bool(ask(model_config) if ask else model_config.supports_multimodal_inputs)
 
 
+def make_profiling_media(budget: Any) -> None:
+    """Put the made-up media with which a start profiles its encoder through the processor."""
+    from vllm.multimodal import MULTIMODAL_REGISTRY, encoder_budget
+
+    if hasattr(budget, "get_dummy_encoder_profile_inputs"):
+        budget.get_dummy_encoder_profile_inputs()
+    else:
+        encoder_budget.get_dummy_encoder_profile_inputs(MULTIMODAL_REGISTRY, budget)
+
+
 def kv_cache_layers(worker: Any) -> dict[str, Any]:
     """What each layer asks of the KV cache, in the form that `plan_kv_cache` takes."""
     ask = getattr(worker, "get_kv_cache_layer_configs", None) or worker.get_kv_cache_spec

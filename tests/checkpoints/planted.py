@@ -157,7 +157,9 @@ def quantized_layer_ignored(sample):
 @_fault("ignore-list")
 def quantized_router(sample):
     name = sample.last(r"\.(gate|router|router\.proj)\.weight$")
-    if not (name and sample.store) or _method(sample) == "mxfp4":
+    # vLLM builds Qwen3-MoE's router with the model's quantization, so there a quantized one is no fault.
+    is_built_plain = sample.config["model_type"] not in ("qwen3_moe", "qwen3_vl_moe")
+    if not (name and sample.store and is_built_plain) or _method(sample) == "mxfp4":
         return None
     layer = name.removesuffix(".weight")
     _unlist(sample, re.escape(layer) + "$")

@@ -65,6 +65,14 @@ def test_stacked_experts_that_the_list_lacks(check, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_plain_tensor_that_a_fused_packed_layer_has_no_parameter_for(check, tmp_path):
+    sample = Sample.of("small qwen3", formats.COMPRESSED_NVFP4)
+    part = planted.attention_not_ignored(sample)
+    [finding] = check(tmp_path, *sample.write(tmp_path), gpu="b200").findings
+    assert finding.kind == "ignore-list" and part in finding.message and finding.changes
+
+
+@pytest.mark.slow
 def test_an_adapter_that_fits_has_no_finding(check, tmp_path):
     sample = Sample.of(*DENSE)
     assert planted.with_adapter(sample)

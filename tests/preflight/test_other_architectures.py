@@ -7,7 +7,7 @@ import pytest
 
 from serving.catalog.pin import current_pin
 from tests.checkpoints import formats, popular
-from tests.checkpoints.planted import Sample
+from tests.checkpoints.planted import Sample, processor_file_lost
 from tests.checkpoints.shards import size_of, write_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -45,6 +45,14 @@ def test_work_buffers_are_told_from_the_weights(check, tmp_path):
     config, tensors = popular.in_bf16("deepseek-v3.2")
     [stage] = check(write_checkpoint(tmp_path, config, tensors), gpu="b200").stages
     assert stage.work_buffers > 2**30
+    assert stage.weights - stage.work_buffers == pytest.approx(size_of(tensors), rel=0.01)
+
+
+@pytest.mark.parametrize("vllm", [None, OLDEST])
+def test_the_workspace_of_a_backend_that_was_not_chosen_is_a_work_buffer(check, tmp_path, vllm):
+    config, tensors = popular.in_bf16("deepseek-v2")
+    [stage] = check(write_checkpoint(tmp_path, config, tensors), gpu="b200", vllm=vllm).stages
+    assert "CUTLASS_MLA" not in stage.backends["attention"]
     assert stage.weights - stage.work_buffers == pytest.approx(size_of(tensors), rel=0.01)
 
 
@@ -101,6 +109,14 @@ def test_one_of_gemmas_videos_is_larger_than_a_small_batch(check, tmp_path):
     folder = write_checkpoint(tmp_path, *popular.in_bf16("gemma4"))
     [finding] = check(folder, "--max-model-len", "8192", "--max-num-batched-tokens", "2048").findings
     assert "2,496 tokens" in finding.message and finding.command.endswith("--max-num-batched-tokens 2560")
+
+
+@pytest.mark.parametrize("vllm", [None, OLDEST])
+def test_gemma_needs_its_processor_although_its_config_sizes_the_media(check, tmp_path, vllm):
+    sample = Sample.of("gemma4", flags="--max-model-len 8192")
+    assert processor_file_lost(sample)
+    [finding] = check(tmp_path, *sample.write(tmp_path), vllm=vllm).findings
+    assert (finding.kind, finding.severity) == ("processor", "fault")
 
 
 @pytest.mark.parametrize(

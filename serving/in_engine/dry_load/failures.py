@@ -94,7 +94,12 @@ def _kind_of_fault(error: BaseException, said: str, audit: Audit | None) -> Kind
 
 def _names_no_parameter(error: BaseException, tensor: str, audit: Audit) -> bool:
     """A loader made a parameter's name from the tensor's, and the model has none of that name."""
-    *_, last = evidence.steps_of(error)
+    *_, last = steps = list(evidence.steps_of(error))
+    # A fused layer that lacks the parameter hands itself to its own loader in that place.
+    if isinstance(error, AttributeError) and isinstance(error.obj, nn.Module):
+        callers = (step.tb_frame.f_locals for step in steps if step.tb_frame.f_code.co_name == "load_weights")
+        if any(names.get("param") is names.get("self") is error.obj for names in callers):
+            return True
     if not isinstance(error, KeyError | AttributeError) or not last.tb_frame.f_code.co_name.lstrip("_").startswith(
         "load"
     ):

@@ -97,7 +97,7 @@ def _media_problems(config: Any, *, sketch: bool) -> Iterator[Problem]:
     info = MULTIMODAL_REGISTRY.get_processing_info(model)
     try:
         if not sketch:
-            MultiModalBudget(config, MULTIMODAL_REGISTRY)
+            _load_processor(MultiModalBudget(config, MULTIMODAL_REGISTRY))
         elif sizes := _sizes_by_config(info, model):
             compute_mm_encoder_budget(config.scheduler_config, sizes)
     except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
@@ -108,6 +108,15 @@ def _media_problems(config: Any, *, sketch: bool) -> Iterator[Problem]:
             yield explain_files(error, "processor")
         else:
             yield explain(error, kind="processor")
+
+
+def _load_processor(budget: Any) -> None:
+    """A model that sizes its media by the config first needs the processor when vLLM profiles the encoder."""
+    with suppress(Exception):
+        budget.processor.info.get_hf_processor()
+        return
+    # That step takes seconds, but it alone tells whether the model does without a processor of Transformers'.
+    versions.make_profiling_media(budget)
 
 
 def _sizes_by_config(info: Any, model: Any) -> dict[str, int]:

@@ -69,9 +69,12 @@ def _tensors_in(holder: object, depth: int, seen: set[tuple[int, int]]) -> Itera
 
 
 def work_buffer_bytes(models: list[nn.Module]) -> int:
-    """The workspace that layers share, and a sparse attention's list of picked tokens."""
+    """The workspace that layers share, a sparse attention's list of picked tokens, and CUTLASS's attention's own."""
     picked = (getattr(module, "topk_indices_buffer", None) for model in models for module in model.modules())
-    buffers = (*current_workspace_manager()._current_workspaces, *picked)
+    buffers = [*current_workspace_manager()._current_workspaces, *picked]
+    # Importing this backend allocates it, and vLLM imports each candidate, whichever it then chooses.
+    if cutlass := sys.modules.get("vllm.v1.attention.backends.mla.cutlass_mla"):
+        buffers.append(cutlass.g_sm100_workspace.get_buf())
     return sum(contents.size for contents in {contents_of(buffer) for buffer in buffers if buffer is not None})
 
 
