@@ -1,106 +1,62 @@
-"""Throughput of whole engines, which are started side by side on one GPU and loaded in turn."""
+"""An engine of the benchmark, started so that others can share its GPU."""
 
-import asyncio
 import contextlib
+import json
 import os
-import random
-import statistics
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 
-import aiohttp
-
-from serving.engine.asking import fetch
+from benchmarks.hopper.contenders import Contender
+from serving.engine.asking import ask, fetch
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
+from serving.errors import EngineError
 
-ROUNDS = 3
-WARM_UP_TOKENS = 32
-START_SECONDS = 1800
-# vLLM's defaults otherwise. A cache of fixed size lets several engines start at once.
-SHARING = ("--gpu-memory-utilization", "0.1", "--kv-cache-memory-bytes", "10G", "--max-model-len", "16384")
-# Weights, that cache, activations and CUDA graphs.
-ENGINE_MIB = 34 * 1024
-# Random weights would send every token to the same experts.
 ENVIRONMENT = {
-    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    # For /collective_rpc.
+    "VLLM_SERVER_DEV_MODE": "1",
+    # Without FlashInfer's prebuilt kernels, each takes minutes to compile. Greedy streams do not use the sampler.
+    "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
-
-
-@dataclass(frozen=True)
-class Workload:
-    """Its figure is output tokens a second, or input tokens where there is one output token."""
-
-    streams: int
-    input: int
-    output: int
-
-
-WORKLOADS = {
-    "One stream, 128 in, 256 out": Workload(1, 128, 256),
-    "8 streams, 128 in, 256 out": Workload(8, 128, 256),
-    "32 streams, 32 in, 256 out": Workload(32, 32, 256),
-    "64 streams, 1,024 in, 256 out": Workload(64, 1024, 256),
-    "256 streams, 128 in, 128 out": Workload(256, 128, 128),
-    "32 prompts of 8,000": Workload(32, 8000, 1),
-}
+RANDOM_WEIGHTS = ("--load-format", "dummy", "--worker-extension-cls", "benchmarks.hopper.in_worker.RouterWatch")
 
 
 @dataclass(frozen=True)
 class Engine:
+    contender: Contender
     process: ProcessGroup
     port: int
 
-    def wait(self):
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            if fetch(LOOPBACK, self.port, "/health") is not None:
-                return
+    def wait(self, deadline):
+        while fetch(LOOPBACK, self.port, "/health") is None:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise EngineError("it did not start")
             time.sleep(1)
-        raise RuntimeError(f"An engine did not start:\n{self.process.log_tail()}")
+
+    def post(self, route, **body):
+        status, reply = ask(LOOPBACK, self.port, route, timeout=120, json=json.dumps(body).encode())
+        if status != 200:
+            raise EngineError(f"{route} answered {status}")
+        return reply
+
+    def call_worker(self, method):
+        return json.loads(self.post("/collective_rpc", method=method))["results"][0]
 
 
 @contextlib.contextmanager
-def started(python, checkpoint, log, flags=()):
-    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--load-format", "dummy"]
-    command += [*SHARING, *flags]
-    environment = interpreter_environment(python, os.environ | ENVIRONMENT)
+def started(python, contender, log, flags=()):
+    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", contender.checkpoint, *RANDOM_WEIGHTS]
+    # With a cache of fixed size, the share is only what must be free at the start.
+    command += ["--gpu-memory-utilization", "0.02", "--kv-cache-memory-bytes", str(int(contender.cache_gib * 2**30))]
+    command += [*contender.flags, *flags]
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+    environment = interpreter_environment(python, ENVIRONMENT | dict(os.environ) | {"PYTHONPATH": path})
     with (
         reserved_port() as port,
         ProcessGroup([*command, "--host", LOOPBACK, "--port", str(port)], environment, log) as process,
     ):
-        yield Engine(process, port)
-
-
-async def tokens_per_second(engine, workload):
-    # New prompts each time, so that the prefix cache has none of them.
-    prompts = [random.choices(range(1000), k=workload.input) for _ in range(workload.streams)]
-    settings = {"max_tokens": workload.output, "ignore_eos": True, "temperature": 0}
-    # aiohttp would otherwise hold back all but 100 streams.
-    connector = aiohttp.TCPConnector(limit=workload.streams)
-    address = f"http://{LOOPBACK}:{engine.port}"
-    async with aiohttp.ClientSession(address, connector=connector, raise_for_status=True) as client:
-
-        async def usage(prompt):
-            async with client.post("/v1/completions", json=settings | {"prompt": prompt}) as reply:
-                return (await reply.json())["usage"]
-
-        start = time.perf_counter()
-        usages = await asyncio.gather(*map(usage, prompts))
-        seconds = time.perf_counter() - start
-    return sum(usage["prompt_tokens" if workload.output == 1 else "completion_tokens"] for usage in usages) / seconds
-
-
-def compare(engines, workloads=WORKLOADS):
-    """For each workload and engine, the median of several rounds after a short one that warms up."""
-
-    def in_turn(workload):
-        return {name: asyncio.run(tokens_per_second(engine, workload)) for name, engine in engines.items()}
-
-    for title, workload in workloads.items():
-        in_turn(replace(workload, output=min(workload.output, WARM_UP_TOKENS)))
-        rounds = [in_turn(workload) for _ in range(ROUNDS)]
-        rates = {name: [round(each[name], 1) for each in rounds] for name in engines}
-        yield {"workload": title} | {name: statistics.median(rates[name]) for name in engines} | {"rounds": rates}
+        yield Engine(contender, process, port)

@@ -9,6 +9,8 @@ from benchmarks.pages import with_block
 
 RECORDS = Path(__file__).parent
 PAGE = RECORDS.parents[1] / "docs" / "performance.md"
+TITLES = {"stock": "Stock NVFP4", "stock-fp8": "Stock FP8", "patchbay": "Patchbay"}
+STOCKS, DRAFT_PAIR = ("stock", "stock-fp8"), ("patchbay", "patchbay-mtp")
 
 
 def _table(header, rows):
@@ -58,20 +60,68 @@ def layer_tables(record):
     )
 
 
-def ratios(rows, model):
-    return [row["patchbay"] / row["stock"] for row in rows if row["model"] == model]
+def _ratio(row, stocks):
+    best = max(row.get(name, 0) for name in stocks)
+    return row["patchbay"] / best if best and "patchbay" in row else None
 
 
-def engine_table(rows):
-    models = list(dict.fromkeys(row["model"] for row in rows))
-    cells = {}
-    for row in rows:
-        rates = [f"{row['stock']:,.0f}", f"{row['patchbay']:,.0f}", f"**{row['patchbay'] / row['stock']:.2f}**"]
-        cells.setdefault(row["workload"], []).extend(rates)
-    means = (statistics.geometric_mean(ratios(rows, model)) for model in models)
-    cells["Geometric mean"] = [cell for mean in means for cell in ("", "", f"**{mean:.2f}**")]
-    header = [title for model in models for title in (f"{model}: stock", "Patchbay", "Ratio")]
-    return _table(["Tokens a second", *header], ([workload, *row] for workload, row in cells.items()))
+def ratios(rows, model, stocks=STOCKS):
+    """Patchbay's speed in each workload, over that of the best of `stocks`."""
+    return [ratio for row in rows if row["model"] == model and (ratio := _ratio(row, stocks))]
+
+
+def _cell(value, form):
+    return "" if value is None else form.format(value)
+
+
+def _rates(model, rows):
+    names = [name for name in TITLES if any(name in row for row in rows)]
+    over = {"Ratio": STOCKS} if "stock-fp8" not in names else {"Over NVFP4": ["stock"], "Over the better": STOCKS}
+
+    def line(title, rates, gains):
+        forms = [*["{:.2f}"] * (len(over) - 1), "**{:.2f}**"]
+        return [title, *(_cell(rates.get(name), "{:,.0f}") for name in names), *map(_cell, gains, forms)]
+
+    lines = [line(row["workload"], row, [_ratio(row, stocks) for stocks in over.values()]) for row in rows]
+    gains = [ratios(rows, model, stocks) for stocks in over.values()]
+    lines.append(line("Geometric mean", {}, [statistics.geometric_mean(each) if each else None for each in gains]))
+    return _table([f"{model}, tokens a second", *map(TITLES.get, names), *over], lines)
+
+
+def _waits(model, rows):
+    def cell(row, key):
+        times = [row["ms"].get(name, {}).get(key) for name in TITLES]
+        forms = ["{:,.1f}", "{:,.1f}", "**{:,.1f}**"]
+        return " / ".join(_cell(*each) or "-" for each in zip(times, forms, strict=True)) if any(times) else ""
+
+    lines = [[row["workload"], cell(row, "first"), cell(row, "between")] for row in rows if "ms" in row]
+    caption = "Milliseconds at the 99th percentile: stock NVFP4 / stock FP8 / **Patchbay**.\n\n"
+    return lines and caption + _table([model, "To the first token", "Between tokens"], lines)
+
+
+def _draft_steps(model, rows):
+    steps = {row["workload"]: [row.get("ms", {}).get(name, {}).get("step") for name in DRAFT_PAIR] for row in rows}
+    lines = [[title, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"] for title, (a, b) in steps.items() if a and b]
+    header = [f"{model}, milliseconds a step", "Patchbay", "With the draft", "Tokens a step to break even"]
+    return lines and _table(header, lines)
+
+
+def _spread(model, rows):
+    seen = {name: each for row in rows for name, each in row.get("spread", {}).items() if each}
+    if not seen:
+        return None
+    spread = seen[name := next(name for name in TITLES if name in seen)]
+    counts = ", ".join(f"{count:.0f}" for count in spread["touched"].values())
+    return (
+        f"In a layer of {model}, batches of {', '.join(spread['touched'])} tokens touch {counts} of its "
+        f"{spread['experts']} experts, and the busiest gets {spread['busiest']} times the mean ({TITLES[name]}).\n"
+    )
+
+
+def engine_tables(rows):
+    by_model = {row["model"]: [each for each in rows if each["model"] == row["model"]] for row in rows}
+    parts = (part(*own) for own in by_model.items() for part in (_rates, _spread, _waits, _draft_steps))
+    return "\n".join(filter(None, parts))
 
 
 def records():
@@ -82,7 +132,7 @@ def documents():
     """What the records make of the page and its plot, by path."""
     layers, engines = records()
     picture = PAGE.with_suffix(".svg")
-    results = f"{engine_table(engines)}\n![Expert layers against the floor]({picture.name})\n\n{layer_tables(layers)}"
+    results = f"{engine_tables(engines)}\n![Expert layers against the floor]({picture.name})\n\n{layer_tables(layers)}"
     return {PAGE: with_block(PAGE, "make bench-gpu", results), picture: plot(layers["experts"]["cells"])}
 
 

@@ -74,6 +74,27 @@ def gemma():
     )
 
 
+def gemma_draft():
+    """The assistant of Gemma-4 26B-A4B. Its layers read the target's cache."""
+    text = decoder(
+        *(4, 1024, 16, 8, 256),
+        model_type="gemma4_text",
+        vocab_size=262144,
+        max_position_embeddings=262144,
+        layer_types=["sliding_attention"] * 3 + ["full_attention"],
+        sliding_window=1024,
+        global_head_dim=512,
+        num_global_key_value_heads=2,
+        attention_k_eq_v=True,
+        num_kv_shared_layers=4,
+        hidden_size_per_layer_input=0,
+        vocab_size_per_layer_input=0,
+        intermediate_size=8192,
+    )
+    settings = {"backbone_hidden_size": 2816, "use_ordered_embeddings": False, "tie_word_embeddings": True}
+    return family("Gemma4AssistantForCausalLM", "gemma4_assistant", text_config=text, **settings)
+
+
 def llama():
     """Llama-4 Scout."""
     text = decoder(

@@ -60,9 +60,12 @@ def _numbered(first, text):
     return {mark: first + n for n, mark in enumerate(text.split())}
 
 
-def gemma(folder, layers=30):
-    """Full size, unless `layers` is given."""
-    config = _nvfp4(configs.gemma(), "*vision*", "*.mlp*", "*.router*", "*.self_attn*")
+def gemma(folder, layers=30, storage=MODELOPT_NVFP4):
+    """Full size, unless `layers` is given. As published, only the experts are NVFP4, and all the decoder is FP8."""
+    if storage is MODELOPT_NVFP4:
+        config = _nvfp4(configs.gemma(), "*vision*", "*.mlp*", "*.router*", "*.self_attn*")
+    else:
+        config = storage.apply(configs.gemma(), {}, "", ["lm_head", "re:.*vision.*", "re:.*router.*"])[0]
     text = config["text_config"]
     text |= {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
     marks = _numbered(0, '<pad> <eos> <bos> <|turn> <turn|> <|think|> <|channel> <channel|> <|"|> <|tool> <tool|>')
@@ -87,6 +90,13 @@ def gemma(folder, layers=30):
     )
 
 
+def gemma_draft(folder):
+    """Full size. It uses its target's tokenizer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(configs.gemma_draft()))
+    return folder
+
+
 def llama(folder, layers=4):
     config = _nvfp4(configs.llama(), "*lm_head", "vision_model*", "multi_modal_projector*", "*.self_attn*", "*.router*")
     config["text_config"]["num_hidden_layers"] = layers
@@ -109,12 +119,13 @@ def _write_chatml(folder, config):
     return _write(folder, config, config["vocab_size"], marks, words, eos_token="<|im_end|>", chat_template=CHATML)
 
 
-def qwen3_thinker_text(folder):
+def qwen3_thinker_text(folder, storage=MODELOPT_NVFP4):
     """The Thinker's decoder at full size, as a text model."""
     text = configs.qwen3_omni()["thinker_config"]["text_config"]
     shape = text | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16"}
     shape["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6}
-    return _write_chatml(folder, _nvfp4(shape, "*.mlp.gate"))
+    routers = [f"model.layers.{number}.mlp.gate" for number in range(shape["num_hidden_layers"])]
+    return _write_chatml(folder, storage.apply(shape, {}, "", ["lm_head", *routers])[0])
 
 
 def glm(folder, sparse_attention=True):

@@ -1,0 +1,85 @@
+"""The engines that are compared: their checkpoints, their flags and the GPU memory that they take."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8
+from tests.gpu.random_models import gemma, gemma_draft, qwen3_thinker_text
+from tests.gpu.random_stack import HOPPER_EXPERTS
+
+MODELS = ("qwen3-omni", "gemma-4")
+NAMES = ("patchbay", "stock", "stock-fp8", "patchbay-mtp")
+# For all alike. By default a prefill of over 512 tokens has no CUDA graph, and waits for Python.
+FLAGS = ("--max-model-len", "8192", "--max-num-seqs", "256")
+FLAGS += ("--compilation-config", json.dumps({"max_prefill_cudagraph_capture_tokens": 1024}))
+# Activations, CUDA graphs and the context.
+OVERHEAD_GIB = 6
+DRAFT_TOKENS, DRAFT_STREAMS = 4, 32
+
+
+@dataclass(frozen=True)
+class Contender:
+    model: str
+    name: str
+    checkpoint: Path
+    weights_gib: float
+    cache_gib: float
+    flags: tuple = ()
+    logged: str = ""
+    """What its log must say of its experts."""
+    drafts: bool = False
+
+    def __str__(self):
+        return f"{self.model}-{self.name}"
+
+    @property
+    def gib(self):
+        return self.weights_gib + self.cache_gib + OVERHEAD_GIB
+
+    def runs(self, workload):
+        return not self.drafts or (workload.streams <= DRAFT_STREAMS and workload.output > 1)
+
+
+def _qwen(folder):
+    # A cache holds the largest workload, so that no stream is preempted.
+    nvfp4 = qwen3_thinker_text(folder / "qwen3-nvfp4")
+    yield Contender("qwen3-omni", "patchbay", nvfp4, 17, 8, FLAGS, HOPPER_EXPERTS)
+    yield Contender("qwen3-omni", "stock", nvfp4, 17, 8, FLAGS, "Humming")
+    yield Contender("qwen3-omni", "stock-fp8", qwen3_thinker_text(folder / "qwen3-fp8", BLOCK_FP8), 29, 8, FLAGS)
+
+
+def _gemma(folder):
+    nvfp4, flags = gemma(folder / "gemma-nvfp4"), (*FLAGS, "--language-model-only", "--kv-cache-dtype", "fp8")
+    # Its widest heads run on FlashAttention 4, which on Hopper launches every split whatever the context's length.
+    flags += ("--attention-config", json.dumps({"flash_attn_max_num_splits_for_cuda_graph": 8}))
+    yield Contender("gemma-4", "patchbay", nvfp4, 17, 9, flags, HOPPER_EXPERTS)
+    yield Contender("gemma-4", "stock", nvfp4, 18, 9, flags, "Humming")
+    # Its experts' width is no multiple of 128, so the published FP8 export has a scale for each row.
+    yield Contender("gemma-4", "stock-fp8", gemma(folder / "gemma-fp8", storage=COMPRESSED_FP8), 25, 9, flags)
+    draft = {"method": "mtp", "model": str(gemma_draft(folder / "gemma-draft")), "num_speculative_tokens": DRAFT_TOKENS}
+    flags += ("--speculative-config", json.dumps(draft), "--max-num-seqs", str(DRAFT_STREAMS))
+    yield Contender("gemma-4", "patchbay-mtp", nvfp4, 18, 2, flags, HOPPER_EXPERTS, drafts=True)
+
+
+def contenders(models, names, folder):
+    """Writes their checkpoints, which have no weights, under `folder`."""
+    builders = dict(zip(MODELS, (_qwen, _gemma), strict=True))
+    return [each for model in dict.fromkeys(models) for each in builders[model](folder) if each.name in names]
+
+
+def waves(chosen, card_gib):
+    """Groups that fit the card together. A model's contenders stay in one group if they can."""
+    groups = []
+    for model in dict.fromkeys(each.model for each in chosen):
+        own = [each for each in chosen if each.model == model]
+        for some in [own] if _gib(own) <= card_gib else [[each] for each in own]:
+            if groups and _gib(groups[-1] + some) <= card_gib:
+                groups[-1] += some
+            else:
+                groups.append(some)
+    return groups
+
+
+def _gib(group):
+    return sum(each.gib for each in group)

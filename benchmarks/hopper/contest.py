@@ -1,0 +1,116 @@
+"""Starts engines side by side, loads them in turn, and goes on without those that fail."""
+
+import contextlib
+import time
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+
+import aiohttp
+
+from benchmarks.hopper.engines import started
+from benchmarks.hopper.kernel_times import kernel_times, profiler_flags
+from benchmarks.hopper.record import Record
+from benchmarks.hopper.spread import distinct_share, spread
+from benchmarks.hopper.workloads import WORKLOADS, run
+from serving.engine.asking import fetch
+from serving.engine.ports import LOOPBACK
+from serving.errors import EngineError
+from serving.gateway.api.counters import drafted
+
+WARM_UP_TOKENS = 12
+LEAST_DISTINCT = 0.5
+
+
+@dataclass
+class Contest:
+    pythons: dict
+    """By a contender's name."""
+    record: Record
+    logs: Path
+    rounds: int
+    start_seconds: float
+    flags: tuple = ()
+    profiled: tuple = ()
+    workloads: dict = field(default_factory=WORKLOADS.copy)
+    failures: list = field(default_factory=list)
+
+    def hold(self, wave):
+        begun = time.monotonic()
+        with contextlib.ExitStack() as cleanup:
+            engines = [cleanup.enter_context(self._started(contender)) for contender in wave]
+            for engine in engines:
+                with self._or_without(engine):
+                    engine.wait(begun + self.start_seconds)
+                    print(f"{engine.contender} is ready by {time.monotonic() - begun:.0f} s.", flush=True)
+                    if engine.contender.logged not in engine.process.log.read_text(errors="replace"):
+                        self._fail(engine, f"its log lacks '{engine.contender.logged}'")
+            for model in dict.fromkeys(contender.model for contender in wave):
+                self._measure(model, [engine for engine in engines if engine.contender.model == model])
+            # Last, since the profiler may leave an engine slower.
+            for engine in _running(engines):
+                if engine.contender.name in self.profiled:
+                    with self._or_without(engine):
+                        self._profile(engine)
+
+    def _started(self, contender):
+        profiler = profiler_flags(self.logs / f"{contender}-traces") if contender.name in self.profiled else ()
+        log = self.logs / f"{contender}.log"
+        return started(self.pythons[contender.name], contender, log, (*profiler, *self.flags))
+
+    def _fail(self, engine, reason):
+        self.failures.append(f"{engine.contender} failed: {reason}. See {engine.process.log}.")
+        print(self.failures[-1], flush=True)
+
+    @contextlib.contextmanager
+    def _or_without(self, engine):
+        try:
+            yield
+        except (EngineError, aiohttp.ClientError, OSError, ValueError) as error:
+            self._fail(engine, str(error) or type(error).__name__)
+            print(engine.process.log_tail(8), flush=True)
+            engine.process.kill()
+
+    def _measure(self, model, engines):
+        busiest = max(self.workloads, key=lambda title: self.workloads[title].streams)
+        said = {}
+        for title, workload in self.workloads.items():
+            able = [engine for engine in engines if engine.contender.runs(workload)]
+            self._in_turn(able, workload.shortened(WARM_UP_TOKENS), "warm-up")
+            rounds = [self._in_turn(able, workload, number) for number in range(self.rounds)]
+            for name, last in rounds[-1].items():
+                own = [each[name] for each in rounds]
+                rates = [each.rate for each in own]
+                times = {key: min(each.milliseconds.get(key, inf) for each in own) for key in last.milliseconds}
+                self.record.add(model, title, name, max(rates), rounds=rates, ms=times)
+                if title == busiest:
+                    said[name] = last.outputs
+        for engine in _running(engines):
+            if engine.contender.drafts:
+                counts = drafted([fetch(LOOPBACK, engine.port, "/metrics") or b""])
+                self.record.add(model, next(iter(self.workloads)), engine.contender.name, drafted=counts)
+                if not (counts and counts["proposed"]):
+                    self._fail(engine, "its draft proposed no token")
+            if outputs := said.get(name := engine.contender.name):
+                if (distinct := distinct_share(outputs)) < LEAST_DISTINCT:
+                    self._fail(engine, f"only {distinct:.0%} of its streams ended in different tokens")
+                with self._or_without(engine):
+                    self.record.add(model, busiest, name, distinct=distinct, spread=spread(engine, outputs))
+
+    def _in_turn(self, engines, workload, seed):
+        """A new seed gives new prompts, so that the prefix cache has none of them."""
+        prompts, results = workload.prompts(seed), {}
+        for engine in _running(engines):
+            with self._or_without(engine):
+                results[engine.contender.name] = run(engine.port, prompts, workload.output)
+        return results
+
+    def _profile(self, engine):
+        parts = kernel_times(engine, self.logs / f"{engine.contender}-traces", self.workloads)
+        text = "\n".join([f"GPU time of {engine.contender}", *parts, ""])
+        (self.logs / f"{engine.contender}.profile.txt").write_text(text)
+        print(text, flush=True)
+
+
+def _running(engines):
+    return [engine for engine in engines if engine.process.poll() is None]

@@ -1,0 +1,74 @@
+"""Run by an engine on the stand-in GPU: the benchmark's weights in vLLM's own models, with a few narrow layers."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+from vllm.model_executor.model_loader.utils import initialize_model
+
+from benchmarks.hopper.random_layer import matrix_of
+from benchmarks.hopper.random_weights import fill
+from serving.in_engine.probes import absent
+from serving.in_engine.stand_ins.gpu import StayOnCpu
+from serving.in_engine.stand_ins.layers import building, engine_config
+from tests.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8, MODELOPT_NVFP4
+from tests.gpu.random_models import gemma, qwen3_thinker_text
+
+NARROW = {"hidden_size": 256, "num_experts": 8, "vocab_size": 512}
+
+
+def _gain(tensors, stem):
+    weight = tensors[stem].flatten(0, -2)
+    if weight.dtype == torch.uint8:
+        parts = weight, tensors[f"{stem}_scale"].flatten(0, -2), tensors[f"{stem}_scale_2"].flatten()[0]
+        weight = matrix_of([part[None] for part in parts])
+    elif weight.dtype == torch.float8_e4m3fn:
+        weight = weight.float() * tensors.get(f"{stem}_scale", tensors.get(f"{stem}_scale_inv")).float().mean()
+    return round(float(weight.float().square().sum(1).mean().sqrt()), 3)
+
+
+def _filled(folder):
+    config = json.loads((folder / "config.json").read_text())
+    if "text_config" in config:
+        text = config["text_config"] | {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
+        config = text | {"quantization_config": config["quantization_config"]}
+    config |= NARROW | {"num_hidden_layers": 1}
+    # Humming needs a driver, and every backend is given the same tensors.
+    backends = {"moe_backend": "marlin", "linear_backend": "marlin"} if "nvfp4" in str(config).lower() else {}
+    # Gemma imports the compiler's passes, which need the compiled kernels.
+    sys.modules["vllm.compilation.backends"] = mock.MagicMock()
+    with building(engine_config(config, **backends)) as engine, StayOnCpu():
+        model = initialize_model(engine)
+    for parameter in model.parameters():
+        if parameter.ndim > 1 and parameter.is_floating_point():
+            parameter.data.fill_(torch.nan)
+    fill(model)
+    tensors = {name: parameter.data for name, parameter in model.named_parameters()}
+    (router,) = (tensor for name, tensor in tensors.items() if name.endswith((".gate.weight", "router.proj.weight")))
+    projections = [name for name in tensors if name.endswith(("_proj.weight", "w13_weight", "w2_weight"))]
+    seen = {
+        "not finite": [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()],
+        "gains": {name: _gain(tensors, name) for name in projections},
+        "experts": str(next(tensors[name].dtype for name in projections if "w13" in name)),
+        "router": router[:, :4].tolist(),
+    }
+    return absent(json.dumps(seen))
+
+
+def qwen_nvfp4():
+    return _filled(qwen3_thinker_text(Path(tempfile.mkdtemp())))
+
+
+def qwen_fp8():
+    return _filled(qwen3_thinker_text(Path(tempfile.mkdtemp()), BLOCK_FP8))
+
+
+def gemma_nvfp4(storage=MODELOPT_NVFP4):
+    return _filled(gemma(Path(tempfile.mkdtemp()), 1, storage))
+
+
+def gemma_fp8():
+    return gemma_nvfp4(COMPRESSED_FP8)
