@@ -94,6 +94,13 @@ services:
     environment: ["CUDA_VISIBLE_DEVICES${GEMMA_4_GPUS:+=${GEMMA_4_GPUS:-}}", "PATCHBAY_VLLM=${GEMMA_4_VLLM:-${PATCHBAY_VLLM:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [gemma-4.patchbay.internal]}}
+  gemma-4-mtp:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${GEMMA_4_MTP_VLLM:-${PATCHBAY_VLLM:-}}"}
+    profiles: ["gemma-4-mtp"]
+    command: gemma-4-mtp ${GEMMA_4_MTP_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${GEMMA_4_MTP_GPUS:+=${GEMMA_4_MTP_GPUS:-}}", "PATCHBAY_VLLM=${GEMMA_4_MTP_VLLM:-${PATCHBAY_VLLM:-}}"]
+    volumes: [*cache, *weights]
+    networks: {default: {aliases: [gemma-4-mtp.patchbay.internal]}}
   glm-5.3:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${GLM_5_3_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: ["glm-5.3"]
@@ -179,6 +186,7 @@ configs:
         # BEGIN models: written by `make generate-deploy`
         demo: {recipe: demo, replicas: "dns+http://demo.patchbay.internal.:8000"}
         gemma-4: {recipe: gemma-4, replicas: "dns+http://gemma-4.patchbay.internal.:8000"}
+        gemma-4-mtp: {recipe: gemma-4-mtp, replicas: "dns+http://gemma-4-mtp.patchbay.internal.:8000"}
         glm-5.3: {recipe: glm-5.3, replicas: "dns+http://glm-5.3.patchbay.internal.:8000"}
         glm-5.3-fp8: {recipe: glm-5.3-fp8, replicas: "dns+http://glm-5.3-fp8.patchbay.internal.:8000"}
         llama-4: {recipe: llama-4, replicas: "dns+http://llama-4.patchbay.internal.:8000"}

@@ -64,6 +64,17 @@ recipes:
       rtx5090: {"counts": [1, 2], "nodes": {"1": 1, "2": 1}, "wider": [1]}
     refusals:
       cpu: "it needs a GPU"
+  gemma-4-mtp:
+    engine: text
+    vllm: "0.35.0"
+    cacheSize: 64Gi
+    gpus:
+      b200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      rtx5090: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+    refusals:
+      cpu: "it needs a GPU"
   glm-5.3:
     engine: text
     vllm: "0.35.0"

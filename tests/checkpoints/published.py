@@ -28,7 +28,7 @@ def saved_by_transformers(*settings):
 @cache
 def _families():
     # Transformers has no MTP layer, so it builds one more decoder layer, which is the draft's body.
-    settings = {name: getattr(configs, name)() for name in ("gemma", "llama", "nemotron", "qwen3_omni")}
+    settings = {name: getattr(configs, name)() for name in ("gemma", "gemma_draft", "llama", "nemotron", "qwen3_omni")}
     settings["glm"] = configs.glm(GLM_LAYERS + 1)
     return dict(zip(settings, saved_by_transformers(*settings.values()), strict=True))
 
@@ -123,6 +123,7 @@ BUILDERS = {
     "zai-org/GLM-5.3": glm_fp8,
     "zai-org/GLM-5.3-BF16": glm_bf16,
     "nvidia/Gemma-4-26B-A4B-NVFP4": gemma_nvfp4,
+    "google/gemma-4-26B-A4B-it-assistant": lambda: _bf16("gemma_draft"),
     "nvidia/Llama-4-Scout-17B-16E-Instruct-NVFP4": lambda: llama_modelopt(MODELOPT_NVFP4),
     "nvidia/Llama-4-Scout-17B-16E-Instruct-FP8": lambda: llama_modelopt(MODELOPT_FP8),
     "RedHatAI/Llama-4-Scout-17B-16E-Instruct-quantized.w4a16": llama_int4,

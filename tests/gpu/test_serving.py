@@ -70,3 +70,13 @@ def test_an_mtp_draft_proposes_tokens(draft, tmp_path):
         # Past the 2,048 tokens from which the indexer has to choose.
         assert_sound(chat(served, "glm", "Hello " * 500, logprobs=True))
         assert served.engine_metric("vllm:spec_decode_num_draft_tokens_total") > 0
+
+
+def test_gemmas_draft_proposes_tokens(tmp_path):
+    flags = ["--speculative-config.model", random_models.gemma_draft(tmp_path / "draft")]
+    with serving_random_weights("gemma-4-mtp", random_models.gemma(tmp_path / "weights"), *flags) as served:
+        assert HOPPER_EXPERTS in served.log.read_text()
+        # The second is past the window of the layers whose cache the draft reads.
+        for content in ("Hello", "Hello " * 300, [PICTURE]):
+            assert_sound(chat(served, "gemma-4-mtp", content, logprobs=True))
+        assert served.engine_metric("vllm:spec_decode_num_draft_tokens_total") > 0

@@ -25,9 +25,15 @@ LAYOUTS = [
 OMNI_INDEX = Path(__file__).parents[3] / "shared/checkpoints/Qwen--Qwen3-Omni-30B-A3B-Instruct"
 
 
+def draft_flags(recipe, twin):
+    draft = recipe.options.get("speculative-config", {}).get("model")
+    return ["--speculative-config.model", twin(draft)] if draft else []
+
+
 @pytest.mark.parametrize(("recipe", "gpu", "layout"), LAYOUTS)
 def test_every_layout_passes_as_its_recipe_says(check, twin, recipe, gpu, layout):
-    report = check(recipe.name, gpu=gpu, gpu_count=layout.count, checkpoint=twin(recipe.checkpoint))
+    flags = draft_flags(recipe, twin)
+    report = check(recipe.name, *flags, gpu=gpu, gpu_count=layout.count, checkpoint=twin(recipe.checkpoint))
     print(render(report))
     assert report.findings == []
     assert not any("could not be checked" in note for note in report.notes)
@@ -38,7 +44,7 @@ def test_every_layout_passes_as_its_recipe_says(check, twin, recipe, gpu, layout
 @pytest.mark.parametrize("vllm", current_pin().older_vllm)
 @pytest.mark.parametrize("recipe", [r for r in RECIPES if r.engine == "text" and not r.cpu_only], ids=lambda r: r.name)
 def test_a_text_recipe_can_stay_on_an_older_release(check, twin, recipe, vllm):
-    report = check(recipe.name, checkpoint=twin(recipe.checkpoint), vllm=vllm)
+    report = check(recipe.name, *draft_flags(recipe, twin), checkpoint=twin(recipe.checkpoint), vllm=vllm)
     assert (report.vllm, report.findings) == (vllm, [])
 
 
