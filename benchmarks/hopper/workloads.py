@@ -16,7 +16,7 @@ from serving.engine.ports import LOOPBACK
 TOKENS = range(2000, 100_000)
 # All streams share the engine's steps, so a few show the gaps. An event for every token would time the API server.
 WATCHED_STREAMS = 16
-ROUND_SECONDS = 60
+ROUND_SECONDS = 120
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from benchmarks.hopper.random_layer import matrix_of
 from benchmarks.hopper.random_weights import fill
 from serving.in_engine.probes import absent
+from serving.in_engine.probes.router_weight_kernels import show_humming_a_card
 from serving.in_engine.stand_ins.gpu import StayOnCpu
 from serving.in_engine.stand_ins.layers import building, engine_config
 from tests.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8, MODELOPT_NVFP4
@@ -36,11 +37,10 @@ def _filled(folder):
         text = config["text_config"] | {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
         config = text | {"quantization_config": config["quantization_config"]}
     config |= NARROW | {"num_hidden_layers": 1}
-    # Humming needs a driver, and every backend is given the same tensors.
-    backends = {"moe_backend": "marlin", "linear_backend": "marlin"} if "nvfp4" in str(config).lower() else {}
+    show_humming_a_card()
     # Gemma imports the compiler's passes, which need the compiled kernels.
     sys.modules["vllm.compilation.backends"] = mock.MagicMock()
-    with building(engine_config(config, **backends)) as engine, StayOnCpu():
+    with building(engine_config(config)) as engine, StayOnCpu():
         model = initialize_model(engine)
     for parameter in model.parameters():
         if parameter.ndim > 1 and parameter.is_floating_point():
