@@ -69,7 +69,7 @@ def test_an_adapter_is_served_by_its_name(stack):
 
 
 def test_the_sleep_routes_need_their_secret_and_the_gateway_has_none(stack):
-    server = stack.engine_core("tuned").parent().parent()
+    server = stack.engine_core("tuned").parent()
     port, secret = int(server.cmdline()[-1]), {"X-Patchbay-Secret": server.environ()["PATCHBAY_SLEEP_SECRET"]}
 
     def post(port, path, headers=None):
@@ -95,7 +95,7 @@ def test_after_its_core_is_killed_a_model_answers_again_and_the_other_loses_no_r
             yield answer(stack.url, "tuned")
 
     core = stack.engine_core(BARE)
-    server = core.parent().parent()
+    server = core.parent()
     with ThreadPoolExecutor() as threads:
         meanwhile = threads.submit(list, keep_asking())
         core.kill()
