@@ -56,11 +56,8 @@ def test_a_checkpoint_needs_no_recipe_and_its_start_explains_itself(stack):
     assert f"{CHECKPOINT} is served as '{BARE}' on the CPU" in stack.output
     lines = [line for line in stack.output.splitlines() if line.startswith(f"{BARE} (")]
     phases = list(dict.fromkeys(line.partition("): ")[2].partition(".")[0] for line in lines))
-    assert [phase for phase in phases if phase not in ("importing", "warming up")] == [
-        "loading",
-        "being checked",
-        "ready",
-    ]
+    optional = ("importing", "downloading", "warming up")
+    assert [phase for phase in phases if phase not in optional] == ["loading", "being checked", "ready"]
 
 
 def test_an_adapter_is_served_by_its_name(stack):
