@@ -116,6 +116,7 @@ async def measure(contenders: list[Contender], rounds: int, seconds: float) -> F
             for contender, costs in zip(turn, await asyncio.gather(*map(cost_per_chunk, turn)), strict=True):
                 for label, figure in zip((CHUNK, MEMORY), costs, strict=True):
                     figures[contender.name][label].append(figure)
+        turns.reverse()  # so that none is always the first, or always follows the same load
     return figures
 
 
@@ -128,17 +129,21 @@ def report(figures: Figures) -> bool:
     print(f"\nCPU microseconds, median of the rounds\n{'':12}" + "".join(f"{label:>19}" for label in columns))
     for name, row in summary.items():
         print(f"{name:12}" + "".join(f"{row[label]:19,.0f}" for label in columns))
-    ours = summary["patchbay"]
-    checks = [
-        (f"{label}, as a share of {peer}", ours[label] / summary[peer][label], limit)
-        for label, peer, limit in TARGETS
-        if peer in summary
-    ]
-    checks.append((MEMORY, ours[MEMORY], MEMORY_TARGET))
-    print()
-    for what, figure, limit in checks:
-        print(f"{what:36}{figure:8.3f}  limit {limit:<6g} {'holds' if figure <= limit else 'MISSED'}")
-    return all(figure <= limit for _, figure, limit in checks)
+    print("\nPatchbay's share: the median of the rounds' ratios, and their range")
+    held = []
+    for label, peer, limit in TARGETS:
+        if peer in figures:
+            pairs = zip(figures["patchbay"][label], figures[peer][label], strict=True)
+            ratios = [ours / theirs for ours, theirs in pairs]
+            spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+            held.append(check(f"{label}, as a share of {peer}", statistics.median(ratios), limit, spread))
+    held.append(check(MEMORY, summary["patchbay"][MEMORY], MEMORY_TARGET))
+    return all(held)
+
+
+def check(what: str, figure: float, limit: float, spread: str = "") -> bool:
+    print(f"{what:36}{figure:8.3f}  {spread:16}limit {limit:<6g} {'holds' if figure <= limit else 'MISSED'}")
+    return figure <= limit
 
 
 def main() -> None:

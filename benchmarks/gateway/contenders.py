@@ -1,6 +1,7 @@
 """Starts each gateway with one worker, in front of the same replicas."""
 
 import contextlib
+import ctypes
 import json
 import os
 import socket
@@ -26,6 +27,14 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def _cpu_seconds(pid: int) -> float:
+    """User and system time of all its threads. /proc has the same sum, in steps of 10 ms."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
+
+
 @dataclass
 class Contender:
     name: str
@@ -37,7 +46,7 @@ class Contender:
         return [self.process, *self.process.children(recursive=True)]
 
     def cpu_seconds(self) -> float:
-        return sum(times.user + times.system for times in (process.cpu_times() for process in self._tree()))
+        return sum(_cpu_seconds(process.pid) for process in self._tree())
 
     def resident_mb(self) -> float:
         return sum(process.memory_info().rss for process in self._tree()) / 1e6
