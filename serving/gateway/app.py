@@ -59,16 +59,13 @@ class Gateway:
         self._api.add_api_route("/usage", self._usage, methods=_READ)
         add_console(self._api)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._api(scope, receive, send)
-        elif scope["type"] == "websocket":
-            await self._socket_relay(scope, receive, send)
-        elif self._for_pages and any(name == b"origin" for name, _ in scope["headers"]):
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope["type"] != "http":
+            return (self._api if scope["type"] == "lifespan" else self._socket_relay)(scope, receive, send)
+        if self._for_pages and any(name == b"origin" for name, _ in scope["headers"]):
             scope["state"]["link"].end_request()  # A preflight gets no further.
-            await self._for_pages(scope, receive, send)
-        else:
-            await self._serve(scope, receive, send)
+            return self._for_pages(scope, receive, send)
+        return self._serve(scope, receive, send)
 
     def _serve(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["method"] in _READ and (scope["path"] in _OWN_PATHS or scope["path"].startswith(_OWN_FOLDERS)):

@@ -24,6 +24,11 @@ def log(event: str, level: str = "info", **fields: object) -> None:
     _pending.append(_encode({"time": datetime.now(UTC), "level": level, "event": event, **fields}))
 
 
+def log_struct(line: msgspec.Struct) -> None:
+    """For a frequent event. The struct begins with `time`, `level` and `event`."""
+    _pending.append(_encode(line))
+
+
 def log_seldom(event: str, **fields: object) -> None:
     """A warning about something that can happen thousands of times a second."""
     if (now := monotonic()) >= _quiet_until.get(event, 0):

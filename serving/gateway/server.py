@@ -22,6 +22,7 @@ from serving.gateway.wire.link import KEEP_ALIVE_SECONDS, LinkedProtocol
 
 _BACKLOG = 4096
 _TICKS_BETWEEN_TRIMS = 20  # uvicorn ticks ten times a second
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -35,6 +36,8 @@ class _Server(uvicorn.Server):
         log("listening", host=self.config.host, port=self.config.port, keys=len(self._settings.keys))
         # What exists by now stays for good, so the collector need not walk it again.
         gc.freeze()
+        # Requests leave few cycles behind, and a burst of them would have it walk their objects again and again.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     async def on_tick(self, counter: int) -> bool:
         # glibc would keep the memory of a burst of large bodies for good.
@@ -77,6 +80,7 @@ def run(config_path: Path, host: str, port: int) -> None:
         gateway,
         host=host,
         port=port,
+        interface="asgi3",
         loop="uvloop",
         http=protocol,  # type: ignore[arg-type]
         ws=DrainingWebSocketProtocol,

@@ -12,7 +12,7 @@ USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "prompt_tokens_details": {
 
 
 def event(text, **more):
-    chunk = {"choices": [{"index": 0, "delta": {"content": text}}], **more}
+    chunk = {"id": "c", "choices": [{"index": 0, "delta": {"content": text}}], **more}
     return f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode()
 
 

@@ -1,5 +1,6 @@
 """What is left of a key's rates and budgets."""
 
+import functools
 import math
 from datetime import UTC, datetime
 from time import monotonic, time
@@ -26,18 +27,18 @@ class Rate:
 
     def left(self) -> float:
         """Brings `level` up to date."""
+        level, limit = self.level, self.limit
         if (now := monotonic()) > self._at:
-            self.level += (now - self._at) * self.limit / 60
+            level += (now - self._at) * limit / 60
             self._at = now
-        if self.level > self.limit:
-            self.level = self.limit
-        return self.level
+        self.level = level = limit if level > limit else level
+        return level
 
     def spend(self, amount: int) -> None:
         self.level = self.left() - amount
 
-    def seconds_to_reset(self) -> float:
-        return (self.limit - self.level) * 60 / self.limit
+    def header_lines(self) -> bytes:
+        return _header_lines(self.unit, self.limit, self.level, (self.limit - self.level) * 60 / self.limit)
 
     def refusal(self) -> Refusal:
         seconds = (1 - self.level) * 60 / self.limit
@@ -71,6 +72,9 @@ class Budget:
     def seconds_to_reset(self) -> float:
         return self._ends - time()
 
+    def header_lines(self) -> bytes:
+        return _header_lines("tokens", self.limit, self.level, self._ends - time())
+
     @property
     def span(self) -> str:
         return "day" if self._length == DAY else "month"
@@ -84,11 +88,27 @@ class Budget:
         return Refusal(429, "budget_exceeded", message, retry_after=self.seconds_to_reset())
 
 
+@functools.lru_cache(4096)
+def _fixed_parts(unit: str, limit: int) -> tuple[bytes, bytes]:
+    before_left = f"x-ratelimit-limit-{unit}: {limit}\r\nx-ratelimit-remaining-{unit}: "
+    return before_left.encode(), f"\r\nx-ratelimit-reset-{unit}: ".encode()
+
+
+def _header_lines(unit: str, limit: int, left: float, seconds_to_reset: float) -> bytes:
+    before_left, before_reset = _fixed_parts(unit, limit)
+    return b"%b%d%b%b\r\n" % (before_left, int(left) if left > 0 else 0, before_reset, duration(seconds_to_reset))
+
+
 def duration(seconds: float) -> bytes:
     """As OpenAI's headers spell one: 20ms, 7s, 6m0s."""
     if seconds < 1:
-        return b"%dms" % (seconds * 1000 + 0.999 if seconds > 0 else 0)
-    minutes, rest = divmod(math.ceil(seconds), 60)
+        return b"%dms" % int(seconds * 1000 + 0.999) if seconds > 0 else b"0ms"
+    return _whole_seconds(math.ceil(seconds))
+
+
+@functools.lru_cache(256)
+def _whole_seconds(seconds: int) -> bytes:
+    minutes, rest = divmod(seconds, 60)
     if minutes >= 60:
         return b"%dh%dm%ds" % (*divmod(minutes, 60), rest)
     return b"%dm%ds" % (minutes, rest) if minutes else b"%ds" % rest

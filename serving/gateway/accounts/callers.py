@@ -5,17 +5,17 @@ from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from time import time
 
-from serving.gateway.accounts.allowances import Budget, Rate, duration
+from serving.gateway.accounts.allowances import Budget, Rate
 from serving.gateway.accounts.periods import DAY, MONTH
 from serving.gateway.accounts.store import Question, Standing
-from serving.gateway.api.refusals import Headers, Refusal
+from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.schema import KeyConfig
 
-_REQUEST_HEADERS, _TOKEN_HEADERS = (
-    [b"x-ratelimit-%b-%b" % (part, unit) for part in (b"limit", b"remaining", b"reset")]
+RATE_LIMIT_HEADERS = [
+    b"x-ratelimit-%b-%b" % (part, unit)
     for unit in (b"requests", b"tokens")
-)
-RATE_LIMIT_HEADERS = [*_REQUEST_HEADERS, *_TOKEN_HEADERS]
+    for part in (b"limit", b"remaining", b"reset")
+]
 
 
 class Caller:
@@ -79,16 +79,14 @@ class Caller:
             allowance.spend(tokens)
         self._unreported_tokens += tokens
 
-    def headers(self) -> Headers:
+    def header_lines(self) -> bytes:
         """OpenAI's, as of the last `enter` or `spend`. Of several limits on tokens, the one with least left."""
-        headers = _described(_REQUEST_HEADERS, self._requests) if self._requests.limit else []
+        lines = self._requests.header_lines() if self._requests.limit else b""
         least = None
         for allowance in self._token_limits:
             if least is None or (allowance.level < least.level and least.level >= 1):
                 least = allowance
-        if least:
-            headers += _described(_TOKEN_HEADERS, least)
-        return headers
+        return lines + least.header_lines() if least else lines
 
     def question(self, entering: int) -> Question:
         used, self._unreported_tokens = self._unreported_tokens, 0
@@ -107,11 +105,6 @@ class Caller:
             self._requests.set(standing.requests_left)
         if standing.tokens_left is not None and self._tokens.limit:
             self._tokens.set(standing.tokens_left - self._unreported_tokens)
-
-
-def _described(names: list[bytes], allowance: Rate | Budget) -> Headers:
-    left = b"%d" % allowance.level if allowance.level > 0 else b"0"
-    return [(names[0], b"%d" % allowance.limit), (names[1], left), (names[2], duration(allowance.seconds_to_reset()))]
 
 
 class Keyring:

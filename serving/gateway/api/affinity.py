@@ -17,7 +17,7 @@ _PIECE_BYTES = 4096
 _OPENING_MESSAGES = 8
 # Claude Code opens its system prompt with a block that changes in every request, and vLLM leaves that block out.
 _STRIPPED_BLOCK = b"x-anthropic-billing-header"
-_STRIPPED_END = 1 + len(_STRIPPED_BLOCK)
+_QUOTE = ord('"')
 
 _PART_VALUES = re.compile(rb'"(?:text|url|data|image_url)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)')
 
@@ -58,8 +58,8 @@ def _head(raw: Raw, size: int = _PIECE_BYTES) -> bytes:
 def _text(content: Raw) -> bytes:
     """The same for a string and for parts, since clients move cache markers between turns."""
     head = _head(content)
-    if head[:1] == b'"':
-        return b"" if head[1:_STRIPPED_END] == _STRIPPED_BLOCK else head[1:-1]
+    if head and head[0] == _QUOTE:
+        return b"" if head.startswith(_STRIPPED_BLOCK, 1) else head[1:-1]
     # Reading further than is kept makes the cut independent of what stands between the texts.
     if not (parts := _PART_VALUES.findall(_head(content, 2 * _PIECE_BYTES))):
         return head

@@ -14,9 +14,8 @@ Outcome = Literal["passed", "wrong", "degenerate", "drifted", "inconclusive"]
 
 _QUOTED_CHARACTERS = 200
 _BUSY = (408, 429, 502, 503, 504)
-_TEXT_VALUES = re.compile(
-    rb'"(?:content|text|delta|reasoning|reasoning_content|thinking)": ?"([^"\\]*(?:\\.[^"\\]*)*)"'
-)
+_TEXT_VALUES = re.compile(rb'"(?:content|text|delta|reasoning|reasoning_content|thinking)": ?"([^"]*)"')
+_BACKSLASH = ord("\\")
 # A letter or digit, except of the scripts that put no space after a word: Thai, Lao, Burmese, Khmer and CJK.
 _JOINING = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
 
@@ -43,6 +42,9 @@ def chat_request(model: str, answers: KnownAnswers, text: str, **overrides: obje
 
 def looks_degenerate(reply: bytes, *, streamed: bool) -> bool:
     """A guess from a live reply's raw JSON, in any of the APIs. It is only ever grounds for a recheck."""
+    if _BACKSLASH in reply:
+        # With escaped quotes out of the way, a string ends at the next quote, which is far quicker to find.
+        reply = reply.replace(b"\\\\", b"\\/").replace(b'\\"', b"\\'")
     texts = _TEXT_VALUES.findall(reply)
     return ends_in_a_loop(b"".join(texts)) if streamed else any(map(ends_in_a_loop, texts))
 

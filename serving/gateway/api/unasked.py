@@ -8,12 +8,13 @@ from msgspec import Raw
 
 ASK_FOR_USAGE = b'{"include_usage":true}'
 
-_EVENT = re.compile(rb".*?(?:\n\r?\n|\Z)", re.DOTALL)
+_EVENT = re.compile(rb"[^\n]*(?:\n(?!\r?\n)[^\n]*)*(?:\n\r?\n)?")
 # Inside a JSON string the quotes would be escaped, so generated text cannot pass for any of these.
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 _USAGE = re.compile(rb', ?"usage": ?\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}')
 _FINGERPRINT = re.compile(rb',"system_fingerprint":"(?:[^"\\]|\\.)*"')
-_COUNTED, _FINISHED = b'"prompt_tokens"', b'"finish_reason":"'
+COUNTED, FINISHED = b'"prompt_tokens"', b'"finish_reason":"'
+"""The filter leaves alone an event that has neither."""
 
 
 def options_with_usage(options: Raw) -> bytes | None:
@@ -32,25 +33,25 @@ def options_with_usage(options: Raw) -> bytes | None:
 def has_final_usage(events: bytes) -> bool:
     """Whether the last of these is the chunk in which a chat or a completion gives its whole usage."""
     last = events[events.rfind(b"\ndata") + 1 :]
-    return _COUNTED in last and bool(_NO_CHOICES.search(last))
+    return COUNTED in last and bool(_NO_CHOICES.search(last))
 
 
 class UsageFilter:
     """With usage, vLLM moves its fingerprint from the finishing chunk to the next. So that chunk waits for the next."""
 
-    __slots__ = ("_finishing",)
+    __slots__ = ("finishing",)
 
     def __init__(self) -> None:
-        self._finishing = b""
+        self.finishing = b""
 
     def __call__(self, events: bytes) -> bytes:
-        if not self._finishing and events.rfind(_COUNTED) < 0 and events.rfind(_FINISHED) < 0:
+        if not self.finishing and events.rfind(COUNTED) < 0 and events.rfind(FINISHED) < 0:
             return events
         return b"".join([self._pass(event) for event in _EVENT.findall(events) if event])
 
     def _pass(self, event: bytes) -> bytes:
         held = self.flush()
-        if _COUNTED in event:
+        if COUNTED in event:
             if _NO_CHOICES.search(event):
                 fingerprint = _FINGERPRINT.search(event)
                 if fingerprint and held and not _FINGERPRINT.search(held):
@@ -58,11 +59,11 @@ class UsageFilter:
                     return start + fingerprint[0] + brace + end
                 return held
             event = _USAGE.sub(b"", event)
-        if _FINISHED in event:
-            self._finishing = event
+        if FINISHED in event:
+            self.finishing = event
             return held
         return held + event
 
     def flush(self) -> bytes:
-        held, self._finishing = self._finishing, b""
+        held, self.finishing = self.finishing, b""
         return held

@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from serving.gateway.api.usage import Usage
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.replica import State
 from serving.gateway.fleet.traffic import Traffic
@@ -35,7 +36,8 @@ class Histogram:
 class Metrics:
     def __init__(self) -> None:
         self.requests: defaultdict[tuple[str, str, str, int], int] = defaultdict(int)
-        self.tokens: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self.tokens: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        """By model and key, in the order of a Usage."""
         self.retries: defaultdict[tuple[str], int] = defaultdict(int)
         self.guard_checks: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.degenerate_replies: defaultdict[tuple[str], int] = defaultdict(int)
@@ -57,7 +59,10 @@ class Metrics:
 
     def _totals(self) -> Iterator[Metric]:
         yield _counter("requests", "Requests, by the status they ended with.", "route model key status", self.requests)
-        yield _counter("tokens", "Tokens, as the ledger counts them.", "model key kind", self.tokens)
+        tokens = {
+            (*at, kind): row[place] for at, row in self.tokens.items() for place, kind in enumerate(Usage._fields)
+        }
+        yield _counter("tokens", "Tokens, as the ledger counts them.", "model key kind", tokens)
         yield _counter("retries", "Requests sent on to another replica.", "model", self.retries)
         yield _counter("fallbacks", "Requests that another model answered.", "model fallback", self.fallbacks)
         yield _gauge("store_up", "0 while the store of usage cannot be written.", "", {(): self.store_up})

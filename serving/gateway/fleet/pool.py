@@ -146,7 +146,8 @@ class Pool:
             return [_own(wish.only)] if wish.only in self.serving and wish.only not in wish.avoid else []
         return [replica for replica in self.serving if replica not in wish.avoid] if wish.avoid else self.serving
 
-    def _take_place(self, wish: Wish) -> Replica | None:
+    def take_place(self, wish: Wish) -> Replica | None:
+        """As `acquire`, if a place is free now."""
         limit = self.config.replica_concurrency
         if not (free := [replica for replica in self.candidates(wish) if replica.load < limit]):
             return None
@@ -165,7 +166,7 @@ class Pool:
 
     async def acquire(self, wish: Wish, timeout: float) -> Destination:
         """A place on a replica, which the caller must `release`."""
-        if replica := self._take_place(wish):
+        if replica := self.take_place(wish):
             return replica
         if self._is_hopeless(wish):
             raise self.unavailable()
@@ -216,7 +217,7 @@ class Pool:
 
     def _serve_queue(self, *, everyone: bool) -> None:
         for turn, wish in sorted(self._queue.items(), key=lambda entry: entry[1].rank):
-            replica = self._take_place(wish)
+            replica = self.take_place(wish)
             if replica or self._is_hopeless(wish):
                 del self._queue[turn]
                 turn.set_result(replica or self.unavailable())

@@ -17,7 +17,7 @@ from serving.gateway.api.affinity import Affinity
 FIRST_TURN_BOUND = (4, 1.25)
 FOLLOW_UP_BOUND = (8, 1.5)
 REMEMBERED_MOVES = 16384
-_MODULUS = 2**64
+_LOW_BITS = 2**64 - 1
 
 
 class Target(Protocol):
@@ -37,7 +37,7 @@ def _highest_ranked(replicas: Sequence[TargetT], key: int) -> TargetT:
     """A replica's score is a multiplicative hash of the key, with a multiplier of its own."""
     best, highest = replicas[0], -1
     for replica in replicas:
-        if (score := (key + 1) * _multiplier(replica.url) % _MODULUS) > highest:
+        if (score := (key + 1) * _multiplier(replica.url) & _LOW_BITS) > highest:
             best, highest = replica, score
     return best
 

@@ -3,9 +3,12 @@
 import functools
 import random
 import re
+from binascii import hexlify
+from datetime import UTC, datetime
 from time import monotonic
 from urllib.parse import parse_qs, quote, unquote_to_bytes
 
+import msgspec
 from starlette.types import Scope
 
 from serving.gateway.accounts.callers import Caller
@@ -13,7 +16,8 @@ from serving.gateway.api.refusals import Dialect, Headers
 from serving.gateway.api.routes import Route
 from serving.gateway.api.usage import Usage
 from serving.gateway.fleet.metrics import Metrics
-from serving.gateway.logs import log
+from serving.gateway.logs import log_struct
+from serving.gateway.wire.cycle import header_pairs
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-")
@@ -26,8 +30,27 @@ MODEL_HEADER = b"x-patchbay-model"
 
 
 @functools.lru_cache(1024)
-def _model_header(model: str) -> tuple[bytes, bytes]:
-    return MODEL_HEADER, quote(model, safe="/:@").encode()
+def _model_line(model: str) -> bytes:
+    return b"%b: %b\r\n" % (MODEL_HEADER, quote(model, safe="/:@").encode())
+
+
+class _AccessLine(msgspec.Struct, gc=False):
+    time: datetime
+    level: str
+    event: str
+    request_id: str
+    trace_id: str | None
+    route: str
+    model: str
+    key: str
+    replica: str | None
+    attempts: int
+    status: int
+    error: str | None
+    seconds: float
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    estimated: bool
 
 
 class Call:
@@ -38,7 +61,7 @@ class Call:
         self.query: bytes = scope["query_string"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.headers.get(b"x-request-id")
-        self.id = given if given and _REQUEST_ID.fullmatch(given) else b"%032x" % random.getrandbits(128)
+        self.id = given if given and _REQUEST_ID.fullmatch(given) else hexlify(random.getrandbits(128).to_bytes(16))
         self.route: Route | None = None
         self.key = self.model = ""
         self.replica: str | None = None
@@ -68,49 +91,63 @@ class Call:
         kept = [pair for pair in pairs if unquote_to_bytes(pair.partition(b"=")[0]).lower() not in _WITHHELD_PARAMETERS]
         return (self.path.encode() + b"?" + b"&".join(kept)).removesuffix(b"?")
 
+    def engine_lines(self) -> bytes:
+        lines = b"x-request-id: %b\r\n" % self.id
+        for name in _FORWARDED.intersection(self.headers):
+            lines += b"%b: %b\r\n" % (name, self.headers[name])
+        return lines
+
+    def reply_lines(self) -> bytes:
+        lines = b"x-request-id: %b\r\n" % self.id
+        if self.dialect == "anthropic":  # whose clients look for the id under another name
+            lines += b"request-id: %b\r\n" % self.id
+        if self.replica:
+            lines += _model_line(self.model)
+        if self.caller and self.caller.limited:
+            lines += self.caller.header_lines()
+        return lines
+
     def engine_headers(self) -> Headers:
-        return [(b"x-request-id", self.id), *[header for header in self.headers.items() if header[0] in _FORWARDED]]
+        return header_pairs(self.engine_lines())
 
     def reply_headers(self) -> Headers:
-        headers = [(b"x-request-id", self.id)]
-        if self.dialect == "anthropic":  # whose clients look for the id under another name
-            headers.append((b"request-id", self.id))
-        if self.replica:
-            headers.append(_model_header(self.model))
-        if self.caller and self.caller.limited:
-            headers += self.caller.headers()
-        return headers
+        return header_pairs(self.reply_lines())
 
     def record(self, metrics: Metrics, *, access_log: bool) -> None:
         seconds, route = (self.ended or monotonic()) - self.started, self.route.path if self.route else ""
-        metrics.requests[route, self.model, self.key, self.status] += 1
+        model, usage = self.model, self.usage
+        metrics.requests[route, model, self.key, self.status] += 1
         if self.status == 200:
-            metrics.duration[self.model].observe(seconds)
-        if self.status == 200 or self.usage:
-            metrics.traffic[self.model].note(self.usage, seconds, self.first_token)
+            metrics.duration[model].observe(seconds)
+        if usage or self.status == 200:
+            metrics.traffic[model].note(usage, seconds, self.first_token)
         if self.first_token is not None:
-            metrics.first_token[self.model].observe(self.first_token)
+            metrics.first_token[model].observe(self.first_token)
         if self.attempts > 1:
-            metrics.retries[self.model,] += self.attempts - 1
-        if usage := self.usage:
-            metrics.tokens[self.model, self.key, "prompt"] += usage.prompt
-            metrics.tokens[self.model, self.key, "completion"] += usage.completion
-            metrics.tokens[self.model, self.key, "cached"] += usage.cached
+            metrics.retries[model,] += self.attempts - 1
+        if usage:
+            tokens = metrics.tokens[model, self.key]
+            tokens[0] += usage.prompt
+            tokens[1] += usage.completion
+            tokens[2] += usage.cached
         if access_log:
-            trace = _TRACEPARENT.match(self.headers.get(b"traceparent", b""))
-            log(
+            trace = _TRACEPARENT.match(self.headers[b"traceparent"]) if b"traceparent" in self.headers else None
+            line = _AccessLine(
+                datetime.now(UTC),
+                "info",
                 "request",
-                request_id=self.id.decode(),
-                trace_id=trace and trace[1].decode(),
-                route=route,
-                model=self.model,
-                key=self.key,
-                replica=self.replica,
-                attempts=self.attempts,
-                status=self.status,
-                error=self.error,
-                seconds=round(seconds, 4),
-                prompt_tokens=usage and usage.prompt,
-                completion_tokens=usage and usage.completion,
-                estimated=self.estimated,
+                self.id.decode(),
+                trace[1].decode() if trace else None,
+                route,
+                model,
+                self.key,
+                self.replica,
+                self.attempts,
+                self.status,
+                self.error,
+                int(seconds * 10_000 + 0.5) / 10_000,
+                usage.prompt if usage else None,
+                usage.completion if usage else None,
+                self.estimated,
             )
+            log_struct(line)

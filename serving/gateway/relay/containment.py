@@ -10,6 +10,8 @@ from collections import Counter, OrderedDict
 from hashlib import sha256
 from time import monotonic
 
+import msgspec
+
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool, Wish
@@ -85,18 +87,16 @@ class Records:
                 del self.sketches[sketch]
 
 
-class _Copies:
+class _Copies(msgspec.Struct, gc=False):
     """The requests in progress that have one sketch, and the replicas that they put at risk."""
 
-    __slots__ = ("answered", "holders", "inquests", "replicas", "survived", "trial_ends")
-
-    def __init__(self) -> None:
-        self.holders = self.inquests = 0
-        self.replicas: dict[Destination, int] = {}
-        self.trial_ends = math.inf
-        self.answered = b""
-        """The digest of a body that got its answer. Another with this sketch may differ in its middle."""
-        self.survived = False
+    holders: int = 0
+    inquests: int = 0
+    replicas: dict[Destination, int] = {}
+    trial_ends: float = math.inf
+    answered: bytes = b""
+    """The digest of a body that got its answer. Another with this sketch may differ in its middle."""
+    survived: bool = False
 
     @property
     def seem_harmless(self) -> bool:
@@ -154,8 +154,8 @@ class Ticket:
             raise Refusal(503, "request_contained", message, retry_after=seconds)
 
     def _may_try(self, replica: Destination) -> bool:
-        copies, record = self._copies, self._record()
-        if record:
+        copies = self._copies
+        if self._owner.records.sketches and (record := self._record()):
             return monotonic() >= record.refused_until and (not copies.replicas or replica in copies.replicas)
         return replica in copies.replicas or len(copies.replicas) < MAX_DEATHS or copies.seem_harmless
 
@@ -164,18 +164,19 @@ class Ticket:
         pool, copies, give_up = self._pool, self._copies, monotonic() + timeout
         while True:
             narrowed = wish
-            if record := self._record():
+            if self._owner.records.sketches and (record := self._record()):
                 self._refuse_if_fatal(record)
                 taken = [replica for replica in pool.candidates(wish) if replica in copies.replicas]
                 others = [replica for replica in pool.replicas if taken and replica not in taken]
                 narrowed = wish._replace(avoid=[*wish.avoid, *others], suspect=True)
-            replica = await pool.acquire(narrowed, timeout)
+            replica = pool.take_place(narrowed) or await pool.acquire(narrowed, timeout)
             if self._may_try(replica):
                 break
             pool.release(replica)
             await self._await_news(give_up)
         self._delivered = monotonic()
-        copies.trial_ends = min(copies.trial_ends, self._delivered + _TRIAL_SECONDS)
+        if copies.trial_ends == math.inf:
+            copies.trial_ends = self._delivered + _TRIAL_SECONDS
         copies.replicas[replica] = copies.replicas.get(replica, 0) + 1
         return replica
 

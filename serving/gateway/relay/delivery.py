@@ -1,6 +1,5 @@
 """Carries an engine's reply, or a refusal, to the client."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
@@ -13,10 +12,10 @@ from serving.gateway.api.unasked import UsageFilter, has_final_usage
 from serving.gateway.api.usage import BYTES_PER_TOKEN, Usage, find_usage
 from serving.gateway.relay.call import Call
 from serving.gateway.wire.connection import Connection
+from serving.gateway.wire.cycle import cycle_behind, header_lines, header_pairs
 from serving.gateway.wire.events import EventStream, opens_with_server_error
 from serving.gateway.wire.failures import UpstreamError
 from serving.gateway.wire.link import Link
-from serving.gateway.wire.whole import write_whole_reply
 
 # A reply up to this size is read whole before the client gets any of it, so it can still be retried if it breaks.
 _WHOLE_BYTES = 2**20
@@ -42,7 +41,8 @@ class Delivery:
         self._tail = self._last = b""
         self._usage: Usage | None = None
         self._filter: UsageFilter | None = None
-        self._held: Headers | None = None
+        self.held: bytes | None = None
+        """The header lines of a whole reply that is left for `finish` to send."""
         self.hides_usage = False
         self.begun = False
 
@@ -67,12 +67,21 @@ class Delivery:
         """vLLM sends an event for each token, unless it drafts or falls behind."""
         return self._events.count if self._events else len(tail) // BYTES_PER_TOKEN
 
+    def take(self, connection: Connection) -> Reply | None:
+        """A reply that has all come. None if it has to be opened."""
+        self._events = None
+        if connection.complete:
+            for name, _ in connection.headers:
+                if name == b"content-length":
+                    return Reply(connection.status, connection.headers, connection.take())
+        return None
+
     async def open(self, connection: Connection, stall: float) -> tuple[Reply, bool]:
         """The reply so far, and whether that is all of it."""
-        status, headers, self._events = connection.status, connection.headers, None
+        if reply := self.take(connection):
+            return reply, True
+        status, headers = connection.status, connection.headers
         fields = dict(headers)
-        if connection.complete and b"content-length" in fields:
-            return Reply(status, headers, connection.take()), True
         kind, length = fields.get(b"content-type", b""), fields.get(b"content-length")
         connection.set_patience(stall)
         if status >= 400 or (length and int(length) <= _WHOLE_BYTES):
@@ -102,33 +111,36 @@ class Delivery:
     def is_server_error(self, reply: Reply) -> bool:
         return self._events is not None and opens_with_server_error(reply.body)
 
+    def post(self, reply: Reply) -> bool:
+        """Commit to a whole reply that goes on unchanged. False if it has to go through `send`."""
+        if reply.status != 200 or self._events or self.hides_usage:
+            return False
+        lines = _passed_on(reply.headers) + self._call.reply_lines()
+        self._tail, self._call.status, self.begun = reply.body, 200, True
+        if (cycle := cycle_behind(self._send)) is None or not cycle.post_reply(200, lines, reply.body):
+            self.held = lines
+        return True
+
     async def send(self, reply: Reply) -> None:
-        headers = _passed_on(reply.headers)
-        if reply.status == 200 and not self._events and not self.hides_usage:
-            self._held = headers + self._call.reply_headers()
-            self._tail, self._call.status, self.begun = reply.body, 200, True
+        if self.post(reply):
             return
-        if reply.status in _RETRY_AFTER and b"retry-after" not in dict(headers):
-            headers.append((b"retry-after", _RETRY_AFTER[reply.status]))
+        lines = _passed_on(reply.headers)
+        if reply.status in _RETRY_AFTER and b"retry-after" not in dict(reply.headers):
+            lines += b"retry-after: %b\r\n" % _RETRY_AFTER[reply.status]
         failed = self.is_server_error(reply)
         body = reply.body
         if self.hides_usage and body.startswith(b"data"):
             body = (hide := UsageFilter())(body) + hide.flush()
-        await self._send_whole(reply.status, headers, body)
+        await self._send_whole(reply.status, lines, body)
         if failed:
             self._note_error_event()
 
     async def finish(self) -> None:
-        """Send the whole reply that `send` has held. The write wakes the client, so other requests get on first."""
-        if (headers := self._held) is None:
-            return
-        try:
-            await asyncio.sleep(0)
-        finally:
-            if not write_whole_reply(self._send, 200, headers, self._tail):
-                headers.append((b"content-length", b"%d" % len(self._tail)))
-                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-                await self._send({"type": "http.response.body", "body": self._tail})
+        """Send a reply that was held. It may wait for the client, so the request has given up its place by now."""
+        if self.held is not None:
+            headers = [*header_pairs(self.held), (b"content-length", b"%d" % len(self._tail))]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.body", "body": self._tail})
 
     @property
     def ended_in_error(self) -> bool:
@@ -137,32 +149,22 @@ class Delivery:
     def _note_error_event(self) -> None:
         self._call.status, self._call.error = 502, "engine_error_event"
 
-    async def _send_whole(self, status: int, headers: Headers, body: bytes) -> None:
+    async def _send_whole(self, status: int, lines: bytes, body: bytes) -> None:
         self._events, self._tail = None, body
-        await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self._start(status, lines + b"content-length: %d\r\n" % len(body))
         await self._send({"type": "http.response.body", "body": body})
 
     async def stream(
         self, opening: Reply, connection: Connection, before_end: Callable[[], Awaitable[None]] | None = None
     ) -> None:
         """With `before_end`, the client gets the last event only once that has returned."""
-        headers = _passed_on(opening.headers)
-        if self._events:
-            self._note_first_token(opening.body)
-            headers.append((b"x-accel-buffering", b"no"))
-            self._filter = UsageFilter() if self.hides_usage else None
-            if before_end:
-                self._write = self._write_all_but_last
-        await self._start(opening.status, headers)
-        if self._events:
-            if self._call.dialect == "anthropic":  # which gives the prompt's tokens first
-                self._usage = find_usage(opening.body)
-            self._write(self._filter(opening.body) if self._filter else opening.body)
-        else:
-            self._write_bytes(opening.body)
+        await self._begin_stream(opening, holds_last=before_end is not None)
         self._link.draw_from(connection)
         try:
-            await connection.pour(self._write_events if self._events else self._write_bytes)
+            if self._events:
+                await connection.pour(self._write_events, self._link.shortcut(self._events))
+            else:
+                await connection.pour(self._write_bytes)
         except UpstreamError:
             if not self.has_ended:
                 raise
@@ -178,12 +180,39 @@ class Delivery:
             self._write(self._last + self._filter.flush() if self._filter else self._last)
         await self._send({"type": "http.response.body"})
 
-    def _write_events(self, data: bytes) -> None:
+    async def _begin_stream(self, opening: Reply, *, holds_last: bool) -> None:
+        call, lines, first = self._call, _passed_on(opening.headers), opening.body
+        if self._events:
+            self._note_first_token(first)
+            lines += b"x-accel-buffering: no\r\n"
+            if call.dialect == "anthropic":  # which gives the prompt's tokens first
+                self._usage = find_usage(first)
+            if self.hides_usage:
+                self._filter = UsageFilter()
+                first = self._filter(first)
+            if holds_last:
+                self._write = self._write_all_but_last
+                if self.has_ended:
+                    self._last, first = first, b""
+        else:
+            self._note_bytes(first)
+        if (cycle := cycle_behind(self._send)) and cycle.begin_chunks(
+            opening.status, lines + call.reply_lines(), first
+        ):
+            call.status, self.begun = opening.status, True
+        else:
+            await self._start(opening.status, lines)
+            self._link.write_chunk(first)
+
+    def _write_events(self, data: bytes) -> bool:
+        """Returns whether plain events may now go round this."""
         assert self._events
-        events = self._events.feed(data)
-        self._write(self._filter(events) if self._filter else events)
+        events, hide = self._events.feed(data), self._filter
+        self._write(hide(events) if hide else events)
         if self._call.first_token is None:
             self._note_first_token(events)
+            return False
+        return not self._last and not (hide and hide.finishing)
 
     def _write_all_but_last(self, events: bytes) -> None:
         if self._last or self.has_ended:
@@ -197,10 +226,13 @@ class Delivery:
             self._call.first_token = monotonic() - self._call.started
 
     def _write_bytes(self, data: bytes) -> None:
+        self._note_bytes(data)
+        self._link.write_chunk(data)
+
+    def _note_bytes(self, data: bytes) -> None:
         # Megabytes of log-probabilities or scores can follow the usage.
         seen = self._tail + data
         self._usage, self._tail = find_usage(seen) or self._usage, seen[-_TAIL_BYTES:]
-        self._link.write_chunk(data)
 
     @property
     def has_ended(self) -> bool:
@@ -218,10 +250,9 @@ class Delivery:
         if events.reports_error():
             self._note_error_event()
 
-    async def _start(self, status: int, headers: Headers) -> None:
-        await self._send(
-            {"type": "http.response.start", "status": status, "headers": headers + self._call.reply_headers()}
-        )
+    async def _start(self, status: int, lines: bytes) -> None:
+        headers = header_pairs(lines + self._call.reply_lines())
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
         self._call.status, self.begun = status, True
 
     async def refuse(self, refusal: Refusal) -> None:
@@ -235,7 +266,7 @@ class Delivery:
         elif self.begun:
             await self._send({"type": "http.response.body", "body": refusal.event(call.dialect)})
         else:
-            await self._send_whole(refusal.status, refusal.headers(), refusal.body(call.dialect))
+            await self._send_whole(refusal.status, header_lines(refusal.headers()), refusal.body(call.dialect))
         call.status, call.error = refusal.status, refusal.code
 
 
@@ -247,5 +278,9 @@ def _check_whole_json(body: bytearray) -> None:
         raise UpstreamError("the engine closed the connection") from None
 
 
-def _passed_on(headers: Headers) -> Headers:
-    return [header for header in headers if header[0] not in _WITHHELD]
+def _passed_on(headers: Headers) -> bytes:
+    lines = b""
+    for header in headers:
+        if header[0] not in _WITHHELD:
+            lines += b"%b: %b\r\n" % header
+    return lines

@@ -98,7 +98,8 @@ class Relay:
             link.interruption = None
             call.ended = monotonic()
             self.chores.add(self._record, call)
-        await delivery.finish()
+        if delivery.held:
+            await delivery.finish()
 
     def _record(self, call: Call) -> None:
         call.record(self.fleet.metrics, access_log=self.fleet.config.access_log)
@@ -111,6 +112,19 @@ class Relay:
 
 class _Passage:
     """One request on its way to a replica."""
+
+    __slots__ = (
+        "_affinity",
+        "_call",
+        "_delivery",
+        "_fleet",
+        "_only",
+        "_order",
+        "_prompt_guess",
+        "_relay",
+        "_tab",
+        "_upload",
+    )
 
     def __init__(self, relay: Relay, call: Call, delivery: Delivery) -> None:
         self._relay = relay
@@ -131,7 +145,7 @@ class _Passage:
         self._tab = tab = Tab(self._relay.books, caller, call)
         await tab.open()
         try:
-            if route.body:
+            if route.body and not self._upload.take(call, receive, self._fleet.config.limits):
                 await self._upload.read(call, link, receive, self._fleet.config)
             if response_id:
                 pool = await self._place_stored(self._fleet.usable_by(caller), response_id, 404)
@@ -262,7 +276,7 @@ class _Passage:
             raise
         finally:
             failed = failure is not None or delivery.ended_in_error
-            if _was_turned_away(failure):
+            if failed and _was_turned_away(failure):
                 ticket.release(replica, answered=False)
             elif failed or not delivery.begun:
                 ticket.investigate(replica, failed=failed)
@@ -273,7 +287,7 @@ class _Passage:
     async def _attempt(self, route: Route, pool: Pool, replica: Destination, ticket: Ticket) -> Reply | None:
         """Relay this replica's reply, unless it is an error that another replica might not give."""
         call, delivery, timeouts = self._call, self._delivery, self._fleet.config.timeouts
-        headers = b"\r\n".join(map(b": ".join, call.engine_headers())) + b"\r\n"
+        headers = call.engine_lines()
         if route.generates and self._tab.claim:
             headers += b"x-vllm-priority: %d\r\n" % self._tab.claim.priority
         patience = timeouts.stream_stall if self._order.streamed else timeouts.reply
@@ -281,7 +295,10 @@ class _Passage:
             route.method.encode(), call.target(), headers, self._upload.body, patience, reuse=call.attempts == 1
         )
         try:
-            reply, whole = await delivery.open(connection, timeouts.stream_stall)
+            if reply := delivery.take(connection):
+                whole = True
+            else:
+                reply, whole = await delivery.open(connection, timeouts.stream_stall)
             if reply.status in _RETRIED_STATUSES or delivery.is_server_error(reply):
                 replica.doubt_health()
                 if reply.status == 500:
@@ -295,7 +312,8 @@ class _Passage:
                     self._inspect(route, pool, replica, reply.body, find_usage(reply.body))
                 if self._tab.close():
                     await self._tab.told_everywhere()
-                await delivery.send(reply)
+                if not delivery.post(reply):
+                    await delivery.send(reply)
             else:
                 settle = functools.partial(self._settle_stream, route, pool, replica, connection)
                 await delivery.stream(reply, connection, settle if self._tab.shared else None)
@@ -321,10 +339,11 @@ class _Passage:
         if not route.body:  # A stored response was counted when it was made.
             return
         call.usage = usage
-        if (route.generates or route.pools) and (not usage or delivery.was_cut_short(tail)):
+        streamed = delivery.is_event_stream
+        if (route.generates or route.pools) and (not usage or (streamed and delivery.was_cut_short(tail))):
             prompt, output, cached = usage or (self._prompt_guess, 0, 0)
             output = max(output, delivery.estimate_output(tail)) if route.generates else 0
             call.usage, call.estimated = Usage(prompt, output, cached), True
         if route.generates:
             relay = self._relay
-            relay.chores.add(relay.watch_for_loops, pool, replica, tail[-_INSPECTED_BYTES:], delivery.is_event_stream)
+            relay.chores.add(relay.watch_for_loops, pool, replica, tail[-_INSPECTED_BYTES:], streamed)

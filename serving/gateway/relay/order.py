@@ -11,14 +11,12 @@ from serving.gateway.relay.call import Call
 from serving.gateway.relay.uploads import Upload
 
 
-class Order:
-    __slots__ = ("_added", "_replaced", "hides_usage", "model", "streamed")
-
-    def __init__(self, model: str | None = None) -> None:
-        self.model = model
-        self.streamed = self.hides_usage = False
-        self._replaced: dict[str, bytes] = {}
-        self._added: dict[str, bytes] = {}
+class Order(msgspec.Struct, gc=False):
+    model: str | None = None
+    streamed: bool = False
+    hides_usage: bool = False
+    _replaced: dict[str, bytes] = {}
+    _added: dict[str, bytes] = {}
 
     def read(self, route: Route, fields: Fields) -> None:
         self.model, self.streamed = name_field(fields, "model"), is_true(fields, "stream")
@@ -34,7 +32,7 @@ class Order:
 
     def address(self, pool: Pool, call: Call, upload: Upload | None = None) -> None:
         """Make the request fit for this pool's engines."""
-        renamed = bool(self.model and not pool.engines_know(self.model))
+        renamed = self.model and self.model != pool.name and not pool.engines_know(self.model)
         if renamed:
             self.model = pool.name
         if upload is None or not call.route or not call.route.body:

@@ -1,5 +1,7 @@
 """One request's account: its place under the key's limits, its rank, and what it is charged."""
 
+import msgspec
+
 from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Caller
 from serving.gateway.api.usage import Usage
@@ -9,16 +11,14 @@ from serving.gateway.relay.call import Call
 _NOTHING = Usage(0, 0, 0)
 
 
-class Tab:
-    __slots__ = ("_books", "_call", "_open", "caller", "claim", "served")
-
-    def __init__(self, books: Books, caller: Caller, call: Call) -> None:
-        self._books, self.caller, self._call = books, caller, call
-        call.key, call.caller = caller.name, caller
-        self._open = False
-        self.claim: Claim | None = None
-        self.served = False
-        """An engine did work for it that the key answers for."""
+class Tab(msgspec.Struct, gc=False):
+    _books: Books
+    caller: Caller
+    _call: Call
+    _open: bool = False
+    claim: Claim | None = None
+    served: bool = False
+    """An engine did work for it that the key answers for."""
 
     @property
     def shared(self) -> bool:
@@ -26,9 +26,11 @@ class Tab:
         return self._books.consulted and self.caller.limited
 
     async def open(self) -> None:
-        if self.shared:
-            await self._books.consult(self.caller, entering=True)
-        self.caller.enter()
+        call, caller = self._call, self.caller
+        call.key, call.caller = caller.name, caller
+        if self._books.consulted and caller.limited:
+            await self._books.consult(caller, entering=True)
+        caller.enter()
         self._open = True
 
     def drop_claim(self) -> None:

@@ -7,8 +7,8 @@ from starlette.types import Receive
 from serving.gateway.api.refusals import Refusal, client_left
 from serving.gateway.config.schema import GatewayConfig, Limits
 from serving.gateway.relay.call import Call
+from serving.gateway.wire.cycle import cycle_behind
 from serving.gateway.wire.link import Link
-from serving.gateway.wire.whole import take_whole_body
 
 MIB = 2**20
 
@@ -26,13 +26,20 @@ class Upload:
         self._room = room
         self.body = bytearray()
 
+    def take(self, call: Call, receive: Receive, limits: Limits) -> bool:
+        """Take a body that has all come. False if it has to be `read`."""
+        if (encoding := call.headers.get(b"content-encoding")) is not None and encoding.lower() != b"identity":
+            raise Refusal(415, "compressed_body", "Send the body uncompressed.")
+        if (cycle := cycle_behind(receive)) is None or (whole := cycle.take_whole_body()) is None:
+            return False
+        self.body = whole
+        self._room.used += len(whole)
+        self._check_room(limits)
+        return True
+
     async def read(self, call: Call, link: Link, receive: Receive, config: GatewayConfig) -> None:
         limits, timeouts = config.limits, config.timeouts
-        if call.headers.get(b"content-encoding", b"identity").lower() != b"identity":
-            raise Refusal(415, "compressed_body", "Send the body uncompressed.")
-        if (whole := take_whole_body(receive)) is not None:
-            self.replace(whole)
-            self._check_room(limits)
+        if self.take(call, receive, limits):
             return
         _check_size(int(call.headers.get(b"content-length", 0)), limits)
         more = True

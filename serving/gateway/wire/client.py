@@ -8,7 +8,6 @@ import contextlib
 import functools
 import socket
 import ssl
-from collections import deque
 from time import monotonic
 
 from serving.gateway.api.reply import Reply
@@ -42,12 +41,13 @@ class EngineClient:
         self.key: str | None = None
         self.connect_timeout = 3.0
         self.busy: set[Connection] = set()
-        self.unpoured: deque[Connection] = deque()
+        self.unpoured: list[tuple[Connection, bytes]] = []
         self.reads = 0
         self._idle: list[Connection] = []
         self._retired = False
-        self._prefix = address.prefix.encode()
-        self._host = (f"{address.tls_name}:{address.port}" if address.tls_name else address.authority).encode()
+        host = f"{address.tls_name}:{address.port}" if address.tls_name else address.authority
+        self._before_target = f" {address.prefix}".encode()
+        self._after_target = f" HTTP/1.1\r\nhost: {host}\r\ncontent-length: ".encode()
 
     async def send(
         self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float
@@ -64,8 +64,9 @@ class EngineClient:
         """As `send`, for a request that must not run a second time unnoticed."""
         if self.key:
             headers += b"authorization: Bearer %b\r\n" % self.key.encode()
-        form = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
-        head = form % (method, self._prefix, target, self._host, len(body), headers)
+        head = b"".join(
+            (method, self._before_target, target, self._after_target, b"%d\r\n" % len(body), headers, b"\r\n")
+        )
         if reuse and (connection := self._reuse()):
             reads, sent = connection.reads, monotonic()
             try:

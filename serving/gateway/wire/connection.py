@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections import deque
+import math
 from collections.abc import Callable
+from time import monotonic
 from typing import Protocol, cast
 
 import httptools
@@ -14,9 +15,13 @@ from serving.gateway.wire.failures import (
     StalledError,
     UpstreamError,
 )
+from serving.gateway.wire.shortcut import Shortcut, ends_between_events
 
 _IDLE_SECONDS = 4  # vLLM closes an idle connection after 5
 _SMALL_BYTES = 16384
+
+Sink = Callable[[bytes], bool | None]
+"""Takes a part of a body. True says that it holds nothing back, so what comes next may go round it."""
 
 
 class Owner(Protocol):
@@ -25,30 +30,73 @@ class Owner(Protocol):
     loop: asyncio.AbstractEventLoop
     reads: int
     busy: set["Connection"]
-    unpoured: deque["Connection"]
+    unpoured: list[tuple["Connection", bytes]]
 
     def keep(self, connection: "Connection") -> None: ...
 
 
-def _pour_all(connections: deque["Connection"]) -> None:
-    while connections:
-        connection = connections.popleft()
+def _pour_all(owner: Owner) -> None:
+    """Python runs several times slower between system calls than in one stretch, so the writes come last."""
+    reads, owner.unpoured = owner.unpoured, []
+    owner.reads += len(reads)
+    writes: list[tuple[asyncio.Transport, bytes]] = []
+    now = monotonic()
+    for connection, data in reads:
+        connection.reads += 1
+        connection.poured_at = now
+        if (shortcut := connection.open_shortcut) and shortcut.takes(data):
+            writes.append((shortcut.client, data))
+            continue
+        _write_all(writes)  # One may be this stream's.
         try:
-            connection.pour_chunks()
+            connection.pour_read(data)
         except Exception:  # one stream's fault must not strand the others
             logging.exception("A stream failed")
             connection.fail(UpstreamError("the gateway could not pass it on"))
+    _write_all(writes)
+
+
+def _write_all(writes: list[tuple[asyncio.Transport, bytes]]) -> None:
+    for client, data in writes:
+        if not client.is_closing():
+            client.write(data)
+    writes.clear()
 
 
 class Connection(asyncio.Protocol):
     """Carries one exchange at a time. Read its reply with `read`, or have it pushed with `pour`."""
+
+    __slots__ = (
+        "_busy",
+        "_chunks",
+        "_client",
+        "_error",
+        "_parser",
+        "_patience",
+        "_paused",
+        "_reusable",
+        "_shortcut",
+        "_silence",
+        "_sink",
+        "_transport",
+        "_waiter",
+        "complete",
+        "headers",
+        "open_shortcut",
+        "poured_at",
+        "reads",
+        "status",
+    )
 
     def __init__(self, client: Owner) -> None:
         self._client = client
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._silence = Deadline(self._give_up)
         self._waiter: asyncio.Future[None] | None = None
-        self._sink: Callable[[bytes], None] | None = None
+        self._sink: Sink | None = None
+        self._shortcut: Shortcut | None = None
+        self.open_shortcut: Shortcut | None = None
+        self.poured_at = -math.inf
         self._chunks: list[bytes] = []
         self._error: UpstreamError | None = None
         self._busy = self._paused = self._reusable = False
@@ -70,33 +118,48 @@ class Connection(asyncio.Protocol):
         self.fail(UpstreamError("the engine closed the connection"))
 
     def data_received(self, data: bytes) -> None:
-        if not self._busy or self._parser is None:
-            self._transport.abort()
-            return
-        self.reads += 1
-        self._client.reads += 1
-        self._silence.set(self._patience)
+        client = self._client
         if self._sink:
             # An engine's step gives each of its streams an event. All are read before the first is written.
-            if not (unpoured := self._client.unpoured):
-                self._client.loop.call_soon(_pour_all, unpoured)
-            unpoured.append(self)
+            if not client.unpoured:
+                client.loop.call_soon(_pour_all, client)
+            client.unpoured.append((self, data))
+            if len(data) > _SMALL_BYTES:
+                _pour_all(client)  # so that a slow reader holds the engine back before the next read
+        elif self._busy:
+            self.reads += 1
+            client.reads += 1
+            self._parse(data)
+            awaited = self._wake()
+            if not self.complete:
+                self._silence.set(self._patience)
+                if not awaited:
+                    self.pause()
+        else:
+            self._transport.abort()
+
+    def _parse(self, data: bytes) -> None:
         try:
-            self._parser.feed_data(data)
+            if self._parser:
+                self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(UpstreamError("the engine's reply is not HTTP"))
-        if self._sink is None:
-            if not self._wake() and not self.complete:
-                self.pause()
-        elif len(data) > _SMALL_BYTES:
-            self.pour_chunks()  # so that a slow reader holds the engine back before the next read
 
-    def pour_chunks(self) -> None:
-        if self._sink and (chunks := self._chunks):
+    def pour_read(self, data: bytes) -> None:
+        self.open_shortcut = None
+        if self._sink is None:  # The exchange has ended since this was read.
+            self._transport.abort()
+            return
+        self._parse(data)
+        if chunks := self._chunks:
+            last = chunks[-1]
             try:
-                self._sink(chunks.pop() if len(chunks) == 1 else self.take())
+                clear = self._sink(chunks.pop() if len(chunks) == 1 else self.take())
             except UpstreamError as error:
                 self.fail(error)
+            else:
+                if clear and not self.complete and not self._error and ends_between_events(data, last):
+                    self.open_shortcut = self._shortcut
         if self.complete:
             self._wake()
 
@@ -118,7 +181,7 @@ class Connection(asyncio.Protocol):
         self._chunks.append(body)
 
     def on_message_complete(self) -> None:
-        self.complete = bool(self.status)
+        self.complete = self.status != 0
 
     @property
     def closed(self) -> bool:
@@ -130,7 +193,10 @@ class Connection(asyncio.Protocol):
         self._wake()
 
     def _give_up(self) -> None:
-        self.fail(StalledError(f"the engine sent nothing for {self._patience:g} s"))
+        if (left := self.poured_at + self._patience - monotonic()) > 0:
+            self._silence.set(left)
+        else:
+            self.fail(StalledError(f"the engine sent nothing for {self._patience:g} s"))
 
     def _wake(self) -> bool:
         if self._waiter is None or self._waiter.done():
@@ -175,6 +241,7 @@ class Connection(asyncio.Protocol):
             self.set_patience(patience)
             # A write wakes its reader, which may take this core. So requests that are ready are all prepared first.
             self._client.loop.call_soon(self._write, head, body)
+            await self._wait()
             while not self.status:
                 self.resume()
                 await self._wait()
@@ -205,9 +272,9 @@ class Connection(asyncio.Protocol):
                 raise UpstreamError(f"the engine's reply is longer than {limit} bytes")
         return b"".join(parts)
 
-    async def pour(self, sink: Callable[[bytes], None]) -> None:
+    async def pour(self, sink: Sink, shortcut: Shortcut | None = None) -> None:
         """Hand over the rest of the body as it arrives. No task wakes for a chunk."""
-        self._sink = sink
+        self._sink, self._shortcut = sink, shortcut
         if self._chunks:
             sink(self.take())
         while not self.complete:
@@ -215,11 +282,15 @@ class Connection(asyncio.Protocol):
 
     def release(self) -> None:
         """End the exchange. Closing an unfinished one is what makes vLLM abort its generation."""
-        self._busy, self._sink = False, None
+        self._busy = False
+        if self._sink:
+            self._sink = self._shortcut = self.open_shortcut = None
+            self.poured_at = -math.inf
         self._chunks.clear()
         self._client.busy.discard(self)
         if self.complete and self._reusable and not self._error and not self._transport.get_write_buffer_size():
-            self.resume()
+            if self._paused:
+                self.resume()
             self._silence.set(_IDLE_SECONDS)
             self._client.keep(self)
         else:

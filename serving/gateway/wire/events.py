@@ -3,14 +3,16 @@
 import re
 from collections import deque
 
+from serving.gateway.api.routes import line_opening
 from serving.gateway.wire.failures import UpstreamError
 
 _MAX_EVENT_BYTES = 64 * 2**20
 _RECENT_READS = 24
-_RECENT_BYTES = 2048
+RECENT_BYTES = 2048
 _NEWLINE = ord("\n")
-_DATA = re.compile(rb"^data", re.MULTILINE)
-_ERROR = re.compile(rb'^(?:event: ?(?:error|response\.failed)|data: ?\{"error")', re.MULTILINE)
+_DATA = line_opening(b"data")
+_ERROR_NAME = line_opening(b"event:", rb" ?(?:error|response\.failed)")
+_ERROR_DATA = line_opening(b"data:", rb' ?\{"error"')
 _SERVER_ERROR = re.compile(
     rb'data: ?\{(?:"error".*"code": ?50[0234]\b|"type": ?"error".*"type": ?"(?:api|internal|overloaded)_error")'
 )
@@ -31,10 +33,14 @@ class EventStream:
             return data
         # Comments, such as keep-alives, say nothing of how far the reply has come.
         if data.startswith(b"data") or _DATA.search(data):
-            self._recent.append(self._last[-_RECENT_BYTES:])
-            self._last = data
-            self.count += 1 if data.find(_NEWLINE) == len(data) - 2 else data.count(b"\n\n") or 1
+            self.note(data, 1 if data.find(_NEWLINE) == len(data) - 2 else data.count(b"\n\n") or 1)
         return data
+
+    def note(self, events: bytes, count: int) -> None:
+        """Whole events have passed. HTTP's framing may stand on lines of its own around them."""
+        self._recent.append(self._last[-RECENT_BYTES:])
+        self._last = events
+        self.count += count
 
     @property
     def has_begun(self) -> bool:
@@ -62,10 +68,14 @@ class EventStream:
 
     def has_ended(self, last_event: re.Pattern[bytes]) -> bool:
         """Whether the client has been told how the reply turned out."""
-        return bool(last_event.search(self._last) or _ERROR.search(self._last))
+        return bool(last_event.search(self._last)) or _holds_error(self._last)
 
     def reports_error(self) -> bool:
-        return bool(_ERROR.search(self._last) or (self._recent and _ERROR.search(self._recent[-1])))
+        return _holds_error(self._last) or (bool(self._recent) and _holds_error(self._recent[-1]))
+
+
+def _holds_error(events: bytes) -> bool:
+    return bool(_ERROR_DATA.search(events) or _ERROR_NAME.search(events))
 
 
 def opens_with_server_error(events: bytes) -> bool:

@@ -3,13 +3,19 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, cast
+from urllib.parse import unquote
 
 import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from serving.gateway.api.refusals import CLIENT_LEFT, Refusal, client_left
 from serving.gateway.wire.connection import Connection
+from serving.gateway.wire.cycle import Cycle, header_lines
 from serving.gateway.wire.deadline import Deadline
+from serving.gateway.wire.events import EventStream
+from serving.gateway.wire.runner import Runner
+from serving.gateway.wire.shortcut import Shortcut
 from serving.gateway.wire.strangers import Strangers
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they close first.
@@ -116,8 +122,11 @@ class Link:
     def stop_drawing(self) -> None:
         self._source = None
 
+    def shortcut(self, events: EventStream) -> Shortcut:
+        return Shortcut(events, self._transport)
+
     def write_chunk(self, data: bytes) -> None:
-        """Continue a chunked reply that ASGI began and will end."""
+        """Continue a chunked reply that ASGI will end."""
         if data and not self._transport.is_closing():
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
@@ -127,7 +136,25 @@ class _LimitError(Exception):
 
 
 class LinkedProtocol(HttpToolsProtocol):
-    """uvicorn's protocol, with limits on what a client can make it hold, and a Link in each `scope["state"]`."""
+    """uvicorn's protocol, with limits on what a client can make it hold, and a Link in each `scope["state"]`.
+
+    It has its own callbacks for the parser, which leave out the work for options that the gateway does not use.
+    """
+
+    # Python reads an object's attributes more slowly once its dictionary has more than 30.
+    __slots__ = (
+        "_admits",
+        "_head_began",
+        "_head_bound",
+        "_known",
+        "_line",
+        "_line_scope",
+        "_link",
+        "_not_body",
+        "_read",
+        "_receiving",
+        "_runner",
+    )
 
     def __init__(
         self,
@@ -146,19 +173,26 @@ class LinkedProtocol(HttpToolsProtocol):
         self._not_body = 0
         self._header_count = 0
         self._plain_head = b""
+        self._receiving: Cycle | None = None
+        self._head_began = False
+        self._read = self._head_bound = 0
+        """The size of the latest read, and of all those since the one in which the latest request began."""
+        self._line: tuple[bytes, bytes] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(cast(asyncio.Transport, transport))
         self._link = Link(self.transport, self._timeouts)
+        self._runner = Runner(self.app, self.tasks)
         self.app_state = {"link": self._link}
         self._strangers.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        # After a reset, uvicorn's timer and its queue would keep the connection's buffers in memory.
-        self._unset_keepalive_if_required()
+        # After a reset, its requests, which refer back to it, would keep the connection's buffers in memory.
         self.pipeline.clear()
+        self.cycle = self._receiving = None  # type: ignore[assignment]
         self._strangers.discard(self)
+        self._runner.dismiss()
         self._link.detach()
 
     def turn_away(self) -> None:
@@ -167,12 +201,13 @@ class LinkedProtocol(HttpToolsProtocol):
             refusal = Refusal(503, "too_many_connections", message, retry_after=1)
             body = refusal.body("openai")
             headers = [*refusal.headers(), (b"connection", b"close"), (b"content-length", b"%d" % len(body))]
-            self.transport.write(STATUS_LINE[503] + b"".join(b"%b: %b\r\n" % each for each in headers) + b"\r\n" + body)
+            self.transport.write(STATUS_LINE[503] + header_lines(headers) + b"\r\n" + body)
         self._link.drop()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        self._not_body += len(data)
+        self._read = size = len(data)
+        self._not_body += size
+        self._head_bound += size
         try:
             self._parse(data)
         except httptools.HttpParserError as error:
@@ -182,9 +217,13 @@ class LinkedProtocol(HttpToolsProtocol):
             # The parser gathers a header, a trailer or a URL without limit before it reports one.
             if self._not_body > _MAX_HEAD_BYTES or len(self.headers or ()) > _MAX_FIELDS:
                 self._refuse(_TOO_LONG)
-            self._not_body = max(0, self._not_body)
+            elif self._not_body < 0:
+                self._not_body = 0
+        if self._head_began:
+            self._head_began = False
+            self._link.expect_headers()
         if not self._known:
-            self._keyless_bytes += len(data)
+            self._keyless_bytes += size
             if self._keyless_bytes > _BULKY_BYTES or self.pipeline:
                 self._strangers.note_bulk(self)
 
@@ -205,6 +244,7 @@ class LinkedProtocol(HttpToolsProtocol):
     def _switch_protocol(self) -> None:
         if self._should_upgrade() and (self.cycle is None or self.cycle.response_complete):
             self._strangers.discard(self)
+            self._runner.dismiss()
             self.handle_websocket_upgrade()
         else:
             self._refuse("The connection cannot change its protocol here.")
@@ -221,20 +261,57 @@ class LinkedProtocol(HttpToolsProtocol):
             raise _LimitError(_TOO_LONG)
 
     def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._link.expect_headers()
+        self.url, self.headers = b"", []
+        self._head_began, self._head_bound = True, self._read
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        self._check_fields()
+        parser, headers, self._head_began = self.parser, self.headers, False
+        if len(headers) > _MAX_FIELDS or self._head_bound > _MAX_HEAD_BYTES:
+            self._check_fields()
         if len(self.pipeline) >= _MAX_PIPELINED:
             raise _LimitError(f"More than {_MAX_PIPELINED} requests are waiting on this connection.")
-        if self.parser.should_upgrade() and self._decline_upgrade():
+        if (upgrades := parser.should_upgrade()) and self._decline_upgrade():
             return
-        self._not_body, self._header_count = 0, len(self.headers)
-        if not self._known and self._admits(dict(self.headers)):
+        self._not_body, self._header_count = 0, len(headers)
+        if not self._known and self._admits(dict(headers)):
             self._known = True
             self._strangers.discard(self)
-        super().on_headers_complete()
+        # A client mostly asks for the same route again.
+        if (line := (parser.get_method(), self.url)) != self._line:
+            self._line_scope, self._line = self._scope_for(*line, parser.get_http_version()), line
+        self.scope = self._line_scope.copy()
+        self.scope["headers"] = headers
+        if upgrades and self._should_upgrade():
+            return
+        earlier = self.cycle
+        self.cycle = self._receiving = Cycle(self, self.scope["http_version"] != "1.0" and parser.should_keep_alive())
+        if earlier is None or earlier.response_complete:
+            self._link.reading.clear()
+            self._runner.start(self.cycle)
+        else:
+            self.flow.pause_reading()
+            self.pipeline.appendleft((self.cycle, self.app))
+
+    def _scope_for(self, method: bytes, url: bytes, version: str) -> Any:
+        target = httptools.parse_url(url)
+        return {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "http_version": version,
+            "method": method.decode("ascii"),
+            "scheme": self.scheme,
+            "root_path": "",
+            "path": unquote(target.path.decode("ascii")),
+            "raw_path": target.path,
+            "query_string": target.query or b"",
+            "headers": (),
+            "client": self.client,
+            "server": self.server,
+            "state": self.app_state,
+        }
 
     def _decline_upgrade(self) -> bool:
         method = self.parser.get_method()
@@ -247,25 +324,35 @@ class LinkedProtocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._not_body -= len(body) + _FRAMING_BYTES
-        super().on_body(body)
+        if (cycle := self._receiving) and not cycle.response_complete:
+            cycle.body += body
+            if len(cycle.body) > HIGH_WATER_LIMIT:
+                self.flow.pause_reading()
+            if cycle.has_listener:
+                cycle.message_event.set()
 
     def on_message_complete(self) -> None:
         if self._plain_head:
             return
         if len(self.headers) > self._header_count:
-            # uvicorn adds trailers to the headers.
+            # The parser reports trailers as headers.
             self._check_fields()
             del self.headers[self._header_count :]
         self._not_body = 0
-        super().on_message_complete()
-        # After a large body uvicorn leaves reading paused, and would not notice the client leave.
-        if not self.pipeline:
+        if cycle := self._receiving:
+            cycle.more_body, self._receiving = False, None
+            if cycle.has_listener:
+                cycle.message_event.set()
+        # With reading paused after a large body, nobody would notice the client leave.
+        if self.flow.read_paused and not self.pipeline:
             self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
-        # uvicorn would start a timer for the idle connection, which the link already has.
-        if self.pipeline or self.flow.read_paused:
-            super().on_response_complete()
+        """An idle connection needs no timer here, since the link has one."""
+        if self.flow.read_paused and not self.transport.is_closing():
+            self.flow.resume_reading()
+        if self.pipeline and not self.transport.is_closing():
+            self._runner.start(cast(Cycle, self.pipeline.pop()[0]))
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from serving.catalog.known_answers import KnownAnswer
 from serving.cli.app import build_app
-from serving.gateway.api.answers import judge
+from serving.gateway.api.answers import judge, looks_degenerate
 from serving.gateway.api.reply import Reply
 from tests.gateway.fake_engine import DONE, answers, event, hangs, says, streams, waits_for
 from tests.gateway.harness import PARIS, chat, model, until
@@ -55,6 +55,15 @@ OFTEN = {"guard-interval": 0.1}
 def test_judging(message, outcome):
     reply = Reply(200, [], json.dumps({"choices": [{"message": message}]}).encode())
     assert judge(KnownAnswer(ask="?", expect=("Paris",)), reply).outcome == outcome
+
+
+@pytest.mark.parametrize("before", ['He said "yes"', "C:\\", '\\"', '"text": "'])
+def test_a_live_reply_is_read_past_its_escapes(before):
+    def looks_so(**message):
+        return looks_degenerate(json.dumps(message).encode(), streamed=False)
+
+    assert looks_so(content=before + BANGS)
+    assert not looks_so(content=before, name=BANGS)
 
 
 def verdict_on(text, expected, **more):

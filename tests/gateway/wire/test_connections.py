@@ -6,7 +6,7 @@ import json
 
 import psutil
 
-from tests.gateway.fake_engine import hangs
+from tests.gateway.fake_engine import hangs, waits_for
 from tests.gateway.harness import CHAT, chat, model, raw_request, until
 
 CHUNKED = b"POST %b HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n" % CHAT.encode()
@@ -117,3 +117,51 @@ async def test_running_out_of_descriptors_is_named_and_costs_no_replica_and_no_k
     await until(lambda: gateway.logged("descriptors"))
     assert [line["state"] for line in gateway.logged("replica")] == ["serving"]
     assert gateway.logged("config_refused") == []
+
+
+async def test_pipelined_requests_are_answered_in_order_and_leave_the_connection_usable(gateway, engine):
+    requests = [raw_request(chat()), HEALTH, raw_request(chat(model="other")), b"GET /%68ealth?a HTTP/1.1\r\n\r\n"]
+    async with gateway.raw(b"") as (reader, writer):
+        for _ in range(2):
+            writer.write(b"".join(requests * 2))
+            replies = [await read_reply(reader) for _ in range(8)]
+            assert [status for status, _ in replies] == [200, 200, 404, 200] * 2
+            assert [b"Hello" in body for _, body in replies] == [True, False, False, False] * 2
+
+
+async def test_a_connection_closes_after_its_reply_if_the_client_cannot_keep_it(gateway, engine):
+    for ending in (b"HTTP/1.1\r\nconnection: close", b"HTTP/1.0", b"HTTP/1.0\r\nconnection: keep-alive"):
+        async with gateway.raw(raw_request(chat()).replace(b"HTTP/1.1", ending)) as (reader, _):
+            head, _, body = (await asyncio.wait_for(reader.read(), 30)).partition(b"\r\n\r\n")
+        assert b"connection: close" in head.split(b"\r\n")
+        assert json.loads(body)["choices"][0]["message"]["content"] == "Hello"
+
+
+async def test_a_client_that_waits_for_leave_to_send_its_body_gets_it(gateway):
+    head, blank, body = raw_request(chat()).partition(b"\r\n\r\n")
+    async with gateway.raw(head + b"\r\nExpect: 100-Continue " + blank) as (reader, writer):
+        assert await asyncio.wait_for(reader.readuntil(blank), 30) == b"HTTP/1.1 100 Continue" + blank
+        writer.write(body)
+        assert (await read_reply(reader))[0] == 200
+
+
+async def test_a_later_request_has_only_so_long_for_its_headers(serve, engine):
+    gateway = await serve(model(engine), timeouts={"upload-stall": 1})
+    async with gateway.raw(HEALTH) as (reader, writer):
+        await read_reply(reader)
+        writer.write(b"GET /hea")
+        assert await is_closed(reader)
+
+
+async def test_draining_waits_for_a_connections_second_request_and_not_for_an_idle_connection(serve, engine):
+    gateway, release = await serve(model(engine), timeouts={"drain": 600}), asyncio.Event()
+    async with gateway.raw(raw_request(chat())) as (reader, writer), gateway.raw(HEALTH) as (idle, _):
+        assert [(await read_reply(each))[0] for each in (reader, idle)] == [200, 200]
+        engine.behave = waits_for(release)
+        writer.write(raw_request(chat()))
+        await until(lambda: engine.active)
+        gateway.process.terminate()
+        assert (await until(lambda: gateway.logged("draining")))[0]["requests"] == 1
+        release.set()
+        assert b"at last" in (await read_reply(reader))[1]
+        await until(lambda: gateway.process.exitcode == 0)

@@ -1,0 +1,107 @@
+"""One request and its reply: ASGI for whoever needs it, and a direct way for the relay.
+
+Through ASGI a body is copied three times, and a reply is checked header by header and sent in two packets.
+"""
+
+import asyncio
+import functools
+import logging
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+
+from serving.gateway.api.refusals import Headers
+
+_CHUNKED = b"transfer-encoding: chunked\r\n"
+
+
+def header_lines(headers: Headers) -> bytes:
+    lines = b""
+    for header in headers:
+        lines += b"%b: %b\r\n" % header
+    return lines
+
+
+def header_pairs(lines: bytes) -> Headers:
+    return [line.partition(b": ")[::2] for line in lines.split(b"\r\n")[:-1]]
+
+
+class Cycle(RequestResponseCycle):
+    """uvicorn's, which makes what only `receive` and `send` need when they first ask for it.
+
+    Header lines are trusted: a parser has passed them, or they are ours.
+    """
+
+    logger = logging.getLogger("uvicorn.error")
+    access_log = False
+    chunked_encoding = None
+    expected_content_length = 0
+
+    def __init__(self, protocol: HttpToolsProtocol, keep_alive: bool) -> None:
+        self._protocol = protocol
+        self.scope = protocol.scope
+        self.transport = protocol.transport
+        self.flow = protocol.flow
+        self.keep_alive = keep_alive
+        self.body = bytearray()
+        self.more_body = True
+        self.disconnected = self.response_started = self.response_complete = self.has_listener = self.posted = False
+
+    @functools.cached_property
+    def message_event(self) -> asyncio.Event:  # type: ignore[override]
+        event, self.has_listener = asyncio.Event(), True
+        if self.body or not self.more_body:
+            event.set()
+        return event
+
+    @functools.cached_property
+    def waiting_for_100_continue(self) -> bool:  # type: ignore[override]
+        return any(name == b"expect" and value.lower() == b"100-continue" for name, value in self.scope["headers"])
+
+    @property
+    def default_headers(self) -> Headers:  # type: ignore[override]
+        return self._protocol.server_state.default_headers
+
+    def on_response(self) -> None:
+        self._protocol.on_response_complete()
+
+    def take_whole_body(self) -> bytearray | None:
+        if self.more_body or self.disconnected:
+            return None
+        body, self.body = self.body, bytearray()
+        return body
+
+    def post_reply(self, status: int, lines: bytes, body: bytes) -> bool:
+        """False if it has to go through `send`. A write wakes the client, so requests that are ready get on first."""
+        if self.flow.write_paused:
+            return False
+        self.response_started = self.posted = True
+        self._protocol.loop.call_soon(self._write_reply, status, lines + b"content-length: %d\r\n" % len(body), body)
+        return True
+
+    def _write_reply(self, status: int, lines: bytes, body: bytes) -> None:
+        self._write(status, lines, body)
+        self.response_complete = True
+        if not self.keep_alive:
+            self.transport.close()
+        self._protocol.on_response_complete()
+
+    def begin_chunks(self, status: int, lines: bytes, first: bytes) -> bool:
+        """Begin a reply that `send` will end. False if it has to begin there too."""
+        if self.flow.write_paused or status in (204, 304):
+            return False
+        self.response_started = self.chunked_encoding = True
+        self._write(status, lines + _CHUNKED, first and b"%x\r\n%b\r\n" % (len(first), first))
+        return True
+
+    def _write(self, status: int, lines: bytes, body: bytes) -> None:
+        if not self.keep_alive:
+            lines += b"connection: close\r\n"
+        if not self.transport.is_closing():
+            usual = header_lines(self._protocol.server_state.default_headers)
+            self.transport.write(b"".join((STATUS_LINE[status], usual, lines, b"\r\n", body)))
+
+
+def cycle_behind(channel: object) -> Cycle | None:
+    """Whose `receive` or `send` this is, unless a middleware has wrapped it."""
+    cycle = getattr(channel, "__self__", None)
+    return cycle if type(cycle) is Cycle else None

@@ -1,0 +1,53 @@
+"""Runs one connection's requests in one task, since waking a task costs far less than making one."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from serving.gateway.wire.cycle import Cycle
+
+
+class Runner:
+    __slots__ = ("_app", "_busy", "_dismissed", "_idle", "_loop", "_next")
+
+    def __init__(self, app: Callable[..., Awaitable[None]], busy: set[asyncio.Task[None]]) -> None:
+        """`busy` has the tasks that the server waits for as it drains."""
+        self._app, self._busy = app, busy
+        self._loop = asyncio.get_running_loop()
+        self._idle: asyncio.Task[None] | None = None
+        self._next: asyncio.Future[Cycle | None]
+        self._dismissed = False
+
+    def start(self, cycle: Cycle) -> None:
+        task, self._idle = self._idle, None
+        if task is None or self._next.done():
+            task = self._loop.create_task(self._run(cycle))
+        else:
+            self._next.set_result(cycle)
+        self._busy.add(task)
+
+    def dismiss(self) -> None:
+        """No more requests will come."""
+        if self._idle and not self._next.done():
+            self._next.set_result(None)
+        self._idle, self._dismissed = None, True
+
+    async def _run(self, cycle: Cycle | None) -> None:
+        task = asyncio.current_task()
+        assert task
+        while cycle:
+            try:
+                await self._app(cycle.scope, cycle.receive, cycle.send)
+            except (Exception, asyncio.CancelledError):
+                logging.exception("A request failed")
+                if not cycle.response_started:
+                    await cycle.send_500_response()
+            finally:
+                self._busy.discard(task)
+                if not cycle.posted and not cycle.response_complete:
+                    cycle.transport.close()
+            # A pipelined request may have begun in a task of its own. No request inherits another's cancellation.
+            if self._idle or self._dismissed or task.cancelling():
+                return
+            self._idle, self._next = task, self._loop.create_future()
+            cycle = await self._next
