@@ -240,7 +240,7 @@ class _Passage:
                 # With nowhere else to go, an engine that was only closing an idle connection gets a new one.
                 if isinstance(failure, StaleError) and pool.candidates(wish):
                     continue
-                if await self._may_wait(pool, wish, ticket):
+                if await self._may_wait(pool, wish, ticket, replica):
                     wish = onward._replace(avoid=())
                     continue
             await ticket.await_verdict()
@@ -249,12 +249,13 @@ class _Passage:
             await self._delivery.send(failure)
             return
 
-    async def _may_wait(self, pool: Pool, wish: Wish, ticket: Ticket) -> bool:
-        """Whether the last replica has died, and another life of it is to be expected."""
+    async def _may_wait(self, pool: Pool, wish: Wish, ticket: Ticket, last: Destination) -> bool:
+        """Whether the last replica has died, and another life of it is to be expected or has just begun."""
         if wish.only or not pool.worth_waiting_for:
             return False
+        life = last.life
         await ticket.await_inquests()
-        return not pool.serving
+        return not pool.serving or last.life != life
 
     async def _deliver(
         self, route: Route, pool: Pool, replica: Destination, ticket: Ticket
