@@ -119,7 +119,7 @@ def measure_swaps(_, checkpoint, logs):
     return {"first": waits[0], "median": round(statistics.median(later), 2), "most": max(later), "restart": restart}
 
 
-PARTS = {"cold": fill_caches, "starts": measure_starts, "restart": measure_restart, "swaps": measure_swaps}
+PARTS = {"cold": fill_caches, "restart": measure_restart, "starts": measure_starts, "swaps": measure_swaps}
 
 
 def main():
@@ -139,6 +139,8 @@ def main():
         os.environ.update(START_SAMPLES=str(kept), PYTHONPATH=os.pathsep.join(map(str, paths)))
     # A fixed path, since it is a part of the key of vLLM's compile cache.
     checkpoint = qwen3_thinker_text(Path(tempfile.gettempdir(), "patchbay-bench-starts", f"qwen3-{arguments.layers}"))
+    # Otherwise stock would build its Triton kernels again in its second start, and be warm only in the third.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(checkpoint.with_name("triton")))
     config = checkpoint / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": arguments.layers}))
     record = json.loads(arguments.into.read_text()) if arguments.into.exists() else {}

@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -25,6 +26,15 @@ def interpreter_environment(python: Path, environment: Mapping[str, str]) -> dic
 
 def _end_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _runs_in(group: int, stat: Path) -> bool:
+    try:
+        fields = stat.read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return False
+    # A process is called a zombie once its first thread has ended, and holds its files until the last has.
+    return bool(fields) and int(fields[2]) == group and (fields[0] != b"Z" or int(fields[17]) > 1)
 
 
 class ProcessGroup:
@@ -87,6 +97,12 @@ class ProcessGroup:
             with self._undertaker:
                 self._undertaker.kill()
             self._process.wait()
+
+    def wait_for_the_rest(self, timeout: float) -> None:
+        """After `kill`. A process takes a while to give back a GPU's memory."""
+        deadline, rest = time.monotonic() + timeout, [each / "stat" for each in Path("/proc").glob("[0-9]*")]
+        while (rest := [stat for stat in rest if _runs_in(self.pid, stat)]) and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def move_log(self, target: Path) -> None:
         self.log = self.log.replace(target)

@@ -1,4 +1,4 @@
-"""An engine's next process, which has done its imports and waits. It uses no GPU until it is taken."""
+"""An engine's next process, which has got as far as its tokenizer and waits. It uses no GPU until it is taken."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,9 +6,21 @@ from pathlib import Path
 
 from serving.engine.processes import ProcessGroup
 
+_READ_EARLY = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
+
+
+def _state_of(checkpoint: str) -> set[tuple[str, int, int]] | None:
+    """None for a hub id, which vLLM ties to one commit as it reads the config."""
+    try:
+        files = {file.name: file.stat() for file in Path(checkpoint).iterdir() if file.suffix in _READ_EARLY}
+    except OSError:
+        return None
+    return {(name, each.st_size, each.st_ctime_ns) for name, each in files.items()}
+
 
 class Spare:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path, checkpoint: str) -> None:
+        self._checkpoint, self._state = checkpoint, _state_of(checkpoint)
         theirs, self._go_ahead = os.pipe()
         try:
             self._process = ProcessGroup(command, {**environment, "PATCHBAY_STANDBY_FD": str(theirs)}, log, [theirs])
@@ -16,7 +28,10 @@ class Spare:
             os.close(theirs)
 
     def take(self, log: Path) -> ProcessGroup | None:
-        """None if it has died while it waited."""
+        """None if it has died while it waited, or if what it has read may not go with the weights any more."""
+        if _state_of(self._checkpoint) != self._state:
+            self.discard()
+            return None
         try:
             os.write(self._go_ahead, b"\n")
         except BrokenPipeError:

@@ -1,4 +1,4 @@
-"""`python starter.py serve ...` is `vllm serve ...`, with the engine core's imports done beside the server's own.
+"""`python starter.py serve ...` is `vllm serve ...`, made to start sooner, to stand by and to sleep.
 
 It is run by path and imports nothing of Patchbay, so any engine's interpreter will do.
 """
@@ -9,18 +9,20 @@ import hmac
 import importlib
 import multiprocessing
 import os
+import socket
 import sys
 from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnProcess
 from multiprocessing.spawn import get_executable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 SERVER_MODULES = ["vllm.entrypoints.cli.serve", "vllm.entrypoints.cli.benchmark.main", "vllm.v1.engine.async_llm"]
 CORE_MODULES = ["vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"]
-# These start CUDA, so a spare leaves them until it is needed.
-CUDA_MODULES = ["vllm.compilation.backends", "vllm.v1.worker.gpu.model_runner"]
+# These start CUDA's driver. They make no context, so a spare takes none of the GPU's memory.
+GPU_MODULES = ["vllm.compilation.backends", "vllm.v1.worker.gpu.model_runner"]
 _CORE = "EngineCore"
 _METHOD, _THREADS = "VLLM_WORKER_MULTIPROC_METHOD", "OMP_NUM_THREADS"
 # vLLM sets these after the imports have read them. The last is the CPU platform's, which compiles nothing.
@@ -56,7 +58,16 @@ def _import(modules: Iterable[str]) -> None:
     gc.enable()
 
 
-def _be_the_core(server: Connection, first: list[str], later: list[str]) -> None:
+def _keep_frozen(cache_config: Any) -> None:
+    """A start thaws the whole heap twice, for a second each time, to collect what has died since it was frozen.
+
+    That could be much only after a trial capture of graphs, and a KV cache that is sized last needs none.
+    """
+    thaw = gc.unfreeze
+    gc.unfreeze = lambda: None if getattr(cache_config, "enable_extensible_kv_cache", False) else thaw()
+
+
+def _be_the_core(server: Connection, modules: list[str]) -> None:
     read: set[str] = set()
     look_up = os._Environ.__getitem__
 
@@ -64,12 +75,10 @@ def _be_the_core(server: Connection, first: list[str], later: list[str]) -> None
         read.add(name)
         return look_up(environment, name)
 
+    with mock.patch.object(os._Environ, "__getitem__", noting):
+        _import(modules)
     try:
         with server:
-            with mock.patch.object(os._Environ, "__getitem__", noting):
-                _import(first)
-                server.recv()
-                _import(later)
             server.send({name: os.environ.get(name) for name in read if isinstance(name, str)})
             changed, sys.path[:] = server.recv()
             # The others stay where they are, since the process's title is found from there.
@@ -79,26 +88,23 @@ def _be_the_core(server: Connection, first: list[str], later: list[str]) -> None
         return
     if _THREADS in changed:
         importlib.import_module("torch").set_num_threads(int(changed[_THREADS]))
+    _keep_frozen(getattr(keywords.get("vllm_config"), "cache_config", None))
     target(*arguments, **keywords)
 
 
 class EarlyCore:
     """A process that imports now, and becomes the core that vLLM asks for later. In any doubt, vLLM spawns its own."""
 
-    def __init__(self, first: list[str], later: list[str]) -> None:
+    def __init__(self, modules: list[str]) -> None:
         self._first_environment, self._executable = dict(os.environ), get_executable()
         self._line, theirs = multiprocessing.Pipe()
         with theirs:
-            self._process: Any = SpawnProcess(target=_be_the_core, args=(theirs, first, later), name=_CORE)
+            self._process: Any = SpawnProcess(target=_be_the_core, args=(theirs, modules), name=_CORE)
             self._process.start()
         # Otherwise a server that ends before it wants a core would wait for this one.
         vars(multiprocessing.process)["_children"].discard(self._process)
         self._spawn = vars(SpawnProcess)["_Popen"]
         setattr(SpawnProcess, "_Popen", staticmethod(self._launch))  # noqa: B010
-
-    def go_ahead(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            self._line.send(None)
 
     def _launch(self, wanted: Any) -> Any:
         if not wanted.name.startswith(_CORE):
@@ -126,23 +132,73 @@ class EarlyCore:
         self._line.send((wanted._target, wanted._args, wanted._kwargs))
 
 
-def _early_core() -> EarlyCore | None:
-    # CUDA's compatibility libraries reach only a process that is started after vLLM has put them on the loader's path.
-    if _METHOD in os.environ or os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "0").lower() not in ("0", "false"):
-        return None
-    return EarlyCore(CORE_MODULES, [] if os.environ.get("PATCHBAY_CPU_PLATFORM") == "1" else CUDA_MODULES)
+def capture_fewer_graphs() -> None:
+    """Spaces the CUDA graphs for prompts as vLLM does on Blackwell: 23 in place of 51. Those for decoding all stay.
+
+    A flag could ask for it, but would clash with the user's sizes and displace those that a model chooses for itself.
+    """
+    from vllm.config import VllmConfig
+    from vllm.platforms import current_platform
+
+    split = getattr(VllmConfig, "_split_cudagraph_capture_sizes", None)
+
+    def split_sparsely(config: Any, chosen: bool, *others: Any) -> None:
+        graphs = config.compilation_config
+        given = (graphs.prefill_cudagraph_capture_token_sizes, graphs.max_prefill_cudagraph_capture_tokens)
+        unset = given == (None, None) and not chosen and current_platform.is_device_capability(90)
+        # A draft decodes with those graphs, as does an engine with no others.
+        if unset and not config.speculative_config and graphs.cudagraph_mode.name == "FULL_AND_PIECEWISE":
+            graphs.max_prefill_cudagraph_capture_tokens = graphs.max_cudagraph_capture_size
+        split(config, chosen, *others)  # type: ignore[misc]
+
+    if split:
+        VllmConfig._split_cudagraph_capture_sizes = split_sparsely
+
+
+def _wait_to_be_needed(standby: int) -> None:
+    if not os.read(standby, 1):
+        sys.exit()
+
+
+def stand_by(standby: int, port: int) -> None:
+    """Lets the server read its config and its tokenizer, and holds it before it starts a process, such as its core."""
+    bind, launch, unbound = socket.socket.bind, SpawnProcess._Popen, []
+
+    def bind_later(sock: socket.socket, address: Any) -> None:
+        # The engine that is serving has this port.
+        if address[1:2] == (port,):
+            unbound.append((sock, address))
+        else:
+            bind(sock, address)
+
+    def launch_later(wanted: Any) -> Any:
+        patches.close()
+        _wait_to_be_needed(standby)
+        for sock, address in unbound:
+            sock.bind(address)
+        return launch(wanted)
+
+    patches = contextlib.ExitStack()
+    patches.enter_context(mock.patch.object(socket.socket, "bind", bind_later))
+    patches.enter_context(mock.patch.object(SpawnProcess, "_Popen", staticmethod(launch_later)))
 
 
 def main() -> None:
     standby = os.environ.pop("PATCHBAY_STANDBY_FD", None)
-    core = _early_core()
-    if standby:
-        _import(SERVER_MODULES)
-        if not os.read(int(standby), 1):
-            return
-    if core:
-        core.go_ahead()
+    # vLLM's own choice differs between a start that compiles and the next, which would build every kernel again.
+    caches = os.environ.get("VLLM_CACHE_ROOT") or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/vllm"
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(caches, "triton").expanduser()))
+    # CUDA's compatibility libraries reach only a process that is started after vLLM has put them on the loader's path.
+    bridged = os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "0").lower() not in ("0", "false")
+    if early := _METHOD not in os.environ and not bridged:
+        EarlyCore(CORE_MODULES + ([] if os.environ.get("PATCHBAY_CPU_PLATFORM") == "1" else GPU_MODULES))
     _import(SERVER_MODULES)
+    if early:
+        capture_fewer_graphs()
+    if standby and early:
+        stand_by(int(standby), int(sys.argv[sys.argv.index("--port") + 1]))
+    elif standby:
+        _wait_to_be_needed(int(standby))
     sys.exit(importlib.import_module("vllm.entrypoints.cli.main").main())
 
 

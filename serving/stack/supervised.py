@@ -19,6 +19,7 @@ from serving.stack.steps import Life, SeenEngine
 
 EXIT_SECONDS = 20
 _SLEEP_SECONDS = 300
+_RELEASE_SECONDS = 10
 # After this long without a death, the next one is the first in its row.
 _STEADY_SECONDS = 600
 _LEAST_RESTART_SECONDS = 600
@@ -115,7 +116,8 @@ class SupervisedEngine:
         if self.checked_at is None and (tidings.state in ("serving", "quarantined") or lasted > _CHECK_SECONDS):
             self.tried, self.checked_at = True, monotonic()
             if self.care.spare and not self._spare:
-                self._spare = Spare(self._command, self._environment, self.log.with_suffix(".spare.log"))
+                log = self.log.with_suffix(".spare.log")
+                self._spare = Spare(self._command, self._environment, log, self.launch.plan.checkpoint)
 
     def _enter(self, life: Life, phase: str) -> None:
         self.life, self.phase, self.since, self.checked_at = life, phase, monotonic(), None
@@ -174,6 +176,8 @@ class SupervisedEngine:
     def _kill(self) -> None:
         if self.process:
             self.process.kill()
+            # The next engine measures the card's free memory at once.
+            self.process.wait_for_the_rest(_RELEASE_SECONDS)
         self.process = self._trouble = None
 
     def close(self) -> None:

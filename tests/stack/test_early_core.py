@@ -1,6 +1,7 @@
 """The starter's early core, with real processes and a stand-in for vLLM's modules."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -9,38 +10,45 @@ import pytest
 from serving.engine.launch import STARTER
 
 CORE = """
-import json, os
+import gc, json, os
 
 SETTING, IMPORTED_WITH_LATE = os.environ.get("SETTING"), "LATE" in set(os.environ)
 
 def run(status, **_):
+    gc.unfreeze()
+    print("frozen" if gc.get_freeze_count() else "thawed")
     print(json.dumps({"setting": SETTING, "early": not IMPORTED_WITH_LATE, "late": os.environ["LATE"]}), flush=True)
     raise SystemExit(status)
 """
 SERVER = """
-import multiprocessing, os, sys
-from starter import EarlyCore
+import multiprocessing, os, socket, sys, types
+from starter import EarlyCore, stand_by
 
-EarlyCore(["core"], {later}).go_ahead()
+EarlyCore(["core", *{later}])
 import core
 context, name, keywords = multiprocessing.get_context("spawn"), "EngineCore", dict(status=7)
 os.environ["LATE"] = "yes"
 {change}
 process = context.Process(target=core.run, name=name, kwargs=keywords)
 process.start()
+{after}
 # As vLLM reads the status: it works only for a child of its own.
 raise SystemExit(os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT).si_status)
 """
 
 
 @pytest.fixture
-def serve(tmp_path):
+def command(tmp_path, monkeypatch):
     (tmp_path / "core.py").write_text(CORE)
     (tmp_path / "starter.py").symlink_to(STARTER)
+    monkeypatch.chdir(tmp_path)
+    return lambda **parts: [sys.executable, "-uc", SERVER.format(**{"change": "", "later": (), "after": ""} | parts)]
 
-    def run(change="", later=()):
-        command = [sys.executable, "-c", SERVER.format(change=change, later=later)]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60, check=False)
+
+@pytest.fixture
+def serve(command):
+    def run(change="", **parts):
+        return subprocess.run(command(change=change, **parts), capture_output=True, text=True, timeout=60, check=False)
 
     return run
 
@@ -77,3 +85,21 @@ def test_in_doubt_the_core_is_spawned_as_vllm_would(serve, doubt):
 def test_a_server_that_fails_first_leaves_no_core_waiting(serve):
     # The core shares the server's output, which therefore ends only when both have.
     assert serve("raise SystemExit(2)").returncode == 2
+
+
+@pytest.mark.parametrize(("sized_last", "heap"), [(True, "frozen"), (False, "thawed")])
+def test_the_heap_stays_frozen_only_where_the_cache_is_sized_last(serve, sized_last, heap):
+    cache = f"types.SimpleNamespace(enable_extensible_kv_cache={sized_last})"
+    assert serve(f"keywords['vllm_config'] = types.SimpleNamespace(cache_config={cache})").stdout.split()[0] == heap
+
+
+@pytest.mark.parametrize("needed", [True, False])
+def test_a_spare_takes_the_port_and_starts_its_core_only_once_it_is_needed(command, needed):
+    with socket.create_server(("127.0.0.1", 0)) as serving:
+        address = serving.getsockname()
+        change = f"stand_by(0, {address[1]}); port = socket.socket(); port.bind({address}); print('prepared')"
+        words = command(change=change, after="print(port.getsockname())")
+        spare = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert spare.stdout.readline() == "prepared\n"
+    said, _ = spare.communicate("\n" if needed else "", timeout=60)
+    assert (spare.returncode, str(address) in said, '"early": true' in said) == (7 * needed, needed, needed)
