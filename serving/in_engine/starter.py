@@ -67,6 +67,18 @@ def _keep_frozen(cache_config: Any) -> None:
     gc.unfreeze = lambda: None if getattr(cache_config, "enable_extensible_kv_cache", False) else thaw()
 
 
+def build_only_needed_gates() -> None:
+    """At each start vLLM compiles, for seconds, gate kernels that only a router with float32 logits can call."""
+    module: Any = sys.modules.get("vllm.model_executor.warmup.kernel_warmup")
+    if warm_up := getattr(module, "_warmup_ll_bf16_router_gemm", None):
+
+        def warm_up_if_needed(model: Any) -> None:
+            if any(getattr(layer, "allow_ll_bf16_gemm", False) for layer in model.modules()):
+                warm_up(model)
+
+        module._warmup_ll_bf16_router_gemm = warm_up_if_needed
+
+
 def _be_the_core(server: Connection, modules: list[str]) -> None:
     read: set[str] = set()
     look_up = os._Environ.__getitem__
@@ -89,6 +101,7 @@ def _be_the_core(server: Connection, modules: list[str]) -> None:
     if _THREADS in changed:
         importlib.import_module("torch").set_num_threads(int(changed[_THREADS]))
     _keep_frozen(getattr(keywords.get("vllm_config"), "cache_config", None))
+    build_only_needed_gates()
     target(*arguments, **keywords)
 
 

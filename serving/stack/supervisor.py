@@ -19,7 +19,7 @@ from serving.stack.steps import Announce, Bury, LoseGateway, Move, Seen, Step, S
 from serving.stack.supervised import EXIT_SECONDS, Care, SupervisedEngine
 from serving.stack.turns import SeenModel, TurnRules, next_awake
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.1
 # A swap takes several looks, and a request waits through them all.
 _TURN_POLL_SECONDS = 0.02
 _GATEWAY_DRAIN_SECONDS = 120
@@ -173,4 +173,4 @@ class Supervisor:
             process.ask_to_stop()
         deadline = time.monotonic() + patience
         while self._stop_requests < 2 and time.monotonic() < deadline and any(p.poll() is None for p in running):
-            time.sleep(_POLL_SECONDS / 5)
+            time.sleep(_POLL_SECONDS)
