@@ -21,7 +21,7 @@ STARTS = {name: STARTS[start.get("like", name)] | start for name, start in START
 def check_start(check, tmp_path):
     def run(start, *flags):
         if "files" in start:
-            # Without its processor, vLLM takes a model for a text one and may choose another attention backend.
+            # The real start had a tokenizer and a processor.
             getattr(random_models, start["files"])(tmp_path)
         (tmp_path / "config.json").write_text(json.dumps(start["config"]))
         recipe = {"checkpoint": str(tmp_path), "env": start["env"], "gpus": {"h200": {}}}
