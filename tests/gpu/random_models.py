@@ -5,9 +5,9 @@ import json
 from tests.checkpoints import configs
 from tests.checkpoints.formats import MODELOPT_NVFP4
 
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
-)
+# Jinja drops a template's last line break, and Qwen3-Omni's talker counts on that token.
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+CHATML += "<|im_start|>assistant{{ '\\n' }}"
 
 
 def _byte_symbols():
