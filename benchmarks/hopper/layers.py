@@ -5,12 +5,14 @@ With the patched engine's interpreter on a Hopper GPU: python -m benchmarks.hopp
 
 import json
 import math
+import os
 import statistics
 import sys
 from functools import partial
 from importlib.metadata import version
 from operator import call
 from pathlib import Path
+from unittest import mock
 
 import torch
 from vllm.forward_context import set_forward_context
@@ -21,6 +23,9 @@ from benchmarks.hopper.timing import microseconds, use_gpu
 from benchmarks.hopper.vllm_layers import vllm_experts, vllm_linear, weight_bytes
 from serving.in_engine.stand_ins.layers import building, engine_config
 from serving.in_engine.sweep.measure import spare_humming_unused_tiles
+from serving.plugins.hopper.paths import FEWEST_FOR_FP8
+from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.vllm_linear import FEWEST_TOKENS_FOR_FP8
 
 MODELS = ("qwen3-omni", "gemma-4", "glm-5.3-tp8", "llama-4")
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
@@ -32,8 +37,8 @@ ROUTINGS = 8
 # Likewise, copies of a dense layer that take this much.
 DENSE_BYTES = 2**27
 BYTES_PER_WEIGHT = 9 / 16
-# Only a broken kernel is this far off; timing one would mean nothing.
-WORST_ERROR = 0.05
+# By the FP8 switch. Only a broken kernel is this far off; timing one would mean nothing.
+WORST_ERROR = {"0": 0.05, "1": 0.2}
 
 
 def hardware_limits():
@@ -54,9 +59,13 @@ def floor(shape, batches, limits):
 
 
 def measured(forward, batches, expected):
-    if not (error := relative_error(forward(*batches[0]), expected)) < WORST_ERROR:
+    if not (error := relative_error(forward(*batches[0]), expected)) < WORST_ERROR[os.environ[SWITCH]]:
         raise AssertionError(f"{forward} is wrong by {error} at {len(expected)} tokens")
     return {"us": round(microseconds([partial(forward, *batch) for batch in batches]), 1), "error": round(error, 4)}
+
+
+def in_fp8():
+    return mock.patch.dict(os.environ, {SWITCH: "1"})
 
 
 def expert_cells(model, limits):
@@ -64,12 +73,17 @@ def expert_cells(model, limits):
     spare_humming_unused_tiles([tokens * layer.shape.top_k for tokens in TOKENS])
     built = {name: vllm_experts(layer, backend) for name, backend in BACKENDS.items()}
     assert built["patchbay"].quant_method.nvfp4_backend.name == "PLUGIN", "Patchbay's kernels were not selected"
+    with in_fp8():
+        rounding = vllm_experts(layer)
     for tokens in TOKENS:
         batches = [layer.batch(tokens) for _ in range(ROUTINGS)]
         expected = layer.reference(*batches[0])
         cell = {"model": model, "tokens": tokens, "floor": round(floor(layer.shape, batches, limits), 1)}
         for name, experts in built.items():
             cell[name] = measured(experts.forward_modular, batches, expected) | {"bytes": weight_bytes(experts)}
+        if tokens * layer.shape.top_k / layer.shape.experts >= FEWEST_FOR_FP8:
+            with in_fp8():
+                cell["fp8"] = measured(rounding.forward_modular, batches, expected)
         yield cell
 
 
@@ -82,10 +96,14 @@ def dense_cells(model):
         hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
         expected = hidden.float() @ matrix_of(projection).T
         times = {name: measured(call, [(copy, hidden) for copy in built[name]], expected) for name in built}
+        if tokens >= FEWEST_TOKENS_FOR_FP8:
+            with in_fp8():
+                times["fp8"] = measured(call, [(copy, hidden) for copy in built["patchbay"]], expected)
         yield {"model": model, "tokens": tokens} | times
 
 
 def main(target):
+    os.environ[SWITCH] = "0"
     config = engine_config(max_num_batched_tokens=max(TOKENS))
     with building(config), set_forward_context(None, config), torch.no_grad():
         use_gpu()

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from serving.plugins.hopper.experts import Experts, run_experts
 from serving.plugins.hopper.layout import pack_projection
+from serving.plugins.hopper.paths import Paths
 from serving.plugins.hopper.tiling import Activation
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -94,17 +95,24 @@ class RandomLayer:
 
 
 class PackedLayer(RandomLayer):
-    """Runs on the kernels directly, under any schedule."""
+    """Runs on the kernels directly, under any schedule, or with None on those that a served layer would take."""
 
     def __init__(self, shape, expert_map=None):
         super().__init__(shape, expert_map)
         up, down = pack_projection(*self.up, gated=shape.activation.gated), pack_projection(*self.down)
-        self._experts = Experts(up, down, shape.activation, expert_map)
+        self.experts = Experts(up, down, shape.activation, expert_map)
 
     def forward(self, schedule, hidden, weights, ids, output):
         if self.shape.weight_on_input:
             hidden, weights = hidden * weights.to(hidden.dtype), None
-        run_experts(self._experts, schedule, hidden, ids, weights, output)
+        if schedule is None:
+            Paths(self.experts).run(hidden, ids, weights, output)
+        else:
+            run_experts(self.experts, schedule, hidden, ids, weights, output)
+
+
+def whole_error(result, expected):
+    return float((result - expected).norm() / expected.norm().clamp_min(1e-30))
 
 
 def relative_error(result, expected):

@@ -26,7 +26,8 @@ def _by_tokens(cells, describe):
 
 
 def _times(cell, *stock):
-    return " / ".join([*(f"{cell[name]['us']:.0f}" for name in stock), f"**{cell['patchbay']['us']:.0f}**"])
+    times = " / ".join([*(f"{cell[name]['us']:.0f}" for name in stock), f"**{cell['patchbay']['us']:.0f}**"])
+    return times + (f" ({cell['fp8']['us']:.0f})" if "fp8" in cell else "")
 
 
 def speedup(cell, *stock):
@@ -35,6 +36,13 @@ def speedup(cell, *stock):
 
 def mean_speedup(cells):
     return statistics.geometric_mean(speedup(cell, "marlin", "humming") for cell in cells)
+
+
+def _with_fp8(cells):
+    if not (errors := [cell["fp8"]["error"] for cell in cells if "fp8" in cell]):
+        return ""
+    mean = mean_speedup([cell | {"patchbay": cell.get("fp8", cell["patchbay"])} for cell in cells])
+    return f" With FP8, in brackets, the mean is {mean:.2f} and that error {max(errors)}."
 
 
 def _host(part):
@@ -54,7 +62,7 @@ def layer_tables(record):
         + f"\nThe geometric mean is {mean_speedup(cells):.2f} times the speed of the faster stock backend. "
         f"The least gain over Marlin is {speedup(least, 'marlin'):.2f}, for {least['model']} at {least['tokens']:,}. "
         f"The weights take at most {memory:.1%} of Marlin's memory, and the worst token's relative error is "
-        f"{max(cell['patchbay']['error'] for cell in cells)}.\n\n"
+        f"{max(cell['patchbay']['error'] for cell in cells)}.{_with_fp8(cells)}\n\n"
         f"Microseconds for a dense layer: Marlin / Humming / **Patchbay**. {_host(record['dense'])}.\n\n"
         + _by_tokens(dense, lambda cell: _times(cell, "marlin", "humming"))
     )

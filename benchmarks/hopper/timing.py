@@ -19,6 +19,9 @@ def microseconds(calls):
         graph.replay()
         event.record()
     torch.cuda.synchronize()
+    # Each graph has a pool of memory, which would otherwise outlive it.
+    del graph
+    torch.cuda.empty_cache()
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1000 / len(calls)
 
 

@@ -1,4 +1,4 @@
-"""Finds the fastest schedule of the Hopper expert kernels for each shape and batch size.
+"""Finds the fastest schedule of the Hopper expert kernels for each shape and each large batch in BF16.
 
 With an engine's interpreter on a Hopper GPU: python -m benchmarks.hopper.tune
 """
@@ -12,22 +12,16 @@ import torch
 from benchmarks.hopper.random_layer import SHAPES, PackedLayer, relative_error
 from benchmarks.hopper.timing import microseconds, use_gpu
 from serving.plugins.hopper.experts import compile_matmuls
+from serving.plugins.hopper.paths import BOUND_BY_MEMORY
 from serving.plugins.hopper.schedules import Ladder, Schedule, write_table
 from serving.plugins.hopper.tiling import Activation, Tiling
 
-BATCHES = (1, 2, 4, 8, 32, 128, 256, 512, 1024, 2048, 8192)
+BATCHES = (1024, 2048, 8192)
 # Several routings in turn, so that L2 does not hold the weights.
 ROUTINGS = 8
 # By tile width: groups, slabs for each, chunks in a stage, blocks on an SM.
-NARROW = [(1, 1, 4, 4), (1, 1, 8, 2), (2, 1, 4, 2), (1, 2, 2, 3), (2, 2, 2, 2), (4, 1, 4, 1)]
-MEDIUM = [(1, 1, 2, 3), (2, 1, 2, 2), (2, 2, 2, 1), (4, 1, 2, 1), (3, 2, 2, 1)]
 WIDE = [(2, 2, 1, 1), (2, 2, 2, 1), (3, 1, 2, 1)]
 FORMS = {
-    8: NARROW,
-    16: NARROW,
-    24: [(2, 1, 4, 2), (4, 1, 4, 1)],
-    32: MEDIUM,
-    48: MEDIUM,
     80: [*WIDE, (4, 1, 2, 1)],
     128: WIDE,
     160: WIDE,
@@ -52,11 +46,10 @@ def tune(layer, tokens):
         return times[schedule]
 
     mean = tokens * layer.shape.top_k / layer.shape.experts
-    widths = [(width, True) for width in FORMS if min(mean / 2, 128) <= width <= max(8, 4 * mean)]
-    for width, sort in widths + [(8, False)] * (mean < 1):
+    for width in (width for width in FORMS if min(mean / 2, 128) <= width <= 4 * mean):
         ups, downs = tilings(width, layer.shape.activation), tilings(width, Activation.NONE)
         # The two projections hardly affect each other, so they are tuned in turn.
-        best = min((Schedule(up, downs[0], sort) for up in ups), key=measure)
+        best = min((Schedule(up, downs[0]) for up in ups), key=measure)
         min((replace(best, down=down) for down in downs), key=measure)
     return sorted(times.items(), key=lambda item: item[1])
 
@@ -67,7 +60,7 @@ def main():
     ladders = []
     for name, shape in SHAPES.items():
         layer, rungs = PackedLayer(shape), {}
-        for tokens in BATCHES:
+        for tokens in (n for n in BATCHES if n * shape.top_k / shape.experts > max(BOUND_BY_MEMORY)):
             ranking = tune(layer, tokens)
             best, took = ranking[0]
             print(f"{name} {tokens}: {took:.1f} us {astuple(best)}", flush=True)

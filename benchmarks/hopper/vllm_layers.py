@@ -2,15 +2,19 @@
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
 from serving.in_engine.probes.formats import FORMATS
-from serving.in_engine.stand_ins.layers import expert_layer, quant_config
+from serving.in_engine.stand_ins.layers import expert_layer, modelopt, quant_config
 
 MODELOPT, COMPRESSED = "ModelOpt NVFP4", "compressed-tensors NVFP4"
+WEIGHT_ONLY = "ModelOpt NVFP4, weights only"
 
 
 def _quantization(format):
+    if format == WEIGHT_ONLY:
+        return quant_config("modelopt_fp4", modelopt("W4A16_NVFP4"))
     return quant_config("modelopt_fp4" if format == MODELOPT else "compressed-tensors", dict(FORMATS[format]))
 
 
@@ -19,14 +23,14 @@ def _fill(layer, prefix, projection, format):
     # compressed-tensors stores what ModelOpt multiplies by as a divisor.
     stored = (
         {"weight": values, "weight_scale_2": global_scales, "input_scale": global_scales}
-        if format == MODELOPT
+        if format != COMPRESSED
         else {"weight_packed": values, "weight_global_scale": 1 / global_scales, "input_global_scale": global_scales}
     )
     for name, tensor in (stored | {"weight_scale": scales}).items():
         getattr(layer, prefix + name).data.copy_(tensor)
 
 
-def vllm_experts(layer, backend="auto", format=MODELOPT):
+def vllm_experts(layer, backend="auto", format=MODELOPT, **options):
     shape = layer.shape
     get_current_vllm_config().kernel_config.moe_backend = backend
     experts = expert_layer(
@@ -38,6 +42,7 @@ def vllm_experts(layer, backend="auto", format=MODELOPT):
         top_k=shape.top_k,
         activation=shape.activation.value,
         apply_router_weight_on_input=shape.weight_on_input,
+        **options,
     )
     values, scales, gate = layer.up
     both = torch.stack([gate, gate * layer.up_over_gate][: 1 + shape.activation.gated], 1)
@@ -45,6 +50,14 @@ def vllm_experts(layer, backend="auto", format=MODELOPT):
     _fill(experts, "w2_", layer.down, format)
     experts.quant_method.process_weights_after_loading(experts)
     return experts
+
+
+def vllm_routed_experts(layer, gate_weight, **options):
+    """vLLM's runner, which takes hidden states to the layer's output by way of a gate."""
+    gate = GateLinear(*reversed(gate_weight.shape), params_dtype=torch.bfloat16)
+    gate.weight.data.copy_(gate_weight)
+    name = vllm_experts(layer, gate=gate, **options).layer_name
+    return get_current_vllm_config().compilation_config.static_forward_context[name]
 
 
 def vllm_linear(projection, backend="auto", format=MODELOPT):

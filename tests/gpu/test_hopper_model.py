@@ -12,7 +12,7 @@ from tests.gpu.random_stack import HOPPER_DENSE, HOPPER_EXPERTS, SMALL, needs_ho
 pytestmark = needs_hopper
 
 # Around each change of schedule, and past the size at which dense layers are unpacked.
-LENGTHS = (2, 7, 33, 150, 511, 1021)
+LENGTHS = (2, 7, 33, 150, 511, 1021, 1100)
 # Log-probabilities here spread by about 1, and BF16 logits round by up to 0.01.
 MEAN_DIFFERENCE, WORST_DIFFERENCE = 0.02, 0.15
 
@@ -25,8 +25,8 @@ def log_probabilities(checkpoint, folder, plugins):
     flags = [*SMALL, "--load-format", "safetensors", "--skip-tokenizer-init", "--no-enable-prefix-caching"]
     recipe = folder / "small.yaml"
     recipe.write_text("checkpoint: .\ngpus: {h200: {count: 1}}\n")
-    values = []
-    with serving_random_weights(recipe, folder, *flags, env={"VLLM_NVFP4_PLUGINS": plugins}) as served:
+    values, environment = [], {"VLLM_NVFP4_PLUGINS": plugins, "PATCHBAY_FP8_PREFILL": "0"}
+    with serving_random_weights(recipe, folder, *flags, env=environment) as served:
         for length in LENGTHS:
             prompt = random.Random(length).choices(range(1024), k=length)
             body = {"prompt_logprobs": 0}
@@ -45,7 +45,7 @@ def test_log_probabilities_match_those_of_vllms_own_kernels(patched_python, tmp_
         runs = pool.map(lambda plugins: log_probabilities(checkpoint, tmp_path / plugins, plugins), "10")
         (ours, our_log), (theirs, their_log) = runs
 
-    for line in (HOPPER_EXPERTS, HOPPER_DENSE):
+    for line in (HOPPER_EXPERTS, HOPPER_DENSE, "Small batches are routed by"):
         assert line in our_log
         assert line not in their_log
     assert max(theirs) - min(theirs) > 3

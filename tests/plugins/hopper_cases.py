@@ -1,8 +1,11 @@
 """Run by an engine on the stand-in GPU. Each function reports what the Hopper plugin does, for a test to judge."""
 
+import itertools
 import json
 import logging
 import os
+import tempfile
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -12,15 +15,27 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from benchmarks.hopper.random_layer import RandomLayer, Shape, matrix_of, random_projection, relative_error
-from benchmarks.hopper.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear, weight_bytes
+from benchmarks.hopper.random_layer import PackedLayer, RandomLayer, Shape, matrix_of, random_projection, relative_error
+from benchmarks.hopper.vllm_layers import (
+    COMPRESSED,
+    MODELOPT,
+    WEIGHT_ONLY,
+    vllm_experts,
+    vllm_linear,
+    vllm_routed_experts,
+    weight_bytes,
+)
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.formats import config_for
 from serving.in_engine.stand_ins.gpu import B200, H200, become
 from serving.in_engine.stand_ins.layers import TINY_MOE, building, engine_config, expert_layer, modelopt
-from serving.plugins.hopper import dense, layout, marlin_layout
+from serving.plugins.hopper import dense, dense_tiles, experts, few_tokens, layout, marlin_layout, runtime
+from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.router import Router
 from serving.plugins.hopper.runtime import compile_kernel
+from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling
+from tests.gpu.kernel_cases import softmax_choice
 from tests.plugins import hopper_emulation
 
 
@@ -32,15 +47,15 @@ def _switch_on():
 
 
 def wrong_weights():
-    experts, rows, columns = 3, 24, 80
-    values, scales, _ = random_projection(experts, 2 * rows, columns)
+    count, rows, columns = 3, 24, 80
+    values, scales, _ = random_projection(count, 2 * rows, columns)
     # Zero, subnormal and negative scales too; 127 and 255 are NaN.
     codes = (torch.arange(scales.numel()) * 17 // 16).to(torch.uint8).view(scales.shape)
-    projection = values, codes.masked_fill(codes & 127 == 127, 0).view(scales.dtype), torch.ones(experts)
+    projection = values, codes.masked_fill(codes & 127 == 127, 0).view(scales.dtype), torch.ones(count)
     with mock.patch.object(layout, "_WEIGHTS_AT_ONCE", 2 * 2 * rows * columns):
         packed = layout.pack_projection(*projection, gated=True)
     wrong = []
-    for expert in range(experts):
+    for expert in range(count):
         expected = torch.zeros(2, 64, 128, dtype=torch.float64)
         expected[:, :rows, :columns] = matrix_of(projection, expert).view(2, rows, columns)
         read = hopper_emulation.as_the_kernel_reads(packed, expert)
@@ -49,14 +64,44 @@ def wrong_weights():
 
 
 def compiled_formats():
-    cubins = [compile_kernel("route"), compile_kernel("combine"), compile_kernel("dense", dense.preamble(4))]
-    cubins += [compile_kernel("matmul", Tiling(16, 2, 1, 4, 2).preamble(activation)) for activation in Activation]
-    pointers = {"words": "*i32", "scales": "*u8", "global_scale": "*fp32", "matrix": "*bf16"}
+    narrow = Tiling(16, 2, 1, 4, 2)
+    schedules = [Schedule(each, each) for each in (narrow, replace(narrow, fp8=True), replace(narrow, both=True))]
+    variants = {experts.quantizer(768), Router(128, 2048, 8, True).variant, dense_tiles.variant(16)}
+    variants |= experts.variants(schedules, Activation.SILU) | experts.variants(schedules[:1], Activation.RELU2)
+    variants.update(few_tokens.variants(PackedLayer(SHAPES["gated"]).experts, 1, 2))
+    cubins = [compile_kernel("dense", dense.preamble(4)), *(compile_kernel(v.name, v.preamble) for v in variants)]
+    pointers = {"words": "*i32", "scales": "*u8", "global_scale": "*fp32"}
     sizes = {"rows": 200, "columns": 176, "padded_rows": 256, "tile_rows": 64, "tile_columns": 64}
     kernel = triton.runtime.jit.JITFunction(marlin_layout._unpack.fn)
-    source = triton.compiler.ASTSource(kernel, pointers | dict.fromkeys(sizes, "constexpr"), sizes)
-    cubins.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"])
+    for matrix in ("*bf16", "*fp8e4nv"):
+        signature = pointers | {"matrix": matrix} | dict.fromkeys(sizes, "constexpr")
+        source = triton.compiler.ASTSource(kernel, signature, sizes)
+        cubins.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"])
     return absent(json.dumps([cubin[1:4].decode() for cubin in cubins]))
+
+
+def compilations():
+    """How many there have been after each of five starts."""
+    counts, uncached = [], compile_kernel.__wrapped__
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, {"VLLM_CACHE_ROOT": folder}),
+        mock.patch.object(runtime, "_compile", wraps=runtime._compile) as compiler,
+    ):
+
+        def start(preamble=""):
+            assert uncached("combine", preamble)[1:4] == b"ELF"
+            counts.append(compiler.call_count)
+
+        start()
+        start()
+        (kept,) = runtime.cache_folder().iterdir()
+        kept.write_bytes(kept.read_bytes()[:-100])
+        start()
+        start("#define OTHER")
+        os.environ["VLLM_CACHE_ROOT"] = str(kept)
+        start()
+    return absent(json.dumps(counts))
 
 
 def selections():
@@ -109,6 +154,51 @@ def expert_errors():
     return absent(json.dumps(errors))
 
 
+def _paths_taken(layer, experts_layer, tokens):
+    with mock.patch.object(experts, "run_experts") as tiled:
+        experts_layer.forward_modular(*layer.batch(tokens))
+    return "few" if not tiled.called else "fp8" if tiled.call_args.args[1].up.fp8 else "bf16"
+
+
+def paths_taken():
+    """By checkpoint and switch, for 1, 100 and 1,000 tokens."""
+    _switch_on()
+    layer, seen = RandomLayer(SHAPES["gated"]), {}
+    with building() as config, set_forward_context(None, config):
+        init_workspace_manager(torch.device("cpu"))
+        for format, switch in itertools.product((MODELOPT, COMPRESSED, WEIGHT_ONLY), ("", "0", "1", "yes")):
+            with mock.patch.dict(os.environ, {SWITCH: switch}):
+                try:
+                    built = vllm_experts(layer, format=format)
+                    seen[f"{format}, {switch}"] = [_paths_taken(layer, built, tokens) for tokens in (1, 100, 1000)]
+                except ValueError as error:
+                    seen[f"{format}, {switch}"] = str(error)
+    return absent(json.dumps(seen))
+
+
+def routed_layers():
+    """The error of each layer whose router is fused."""
+    _switch_on()
+    layer, seen = RandomLayer(SHAPES["gated"]), {}
+    gate, hidden = torch.randn(4, 256).bfloat16() / 20, torch.randn(5, 256).bfloat16()
+    cases = {
+        "renormalized": {"renormalize": True},
+        "not renormalized": {"renormalize": False},
+        "sigmoid": {"scoring_func": "sigmoid"},
+        "biased": {"e_score_correction_bias": torch.zeros(4, dtype=torch.float32)},
+        "own function": {"custom_routing_function": print},
+    }
+    with building() as config:
+        init_workspace_manager(torch.device("cpu"))
+        for case, options in cases.items():
+            runner = vllm_routed_experts(layer, gate, **options)
+            if "_forward_impl" in vars(runner):
+                expected = layer.reference(hidden, *softmax_choice(hidden, gate, 2, options["renormalize"]))
+                with set_forward_context(None, config):
+                    seen[case] = relative_error(runner._forward_impl(hidden, hidden, None, None), expected)
+    return absent(json.dumps(seen))
+
+
 def memory_against_marlin():
     _switch_on()
     with building():
@@ -136,13 +226,14 @@ def dense_layers():
 
     from serving.plugins.hopper import vllm_linear as plugin
 
+    os.environ[SWITCH] = "0"
     marlin_layout._unpack = InterpretedFunction(marlin_layout._unpack.fn)
     # The interpreter cuts where the GPU rounds to BF16.
     unpack = plugin.unpack_marlin
     plugin.unpack_marlin = lambda *tensors: unpack(*tensors[:3], tensors[3].float()).bfloat16()
     seen = {}
     with building():
-        for rows, columns, format in ((128, 256, MODELOPT), (200, 176, MODELOPT), (192, 128, COMPRESSED)):
+        for rows, columns, format in ((128, 192, MODELOPT), (200, 176, MODELOPT), (192, 64, COMPRESSED)):
             projection = random_projection(1, rows, columns)
             linear = vllm_linear(projection, format=format)
             hidden = torch.randn(2, plugin.FEWEST_TOKENS_TO_UNPACK // 2, columns)

@@ -7,12 +7,16 @@ from vllm import _custom_ops
 from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
 
 from benchmarks.hopper.random_layer import activate
-from serving.plugins.hopper import dense, experts
+from serving.plugins.hopper import experts, few_tokens, runtime
+from serving.plugins.hopper.router import Router
+from tests.gpu.kernel_cases import softmax_choice
 
 
 def install():
-    experts.load_kernels = dense.load_kernel = lambda *_: None
+    runtime.compile_variants = runtime._loaded = lambda *_: None
     experts.run_experts = _run_experts
+    few_tokens.run = lambda layer, *batch: _run_experts(layer, None, *batch)
+    Router.choose = lambda router, hidden, gate, _: softmax_choice(hidden, gate, router.top_k, router.renormalize)
     _custom_ops.gptq_marlin_repack = _marlin_repack
     # The plugin calls this one only to see whether the driver runs Marlin.
     torch.ops._C.awq_marlin_repack = lambda words, *_: words
@@ -23,7 +27,7 @@ def _bf16(bits):
 
 
 def as_the_kernel_reads(projection, expert):
-    """`unpack` of matmul.cu, and wgmma's placing of its operand."""
+    """`unpack` of operands.cuh, and wgmma's placing of its operand."""
     packed = projection.weights[expert]
     slabs, chunks, _ = packed.shape
     words = packed[..., :2048].contiguous().view(torch.int32).long().view(slabs, chunks, 128, 4)

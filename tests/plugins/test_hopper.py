@@ -10,6 +10,7 @@ from tests.in_engine.observing import observe
 @pytest.fixture(scope="module")
 def seen(patched_python):
     cases = ("compiled_formats", "selections", "expert_errors", "dense_layers", "memory_against_marlin")
+    cases += ("compilations", "paths_taken", "routed_layers")
     return observe(
         patched_python, "tests.plugins.hopper_cases", *cases, "wrong_weights", "nan_scale", "on_an_old_driver"
     )
@@ -20,7 +21,24 @@ def test_the_layout_loses_no_weight(seen):
 
 
 def test_the_kernels_compile(seen):
-    assert seen["compiled_formats"] == ["ELF"] * 8
+    assert seen["compiled_formats"] == ["ELF"] * 16
+
+
+def test_a_kernel_is_compiled_again_only_if_its_file_is_damaged_outdated_or_cannot_be_kept(seen):
+    assert seen["compilations"] == [1, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("checkpoint", ["ModelOpt NVFP4", "compressed-tensors NVFP4", "ModelOpt NVFP4, weights only"])
+def test_large_batches_take_fp8_where_the_checkpoint_is_calibrated_or_the_switch_says_so(seen, checkpoint):
+    default = "bf16" if "weights only" in checkpoint else "fp8"
+    for switch, large in {"": default, "0": "bf16", "1": "fp8"}.items():
+        assert seen["paths_taken"][f"{checkpoint}, {switch}"] == ["few", "bf16", large]
+    assert "PATCHBAY_FP8_PREFILL" in seen["paths_taken"][f"{checkpoint}, yes"]
+
+
+def test_only_a_plain_softmax_router_is_fused(seen):
+    assert list(seen["routed_layers"]) == ["renormalized", "not renormalized"]
+    assert max(seen["routed_layers"].values()) < 0.01
 
 
 @pytest.mark.parametrize("case", ["ModelOpt", "weight-only", "compressed-tensors"])
@@ -89,7 +107,7 @@ def test_every_schedule_has_room_for_its_pipeline():
 def test_any_shape_and_batch_has_a_schedule(gated):
     ladder = nearest_ladder(48, 16384, gated)
     assert ladder.gated == gated
-    assert ladder.at(1e-3).up.tokens == 8
+    assert ladder.at(1e-3).up.tokens == 80
     assert ladder.at(1e5).up.tokens >= 128
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from serving.plugins.hopper.layout import BLOCK, TILE
-from serving.plugins.hopper.runtime import Kernel
+from serving.plugins.hopper.runtime import Variant, load_variants
+from serving.plugins.hopper.tiling import defines
 
 _MOST_TOKENS = 8
 # Tokens times weights. Each slab reads every token again, so beyond this Marlin is as fast.
@@ -19,12 +20,12 @@ _SPLITS = (2, 4, 8)
 
 def preamble(split: int) -> str:
     """What dense.cu expects to be defined."""
-    return f"#define SPLIT {split}\n#define WARPS {_WARPS}\n#define BATCH {_BATCH}"
+    return defines(SPLIT=split, WARPS=_WARPS, BATCH=_BATCH)
 
 
 @cache
-def _kernel(device: int, split: int) -> Kernel:
-    return Kernel("dense", 32 * _WARPS, preamble(split))
+def _variant(split: int) -> Variant:
+    return Variant("dense", 32 * _WARPS, preamble(split))
 
 
 def _grid(scales: Tensor) -> tuple[int, int]:
@@ -34,7 +35,7 @@ def _grid(scales: Tensor) -> tuple[int, int]:
 
 def load_kernel(scales: Tensor) -> None:
     """Onto the current device, so that no batch waits for the compiler."""
-    _kernel(torch.cuda.current_device(), _grid(scales)[0])
+    load_variants([_variant(_grid(scales)[0])])
 
 
 def suits(x: Tensor, rows: int) -> bool:
@@ -48,5 +49,5 @@ def multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, row
         x = x.clone(memory_format=torch.contiguous_format)
     columns, grid, output = x.shape[-1], _grid(scales), x.new_empty(*x.shape[:-1], rows)
     arguments = (x, words, scales, global_scale, output, x.numel() // columns, rows, columns // BLOCK)
-    _kernel(x.device.index, grid[0]).launch(grid, *arguments)
+    _variant(grid[0]).launch(grid, *arguments)
     return output

@@ -1,7 +1,6 @@
-"""An expert layer in at most four launches: sort, up with its activation, down, and sum. The host never waits."""
+"""An expert layer in tiles: sort, up with its activation, down, and sum. The host never waits."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,14 +8,16 @@ import torch
 from torch import Tensor
 
 from serving.plugins.hopper.layout import TILE, Projection
-from serving.plugins.hopper.runtime import Kernel, compile_kernel
+from serving.plugins.hopper.runtime import Variant, compile_variants, load_variants, multiprocessors
 from serving.plugins.hopper.schedules import Schedule
-from serving.plugins.hopper.tiling import Activation, Tiling
+from serving.plugins.hopper.tiling import Activation, Tiling, defines
 
 MOST_EXPERTS = _ROUTE_THREADS = 1024
 _COMBINE_THREADS = 128
-_PAIRS_PER_ROUTE_BLOCK = 2048
+_QUANTIZED_ROWS = 4
+_PAIRS_PER_ROUTE_BLOCK = 1024
 _MOST_ROUTE_BLOCKS = 32
+_ROUTE, _COMBINE = Variant("route", _ROUTE_THREADS), Variant("combine", _COMBINE_THREADS)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,16 @@ class Experts:
     def global_count(self) -> int:
         return len(self.up.weights if self.expert_map is None else self.expert_map)
 
+    def choices(self, ids: Tensor) -> tuple[Tensor | int | None, ...]:
+        """The first arguments of each kernel that reads the router's choices."""
+        return ids, self.expert_map, {torch.int32: 1, torch.uint32: 1, torch.int64: 2}[ids.dtype], self.global_count
+
+    def check_batch(self, tokens: int, *tensors: Tensor) -> None:
+        shape = (tokens, self.up.weights.shape[2] * TILE)
+        for tensor in tensors:
+            if tensor.shape != shape or tensor.dtype != torch.bfloat16 or not tensor.is_contiguous():
+                raise ValueError(f"Expected contiguous BF16 of shape {shape}, not {tensor.dtype} {tensor.shape}.")
+
 
 @dataclass(frozen=True)
 class _Routing:
@@ -43,34 +54,32 @@ class _Routing:
     most_tiles: int
     sorted_pairs: Tensor | None = None
     tiles: Tensor | None = None
-    tile_count: Tensor | None = None
+    counts: Tensor | None = None
 
 
 @cache
-def _kernel(device: int, name: str, threads: int) -> Kernel:
-    return Kernel(name, threads)
+def _matmul(tiling: Tiling, activation: Activation) -> Variant:
+    name = "both" if tiling.both else "matmul"
+    return Variant(name, tiling.threads, tiling.preamble(activation), tiling.shared_bytes(activation))
 
 
 @cache
-def _matmul_kernel(device: int, tiling: Tiling, activation: Activation) -> Kernel:
-    return Kernel("matmul", tiling.threads, tiling.preamble(activation), tiling.shared_bytes(activation))
+def quantizer(columns: int) -> Variant:
+    return Variant("quantize", 32 * _QUANTIZED_ROWS, defines(COLUMNS=columns))
+
+
+def variants(schedules: Iterable[Schedule], activation: Activation) -> set[Variant]:
+    """What the schedules launch. Those in FP8 also need the `quantizer` of each projection's columns."""
+    matmuls = [pair for s in schedules for pair in ((s.up, activation), (s.down, Activation.NONE))[: 2 - s.up.both]]
+    return {_ROUTE, _COMBINE, *(_matmul(*pair) for pair in matmuls)}
 
 
 def compile_matmuls(matmuls: Iterable[tuple[Tiling, Activation]]) -> None:
-    """Side by side, since each takes up to two seconds."""
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda pair: compile_kernel("matmul", pair[0].preamble(pair[1])), matmuls))
+    compile_variants(_matmul(*pair) for pair in matmuls)
 
 
 def load_kernels(schedules: Iterable[Schedule], activation: Activation) -> None:
-    """Onto the current device, so that no batch waits for the compiler."""
-    device = torch.cuda.current_device()
-    matmuls = {pair for s in schedules for pair in ((s.up, activation), (s.down, Activation.NONE))}
-    compile_matmuls(matmuls)
-    for tiling, applied in matmuls:
-        _matmul_kernel(device, tiling, applied)
-    _kernel(device, "route", _ROUTE_THREADS)
-    _kernel(device, "combine", _COMBINE_THREADS)
+    load_variants(variants(schedules, activation))
 
 
 def run_experts(
@@ -80,44 +89,52 @@ def run_experts(
 
     `router_weights` is None where the caller has applied them to `hidden`.
     """
-    (tokens, top_k), size = ids.shape, experts.up.weights.shape[2] * TILE
-    for tensor in (hidden, output):
-        if tensor.shape != (tokens, size) or tensor.dtype != torch.bfloat16 or not tensor.is_contiguous():
-            raise ValueError(f"Expected contiguous BF16 of shape {(tokens, size)}, not {tensor.dtype} {tensor.shape}.")
+    tokens, top_k = ids.shape
+    experts.check_batch(tokens, hidden, output)
     if not tokens:
         return
     ids = ids.contiguous()
-    router_weights = None if router_weights is None else router_weights.float().contiguous()
+    factors = None if router_weights is None else router_weights.float().contiguous()
     activated = hidden.new_empty(ids.numel(), experts.down.weights.shape[2] * TILE)
-    by_pair = hidden.new_empty(ids.numel(), size)
+    by_pair = hidden.new_empty(ids.numel(), hidden.shape[1])
 
     routing = _route(experts, ids, schedule.up) if schedule.sort else _Routing(ids, ids.numel())
-    _project(experts, experts.up, experts.activation, schedule.up, routing, hidden, activated)
-    _project(experts, experts.down, Activation.NONE, schedule.down, routing, activated, by_pair)
-    groups = size // 8
-    _kernel(hidden.device.index, "combine", _COMBINE_THREADS).launch(
-        (tokens, -(-groups // _COMBINE_THREADS)),
-        *_choices(experts, ids),
-        *(by_pair, router_weights, output, top_k, groups),
-    )
-
-
-def _choices(experts: Experts, ids: Tensor) -> tuple[Tensor | int | None, ...]:
-    """Every kernel's first arguments."""
-    return ids, experts.expert_map, {torch.int32: 1, torch.uint32: 1, torch.int64: 2}[ids.dtype], experts.global_count
+    if schedule.up.both:
+        _project_both(experts, schedule.up, routing, hidden, activated, by_pair)
+    else:
+        source, scales = _quantize(hidden, None) if schedule.up.fp8 else (hidden, None)
+        _project(experts, experts.up, experts.activation, schedule.up, routing, source, scales, activated)
+        source, factors = _quantize(activated, factors) if schedule.down.fp8 else (activated, factors)
+        _project(experts, experts.down, Activation.NONE, schedule.down, routing, source, None, by_pair)
+    groups = hidden.shape[1] // 8
+    grid = (tokens, -(-groups // _COMBINE_THREADS))
+    _COMBINE.launch(grid, *experts.choices(ids), by_pair, factors, output, top_k, groups)
 
 
 def _route(experts: Experts, ids: Tensor, tiling: Tiling) -> _Routing:
     pairs = ids.numel()
     most_tiles = min(pairs, pairs // tiling.tokens + len(experts.up.weights))
-    buffers = (ids.new_empty(shape, dtype=torch.int32) for shape in ((pairs,), (most_tiles, 4), (1,)))
+    buffers = (ids.new_empty(shape, dtype=torch.int32) for shape in ((pairs,), (most_tiles, 4), (2,)))
     routing = _Routing(ids, most_tiles, *buffers)
-    _kernel(ids.device.index, "route", _ROUTE_THREADS).launch(
+    _ROUTE.launch(
         (min(_MOST_ROUTE_BLOCKS, -(-pairs // _PAIRS_PER_ROUTE_BLOCK)), 1),
-        *_choices(experts, ids),
-        *(routing.sorted_pairs, routing.tiles, routing.tile_count, pairs, tiling.tokens, tiling.width_step),
+        *experts.choices(ids),
+        *(routing.sorted_pairs, routing.tiles, routing.counts, pairs, tiling.tokens, tiling.width_step),
     )
     return routing
+
+
+def _quantize(source: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The rows in E4M3, and their scales times the factors."""
+    rows, columns = source.shape
+    rounded, scales = torch.empty_like(source, dtype=torch.uint8), source.new_empty(rows, dtype=torch.float32)
+    quantizer(columns).launch((-(-rows // _QUANTIZED_ROWS), 1), source, factors, rounded, scales, rows)
+    return rounded, scales
+
+
+def _grid(tiling: Tiling, routing: _Routing, *projections: Projection) -> tuple[int, int]:
+    items = routing.most_tiles * sum(-(-each.weights.shape[1] // tiling.slabs) for each in projections)
+    return min(multiprocessors() * tiling.blocks_per_sm, items), 1
 
 
 def _project(
@@ -127,14 +144,23 @@ def _project(
     tiling: Tiling,
     routing: _Routing,
     source: Tensor,
+    source_scales: Tensor | None,
     target: Tensor,
 ) -> None:
-    _, slabs, chunks, _ = projection.weights.shape
     pairs = routing.ids.numel()
-    resident = torch.cuda.get_device_properties(source.device).multi_processor_count * tiling.blocks_per_sm
-    _matmul_kernel(source.device.index, tiling, activation).launch(
-        (min(resident, routing.most_tiles * -(-slabs // tiling.slabs)), 1),
-        *_choices(experts, routing.ids),
-        *(source, projection.weights, projection.global_scales, target),
-        *(routing.sorted_pairs, routing.tiles, routing.tile_count, pairs, pairs // len(source), slabs, chunks),
+    _matmul(tiling, activation).launch(
+        _grid(tiling, routing, projection),
+        *experts.choices(routing.ids),
+        *(source, *projection.operands(target), source_scales),
+        *(routing.sorted_pairs, routing.tiles, routing.counts, pairs, pairs // len(source)),
+    )
+
+
+def _project_both(
+    experts: Experts, tiling: Tiling, routing: _Routing, hidden: Tensor, activated: Tensor, by_pair: Tensor
+) -> None:
+    _matmul(tiling, experts.activation).launch(
+        _grid(tiling, routing, experts.up, experts.down),
+        *(hidden, *experts.up.operands(activated), *experts.down.operands(by_pair)),
+        *(routing.sorted_pairs, routing.tiles, routing.counts, routing.ids.shape[1]),
     )

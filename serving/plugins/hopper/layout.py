@@ -32,6 +32,10 @@ class Projection:
     weights: Tensor
     global_scales: Tensor
 
+    def operands(self, target: Tensor) -> tuple[Tensor | int, ...]:
+        """What follows the input among a kernel's arguments."""
+        return self.weights, self.global_scales, target, *self.weights.shape[1:3]
+
 
 def pack_projection(values: Tensor, scales: Tensor, global_scales: Tensor, *, gated: bool = False) -> Projection:
     """Takes a checkpoint's uint8 [expert, row, column / 2] and E4M3 [expert, row, column / 16].

@@ -1,4 +1,4 @@
-"""Reads a dense NVFP4 layer out of Marlin's layout, as a BF16 matrix."""
+"""Reads a dense NVFP4 layer out of Marlin's layout, as a BF16 or E4M3 matrix."""
 
 import torch
 import triton
@@ -6,6 +6,8 @@ from torch import Tensor
 from triton import language as tl
 
 _ROWS, _COLUMNS = 64, 64
+# An E4M3 matrix holds an eighth of value times block scale. The weight is that times the global scale times this.
+FP8_FACTOR = 2.0**-116
 
 
 @triton.jit
@@ -32,7 +34,8 @@ def _unpack(
     # As float16, these bits read as the value times 2^-14 and the scale times 2^7. The global scale holds 2^119.
     value = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     scale = (scale.to(tl.int32) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    weight = value * scale * (tl.load(global_scale) * 2.0**-112)
+    factor = 16.0 if matrix.dtype.element_ty.is_fp8() else tl.load(global_scale) * 2.0**-112
+    weight = value * scale * factor
     tl.store(matrix + row.to(tl.int64) * columns + column, weight, inside)
 
 

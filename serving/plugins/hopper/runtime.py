@@ -1,6 +1,12 @@
 """Compiles CUDA source with NVRTC, which comes with torch, and launches it on torch's current stream."""
 
+import contextlib
 import ctypes
+import hashlib
+import os
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +15,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 _SOURCES = Path(__file__).with_name("cuda")
+_OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++17"]
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -18,14 +25,40 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def cache_folder() -> Path:
+    """Among vLLM's own compiled code, which deployments already keep."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+    return Path(os.environ.get("VLLM_CACHE_ROOT", caches / "vllm")).expanduser() / "patchbay-kernels"
+
+
 @cache
 def compile_kernel(name: str, preamble: str = "") -> bytes:
-    """The cubin of cuda/NAME.cu. Needs no GPU."""
-    source = "\n".join([(_SOURCES / "ptx.cuh").read_text(), preamble, (_SOURCES / f"{name}.cu").read_text()])
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
-    options = [b"--gpu-architecture=sm_90a", b"--std=c++17"]
+    """The cubin of cuda/NAME.cu, from the disk if the same sources have been compiled before. Needs no GPU."""
+    source = "\n".join(['#include "ptx.cuh"', preamble, "#line 1", (_SOURCES / f"{name}.cu").read_text()])
+    headers = {path.name.encode(): path.read_bytes() for path in sorted(_SOURCES.glob("*.cuh"))}
+    key = hashlib.sha256(repr((source, headers, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
+    kept = cache_folder() / f"{name}-{key[:32]}"
+    # The driver trusts a cubin's own sizes, so a file that a crash has cut short must not reach it.
+    with contextlib.suppress(OSError):
+        digest, _, cubin = kept.read_bytes().partition(b"\n")
+        if digest == _digest(cubin):
+            return cubin
+    cubin = _compile(name, source, headers)
+    with contextlib.suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_bytes(_digest(cubin) + b"\n" + cubin)
+    return cubin
+
+
+def _digest(cubin: bytes) -> bytes:
+    return hashlib.sha256(cubin).hexdigest().encode()
+
+
+def _compile(name: str, source: str, headers: dict[bytes, bytes]) -> bytes:
+    included = (len(headers), list(headers.values()), list(headers))
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), *included))
     try:
-        if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
+        if int(nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), _OPTIONS)[0]):
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC could not compile {name}.cu:\n{log.decode(errors='replace')}")
@@ -45,16 +78,62 @@ class Kernel:
         self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        self._config = config = driver.CUlaunchConfig()
-        config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = threads, 1, 1, 1
-        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap], 1
+        self._threads, self._shared_bytes = threads, shared_bytes
 
-    def launch(self, grid: tuple[int, int], *arguments: torch.Tensor | int | None) -> None:
-        self._config.gridDimX, self._config.gridDimY = grid
-        self._config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+    def launch(self, grid: tuple[int, ...], *arguments: torch.Tensor | int | None, cluster: int = 1) -> None:
+        """`cluster` is for a kernel that does not fix its cluster's size itself."""
+        config = _launch_config(self._threads, self._shared_bytes, cluster)
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1)[:3]
+        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         values = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in arguments)
         types = tuple(ctypes.c_int if isinstance(value, int) else ctypes.c_void_p for value in arguments)
-        _checked(driver.cuLaunchKernelEx(self._config, self._function, (values, types), 0))
+        _checked(driver.cuLaunchKernelEx(config, self._function, (values, types), 0))
+
+
+@cache
+def _launch_config(threads: int, shared_bytes: int, cluster: int) -> Any:
+    overlap, together = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    together.value.clusterDim.x, together.value.clusterDim.y, together.value.clusterDim.z = cluster, 1, 1
+    attributes = [overlap, together] if cluster > 1 else [overlap]
+    config = driver.CUlaunchConfig()
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, attributes, len(attributes)
+    return config
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to compile a kernel."""
+
+    name: str
+    threads: int
+    preamble: str = ""
+    shared_bytes: int = 0
+
+    def launch(self, grid: tuple[int, ...], *arguments: torch.Tensor | int | None, cluster: int = 1) -> None:
+        _loaded(self, torch.cuda.current_device()).launch(grid, *arguments, cluster=cluster)
+
+
+@cache
+def _loaded(variant: Variant, device: int) -> Kernel:
+    return Kernel(variant.name, variant.threads, variant.preamble, variant.shared_bytes)
+
+
+def compile_variants(variants: Iterable[Variant]) -> None:
+    """Side by side, since each takes up to a few seconds."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda variant: compile_kernel(variant.name, variant.preamble), set(variants)))
+
+
+def load_variants(variants: Collection[Variant]) -> None:
+    """Onto the current device, so that no batch waits for the compiler."""
+    compile_variants(variants)
+    for variant in variants:
+        _loaded(variant, torch.cuda.current_device())
+
+
+def multiprocessors() -> int:
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)

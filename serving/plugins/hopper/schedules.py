@@ -1,4 +1,4 @@
-"""Which tilings a layer uses at each batch size. `make tune-gpu` writes the table, schedules.json."""
+"""The tilings of large BF16 batches, by shape. `make tune-gpu` writes the table, schedules.json."""
 
 import json
 import math
@@ -55,7 +55,7 @@ def read_table(path: Path = TABLE) -> list[Ladder]:
 def write_table(ladders: list[Ladder], path: Path = TABLE) -> None:
     rows = [
         {"width": ladder.width, "hidden": ladder.hidden, "gated": ladder.gated, "tokens": tokens}
-        | {"up": astuple(schedule.up), "down": astuple(schedule.down), "sort": schedule.sort}
+        | {"up": astuple(schedule.up)[:5], "down": astuple(schedule.down)[:5], "sort": schedule.sort}
         for ladder in ladders
         for tokens, schedule in ladder.rungs.items()
     ]

@@ -1,9 +1,11 @@
 """The expert kernels as a backend of vLLM: the `vllm.nvfp4_experts` entry point."""
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
@@ -11,8 +13,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Stat
 
 from serving.plugins.hopper import experts, on_hopper
 from serving.plugins.hopper.layout import TILE, Projection, pack_projection
-from serving.plugins.hopper.schedules import nearest_ladder
+from serving.plugins.hopper.paths import Paths
+from serving.plugins.hopper.precision import SWITCH, fp8_prefill
 from serving.plugins.hopper.tiling import Activation
+from serving.plugins.hopper.vllm_router import fuse_router
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.patchbay")
@@ -37,10 +41,21 @@ class HopperExperts(FusedMoEExpertsModular):
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
         self._activation = _ACTIVATIONS[moe_config.activation.value]
-        width = moe_config.intermediate_size_per_partition
-        self._ladder = nearest_ladder(width, moe_config.hidden_dim, self._activation.gated)
-        experts.load_kernels(self._ladder.rungs.values(), self._activation)
+        self._fp8 = False
         logger.info_once("NVFP4 experts run on Patchbay's Hopper kernels.")
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._fp8 = fp8_prefill(not layer.quant_method.use_a16, os.environ)
+        if self._fp8:
+            logger.info_once("Large batches of NVFP4 experts run in FP8. %s=0 keeps them in BF16.", SWITCH)
+        self._paths(layer.w13_weight, layer.w2_weight, layer.expert_map).load(self.moe_config.experts_per_token)
+        runner = get_current_vllm_config().compilation_config.static_forward_context.get(layer.layer_name)
+        if runner is not None and runner.routed_experts is layer and fuse_router(runner):
+            logger.info_once("Small batches are routed by Patchbay's Hopper kernel.")
+
+    def _paths(self, w1: Tensor, w2: Tensor, expert_map: Tensor | None) -> Paths:
+        up, down = Projection(w1, self.g1_alphas), Projection(w2, self.g2_alphas)
+        return Paths(experts.Experts(up, down, self._activation, expert_map), self._fp8)
 
     @staticmethod
     def is_supported_config(cls: Any, moe_config: Any, *scheme: Any) -> tuple[bool, str | None]:
@@ -53,7 +68,7 @@ class HopperExperts(FusedMoEExpertsModular):
 
     @staticmethod
     def executed_activation_key(_weight_key: Any, _activation_key: Any) -> None:
-        """Activations stay BF16 whatever the checkpoint asks for, which VLLM_STRICT_QUANT_SCHEME may forbid."""
+        """Activations are never FP4, whatever the checkpoint asks for, which VLLM_STRICT_QUANT_SCHEME may forbid."""
 
     @staticmethod
     def _supports_current_device() -> bool:
@@ -111,8 +126,5 @@ class HopperExperts(FusedMoEExpertsModular):
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
-        up, down = Projection(w1, self.g1_alphas), Projection(w2, self.g2_alphas)
-        layer = experts.Experts(up, down, self._activation, expert_map)
-        schedule = self._ladder.at(topk_ids.numel() / layer.global_count)
         router_weights = None if apply_router_weight_on_input else topk_weights
-        experts.run_experts(layer, schedule, hidden_states.contiguous(), topk_ids, router_weights, output)
+        self._paths(w1, w2, expert_map).run(hidden_states.contiguous(), topk_ids, router_weights, output)

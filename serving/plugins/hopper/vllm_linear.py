@@ -1,16 +1,17 @@
 """Dense NVFP4 layers: the `vllm.nvfp4_linear` entry point.
 
-They keep Marlin's layout, and its kernel for middling batches. A few tokens have a kernel with less latency. Marlin
-uses no wgmma, so a large batch unpacks the layer into a temporary and goes to cuBLAS.
+They keep Marlin's layout, and its kernel for what Patchbay's two do not cover. A large batch unpacks the layer into a
+temporary, in BF16 for cuBLAS or in FP8 for CUTLASS.
 """
 
+import os
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from vllm._custom_ops import awq_marlin_repack
+from vllm._custom_ops import awq_marlin_repack, cutlass_scaled_mm, scaled_fp8_quant
 from vllm.logger import init_logger
 from vllm.model_executor.kernels.linear.nvfp4.marlin import MarlinNvFp4LinearKernel
 from vllm.model_executor.layers.quantization.utils import marlin_utils
@@ -18,31 +19,62 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import apply
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from serving.plugins.hopper import dense, on_hopper
-from serving.plugins.hopper.marlin_layout import unpack_marlin
+from serving.plugins.hopper import dense, dense_tiles, on_hopper
+from serving.plugins.hopper.marlin_layout import FP8_FACTOR, unpack_marlin
+from serving.plugins.hopper.precision import fp8_prefill
 
+FEWEST_TOKENS_FOR_TILES = 5
 FEWEST_TOKENS_TO_UNPACK = 512
+FEWEST_TOKENS_FOR_FP8 = 1024
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.patchbay")
 
 
+def _in_fp8(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, rows: int) -> Tensor:
+    columns = x.shape[-1]
+    matrix = unpack_marlin(words, scales, global_scale, x.new_empty(rows, columns, dtype=torch.float8_e4m3fn))
+    rounded, token_scales = scaled_fp8_quant(x.reshape(-1, columns).contiguous(), use_per_token_if_dynamic=True)
+    product: Tensor = cutlass_scaled_mm(rounded, matrix.T, token_scales, global_scale.view(1) * FP8_FACTOR, x.dtype)
+    return product.view(*x.shape[:-1], rows)
+
+
+def _takes_fp8(calibrated: bool, rows: int) -> bool:
+    # Read on each call: an argument would be kept in vLLM's compile cache, and outlive the switch.
+    return rows % 16 == 0 and fp8_prefill(calibrated, os.environ)
+
+
 def _multiply(
-    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int
+    x: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    global_scale: Tensor,
+    workspace: Tensor | None,
+    rows: int,
+    calibrated: bool = False,
 ) -> Tensor:
     columns = x.shape[-1]
     if workspace is None:
         # Whatever the batch: vLLM makes a stream's locks only while it warms up, and may try no size that Marlin takes.
         workspace = marlin_utils.get_marlin_workspace(x.device)
-    if dense.suits(x, rows):
-        return dense.multiply(x, words, scales, global_scale, rows)
+    for kernel in (dense, dense_tiles) if x.numel() < FEWEST_TOKENS_FOR_TILES * columns else (dense_tiles, dense):
+        if kernel.suits(x, rows):
+            return kernel.multiply(x, words, scales, global_scale, rows)
     if x.numel() < FEWEST_TOKENS_TO_UNPACK * columns:
         return apply_fp4_marlin_linear(x, words, scales, global_scale, workspace, rows, columns).contiguous()
+    if x.numel() >= FEWEST_TOKENS_FOR_FP8 * columns and _takes_fp8(calibrated, rows):
+        return _in_fp8(x, words, scales, global_scale, rows)
     return functional.linear(x, unpack_marlin(words, scales, global_scale, x.new_empty(rows, columns)))
 
 
 def _result(
-    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int
+    x: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    global_scale: Tensor,
+    workspace: Tensor | None,
+    rows: int,
+    calibrated: bool = False,
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], rows)
 
@@ -77,8 +109,10 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
         if layer.params_dtype == torch.bfloat16:
             # Compiles the kernels now, and not in the first batch that needs them.
             dense.load_kernel(layer.weight_scale)
-            shape = (layer.output_size_per_partition, layer.input_size_per_partition)
-            unpack_marlin(*_weights(layer), layer.weight.new_empty(shape, dtype=torch.bfloat16))
+            dense_tiles.load_kernels()
+            rows, columns = layer.output_size_per_partition, layer.input_size_per_partition
+            for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 1 + _takes_fp8(_is_calibrated(layer), rows)]:
+                unpack_marlin(*_weights(layer), layer.weight.new_empty(rows, columns, dtype=dtype))
             logger.info_once("Dense NVFP4 layers run on Patchbay's Hopper kernels.")
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -87,7 +121,13 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
             return super().apply_weights(layer, x, bias)
         # Marlin's locks. Newer releases keep them with the stream, not on the layer.
         workspace = getattr(layer, "workspace", None)
-        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), workspace, layer.output_size_per_partition)
+        rows = layer.output_size_per_partition
+        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), workspace, rows, _is_calibrated(layer))
+
+
+def _is_calibrated(layer: Any) -> bool:
+    """For 4-bit activations."""
+    return hasattr(layer, "input_global_scale")
 
 
 def _weights(layer: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,6 +6,7 @@ combine(const int* ids, const int* expert_map, int id_stride, int global_experts
   const Choices choices{ids, expert_map, id_stride, global_experts};
   const int token = blockIdx.x, group = blockIdx.y * blockDim.x + threadIdx.x;
   wait_for_previous_kernel();
+  let_next_kernel_start();
   if (group >= groups) return;
 
   constexpr int BATCH = 8;  // loads in flight
@@ -29,8 +30,8 @@ combine(const int* ids, const int* expert_map, int id_stride, int global_experts
       const int words[4] = {rows[i].x, rows[i].y, rows[i].z, rows[i].w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        sum[2 * j] += __int_as_float(weights[i]) * __int_as_float(words[j] << 16);
-        sum[2 * j + 1] += __int_as_float(weights[i]) * __int_as_float(words[j] & 0xFFFF0000);
+        sum[2 * j] += __int_as_float(weights[i]) * low_bf16(words[j]);
+        sum[2 * j + 1] += __int_as_float(weights[i]) * high_bf16(words[j]);
       }
     }
   }

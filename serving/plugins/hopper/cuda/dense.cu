@@ -5,23 +5,14 @@
 //
 // Set by the compiler's caller: SPLIT, WARPS, and BATCH, the steps of 16 columns that a warp has in flight.
 
+#include "marlin.cuh"
+
 constexpr int TOKEN_PAIRS = 4, WORKERS = SPLIT * WARPS, OWNED_ROWS = 64 / SPLIT;
 
-// Two FP4 values at bit SHIFT of each half, as BF16 times 2^-126. Multiplying copies their bits to both places.
-template <int SHIFT>
-DEVICE u32 values_at(u32 word) {
-  return (word & 0x000F000F << SHIFT) * (0x1040 >> SHIFT) & 0x81C081C0;
-}
-
-// Two of Marlin's scales as BF16 times 2^119. The top bit is set in all but a zero, which so stays zero.
-DEVICE u32 scales_of(u32 bytes) { return (bytes & 0x00FF00FF) * 16 + (bytes & 0x00800080) * 224; }
-
-DEVICE void multiply(float (&sums)[4], u32 word, u32 scales, int left, int right) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(scale_bf16<false>(values_at<0>(word), scales)), "r"(scale_bf16<true>(values_at<0>(word >> 8), scales)),
-        "r"(scale_bf16<false>(values_at<4>(word), scales)), "r"(scale_bf16<true>(values_at<4>(word >> 8), scales)),
-        "r"(left), "r"(right));
+DEVICE void multiply(float (&sums)[4], u32 word, u32 scale_bytes, int left, int right) {
+  u32 operand[4];
+  unpack(operand, word, scale_bytes);
+  warp_mma(sums, operand, left, right);
 }
 
 extern "C" __global__ void __cluster_dims__(SPLIT, 1, 1) __launch_bounds__(32 * WARPS)
@@ -31,7 +22,7 @@ dense(const int* input, const int4* words, const int2* scales, const float* glob
   __shared__ u64 arrivals;
   const u32 filled = __cvta_generic_to_shared(&arrivals);
   const int pairs = (tokens + 1) / 2, worker = blockIdx.x * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
-  const float factor = *global_scale * 0x1p-112f;
+  const float factor = *global_scale * REMAINING_FACTOR;
   if (threadIdx.x == 0) {
     barrier_init(filled, 1);
     barrier_arrive_expecting(filled, WORKERS * pairs * OWNED_ROWS * sizeof(float2));
@@ -51,6 +42,7 @@ dense(const int* input, const int4* words, const int2* scales, const float* glob
       factors[i] = load(scales + tile * 8 + lane / 4);
     }
     wait_for_previous_kernel();
+    let_next_kernel_start();
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const bool exists = lane / 4 < tokens && first + i < steps;
@@ -58,12 +50,13 @@ dense(const int* input, const int4* words, const int2* scales, const float* glob
       left[i] = exists ? load(from) : 0;
       right[i] = exists ? load(from + 4) : 0;
     }
+    keep_loads_together();
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      multiply(sums[0], values[i].x, scales_of(factors[i].x), left[i], right[i]);
-      multiply(sums[1], values[i].y, scales_of(factors[i].x >> 8), left[i], right[i]);
-      multiply(sums[2], values[i].z, scales_of(factors[i].y), left[i], right[i]);
-      multiply(sums[3], values[i].w, scales_of(factors[i].y >> 8), left[i], right[i]);
+      multiply(sums[0], values[i].x, factors[i].x, left[i], right[i]);
+      multiply(sums[1], values[i].y, factors[i].x >> 8, left[i], right[i]);
+      multiply(sums[2], values[i].z, factors[i].y, left[i], right[i]);
+      multiply(sums[3], values[i].w, factors[i].y >> 8, left[i], right[i]);
     }
   }
 

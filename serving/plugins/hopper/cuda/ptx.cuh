@@ -8,10 +8,16 @@ using u64 = unsigned long long;
 
 // A run of one expert's pairs in the sorted list. A pair is token * top_k + choice.
 struct __align__(16) Tile {
-  int expert, start, count, unused;
+  int expert, start, count;
+  int finished;  // items of the up projection, counted by both.cu
+};
+struct Counts {
+  int tiles;
+  int drawn;  // items, likewise
 };
 
 // Programmatic dependent launch: a kernel may start early, and then waits here for the one before it.
+// A layer's last kernel lets the next start only once all that came before the layer has ended, as other code assumes.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -32,6 +38,19 @@ DEVICE int4 load(const int4* from) {
   return v;
 }
 
+// After a batch of loads. ptxas would otherwise save registers, by starting each only when the last has been used.
+DEVICE void keep_loads_together() { __syncwarp(); }
+
+// A count that publishes this thread's writes, and those that it has synchronised with, to whoever waits for it.
+DEVICE void count_after_writes(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+DEVICE void wait_until_counted(const int* counter, int count) {
+  int seen;
+  do asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  while (seen < count);
+}
+
 // The router's choices. `stride` is 2 for 64-bit ids, whose low words say everything.
 struct Choices {
   const int *ids, *expert_map;
@@ -49,6 +68,34 @@ DEVICE u32 pack_bf16(float low, float high) {
   u32 both;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
+}
+
+DEVICE float low_bf16(u32 both) { return __uint_as_float(both << 16); }
+DEVICE float high_bf16(u32 both) { return __uint_as_float(both & 0xFFFF0000); }
+DEVICE u32 pack_e4m3(float low, float high) {
+  unsigned short both;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+  return both;
+}
+DEVICE float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE u32 warp_max(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xFFFFFFFF;" : "+r"(value));
+  return value;
+}
+// Of the 8 x 8 values that a warp holds.
+DEVICE u32 transposed(u32 matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+// 16 rows by 16 columns of BF16, times 8 tokens.
+DEVICE void warp_mma(float (&sums)[4], const u32 (&rows)[4], u32 left, u32 right) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(left), "r"(right));
 }
 
 // Multiplies two BF16 values by the low or the high half of `factors`.
@@ -95,25 +142,44 @@ DEVICE void sync_warpgroup(int group) {
   else if constexpr (COUNT > 1) sync_warpgroup<COUNT - 1>(group);
 }
 
+// By a whole warpgroup, which then has this many for each thread.
+template <int LEFT>
+DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT)); }
+template <int TOTAL>
+DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TOTAL)); }
+
 // A block may send to another only once that one has set up its barriers.
 DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-// Writes eight bytes to a block of this cluster, and counts them on its barrier. The cluster has at least two.
+DEVICE u32 in_block(int block, u32 address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
+}
+// Writes to a block of this cluster, and counts the bytes on its barrier. The cluster has at least two.
+DEVICE void send(int block, u32 to, u32 barrier, float x) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];"
+               ::"r"(in_block(block, to)), "r"(in_block(block, barrier)), "f"(x) : "memory");
+}
 DEVICE void send(int block, u32 to, u32 barrier, float x, float y) {
-  asm volatile(
-      "{.reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [a], {%3, %4}, [b];}"
-      ::"r"(block), "r"(to), "r"(barrier), "f"(x), "f"(y) : "memory");
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];"
+               ::"r"(in_block(block, to)), "r"(in_block(block, barrier)), "f"(x), "f"(y) : "memory");
+}
+DEVICE void send(int block, u32 to, u32 barrier, float4 v) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(in_block(block, to)), "r"(in_block(block, barrier)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
 }
 
 // Orders ordinary accesses to shared memory before those of the tensor cores and the bulk copy engine.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void copy_16_bytes(u32 to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+// Left to itself, the compiler takes five instructions for the address of from[index].
+DEVICE void copy_16_bytes(u32 to, const int4* from, u32 index) {
+  asm volatile("{.reg .u64 a; mad.wide.u32 a, %2, 16, %1; cp.async.cg.shared.global [%0], [a], 16;}"
+               ::"r"(to), "l"(from), "r"(index) : "memory");
 }
+DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
@@ -130,6 +196,15 @@ DEVICE void load_shared(u32 (&v)[4], u32 from) {
 }
 DEVICE void load_shared(u32 (&v)[2], u32 from) {
   asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v[0]), "=r"(v[1]) : "r"(from));
+}
+DEVICE u32 load_shared(u32 from) {
+  u32 value;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(from));
+  return value;
+}
+DEVICE void store_shared(u32 to, float value) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory"); }
+DEVICE void store_shared(u32 to, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 DEVICE void store_transposed(u32 to, u32 matrix) {
   asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(to), "r"(matrix) : "memory");

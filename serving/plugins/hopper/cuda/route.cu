@@ -23,7 +23,7 @@ DEVICE int sum_before(int value, int* warp_totals) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 route(const int* ids, const int* expert_map, int id_stride, int global_experts, int* sorted, Tile* tiles,
-      int* tile_count, int pairs, int tile_tokens, int width_step) {
+      Counts* counts, int pairs, int tile_tokens, int width_step) {
   const Choices choices{ids, expert_map, id_stride, global_experts};
   __shared__ int earlier[THREADS], later[THREADS], warp_totals[2][32];
   const int expert = threadIdx.x;
@@ -33,6 +33,9 @@ route(const int* ids, const int* expert_map, int id_stride, int global_experts, 
   __syncthreads();
 
   const int share = (pairs + gridDim.x - 1) / gridDim.x, first = blockIdx.x * share;
+  const int end = min(pairs, first + share), own = first + threadIdx.x;
+  // Asked for now, so that a small batch waits for memory only once.
+  const int own_id = own < end ? choices.id(own) : -1;
   constexpr int BATCH = 8;  // loads in flight
   for (int base = threadIdx.x; base < pairs; base += BATCH * THREADS) {
     int batch[BATCH];
@@ -59,12 +62,12 @@ route(const int* ids, const int* expert_map, int id_stride, int global_experts, 
       tiles[first_tile + i] = {expert, start + done, size, 0};
       done += size;
     }
-    if (expert == THREADS - 1) *tile_count = first_tile + own_tiles;
+    if (expert == THREADS - 1) *counts = {first_tile + own_tiles, 0};
   }
   __syncthreads();
 
-  for (int pair = first + threadIdx.x; pair < min(pairs, first + share); pair += THREADS) {
-    const int chosen = choices.local(choices.id(pair));
+  for (int pair = own; pair < end; pair += THREADS) {
+    const int chosen = choices.local(pair == own ? own_id : choices.id(pair));
     if (chosen >= 0) sorted[atomicAdd(earlier + chosen, 1)] = pair;
   }
 }
