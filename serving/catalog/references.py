@@ -81,6 +81,9 @@ class Reference(_Record):
     revision: str | None
     gpu: str
     fp8_cache: bool
+    fp8_prefill: bool = False
+    noisier_switches: tuple[str, ...] = ()
+    """The values of PATCHBAY_FP8_PREFILL with which a right server has more noise than this floor."""
     transformers: str
     weakening: float = Field(gt=0, lt=1)
     weakened_error: FiniteFloat
@@ -95,7 +98,8 @@ class Reference(_Record):
 
     @property
     def target(self) -> str:
-        return self.gpu + " with an FP8 cache" * self.fp8_cache
+        uses = ["an FP8 cache"] * self.fp8_cache + ["FP8 prefill"] * self.fp8_prefill
+        return f"{self.gpu} with {' and '.join(uses)}" if uses else self.gpu
 
     def weakening_seen_at(self, limit: float) -> float:
         """The weakening that takes the mean error to `limit`, given that it and rounding add up as noise does."""

@@ -50,7 +50,7 @@ class Evaluation:
 
     def as_json(self) -> dict[str, Any]:
         reference, server = self.subject.reference, self.subject.server
-        made = reference and reference.model_dump(include={"checkpoint", "revision", "gpu", "fp8_cache"})
+        made = reference and reference.model_dump(include={"checkpoint", "revision", "gpu", "fp8_cache", "fp8_prefill"})
         return {
             "format": FORMAT,
             "verdict": self.verdict,

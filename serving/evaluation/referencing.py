@@ -17,12 +17,13 @@ from serving.preflight.checkpoint import is_local
 from serving.preflight.deployment import Deployment
 from serving.preflight.hub import download
 from serving.preflight.report import FindingError
-from serving.stack.fitting import target_of
+from serving.stack.fitting import fp8_switch_of, target_of
 
 
 def make_reference(deployment: Deployment, output: Path, device: str, show: Callable[[Progress], None]) -> Reference:
     plan, texts = deployment.plan, shipped_texts()
     target, template, settings = target_of(plan), _template(deployment), _template_settings(deployment)
+    fp8_switch = fp8_switch_of(plan)
     work = output.with_name(f"{output.name}.partial")
     try:
         work.mkdir(exist_ok=True)
@@ -42,6 +43,7 @@ def make_reference(deployment: Deployment, output: Path, device: str, show: Call
             work=str(work.absolute()),
             device=device,
             target=target,
+            fp8_switch=fp8_switch,
             context=int(context) if context.isdecimal() else None,
             texts=texts.texts,
             long_text=texts.long_text(),
@@ -101,6 +103,8 @@ def _assemble(deployment: Deployment, revision: str | None, result: Result) -> R
             "revision": revision,
             "gpu": deployment.gpu.name,
             "fp8_cache": result["fp8_cache"],
+            "fp8_prefill": result["fp8_prefill"],
+            "noisier_switches": result["noisier_switches"],
             "transformers": result["transformers"],
             "weakening": result["weakening"],
             "weakened_error": round(errors_between(weakened).mean, 5),

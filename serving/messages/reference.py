@@ -3,6 +3,8 @@
 from typing import Any, TypedDict
 
 PROGRESS_FILE = "progress.json"
+# The host only passes it on. `serving.plugins.hopper.precision` says what it means.
+FP8_SWITCH, FP8_SWITCH_VALUES = "PATCHBAY_FP8_PREFILL", ("", "0", "1")
 
 
 class Target(TypedDict):
@@ -25,6 +27,7 @@ class Request(TypedDict):
     """A folder for the progress file, and for the state from which an interrupted run goes on."""
     device: str
     target: Target
+    fp8_switch: str
     context: int | None
     texts: list[str]
     long_text: str
@@ -54,6 +57,8 @@ class Passage(TypedDict):
 class Result(TypedDict):
     transformers: str
     fp8_cache: bool
+    fp8_prefill: bool
+    noisier_switches: list[str]
     texts: list[Passage]
     long: Passage
     weakening: float

@@ -1,5 +1,6 @@
 """Whether a reference was made for the engine that a plan starts."""
 
+import os
 from collections.abc import Callable
 
 from serving.catalog.flags import parse_flags
@@ -7,7 +8,7 @@ from serving.catalog.plan import LaunchPlan
 from serving.catalog.recipes import Recipe
 from serving.catalog.references import Reference, load_reference
 from serving.errors import UsageError
-from serving.messages.reference import Target
+from serving.messages.reference import FP8_SWITCH, FP8_SWITCH_VALUES, Target
 
 _PLAIN_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3", "fp8_ds_mla")
 
@@ -17,6 +18,12 @@ def target_of(plan: LaunchPlan) -> Target:
         raise UsageError(f"A reference cannot simulate a KV cache in {cache}.")
     major, minor = plan.gpu.card.capability if plan.gpu.card else (0, 0)
     return Target(capability=10 * major + minor, fp8_cache=None if cache == "auto" else cache in _FP8_CACHES)
+
+
+def fp8_switch_of(plan: LaunchPlan) -> str:
+    if (value := plan.env.get(FP8_SWITCH, os.environ.get(FP8_SWITCH, ""))) not in FP8_SWITCH_VALUES:
+        raise UsageError(f"{FP8_SWITCH} must be 0 or 1, not {value!r}.")
+    return value
 
 
 def reference_for(recipe: Recipe, plan: LaunchPlan, warn: Callable[[str], None]) -> Reference | None:
@@ -31,6 +38,8 @@ def reference_for(recipe: Recipe, plan: LaunchPlan, warn: Callable[[str], None])
         misfit = "the recipe's own checkpoint"
     elif plan.gpu.name != reference.gpu or _cache_of(plan) not in caches:
         misfit = reference.target
+    elif fp8_switch_of(plan) in reference.noisier_switches:
+        misfit = f"an engine with {FP8_SWITCH}=0"
     else:
         return reference
     if not recipe.has_shipped_reference:

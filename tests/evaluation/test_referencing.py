@@ -1,5 +1,6 @@
 """`patchbay reference` from end to end, on a small checkpoint."""
 
+import json
 import subprocess
 import time
 
@@ -40,6 +41,23 @@ def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path
     assert made.floor.mean > 0.15, "FP4 activations"
     assert "one question" not in [each.name for each in made.conversations], "its tokens depend on the date"
     assert "several turns" in [each.name for each in made.conversations]
+
+
+@pytest.mark.slow
+def test_a_hopper_floor_has_fp8_prefill_unless_the_recipe_switches_it_off(patched_python, tmp_path, pytestconfig):
+    folder = random_models._write_chatml(tmp_path / "small", {"vocab_size": 1024})
+    subprocess.run([patched_python, "-c", WRITE, folder], cwd=pytestconfig.rootpath, check=True)
+
+    def made(**env):
+        (tmp_path / "r.yaml").write_text(json.dumps({"checkpoint": str(folder), "env": env, "gpus": {"h200": {}}}))
+        done = patchbay("reference", tmp_path / "r.yaml", "--gpu", "h200", "--output", tmp_path / "r.json")
+        assert done.returncode == 0, done.stderr
+        return load_reference(tmp_path / "r.json")
+
+    default, off = made(), made(PATCHBAY_FP8_PREFILL="0")
+    assert (default.target, default.noisier_switches) == ("h200 with FP8 prefill", ())
+    assert (off.target, off.noisier_switches) == ("h200", ("", "1"))
+    assert default.floor.mean > 1.5 * off.floor.mean
 
 
 def test_the_demos_reference_is_of_the_shipped_texts_and_small():

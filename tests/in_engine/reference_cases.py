@@ -11,12 +11,20 @@ from serving.in_engine.reference import UnsupportedError
 from serving.in_engine.reference.building import read_config, shards_of
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.streaming import Pass, StreamedModel
+from serving.in_engine.reference.weights import Weights
 from tests.checkpoints import peaked
+
+
+def modelopt_w4a16(weight):
+    stored, meant = peaked.modelopt_nvfp4(weight)
+    return {name: tensor for name, tensor in stored.items() if name != "input_scale"}, meant
+
 
 PROJECTIONS = r"_proj(\.weight)?$"
 CASES = {
     "gemma-bf16": (peaked.gemma,),
     "gemma-nvfp4": (peaked.gemma, peaked.modelopt_nvfp4),
+    "gemma-w4a16": (peaked.gemma, modelopt_w4a16),
     "llama-bf16": (peaked.llama,),
     "llama-nvfp4": (peaked.llama, peaked.modelopt_nvfp4, r"feed_forward.*_proj"),
     "llama-fp8": (peaked.llama, peaked.modelopt_fp8, r"feed_forward.*_proj"),
@@ -31,8 +39,10 @@ CARDS = {
     "exact": Rounding(),
     "cpu": Rounding(torch.bfloat16),
     "hopper": Rounding(torch.bfloat16, 90),
+    "hopper, by default": Rounding(torch.bfloat16, 90, switch=""),
+    "hopper, switched on": Rounding(torch.bfloat16, 90, switch="1"),
     "fp8-cache": Rounding(torch.bfloat16, 0, fp8_cache=True),
-    "blackwell": Rounding(torch.bfloat16, 100),
+    "blackwell": Rounding(torch.bfloat16, 100, switch="1"),
 }
 IDS = torch.randint(peaked.VOCABULARY, (2, 3 * peaked.WINDOW), generator=torch.Generator().manual_seed(0))
 POSITIONS = torch.arange(IDS.numel()).view(IDS.shape)[:, :-1].flatten()
@@ -51,7 +61,8 @@ def errors(folder, settings, *storage):
     logprobs = getattr(whole, "thinker", whole)(input_ids=IDS).logits[:, :-1].log_softmax(-1)
     right = logprobs.gather(2, IDS[:, 1:, None]).flatten()
     found = {name: float((got - right).abs().mean()) for name, got in streamed(folder).items()}
-    return found | {"peak": float(logprobs.max(-1).values.exp().mean())}
+    kinds = Weights(shards_of(folder), str, "cpu").nvfp4_kinds()
+    return found | {"kinds": sorted(kinds), "peak": float(logprobs.max(-1).values.exp().mean())}
 
 
 def refusal(folder, change):

@@ -7,7 +7,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-WEIGHTS_ONLY = ("gemma-bf16", "llama-bf16", "llama-int4")
+WEIGHTS_ONLY = ("gemma-bf16", "gemma-w4a16", "llama-bf16", "llama-int4")
 FP8 = ("llama-fp8", "glm-block-fp8", "nemotron-fp8")
 NVFP4 = ("gemma-nvfp4", "llama-nvfp4", "glm-nvfp4", "nemotron-nvfp4", "omni-nvfp4")
 
@@ -25,6 +25,16 @@ def test_it_equals_the_whole_model_and_rounds_as_each_card_does(found, case):
     assert errors["exact"] < 1e-4 < errors["cpu"] < errors["fp8-cache"]
     assert errors["hopper"] > 1.5 * errors["cpu"] if case in FP8 else errors["hopper"] == errors["cpu"]
     assert errors["blackwell"] > 1.5 * errors["hopper"] if case in NVFP4 else errors["blackwell"] == errors["hopper"]
+
+
+@pytest.mark.parametrize("case", WEIGHTS_ONLY + FP8 + NVFP4)
+def test_fp8_prefill_is_the_default_only_for_a_calibrated_nvfp4_checkpoint(found, case):
+    errors = found[case]
+    off, default, on = errors["hopper"], errors["hopper, by default"], errors["hopper, switched on"]
+    assert errors["kinds"] == {"gemma-w4a16": [False], **{each: [True] for each in NVFP4}}.get(case, [])
+    assert on > 1.2 * off if errors["kinds"] else on == off
+    assert default == (on if case in NVFP4 else off)
+    assert default < errors["blackwell"] or case not in NVFP4
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`up` gives the guard a reference only where it was made for the engine that starts."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -8,7 +9,10 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
-from serving.stack.fitting import reference_for, target_of
+from serving.errors import UsageError
+from serving.messages.reference import FP8_SWITCH
+from serving.plugins.hopper.precision import SWITCH
+from serving.stack.fitting import fp8_switch_of, reference_for, target_of
 
 
 @pytest.mark.parametrize(
@@ -28,6 +32,32 @@ def test_a_reference_for_something_else_is_left_out_with_a_warning(tmp_path, gpu
     recipe, warnings = load_recipe(str(tmp_path / "mine.yaml")), []
     found = reference_for(recipe, plan_launch(recipe, find_gpu(gpu), Overrides(**overrides)), warnings.append)
     assert (found is None, [warning in each for each in warnings]) == ((True, [True]) if warning else (False, []))
+
+
+@pytest.mark.parametrize(
+    ("in_recipe", "in_environment", "is_used"),
+    [(None, None, False), ("0", None, True), (None, "0", True), ("0", "1", False)],
+)
+def test_a_floor_without_fp8_prefill_is_left_out_where_that_is_on(
+    tmp_path, monkeypatch, in_recipe, in_environment, is_used
+):
+    made = json.loads(load_recipe("demo").reference.read_text()) | {"gpu": "h200", "noisier_switches": ["", "1"]}
+    (tmp_path / "mine.json").write_text(json.dumps(made))
+    settings = {"checkpoint": "org/mine", "reference": "mine.json", "gpus": {"h200": {}}}
+    (tmp_path / "mine.yaml").write_text(json.dumps(settings | {"env": {SWITCH: in_recipe} if in_recipe else {}}))
+    monkeypatch.setenv(SWITCH, in_environment or "")
+    if not in_environment:
+        monkeypatch.delenv(SWITCH)
+    recipe, warnings = load_recipe(str(tmp_path / "mine.yaml")), []
+    plan = plan_launch(recipe, find_gpu("h200"), Overrides(environment=dict(os.environ)))
+    assert (reference_for(recipe, plan, warnings.append) is not None) == is_used
+    assert [f"{SWITCH}=0" in each for each in warnings] == [True] * (not is_used)
+
+
+def test_a_wrong_value_of_the_switch_is_refused(monkeypatch):
+    monkeypatch.setenv(SWITCH, "yes")
+    with pytest.raises(UsageError, match=f"{FP8_SWITCH} must be 0 or 1, not 'yes'"):
+        fp8_switch_of(plan_launch(load_recipe("gemma-4"), find_gpu("h200")))
 
 
 def test_the_floor_is_for_the_card_and_the_recipes_cache():

@@ -26,6 +26,8 @@ class Matrix:
     values: torch.Tensor
     inputs: Literal["fp4", "fp8", "fp8-blocks"] | None = None
     input_scale: float | None = None
+    global_scale: float | None = None
+    """Of an NVFP4 weight."""
 
 
 def dequantize(name: str, parts: Parts) -> Matrix:
@@ -41,7 +43,7 @@ def dequantize(name: str, parts: Parts) -> Matrix:
     global_scale = _scale(parts, "weight_scale_2", "weight_global_scale")
     if weight.dtype == torch.uint8 and scale.dtype == torch.float8_e4m3fn and global_scale is not None:
         values = _scaled(name, _fp4(weight), scale.float() * global_scale)
-        return Matrix(values, None if input_scale is None else "fp4", input_scale)
+        return Matrix(values, None if input_scale is None else "fp4", input_scale, global_scale)
     if weight.dtype == torch.float8_e4m3fn and scale.is_floating_point():
         scale = scale.float().reshape(len(scale) if scale.ndim else 1, -1)
         return Matrix(_scaled(name, weight.float(), scale), "fp8-blocks" if scale.shape[1] > 1 else "fp8", input_scale)

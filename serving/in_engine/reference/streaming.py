@@ -63,6 +63,9 @@ class StreamedModel:
     def depth(self) -> int:
         return len(self._layers)
 
+    def nvfp4_kinds(self) -> set[bool]:
+        return self._weights.nvfp4_kinds()
+
     def advance(self, passes: list[Pass], number: int) -> None:
         """Take the passes through this layer."""
         layer = self._layers[number]
