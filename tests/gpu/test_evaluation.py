@@ -5,7 +5,6 @@ The engines take a few GiB each, so these tests can run side by side.
 
 import contextlib
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -14,17 +13,15 @@ import yaml
 
 from benchmarks.evaluation.faults import over_floor, under_load
 from serving.catalog.recipes import RECIPES
-from serving.catalog.references import errors_between, load_reference
-from serving.engine.ports import LOOPBACK, reserved_port
-from serving.engine.processes import interpreter_environment
+from serving.catalog.references import errors_between, floor_of, load_reference
 from serving.environments.building import engine_python
 from serving.environments.store import home
 from serving.evaluation.evaluating import PARTS, evaluate
 from serving.evaluation.parts import Subject
-from serving.evaluation.server import Server, address_of
-from tests.demo_engines import Engine
+from serving.plugins.hopper.precision import SWITCH
+from tests.gpu.bare_engines import KERNELS, patched, server_of, stock
 from tests.gpu.random_stack import HOPPER_EXPERTS, needs_hopper
-from tests.terminal import PATCHBAY, patchbay
+from tests.terminal import patchbay
 
 pytestmark = needs_hopper
 
@@ -33,6 +30,7 @@ SMALL |= {"max-num-batched-tokens": 1024}
 # Room for one image, and for no video.
 FEW_MEDIA = {"limit-mm-per-prompt": {"image": 1, "video": 0}, "skip-mm-profiling": True}
 GRANITE = SMALL | {"enable-auto-tool-choice": True, "tool-call-parser": "granite"}
+IN_BF16 = {SWITCH: "0"}
 NUMERIC_PARTS = ("template", "texts", "long", "decoding")
 
 
@@ -60,35 +58,10 @@ def small_recipe(name, checkpoint):
     return write_recipe(checkpoint / "recipe.yaml", checkpoint, settings)
 
 
-def make_reference(recipe, output, device="cuda"):
-    done = patchbay("reference", recipe, "--gpu", "h200", "--device", device, "--output", output)
+def make_reference(recipe, output, device="cuda", env=None):
+    done = patchbay("reference", recipe, "--gpu", "h200", "--device", device, "--output", output, env=env)
     assert done.returncode == 0, done.stderr
     return load_reference(output)
-
-
-@contextlib.contextmanager
-def started(folder, command, environment):
-    with reserved_port() as port:
-        words = [str(word).replace("{port}", str(port)) for word in command]
-        engine = Engine(folder / "engine.log", port, words, environment)
-        with engine.process:
-            yield engine
-
-
-def patched(folder, recipe, *flags, env=None):
-    return started(folder, [*PATCHBAY, "serve", recipe, "--port", "{port}", "--", *flags], os.environ | (env or {}))
-
-
-def stock(folder, checkpoint, options, vllm=None):
-    python = engine_python(vllm=vllm, stock=True)
-    (folder / "options.yaml").write_text(yaml.safe_dump(options))
-    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--host", LOOPBACK]
-    command += ["--port", "{port}", "--config", folder / "options.yaml"]
-    return started(folder, command, interpreter_environment(python, os.environ))
-
-
-def server_of(engine):
-    return Server(address_of(engine.ready().url)).serving(None)
 
 
 def shown(title, results):
@@ -104,25 +77,24 @@ def granite():
     folder = home() / "test-checkpoints" / "granite-nvfp4"
     if not (folder / "reference.json").exists():
         recipe = write_recipe(write_checkpoint("granite", folder) / "recipe.yaml", ".", {"options": GRANITE})
-        make_reference(recipe, folder / "reference.json", "cpu")
+        make_reference(recipe, folder / "reference.json", "cpu", IN_BF16)
     return folder
 
 
-@pytest.mark.parametrize("kernels", ["Patchbay", "Marlin", "stock"])
+@pytest.mark.parametrize("kernels", [*KERNELS, "stock"])
 def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
-    start, logged = {
-        "Patchbay": (lambda: patched(tmp_path, granite / "recipe.yaml"), HOPPER_EXPERTS),
-        "Marlin": (
-            lambda: patched(
-                tmp_path, granite / "recipe.yaml", "--moe-backend", "marlin", env={"VLLM_NVFP4_PLUGINS": "0"}
-            ),
-            "MarlinExperts",
-        ),
-        "stock": (lambda: stock(tmp_path, granite, GRANITE), "Humming"),
-    }[kernels]
-    verdicts = []
-    with start() as engine:
-        subject = Subject(server_of(engine), load_reference(granite / "reference.json"))
+    if kernels == "stock":
+        start, logged = stock(tmp_path, granite, GRANITE), "Humming"
+    else:
+        flags, env, logged = KERNELS[kernels]
+        # So that the long text is one batch, and large enough for FP8.
+        start = patched(tmp_path, granite / "recipe.yaml", *flags, "--max-num-batched-tokens", "2048", env=env)
+    verdicts, bf16 = [], load_reference(granite / "reference.json")
+    with start as engine:
+        reference = bf16
+        if kernels == "FP8":
+            reference = make_reference(granite / "recipe.yaml", tmp_path / "fp8.json", env=env)
+        subject = Subject(server_of(engine), reference)
         for load in ("idle", "under load") * 2:
             with under_load(subject.server, copies=10) if load != "idle" else contextlib.nullcontext():
                 evaluation = evaluate(subject)
@@ -130,10 +102,13 @@ def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
             verdicts.append(evaluation.verdict)
     assert verdicts == ["pass"] * 4
     assert logged in engine.process.log.read_text()
+    if kernels == "FP8":
+        error = evaluation.results["long"].measures[0].value
+        assert error > 1.3 * floor_of([bf16.long]).mean, "so little noise means that no batch ran in FP8"
 
 
 def test_a_reference_from_the_gpu_is_that_from_the_cpu(granite, tmp_path):
-    here = make_reference(granite / "recipe.yaml", tmp_path / "reference.json")
+    here = make_reference(granite / "recipe.yaml", tmp_path / "reference.json", env=IN_BF16)
     there = load_reference(granite / "reference.json")
     errors = errors_between([(a.exact, b.exact) for a, b in zip(here.texts, there.texts, strict=True)])
     print(f"\nBetween the two: {errors}. Their floors: {here.floor}, {there.floor}")
@@ -163,7 +138,7 @@ def test_stock_0_30_0_fails_on_llama_4(tmp_path):
     folder = write_checkpoint("llama-4", tmp_path / "checkpoint")
     options = SMALL | {"kv-cache-dtype": "fp8", "language-model-only": True, "enforce-eager": True}
     with stock(tmp_path, folder, options, "0.30.0") as engine:
-        reference = make_reference(small_recipe("llama-4", folder), tmp_path / "reference.json")
+        reference = make_reference(small_recipe("llama-4", folder), tmp_path / "reference.json", env=IN_BF16)
         result = PARTS["texts"].run(Subject(server_of(engine), reference))
     assert shown("llama-4, stock 0.30.0", {"texts": result}) == {"texts": "fail"}
     assert result.measures, "it answered, and wrongly"

@@ -12,7 +12,7 @@ from serving.evaluation.evaluating import evaluate
 from serving.evaluation.parts import Subject
 from serving.evaluation.server import Server, address_of
 from tests.gpu.random_stack import HOPPER_EXPERTS, needs_hopper
-from tests.gpu.test_evaluation import GRANITE, granite, shown  # noqa: F401
+from tests.gpu.test_evaluation import GRANITE, IN_BF16, granite, shown  # noqa: F401
 from tests.stack.asking import answer, first_token_seconds, metric
 from tests.terminal import PATCHBAY, running_stack, survivors
 
@@ -38,6 +38,7 @@ def test_no_request_is_lost_and_answers_stay_right_over_fifty_swaps(granite, tmp
     shutil.copy(granite / "reference.json", tmp_path)
     prompts = [{"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"}]
     recipe = {"checkpoint": str(granite), "options": GRANITE, "gpus": {"h200": {}}, "reference": "reference.json"}
+    recipe["env"] = IN_BF16
     (tmp_path / "a.yaml").write_text(json.dumps(recipe | {"known-answers": {"prompts": prompts, "confirmed": True}}))
     shutil.copy(tmp_path / "a.yaml", tmp_path / "b.yaml")
     command = [*PATCHBAY, "up", tmp_path / "a.yaml", tmp_path / "b.yaml", "--port", "{port}", "--take-turns"]
