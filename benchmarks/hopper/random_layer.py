@@ -21,6 +21,7 @@ class Shape:
     top_k: int
     activation: Activation = Activation.SILU
     weight_on_input: bool = False
+    scale_codes: int = 127
 
 
 SHAPES = {
@@ -32,12 +33,14 @@ SHAPES = {
 }
 
 
-def random_projection(experts, rows, columns):
+def random_projection(experts, rows, columns, scale_codes=127):
     """Values, block scales and global scales."""
     values = torch.randint(0, 256, (experts, rows, columns // 2), dtype=torch.uint8)
-    # Every E4M3 number that is not negative, with zero and the subnormal ones.
-    scales = torch.randint(0, 127, (experts, rows, columns // 16), dtype=torch.uint8)
-    global_scales = (0.5 + torch.rand(experts, dtype=torch.float32)) / (300 * columns**0.5)
+    # By default every E4M3 number that is not negative, with zero and the subnormal ones.
+    scales = torch.randint(0, scale_codes, (experts, rows, columns // 16), dtype=torch.uint8)
+    global_scales = (
+        (0.5 + torch.rand(experts, dtype=torch.float32)) / (300 * columns**0.5) * 2 ** ((127 - scale_codes) / 8)
+    )
     return values, scales.view(torch.float8_e4m3fn), global_scales
 
 
@@ -67,8 +70,10 @@ class RandomLayer:
     def __init__(self, shape, expert_map=None, up_over_gate=None):
         self.shape, self.expert_map = shape, expert_map
         self.up_over_gate = torch.ones(shape.experts, dtype=torch.float32) if up_over_gate is None else up_over_gate
-        self.up = random_projection(shape.experts, shape.width * (1 + shape.activation.gated), shape.hidden)
-        self.down = random_projection(shape.experts, shape.hidden, shape.width)
+        self.up = random_projection(
+            shape.experts, shape.width * (1 + shape.activation.gated), shape.hidden, shape.scale_codes
+        )
+        self.down = random_projection(shape.experts, shape.hidden, shape.width, shape.scale_codes)
 
     def batch(self, tokens, skew=0.0):
         """Hidden states, router weights and chosen experts. With a skew, low-numbered experts are favoured."""

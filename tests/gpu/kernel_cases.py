@@ -21,6 +21,7 @@ SHAPES = {
     "gelu 176": Shape(16, 176, 2816, 8, Activation.GELU_TANH),
     "relu2 1856": Shape(16, 1856, 2688, 6, Activation.RELU2),
     "weight on input": Shape(16, 1024, 5120, 1, weight_on_input=True),
+    "small scales": Shape(16, 256, 1024, 8, scale_codes=31),
     "ten of 1024 experts": Shape(1024, 48, 192, 10),
 }
 SCHEDULES = {

@@ -51,6 +51,8 @@ def wrong_weights():
     values, scales, _ = random_projection(count, 2 * rows, columns)
     # Zero, subnormal and negative scales too; 127 and 255 are NaN.
     codes = (torch.arange(scales.numel()) * 17 // 16).to(torch.uint8).view(scales.shape)
+    # The last expert leaves the upper part of their range unused.
+    codes[-1] &= 0xA7
     projection = values, codes.masked_fill(codes & 127 == 127, 0).view(scales.dtype), torch.ones(count)
     with mock.patch.object(layout, "_WEIGHTS_AT_ONCE", 2 * 2 * rows * columns):
         packed = layout.pack_projection(*projection, gated=True)
@@ -61,6 +63,13 @@ def wrong_weights():
         read = hopper_emulation.as_the_kernel_reads(packed, expert)
         wrong.append(int((read.view(-1, 2, 8, 128).transpose(0, 1).reshape(expected.shape) != expected).sum()))
     return absent(json.dumps(wrong))
+
+
+def largest_stored_scales():
+    """Of experts whose own largest are 448, 1 and 2^-9."""
+    scales = torch.tensor([448, 1, 2**-9])[:, None, None].expand(3, 64, 4).to(torch.float8_e4m3fn)
+    packed = layout.pack_projection(torch.zeros(3, 64, 32, dtype=torch.uint8), scales, torch.ones(3))
+    return absent(json.dumps((scales[:, 0, 0].float() * 2**8 / packed.global_scales).tolist()))
 
 
 def compiled_formats():

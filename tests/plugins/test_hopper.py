@@ -10,7 +10,7 @@ from tests.in_engine.observing import observe
 @pytest.fixture(scope="module")
 def seen(patched_python):
     cases = ("compiled_formats", "selections", "expert_errors", "dense_layers", "memory_against_marlin")
-    cases += ("compilations", "paths_taken", "routed_layers")
+    cases += ("compilations", "paths_taken", "routed_layers", "largest_stored_scales")
     return observe(
         patched_python, "tests.plugins.hopper_cases", *cases, "wrong_weights", "nan_scale", "on_an_old_driver"
     )
@@ -18,6 +18,10 @@ def seen(patched_python):
 
 def test_the_layout_loses_no_weight(seen):
     assert seen["wrong_weights"] == [0, 0, 0]
+
+
+def test_small_block_scales_are_raised_so_that_fp8_keeps_their_weights(seen):
+    assert seen["largest_stored_scales"] == [448, 256, 256]
 
 
 def test_the_kernels_compile(seen):

@@ -1,5 +1,6 @@
 """Simulates what a right server loses to rounding: in BF16, its quantized activations and its cache."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -46,7 +47,7 @@ class Rounding:
         elif matrix.inputs in ("fp8", "fp8-blocks") and self.capability >= _FIRST_WITH_FP8:
             inputs = _fp8_inputs(inputs, matrix)
         elif matrix.global_scale and self.folds(matrix.inputs == "fp4"):
-            inputs, weight = _fp8_inputs(inputs, Matrix(weight)), _fp8(weight, _FOLD * matrix.global_scale)
+            inputs, weight = _fp8_inputs(inputs, Matrix(weight)), _folded(weight, matrix.global_scale)
         else:
             weight = self.value(weight)
         return self.value(functional.linear(inputs, weight, bias))
@@ -54,6 +55,12 @@ class Rounding:
 
 def _fp8(tensor: torch.Tensor, scale: torch.Tensor | float) -> torch.Tensor:
     return (tensor / scale).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).float() * scale
+
+
+def _folded(weight: torch.Tensor, global_scale: float) -> torch.Tensor:
+    """The kernels raise the block scales by a power of two, until the largest is near FP8's largest."""
+    headroom = FP4_MAGNITUDES[-1] * _FP8_MAX * global_scale / max(float(weight.abs().max()), 1e-30)
+    return _fp8(weight, _FOLD * global_scale / 2 ** max(0, math.floor(math.log2(headroom))))
 
 
 def _fp8_inputs(inputs: torch.Tensor, matrix: Matrix) -> torch.Tensor:

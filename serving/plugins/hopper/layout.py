@@ -6,6 +6,9 @@ each thread of a warpgroup, and 256 bytes of block scales.
 A 32-bit word holds the eight values that a thread gives one wgmma. Their bits sit where a shift and a mask move them to
 a BF16's sign and to bits 8 to 6, which reads as the value times 2^-126. A scale is stored as five bits of exponent and
 three of mantissa, which the kernel reads as the scale times 2^118. The global scale makes up the remaining 2^8.
+
+An expert's block scales are first raised by a power of two, until the largest is near E4M3's largest. The 8-bit path
+rounds value times scale to E4M3, and would lose the weights of a checkpoint that leaves that range unused.
 """
 
 from dataclasses import dataclass
@@ -21,6 +24,7 @@ BLOCK = 16
 _BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 _SCALE_BIAS = 21
 _REMAINING_FACTOR = 2.0**8
+_LEAST_SCALE, _LARGEST_SCALE = 2.0**-9, 448
 # Unpacked weights are many times larger, so only this many are worked on at once.
 _WEIGHTS_AT_ONCE = 1 << 25
 
@@ -49,11 +53,15 @@ def pack_projection(values: Tensor, scales: Tensor, global_scales: Tensor, *, ga
     spread = ((bits & 1)[None] << places[:, None]).sum(-1).int()
     step = max(1, _WEIGHTS_AT_ONCE // (2 * values[0].numel()))
     parts = [_pack(*part, spread, gated) for part in zip(values.split(step), scales.split(step), strict=True)]
-    return Projection(torch.cat(parts), global_scales.float().reshape(len(values)) * _REMAINING_FACTOR)
+    weights, raised_by = (torch.cat(each) for each in zip(*parts, strict=True))
+    return Projection(weights, global_scales.float().reshape(len(values)) * _REMAINING_FACTOR / raised_by)
 
 
-def _pack(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) -> Tensor:
+def _pack(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
     scales = scales.float()
+    headroom = _LARGEST_SCALE / scales.abs().amax((1, 2)).clamp_min(_LEAST_SCALE)
+    raised_by = (1 << torch.frexp(headroom).exponent - 1).float()
+    scales = scales * raised_by[:, None, None]
     codes = torch.stack([values & 15, values >> 4], -1).view(*scales.shape, BLOCK)
     # The stored scale has no sign and no zero, so the values take both on.
     codes = (codes ^ (scales < 0)[..., None].to(torch.uint8) * 8) * (scales != 0)[..., None]
@@ -70,7 +78,7 @@ def _pack(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) -> Tensor
     words = torch.as_tensor(halves).to(torch.int16).contiguous().view(torch.uint8)
     scale_bytes = scale_bytes.view(slabs, 4, 2, 8, chunks, 2, 2).permute(0, 4, 1, 3, 5, 2, 6)
     packed = torch.cat([words.reshape(slabs, chunks, -1), scale_bytes.reshape(slabs, chunks, -1)], -1)
-    return packed.unflatten(0, (len(values), -1))
+    return packed.unflatten(0, (len(values), -1)), raised_by
 
 
 def _arrange(matrices: Tensor, chunk_columns: int, gated: bool) -> Tensor:
