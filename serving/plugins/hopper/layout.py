@@ -22,11 +22,12 @@ BLOCK = 16
 
 # For each of wgmma's four operand registers, the bit that takes a value's mantissa, two exponent bits and sign.
 _BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+_SIGN_BITS = 0x8888_8888_8888_8888 - (1 << 64)
 _SCALE_BIAS = 21
 _REMAINING_FACTOR = 2.0**8
 _LEAST_SCALE, _LARGEST_SCALE = 2.0**-9, 448
 # Unpacked weights are many times larger, so only this many are worked on at once.
-_WEIGHTS_AT_ONCE = 1 << 25
+_WEIGHTS_AT_ONCE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,18 @@ def pack_projection(values: Tensor, scales: Tensor, global_scales: Tensor, *, ga
     """
     if scales.isnan().any():
         raise ValueError("Some NVFP4 block scales of these experts are NaN. The checkpoint is damaged.")
-    places = torch.tensor(_BIT_PLACES, dtype=torch.int32, device=values.device)
-    bits = torch.arange(16, dtype=torch.int32, device=values.device)[:, None] >> torch.arange(4, device=values.device)
-    spread = ((bits & 1)[None] << places[:, None]).sum(-1).int()
+    spread = _spread(values.device)
     step = max(1, _WEIGHTS_AT_ONCE // (2 * values[0].numel()))
     parts = [_pack(*part, spread, gated) for part in zip(values.split(step), scales.split(step), strict=True)]
     weights, raised_by = (torch.cat(each) for each in zip(*parts, strict=True))
     return Projection(weights, global_scales.float().reshape(len(values)) * _REMAINING_FACTOR / raised_by)
+
+
+def _spread(device: torch.device) -> Tensor:
+    """For registers 0 and 1, and for 2 and 3: what each value of their two bytes adds to a word."""
+    places = [16 * pair + place for register in _BIT_PLACES for pair in range(2) for place in register]
+    bits = torch.arange(1 << 16, device=device)[:, None] >> torch.arange(16, device=device) & 1
+    return (bits << torch.tensor(places, device=device).view(2, 1, 16)).sum(-1).int()
 
 
 def _pack(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
@@ -62,22 +68,23 @@ def _pack(values: Tensor, scales: Tensor, spread: Tensor, gated: bool) -> tuple[
     headroom = _LARGEST_SCALE / scales.abs().amax((1, 2)).clamp_min(_LEAST_SCALE)
     raised_by = (1 << torch.frexp(headroom).exponent - 1).float()
     scales = scales * raised_by[:, None, None]
-    codes = torch.stack([values & 15, values >> 4], -1).view(*scales.shape, BLOCK)
+    # A block's 16 values are moved as one number.
+    blocks = values.reshape(*scales.shape, BLOCK // 2).contiguous().view(torch.int64)[..., 0]
     # The stored scale has no sign and no zero, so the values take both on.
-    codes = (codes ^ (scales < 0)[..., None].to(torch.uint8) * 8) * (scales != 0)[..., None]
+    blocks = (blocks ^ (scales < 0) * _SIGN_BITS) * (scales != 0)
     mantissa, exponent = torch.frexp(scales.abs())
     scale_bytes = ((exponent - 1 + _SCALE_BIAS) * 8 + (mantissa * 16).int() % 8).to(torch.uint8)
 
-    codes = _arrange(codes.flatten(2), TILE, gated)
+    blocks = _arrange(blocks, TILE // BLOCK, gated)
     scale_bytes = _arrange(scale_bytes, TILE // BLOCK, gated)
-    slabs, chunks = codes.shape[0] // TILE, codes.shape[1] // TILE
+    slabs, chunks = blocks.shape[0] // TILE, blocks.shape[1] * BLOCK // TILE
 
-    # Rows are (slab, warp, upper or lower eight, row), and columns (chunk, step, left or right eight, thread, pair).
-    codes = codes.view(slabs, 4, 2, 8, chunks, 4, 2, 4, 2).permute(0, 4, 1, 3, 7, 5, 8, 6, 2).flatten(-2)
-    halves = sum(spread[register][codes[..., register].int()] for register in range(4))
-    words = torch.as_tensor(halves).to(torch.int16).contiguous().view(torch.uint8)
+    # Rows are (slab, warp, upper or lower eight, row), and bytes (chunk, step, left or right eight, thread).
+    pairs = blocks.view(torch.uint8).view(slabs, 4, 2, 8, chunks, 4, 2, 4).permute(0, 4, 1, 3, 7, 5, 6, 2)
+    fours = pairs.contiguous().view(-1).view(torch.int32)
+    words = spread[0].index_select(0, fours & 0xFFFF) | spread[1].index_select(0, fours >> 16 & 0xFFFF)
     scale_bytes = scale_bytes.view(slabs, 4, 2, 8, chunks, 2, 2).permute(0, 4, 1, 3, 5, 2, 6)
-    packed = torch.cat([words.reshape(slabs, chunks, -1), scale_bytes.reshape(slabs, chunks, -1)], -1)
+    packed = torch.cat([words.view(torch.uint8).view(slabs, chunks, -1), scale_bytes.reshape(slabs, chunks, -1)], -1)
     return packed.unflatten(0, (len(values), -1)), raised_by
 
 
