@@ -137,12 +137,11 @@ dense_tiles(const int4* input, const int4* words, const int4* scales, const floa
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (warp >= MULTIPLYING_WARPS) {
-    if (blocks > 1) publish_barriers();
     const int thread = threadIdx.x % COPYING_THREADS;
     if (warp < MULTIPLYING_WARPS + COPYING_THREADS / 32) copy_weights(words, scales, slabs, share, ring, thread);
     else copy_tokens(input, stages, share, ring, thread);
     wait_for_own_copies();
-    if (blocks > 1) wait_for_cluster();
+    if (blocks > 1) publish_barriers(), wait_for_cluster();
     return;
   }
   const float factor = *global_scale * REMAINING_FACTOR;
