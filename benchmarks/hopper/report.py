@@ -97,13 +97,15 @@ def _rates(model, rows):
 
 
 def _waits(model, rows):
+    names = [name for name in TITLES if any(name in row.get("ms", ()) for row in rows)]
+
     def cell(row, key):
-        times = [row["ms"].get(name, {}).get(key) for name in TITLES]
-        forms = ["{:,.1f}", "{:,.1f}", "**{:,.1f}**"]
+        times = [row["ms"].get(name, {}).get(key) for name in names]
+        forms = ["**{:,.1f}**" if name == "patchbay" else "{:,.1f}" for name in names]
         return " / ".join(_cell(*each) or "-" for each in zip(times, forms, strict=True)) if any(times) else ""
 
     lines = [[row["workload"], cell(row, "first"), cell(row, "between")] for row in rows if "ms" in row]
-    caption = "Milliseconds at the 99th percentile: stock NVFP4 / stock FP8 / **Patchbay**.\n\n"
+    caption = f"Milliseconds at the 99th percentile: {' / '.join(map(TITLES.get, names))}.\n\n"
     return lines and caption + _table([model, "To the first token", "Between tokens"], lines)
 
 

@@ -55,7 +55,7 @@ def small_recipe(name, checkpoint):
         settings = {"engine": "omni", "options": options | {"max-model-len": 4096}, "stages": {0: stage}}
     else:
         settings = {"options": options | small}
-    return write_recipe(checkpoint / "recipe.yaml", checkpoint, settings)
+    return write_recipe(checkpoint / "recipe.yaml", checkpoint, settings | {"env": IN_BF16})
 
 
 def make_reference(recipe, output, device="cuda", env=None):
