@@ -28,7 +28,9 @@ def find_cures(problems: Sequence[Problem], patches: Sequence[Patch], load_with:
         if outcome is None or any(problem.severity == "unknown" for problem in outcome.problems):
             return []
         left = {likeness(problem.message) for problem in outcome.problems}
-        return [fault for fault in faults if likeness(fault.message) not in left]
+        # A patch may only reword a fault.
+        failing = [problem.layer.name for problem in outcome.problems if problem.layer and problem.severity == "fault"]
+        return [f for f in faults if likeness(f.message) not in left and not (f.layer and f.layer.name in failing)]
 
     untried = list(patches)
     for attempt in range(_MOST_SUSPECTS):
