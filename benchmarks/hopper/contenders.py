@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8
 from tests.gpu.random_models import gemma, gemma_draft, qwen3_thinker_text
-from tests.gpu.random_stack import HOPPER_EXPERTS
+from tests.gpu.random_stack import FUSED_LAYERS
 
 MODELS = ("qwen3-omni", "gemma-4")
 NAMES = ("patchbay", "stock", "stock-fp8", "patchbay-mtp")
@@ -27,7 +27,7 @@ class Contender:
     cache_gib: float
     flags: tuple = ()
     logged: str = ""
-    """What its log must say of its experts."""
+    """What its log must say of its kernels."""
     drafts: bool = False
 
     def __str__(self):
@@ -44,7 +44,7 @@ class Contender:
 def _qwen(folder):
     # A cache holds the largest workload, so that no stream is preempted.
     nvfp4 = qwen3_thinker_text(folder / "qwen3-nvfp4")
-    yield Contender("qwen3-omni", "patchbay", nvfp4, 17, 8, FLAGS, HOPPER_EXPERTS)
+    yield Contender("qwen3-omni", "patchbay", nvfp4, 17, 8, FLAGS, FUSED_LAYERS)
     yield Contender("qwen3-omni", "stock", nvfp4, 17, 8, FLAGS, "Humming")
     yield Contender("qwen3-omni", "stock-fp8", qwen3_thinker_text(folder / "qwen3-fp8", BLOCK_FP8), 29, 8, FLAGS)
 
@@ -53,13 +53,13 @@ def _gemma(folder):
     nvfp4, flags = gemma(folder / "gemma-nvfp4"), (*FLAGS, "--language-model-only", "--kv-cache-dtype", "fp8")
     # Its widest heads run on FlashAttention 4, which on Hopper launches every split whatever the context's length.
     flags += ("--attention-config", json.dumps({"flash_attn_max_num_splits_for_cuda_graph": 8}))
-    yield Contender("gemma-4", "patchbay", nvfp4, 17, 9, flags, HOPPER_EXPERTS)
+    yield Contender("gemma-4", "patchbay", nvfp4, 17, 9, flags, FUSED_LAYERS)
     yield Contender("gemma-4", "stock", nvfp4, 18, 9, flags, "Humming")
     # Its experts' width is no multiple of 128, so the published FP8 export has a scale for each row.
     yield Contender("gemma-4", "stock-fp8", gemma(folder / "gemma-fp8", storage=COMPRESSED_FP8), 25, 9, flags)
     draft = {"method": "mtp", "model": str(gemma_draft(folder / "gemma-draft")), "num_speculative_tokens": DRAFT_TOKENS}
     flags += ("--speculative-config", json.dumps(draft), "--max-num-seqs", str(DRAFT_STREAMS))
-    yield Contender("gemma-4", "patchbay-mtp", nvfp4, 18, 2, flags, HOPPER_EXPERTS, drafts=True)
+    yield Contender("gemma-4", "patchbay-mtp", nvfp4, 18, 2, flags, FUSED_LAYERS, drafts=True)
 
 
 def contenders(models, names, folder):

@@ -95,10 +95,10 @@ def mapped_cases():
         yield from run(f"no expert on this rank, {label}", layer, schedule, (hidden, weights, ids * 0))
 
 
-def softmax_choice(hidden, gate, top_k, renormalize):
+def softmax_choice(hidden, gate, top_k, renormalize, gains=None):
     shares, ids = (hidden.double() @ gate.double().T).softmax(-1).sort(descending=True, stable=True)
     weights = shares[:, :top_k] / (shares[:, :top_k].sum(-1, keepdim=True) if renormalize else 1)
-    return weights.float(), ids[:, :top_k]
+    return weights.float() * (1 if gains is None else gains[ids[:, :top_k]]), ids[:, :top_k]
 
 
 def router_cases():
@@ -108,8 +108,9 @@ def router_cases():
         gate[1] = gate[0]
         for tokens in (1, 5, 100):
             hidden, padding = torch.randn(tokens, router.hidden, dtype=torch.bfloat16), torch.arange(tokens) % 7 == 3
-            weights, ids = router.choose(hidden, gate, padding)
-            expected, chosen = softmax_choice(hidden, gate, router.top_k, router.renormalize)
+            gains = 0.5 + torch.rand(router.experts, dtype=torch.bfloat16) if tokens == 5 else None
+            weights, ids = router.choose(hidden, gate, padding, gains)
+            expected, chosen = softmax_choice(hidden, gate, router.top_k, router.renormalize, gains)
             yield f"{router}, ids of {tokens} tokens", int((ids != chosen.masked_fill(padding[:, None], -1)).sum())
             yield f"{router}, weights of {tokens} tokens", relative_error(weights, expected * ~padding[:, None])
 

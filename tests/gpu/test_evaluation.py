@@ -20,7 +20,7 @@ from serving.evaluation.evaluating import PARTS, evaluate
 from serving.evaluation.parts import Subject
 from serving.plugins.hopper.precision import SWITCH
 from tests.gpu.bare_engines import KERNELS, patched, server_of, stock
-from tests.gpu.random_stack import HOPPER_EXPERTS, needs_hopper
+from tests.gpu.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper
 from tests.terminal import patchbay
 
 pytestmark = needs_hopper
@@ -131,7 +131,8 @@ def test_a_family_passes_and_fails_with_a_layer_at_half_strength(name, tmp_path)
     assert "fail" not in sound.values()
     assert sound["sound"] == "absent" or name == "qwen3-omni"
     assert faulty == {"texts": "fail"}
-    assert HOPPER_EXPERTS in engine.process.log.read_text()
+    assert HOPPER_EXPERTS in (log := engine.process.log.read_text())
+    assert (FUSED_LAYERS in log) == (name in ("gemma-4", "qwen3-omni"))
 
 
 def test_stock_0_30_0_fails_on_llama_4(tmp_path):

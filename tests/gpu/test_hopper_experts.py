@@ -15,7 +15,7 @@ pytestmark = needs_hopper
 # By a case's prefix. In FP8 a single token strays further than its layer, and most in narrow experts.
 LIMITS = {"fp8": 0.07, "fp8's worst token": 0.2}
 BF16_LIMIT = 0.01
-KERNELS = "^(route|combine|matmul|both|few|quantize|choose|dense)"
+KERNELS = "^(route|combine|matmul|both|few|quantize|choose|dense|norms|heads|plan|attend|merge|unquantized|gate)"
 
 
 def run_cases(command, **environment):
@@ -33,10 +33,10 @@ def assert_within_limits(printed):
     wrong = {case: error for case, error in errors.items() if not error < LIMITS.get(case.split(":")[0], BF16_LIMIT)}
     assert wrong == {}
     rounded = [error for case, error in errors.items() if case.startswith("fp8:") and "no expert" not in case]
-    assert min(rounded) > BF16_LIMIT, "the 8-bit path was taken"
+    assert min(rounded, default=1) > BF16_LIMIT, "the 8-bit path was taken"
 
 
-@pytest.mark.parametrize("cases", ["kernel_cases", "hopper_cases"])
+@pytest.mark.parametrize("cases", ["kernel_cases", "hopper_cases", "step_cases"])
 def test_every_case_is_within_its_limit(patched_python, cases):
     assert_within_limits(run_cases([patched_python, "-m", f"tests.gpu.{cases}"]))
 

@@ -39,7 +39,7 @@ from tests.gpu.kernel_cases import softmax_choice
 from tests.plugins import hopper_emulation
 
 
-def _switch_on():
+def switch_on():
     os.environ["VLLM_PLUGINS"] = "patchbay_hopper"
     become(H200)
     hopper_emulation.install()
@@ -80,7 +80,7 @@ def compiled_formats():
     variants.update(few_tokens.variants(PackedLayer(SHAPES["gated"]).experts, 1, 2))
     cubins = [compile_kernel("dense", dense.preamble(4)), *(compile_kernel(v.name, v.preamble) for v in variants)]
     pointers = {"words": "*i32", "scales": "*u8", "global_scale": "*fp32"}
-    sizes = {"rows": 200, "columns": 176, "padded_rows": 256, "tile_rows": 64, "tile_columns": 64}
+    sizes = {"rows": 200, "columns": 176, "padded_rows": 256, "tile_columns": 128}
     kernel = triton.runtime.jit.JITFunction(marlin_layout._unpack.fn)
     for matrix in ("*bf16", "*fp8e4nv"):
         signature = pointers | {"matrix": matrix} | dict.fromkeys(sizes, "constexpr")
@@ -115,7 +115,7 @@ def compilations():
 
 def selections():
     """By case: the experts' class, and what the plugin logged."""
-    _switch_on()
+    switch_on()
     weight_only = TINY_MOE | {"quantization_config": modelopt("W4A16_NVFP4")}
     cases = {
         "ModelOpt": (H200, config_for(MODELOPT), {}),
@@ -150,7 +150,7 @@ SHAPES = {
 
 
 def expert_errors():
-    _switch_on()
+    switch_on()
     errors = {}
     with building() as config, set_forward_context(None, config):
         init_workspace_manager(torch.device("cpu"))
@@ -171,7 +171,7 @@ def _paths_taken(layer, experts_layer, tokens):
 
 def paths_taken():
     """By checkpoint and switch, for 1, 100 and 1,000 tokens."""
-    _switch_on()
+    switch_on()
     layer, seen = RandomLayer(SHAPES["gated"]), {}
     with building() as config, set_forward_context(None, config):
         init_workspace_manager(torch.device("cpu"))
@@ -187,7 +187,7 @@ def paths_taken():
 
 def routed_layers():
     """The error of each layer whose router is fused."""
-    _switch_on()
+    switch_on()
     layer, seen = RandomLayer(SHAPES["gated"]), {}
     gate, hidden = torch.randn(4, 256).bfloat16() / 20, torch.randn(5, 256).bfloat16()
     cases = {
@@ -209,7 +209,7 @@ def routed_layers():
 
 
 def memory_against_marlin():
-    _switch_on()
+    switch_on()
     with building():
         layers = [RandomLayer(Shape(2, width, 256, 1)) for width in (176, 704, 768)]
         ratios = [weight_bytes(vllm_experts(layer)) / weight_bytes(vllm_experts(layer, "marlin")) for layer in layers]
@@ -217,7 +217,7 @@ def memory_against_marlin():
 
 
 def nan_scale():
-    _switch_on()
+    switch_on()
     layer = RandomLayer(SHAPES["gated"])
     layer.down[1].view(torch.uint8)[1, 2, 3] = 127
     with building():
@@ -230,7 +230,7 @@ def nan_scale():
 
 def dense_layers():
     """By case: the error of a large batch, whether a middling one went to Marlin, and whether it had its locks."""
-    _switch_on()
+    switch_on()
     from vllm.model_executor.layers.quantization.utils import marlin_utils
 
     from serving.plugins.hopper import vllm_linear as plugin
@@ -259,7 +259,7 @@ def dense_layers():
 
 
 def on_an_old_driver():
-    _switch_on()
+    switch_on()
     from serving.plugins.hopper.vllm_linear import HopperNvFp4LinearKernel
 
     failure = RuntimeError("CUDA error: the provided PTX was compiled with an unsupported toolchain.")

@@ -16,7 +16,9 @@ def install():
     runtime.compile_variants = runtime._loaded = lambda *_: None
     experts.run_experts = _run_experts
     few_tokens.run = lambda layer, *batch: _run_experts(layer, None, *batch)
-    Router.choose = lambda router, hidden, gate, _: softmax_choice(hidden, gate, router.top_k, router.renormalize)
+    Router.choose = lambda router, hidden, gate, _, *gains: softmax_choice(
+        hidden, gate, router.top_k, router.renormalize, *gains
+    )
     _custom_ops.gptq_marlin_repack = _marlin_repack
     # The plugin calls this one only to see whether the driver runs Marlin.
     torch.ops._C.awq_marlin_repack = lambda words, *_: words

@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 from triton import language as tl
 
-_ROWS, _COLUMNS = 64, 64
+_ROWS, _COLUMNS = 64, 128
 # An E4M3 matrix holds an eighth of value times block scale. The weight is that times the global scale times this.
 FP8_FACTOR = 2.0**-116
 
@@ -19,31 +19,35 @@ def _unpack(
     rows: tl.constexpr,
     columns: tl.constexpr,
     padded_rows: tl.constexpr,
-    tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
 ) -> None:
-    row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)[:, None]
-    column = tl.program_id(0) * tile_columns + tl.arange(0, tile_columns)[None, :]
-    inside = (row < rows) & (column < columns)
     # Marlin's tile is 64 rows by one scale block of 16 columns. It has 64 scales and 128 words, in mma's operand order.
-    tile = column // 16 * padded_rows + row // 64 * 64
-    word = tl.load(words + 2 * tile + row % 8 * 16 + column % 8 // 2 * 4 + row % 64 // 16, inside)
-    code = word >> 4 * (column % 2 * 4 + row % 16 // 8 * 2 + column % 16 // 8)
-    scale = tl.load(scales + tile + row % 8 * 8 + row % 64 // 32 * 4 + row % 16 // 8 * 2 + row % 32 // 16, inside)
+    # A row is 16 * strip + 8 * lower + group, and a column 16 * block + 8 * right + 2 * thread + odd.
+    strip = tl.arange(0, 4)[:, None, None, None, None, None, None]
+    lower = tl.arange(0, 2)[None, :, None, None, None, None, None]
+    group = tl.arange(0, 8)[None, None, :, None, None, None, None]
+    block = tl.arange(0, tile_columns // 16)[None, None, None, :, None, None, None]
+    right = tl.arange(0, 2)[None, None, None, None, :, None, None]
+    thread = tl.arange(0, 4)[None, None, None, None, None, :, None]
+    odd = tl.arange(0, 2)[None, None, None, None, None, None, :]
+    block += tl.program_id(0) * (tile_columns // 16)
+    tile, exists = block * padded_rows + tl.program_id(1) * 64, block < columns // 16
+    code = tl.load(words + 2 * tile + group * 16 + thread * 4 + strip, exists) >> 4 * (odd * 4 + lower * 2 + right)
+    scale = tl.load(scales + tile + group * 8 + strip // 2 * 4 + lower * 2 + strip % 2, exists)
 
     # As float16, these bits read as the value times 2^-14 and the scale times 2^7. The global scale holds 2^119.
     value = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     scale = (scale.to(tl.int32) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     factor = 16.0 if matrix.dtype.element_ty.is_fp8() else tl.load(global_scale) * 2.0**-112
-    weight = value * scale * factor
-    tl.store(matrix + row.to(tl.int64) * columns + column, weight, inside)
+    weight = tl.reshape(value * (scale * factor), (64, tile_columns))
+    row = tl.program_id(1) * 64 + tl.arange(0, 64)[:, None]
+    column = tl.program_id(0) * tile_columns + tl.arange(0, tile_columns)[None, :]
+    tl.store(matrix + row.to(tl.int64) * columns + column, weight, (row < rows) & (column < columns))
 
 
 def unpack_marlin(words: Tensor, scales: Tensor, global_scale: Tensor, matrix: Tensor) -> Tensor:
     """Fill `matrix`, which is [output, input] without Marlin's padding. The layer was prepared for BF16 activations."""
     rows, columns = matrix.shape
     grid = (triton.cdiv(columns, _COLUMNS), triton.cdiv(rows, _ROWS))
-    _unpack[grid](
-        words, scales.view(torch.uint8), global_scale, matrix, rows, columns, scales.shape[1], _ROWS, _COLUMNS
-    )
+    _unpack[grid](words, scales.view(torch.uint8), global_scale, matrix, rows, columns, scales.shape[1], _COLUMNS)
     return matrix

@@ -34,10 +34,12 @@ class Router:
         )
         return Variant("choose", _THREADS, settings)
 
-    def choose(self, hidden: Tensor, gate: Tensor, is_padding: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Weights and ids, from contiguous BF16. A token that is padding gets the id -1."""
+    def choose(
+        self, hidden: Tensor, gate: Tensor, is_padding: Tensor | None = None, gains: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Weights and ids, from contiguous BF16. Padding gets the id -1, and an expert's gain multiplies its weight."""
         shape = (len(hidden), self.top_k)
         weights, ids = hidden.new_empty(shape, dtype=torch.float32), hidden.new_empty(shape, dtype=torch.int32)
         grid = (_CLUSTER_TOKENS, -(-len(hidden) // _CLUSTER_TOKENS))
-        self.variant.launch(grid, hidden, gate, is_padding, weights, ids, len(hidden))
+        self.variant.launch(grid, hidden, gate, is_padding, gains, weights, ids, len(hidden))
         return weights, ids

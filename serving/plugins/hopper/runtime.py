@@ -78,13 +78,14 @@ class Kernel:
         self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
-        self._threads, self._shared_bytes = threads, shared_bytes
+        self._threads, self._shared_bytes, self._device = threads, shared_bytes, torch.cuda.current_device()
 
     def launch(self, grid: tuple[int, ...], *arguments: torch.Tensor | int | None, cluster: int = 1) -> None:
         """`cluster` is for a kernel that does not fix its cluster's size itself."""
         config = _launch_config(self._threads, self._shared_bytes, cluster)
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1)[:3]
-        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        # As torch's own compiler asks for it. A Stream object costs as much as the launch.
+        config.hStream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self._device))
         values = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in arguments)
         types = tuple(ctypes.c_int if isinstance(value, int) else ctypes.c_void_p for value in arguments)
         _checked(driver.cuLaunchKernelEx(config, self._function, (values, types), 0))

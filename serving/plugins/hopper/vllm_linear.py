@@ -113,6 +113,7 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
             rows, columns = layer.output_size_per_partition, layer.input_size_per_partition
             for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 1 + _takes_fp8(_is_calibrated(layer), rows)]:
                 unpack_marlin(*_weights(layer), layer.weight.new_empty(rows, columns, dtype=dtype))
+            layer.on_hopper_kernels = True
             logger.info_once("Dense NVFP4 layers run on Patchbay's Hopper kernels.")
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

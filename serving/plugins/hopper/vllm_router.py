@@ -33,7 +33,7 @@ def _is_plain(runner: Any) -> bool:
     )
 
 
-def _padding(tokens: int) -> Tensor | None:
+def padding_marks(tokens: int) -> Tensor | None:
     marks = get_forward_context().is_padding if envs.VLLM_MOE_SKIP_PADDING else None
     return marks if marks is not None and len(marks) >= tokens else None
 
@@ -54,7 +54,7 @@ def fuse_router(runner: Any) -> bool:
             return type(runner)._forward_impl(runner, hidden, *others)
         runner.routed_experts._ensure_moe_quant_config_init()
         hidden = hidden.contiguous()
-        weights, ids = router.choose(hidden, runner.gate.weight.contiguous(), _padding(len(hidden)))
+        weights, ids = router.choose(hidden, runner.gate.weight.contiguous(), padding_marks(len(hidden)))
         return runner.routed_experts.forward_modular(x=hidden, topk_weights=weights, topk_ids=ids)
 
     runner._forward_impl = forward

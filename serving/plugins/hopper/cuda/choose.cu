@@ -14,7 +14,8 @@ static_assert(SHARES >= 1 && HIDDEN % 32 == 0 && TOP_K <= 32 && TOP_K <= EXPERTS
 DEVICE u32 key_of(float value) { return max(__float_as_uint(value) ^ (__float_as_int(value) >> 31 | 0x80000000), 1u); }
 DEVICE float value_of(u32 key) { return __uint_as_float(key ^ (int(~key) >> 31 | 0x80000000)); }
 
-DEVICE void pick(const float (&inbox)[SHARES][STRIPS * 16], bool padding, float* weights, int* ids, int lane) {
+DEVICE void pick(const float (&inbox)[SHARES][STRIPS * 16], bool padding, const unsigned short* gains, float* weights,
+                 int* ids, int lane) {
   u32 keys[OWN];
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
@@ -40,11 +41,13 @@ DEVICE void pick(const float (&inbox)[SHARES][STRIPS * 16], bool padding, float*
   for (int i = 0; i < OWN; ++i) total += !RENORMALIZE && keys[i] ? __expf(value_of(keys[i]) - most) : 0.f;
 #pragma unroll
   for (int step = 16; step; step /= 2) total += __shfl_xor_sync(~0u, total, step);
-  if (lane < TOP_K) weights[lane] = padding ? 0.f : own / total, ids[lane] = padding ? -1 : own_id;
+  const float gain = gains ? low_bf16(gains[own_id]) : 1.f;
+  if (lane < TOP_K) weights[lane] = padding ? 0.f : own / total * gain, ids[lane] = padding ? -1 : own_id;
 }
 
 extern "C" __global__ void __cluster_dims__(TOKENS, 1, 1) __launch_bounds__(32 * WARPS)
-choose(const int4* hidden, const int4* gate, const volatile bool* is_padding, float* weights, int* ids, int tokens) {
+choose(const int4* hidden, const int4* gate, const volatile bool* is_padding, const unsigned short* gains,
+       float* weights, int* ids, int tokens) {
   __shared__ float inbox[SHARES][STRIPS * 16];
   __shared__ u64 arrivals;
   const u32 filled = __cvta_generic_to_shared(&arrivals);
@@ -95,5 +98,5 @@ choose(const int4* hidden, const int4* gate, const volatile bool* is_padding, fl
   }
   if (!picks) return;
   barrier_wait(filled, 0);
-  pick(inbox, padding, weights + own_token * TOP_K, ids + own_token * TOP_K, lane);
+  pick(inbox, padding, gains, weights + own_token * TOP_K, ids + own_token * TOP_K, lane);
 }

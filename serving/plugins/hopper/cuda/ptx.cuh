@@ -18,6 +18,7 @@ struct Counts {
 
 // Programmatic dependent launch: a kernel may start early, and then waits here for the one before it.
 // A layer's last kernel lets the next start only once all that came before the layer has ended, as other code assumes.
+// Even a block with no work waits, so that a kernel's end implies the end of all before it.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -36,6 +37,11 @@ DEVICE int4 load(const int4* from) {
   int4 v;
   asm volatile("ld.global.cg.v4.s32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
   return v;
+}
+
+// Into the L2 cache, which is coherent, so it may come before the wait. In multiples of 16 bytes.
+DEVICE void prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // After a batch of loads. ptxas would otherwise save registers, by starting each only when the last has been used.
@@ -77,6 +83,21 @@ DEVICE u32 pack_e4m3(float low, float high) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
   return both;
 }
+// The low two E4M3 values, exactly, as float16.
+DEVICE u32 widen_e4m3(u32 bytes) {
+  u32 both;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"((unsigned short)bytes));
+  return both;
+}
+DEVICE u32 pack_f16(float low, float high) {
+  u32 both;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
+DEVICE float two_to_the(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEVICE float rough_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -94,6 +115,12 @@ DEVICE u32 transposed(u32 matrix) {
 // 16 rows by 16 columns of BF16, times 8 tokens.
 DEVICE void warp_mma(float (&sums)[4], const u32 (&rows)[4], u32 left, u32 right) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(left), "r"(right));
+}
+
+DEVICE void warp_mma_f16(float (&sums)[4], const u32 (&rows)[4], u32 left, u32 right) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(left), "r"(right));
 }
@@ -179,6 +206,12 @@ DEVICE void copy_16_bytes(u32 to, const int4* from, u32 index) {
   asm volatile("{.reg .u64 a; mad.wide.u32 a, %2, 16, %1; cp.async.cg.shared.global [%0], [a], 16;}"
                ::"r"(to), "l"(from), "r"(index) : "memory");
 }
+DEVICE void copy_16_bytes_or_zeros(u32 to, const int4* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wait_for_groups_of_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -201,6 +234,15 @@ DEVICE u32 load_shared(u32 from) {
   u32 value;
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(from));
   return value;
+}
+// Four matrices of 8 x 8 pairs of bytes. Each thread names one row.
+DEVICE void load_matrices(u32 (&v)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(row) : "memory");
+}
+DEVICE void load_transposed(u32 (&v)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(row) : "memory");
 }
 DEVICE void store_shared(u32 to, float value) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory"); }
 DEVICE void store_shared(u32 to, uint4 v) {

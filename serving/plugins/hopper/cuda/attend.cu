@@ -1,0 +1,178 @@
+// Attention for single tokens. A block is one warp, which streams a span of one head's cache for its GROUP queries.
+//
+// Cached tokens are the rows of the products and queries the columns, so a small group wastes little. An E4M3 cache is
+// widened to float16, and neither queries nor probabilities are rounded to 8 bits.
+//
+// Set by the compiler's caller: HEAD, GROUP, FP8, SCALE, STAGES, SHARED_BYTES.
+
+#include "spans.cuh"
+
+// A cached token is its key and then its value, in chunks of 16 bytes. A step of the products is 16 values.
+constexpr int STEPS = HEAD / 16, CHUNKS = STEPS * (FP8 ? 2 : 4), STAGE_BYTES = TILE * CHUNKS * 16;
+constexpr float LOG2_E = 1.4426950409f, NOTHING = -3e38f;
+static_assert(GROUP <= 8 && CHUNKS % 16 == 0 && STAGES * STAGE_BYTES == SHARED_BYTES);
+
+// Swizzled, so that eight tokens' chunks lie in different banks.
+DEVICE u32 chunk_at(u32 stage, int token, int chunk) { return stage + (token * CHUNKS + (chunk ^ token % 8)) * 16; }
+
+// What lies outside the span may be anything, even NaN, so it arrives as zeros.
+DEVICE void fetch(u32 stage, const int4* tile, int token_stride, int begin, int end) {
+#pragma unroll
+  for (int i = 0; i < TILE * CHUNKS / 32; ++i) {
+    const int token = CHUNKS < 32 ? 2 * i + threadIdx.x / 16 : 32 * i / CHUNKS;
+    const int chunk = CHUNKS < 32 ? threadIdx.x % 16 : 32 * i % CHUNKS + threadIdx.x;
+    copy_16_bytes_or_zeros(chunk_at(stage, token, chunk), tile + token * token_stride + chunk, token >= begin && token < end);
+  }
+}
+
+// From E4M3, a thread gets four neighbouring values of a key, which only reorders the sum.
+DEVICE void load_queries(u32 (&operands)[STEPS][2], const int* queries) {
+  const int query = min(threadIdx.x / 4, GROUP - 1), quarter = threadIdx.x % 4;
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    const int* from = queries + (query * STEPS + step) * 8;
+    const int2 words = FP8 ? load(reinterpret_cast<const int2*>(from) + quarter) : int2{load(from + quarter), load(from + quarter + 4)};
+    operands[step][0] = words.x, operands[step][1] = words.y;
+  }
+  keep_loads_together();
+#pragma unroll
+  for (int i = 0; FP8 && i < 2 * STEPS; ++i) {
+    u32& both = operands[i / 2][i % 2];
+    both = pack_f16(low_bf16(both), high_bf16(both));
+  }
+}
+
+DEVICE void score(float (&scores)[4], u32 stage, const u32 (&queries)[STEPS][2]) {
+  float others[4] = {};
+#pragma unroll
+  for (int i = 0; i < CHUNKS / 4; ++i) {
+    u32 keys[4];
+    load_matrices(keys, chunk_at(stage, threadIdx.x % 16, 2 * i + threadIdx.x / 16));
+    if constexpr (FP8) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 upper = keys[2 * half], lower = keys[2 * half + 1];
+        warp_mma_f16(half ? others : scores, {widen_e4m3(upper), widen_e4m3(lower), widen_e4m3(upper >> 16), widen_e4m3(lower >> 16)},
+                     queries[2 * i + half][0], queries[2 * i + half][1]);
+      }
+    } else {
+      warp_mma(i % 2 ? others : scores, keys, queries[i][0], queries[i][1]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) scores[i] += others[i];
+}
+
+// From E4M3, rows g and g + 8 of a step are its values 2g and 2g + 1.
+DEVICE void add_values(float (&sums)[STEPS][4], u32 stage, const float (&shares)[4]) {
+  const u32 left = transposed(FP8 ? pack_f16(shares[0], shares[1]) : pack_bf16(shares[0], shares[1]));
+  const u32 right = transposed(FP8 ? pack_f16(shares[2], shares[3]) : pack_bf16(shares[2], shares[3]));
+#pragma unroll
+  for (int i = 0; i < CHUNKS / 4; ++i) {
+    u32 values[4];
+    load_transposed(values, chunk_at(stage, threadIdx.x % 16, CHUNKS / 2 + 2 * i + threadIdx.x / 16));
+    if constexpr (FP8) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 early = __byte_perm(values[2 * half], 0, 0x3120), late = __byte_perm(values[2 * half + 1], 0, 0x3120);
+        warp_mma_f16(sums[2 * i + half], {widen_e4m3(early), widen_e4m3(early >> 16), widen_e4m3(late), widen_e4m3(late >> 16)}, left, right);
+      }
+    } else {
+      warp_mma(sums[i], {values[0], values[2], values[1], values[3]}, left, right);
+    }
+  }
+}
+
+// The cache's strides count 16 bytes. A span that is not its row's only one leaves its result to merge.cu.
+extern "C" __global__ void __launch_bounds__(32)
+attend(const Span* spans, const int* tables, int table_stride, const int* queries, const int4* cache, int page_stride,
+       int head_stride, int token_stride, int page_tokens, const float* key_scale, const float* value_scale,
+       unsigned short* output, float* parts, float* log_totals) {
+  extern __shared__ __align__(128) u8 shared[];
+  const u32 ring = __cvta_generic_to_shared(shared);
+  const int lane = threadIdx.x, heads = gridDim.x * GROUP, first_head = blockIdx.x * GROUP;
+  if (EARLY) let_next_kernel_start();
+  // The plan and the tables date from before heads.cu, which has waited for them.
+  const int4 words = load(reinterpret_cast<const int4*>(spans) + blockIdx.y);
+  const Span span{words.x, words.y, words.z, words.w};
+  if (span.request < 0) return wait_for_previous_kernel();
+  const int first = span.begin / TILE, tiles = (span.end + TILE - 1) / TILE - first;
+  const float factor = float(SCALE) * LOG2_E * (FP8 ? *key_scale : 1.f), gain = FP8 ? *value_scale : 1.f;
+
+  // Each thread knows where one of the next 32 tiles is.
+  const auto locate = [&](int tile) {
+    const int token = (first + tile) * TILE;
+    const int page = tile < tiles ? load(tables + u64(span.request) * table_stride + token / page_tokens) : 0;
+    return u64(page) * page_stride + u64(blockIdx.x) * head_stride + u64(token % page_tokens) * token_stride;
+  };
+  u64 known = locate(lane);
+  const auto request = [&](int tile) {
+    if (tile < tiles) {
+      const int token = (first + tile) * TILE;
+      fetch(ring + tile % STAGES * STAGE_BYTES, cache + __shfl_sync(~0u, known, tile % 32), token_stride, span.begin - token, span.end - token);
+      if (tile % 32 == 31) known = locate(tile + 1 + lane);
+    }
+    end_group_of_copies();
+  };
+  if (const u64 opening = __shfl_sync(~0u, known, 0); PREFETCH && tiles && lane < TILE) prefetch(cache + opening + lane * token_stride, CHUNKS * 16);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+#pragma unroll 1
+  for (int tile = 0; tile < STAGES; ++tile) request(tile);
+  const int row = span.row < 0 ? ~span.row : span.row;
+  u32 operands[STEPS][2];
+  load_queries(operands, queries + (u64(row) * heads + first_head) * HEAD / 2);
+
+  // A thread has two queries. Value i of its fours belongs to query i % 2, and to row lane / 4 + i / 2 * 8.
+  float sums[STEPS][4] = {}, most[] = {NOTHING, NOTHING}, totals[2] = {};
+#pragma unroll 1
+  for (int tile = 0; tile < tiles; ++tile) {
+    const u32 stage = ring + tile % STAGES * STAGE_BYTES;
+    wait_for_groups_of_copies<STAGES - 1>();
+    __syncwarp();
+    float shares[4] = {}, fading[2];
+    score(shares, stage, operands);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = (first + tile) * TILE + lane / 4 + i / 2 * 8;
+      shares[i] = token >= span.begin && token < span.end ? shares[i] * factor : NOTHING;
+    }
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      float highest = fmaxf(most[query], fmaxf(shares[query], shares[query + 2]));
+#pragma unroll
+      for (int step = 4; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, step));
+      fading[query] = two_to_the(most[query] - highest), most[query] = highest;
+      shares[query] = two_to_the(shares[query] - highest), shares[query + 2] = two_to_the(shares[query + 2] - highest);
+      totals[query] = totals[query] * fading[query] + shares[query] + shares[query + 2];
+    }
+    if (__any_sync(~0u, fading[0] != 1.f || fading[1] != 1.f)) {
+#pragma unroll
+      for (int i = 0; i < 4 * STEPS; ++i) sums[i / 4][i % 4] *= fading[i % 2];
+    }
+    add_values(sums, stage, shares);
+    __syncwarp();
+    request(tile + STAGES);
+  }
+
+#pragma unroll
+  for (int query = 0; query < 2; ++query) {
+#pragma unroll
+    for (int step = 4; step < 32; step *= 2) totals[query] += __shfl_xor_sync(~0u, totals[query], step);
+    const int head = first_head + lane % 4 * 2 + query;
+    if (head >= first_head + GROUP) continue;
+    // Padding attends to nothing, and gets zeros.
+    const float inverse = tiles ? gain / totals[query] : 0.f;
+    const u64 at = u64(span.row < 0 ? blockIdx.y : row) * heads + head, own = at * HEAD + lane / 4 * (FP8 ? 2 : 1);
+    if (span.row < 0 && lane < 4) log_totals[at] = most[query] + __log2f(totals[query]);
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const float upper = sums[step][query] * inverse, lower = sums[step][query + 2] * inverse;
+      const u64 to = own + 16 * step;
+      if (span.row < 0 && FP8) *reinterpret_cast<float2*>(parts + to) = {upper, lower};
+      else if (span.row < 0) parts[to] = upper, parts[to + 8] = lower;
+      else if (FP8) *reinterpret_cast<u32*>(output + to) = pack_bf16(upper, lower);
+      else output[to] = pack_bf16(upper, 0.f), output[to + 8] = pack_bf16(lower, 0.f);
+    }
+  }
+}

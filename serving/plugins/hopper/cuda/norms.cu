@@ -1,0 +1,66 @@
+// Adds a block's result to the residual stream, and makes the next blocks' inputs from the sum. A block has a token.
+//
+// The update is `first`, or with two BRANCHES the sum of both after a norm each, and with SANDWICH it is normalized too.
+// With no branch the stream stays as it is. The weights are in the order in which they are applied.
+//
+// Set by the compiler's caller: HIDDEN, EPSILON, BRANCHES, SANDWICH, OUTPUTS.
+
+#include "eights.cuh"
+
+constexpr int GROUPS = HIDDEN / 8, WARPS = (GROUPS + 31) / 32;
+constexpr int INNER = (BRANCHES == 2 ? 2 : 0) + SANDWICH, WEIGHTS = INNER + OUTPUTS;
+static_assert(HIDDEN % 8 == 0 && WARPS <= 32 && WEIGHTS <= 4);
+
+// Each call has its own `sums`, so that one barrier is enough.
+template <int COUNT>
+DEVICE void normalize(Eight* rows, float (*sums)[WARPS]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    const float sum = sum_over<32>(rows[i].squares());
+    if (threadIdx.x % 32 == 0) sums[i][threadIdx.x / 32] = sum;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    float total = 0.f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) total += sums[i][warp];
+    rows[i] = rows[i] * rsqrtf(total / HIDDEN + float(EPSILON));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+norms(const int4* residual, const int4* first, const int4* second, const int4* weight0, const int4* weight1,
+      const int4* weight2, const int4* weight3, const unsigned short* stream_gain, const unsigned short* last_gain,
+      int4* stream, int4* outputs) {
+  __shared__ float sums[4][WARPS];
+  const bool exists = threadIdx.x < GROUPS;
+  const u64 at = u64(blockIdx.x) * GROUPS + threadIdx.x;
+  const int4* const sources[] = {weight0, weight1, weight2, weight3};
+  int4 weights[WEIGHTS];
+#pragma unroll
+  for (int i = 0; i < WEIGHTS; ++i) weights[i] = exists ? __ldg(sources[i] + threadIdx.x) : int4{};
+  const float gain = stream_gain ? low_bf16(*stream_gain) : 1.f, last = last_gain ? low_bf16(*last_gain) : 1.f;
+  if (EARLY && BRANCHES) let_next_kernel_start();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  const int4 loaded[] = {exists ? load(residual + at) : int4{}, exists && BRANCHES > 0 ? load(first + at) : int4{},
+                         exists && BRANCHES > 1 ? load(second + at) : int4{}};
+  keep_loads_together();
+  Eight sum = widen(loaded[0]), updates[] = {widen(loaded[1]), widen(loaded[2])};
+  if constexpr (BRANCHES == 2) {
+    normalize<2>(updates, sums);
+    updates[0] = updates[0] * widen(weights[0]) + updates[1] * widen(weights[1]);
+  }
+  if constexpr (SANDWICH) {
+    normalize<1>(updates, sums + 2);
+    updates[0] = updates[0] * widen(weights[INNER - 1]);
+  }
+  if (BRANCHES) sum = (sum + updates[0]) * gain;
+  if (BRANCHES && exists) stream[at] = sum.bf16();
+  normalize<1>(&sum, sums + 3);
+#pragma unroll
+  for (int i = 0; i < OUTPUTS; ++i)
+    if (exists) outputs[u64(i) * gridDim.x * GROUPS + at] = (sum * widen(weights[INNER + i]) * (i + 1 < OUTPUTS ? 1.f : last)).bf16();
+}

@@ -1,0 +1,27 @@
+"""Small models of the families that have fused layers."""
+
+from tests.checkpoints import configs
+from tests.checkpoints.formats import MODELOPT_NVFP4
+from tests.checkpoints.small import qwen3_moe
+
+WINDOW = 24
+MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+
+
+def _nvfp4(config, *ignore):
+    return MODELOPT_NVFP4.apply(config, {}, "", ["lm_head", *ignore])[0]
+
+
+def qwen(*ignore, **changes):
+    """Every token visits every expert, so that rounding cannot change the choice."""
+    config, _ = qwen3_moe(num_hidden_layers=2, num_experts=4, num_experts_per_tok=4, **changes)
+    return _nvfp4(config, "*.mlp.gate", *ignore)
+
+
+def gemma(**changes):
+    text = configs.gemma()["text_config"] | {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
+    text |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
+    text |= {"hidden_size": 256, "intermediate_size": 192, "moe_intermediate_size": 64, "vocab_size": 1024}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_global_key_value_heads": 1}
+    text |= {"num_experts": 4, "top_k_experts": 4, "max_position_embeddings": 4096, "dtype": "bfloat16"}
+    return _nvfp4(text | {"use_bidirectional_attention": None} | changes, "*.mlp*", "*.router*", "*.self_attn*")

@@ -1,0 +1,72 @@
+"""Small models on the fused layers, under CUDA graphs and in long prompts, against vLLM's compiled layers.
+
+One engine has both: a short prompt takes the piecewise graphs, which hold vLLM's own layers.
+"""
+
+import json
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.hopper.contenders import Contender
+from benchmarks.hopper.engines import started
+from serving.catalog.pin import current_pin
+from serving.environments.building import engine_python
+from serving.plugins.hopper.precision import SWITCH
+from tests.gpu.random_stack import FUSED_LAYERS, needs_hopper
+from tests.gpu.small_decoders import gemma, qwen
+
+pytestmark = needs_hopper
+
+FLAGS = ("--skip-tokenizer-init", "--no-enable-prefix-caching", "--max-model-len", "4096", "--max-num-seqs", "16")
+FLAGS += ("--max-cudagraph-capture-size", "256", "--worker-extension-cls", "tests.gpu.varied_worker.Extension")
+# The config, more flags, and the limit of the mean difference. vLLM rounds the queries of an FP8 cache to 8 bits.
+MODELS = {
+    "qwen": (qwen(), (), 0.02),
+    "gemma": (gemma(), ("--kv-cache-dtype", "fp8"), 0.05),
+}
+LENGTHS, NEW_TOKENS = (1, 2, 15, 16, 30, 33, 70, 120, 150, 200, 1500), 40
+
+
+def complete(engine, prompt, tokens):
+    """The tokens, and the log-probability of each after the first."""
+    settings = {"ignore_eos": True, "return_token_ids": True, "logprobs": 0, "prompt_logprobs": 0, "seed": 0}
+    settings["return_tokens_as_token_ids"] = True
+    (choice,) = json.loads(engine.post("/v1/completions", prompt=prompt, max_tokens=tokens, **settings))["choices"]
+    scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
+    given = [entries[str(token)]["logprob"] for token, entries in scored]
+    return prompt + choice["token_ids"], given + choice["logprobs"]["token_logprobs"]
+
+
+def assert_alike(title, ours, theirs, limit):
+    gaps = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
+    print(f"{title}: mean {statistics.fmean(gaps):.4f}, worst {max(gaps):.3f}, spread {statistics.stdev(theirs):.2f}")
+    assert statistics.stdev(theirs) > 0.5
+    assert statistics.fmean(gaps) < limit
+    assert max(gaps) < 10 * limit
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("vllm", [vllm for variant, vllm in current_pin().engines() if variant == "text"])
+def test_decoded_tokens_and_long_prompts_score_as_short_prompts_do(model, vllm, tmp_path, monkeypatch):
+    config, flags, limit = MODELS[model]
+    if (model, vllm) == ("gemma", "0.30.0"):
+        flags += ("--attention-backend", "TRITON_ATTN")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setenv(SWITCH, "0")
+    prompts = [random.Random(length).choices(range(1024), k=length) for length in LENGTHS]
+    contender, log = Contender(model, "patchbay", tmp_path, 0, 0.5, FLAGS + flags), tmp_path / "engine.log"
+    with started(engine_python(vllm=vllm), contender, log) as engine, ThreadPoolExecutor(len(prompts)) as pool:
+        engine.wait(time.monotonic() + 900)
+        runs = {"together": list(pool.map(lambda prompt: complete(engine, prompt, NEW_TOKENS), prompts))}
+        runs["alone"] = [complete(engine, prompt, NEW_TOKENS) for prompt in prompts]
+        for title, results in runs.items():
+            decoded = [value for _, values in results for value in values[-NEW_TOKENS:]]
+            scored = [value for tokens, _ in results for value in complete(engine, tokens, 1)[1][-NEW_TOKENS - 1 : -1]]
+            assert_alike(f"{model}, decoded {title}", decoded, scored, limit)
+        tokens, values = runs["alone"][-1]
+        assert_alike(f"{model}, a long prompt", values[:249], complete(engine, tokens[:250], 1)[1][:249], limit)
+    assert FUSED_LAYERS in log.read_text()
