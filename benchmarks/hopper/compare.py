@@ -22,9 +22,11 @@ ROOT = Path(__file__).parents[2]
 FOLDER = Path(tempfile.gettempdir(), "patchbay-bench-gpu")
 
 
-def measure_layers(python, target):
-    command = [python, "-m", "benchmarks.hopper.layers", target]
+def measure_in_engine(name, into):
+    python, target = engine_python(), into.resolve() / f"{name}.json"
+    command = [python, "-m", f"benchmarks.hopper.{name}", target]
     subprocess.run(command, cwd=ROOT, env=interpreter_environment(python, os.environ), check=True)
+    return json.loads(target.read_text())
 
 
 def measure_engines(arguments, card):
@@ -55,7 +57,7 @@ def parse_arguments():
     add("--rounds", type=int, default=2, help="of each workload; the best counts")
     add("--start-seconds", type=float, default=1800, help="an engine that takes longer is left out")
     add("--stock-python", type=Path, help="default: Patchbay's stock engine")
-    add("--into", type=Path, default=report.RECORDS, help="the folder for layers.json and engines.json")
+    add("--into", type=Path, default=report.RECORDS, help="the folder for the records")
     add("--logs", type=Path, default=FOLDER / "logs", help="the folder for the engines' logs and profiles")
     add("--profile", nargs="*", choices=NAMES, help="list the kernels that take their time; alone, patchbay's")
     add("flags", nargs="*", help="after --, more of vLLM's flags for every engine")
@@ -74,8 +76,8 @@ def main():
 
     arguments.into.mkdir(parents=True, exist_ok=True)
     if arguments.only != "engines":
-        measure_layers(engine_python(), layers := arguments.into.resolve() / "layers.json")
-        print(report.layer_tables(json.loads(layers.read_text())))
+        print(report.layer_tables(measure_in_engine("layers", arguments.into)))
+        print(report.attention_table(measure_in_engine("attention", arguments.into)))
     if arguments.only != "layers" and (failures := measure_engines(arguments, cards[0])):
         sys.exit("\n".join(failures))
 

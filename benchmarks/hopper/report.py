@@ -68,6 +68,15 @@ def layer_tables(record):
     )
 
 
+def attention_table(cells):
+    rows = {}
+    for cell in cells:
+        rows.setdefault(cell["contexts"], []).append(f"{cell['stock']:.0f} / **{cell['patchbay']:.0f}**")
+    header = ["Contexts, in tokens", *dict.fromkeys(cell["layer"] for cell in cells)]
+    caption = "Microseconds for a layer's attention to one new token each: FlashAttention 3 / **Patchbay**.\n\n"
+    return caption + _table(header, ([title, *row] for title, row in rows.items()))
+
+
 def _ratio(row, stocks):
     best = max(row.get(name, 0) for name in stocks)
     return row["patchbay"] / best if best and "patchbay" in row else None
@@ -143,6 +152,7 @@ def documents():
     layers, engines = records()
     picture = PAGE.with_suffix(".svg")
     results = f"{engine_tables(engines)}\n![Expert layers against the floor]({picture.name})\n\n{layer_tables(layers)}"
+    results += "\n" + attention_table(json.loads((RECORDS / "attention.json").read_text()))
     return {PAGE: with_block(PAGE, "make bench-gpu", results), picture: plot(layers["experts"]["cells"])}
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from serving.catalog.recipes import RECIPES
 from tests.gpu import random_models
-from tests.gpu.random_stack import HOPPER_EXPERTS, SMALL, needs_hopper, serving_random_weights
+from tests.gpu.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, SMALL, needs_hopper, serving_random_weights
 
 pytestmark = needs_hopper
 
@@ -45,6 +45,7 @@ def assert_sound(reply):
 def test_a_recipe_serves_on_the_hopper_kernels(recipe, build, turn, sees, tmp_path):
     with serving_random_weights(recipe, build(tmp_path)) as served:
         assert HOPPER_EXPERTS in served.log.read_text()
+        assert (FUSED_LAYERS in served.log.read_text()) == (recipe == "gemma-4")
         whole = chat(served, recipe, logprobs=True, tools=TOOLS)
         assert_sound(whole)
         prompt = served.text_of(whole.prompt_token_ids)
@@ -75,7 +76,7 @@ def test_an_mtp_draft_proposes_tokens(draft, tmp_path):
 def test_gemmas_draft_proposes_tokens(tmp_path):
     flags = ["--speculative-config.model", random_models.gemma_draft(tmp_path / "draft")]
     with serving_random_weights("gemma-4-mtp", random_models.gemma(tmp_path / "weights"), *flags) as served:
-        assert HOPPER_EXPERTS in served.log.read_text()
+        assert FUSED_LAYERS in served.log.read_text()
         # The second is past the window of the layers whose cache the draft reads.
         for content in ("Hello", "Hello " * 300, [PICTURE]):
             assert_sound(chat(served, "gemma-4-mtp", content, logprobs=True))

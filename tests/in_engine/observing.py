@@ -4,9 +4,18 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
+from serving.catalog.pin import current_pin
 from serving.engine.remote import ask_engine
 
 REPOSITORY = Path(__file__).parents[2]
+# The older pins are slow only so that `make test` stays short.
+TEXT_PINS = [
+    pytest.param(vllm, marks=[] if vllm == current_pin().vllm_for("text") else pytest.mark.slow)
+    for variant, vllm in current_pin().engines()
+    if variant == "text"
+]
 
 
 def observe(python, module, *functions):

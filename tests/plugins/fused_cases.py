@@ -93,6 +93,8 @@ def _calls(owner, method):
 def differences():
     """By model: from vLLM's own layers in a prompt and in the next token, and how often two of the kernels ran."""
     _switch_on()
+    from serving.plugins.hopper.step import vllm_routed
+
     cases = {
         "Qwen": _config(qwen(IN_BF16)),
         "Qwen with M-RoPE": _config(qwen(IN_BF16, rope_parameters=MROPE)),
@@ -103,7 +105,9 @@ def differences():
     for case, config in cases.items():
         with building(config), _calls(Heads, "prepare") as prepare, _calls(Attention, "attend") as attend:
             decoder = _decoder(config)
-            ours = _prompts_and_a_token(config, decoder)
+            # So that the prompts take vLLM's router, and the next token Patchbay's.
+            with mock.patch.object(vllm_routed, "MOST_TOKENS", 2):
+                ours = _prompts_and_a_token(config, decoder)
             FUSED[decoder] = None
             errors = list(map(relative_error, ours, _prompts_and_a_token(config, decoder)))
             seen[case] = {"errors": errors, "calls": [prepare.call_count, attend.call_count]}
@@ -134,6 +138,7 @@ def refusals():
         "heads of this shape": (qwen(IN_BF16, head_dim=64), {}),
         "this rotary embedding": (qwen(IN_BF16, rope_parameters=MROPE | {"mrope_interleaved": False}), {}),
         "a cache in int8": (qwen(IN_BF16), {"kv_cache_dtype": "int8_per_token_head"}),
+        "this routing": (qwen(IN_BF16, shared_expert_intermediate_size=64), {}),
         "a soft cap": (gemma(attn_logit_softcapping=30.0), {}),
         "embeddings for each layer": (gemma(hidden_size_per_layer_input=64, vocab_size_per_layer_input=1024), {}),
         "switched off": (qwen(IN_BF16), {}),

@@ -4,6 +4,7 @@ import contextlib
 from types import SimpleNamespace
 
 import torch
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.models import gemma4
 
 from serving.plugins.hopper.step.attention import Attention
@@ -12,6 +13,7 @@ from serving.plugins.hopper.step.heads import Heads
 from serving.plugins.hopper.step.norms import Norms
 from serving.plugins.hopper.step.unquantized import Unquantized
 from tests.gpu import step_reference as reference
+from tests.gpu.kernel_cases import softmax_choice
 
 
 def install():
@@ -21,6 +23,9 @@ def install():
     Heads.prepare = _prepare
     Attention.plan = lambda _kernel, starts, lengths, _rows: (starts, lengths)
     Attention.attend = lambda kernel, plan, *rest: reference.attention(kernel, *plan, *rest).bfloat16()
+    FusedTopKRouter._compute_routing = lambda router, _, logits, *__, **___: softmax_choice(
+        logits, torch.eye(logits.shape[1]), router.top_k, router.renormalize
+    )
     gemma4.GateLinear.forward = lambda gate, x: (x.float() @ gate.weight.float().T, None)
     gemma4.gemma4_fused_routing_kernel_triton = lambda *args, **_: gemma4.gemma4_routing_function_torch(*args)
 

@@ -2,19 +2,11 @@
 
 import pytest
 
-from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python
-from tests.in_engine.observing import observe
+from tests.in_engine.observing import TEXT_PINS, observe
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(vllm, marks=[] if vllm == current_pin().vllm_for("text", None) else pytest.mark.slow)
-        for variant, vllm in current_pin().engines()
-        if variant == "text"
-    ],
-)
+@pytest.fixture(scope="module", params=TEXT_PINS)
 def seen(request):
     cases = ("differences", "refusals", "steps_taken", "compiled")
     return observe(engine_python("text", vllm=request.param), "tests.plugins.fused_cases", *cases)

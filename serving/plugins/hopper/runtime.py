@@ -16,6 +16,7 @@ from cuda.bindings import driver, nvrtc
 
 _SOURCES = Path(__file__).with_name("cuda")
 _OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++17"]
+_MOST_ARGUMENTS = 24
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -79,6 +80,11 @@ class Kernel:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, torch.cuda.current_device()
+        # The driver copies each argument at its own size, which for an int is the low half.
+        self._values = (ctypes.c_uint64 * _MOST_ARGUMENTS)()
+        self._addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)(
+            *(ctypes.addressof(self._values) + 8 * number for number in range(_MOST_ARGUMENTS))
+        )
 
     def launch(self, grid: tuple[int, ...], *arguments: torch.Tensor | int | None, cluster: int = 1) -> None:
         """`cluster` is for a kernel that does not fix its cluster's size itself."""
@@ -86,9 +92,10 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1)[:3]
         # As torch's own compiler asks for it. A Stream object costs as much as the launch.
         config.hStream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self._device))
-        values = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in arguments)
-        types = tuple(ctypes.c_int if isinstance(value, int) else ctypes.c_void_p for value in arguments)
-        _checked(driver.cuLaunchKernelEx(config, self._function, (values, types), 0))
+        self._values[: len(arguments)] = [
+            value or 0 if value is None or isinstance(value, int) else value.data_ptr() for value in arguments
+        ]
+        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._addresses), 0))
 
 
 @cache
@@ -136,5 +143,6 @@ def load_variants(variants: Collection[Variant]) -> None:
         _loaded(variant, torch.cuda.current_device())
 
 
+@cache
 def multiprocessors() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)

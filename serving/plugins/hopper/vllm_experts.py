@@ -48,11 +48,14 @@ class HopperExperts(FusedMoEExpertsModular):
         self._fp8 = fp8_prefill(not layer.quant_method.use_a16, os.environ)
         if self._fp8:
             logger.info_once("Large batches of NVFP4 experts run in FP8. %s=0 keeps them in BF16.", SWITCH)
-        self._paths(layer.w13_weight, layer.w2_weight, layer.expert_map).load(self.moe_config.experts_per_token)
+        self.paths_of(layer).load(self.moe_config.experts_per_token)
         layer.on_hopper_kernels = True
         runner = get_current_vllm_config().compilation_config.static_forward_context.get(layer.layer_name)
         if runner is not None and runner.routed_experts is layer and fuse_router(runner):
             logger.info_once("Small batches are routed by Patchbay's Hopper kernel.")
+
+    def paths_of(self, layer: Any) -> Paths:
+        return self._paths(layer.w13_weight, layer.w2_weight, layer.expert_map)
 
     def _paths(self, w1: Tensor, w2: Tensor, expert_map: Tensor | None) -> Paths:
         up, down = Projection(w1, self.g1_alphas), Projection(w2, self.g2_alphas)

@@ -14,7 +14,7 @@ from serving.plugins.hopper.router import MOST_TOKENS, Router
 from serving.plugins.hopper.runtime import load_variants
 
 
-def _is_plain(runner: Any) -> bool:
+def is_plain(runner: Any) -> bool:
     """Whether vLLM's runner does no more than a BF16 gate, a softmax top-k and the routed experts."""
     gate, router, config = runner.gate, runner.router, runner.moe_config
     return (
@@ -40,7 +40,7 @@ def padding_marks(tokens: int) -> Tensor | None:
 
 def fuse_router(runner: Any) -> bool:
     """Whether the layer is one that it covers."""
-    if not _is_plain(runner):
+    if not is_plain(runner):
         return False
     experts, hidden_size = runner.gate.weight.shape
     router = Router(experts, hidden_size, runner.router.top_k, runner.router.renormalize)

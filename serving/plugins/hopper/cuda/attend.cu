@@ -91,7 +91,6 @@ attend(const Span* spans, const int* tables, int table_stride, const int* querie
   extern __shared__ __align__(128) u8 shared[];
   const u32 ring = __cvta_generic_to_shared(shared);
   const int lane = threadIdx.x, heads = gridDim.x * GROUP, first_head = blockIdx.x * GROUP;
-  if (EARLY) let_next_kernel_start();
   // The plan and the tables date from before heads.cu, which has waited for them.
   const int4 words = load(reinterpret_cast<const int4*>(spans) + blockIdx.y);
   const Span span{words.x, words.y, words.z, words.w};
@@ -114,7 +113,6 @@ attend(const Span* spans, const int* tables, int table_stride, const int* querie
     }
     end_group_of_copies();
   };
-  if (const u64 opening = __shfl_sync(~0u, known, 0); PREFETCH && tiles && lane < TILE) prefetch(cache + opening + lane * token_stride, CHUNKS * 16);
   wait_for_previous_kernel();
   let_next_kernel_start();
 #pragma unroll 1

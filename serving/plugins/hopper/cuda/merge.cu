@@ -4,7 +4,7 @@
 
 #include "spans.cuh"
 
-constexpr int SLICES = HEAD / 128, BATCH = 4;
+constexpr int SLICES = HEAD / 128, BATCH = 8;
 static_assert(HEAD % 128 == 0 && WARPS % WORKERS == 0);
 
 // A weighted sum whose weights are relative to 2^most.
@@ -24,8 +24,7 @@ merge(const RowSpans* row_spans, const int4* parts, const int* log_totals, int2*
   __shared__ float4 sums[WARPS][32];
   __shared__ float2 weights[WARPS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, slice = blockIdx.x * (WARPS / WORKERS) + warp / WORKERS;
-  if (EARLY) let_next_kernel_start();
-  // The plan is as old as it is for attend.cu.
+  // attend.cu has waited for the plan.
   const auto [first, count] = load(reinterpret_cast<const int2*>(row_spans) + blockIdx.y);
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -41,7 +41,6 @@ norms(const int4* residual, const int4* first, const int4* second, const int4* w
 #pragma unroll
   for (int i = 0; i < WEIGHTS; ++i) weights[i] = exists ? __ldg(sources[i] + threadIdx.x) : int4{};
   const float gain = stream_gain ? low_bf16(*stream_gain) : 1.f, last = last_gain ? low_bf16(*last_gain) : 1.f;
-  if (EARLY && BRANCHES) let_next_kernel_start();
   wait_for_previous_kernel();
   let_next_kernel_start();
 

@@ -5,7 +5,7 @@
 
 #include "spans.cuh"
 
-constexpr int THREADS = 1024;
+constexpr int THREADS = 1024, FEWEST_TILES = 2;
 
 // The last of `count` ascending values that is at most `limit`.
 template <class Value>

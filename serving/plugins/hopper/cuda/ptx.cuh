@@ -39,11 +39,6 @@ DEVICE int4 load(const int4* from) {
   return v;
 }
 
-// Into the L2 cache, which is coherent, so it may come before the wait. In multiples of 16 bytes.
-DEVICE void prefetch(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // After a batch of loads. ptxas would otherwise save registers, by starting each only when the last has been used.
 DEVICE void keep_loads_together() { __syncwarp(); }
 

@@ -1,15 +1,15 @@
 // A BF16 layer times up to eight tokens. A block has 16 rows, or with an activation eight of the gate and their eight of up.
 //
-// Its warps share out the columns. The block asks for its weights before the tokens exist, while memory would be idle.
+// Its warps share out the columns. The block asks for its first weights before the tokens exist, while memory would be idle.
 //
-// Set by the compiler's caller: ACTIVATION, COLUMNS, WARPS, BATCH, PREFETCHED_BYTES (of each row).
+// Set by the compiler's caller: ACTIVATION, COLUMNS, WARPS, BATCH.
 
 #include "operands.cuh"
 
 // A thread reads eight neighbouring columns of both operands, which only reorders the sum.
 constexpr int UNITS = COLUMNS / 32;
 constexpr bool GATED = gated(ACTIVATION);
-static_assert(COLUMNS % 32 == 0 && WARPS >= 4 && PREFETCHED_BYTES <= 2 * COLUMNS);
+static_assert(COLUMNS % 32 == 0 && WARPS >= 4);
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 unquantized(const int4* input, const int4* weights, unsigned short* output, int tokens, int outputs) {
@@ -17,7 +17,6 @@ unquantized(const int4* input, const int4* weights, unsigned short* output, int 
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first_row = blockIdx.x * (GATED ? 8 : 16), to_lower = GATED ? outputs : 8;
   const auto row_at = [&](int upper, int half) { return weights + u64(first_row + upper + half * to_lower) * UNITS * 4; };
-  if (PREFETCHED_BYTES && threadIdx.x < 16) prefetch(row_at(lane % 8, lane / 8), PREFETCHED_BYTES);
 
   float sums[4] = {};
   int4 upper[BATCH], lower[BATCH], token[BATCH];

@@ -14,15 +14,13 @@ from serving.plugins.hopper.tiling import defines, shared_bytes_for
 MOST_ROWS = 1024
 HEAD_SIZES = (128, 256, 512)
 _MOST_GROUP = 8
-_STAGES = 2
+# On a multiprocessor, to read a cache in BF16 and in E4M3 at full speed.
+_ENOUGH_WARPS = (6, 13)
 _MERGE_WARPS = 16
 # Warps that join the spans of one slice of a head.
 _WORKERS = (16, 4, 1)
 _ENOUGH_MERGE_WARPS = 4096
-EARLY = 1
-PREFETCH = 1
-FEWEST_TILES = 1
-FILL = 1.0
+_PLAN = Variant("plan", MOST_ROWS)
 
 
 class Plan(NamedTuple):
@@ -45,33 +43,33 @@ class Attention:
     def is_covered(self) -> bool:
         return self.size in HEAD_SIZES and self.queries // self.keys <= _MOST_GROUP
 
-    @cached_property
-    def _plan(self) -> Variant:
-        return Variant("plan", MOST_ROWS, defines(FEWEST_TILES=FEWEST_TILES))
+    @property
+    def _stages(self) -> int:
+        """Widening E4M3 takes a warp longer than its loads do, so there more warps serve better than more stages."""
+        return 2 if self.fp8 else 3
 
     @cached_property
     def _attend(self) -> Variant:
-        shared_bytes = _STAGES * TILE * self.size * (2 if self.fp8 else 4)
+        shared_bytes = self._stages * TILE * self.size * (2 if self.fp8 else 4)
         settings = defines(HEAD=self.size, GROUP=self.queries // self.keys, FP8=int(self.fp8), SCALE=repr(self.scale))
-        settings += defines(EARLY=EARLY, PREFETCH=PREFETCH)
-        return Variant("attend", 32, settings + defines(STAGES=_STAGES, SHARED_BYTES=shared_bytes), shared_bytes)
+        return Variant("attend", 32, settings + defines(STAGES=self._stages, SHARED_BYTES=shared_bytes), shared_bytes)
 
     @cached_property
     def _merges(self) -> dict[int, Variant]:
-        settings = defines(HEAD=self.size, WARPS=_MERGE_WARPS, EARLY=EARLY)
+        settings = defines(HEAD=self.size, WARPS=_MERGE_WARPS)
         return {count: Variant("merge", 32 * _MERGE_WARPS, settings + defines(WORKERS=count)) for count in _WORKERS}
 
     @property
     def variants(self) -> list[Variant]:
-        return [self._plan, self._attend, *self._merges.values()]
+        return [_PLAN, self._attend, *self._merges.values()]
 
     def plan(self, starts: Tensor, lengths: Tensor, rows: int) -> Plan:
         """Request i has the rows from `starts[i]`, and with them `lengths[i]` tokens. Later rows are padding."""
         require_indices(torch.int32, starts, lengths)
         blocks = max(count for count in range(1, 33) if shared_bytes_for(count) >= self._attend.shared_bytes)
-        wanted = int(FILL * multiprocessors() * blocks / self.keys)
+        wanted = multiprocessors() * min(blocks, _ENOUGH_WARPS[self.fp8]) // self.keys
         plan = Plan(starts.new_empty(rows + wanted, 4), starts.new_empty(rows, 2))
-        self._plan.launch((1, 1), starts, lengths, starts.shape[0] - 1, rows, self.window, wanted, *plan)
+        _PLAN.launch((1, 1), starts, lengths, starts.shape[0] - 1, rows, self.window, wanted, *plan)
         return plan
 
     def attend(self, plan: Plan, queries: Tensor, cache: Cache, tables: Tensor) -> Tensor:

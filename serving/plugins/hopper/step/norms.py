@@ -10,7 +10,6 @@ from serving.plugins.hopper.runtime import Variant
 from serving.plugins.hopper.tiling import defines
 
 MOST_HIDDEN = 8192
-EARLY = 0
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class Norms:
             BRANCHES=self.branches,
             SANDWICH=int(self.sandwich),
             OUTPUTS=self.outputs,
-            EARLY=EARLY,
         )
         return Variant("norms", -(-self.hidden // 256) * 32, settings)
 

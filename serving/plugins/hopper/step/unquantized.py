@@ -10,10 +10,8 @@ from serving.plugins.hopper.runtime import Variant
 from serving.plugins.hopper.tiling import Activation, defines
 
 MOST_TOKENS = 8
-_WARPS, _BATCH = 8, 4
+_WARPS, _BATCH = 16, 4
 _GATE_THREADS = 256
-# What the L2 cache holds safely.
-_PREFETCHED_BYTES = 24 * 2**20
 
 
 @dataclass(frozen=True)
@@ -30,9 +28,8 @@ class Unquantized:
 
     @cached_property
     def variants(self) -> list[Variant]:
-        prefetched = min(2 * self.columns, _PREFETCHED_BYTES // self.rows // 128 * 128)
         kind = defines(ACTIVATION=self.activation.name)
-        settings = defines(COLUMNS=self.columns, WARPS=_WARPS, BATCH=_BATCH, PREFETCHED_BYTES=prefetched)
+        settings = defines(COLUMNS=self.columns, WARPS=_WARPS, BATCH=_BATCH)
         gate = Variant("gate", _GATE_THREADS, kind + defines(THREADS=_GATE_THREADS))
         return [Variant("unquantized", 32 * _WARPS, kind + settings), *[gate] * self.activation.gated]
 

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serving.plugins.hopper.router import MOST_TOKENS, Router
 from serving.plugins.hopper.step.norms import Norms
 from serving.plugins.hopper.step.vllm_attention import FusedAttention, Step
 from serving.plugins.hopper.step.vllm_parts import FusedNorm, Linear, require, require_bf16
+from serving.plugins.hopper.step.vllm_routed import RoutedExperts
 from serving.plugins.hopper.tiling import Activation
-from serving.plugins.hopper.vllm_router import padding_marks
 
-MOST_TOKENS_SIDE_BY_SIDE = 256
+_MOST_TOKENS_SIDE_BY_SIDE = 256
 
 
 @cache
@@ -27,29 +26,12 @@ def _side_stream() -> Any:
     return stream
 
 
-class _Experts:
-    def __init__(self, layer: Any) -> None:
-        # 0.30.0 keeps the experts and their gains in a module of their own.
-        moe = getattr(layer, "moe", None)
-        self._runner, self._gate = (moe or layer).experts, layer.router.proj
-        self._gains = (moe or layer.router).per_expert_scale
-        require_bf16(self._gate.weight, self._gains)
-        routing = self._runner.router
-        require(type(routing).__name__ == "CustomRoutingRouter" and routing.eplb_state is None, "this routing")
-        self.router = Router(len(self._gains), layer.hidden_size, routing.top_k, renormalize=True)
-        require(self.router.is_covered, "a router this large")
-
-    def __call__(self, hidden: Tensor, for_router: Tensor) -> Tensor:
-        runner, tokens = self._runner, hidden.shape[0]
-        result: Tensor
-        # vLLM sets `capture_fn` later, when it is asked to return the routed experts.
-        if tokens > MOST_TOKENS or runner.router.capture_fn is not None:
-            result = runner(hidden, self._gate(for_router)[0])
-        else:
-            weights, ids = self.router.choose(for_router, self._gate.weight, padding_marks(tokens), self._gains)
-            runner.routed_experts._ensure_moe_quant_config_init()
-            result = runner.routed_experts.forward_modular(x=hidden, topk_weights=weights, topk_ids=ids)
-        return result
+def _experts_of(layer: Any) -> RoutedExperts:
+    # 0.30.0 keeps the experts and their gains in a module of their own.
+    moe = getattr(layer, "moe", None)
+    runner, gains = (moe or layer).experts, (moe or layer.router).per_expert_scale
+    require(type(runner.router).__name__ == "CustomRoutingRouter" and runner.router.eplb_state is None, "this routing")
+    return RoutedExperts(runner, layer.router.proj, renormalize=True, gains=gains)
 
 
 class GemmaLayer:
@@ -58,7 +40,7 @@ class GemmaLayer:
     def __init__(self, layer: Any, following: Any, *, decodes: bool) -> None:
         require(layer.per_layer_input_gate is None, "embeddings for each layer")
         require(getattr(layer.mlp.act_fn, "approximate", None) == "tanh", "this activation")
-        self._layer, self._first, self._experts = layer, FusedNorm(layer.input_layernorm), _Experts(layer)
+        self._layer, self._first, self._experts = layer, FusedNorm(layer.input_layernorm), _experts_of(layer)
         self._attention = FusedAttention(layer.self_attn, decodes=decodes)
         self._up, self._down = Linear(layer.mlp.gate_up_proj, Activation.GELU_TANH), Linear(layer.mlp.down_proj)
         require(self._down.is_unquantized, "dense layers in this format")
@@ -75,7 +57,7 @@ class GemmaLayer:
         self._middle_weights = (*(norm.weight for norm in middle), layer.router.scale)
         self._last_weights = tuple(norm.weight for norm in (*last, following))
         require_bf16(*self._middle_weights, *self._last_weights, layer.layer_scalar, layer.router.root_size)
-        self.variants = [self._middle.variant, self._last.variant, self._experts.router.variant]
+        self.variants = [self._middle.variant, self._last.variant, *self._experts.variants]
         self.variants += [
             each for part in (self._first, self._attention, self._up, self._down) for each in part.variants
         ]
@@ -98,7 +80,7 @@ class GemmaLayer:
 
     def _feed_forward(self, for_mlp: Tensor, for_experts: Tensor, for_router: Tensor) -> tuple[Tensor, Tensor]:
         """In a graph, where a second stream costs the host nothing, the MLP runs beside the router and experts."""
-        if for_mlp.shape[0] > MOST_TOKENS_SIDE_BY_SIDE or not torch.cuda.is_current_stream_capturing():
+        if for_mlp.shape[0] > _MOST_TOKENS_SIDE_BY_SIDE or not torch.cuda.is_current_stream_capturing():
             return self._mlp(for_mlp), self._experts(for_experts, for_router)
         main, side = torch.cuda.current_stream(), self._side
         side.wait_stream(main)

@@ -1,7 +1,8 @@
-"""Whether the prefix cache holds only what has been computed, when requests are preempted by priority."""
+"""What the scheduler does with a request's blocks: when it is preempted by priority, and for each decoded token."""
 
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 from serving.in_engine.probes import Finding, absent, present, probe
 from serving.in_engine.stand_ins.layers import engine_config
@@ -18,15 +19,22 @@ def _request(name: str, tokens: range, priority: int) -> Any:
     from vllm.v1.request import Request
 
     hasher = get_request_block_hasher(BLOCK, sha256)
-    return Request(name, list(tokens), SamplingParams(max_tokens=1), None, priority=priority, block_hasher=hasher)
+    return Request(name, list(tokens), SamplingParams(max_tokens=BLOCK), None, priority=priority, block_hasher=hasher)
+
+
+def _scheduler(config: Any, blocks: int) -> Any:
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core.kv_cache_utils import init_none_hash
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    init_none_hash(sha256)
+    config.cache_config.num_gpu_blocks = blocks
+    return Scheduler(config, one_layer_kv_cache(blocks, BLOCK), SimpleNamespace(), BLOCK)
 
 
 def _preempt(config: Any, blocks: int) -> tuple[int, int] | None:
     """How many of a long prompt's tokens are cached, and how many were run, once an urgent one has displaced it."""
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-    config.cache_config.num_gpu_blocks = blocks
-    scheduler = Scheduler(config, one_layer_kv_cache(blocks, BLOCK), SimpleNamespace(), BLOCK)
+    scheduler = _scheduler(config, blocks)
     patient, computed = _request("patient", LONG, priority=9), 0
     for arrivals in ([patient], [_request("urgent", SHORT, priority=0)], [], []):
         for request in arrivals:
@@ -39,13 +47,22 @@ def _preempt(config: Any, blocks: int) -> tuple[int, int] | None:
 
 @probe("preempted-blocks", "A request preempted by priority leaves blocks in the prefix cache that it never ran")
 def preempted_blocks() -> Finding:
-    from vllm.utils.hashing import sha256
-    from vllm.v1.core.kv_cache_utils import init_none_hash
-
-    init_none_hash(sha256)
     # The cap lets a second request in while a prompt is half done.
     options: dict[str, Any] = {"long_prefill_token_threshold": 3 * BLOCK, "max_model_len": 256, "block_size": BLOCK}
     config = engine_config(scheduling_policy="priority", enable_prefix_caching=True, **options)
     outcomes = [outcome for blocks in range(17, 25) if (outcome := _preempt(config, blocks))]
     cached, computed = max(outcomes, key=lambda outcome: outcome[0] - outcome[1])
     return (present if cached > computed else absent)(f"{cached} tokens are cached, and {computed} were run")
+
+
+@probe("decode-bookkeeping", "Each decoded token costs the scheduler a pass over all groups of blocks (speed only)")
+def decode_bookkeeping() -> Finding:
+    scheduler = _scheduler(engine_config(enable_prefix_caching=True, block_size=BLOCK), 8)
+    scheduler.add_request(request := _request("decoding", range(BLOCK + 1), priority=0))
+    scheduler.schedule()
+    coordinator, decoded = scheduler.kv_cache_manager.coordinator, 0
+    with mock.patch.object(coordinator, "allocate_new_blocks", wraps=coordinator.allocate_new_blocks) as passes:
+        for token in range(BLOCK // 2):
+            request.append_output_token_ids(token)
+            decoded += scheduler.schedule().total_num_scheduled_tokens
+    return (present if passes.called else absent)(f"{passes.call_count} passes for {decoded} tokens inside one block")

@@ -1,0 +1,16 @@
+"""The scheduler with `skip-settled-blocks` against stock's, step for step."""
+
+import pytest
+
+from serving.environments.building import engine_python
+from tests.in_engine.observing import TEXT_PINS, observe
+
+
+@pytest.mark.parametrize("vllm", TEXT_PINS)
+def test_every_block_is_given_cached_and_freed_as_on_stock(vllm):
+    stock, patched = (
+        observe(engine_python(vllm=vllm, stock=stock), "tests.in_engine.scheduler_cases", "histories")["histories"]
+        for stock in (True, False)
+    )
+    assert all(history["preemptions"] and history["tokens"] > 2000 for history in stock.values())
+    assert patched == stock
