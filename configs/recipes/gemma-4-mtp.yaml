@@ -17,10 +17,10 @@ gpus:
     on-vllm:
       # As in gemma-4: that release would take FlashInfer.
       0.30.0: {options: {attention-backend: TRITON_ATTN}}
-    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+    verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:
     count: 1
-    verified: *dry-load
+    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
   rtx5090:
     count: 1
     options: {gpu-memory-utilization: 0.9, max-num-batched-tokens: 4096, max-num-seqs: 4}

@@ -83,6 +83,8 @@ def locked_python(variant: Variant, vllm: str, lock: Path, report: Report = _to_
 
 def compile_lock(requirements: Path, lock: Path) -> None:
     options = ["--quiet", "--universal", "--python-version", "3.11", "--no-header", "--no-annotate"]
+    # It would overwrite the cv2 module of vLLM's headless build with one that needs libGL.
+    options += ["--no-emit-package", "opencv-python"]
     failure = f"{requirements.read_text().split()[0]} could not be locked; uv gives the cause above."
     _uv("pip", "compile", *options, str(requirements), "--output-file", str(lock), failure=failure)
 
