@@ -21,7 +21,8 @@ DEVICE void fetch(u32 stage, const int4* tile, int token_stride, int begin, int 
   for (int i = 0; i < TILE * CHUNKS / 32; ++i) {
     const int token = CHUNKS < 32 ? 2 * i + threadIdx.x / 16 : 32 * i / CHUNKS;
     const int chunk = CHUNKS < 32 ? threadIdx.x % 16 : 32 * i % CHUNKS + threadIdx.x;
-    copy_16_bytes_or_zeros(chunk_at(stage, token, chunk), tile + token * token_stride + chunk, token >= begin && token < end);
+    copy_16_bytes_or_zeros(chunk_at(stage, token, chunk), tile + token * token_stride + chunk,
+                           token >= begin && token < end);
   }
 }
 
@@ -31,7 +32,8 @@ DEVICE void load_queries(u32 (&operands)[STEPS][2], const int* queries) {
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
     const int* from = queries + (query * STEPS + step) * 8;
-    const int2 words = FP8 ? load(reinterpret_cast<const int2*>(from) + quarter) : int2{load(from + quarter), load(from + quarter + 4)};
+    const int2 words = FP8 ? load(reinterpret_cast<const int2*>(from) + quarter)
+                           : int2{load(from + quarter), load(from + quarter + 4)};
     operands[step][0] = words.x, operands[step][1] = words.y;
   }
   keep_loads_together();
@@ -52,7 +54,8 @@ DEVICE void score(float (&scores)[4], u32 stage, const u32 (&queries)[STEPS][2])
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32 upper = keys[2 * half], lower = keys[2 * half + 1];
-        warp_mma_f16(half ? others : scores, {widen_e4m3(upper), widen_e4m3(lower), widen_e4m3(upper >> 16), widen_e4m3(lower >> 16)},
+        warp_mma_f16(half ? others : scores,
+                     {widen_e4m3(upper), widen_e4m3(lower), widen_e4m3(upper >> 16), widen_e4m3(lower >> 16)},
                      queries[2 * i + half][0], queries[2 * i + half][1]);
       }
     } else {
@@ -75,7 +78,8 @@ DEVICE void add_values(float (&sums)[STEPS][4], u32 stage, const float (&shares)
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32 early = __byte_perm(values[2 * half], 0, 0x3120), late = __byte_perm(values[2 * half + 1], 0, 0x3120);
-        warp_mma_f16(sums[2 * i + half], {widen_e4m3(early), widen_e4m3(early >> 16), widen_e4m3(late), widen_e4m3(late >> 16)}, left, right);
+        warp_mma_f16(sums[2 * i + half],
+                     {widen_e4m3(early), widen_e4m3(early >> 16), widen_e4m3(late), widen_e4m3(late >> 16)}, left, right);
       }
     } else {
       warp_mma(sums[i], {values[0], values[2], values[1], values[3]}, left, right);
@@ -108,7 +112,8 @@ attend(const Span* spans, const int* tables, int table_stride, const int* querie
   const auto request = [&](int tile) {
     if (tile < tiles) {
       const int token = (first + tile) * TILE;
-      fetch(ring + tile % STAGES * STAGE_BYTES, cache + __shfl_sync(~0u, known, tile % 32), token_stride, span.begin - token, span.end - token);
+      fetch(ring + tile % STAGES * STAGE_BYTES, cache + __shfl_sync(~0u, known, tile % 32), token_stride,
+            span.begin - token, span.end - token);
       if (tile % 32 == 31) known = locate(tile + 1 + lane);
     }
     end_group_of_copies();

@@ -14,7 +14,8 @@ struct Blend {
 
   DEVICE void add(float4 values, float logarithm, float weight) {
     const float highest = fmaxf(most, logarithm), old = two_to_the(most - highest), own = two_to_the(logarithm - highest);
-    sum = {sum.x * old + values.x * own, sum.y * old + values.y * own, sum.z * old + values.z * own, sum.w * old + values.w * own};
+    sum = {sum.x * old + values.x * own, sum.y * old + values.y * own,
+           sum.z * old + values.z * own, sum.w * old + values.w * own};
     most = highest, total = total * old + weight * own;
   }
 };
@@ -50,10 +51,12 @@ merge(const RowSpans* row_spans, const int4* parts, const int* log_totals, int2*
     __syncthreads();
     if (warp % WORKERS) return;
 #pragma unroll
-    for (int other = 1; other < WORKERS; ++other) blend.add(sums[warp + other][lane], weights[warp + other].x, weights[warp + other].y);
+    for (int other = 1; other < WORKERS; ++other)
+      blend.add(sums[warp + other][lane], weights[warp + other].x, weights[warp + other].y);
   }
   const float inverse = 1.f / blend.total;
   if (slice < row_slices)
     output[(u64(blockIdx.y) * row_slices + slice) * 32 + lane] =
-        make_int2(pack_bf16(blend.sum.x * inverse, blend.sum.y * inverse), pack_bf16(blend.sum.z * inverse, blend.sum.w * inverse));
+        make_int2(pack_bf16(blend.sum.x * inverse, blend.sum.y * inverse),
+                  pack_bf16(blend.sum.z * inverse, blend.sum.w * inverse));
 }

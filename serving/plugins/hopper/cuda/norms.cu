@@ -61,5 +61,6 @@ norms(const int4* residual, const int4* first, const int4* second, const int4* w
   normalize<1>(&sum, sums + 3);
 #pragma unroll
   for (int i = 0; i < OUTPUTS; ++i)
-    if (exists) outputs[u64(i) * gridDim.x * GROUPS + at] = (sum * widen(weights[INNER + i]) * (i + 1 < OUTPUTS ? 1.f : last)).bf16();
+    if (exists)
+      outputs[u64(i) * gridDim.x * GROUPS + at] = (sum * widen(weights[INNER + i]) * (i + 1 < OUTPUTS ? 1.f : last)).bf16();
 }
