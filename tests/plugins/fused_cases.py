@@ -139,6 +139,7 @@ def refusals():
         "this rotary embedding": (qwen(IN_BF16, rope_parameters=MROPE | {"mrope_interleaved": False}), {}),
         "a cache in int8": (qwen(IN_BF16), {"kv_cache_dtype": "int8_per_token_head"}),
         "this routing": (qwen(IN_BF16, shared_expert_intermediate_size=64), {}),
+        "--linear-backend": (gemma(), {"linear_backend": "marlin"}),
         "a soft cap": (gemma(attn_logit_softcapping=30.0), {}),
         "embeddings for each layer": (gemma(hidden_size_per_layer_input=64, vocab_size_per_layer_input=1024), {}),
         "switched off": (qwen(IN_BF16), {}),

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from serving.in_engine.probes import Finding, absent, not_applicable, present, probe
+from serving.in_engine.probes import Finding, absent, present, probe
 from serving.in_engine.stand_ins.layers import building, engine_config
 
 # Gemma-4's widest heads, which only FlashAttention 4 takes.
@@ -24,7 +24,7 @@ def draft_image_mask() -> Finding:
     from vllm.v1.attention.backends import flash_attn
 
     if not hasattr(flash_attn.FlashAttentionBackend, "_get_sm90_fa4_fp8_kv_block_size"):
-        return not_applicable("This release's FlashAttention takes no FP8 cache for such heads on Hopper.")
+        return absent("on Hopper, FlashAttention is given no such heads with an FP8 cache")
     from vllm.model_executor.layers.attention import Attention
 
     with (

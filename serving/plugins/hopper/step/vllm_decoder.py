@@ -26,6 +26,7 @@ _FAMILIES: dict[str, type[QwenLayer | GemmaLayer]] = {
 
 def _require_plain(config: Any) -> None:
     require(config.parallel_config.world_size_across_dp == 1, "several GPUs")
+    require(config.kernel_config.linear_backend == "auto", "a named --linear-backend")
     require(config.lora_config is None, "LoRA")
     require(config.kv_transfer_config is None, "a KV connector")
     breakable = getattr(config.compilation_config, "use_breakable_cudagraph", envs.VLLM_USE_BREAKABLE_CUDAGRAPH)
@@ -79,7 +80,7 @@ def fuse(decoder: Any) -> FusedDecoder | None:
     try:
         fused = FusedDecoder(decoder, family)
     except NotCoveredError as lack:
-        logger.info_once("Decoder layers stay as vLLM compiles them, since Patchbay's fused ones lack %s.", str(lack))
+        logger.info_once("Decoder layers stay as vLLM compiles them, as Patchbay's do not cover %s.", str(lack))
         return None
     logger.info_once("Decoder layers run on Patchbay's fused Hopper kernels.")
     return fused
