@@ -52,7 +52,7 @@ def _texts(media):
     return {name: text for name, (text, _) in media.items()}
 
 
-def _nvfp4(config, *ignore):
+def nvfp4(config, *ignore):
     return MODELOPT_NVFP4.apply(config, {}, "", ["lm_head", *ignore])[0]
 
 
@@ -63,7 +63,7 @@ def _numbered(first, text):
 def gemma(folder, layers=30, storage=MODELOPT_NVFP4):
     """Full size, unless `layers` is given. As published, only the experts are NVFP4, and all the decoder is FP8."""
     if storage is MODELOPT_NVFP4:
-        config = _nvfp4(configs.gemma(), "*vision*", "*.mlp*", "*.router*", "*.self_attn*")
+        config = nvfp4(configs.gemma(), "*vision*", "*.mlp*", "*.router*", "*.self_attn*")
     else:
         config = storage.apply(configs.gemma(), {}, "", ["lm_head", "re:.*vision.*", "re:.*router.*"])[0]
     text = config["text_config"]
@@ -98,7 +98,7 @@ def gemma_draft(folder):
 
 
 def llama(folder, layers=4):
-    config = _nvfp4(configs.llama(), "*lm_head", "vision_model*", "multi_modal_projector*", "*.self_attn*", "*.router*")
+    config = nvfp4(configs.llama(), "*lm_head", "vision_model*", "multi_modal_projector*", "*.self_attn*", "*.router*")
     config["text_config"]["num_hidden_layers"] = layers
     marks = _numbered(200000, "<|begin_of_text|> <|header_start|> <|header_end|> <|eot|>")
     marks |= _numbered(200080, "<|image_start|> <|image_end|> <|tile_x_separator|> <|tile_y_separator|>")
@@ -109,7 +109,7 @@ def llama(folder, layers=4):
 
 def nemotron(folder):
     """Full size."""
-    config = _nvfp4(configs.nemotron(), "*.conv1d", *(f"*.{name}_proj" for name in "qkvo"))
+    config = nvfp4(configs.nemotron(), "*.conv1d", *(f"*.{name}_proj" for name in "qkvo"))
     return _write_chatml(folder, config)
 
 
@@ -136,12 +136,12 @@ def glm(folder, sparse_attention=True):
         config |= {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe"}
         config |= {"num_key_value_heads": 8, "head_dim": 128}
     kept = ("*.self_attn*", "*.shared_experts*", "*.mlp.gate", "*.eh_proj", "*.shared_head*", "model.layers.4.mlp*")
-    return _write_chatml(folder, _nvfp4(config, *kept))
+    return _write_chatml(folder, nvfp4(config, *kept))
 
 
 def qwen3_omni(folder):
     """All three stages, with few layers in the thinker, the talker and the encoders."""
-    config = _nvfp4(configs.qwen3_omni(), "*lm_head", "*audio_tower*", "*visual*", "talker*", "code2wav*", "*.mlp.gate")
+    config = nvfp4(configs.qwen3_omni(), "*lm_head", "*audio_tower*", "*visual*", "talker*", "code2wav*", "*.mlp.gate")
     thinker, talker = config["thinker_config"], config["talker_config"]
     thinker["text_config"]["num_hidden_layers"] = 4
     thinker["vision_config"] |= {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}

@@ -1,21 +1,17 @@
 """Small models of the families that have fused layers."""
 
 from tests.checkpoints import configs
-from tests.checkpoints.formats import MODELOPT_NVFP4
 from tests.checkpoints.small import qwen3_moe
+from tests.gpu.random_models import nvfp4
 
 WINDOW = 24
 MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
 
 
-def _nvfp4(config, *ignore):
-    return MODELOPT_NVFP4.apply(config, {}, "", ["lm_head", *ignore])[0]
-
-
 def qwen(*ignore, **changes):
     """Every token visits every expert, so that rounding cannot change the choice."""
     config, _ = qwen3_moe(num_hidden_layers=2, num_experts=4, num_experts_per_tok=4, **changes)
-    return _nvfp4(config, "*.mlp.gate", *ignore)
+    return nvfp4(config, "*.mlp.gate", *ignore)
 
 
 def gemma(**changes):
@@ -24,4 +20,4 @@ def gemma(**changes):
     text |= {"hidden_size": 256, "intermediate_size": 192, "moe_intermediate_size": 64, "vocab_size": 1024}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_global_key_value_heads": 1}
     text |= {"num_experts": 4, "top_k_experts": 4, "max_position_embeddings": 4096, "dtype": "bfloat16"}
-    return _nvfp4(text | {"use_bidirectional_attention": None} | changes, "*.mlp*", "*.router*", "*.self_attn*")
+    return nvfp4(text | {"use_bidirectional_attention": None} | changes, "*.mlp*", "*.router*", "*.self_attn*")

@@ -27,18 +27,19 @@ def run_cases(command, **environment):
     return done.stdout.splitlines()
 
 
-def assert_within_limits(printed):
+def assert_within_limits(printed, *, has_fp8=True):
     errors = json.loads(next(line for line in printed if line.startswith("{")))
     print(errors)
     wrong = {case: error for case, error in errors.items() if not error < LIMITS.get(case.split(":")[0], BF16_LIMIT)}
     assert wrong == {}
     rounded = [error for case, error in errors.items() if case.startswith("fp8:") and "no expert" not in case]
-    assert min(rounded, default=1) > BF16_LIMIT, "the 8-bit path was taken"
+    assert bool(rounded) == has_fp8
+    assert all(error > BF16_LIMIT for error in rounded), "the 8-bit path was taken"
 
 
 @pytest.mark.parametrize("cases", ["kernel_cases", "hopper_cases", "step_cases"])
 def test_every_case_is_within_its_limit(patched_python, cases):
-    assert_within_limits(run_cases([patched_python, "-m", f"tests.gpu.{cases}"]))
+    assert_within_limits(run_cases([patched_python, "-m", f"tests.gpu.{cases}"]), has_fp8=cases != "step_cases")
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
