@@ -180,6 +180,8 @@ configs:
           ${CHECKPOINT:+    expect: Paris}
           ${CHECKPOINT:+  - ask: What is the capital of Japan? Answer in one word.}
           ${CHECKPOINT:+    expect: Tokyo}
+          ${CHECKPOINT:+  - ask: What is the capital of Italy? Answer in one word.}
+          ${CHECKPOINT:+    expect: Rome}
           # END answers
           ${CHECKPOINT:+aliases: |-}
             ${CHECKPOINT:-}

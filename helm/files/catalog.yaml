@@ -3,7 +3,7 @@
 #   nodes   for a count, the nodes that it spans, or 0 if it is refused
 #   wider   the same for any count that `nodes` lacks, at the index: count modulo this list's length
 # BEGIN catalog: written by `make generate-deploy`
-knownAnswers: {"max-tokens": 256, "prompts": [{"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"}, {"ask": "What is the capital of Japan? Answer in one word.", "expect": "Tokyo"}]}
+knownAnswers: {"max-tokens": 256, "prompts": [{"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"}, {"ask": "What is the capital of Japan? Answer in one word.", "expect": "Tokyo"}, {"ask": "What is the capital of Italy? Answer in one word.", "expect": "Rome"}]}
 vllm: {"text": ["0.35.0", "0.30.0"], "omni": ["0.30.0"]}
 gpus:
   b200:

@@ -10,12 +10,13 @@ from serving.catalog.gpus import Gpu
 from serving.catalog.recipes import TEMPLATES, Layout, Recipe, load_recipe, shipped_recipe_names
 
 READING_OPTIONS = ("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser", "chat-template")
-# They count against a model only once it has been seen to pass them.
+# Three, so that the majority is decided by neither one odd answer nor one lucky one.
 _KNOWN_ANSWERS = {
     "max-tokens": 256,  # It may think first.
     "prompts": [
         {"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"},
         {"ask": "What is the capital of Japan? Answer in one word.", "expect": "Tokyo"},
+        {"ask": "What is the capital of Italy? Answer in one word.", "expect": "Rome"},
     ],
 }
 

@@ -22,7 +22,11 @@ class KnownAnswers(Document):
     prompts: tuple[KnownAnswer, ...] = Field(
         default=(), description="The questions, each with what a right reply holds."
     )
-    confirmed: bool = Field(default=False, description="The real checkpoint has been seen to pass these prompts.")
+    confirmed: bool = Field(
+        default=False,
+        description="The real checkpoint has been seen to pass these prompts, so one wrong answer quarantines a "
+        "replica. Otherwise it takes more wrong answers than right ones.",
+    )
     max_tokens: int = Field(
         default=64, gt=0, description="The limit on each reply. Leave room for a reasoning model's thinking."
     )

@@ -63,6 +63,9 @@ class LaunchPlan:
         """Everything after `vllm`."""
         return ["serve", self.checkpoint, *self.flags]
 
+    def value(self, flag: str) -> str | None:
+        return _last_value(parse_flags(self.flags), flag)
+
 
 @cache
 def engine_defaults() -> Settings:

@@ -190,6 +190,7 @@ def _describe(pool: Pool) -> dict[str, Any]:
                 "load": replica.load,
                 "problem": replica.problem,
                 "check": replica.verdict and replica.verdict._asdict(),
+                "quarantine_notice": replica.quarantine_notice,
             }
             for replica in pool.replicas
         ],

@@ -29,6 +29,7 @@ class ReplicaTidings(msgspec.Struct, frozen=True):
     """With requests or with the gateway's own checks."""
     broken: str | None = None
     """Why only a restart will help."""
+    quarantine_notice: str | None = None
 
 
 class ModelTidings(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""What `up` prints about engines that are on their way into service."""
+"""What `up` prints about engines that are on their way into service, or quarantined."""
 
 from collections.abc import Callable, Iterable
 from time import monotonic
@@ -13,6 +13,7 @@ class Commentary:
         self._say, self._address = say, address
         self._said: dict[str, tuple[str, float]] = {}
         """The latest phase printed for each engine that is starting, and when."""
+        self._quarantined: set[str] = set()
 
     def started(self, engine: SupervisedEngine) -> None:
         cards = ",".join(str(device.index) for device in engine.launch.devices)
@@ -22,7 +23,8 @@ class Commentary:
     def follow(self, engines: Iterable[SupervisedEngine]) -> None:
         """Each new phase gets a line, and a long one gets more."""
         for engine in engines:
-            if engine.label not in self._said:
+            self._follow_quarantine(engine)
+            if engine.label not in self._said or engine.quarantine_notice:
                 continue
             phase, said_at = self._said.pop(engine.label)
             if not engine.process or engine.life not in ("starting", "up"):
@@ -33,6 +35,13 @@ class Commentary:
                 phase, said_at = engine.phase, monotonic()
             if phase != "ready":
                 self._said[engine.label] = phase, said_at
+
+    def _follow_quarantine(self, engine: SupervisedEngine) -> None:
+        if not engine.quarantine_notice:
+            self._quarantined.discard(engine.label)
+        elif engine.label not in self._quarantined:
+            self._quarantined.add(engine.label)
+            self._say(f"{engine.label} is quarantined, and gets no requests. Its check: {engine.quarantine_notice}")
 
     def _detail(self, engine: SupervisedEngine) -> str:
         if engine.process and engine.life == "starting":

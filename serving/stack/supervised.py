@@ -47,6 +47,7 @@ class SupervisedEngine:
         self.checked_at: float | None = None
         self.tried = self.has_served = False
         self.deaths = 0
+        self.quarantine_notice: str | None = None
         self._secret = secrets.token_hex()
         self._command = launch.command(python) + (["--middleware", "__main__.SleepRoutes"] if care.sleeps else [])
         self._environment = launch.environment(python, os.environ) | {"PATCHBAY_SLEEP_SECRET": self._secret}
@@ -65,6 +66,7 @@ class SupervisedEngine:
         return ReplicaOrder(_HOLDS.get(self.life, otherwise), self.phase)
 
     def look(self, tidings: ReplicaTidings) -> SeenEngine:
+        self.quarantine_notice = tidings.quarantine_notice
         if self.process:
             self._trouble = self._follow(self.process, tidings)
         return SeenEngine(

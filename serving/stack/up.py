@@ -120,6 +120,8 @@ def gateway_config(
         if placement.plan.checkpoint != recipe.checkpoint:
             # What was confirmed for the recipe's checkpoint says nothing about another.
             answers["confirmed"] = False
+        if guard == "enforce" and answers["prompts"] and placement.plan.value("load-format") == "dummy":
+            _warn(f"Random weights fail the known answers, so '{recipe.name}' will be served only with --guard warn.")
         models[recipe.name] = {
             "replicas": [f"http://{launch.host}:{launch.port}" for launch in launches[recipe.name]],
             "aliases": [name for name in placement.plan.served_names if name != recipe.name and uses[name] == 1],
@@ -129,12 +131,16 @@ def gateway_config(
         }
         if recipe.adapters:
             models[recipe.name]["adapters"] = list(recipe.adapters)
-        if reference_for(recipe, placement.plan, lambda text: typer.echo(f"patchbay: warning: {text}", err=True)):
+        if reference_for(recipe, placement.plan, _warn):
             confirmed = not recipe.has_shipped_reference
             models[recipe.name] |= {"reference": str(recipe.reference), "reference-confirmed": confirmed}
     if not uses["default"]:
         models[placements[0].recipe.name]["aliases"].append("default")
     return {"models": models}
+
+
+def _warn(text: str) -> None:
+    typer.echo(f"patchbay: warning: {text}", err=True)
 
 
 def curl_line(address: GatewayAddress, model: str) -> str:

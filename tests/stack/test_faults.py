@@ -135,6 +135,7 @@ def test_an_engine_that_wakes_broken_serves_nothing_and_one_that_cannot_wake_is_
     b.plant("garble")
     with pytest.raises(openai.InternalServerError, match="quarantined"):
         answer(stack.url, "b")
+    stack.wait_for("b is quarantined, and gets no requests. Its check: degenerate: asked 'What is the capital", 10)
     a.plant("no wake")
     assert answer(stack.url, "a") == "Paris, says a"
     assert "The engine a failed while waking: it answered 500" in stack.output

@@ -11,6 +11,8 @@ _COLOURS = {"serving": "green", "quarantined": "red", "down": "red"}
 
 
 def _note(replica: Any) -> str:
+    from serving.gateway.api.answers import Judgement
+
     check = replica["check"]
     if replica["state"] not in ("serving", "quarantined") and replica.get("phase") not in (None, "ready"):
         return str(replica["phase"])
@@ -18,10 +20,7 @@ def _note(replica: Any) -> str:
         return str(replica["problem"] or "")
     if check["outcome"] == "passed":
         return "known answers passed"
-    if check["outcome"] == "drifted":
-        return f"drifted from its reference, with {check['said']}"
-    # repr keeps a broken model's control characters away from the terminal.
-    return f"{check['outcome']}: asked {check['asked']!r}, got {check['said']!r}"
+    return replica.get("quarantine_notice") or Judgement(check["outcome"], check["asked"], check["said"]).describe()
 
 
 def _print(report: Any) -> None:

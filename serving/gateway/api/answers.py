@@ -25,6 +25,12 @@ class Judgement(NamedTuple):
     asked: str = ""
     said: str = ""
 
+    def describe(self) -> str:
+        if self.outcome == "drifted":
+            return f"drifted from its reference, with {self.said}"
+        # repr keeps a broken model's control characters away from the terminal.
+        return f"{self.outcome}: asked {self.asked!r}, got {self.said!r}"
+
 
 def chat_request(model: str, answers: KnownAnswers, text: str, **overrides: object) -> bytes:
     request = {
@@ -38,6 +44,13 @@ def chat_request(model: str, answers: KnownAnswers, text: str, **overrides: obje
         "stream": False,
     }
     return msgspec.json.encode(request | overrides)
+
+
+def completion_request(model: str, text: str) -> bytes:
+    """For a base model, which has no chat template. The example shows it the form of an answer."""
+    prompt = f"Question: What is the capital of Egypt?\nAnswer: Cairo\n\nQuestion: {text}\nAnswer:"
+    request = {"model": model, "prompt": prompt, "temperature": 0, "max_tokens": 32, "stop": ["\n"]}
+    return msgspec.json.encode(request | {"cache_salt": secrets.token_hex(16)})
 
 
 def looks_degenerate(reply: bytes, *, streamed: bool) -> bool:
@@ -57,7 +70,8 @@ class _Message(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
-    message: _Message
+    message: _Message | None = None
+    text: str | None = None
     finish_reason: Any = None
 
 
@@ -76,6 +90,21 @@ def _holds_whole(said: str, expected: str) -> bool:
     return bool(re.search(before + re.escape(expected.casefold()) + after, said.casefold()))
 
 
+def _choices(reply: Reply) -> list[_Choice] | None:
+    try:
+        return msgspec.json.decode(reply.body, type=_Completion).choices
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def is_cut_off(reply: Reply) -> bool:
+    return any(choice.finish_reason == "length" for choice in _choices(reply) or ())
+
+
+def is_rejection(reply: Reply) -> bool:
+    return 400 <= reply.status < 500 and reply.status not in _BUSY
+
+
 def judge(prompt: KnownAnswer, reply: Reply) -> Judgement:
     def judged(outcome: Outcome, said: str) -> Judgement:
         return Judgement(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
@@ -83,18 +112,16 @@ def judge(prompt: KnownAnswer, reply: Reply) -> Judgement:
     raw = reply.summary()
     if reply.status != 200:
         return judged("inconclusive" if reply.status in _BUSY else "wrong", raw)
-    try:
-        choices = msgspec.json.decode(reply.body, type=_Completion).choices
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    if (choices := _choices(reply)) is None:
         return judged("wrong", raw)
-    messages = [choice.message for choice in choices]
+    messages = [choice.message or _Message(choice.text) for choice in choices]
     answer = "".join(message.content or "" for message in messages).strip()
     thinking = "".join(message.reasoning or message.reasoning_content or "" for message in messages).strip()
     # A model that ran out of tokens while thinking is judged on its thoughts.
     said = answer or thinking
     if not said and any(message.tool_calls for message in messages):
         return judged("wrong", raw)
-    if holds_a_loop(said, cut_short=any(choice.finish_reason == "length" for choice in choices)):
+    if holds_a_loop(said, cut_short=is_cut_off(reply)):
         return judged("degenerate", said)
     if any(_holds_whole(said, expected) for expected in prompt.expect):
         return judged("passed", said)

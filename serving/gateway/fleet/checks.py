@@ -7,21 +7,20 @@ import re
 from collections.abc import Callable, Coroutine
 from time import monotonic
 
-from serving.catalog.known_answers import KnownAnswer
 from serving.catalog.references import Reference
-from serving.gateway.api.answers import Judgement, chat_request, judge
+from serving.gateway.api.answers import Judgement, chat_request
 from serving.gateway.api.counters import Drafted, drafted
-from serving.gateway.api.reply import Reply
 from serving.gateway.api.routes import CHAT, COMPLETIONS
 from serving.gateway.api.scoring import drift_request, judge_drift, unscored
 from serving.gateway.config.schema import Checks
+from serving.gateway.fleet.known_answers import KnownAnswerCheck
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.replica import Replica
 from serving.gateway.logs import log
 from serving.gateway.wire.connection import Connection
 from serving.gateway.wire.deadline import wait_for
-from serving.gateway.wire.failures import ExhaustedError, GoneError, StalledError, UpstreamError
+from serving.gateway.wire.failures import ExhaustedError, GoneError, UpstreamError
 
 _SHORTEST_PAUSE = 0.05
 _NAMES_SECONDS = 30
@@ -140,8 +139,9 @@ class Watch:
                 replica.engine.abandon("the engine stopped generating")
 
     async def _generates(self) -> bool:
+        request = chat_request(self._pool.name, self._pool.config.known_answers, "Hi", max_tokens=1)
         try:
-            await self._replica.monitor.fetch(CHAT.path, self._checks().hang, self._chat("Hi", max_tokens=1))
+            await self._replica.monitor.fetch(CHAT.path, self._checks().hang, request)
         except ExhaustedError:
             return not self._replica.hung
         except UpstreamError:
@@ -175,22 +175,16 @@ class Watch:
         """Ask every prompt and record the judgement. Returns whether the next check can wait the full interval."""
         pool, replica = self._pool, self._replica
         answers, reference, ejections = pool.config.known_answers, pool.config.reference, replica.ejections
-        judgement = Judgement("passed")
-        for prompt in answers.prompts:
-            latest = await self._ask(prompt)
-            if latest.outcome in ("wrong", "degenerate"):
-                # Greedy output can vary with the batch that a request lands in, so one miss proves nothing.
-                latest = await self._ask(prompt)
-            if judgement.outcome == "passed" or latest.outcome == "degenerate":
-                judgement = latest
-            # After a wrong answer, go on: a later prompt may show that the output is degenerate.
-            if latest.outcome in ("degenerate", "inconclusive"):
-                break
+        judgement, right, wrong, unanswered = await KnownAnswerCheck(replica, pool.name, answers, self._checks()).run()
         answered = judgement.outcome == "passed"
         # Answers that are not trusted yet may be wrong for no fault of the replica.
         drift = await self._score(reference) if reference and judgement.outcome in ("passed", "wrong") else None
         if replica.ejections != ejections or (pool.config.known_answers, pool.config.reference) != (answers, reference):
             return False
+        if replica.state == "serving":
+            right += unanswered  # It may only be busy.
+        # One right answer is the least that clears a replica which has failed before.
+        replica.mostly_wrong = wrong > right or (replica.mostly_wrong and not right)
         if drift:
             judgement = self._with_drift(judgement, drift)
         self._metrics.guard_checks[pool.name, judgement.outcome] += 1
@@ -211,10 +205,10 @@ class Watch:
                 log("guard", "warning", model=pool.name, replica=replica.url, **drift._asdict())
             self._said_unscored = True
             # An engine that cannot score is judged on its answers, but they do not clear one that has drifted.
-            if replica.verdict and replica.verdict.outcome == "drifted":
+            if replica.verdict and replica.verdict.outcome == "drifted" and not replica.mostly_wrong:
                 return replica.verdict
             return judgement if pool.config.known_answers.prompts else drift
-        if drift.outcome == "passed" or (judgement.outcome == "wrong" and pool.trusts_answers):
+        if drift.outcome == "passed" or (judgement.outcome == "wrong" and pool.counts_wrong_answers(replica)):
             return judgement
         return drift
 
@@ -229,22 +223,3 @@ class Watch:
             if (judgement := judge_drift(reference, reply)).outcome != "drifted":
                 break
         return judgement
-
-    async def _ask(self, prompt: KnownAnswer) -> Judgement:
-        checks = self._checks()
-        request = self._chat(prompt.ask)
-        try:
-            reply = await self._replica.engine.fetch(CHAT.path, checks.guard_timeout, request)
-            if await self._is_going_down(reply):
-                raise StalledError("the engine is going down")
-        except UpstreamError as error:
-            return Judgement("inconclusive", prompt.ask, str(error))
-        return judge(prompt, reply)
-
-    async def _is_going_down(self, reply: Reply) -> bool:
-        if reply.status != 500:
-            return False
-        return (await self._replica.monitor.fetch("/health", self._checks().health_timeout)).status != 200
-
-    def _chat(self, text: str, **overrides: object) -> bytes:
-        return chat_request(self._pool.name, self._pool.config.known_answers, text, **overrides)

@@ -56,9 +56,9 @@ class Pool:
     def guarded(self) -> bool:
         return self.config.guard != "off" and bool(self.config.known_answers.prompts or self.config.reference)
 
-    @property
-    def trusts_answers(self) -> bool:
-        return self.config.known_answers.confirmed or self.seen_to_pass
+    def counts_wrong_answers(self, replica: Replica) -> bool:
+        """Until the model is known to pass every prompt, a minority of wrong answers may be the prompts' fault."""
+        return self.config.known_answers.confirmed or self.seen_to_pass or replica.mostly_wrong
 
     @property
     def queued(self) -> int:
@@ -102,12 +102,11 @@ class Pool:
         if not self.guarded or self.config.guard == "warn":
             return "serving"
         outcome = replica.verdict.outcome if replica.verdict else None
-        trusted = self.trusts_answers
-        if outcome == "degenerate" or (outcome == "wrong" and trusted):
+        if outcome == "degenerate" or (outcome == "wrong" and self.counts_wrong_answers(replica)):
             return "quarantined"
         if outcome == "drifted" and (replica.answered_wrongly or self._trusts_reference()):
             return "quarantined"
-        if outcome is None or (outcome == "inconclusive" and trusted):
+        if outcome in (None, "inconclusive"):
             return "serving" if replica.state == "serving" or self._serves_unchecked(replica) else "checking"
         return "serving"
 
@@ -116,7 +115,7 @@ class Pool:
 
     def _serves_unchecked(self, replica: Replica) -> bool:
         """An engine that is too busy for the guard is no reason for an outage."""
-        if replica.answered_wrongly or not (replica.lapsed or replica.verdict):
+        if replica.answered_wrongly or replica.mostly_wrong or not (replica.lapsed or replica.verdict):
             return False
         return not any(other.healthy and other.verdict and other.verdict.outcome == "passed" for other in self.replicas)
 
@@ -127,7 +126,8 @@ class Pool:
                 replica.state = state
                 replica.answered_wrongly = state == "quarantined" or (replica.answered_wrongly and state != "serving")
                 level = "warning" if state in ("down", "quarantined") else "info"
-                log("replica", level, model=self.name, replica=replica.url, state=state, problem=replica.problem)
+                problem = replica.quarantine_notice or replica.problem
+                log("replica", level, model=self.name, replica=replica.url, state=state, problem=problem)
                 self.changed.set()
         self.serving = [replica for replica in self.replicas if replica.state == "serving"]
         self._serve_queue(everyone=True)

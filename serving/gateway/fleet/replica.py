@@ -45,6 +45,8 @@ class Replica:
         """It was serving until it went silent, and has not been seen to stop or restart."""
         self.answered_wrongly = False
         """It was quarantined, and has not passed since."""
+        self.mostly_wrong = False
+        """It got more known answers wrong than right, which counts even where the prompts are not confirmed."""
         self.has_matched = False
         """It has matched the reference since it was last ejected."""
         self.hold: Hold | None = None
@@ -55,6 +57,17 @@ class Replica:
     @property
     def healthy(self) -> bool:
         return self.responding and not self.hung
+
+    @property
+    def quarantine_notice(self) -> str | None:
+        """Why it gets no requests, and what the operator can do."""
+        if self.state != "quarantined" or not self.verdict:
+            return None
+        return (
+            f"{self.verdict.describe()}. Check its checkpoint, flags and chat template. If such replies are expected, "
+            "as from a base model or random weights, give the model `known-answers` that suit it, or set `guard: warn` "
+            "(`patchbay up --guard warn`)."
+        )
 
     @property
     def engine_key(self) -> str | None:

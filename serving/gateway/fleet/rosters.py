@@ -49,6 +49,7 @@ class _Roster:
         new_reference = config.reference != previous.reference
         for replica in pool.replicas:
             replica.has_matched &= not new_reference
+            replica.mostly_wrong &= not new_prompts
             if new_prompts or new_reference or not pool.guarded:
                 replica.verdict = None
             if replica.verdict is None:

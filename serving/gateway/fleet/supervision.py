@@ -43,7 +43,10 @@ def _tidings(fleet: Fleet) -> Tidings:
     pools = fleet.pools.values()
     replicas = {
         replica.url: ReplicaTidings(
-            replica.state, bool(replica.load or replica.checks_running), _broken(replica, fleet.config.checks.hang)
+            replica.state,
+            bool(replica.load or replica.checks_running),
+            _broken(replica, fleet.config.checks.hang),
+            replica.quarantine_notice,
         )
         for pool in pools
         for replica in pool.replicas

@@ -14,7 +14,6 @@ from tests.gateway.fake_engine import DONE, answers, event, hangs, says, streams
 from tests.gateway.harness import PARIS, chat, model, until
 
 GUARDED = {"known-answers": PARIS}
-UNCONFIRMED = {"known-answers": PARIS | {"confirmed": False}}
 BANGS = "!" * 16
 OFTEN = {"guard-interval": 0.1}
 
@@ -198,24 +197,6 @@ async def test_one_miss_is_not_enough(serve, engine):
     gateway = await serve(model(engine, **GUARDED), checks=OFTEN)
     await gateway.counts(3, "guard_checks_total", outcome="passed")
     assert await gateway.metric("guard_checks_total", outcome="wrong") == 0
-
-
-@pytest.mark.parametrize("miss", [says("Lyon"), answers(400, b"{}"), hangs], ids=["wrong", "refused", "slow"])
-async def test_unconfirmed_prompts_cause_no_outage(serve, engine, twin, miss):
-    engine.probe = twin.probe = miss
-    gateway = await serve(model(engine, twin, **UNCONFIRMED), checks=OFTEN | {"guard-timeout": 0.2})
-    await gateway.counts(4, "guard_checks_total")
-    await gateway.reaches("state", "serving", "serving")
-
-
-async def test_unconfirmed_prompts_quarantine_on_degenerate_output_or_when_a_twin_passes(serve, engine, twin):
-    engine.probe, twin.probe = says("Lyon"), says(BANGS)
-    gateway = await serve(model(engine, twin, **UNCONFIRMED), checks=OFTEN)
-    await gateway.reaches("state", "serving", "quarantined")
-    twin.probe = says("Paris")
-    await gateway.reaches("state", "quarantined", "serving")
-    await twin.kill()
-    await gateway.reaches("state", "quarantined", "down")
 
 
 async def test_warn_reports_and_serves_while_off_and_no_prompts_ask_nothing(serve, engine, twin):
