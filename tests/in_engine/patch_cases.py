@@ -101,11 +101,11 @@ def backend_probe_without_flashinfer():
         return report(f"needs {error.name}")
 
 
-def fused_scales_at_an_uneven_split():
+def odd_scales_at_an_uneven_split():
     with building(config_for("ModelOpt NVFP4")) as config:
         layer = expert_layer(config.quant_config, 704, tp_size=8)
     try:
-        load_shard(layer, "w13_weight_scale", "w1", torch.ones(2 * 704, HIDDEN // 16).to(torch.float8_e4m3fn))
+        load_shard(layer, "w13_weight_scale", "w1", torch.ones(700, HIDDEN // 16).to(torch.float8_e4m3fn))
     except ValueError as error:
         return report(str(error))
     return report("loaded")

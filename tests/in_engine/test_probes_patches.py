@@ -11,7 +11,7 @@ CASES = "tests.in_engine.patch_cases"
 
 @pytest.fixture(scope="module")
 def patched(patched_python):
-    cases = ("prepared_weights", "nan_scales", "flashinfer_required_on_hopper", "fused_scales_at_an_uneven_split")
+    cases = ("prepared_weights", "nan_scales", "flashinfer_required_on_hopper", "odd_scales_at_an_uneven_split")
     return observe(patched_python, CASES, *cases, "backend_probe_without_flashinfer")
 
 
@@ -43,4 +43,4 @@ def test_a_missing_flashinfer_is_not_taken_for_ignored_variables(patched):
 
 
 def test_a_tensor_that_cannot_be_split_in_whole_blocks_is_refused(patched):
-    assert "--enable-expert-parallel" in patched["fused_scales_at_an_uneven_split"]
+    assert "--enable-expert-parallel" in patched["odd_scales_at_an_uneven_split"]

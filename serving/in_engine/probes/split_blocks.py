@@ -70,7 +70,7 @@ def _wrong_sum(format: str, storage: Storage, width: int = 704, gated: bool = Tr
     down = storage.random_matrix(HIDDEN, width)
     inputs = torch.randn(4, HIDDEN, dtype=torch.float64)
     w13 = torch.cat([storage.dequantize(*shard) for shard in shards.values()])
-    wanted = _expert(inputs, w13, storage.dequantize(*down), gated)
+    wanted = expert_output(inputs, w13, storage.dequantize(*down), gated)
     total = torch.zeros_like(wanted)
     with building(config_for(format)) as config:
         for rank in range(_RANKS):
@@ -82,12 +82,12 @@ def _wrong_sum(format: str, storage: Storage, width: int = 704, gated: bool = Tr
                 fused = "w2" if shard == "w2" else "w13"
                 load_shard(layer, f"{fused}_{storage.weight}", shard, stored)
                 load_shard(layer, f"{fused}_weight_scale", shard, scales)
-            total += _expert(inputs, storage.loaded(layer, "w13"), storage.loaded(layer, "w2"), gated)
+            total += expert_output(inputs, storage.loaded(layer, "w13"), storage.loaded(layer, "w2"), gated)
     error = float((total - wanted).norm() / wanted.norm())
     return None if error < 1e-9 else f"the ranks' outputs add up with a relative error of {error:.2f}"
 
 
-def _expert(inputs: Any, w13: Any, w2: Any, gated: bool) -> Any:
+def expert_output(inputs: Any, w13: Any, w2: Any, gated: bool) -> Any:
     projected = inputs @ w13.T
     if gated:
         gate, up = projected.chunk(2, dim=-1)
