@@ -1,4 +1,7 @@
-"""The shapes of the recipes' model families. What is left out has Transformers' default."""
+"""The shapes of the recipes' model families. What is left out has Transformers' default.
+
+test_as_published.py holds them to the published configs. The BOS, EOS and padding tokens are left to the tokenizer.
+"""
 
 
 def family(architecture, model_type, **settings):
@@ -32,13 +35,16 @@ def glm(layers=78):
         num_experts_per_tok=8,
         scoring_func="sigmoid",
         topk_method="noaux_tc",
+        moe_router_dtype="float32",
         q_lora_rank=2048,
         kv_lora_rank=512,
         qk_nope_head_dim=192,
         qk_rope_head_dim=64,
         v_head_dim=256,
         index_topk=2048,
+        rope_interleave=True,
         indexer_rope_interleave=True,
+        index_share_for_mtp_iteration=True,
         index_n_heads=32,
         index_head_dim=128,
         index_topk_freq=4,
@@ -67,11 +73,11 @@ def gemma():
         num_experts=128,
         top_k_experts=8,
         moe_intermediate_size=704,
+        final_logit_softcapping=30.0,
     )
     vision = decoder(27, 1152, 16, 16, 72, intermediate_size=4304, standardize=True, default_output_length=280)
-    return family(
-        "Gemma4ForConditionalGeneration", "gemma4", text_config=text, vision_config=vision, tie_word_embeddings=True
-    )
+    settings = {"tie_word_embeddings": True, "vision_soft_tokens_per_image": 280, "eoa_token_id": 258883}
+    return family("Gemma4ForConditionalGeneration", "gemma4", text_config=text, vision_config=vision, **settings)
 
 
 def gemma_draft():
@@ -109,9 +115,9 @@ def llama():
         rope_parameters={
             "rope_type": "llama3",
             "rope_theta": 5e5,
-            "factor": 8.0,
+            "factor": 16.0,
             "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
+            "high_freq_factor": 1.0,
             "original_max_position_embeddings": 8192,
         },
     )
@@ -137,28 +143,41 @@ def nemotron():
         moe_shared_expert_intermediate_size=3712,
         n_routed_experts=128,
         num_experts_per_tok=6,
+        routed_scaling_factor=2.5,
     )
 
 
 def qwen3_omni():
     """Qwen3-Omni 30B-A3B."""
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    shared = {
-        "max_position_embeddings": 65536,
-        "num_experts": 128,
-        "rope_parameters": rope,
-        "tie_word_embeddings": False,
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [24, 20, 20], "interleaved": True}
+    shared = {"max_position_embeddings": 65536, "num_experts": 128, "tie_word_embeddings": False}
+    media = {
+        "audio_start_token_id": 151669,
+        "audio_end_token_id": 151670,
+        "audio_token_id": 151675,
+        "vision_start_token_id": 151652,
+        "position_id_per_seconds": 13,
+        "seconds_per_chunk": 2,
     }
     thinker = {
         "text_config": decoder(
             *(48, 2048, 32, 4, 128),
             **shared,
             vocab_size=152064,
+            rope_parameters=rope | {"mrope_interleaved": True},
+            intermediate_size=768,
             num_experts_per_tok=8,
             moe_intermediate_size=768,
             shared_expert_intermediate_size=0,
         ),
-        "vision_config": {"out_hidden_size": 2048, "image_size": 768, "apply_vit_abs_pos_embed": True},
+        **media,
+        "vision_end_token_id": 151653,
+        "vision_config": {
+            "out_hidden_size": 2048,
+            "image_size": 768,
+            "apply_vit_abs_pos_embed": True,
+            "tokens_per_second": 2,
+        },
         "audio_config": {"output_dim": 2048, "n_window": 50, "n_window_infer": 800},
     }
     talker = {
@@ -166,11 +185,17 @@ def qwen3_omni():
             *(20, 1024, 16, 2, 128),
             **shared,
             vocab_size=3072,
+            rope_parameters=rope,
+            norm_topk_prob=True,
             num_experts_per_tok=6,
             moe_intermediate_size=384,
             shared_expert_intermediate_size=768,
         ),
-        "code_predictor_config": decoder(5, 1024, 16, 8, 128, num_code_groups=16),
+        "code_predictor_config": decoder(
+            *(5, 1024, 16, 8, 128), num_code_groups=16, rope_parameters={"rope_type": "default", "rope_theta": 1e6}
+        ),
+        **media,
+        "accept_hidden_layer": 24,
         "num_code_groups": 16,
         "spatial_merge_size": 2,
         "speaker_id": {"chelsie": 2301, "ethan": 2302, "aiden": 2303},

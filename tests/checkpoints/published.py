@@ -52,8 +52,16 @@ def unfused(tensors, *, inputs_first):
     return separate
 
 
+def with_fp8_cache(config, tensors):
+    """The checkpoint asks for an FP8 KV cache, which vLLM then uses by default."""
+    config["quantization_config"]["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+    return config, tensors
+
+
 def glm_bf16():
     config, tensors = _bf16("glm")
+    # Transformers widens the routers as it loads them. Only their biases are published in F32.
+    tensors |= {name: ("BF16", shape) for name, (_, shape) in tensors.items() if name.endswith(".mlp.gate.weight")}
     hidden = config["hidden_size"]
     draft = {"enorm": (hidden,), "hnorm": (hidden,), "shared_head.norm": (hidden,), "eh_proj": (hidden, 2 * hidden)}
     return config, tensors | {f"model.layers.{GLM_LAYERS}.{name}.weight": ("BF16", s) for name, s in draft.items()}
@@ -77,7 +85,7 @@ def gemma_nvfp4():
     layers = range(config["text_config"]["num_hidden_layers"])
     kept = [f"model.language_model.layers.{n}.{part}*" for n in layers for part in ("mlp", "router", "self_attn")]
     ignore = ["lm_head", "model.embed_vision*", "model.vision_tower*", *kept]
-    return MODELOPT_NVFP4.apply(config, unfused(tensors, inputs_first=False), r"\.experts\.", ignore)
+    return with_fp8_cache(*MODELOPT_NVFP4.apply(config, unfused(tensors, inputs_first=False), r"\.experts\.", ignore))
 
 
 def llama_modelopt(storage):
@@ -127,7 +135,7 @@ BUILDERS = {
     "nvidia/Llama-4-Scout-17B-16E-Instruct-NVFP4": lambda: llama_modelopt(MODELOPT_NVFP4),
     "nvidia/Llama-4-Scout-17B-16E-Instruct-FP8": lambda: llama_modelopt(MODELOPT_FP8),
     "RedHatAI/Llama-4-Scout-17B-16E-Instruct-quantized.w4a16": llama_int4,
-    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": lambda: nemotron_modelopt(MODELOPT_NVFP4),
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": lambda: with_fp8_cache(*nemotron_modelopt(MODELOPT_NVFP4)),
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-FP8": lambda: nemotron_modelopt(MODELOPT_FP8),
     "Qwen/Qwen3-Omni-30B-A3B-Instruct": lambda: _bf16("qwen3_omni"),
     "YihongJin/Qwen3-Omni-30B-A3B-Instruct-NVFP4-W4A4-full-thinker-awqclip": qwen3_omni_nvfp4,
