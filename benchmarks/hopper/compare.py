@@ -16,6 +16,7 @@ from benchmarks.hopper.record import Record
 from serving.engine.hardware import visible_devices
 from serving.engine.processes import interpreter_environment
 from serving.environments.building import engine_python
+from serving.plugins.hopper.precision import SWITCH
 
 ROOT = Path(__file__).parents[2]
 # A fixed path, since a checkpoint's is a part of the key of vLLM's compile cache.
@@ -33,6 +34,8 @@ def measure_engines(arguments, card):
     """Returns what failed."""
     if not (chosen := contenders(arguments.models, arguments.contenders, FOLDER)):
         return ["None of those contenders runs those models."]
+    # The engines' published figures are with FP8 prefill. Stock vLLM does not read the switch.
+    os.environ.setdefault(SWITCH, "1")
     pythons = {
         name: arguments.stock_python or engine_python(stock=True) if name.startswith("stock") else engine_python()
         for name in arguments.contenders

@@ -83,7 +83,7 @@ class Reference(_Record):
     fp8_cache: bool
     fp8_prefill: bool = False
     noisier_switches: tuple[str, ...] = ()
-    """The values of PATCHBAY_FP8_PREFILL with which a right server has more noise than this floor."""
+    """Holds "1" if a right server with PATCHBAY_FP8_PREFILL=1 has more noise than this floor."""
     transformers: str
     weakening: float = Field(gt=0, lt=1)
     weakened_error: FiniteFloat

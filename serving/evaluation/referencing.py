@@ -17,13 +17,13 @@ from serving.preflight.checkpoint import is_local
 from serving.preflight.deployment import Deployment
 from serving.preflight.hub import download
 from serving.preflight.report import FindingError
-from serving.stack.fitting import fp8_switch_of, target_of
+from serving.stack.fitting import fp8_prefill_of, target_of
 
 
 def make_reference(deployment: Deployment, output: Path, device: str, show: Callable[[Progress], None]) -> Reference:
     plan, texts = deployment.plan, shipped_texts()
     target, template, settings = target_of(plan), _template(deployment), _template_settings(deployment)
-    fp8_switch = fp8_switch_of(plan)
+    fp8_prefill = fp8_prefill_of(plan)
     work = output.with_name(f"{output.name}.partial")
     try:
         work.mkdir(exist_ok=True)
@@ -43,7 +43,7 @@ def make_reference(deployment: Deployment, output: Path, device: str, show: Call
             work=str(work.absolute()),
             device=device,
             target=target,
-            fp8_switch=fp8_switch,
+            fp8_prefill=fp8_prefill,
             context=int(context) if context.isdecimal() else None,
             texts=texts.texts,
             long_text=texts.long_text(),

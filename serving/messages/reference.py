@@ -3,8 +3,8 @@
 from typing import Any, TypedDict
 
 PROGRESS_FILE = "progress.json"
-# The host only passes it on. `serving.plugins.hopper.precision` says what it means.
-FP8_SWITCH, FP8_SWITCH_VALUES = "PATCHBAY_FP8_PREFILL", ("", "0", "1")
+# The engine reads it in `serving.plugins.hopper.precision`, which the host may not import.
+FP8_SWITCH = "PATCHBAY_FP8_PREFILL"
 
 
 class Target(TypedDict):
@@ -27,7 +27,7 @@ class Request(TypedDict):
     """A folder for the progress file, and for the state from which an interrupted run goes on."""
     device: str
     target: Target
-    fp8_switch: str
+    fp8_prefill: bool
     context: int | None
     texts: list[str]
     long_text: str

@@ -8,7 +8,7 @@ from serving.catalog.plan import LaunchPlan
 from serving.catalog.recipes import Recipe
 from serving.catalog.references import Reference, load_reference
 from serving.errors import UsageError
-from serving.messages.reference import FP8_SWITCH, FP8_SWITCH_VALUES, Target
+from serving.messages.reference import FP8_SWITCH, Target
 
 _PLAIN_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3", "fp8_ds_mla")
 
@@ -20,10 +20,10 @@ def target_of(plan: LaunchPlan) -> Target:
     return Target(capability=10 * major + minor, fp8_cache=None if cache == "auto" else cache in _FP8_CACHES)
 
 
-def fp8_switch_of(plan: LaunchPlan) -> str:
-    if (value := plan.env.get(FP8_SWITCH, os.environ.get(FP8_SWITCH, ""))) not in FP8_SWITCH_VALUES:
+def fp8_prefill_of(plan: LaunchPlan) -> bool:
+    if (value := plan.env.get(FP8_SWITCH, os.environ.get(FP8_SWITCH, ""))) not in ("", "0", "1"):
         raise UsageError(f"{FP8_SWITCH} must be 0 or 1, not {value!r}.")
-    return value
+    return value == "1"
 
 
 def reference_for(recipe: Recipe, plan: LaunchPlan, warn: Callable[[str], None]) -> Reference | None:
@@ -38,9 +38,11 @@ def reference_for(recipe: Recipe, plan: LaunchPlan, warn: Callable[[str], None])
         misfit = "the recipe's own checkpoint"
     elif plan.gpu.name != reference.gpu or _cache_of(plan) not in caches:
         misfit = reference.target
-    elif fp8_switch_of(plan) in reference.noisier_switches:
-        misfit = f"an engine with {FP8_SWITCH}=0"
+    elif fp8_prefill_of(plan) and "1" in reference.noisier_switches:
+        misfit = f"an engine without {FP8_SWITCH}=1"
     else:
+        if reference.fp8_prefill and not fp8_prefill_of(plan):
+            warn(f"{recipe.reference} allows for FP8 prefill, which is off. Make it again, to find smaller faults.")
         return reference
     if not recipe.has_shipped_reference:
         warn(f"{recipe.reference} is not used, since it is for {misfit}.")

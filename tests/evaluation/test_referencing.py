@@ -44,7 +44,7 @@ def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path
 
 
 @pytest.mark.slow
-def test_a_hopper_floor_has_fp8_prefill_unless_the_recipe_switches_it_off(patched_python, tmp_path, pytestconfig):
+def test_a_hopper_floor_has_fp8_prefill_only_if_the_recipe_switches_it_on(patched_python, tmp_path, pytestconfig):
     folder = random_models._write_chatml(tmp_path / "small", {"vocab_size": 1024})
     subprocess.run([patched_python, "-c", WRITE, folder], cwd=pytestconfig.rootpath, check=True)
 
@@ -54,10 +54,10 @@ def test_a_hopper_floor_has_fp8_prefill_unless_the_recipe_switches_it_off(patche
         assert done.returncode == 0, done.stderr
         return load_reference(tmp_path / "r.json")
 
-    default, off = made(), made(PATCHBAY_FP8_PREFILL="0")
-    assert (default.target, default.noisier_switches) == ("h200 with FP8 prefill", ())
-    assert (off.target, off.noisier_switches) == ("h200", ("", "1"))
-    assert default.floor.mean > 1.5 * off.floor.mean
+    default, on = made(), made(PATCHBAY_FP8_PREFILL="1")
+    assert (default.target, default.noisier_switches) == ("h200", ("1",))
+    assert (on.target, on.noisier_switches) == ("h200 with FP8 prefill", ())
+    assert on.floor.mean > 1.5 * default.floor.mean
 
 
 def test_the_demos_reference_is_of_the_shipped_texts_and_small():

@@ -39,10 +39,9 @@ CARDS = {
     "exact": Rounding(),
     "cpu": Rounding(torch.bfloat16),
     "hopper": Rounding(torch.bfloat16, 90),
-    "hopper, by default": Rounding(torch.bfloat16, 90, switch=""),
-    "hopper, switched on": Rounding(torch.bfloat16, 90, switch="1"),
+    "hopper, switched on": Rounding(torch.bfloat16, 90, fp8_prefill=True),
     "fp8-cache": Rounding(torch.bfloat16, 0, fp8_cache=True),
-    "blackwell": Rounding(torch.bfloat16, 100, switch="1"),
+    "blackwell": Rounding(torch.bfloat16, 100, fp8_prefill=True),
 }
 IDS = torch.randint(peaked.VOCABULARY, (2, 3 * peaked.WINDOW), generator=torch.Generator().manual_seed(0))
 POSITIONS = torch.arange(IDS.numel()).view(IDS.shape)[:, :-1].flatten()
@@ -61,8 +60,8 @@ def errors(folder, settings, *storage):
     logprobs = getattr(whole, "thinker", whole)(input_ids=IDS).logits[:, :-1].log_softmax(-1)
     right = logprobs.gather(2, IDS[:, 1:, None]).flatten()
     found = {name: float((got - right).abs().mean()) for name, got in streamed(folder).items()}
-    kinds = Weights(shards_of(folder), str, "cpu").nvfp4_kinds()
-    return found | {"kinds": sorted(kinds), "peak": float(logprobs.max(-1).values.exp().mean())}
+    has_nvfp4 = Weights(shards_of(folder), str, "cpu").has_nvfp4()
+    return found | {"has_nvfp4": has_nvfp4, "peak": float(logprobs.max(-1).values.exp().mean())}
 
 
 def refusal(folder, change):

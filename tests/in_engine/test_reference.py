@@ -28,13 +28,12 @@ def test_it_equals_the_whole_model_and_rounds_as_each_card_does(found, case):
 
 
 @pytest.mark.parametrize("case", WEIGHTS_ONLY + FP8 + NVFP4)
-def test_fp8_prefill_is_the_default_only_for_a_calibrated_nvfp4_checkpoint(found, case):
+def test_fp8_prefill_adds_noise_to_nvfp4_checkpoints_alone(found, case):
     errors = found[case]
-    off, default, on = errors["hopper"], errors["hopper, by default"], errors["hopper, switched on"]
-    assert errors["kinds"] == {"gemma-w4a16": [False], **{each: [True] for each in NVFP4}}.get(case, [])
-    assert on > 1.2 * off if errors["kinds"] else on == off
-    assert default == (on if case in NVFP4 else off)
-    assert default < errors["blackwell"] or case not in NVFP4
+    off, on = errors["hopper"], errors["hopper, switched on"]
+    assert errors["has_nvfp4"] == (case in (*NVFP4, "gemma-w4a16"))
+    assert on > 1.2 * off if errors["has_nvfp4"] else on == off
+    assert on < errors["blackwell"] or case not in NVFP4
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,6 @@ def dense_layers():
 
     from serving.plugins.hopper import vllm_linear as plugin
 
-    os.environ[SWITCH] = "0"
     marlin_layout._unpack = InterpretedFunction(marlin_layout._unpack.fn)
     # The interpreter cuts where the GPU rounds to BF16.
     unpack = plugin.unpack_marlin

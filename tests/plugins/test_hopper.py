@@ -33,9 +33,8 @@ def test_a_kernel_is_compiled_again_only_if_its_file_is_damaged_outdated_or_cann
 
 
 @pytest.mark.parametrize("checkpoint", ["ModelOpt NVFP4", "compressed-tensors NVFP4", "ModelOpt NVFP4, weights only"])
-def test_large_batches_take_fp8_where_the_checkpoint_is_calibrated_or_the_switch_says_so(seen, checkpoint):
-    default = "bf16" if "weights only" in checkpoint else "fp8"
-    for switch, large in {"": default, "0": "bf16", "1": "fp8"}.items():
+def test_large_batches_take_fp8_only_where_the_switch_says_so(seen, checkpoint):
+    for switch, large in {"": "bf16", "0": "bf16", "1": "fp8"}.items():
         assert seen["paths_taken"][f"{checkpoint}, {switch}"] == ["few", "bf16", large]
     assert "PATCHBAY_FP8_PREFILL" in seen["paths_taken"][f"{checkpoint}, yes"]
 

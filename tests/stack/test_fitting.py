@@ -12,7 +12,7 @@ from serving.catalog.recipes import load_recipe
 from serving.errors import UsageError
 from serving.messages.reference import FP8_SWITCH
 from serving.plugins.hopper.precision import SWITCH
-from serving.stack.fitting import fp8_switch_of, reference_for, target_of
+from serving.stack.fitting import fp8_prefill_of, reference_for, target_of
 
 
 @pytest.mark.parametrize(
@@ -34,14 +34,25 @@ def test_a_reference_for_something_else_is_left_out_with_a_warning(tmp_path, gpu
     assert (found is None, [warning in each for each in warnings]) == ((True, [True]) if warning else (False, []))
 
 
+# As release 0.2 wrote them, when FP8 prefill was the default.
+WITHOUT_FP8, WITH_FP8 = {"noisier_switches": ["", "1"]}, {"fp8_prefill": True}
+
+
 @pytest.mark.parametrize(
-    ("in_recipe", "in_environment", "is_used"),
-    [(None, None, False), ("0", None, True), (None, "0", True), ("0", "1", False)],
+    ("floor", "in_recipe", "in_environment", "is_used", "warning"),
+    [
+        (WITHOUT_FP8, None, None, True, None),
+        (WITHOUT_FP8, "0", None, True, None),
+        (WITHOUT_FP8, "1", None, False, f"without {SWITCH}=1"),
+        (WITHOUT_FP8, "0", "1", False, f"without {SWITCH}=1"),
+        (WITH_FP8, None, "1", True, None),
+        (WITH_FP8, None, None, True, "Make it again"),
+    ],
 )
-def test_a_floor_without_fp8_prefill_is_left_out_where_that_is_on(
-    tmp_path, monkeypatch, in_recipe, in_environment, is_used
+def test_a_floor_is_held_to_the_engines_fp8_prefill(
+    tmp_path, monkeypatch, floor, in_recipe, in_environment, is_used, warning
 ):
-    made = json.loads(load_recipe("demo").reference.read_text()) | {"gpu": "h200", "noisier_switches": ["", "1"]}
+    made = json.loads(load_recipe("demo").reference.read_text()) | {"gpu": "h200", **floor}
     (tmp_path / "mine.json").write_text(json.dumps(made))
     settings = {"checkpoint": "org/mine", "reference": "mine.json", "gpus": {"h200": {}}}
     (tmp_path / "mine.yaml").write_text(json.dumps(settings | {"env": {SWITCH: in_recipe} if in_recipe else {}}))
@@ -51,13 +62,13 @@ def test_a_floor_without_fp8_prefill_is_left_out_where_that_is_on(
     recipe, warnings = load_recipe(str(tmp_path / "mine.yaml")), []
     plan = plan_launch(recipe, find_gpu("h200"), Overrides(environment=dict(os.environ)))
     assert (reference_for(recipe, plan, warnings.append) is not None) == is_used
-    assert [f"{SWITCH}=0" in each for each in warnings] == [True] * (not is_used)
+    assert [warning in each for each in warnings] == [True] * bool(warning)
 
 
 def test_a_wrong_value_of_the_switch_is_refused(monkeypatch):
     monkeypatch.setenv(SWITCH, "yes")
     with pytest.raises(UsageError, match=f"{FP8_SWITCH} must be 0 or 1, not 'yes'"):
-        fp8_switch_of(plan_launch(load_recipe("gemma-4"), find_gpu("h200")))
+        fp8_prefill_of(plan_launch(load_recipe("gemma-4"), find_gpu("h200")))
 
 
 def test_the_floor_is_for_the_card_and_the_recipes_cache():

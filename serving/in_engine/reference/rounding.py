@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 
 from serving.in_engine.reference.formats import FP4_MAGNITUDES, Matrix
-from serving.plugins.hopper.precision import SWITCH, fp8_prefill
 
 _FP8_MAX = 448.0
 _FIRST_WITH_FP8, _HOPPER, _FIRST_WITH_FP4 = 89, 90, 100
@@ -24,12 +23,12 @@ class Rounding:
     dtype: torch.dtype = torch.float32
     capability: int = 0
     fp8_cache: bool = False
-    switch: str = "0"
-    """The value of the variable that lets Patchbay's Hopper kernels use FP8. Empty if it is not set."""
+    fp8_prefill: bool = False
 
-    def folds(self, calibrated_for_fp4: bool) -> bool:
+    @property
+    def folds(self) -> bool:
         """Whether a large batch of an NVFP4 layer runs in FP8. A small one has less noise, so the floor covers it."""
-        return self.capability == _HOPPER and fp8_prefill(calibrated_for_fp4, {SWITCH: self.switch})
+        return self.capability == _HOPPER and self.fp8_prefill
 
     def value(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.dtype).float() if tensor.dtype == torch.float32 else tensor
@@ -46,7 +45,7 @@ class Rounding:
             inputs = _fp4(inputs, matrix.input_scale or 1)
         elif matrix.inputs in ("fp8", "fp8-blocks") and self.capability >= _FIRST_WITH_FP8:
             inputs = _fp8_inputs(inputs, matrix)
-        elif matrix.global_scale and self.folds(matrix.inputs == "fp4"):
+        elif matrix.global_scale and self.folds:
             inputs, weight = _fp8_inputs(inputs, Matrix(weight)), _folded(weight, matrix.global_scale)
         else:
             weight = self.value(weight)

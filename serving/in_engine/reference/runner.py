@@ -16,16 +16,7 @@ from serving.in_engine.reference import UnsupportedError, prompts
 from serving.in_engine.reference.building import asks_for_fp8_cache, read_config, shards_of
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.streaming import Pass, StreamedModel
-from serving.messages.reference import (
-    FP8_SWITCH_VALUES,
-    PROGRESS_FILE,
-    Passage,
-    Progress,
-    Refusal,
-    Request,
-    Result,
-    Scores,
-)
+from serving.messages.reference import PROGRESS_FILE, Passage, Progress, Refusal, Request, Result, Scores
 
 _WEAKENING = 0.25
 _SCORED_OF_LONG = 512
@@ -53,7 +44,7 @@ def _compute(request: Request) -> Result:
     if (fp8_cache := request["target"]["fp8_cache"]) is None:
         fp8_cache = asks_for_fp8_cache(folder, config)
     # The coarsest type that a server computes in, so that the floor holds whatever its --dtype.
-    card = Rounding(torch.bfloat16, request["target"]["capability"], fp8_cache, request["fp8_switch"])
+    card = Rounding(torch.bfloat16, request["target"]["capability"], fp8_cache, request["fp8_prefill"])
     passes = [Pass(batch, Rounding()), Pass(batch, card), Pass(batch, Rounding(), _WEAKENING)]
     passes += [Pass(one, Rounding()), Pass(one, card)]
     model = StreamedModel(config, shards, device)
@@ -63,13 +54,12 @@ def _compute(request: Request) -> Result:
     exact, rounded, weakened = (_scores(model, each, spans) for each in passes[:3])
     tail = range(max(0, len(long) - 1 - _SCORED_OF_LONG), len(long) - 1)
     [long_exact], [long_rounded] = (_scores(model, each, [tail]) for each in passes[3:])
-    kinds = model.nvfp4_kinds()
-    in_bf16 = [kind for kind in kinds if not card.folds(kind)]
+    switch_matters = model.has_nvfp4() and replace(card, fp8_prefill=True).folds
     return Result(
         transformers=transformers.__version__,
         fp8_cache=fp8_cache,
-        fp8_prefill=len(in_bf16) < len(kinds),
-        noisier_switches=[each for each in FP8_SWITCH_VALUES if any(map(replace(card, switch=each).folds, in_bf16))],
+        fp8_prefill=switch_matters and card.fp8_prefill,
+        noisier_switches=["1"] if switch_matters and not card.fp8_prefill else [],
         texts=[
             Passage(ids=texts[row], text=text, exact=exact[row], rounded=rounded[row])
             for row, text in enumerate(request["texts"])

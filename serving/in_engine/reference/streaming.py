@@ -63,8 +63,8 @@ class StreamedModel:
     def depth(self) -> int:
         return len(self._layers)
 
-    def nvfp4_kinds(self) -> set[bool]:
-        return self._weights.nvfp4_kinds()
+    def has_nvfp4(self) -> bool:
+        return self._weights.has_nvfp4()
 
     def advance(self, passes: list[Pass], number: int) -> None:
         """Take the passes through this layer."""

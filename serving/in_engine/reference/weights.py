@@ -26,13 +26,8 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._stored_as
 
-    def nvfp4_kinds(self) -> set[bool]:
-        """For the NVFP4 layers, whether they are calibrated for 4-bit activations. Only names are read."""
-        kinds = set()
-        for scale, input_scale in (("weight_scale_2", "input_scale"), ("weight_global_scale", "input_global_scale")):
-            layers = (stored.removesuffix(scale) for stored in self._sorted if stored.endswith(scale))
-            kinds |= {layer + input_scale in self._shard_of for layer in layers}
-        return kinds
+    def has_nvfp4(self) -> bool:
+        return any(stored.endswith(("weight_scale_2", "weight_global_scale")) for stored in self._sorted)
 
     def let_go(self) -> None:
         """Unmap the shards, whose pages would otherwise pile up as this process's memory."""

@@ -45,9 +45,9 @@ class HopperExperts(FusedMoEExpertsModular):
         logger.info_once("NVFP4 experts run on Patchbay's Hopper kernels.")
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._fp8 = fp8_prefill(not layer.quant_method.use_a16, os.environ)
+        self._fp8 = fp8_prefill(os.environ)
         if self._fp8:
-            logger.info_once("Large batches of NVFP4 experts run in FP8. %s=0 keeps them in BF16.", SWITCH)
+            logger.info_once("Large batches of NVFP4 experts run in FP8, since %s=1.", SWITCH)
         self.paths_of(layer).load(self.moe_config.experts_per_token)
         layer.on_hopper_kernels = True
         runner = get_current_vllm_config().compilation_config.static_forward_context.get(layer.layer_name)

@@ -39,19 +39,13 @@ def _in_fp8(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, rows
     return product.view(*x.shape[:-1], rows)
 
 
-def _takes_fp8(calibrated: bool, rows: int) -> bool:
+def _takes_fp8(rows: int) -> bool:
     # Read on each call: an argument would be kept in vLLM's compile cache, and outlive the switch.
-    return rows % 16 == 0 and fp8_prefill(calibrated, os.environ)
+    return rows % 16 == 0 and fp8_prefill(os.environ)
 
 
 def _multiply(
-    x: Tensor,
-    words: Tensor,
-    scales: Tensor,
-    global_scale: Tensor,
-    workspace: Tensor | None,
-    rows: int,
-    calibrated: bool = False,
+    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int
 ) -> Tensor:
     columns = x.shape[-1]
     if workspace is None:
@@ -62,19 +56,13 @@ def _multiply(
             return kernel.multiply(x, words, scales, global_scale, rows)
     if x.numel() < FEWEST_TOKENS_TO_UNPACK * columns:
         return apply_fp4_marlin_linear(x, words, scales, global_scale, workspace, rows, columns).contiguous()
-    if x.numel() >= FEWEST_TOKENS_FOR_FP8 * columns and _takes_fp8(calibrated, rows):
+    if x.numel() >= FEWEST_TOKENS_FOR_FP8 * columns and _takes_fp8(rows):
         return _in_fp8(x, words, scales, global_scale, rows)
     return functional.linear(x, unpack_marlin(words, scales, global_scale, x.new_empty(rows, columns)))
 
 
 def _result(
-    x: Tensor,
-    words: Tensor,
-    scales: Tensor,
-    global_scale: Tensor,
-    workspace: Tensor | None,
-    rows: int,
-    calibrated: bool = False,
+    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], rows)
 
@@ -111,7 +99,7 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
             dense.load_kernel(layer.weight_scale)
             dense_tiles.load_kernels()
             rows, columns = layer.output_size_per_partition, layer.input_size_per_partition
-            for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 1 + _takes_fp8(_is_calibrated(layer), rows)]:
+            for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 1 + _takes_fp8(rows)]:
                 unpack_marlin(*_weights(layer), layer.weight.new_empty(rows, columns, dtype=dtype))
             layer.on_hopper_kernels = True
             logger.info_once("Dense NVFP4 layers run on Patchbay's Hopper kernels.")
@@ -123,12 +111,7 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
         # Marlin's locks. Newer releases keep them with the stream, not on the layer.
         workspace = getattr(layer, "workspace", None)
         rows = layer.output_size_per_partition
-        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), workspace, rows, _is_calibrated(layer))
-
-
-def _is_calibrated(layer: Any) -> bool:
-    """For 4-bit activations."""
-    return hasattr(layer, "input_global_scale")
+        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), workspace, rows)
 
 
 def _weights(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
