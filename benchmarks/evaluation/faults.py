@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import secrets
 import tempfile
 import threading
 import time
@@ -40,15 +41,16 @@ MODELS = {
     "demo": ("HuggingFaceTB/SmolLM2-135M-Instruct", "hermes", FAULTS),
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "granite", FAULTS | EXPERT_FAULTS),
 }
+SHORT_PROMPTS = ("Once upon a time", "The recipe", "In 1905")
 
 
 @contextlib.contextmanager
-def under_load(server, copies=1):
+def under_load(server, prompts=SHORT_PROMPTS, tokens=24):
     done = threading.Event()
 
     def keep_busy():
         while not done.is_set():
-            server.post(COMPLETIONS, prompt=["Once upon a time", "The recipe", "In 1905"] * copies, max_tokens=24)
+            server.post(COMPLETIONS, prompt=prompts, max_tokens=tokens, cache_salt=secrets.token_hex())
 
     (thread := threading.Thread(target=keep_busy)).start()
     try:

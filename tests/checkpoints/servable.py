@@ -2,11 +2,13 @@
 
 A recipe's name gives a few layers of its family, with peaked random weights. Heads, windows and encoders keep their
 real sizes, for which the kernels are built. `granite` is a real mixture of experts, rounded to the nearest values.
+`servable weakened FOLDER GRANITE` copies that with a planted fault.
 """
 
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -87,6 +89,14 @@ def write_stronger(source, folder):
     save_file(tensors | {name: 2 * tensors[name] for name in scales if name.startswith(layer)}, folder / WEIGHTS)
 
 
+def write_weakened(folder, granite):
+    """Granite's middle layer, where a fault shows least, with its experts at half strength."""
+    tensors = load_file(granite / WEIGHTS)
+    scales = [name for name in tensors if ".layers.12." in name and name.endswith("down_proj.weight_scale_2")]
+    _copy_settings(granite, folder)
+    save_file(tensors | {name: tensors[name] / 2 for name in scales}, folder / WEIGHTS)
+
+
 def _copy_settings(source, folder):
     folder.mkdir(parents=True, exist_ok=True)
     for file in source.glob("*.json"):
@@ -127,4 +137,5 @@ def write_granite(folder):
 
 if __name__ == "__main__":
     chosen, target = sys.argv[1], Path(sys.argv[2])
-    write_granite(target) if chosen == "granite" else write_family(chosen, target)
+    writers = {"granite": write_granite, "weakened": write_weakened}
+    writers.get(chosen, partial(write_family, chosen))(target, *map(Path, sys.argv[3:]))

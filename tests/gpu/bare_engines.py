@@ -1,10 +1,13 @@
-"""Engines with no gateway before them, patched or stock."""
+"""Engines with no gateway before them, patched or stock, and their checkpoints and references."""
 
 import contextlib
 import os
+import subprocess
+from pathlib import Path
 
 import yaml
 
+from serving.catalog.references import load_reference
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import interpreter_environment
 from serving.environments.building import engine_python
@@ -12,15 +15,31 @@ from serving.evaluation.server import Server, address_of
 from serving.plugins.hopper.precision import SWITCH
 from tests.demo_engines import Engine
 from tests.gpu.random_stack import HOPPER_EXPERTS
-from tests.terminal import PATCHBAY
+from tests.terminal import PATCHBAY, patchbay
 
+SMALL = {"gpu-memory-utilization": 0.01, "kv-cache-memory-bytes": 2**29, "max-model-len": 4096, "max-num-seqs": 64}
+SMALL |= {"max-num-batched-tokens": 1024}
+# Room for one image, and for no video.
+FEW_MEDIA = {"limit-mm-per-prompt": {"image": 1, "video": 0}, "skip-mm-profiling": True}
 IN_FP8 = "NVFP4 experts run in FP8"
 # The ways in which a patched engine runs NVFP4: its flags, its environment and what its log then says.
 KERNELS = {
-    "BF16": ((), {SWITCH: "0"}, HOPPER_EXPERTS),
+    "BF16": ((), {}, HOPPER_EXPERTS),
     "FP8": ((), {SWITCH: "1"}, IN_FP8),
     "Marlin": (("--moe-backend", "marlin"), {"VLLM_NVFP4_PLUGINS": "0"}, "MarlinExperts"),
 }
+
+
+def write_checkpoint(name, folder, module="servable", source=None):
+    command = [engine_python(), "-m", f"tests.checkpoints.{module}", name, folder, *filter(None, [source])]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    return folder
+
+
+def make_reference(recipe, output, device="cuda", env=None):
+    done = patchbay("reference", recipe, "--gpu", "h200", "--device", device, "--output", output, env=env)
+    assert done.returncode == 0, done.stderr
+    return load_reference(output)
 
 
 @contextlib.contextmanager

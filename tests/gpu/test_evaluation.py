@@ -5,39 +5,33 @@ The engines take a few GiB each, so these tests can run side by side.
 
 import contextlib
 import json
-import subprocess
-from pathlib import Path
+import statistics
 
 import pytest
 import yaml
 
-from benchmarks.evaluation.faults import over_floor, under_load
+from benchmarks.evaluation.faults import SHORT_PROMPTS, over_floor, under_load
 from serving.catalog.recipes import RECIPES
 from serving.catalog.references import errors_between, floor_of, load_reference
-from serving.environments.building import engine_python
 from serving.environments.store import home
 from serving.evaluation.evaluating import PARTS, evaluate
 from serving.evaluation.parts import Subject
-from serving.plugins.hopper.precision import SWITCH
-from tests.gpu.bare_engines import KERNELS, patched, server_of, stock
+from tests.gpu.bare_engines import (
+    FEW_MEDIA,
+    KERNELS,
+    SMALL,
+    make_reference,
+    patched,
+    server_of,
+    stock,
+    write_checkpoint,
+)
 from tests.gpu.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper
-from tests.terminal import patchbay
 
 pytestmark = needs_hopper
 
-SMALL = {"gpu-memory-utilization": 0.01, "kv-cache-memory-bytes": 2**29, "max-model-len": 4096, "max-num-seqs": 64}
-SMALL |= {"max-num-batched-tokens": 1024}
-# Room for one image, and for no video.
-FEW_MEDIA = {"limit-mm-per-prompt": {"image": 1, "video": 0}, "skip-mm-profiling": True}
 GRANITE = SMALL | {"enable-auto-tool-choice": True, "tool-call-parser": "granite"}
-IN_BF16 = {SWITCH: "0"}
 NUMERIC_PARTS = ("template", "texts", "long", "decoding")
-
-
-def write_checkpoint(name, folder):
-    command = [engine_python(), "-m", "tests.checkpoints.servable", name, folder]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-    return folder
 
 
 def write_recipe(file, checkpoint, settings):
@@ -55,13 +49,7 @@ def small_recipe(name, checkpoint):
         settings = {"engine": "omni", "options": options | {"max-model-len": 4096}, "stages": {0: stage}}
     else:
         settings = {"options": options | small}
-    return write_recipe(checkpoint / "recipe.yaml", checkpoint, settings | {"env": IN_BF16})
-
-
-def make_reference(recipe, output, device="cuda", env=None):
-    done = patchbay("reference", recipe, "--gpu", "h200", "--device", device, "--output", output, env=env)
-    assert done.returncode == 0, done.stderr
-    return load_reference(output)
+    return write_recipe(checkpoint / "recipe.yaml", checkpoint, settings)
 
 
 def shown(title, results):
@@ -77,11 +65,11 @@ def granite():
     folder = home() / "test-checkpoints" / "granite-nvfp4"
     if not (folder / "reference.json").exists():
         recipe = write_recipe(write_checkpoint("granite", folder) / "recipe.yaml", ".", {"options": GRANITE})
-        make_reference(recipe, folder / "reference.json", "cpu", IN_BF16)
+        make_reference(recipe, folder / "reference.json", "cpu")
     return folder
 
 
-@pytest.mark.parametrize("kernels", [*KERNELS, "stock"])
+@pytest.mark.parametrize("kernels", ["FP8", "Marlin", "stock"])
 def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
     if kernels == "stock":
         start, logged = stock(tmp_path, granite, GRANITE), "Humming"
@@ -96,7 +84,7 @@ def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
             reference = make_reference(granite / "recipe.yaml", tmp_path / "fp8.json", env=env)
         subject = Subject(server_of(engine), reference)
         for load in ("idle", "under load") * 2:
-            with under_load(subject.server, copies=10) if load != "idle" else contextlib.nullcontext():
+            with under_load(subject.server, SHORT_PROMPTS * 10) if load != "idle" else contextlib.nullcontext():
                 evaluation = evaluate(subject)
             shown(f"Granite, {kernels}, {load}", evaluation.results)
             verdicts.append(evaluation.verdict)
@@ -107,8 +95,41 @@ def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
         assert error > 1.3 * floor_of([bf16.long]).mean, "so little noise means that no batch ran in FP8"
 
 
+def with_default_batches(file, checkpoint):
+    options = {name: value for name, value in GRANITE.items() if name != "max-num-batched-tokens"}
+    return write_recipe(file, checkpoint, {"options": options})
+
+
+def test_defaults_are_as_accurate_as_bf16_beside_long_prompts(granite, tmp_path):
+    reference, ratios, verdicts = load_reference(granite / "reference.json"), [], []
+    assert not reference.fp8_prefill
+    with patched(tmp_path, with_default_batches(tmp_path / "recipe.yaml", granite)) as engine:
+        subject = Subject(server_of(engine), reference)
+        for load in ("idle", "beside long prompts") * 2:
+            prompts = [list(reference.long.ids)] * 2
+            with under_load(subject.server, prompts, 1) if load != "idle" else contextlib.nullcontext():
+                evaluation = evaluate(subject)
+            shown(f"Granite, defaults, {load}", results := evaluation.results)
+            # A round of decoding has few tokens, so the rounds count together.
+            decoding = statistics.fmean(each.value / each.floor for each in results["decoding"].measures)
+            means = [results[part].measures[0] for part in ("texts", "long")]
+            ratios += [decoding, *(each.value / each.floor for each in means)]
+            verdicts.append(evaluation.verdict)
+    print("Decoding, texts and the long text, over the floor:", *(f"{ratio:.2f}" for ratio in ratios))
+    assert verdicts == ["pass"] * 4
+    assert max(ratios) <= 1.3
+    assert HOPPER_EXPERTS in engine.process.log.read_text()
+
+
+def test_defaults_show_a_layer_at_half_strength(granite, tmp_path):
+    weakened = write_checkpoint("weakened", tmp_path / "checkpoint", source=granite)
+    with patched(tmp_path, with_default_batches(tmp_path / "recipe.yaml", weakened)) as engine:
+        evaluation = evaluate(Subject(server_of(engine), load_reference(granite / "reference.json")))
+    assert shown("Granite, defaults, a layer at half", evaluation.results)["texts"] == "fail"
+
+
 def test_a_reference_from_the_gpu_is_that_from_the_cpu(granite, tmp_path):
-    here = make_reference(granite / "recipe.yaml", tmp_path / "reference.json", env=IN_BF16)
+    here = make_reference(granite / "recipe.yaml", tmp_path / "reference.json")
     there = load_reference(granite / "reference.json")
     errors = errors_between([(a.exact, b.exact) for a, b in zip(here.texts, there.texts, strict=True)])
     print(f"\nBetween the two: {errors}. Their floors: {here.floor}, {there.floor}")
@@ -139,7 +160,7 @@ def test_stock_0_30_0_fails_on_llama_4(tmp_path):
     folder = write_checkpoint("llama-4", tmp_path / "checkpoint")
     options = SMALL | {"kv-cache-dtype": "fp8", "language-model-only": True, "enforce-eager": True}
     with stock(tmp_path, folder, options, "0.30.0") as engine:
-        reference = make_reference(small_recipe("llama-4", folder), tmp_path / "reference.json", env=IN_BF16)
+        reference = make_reference(small_recipe("llama-4", folder), tmp_path / "reference.json")
         result = PARTS["texts"].run(Subject(server_of(engine), reference))
     assert shown("llama-4, stock 0.30.0", {"texts": result}) == {"texts": "fail"}
     assert result.measures, "it answered, and wrongly"

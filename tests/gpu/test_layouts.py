@@ -1,0 +1,160 @@
+"""Every parallel layout of the shipped recipes, with real ranks, against float32. With -s it prints the figures."""
+
+import contextlib
+import json
+import os
+import shutil
+from typing import NamedTuple
+
+import pytest
+import yaml
+
+from serving.catalog.recipes import RECIPES, load_recipe, shipped_recipe_names
+from serving.environments.building import engine_python
+from serving.evaluation.limits import limits_over
+from serving.evaluation.server import COMPLETIONS
+from serving.patching.applying import pinned_upstreams
+from serving.patching.series import read_series
+from tests.gpu.bare_engines import FEW_MEDIA, SMALL, make_reference, server_of, write_checkpoint
+from tests.gpu.parallel_engines import MOST_SHARING_NCCL, parallel_engine
+from tests.gpu.random_stack import HOPPER_EXPERTS, needs_hopper
+from tests.terminal import patchbay
+
+pytestmark = needs_hopper
+
+# Random weights finish no thought and no tool call, and may never leave a run of spaces that a grammar allows.
+PARSERS = ("reasoning-parser", "tool-call-parser", "enable-auto-tool-choice")
+NO_SPACES = {"structured-outputs-config": {"backend": "xgrammar", "disable_any_whitespace": True}}
+# Kernels are compiled when they are first called, and not for every size on every rank.
+LAZY = {"kernel-config": dict.fromkeys(("enable_jit_warmup", "enable_flashinfer_autotune"), False)}
+LAZY_ENV = {"VLLM_DEEP_GEMM_WARMUP": "skip", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0"}
+# Their default experts are FlashInfer's, which must be downloaded or compiled for many minutes.
+ON_TRITON = ("glm-5.3-bf16", "llama-4-fp8")
+GRAPHS_CAPTURED = "Graph capturing finished"
+GREEDY_PROMPTS, GREEDY_TOKENS = 16, 48
+
+
+class Case(NamedTuple):
+    recipe: str
+    gpus: int
+    nodes: int = 1
+
+    def __str__(self):
+        return f"{self.recipe}-on-{self.gpus}" + f"-in-{self.nodes}-nodes" * (self.nodes > 1)
+
+    @property
+    def has_graphs(self):
+        return 1 < self.gpus <= MOST_SHARING_NCCL
+
+
+def shipped_cases():
+    """A pipeline keeps two ranks on each node. Qwen3-Omni's stages have a GPU each, and shard nothing."""
+    for recipe in map(load_recipe, shipped_recipe_names()):
+        for layout in (layout for layouts in recipe.gpus.values() for layout in layouts):
+            if recipe.engine == "text" and layout.count > 1:
+                yield Case(recipe.name, layout.count if layout.nodes == 1 else 2 * layout.nodes, layout.nodes)
+
+
+# On one GPU only two ranks can have CUDA graphs.
+CASES = sorted({*shipped_cases(), Case("llama-4", 2), Case("glm-5.3", 2)})
+
+
+def write_recipe(case, folder, checkpoint, without=()):
+    """The shipped options for the H200, with little memory."""
+    shipped = yaml.safe_load((RECIPES / f"{case.recipe}.yaml").read_text())
+    layouts = load_recipe(case.recipe).gpus["h200"]
+    layout = next((layout for layout in layouts if layout.count == case.gpus), layouts[0])
+    options = shipped["options"] | layout.options | SMALL | NO_SPACES | LAZY
+    options |= FEW_MEDIA if (checkpoint / "preprocessor_config.json").exists() else {}
+    options |= {"moe-backend": "triton"} if case.recipe in ON_TRITON else {}
+    options |= {"cudagraph-capture-sizes": [1, 6, 8, 48, 64]} if case.has_graphs else {"enforce-eager": True}
+    settings = {
+        "checkpoint": str(checkpoint),
+        "options": {name: value for name, value in options.items() if name not in (*PARSERS, *without)},
+        "env": LAZY_ENV,
+        "gpus": {"h200": {"count": case.gpus, "nodes": case.nodes}},
+    }
+    folder.mkdir(exist_ok=True)
+    (file := folder / f"{case.recipe}.yaml").write_text(json.dumps(settings))
+    return file
+
+
+def evaluated(title, engine, recipe, reference_file):
+    """The exit status of `patchbay eval`, and each part's outcome."""
+    done = patchbay("eval", recipe, "--url", engine.ready().url, "--reference", reference_file, "--json")
+    assert done.stdout, done.stderr
+    parts = json.loads(done.stdout)["parts"]
+    means = [m["value"] / m["floor"] for part in parts for m in part["measures"] if m["name"].startswith("mean")]
+    print(f"\n| {title} | exit {done.returncode} | worst mean error over the floor {max(means, default=0):.2f} |")
+    for part in parts:
+        figures = [f"{m['name']}: {m['value']:.3f} of {m['limit']:.3f}" for m in part["measures"]]
+        print(f"  {part['name']}: {part['outcome']}. {part['summary']}", *figures, sep="\n    ", flush=True)
+    return done.returncode, {part["name"]: part["outcome"] for part in parts}
+
+
+def greedy(server, prompts):
+    fields = {"max_tokens": GREEDY_TOKENS, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    choices = server.post(COMPLETIONS, prompt=prompts, **fields)["choices"]
+    return [choice["token_ids"] for choice in sorted(choices, key=lambda choice: choice["index"])]
+
+
+def assert_the_draft_changes_nothing(drafting, plain, reference):
+    """Where two tokens are tied within rounding, either is right, and the texts part from there."""
+    prompts = [list(text.ids[:24]) for text in reference.texts[: GREEDY_PROMPTS - 1]] + [list(reference.long.ids)]
+    with_draft, without = greedy(drafting, prompts), greedy(plain, prompts)
+    scored = plain.score([prompt + tokens for prompt, tokens in zip(prompts, with_draft, strict=True)])
+    behind = [
+        best - own
+        for each in scored
+        for best, own in zip(each.best[-GREEDY_TOKENS:], each.logprobs[-GREEDY_TOKENS:], strict=True)
+    ]
+    same = sum(one == other for one, other in zip(with_draft, without, strict=True))
+    others, limits = sum(gap > 0 for gap in behind), limits_over(reference.floor)
+    print(f"  Greedy with the draft: {same} of {len(prompts)} texts are the same without it. Of {len(behind)} tokens,")
+    print(f"    {others} are not the likeliest without it, by at most {max(behind):.3f}. Limits: {limits}", flush=True)
+    assert max(behind) <= limits.high
+    assert others / len(behind) <= limits.disagreement
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_layout_passes_eval(case, tmp_path):
+    checkpoint = write_checkpoint(case.recipe, tmp_path / "checkpoint", "shardable")
+    recipe = write_recipe(case, tmp_path, checkpoint)
+    has_draft = "speculative-config" in load_recipe(case.recipe).options
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(parallel_engine(tmp_path, recipe))
+        if has_draft:
+            folder = tmp_path / "plain"
+            plain = write_recipe(case._replace(gpus=1), folder, checkpoint, without=["speculative-config"])
+            undrafted = stack.enter_context(parallel_engine(folder, plain))
+        reference = make_reference(recipe, tmp_path / "reference.json")
+        status, outcomes = evaluated(case, engine, recipe, tmp_path / "reference.json")
+        if has_draft:
+            assert_the_draft_changes_nothing(server_of(engine), server_of(undrafted), reference)
+    log = engine.process.log.read_text()
+    assert status == 0, outcomes
+    assert (outcomes["draft"] == "pass") == has_draft
+    assert f"world_size={case.gpus} " in log
+    assert (GRAPHS_CAPTURED in log) == case.has_graphs
+    assert (HOPPER_EXPERTS in log) == (case.recipe in ("gemma-4", "glm-5.3", "llama-4"))
+
+
+def vllm_without(patch_name, folder):
+    """A folder for the import path, with the engine's vLLM less one patch."""
+    (upstream, installed), *_ = pinned_upstreams(engine_python())
+    [patch] = (patch for patch in read_series(upstream.patch_folder) if patch.name == patch_name)
+    shutil.copytree(installed.site_packages / "vllm", folder / "vllm", copy_function=os.symlink)
+    for diff in patch.files:
+        text = diff.reversed().apply((file := folder / diff.path).read_text())
+        file.unlink()
+        file.write_text(text)
+    return folder
+
+
+def test_llama_4_fails_on_two_ranks_without_its_patch(tmp_path):
+    checkpoint = write_checkpoint("llama-4", tmp_path / "checkpoint", "shardable")
+    recipe = write_recipe(Case("llama-4", 2), tmp_path, checkpoint)
+    with parallel_engine(tmp_path, recipe, [vllm_without("shard-fused-gate-up-scales", tmp_path / "path")]) as engine:
+        make_reference(recipe, tmp_path / "reference.json")
+        status, outcomes = evaluated("llama-4-on-2, unpatched", engine, recipe, tmp_path / "reference.json")
+    assert (status, outcomes["texts"]) == (1, "fail")
