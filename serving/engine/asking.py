@@ -20,16 +20,20 @@ def ask(
     headers: Mapping[str, str] | None = None,
     json: bytes | None = None,
     tls: bool = False,
+    max_bytes: int | None = None,
 ) -> tuple[int, bytes]:
-    """The status and the body of a GET, or of a POST of `json`."""
+    """The status and the body of a GET, or of a POST of `json`. The body is cut at `max_bytes`."""
     method, kind = ("GET", {}) if json is None else ("POST", {"Content-Type": "application/json"})
     with contextlib.closing((HTTPSConnection if tls else HTTPConnection)(host, port, timeout=timeout)) as connection:
         try:
             connection.request(method, path, json, {**kind, **(headers or {})})
             reply = connection.getresponse()
-            return reply.status, reply.read()
-        except (OSError, HTTPException) as error:
+            return reply.status, reply.read(max_bytes)
+        except OSError as error:
             raise NoAnswerError(str(error)) from None
+        except HTTPException as error:
+            # It may quote the server's bytes.
+            raise NoAnswerError(repr(error)[:200]) from None
 
 
 def fetch(host: str, port: int, path: str, headers: Mapping[str, str] | None = None) -> bytes | None:

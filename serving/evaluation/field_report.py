@@ -14,17 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from serving.catalog.flags import parse_flags
+from serving.catalog.known_answers import KnownAnswer
 from serving.catalog.references import Reference
 from serving.engine.hardware import Device
 from serving.engine.launch import Launch
 from serving.engine.trial import post, running_engine
 from serving.environments.building import engine_python
 from serving.errors import CouldNotTellError, EngineError, UsageError
+from serving.evaluation import replies
 from serving.evaluation.evaluating import evaluate, unevaluated
 from serving.evaluation.parts import Subject
 from serving.evaluation.server import Server
 from serving.evaluation.text import part_lines
-from serving.gateway.api.answers import chat_request, judge
+from serving.gateway.api.answers import Judgement, chat_request, judge
 from serving.gateway.api.reply import Reply
 from serving.gateway.api.routes import CHAT
 from serving.gateway.wire.addresses import Address
@@ -98,10 +100,13 @@ class FieldReport:
                 self._record(log=log.read_text(errors="replace").splitlines())
         if outcomes & {"wrong", "degenerate"} or evaluated == "fail":
             return FAULT
+        if evaluated == "malformed":
+            return COULD_NOT_TELL
         # Most recipes have no reference, without which an evaluation can find a fault and cannot pass.
         return CLEAN if outcomes == {"passed"} or (not outcomes and evaluated == "pass") else COULD_NOT_TELL
 
     def _evaluate(self, reference: Reference | None) -> str:
+        """The verdict, or "malformed" where a malformed reply is why there is none."""
         launch, fields = self._launch, self._deployment.recipe.known_answers.request
         server = Server(Address(launch.host, launch.port), model=launch.plan.name, chat_fields=fields)
         subject = Subject(server, reference, has_draft=self._deployment.switched_on("speculative-config"))
@@ -110,17 +115,19 @@ class FieldReport:
         except CouldNotTellError as error:
             self._say(str(error))
             self._record(eval=unevaluated(error))
-            return "unknown"
+            return "malformed" if isinstance(error, replies.MalformedReplyError) else "unknown"
         self._record(eval=evaluation.as_json())
-        return evaluation.verdict
+        malformed = any(result.summary.startswith(replies.MALFORMED) for result in evaluation.results.values())
+        return "malformed" if malformed and evaluation.verdict == "unknown" else evaluation.verdict
 
     def _ask(self) -> set[str]:
         known, verdicts = self._deployment.recipe.known_answers, []
         if not known.prompts:
             self._say("The recipe has no known answers.")
         for prompt in known.prompts:
-            status, body = post(self._launch, CHAT.path, chat_request(self._launch.plan.name, known, prompt.ask))
-            verdicts.append(verdict := judge(prompt, Reply(status, [], body)))
+            request = chat_request(self._launch.plan.name, known, prompt.ask)
+            status, body = post(self._launch, CHAT.path, request, replies.MAX_REPLY_BYTES)
+            verdicts.append(verdict := judge_known_answer(prompt, Reply(status, [], body)))
             self._say(f"{verdict.outcome}: asked {verdict.asked!r}, got {verdict.said!r}")
             self._record(answers=[each._asdict() for each in verdicts])
         return {verdict.outcome for verdict in verdicts}
@@ -140,6 +147,16 @@ class FieldReport:
         named += [(flag.name, value) for flag in parse_flags(plan.flags) for value in flag.values]
         parts = (part.strip() for name, value in named if _SECRET_NAME.search(name) for part in value.split(","))
         return sorted({part for part in parts if len(part) >= _SHORTEST_SECRET}, key=len, reverse=True)
+
+
+def judge_known_answer(prompt: KnownAnswer, reply: Reply) -> Judgement:
+    """To the guard a malformed reply is wrong. To a report it says nothing about the model."""
+    try:
+        if reply.status == 200:
+            replies.decode(CHAT.path, replies.check_size(CHAT.path, reply.body), replies.Chat)
+    except replies.MalformedReplyError as error:
+        return Judgement("inconclusive", prompt.ask, str(error))
+    return judge(prompt, reply)
 
 
 def _hidden(value: Any, secrets: list[str]) -> Any:

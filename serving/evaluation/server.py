@@ -5,10 +5,12 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from serving.engine.asking import NoAnswerError, ask
 from serving.errors import CouldNotTellError, UsageError
+from serving.evaluation import replies
+from serving.evaluation.replies import MalformedReplyError
 from serving.gateway.api import routes
 from serving.gateway.api.scoring import Scored, read_scores, scoring_request
 from serving.gateway.config.keys import KEYS_VARIABLE
@@ -20,12 +22,17 @@ _REPLY_SECONDS = 900
 _GLANCE_SECONDS = 10
 _PAUSES_WHEN_BUSY = (1, 2, 4, 8, 15)
 _QUOTED_CHARACTERS = 300
+_SEARCHED_CHARACTERS = 4000
+# A chunk holds a token or more, and no streamed request asks for nearly as many.
+_MAX_CHUNKS = 2**14
+
+T = TypeVar("T")
 
 
 class RefusedError(CouldNotTellError):
     def __init__(self, path: str, status: int, said: str) -> None:
         super().__init__(f"{path} answered {status}: {said[:_QUOTED_CHARACTERS]!r}")
-        self.status, self.said = status, said
+        self.status, self.said = status, said[:_SEARCHED_CHARACTERS]
 
     @property
     def is_a_fault(self) -> bool:
@@ -51,52 +58,67 @@ class Server:
     def serving(self, model: str | None, likely: str | None = None) -> Self:
         """This server with that model, or else the likely or the only one, once it has been seen to answer."""
         try:
-            cards = json.loads(self.get("/v1/models"))["data"]
-            # vLLM lists one model under each of its names.
-            names = list({card.get("root", card["id"]): card["id"] for card in reversed(cards)}.values())[::-1]
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise CouldNotTellError(f"{self.address} is not a vLLM server or a Patchbay gateway.") from None
+            cards = replies.decode("/v1/models", self.get("/v1/models"), replies.ModelList)["data"]
+        except MalformedReplyError as error:
+            raise CouldNotTellError(f"{self.address} is not a vLLM server or a Patchbay gateway. {error}") from None
         except RefusedError as error:
             raise CouldNotTellError(f"{self.address} is not a vLLM server that is ready: {error}.") from None
+        # vLLM lists one model under each of its names.
+        names = list({card.get("root", card["id"]): card["id"] for card in reversed(cards)}.values())[::-1]
+        listed = ", ".join(map(repr, names))[:_SEARCHED_CHARACTERS]
         # A gateway may have the likely one out of service, and must not be judged on another in its place.
         is_one_engine = len(names) == 1 and "root" in cards[0]
         if model is None and likely and not is_one_engine:
             model = likely
         if model is None and len(names) > 1:
-            raise UsageError(f"{self.address} serves {', '.join(map(repr, names))}. Name one with --model.")
+            raise UsageError(f"{self.address} serves {listed}. Name one with --model.")
         if model is None and not names:
             raise CouldNotTellError(f"{self.address} has no model in service. `patchbay status` says why.")
         chosen = replace(self, model=model or names[0])
         try:
             chosen.tokenize("Hello")
-        except RefusedError as error:
-            others = f" It serves {', '.join(map(repr, names))}." if names and chosen.model not in names else ""
-            raise CouldNotTellError(f"{chosen.model!r} cannot be asked: {error}.{others}") from None
+        except (RefusedError, MalformedReplyError) as error:
+            others = f" It serves {listed}." if names and chosen.model not in names else ""
+            raise CouldNotTellError(
+                f"{chosen.model!r} cannot be asked: {str(error).removesuffix('.')}.{others}"
+            ) from None
         return chosen
 
     def get(self, path: str) -> bytes:
         return self._exchange(path, None, _GLANCE_SECONDS)
 
-    def post(self, path: str, **fields: Any) -> Any:
-        return json.loads(self._post(path, fields))
+    def post(self, path: str, shape: type[T] = dict, /, **fields: Any) -> T:  # type: ignore[assignment]
+        return replies.decode(path, self._post(path, fields), shape)
 
-    def chat(self, messages: list[dict[str, Any]], **fields: Any) -> Any:
-        return self.post(CHAT, **{"temperature": 0, **self.chat_fields, "messages": messages, **fields})
+    def chat(self, messages: list[dict[str, Any]], shape: type[T] = dict, /, **fields: Any) -> T:  # type: ignore[assignment]
+        return self.post(CHAT, shape, **{"temperature": 0, **self.chat_fields, "messages": messages, **fields})
 
-    def chat_events(self, messages: list[dict[str, Any]], **fields: Any) -> list[Any]:
+    def chat_events(self, messages: list[dict[str, Any]], **fields: Any) -> list[replies.ChatChunk]:
         body = self._post(CHAT, {"temperature": 0, **self.chat_fields, "messages": messages, **fields, "stream": True})
-        lines = (line.removeprefix(b"data:").strip() for line in body.splitlines() if line.startswith(b"data:"))
-        events = [json.loads(line) for line in lines if line != b"[DONE]"]
+        lines = [
+            line for line in body.splitlines() if line and not line.startswith((b":", b"event:", b"id:", b"retry:"))
+        ]
+        if len(lines) > _MAX_CHUNKS or not all(line.startswith(b"data:") for line in lines):
+            raise MalformedReplyError(CHAT, f"it is not the event stream that was asked for, and begins {body[:60]!r}")
+        payloads = (line.removeprefix(b"data:").strip() for line in lines)
+        events = [replies.decode(CHAT, each, replies.ChatChunk) for each in payloads if each != b"[DONE]"]
         if error := next((event["error"] for event in events if "error" in event), None):
-            raise RefusedError(CHAT, error["code"] if isinstance(error.get("code"), int) else 502, error["message"])
+            raise RefusedError(CHAT, error["code"] if error.get("code") in range(400, 600) else 502, error["message"])
+        if not all("choices" in event for event in events):
+            raise MalformedReplyError(CHAT, "a chunk has no `choices`")
         return events
 
     def tokenize(self, text: str) -> list[int]:
-        return list(self.post("/tokenize", prompt=text)["tokens"])
+        return self.post("/tokenize", replies.Tokenized, prompt=text)["tokens"]
 
     def score(self, texts: Sequence[Sequence[int]], **fields: Any) -> list[Scored]:
-        if not (scores := read_scores(self._post(COMPLETIONS, scoring_request(texts) | fields), texts)):
-            raise CouldNotTellError("The server does not return a prompt's log-probabilities.")
+        body, scores = self._post(COMPLETIONS, scoring_request(texts) | fields), None
+        with contextlib.suppress(RecursionError):
+            scores = read_scores(body, texts)
+        if not scores:
+            raise MalformedReplyError(COMPLETIONS, "it lacks the prompt's log-probabilities")
+        if any(abs(value) > replies.FLOAT32_MAX for each in scores for value in (*each.logprobs, *each.best)):
+            raise MalformedReplyError(COMPLETIONS, "a log-probability is outside float32's range")
         if any(value > 0.01 for each in scores for value in each.logprobs):
             raise CouldNotTellError("The server returns logits. Start it without --logprobs-mode.")
         return scores
@@ -116,7 +138,14 @@ class Server:
         at, headers = self.address, {"authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             status, reply = ask(
-                at.host, at.port, at.prefix + path, timeout=timeout, headers=headers, json=body, tls=bool(at.tls_name)
+                at.host,
+                at.port,
+                at.prefix + path,
+                timeout=timeout,
+                headers=headers,
+                json=body,
+                tls=bool(at.tls_name),
+                max_bytes=replies.MAX_REPLY_BYTES,
             )
         except NoAnswerError as error:
             raise CouldNotTellError(f"No server answers at {at}: {error}. Start one, or name it with --url.") from None
@@ -124,7 +153,7 @@ class Server:
             raise CouldNotTellError(f"The server at {at} needs a valid key. Put one first in {KEYS_VARIABLE}.")
         if status != 200:
             said = reply.decode(errors="replace")
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                said = str(json.loads(said)["error"]["message"])
+            with contextlib.suppress(MalformedReplyError):
+                said = replies.decode(path, reply, replies.ErrorReply)["error"]["message"]
             raise RefusedError(path, status, said)
-        return reply
+        return replies.check_size(path, reply)

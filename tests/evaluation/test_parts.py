@@ -1,8 +1,10 @@
 """What the parts make of a server with an injected fault, and what `patchbay eval` makes of bad input."""
 
+import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import StreamRequestHandler, TCPServer
 from unittest import mock
 
 import pytest
@@ -12,7 +14,7 @@ from serving.catalog.recipes import load_recipe
 from serving.catalog.references import load_reference
 from serving.cli.app import build_app
 from serving.engine.ports import reserved_port
-from serving.errors import UsageError
+from serving.errors import CouldNotTellError, UsageError
 from serving.evaluation.evaluating import PARTS, Evaluation, evaluate
 from serving.evaluation.page import render_page
 from serving.evaluation.parts import Result, Subject
@@ -142,6 +144,46 @@ def test_a_part_that_cannot_run_never_passes(faking, reply, verdict):
     assert {result.outcome for result in evaluation.results.values()} <= {verdict, "unknown"}
 
 
+@pytest.mark.parametrize(
+    ("logprob", "status"), [(-20, 1), (-9999, 1), (-3e38, 1), (-1e300, 3), (-1.7e308, 3), (float("nan"), 3), ("-1", 3)]
+)
+def test_any_float32_is_judged_and_nothing_else_is(faking, tmp_path, logprob, status):
+    def behave(path, body):
+        if "prompt_logprobs" in body:
+            scores = ([{token: {"logprob": logprob}} for token in prompt] for prompt in body["prompt"])
+            return {"choices": [{"index": n, "prompt_logprobs": each} for n, each in enumerate(scores)]}
+        start = {"data": [{"id": "m"}], "tokens": first.ids, "prompt": first.text}
+        return start if path != "/tokenize" or body["prompt"] == "Hello" else 503
+
+    first = load_reference(FILE).texts[0]
+    arguments = ["--url", str(faking(behave).server.address), "--json", "--html", tmp_path / "page.html"]
+    done = CliRunner().invoke(build_app(), ["eval", "--reference", FILE, *arguments])
+    outcomes = {part["name"]: part["outcome"] for part in json.loads(done.stdout)["parts"]}
+    assert (done.exit_code, outcomes["texts"]) == (status, "fail" if status == 1 else "unknown")
+
+
+@pytest.mark.parametrize(
+    ("head", "words"),
+    [
+        (b"HTTP/1.1 200 OK\r\n\r\n", "64 MiB"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: " + b"9" * 30 + b"\r\n\r\n", "64 MiB"),
+        (b"SSH-2.0\r\n", "SSH-2.0"),
+    ],
+)
+def test_an_endless_reply_is_cut_off(head, words):
+    class Endless(StreamRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError):
+                self.wfile.write(head)
+                for _ in range(200):
+                    self.wfile.write(b" " * 2**20)
+
+    with TCPServer(("127.0.0.1", 0), Endless) as tcp:
+        threading.Thread(target=tcp.handle_request).start()
+        with pytest.raises(CouldNotTellError, match=rf"\A.*{words}.*\Z"):
+            Server(address_of(f"127.0.0.1:{tcp.server_address[1]}")).tokenize("Hello")
+
+
 def test_the_page_keeps_names_and_replies_as_text():
     subject = Subject(Server(address_of("host:1"), model="<script>"), load_reference(FILE))
     page = render_page(Evaluation(subject, {"texts": Result("fail", "<img src=x>", gaps=[0, 0.5])}))
@@ -149,9 +191,17 @@ def test_the_page_keeps_names_and_replies_as_text():
     assert "&lt;img src=x&gt;" in page
 
 
-@pytest.mark.parametrize(("reply", "words"), [(401, "needs a valid key"), ("<html>", "is not a vLLM server")])
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (401, "needs a valid key"),
+        ("<html>", "is not a vLLM server"),
+        ({"data": [{"id": "demo"}]}, "Malformed reply from /tokenize"),
+    ],
+)
 def test_a_server_that_cannot_be_asked_gets_one_line_and_no_verdict(faking, reply, words):
-    done = patchbay("eval", "demo", "--json", "--url", faking(lambda *_: reply).server.address)
+    subject = faking(lambda path, _: "<html>" if path == "/tokenize" else reply)
+    done = patchbay("eval", "demo", "--json", "--url", subject.server.address)
     [line] = done.stderr.splitlines()
     assert (done.returncode, json.loads(done.stdout)["verdict"]) == (3, "unknown")
     assert words in line

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from serving.evaluation.limits import LEAST_DECODING_FAULT, WORST_16_BIT_DECODING, limit_for_few
 from serving.evaluation.parts import Measure, Result, Subject, measured
+from serving.evaluation.replies import Decoded, MalformedReplyError
 from serving.evaluation.server import COMPLETIONS, Server
 from serving.evaluation.texts import shipped_texts
 
@@ -51,8 +52,12 @@ def _errors(server: Server, texts: list[list[int]], each: _Round) -> list[float]
     # One request, so that its streams run together. Their lengths differ, as in real traffic.
     prompts = [texts[n % len(texts)][: _OPENING_TOKENS + n // len(texts)] for n in range(each.streams)]
     fields: dict[str, Any] = {"max_tokens": each.tokens, "temperature": each.temperature, **_UNFILTERED}
-    reply = server.post(COMPLETIONS, prompt=prompts, logprobs=0, return_token_ids=True, seed=0, **fields)
+    reply = server.post(COMPLETIONS, Decoded, prompt=prompts, logprobs=0, return_token_ids=True, seed=0, **fields)
     choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+    if [choice["index"] for choice in choices] != list(range(len(prompts))):
+        raise MalformedReplyError(COMPLETIONS, "it does not have one choice for each prompt")
+    if not all(1 < len(one["token_ids"]) == len(one["logprobs"]["token_logprobs"]) <= each.tokens for one in choices):
+        raise MalformedReplyError(COMPLETIONS, f"a choice does not have {each.tokens} tokens with log-probabilities")
     whole = [prompt + choice["token_ids"] for prompt, choice in zip(prompts, choices, strict=True)]
     errors = []
     for choice, rescored in zip(choices, server.score(whole), strict=True):

@@ -1,14 +1,20 @@
 """A dead draft changes no answer and only costs time, so its counters are read."""
 
-import json
 from urllib.parse import quote
 
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
 from serving.evaluation.parts import Measure, Result, Subject, measured
+from serving.evaluation.replies import DraftCounters, DraftStatus, MalformedReplyError, decode
 from serving.evaluation.server import COMPLETIONS, RefusedError, Server
-from serving.gateway.api.counters import Drafted, drafted
 
 _EASY_TO_GUESS = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, " * 4 + "Monday,"
 _MOST_REJECTED = 0.9
+_METRICS = {
+    "vllm:spec_decode_num_draft_tokens_total": "proposed",
+    "vllm:spec_decode_num_accepted_tokens_total": "accepted",
+}
 
 
 def draft(subject: Subject) -> Result:
@@ -20,17 +26,30 @@ def draft(subject: Subject) -> Result:
     server.post(COMPLETIONS, prompt=_EASY_TO_GUESS, max_tokens=64, temperature=0, ignore_eos=True)
     after = _counters(server) or before
     proposed, accepted = after["proposed"] - before["proposed"], after["accepted"] - before["accepted"]
-    if proposed <= 0:
+    if proposed < 1:
         return Result("unknown", "The draft proposed no token.")
+    if not 0 <= accepted <= proposed:
+        return Result("unknown", f"The draft's counters disagree: {accepted:.0f} of {proposed:.0f} were accepted.")
     rejected = Measure("share rejected", 1 - accepted / proposed, None, _MOST_REJECTED)
     return measured(f"{accepted:.0f} of {proposed:.0f} drafted tokens were accepted.", [rejected])
 
 
-def _counters(server: Server) -> Drafted | None:
+def _counters(server: Server) -> DraftCounters | None:
     try:
-        counters: Drafted | None = json.loads(server.get(f"/status?drafted={quote(server.model, safe='')}"))["drafted"]
+        return decode("/status", server.get(f"/status?drafted={quote(server.model, safe='')}"), DraftStatus)["drafted"]
     except RefusedError as error:
         if error.status != 404:
             raise
-        return drafted([server.get("/metrics")])
-    return counters
+    return _counters_in_metrics(server.get("/metrics"))
+
+
+def _counters_in_metrics(page: bytes) -> DraftCounters | None:
+    totals: dict[str, float] = {}
+    try:
+        for family in text_string_to_metric_families(page.decode()):
+            for sample in family.samples:
+                if name := _METRICS.get(sample.name):
+                    totals[name] = totals.get(name, 0) + sample.value
+        return msgspec.convert(totals, DraftCounters) if totals else None
+    except (ValueError, IndexError, OverflowError, msgspec.ValidationError):
+        raise MalformedReplyError("/metrics", f"its counters cannot be read, and it begins {page[:60]!r}") from None

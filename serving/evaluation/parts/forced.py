@@ -6,6 +6,7 @@ import statistics
 from serving.catalog.references import PERCENTILE, Errors, Passage, Scores, errors_between, floor_of, gaps
 from serving.evaluation.limits import limit_for_few, limits_over
 from serving.evaluation.parts import Measure, Result, Subject, measured
+from serving.evaluation.replies import NextToken
 from serving.evaluation.server import COMPLETIONS
 from serving.gateway.api.scoring import paired
 
@@ -43,6 +44,7 @@ def _errors_from_cache(subject: Subject, long: Passage, salt: str) -> list[float
     for back in range(1, len(right), max(1, len(right) // _CACHED_PLACES))[:_CACHED_PLACES]:
         reply = subject.server.post(
             COMPLETIONS,
+            NextToken,
             prompt=long.ids[:-back],
             allowed_token_ids=[long.ids[-back]],
             max_tokens=1,

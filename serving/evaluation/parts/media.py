@@ -12,7 +12,8 @@ import zlib
 from typing import Any
 
 from serving.evaluation.parts import Result, Subject
-from serving.evaluation.server import RefusedError, Server
+from serving.evaluation.replies import ChatLogprobs, MalformedReplyError
+from serving.evaluation.server import CHAT, RefusedError, Server
 
 _NOT_TAKEN = re.compile(
     r"not a multimodal model|At most 0 |Unsupported modality|not support.* (image|audio)|not have an audio tower", re.I
@@ -38,8 +39,10 @@ def sound(subject: Subject) -> Result:
 def _depends_on(server: Server, kind: str, one: dict[str, Any], other: dict[str, Any], question: str) -> Result:
     def answer(item: dict[str, Any]) -> list[dict[str, float]]:
         messages = [{"role": "user", "content": [item, {"type": "text", "text": question}]}]
-        reply = server.chat(messages, max_tokens=8, logprobs=True, top_logprobs=5, cache_salt=secrets.token_hex())
-        places = reply["choices"][0]["logprobs"]["content"]
+        fields = {"max_tokens": 8, "logprobs": True, "top_logprobs": 5, "cache_salt": secrets.token_hex()}
+        logprobs = server.chat(messages, ChatLogprobs, **fields)["choices"][0].get("logprobs")
+        if not logprobs or not (places := logprobs["content"]):
+            raise MalformedReplyError(CHAT, "it lacks the log-probabilities that were asked for")
         return [{each["token"]: each["logprob"] for each in place["top_logprobs"]} for place in places]
 
     try:

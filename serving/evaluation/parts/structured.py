@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from serving.evaluation.parts import Result, Subject
-from serving.evaluation.server import RefusedError, Server
+from serving.evaluation.replies import Chat, Choice, MalformedReplyError, Message
+from serving.evaluation.server import CHAT, RefusedError, Server
 from serving.evaluation.texts import shipped_texts
 
 _QUESTION = [{"role": "user", "content": 'What is the weather in Oslo? Call get_weather with {"city": "Oslo"}.'}]
@@ -17,7 +18,7 @@ _TOKENS, _TOKENS_TO_THINK = 80, 2048
 _WAYS = ("whole", "streamed")
 # A grammar allows any run of spaces, which a weak model may never leave.
 _NO_LOOPS = {"frequency_penalty": 1}
-_MARKED_CALL = re.compile(r"(?:<tool_call>|<\|tool_call\|>|\[TOOL_CALLS\]|<\|python_tag\|>)\s*\[?\s*(?=\{)")
+_MARKED_CALL = re.compile(r"(?:<tool_call>|<\|tool_call\|>|\[TOOL_CALLS\]|<\|python_tag\|>)\s*+\[?\s*+(?=\{)")
 
 
 @dataclass
@@ -28,8 +29,7 @@ class _Said:
     tokens: list[int] = field(default_factory=list)
     thought: bool = False
 
-    def add(self, choice: dict[str, Any]) -> None:
-        message = choice.get("delta") or choice.get("message") or {}
+    def add(self, choice: Choice, message: Message) -> None:
         self.content += message.get("content") or ""
         self.thought |= bool(message.get("reasoning") or message.get("reasoning_content"))
         self.finish = choice.get("finish_reason") or self.finish
@@ -43,9 +43,14 @@ class _Said:
 def _ask(server: Server, way: str, messages: list[dict[str, Any]], **fields: Any) -> _Said:
     for tokens in (_TOKENS, _TOKENS_TO_THINK):
         said, asked = _Said(), {"max_tokens": tokens, "return_token_ids": True, **fields}
-        replies = server.chat_events(messages, **asked) if way == "streamed" else [server.chat(messages, **asked)]
-        for choice in (choice for reply in replies for choice in reply["choices"]):
-            said.add(choice)
+        if way == "streamed":
+            for part in (part for chunk in server.chat_events(messages, **asked) for part in chunk["choices"]):
+                said.add(part, part["delta"])
+        else:
+            for choice in server.chat(messages, Chat, **asked)["choices"]:
+                said.add(choice, choice["message"])
+        if said.finish is None:
+            raise MalformedReplyError(CHAT, f"a {way} answer has no `finish_reason`")
         # vLLM reports a call that the limit has cut off as a finished one.
         if len(said.tokens) >= tokens:
             said.finish = "length"
@@ -57,7 +62,7 @@ def _ask(server: Server, way: str, messages: list[dict[str, Any]], **fields: Any
 def _parsed(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 
@@ -129,6 +134,6 @@ def _holds_a_call(content: str, name: str) -> bool:
     try:
         marked = _MARKED_CALL.search(content)
         call = json.JSONDecoder().raw_decode(content, marked.end())[0] if marked else {}
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return call.get("name") == name and "arguments" in call

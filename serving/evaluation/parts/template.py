@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from serving.catalog.references import Reference
 from serving.errors import CouldNotTellError
 from serving.evaluation.parts import Result, Subject
+from serving.evaluation.replies import Detokenized, RenderedChat
 from serving.evaluation.server import RefusedError, Server
 
-_SHOWN_TOKENS = 8
+_SHOWN_TOKENS, _SHOWN_CHARACTERS = 8, 200
 _OPENING_CHARACTERS = 40
 
 
@@ -36,7 +37,7 @@ def template(subject: Subject) -> Result:
     plain = {"max_tokens": 1, "return_token_ids": True, "chat_template_kwargs": None, "reasoning_effort": None}
     for each in reference.conversations:
         tools = {"tools": each.tools, "tool_choice": "none"} if each.tools else {}
-        got = tuple(server.chat(each.messages, **plain, **tools)["prompt_token_ids"])
+        got = tuple(server.chat(each.messages, RenderedChat, **plain, **tools)["prompt_token_ids"])
         if got not in each.renderings:
             return _differs(server, f"the conversation with {each.name}", got, each.renderings[0])
     return Result(
@@ -47,9 +48,9 @@ def template(subject: Subject) -> Result:
 def _differs(server: Server, what: str, got: Sequence[int], right: Sequence[int]) -> Result:
     pairs = enumerate(zip(got, right, strict=False))
     at = next((place for place, (one, other) in pairs if one != other), min(len(got), len(right)))
-    has, needs = (_text_of(server, ids[at : at + _SHOWN_TOKENS]) for ids in (got, right))
+    has, needs = (_text_of(server, ids[at : at + _SHOWN_TOKENS])[:_SHOWN_CHARACTERS] for ids in (got, right))
     return Result("fail", f"From token {at} of {what}, the server has {has!r} and the reference {needs!r}.")
 
 
 def _text_of(server: Server, ids: Sequence[int]) -> str:
-    return str(server.post("/detokenize", tokens=ids)["prompt"])
+    return server.post("/detokenize", Detokenized, tokens=ids)["prompt"]
