@@ -83,9 +83,10 @@ def evaluated(title, engine, recipe, reference_file):
     """The exit status of `patchbay eval`, and each part's outcome."""
     done = patchbay("eval", recipe, "--url", engine.ready().url, "--reference", reference_file, "--json")
     assert done.stdout, done.stderr
-    parts = json.loads(done.stdout)["parts"]
+    parts = (verdict := json.loads(done.stdout))["parts"]
     means = [m["value"] / m["floor"] for part in parts for m in part["measures"] if m["name"].startswith("mean")]
     print(f"\n| {title} | exit {done.returncode} | worst mean error over the floor {max(means, default=0):.2f} |")
+    print(f"  It would see one layer {verdict.get('smallest_weakening')} weak. {verdict.get('error', '')}")
     for part in parts:
         figures = [f"{m['name']}: {m['value']:.3f} of {m['limit']:.3f}" for m in part["measures"]]
         print(f"  {part['name']}: {part['outcome']}. {part['summary']}", *figures, sep="\n    ", flush=True)
