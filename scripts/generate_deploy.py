@@ -73,6 +73,9 @@ def _common_presets(gpu: Gpu) -> dict[str, str]:
 def preset_stages() -> Lines:
     for name, gpu in all_gpus().items():
         settings = {"PATCHBAY_GPU": name} | _common_presets(gpu)
+        if any(kernel.is_for_every_model for kernel in gpu.ptx_kernels):
+            # NVIDIA's toolkit would stop the container before `patchbay serve` could name the driver that it needs.
+            settings["NVIDIA_DISABLE_REQUIRE"] = "1"
         quoted = (f"{variable}={json.dumps(value)}".replace("$", r"\$") for variable, value in settings.items())
         yield f"FROM engine AS {name}"
         yield "ENV " + " \\\n    ".join(quoted)

@@ -10,6 +10,7 @@ def host_with(tmp_path):
         "h200": "NVIDIA H200, 9.0, 143771",
         "h100": "NVIDIA H100 80GB HBM3, 9.0, 81559",
         "b200": "NVIDIA B200, 10.0, 183359",
+        "rtx5090": "NVIDIA GeForce RTX 5090, 12.0, 32607",
         "a100": "NVIDIA A100-SXM4-80GB, 8.0, 81920",
     }
 

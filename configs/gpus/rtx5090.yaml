@@ -1,4 +1,7 @@
 card: {device-name: NVIDIA GeForce RTX 5090, capability: [12, 0], memory-mib: 32607, multiprocessors: 170}
+# The driver compiles these, so it must be as new as the wheel's CUDA version.
+ptx-kernels:
+  - {name: FlashAttention 2}
 env:
   VLLM_USE_FLASHINFER_MOE_FP4: 1    # NVFP4 experts run on FlashInfer's FP4 kernels, or the start fails
   TORCH_CUDA_ARCH_LIST: 12.0a       # kernels built at run time target this card alone

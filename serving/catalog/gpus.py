@@ -23,10 +23,23 @@ class Card(Document):
     multiprocessors: int
 
 
+class PtxKernel(Document):
+    """A kernel that vLLM's wheel has only as PTX for a card. `recipes` and `options` say who runs it. Default: all."""
+
+    name: str
+    recipes: tuple[str, ...] = ()
+    options: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def is_for_every_model(self) -> bool:
+        return not self.recipes and not self.options
+
+
 class GpuFile(Settings):
     card: Card | None = None
     also: dict[str, Card] = Field(default_factory=dict)
     layouts_of: str | None = None
+    ptx_kernels: tuple[PtxKernel, ...] = ()
 
 
 class Gpu(Settings):
@@ -38,6 +51,7 @@ class Gpu(Settings):
     name: str
     card: Card | None = None
     layouts_of: str | None = None
+    ptx_kernels: tuple[PtxKernel, ...] = ()
 
     def with_memory(self, memory_mib: int) -> "Gpu":
         card = self.card and self.card.model_copy(update={"memory_mib": memory_mib})

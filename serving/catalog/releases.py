@@ -16,11 +16,12 @@ DROPPED_FILE = "dropped.json"
 class Release(Settings):
     """Its options and environment lie over the engine defaults.
 
+    `cuda` is the version that its wheel was built with.
     `translations` gives a dropped option's successor, or None if it can be left out.
     """
 
     base_image: str
-    cuda_major: int
+    cuda: tuple[int, int]
     translations: dict[str, str | None] = Field(default_factory=dict)
 
 

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from serving.catalog.flags import parse_flags
-from serving.catalog.pin import current_pin
-from serving.catalog.releases import vllm_release
+from serving.engine.drivers import check_driver
 from serving.engine.launch import Launch
 from serving.errors import EngineError
 
@@ -20,43 +19,19 @@ _MIB = 2**20
 _SHARED_MIB_PER_PROCESS = 256
 _SHARED_MIB_FOR_STAGES = 1024
 
-_OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
-_OLDEST_DRIVER_WITH_COMPATIBILITY = 535
-_COMPATIBILITY = "VLLM_ENABLE_CUDA_COMPATIBILITY"
-
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def check_host(launch: Launch, environment: Mapping[str, str]) -> None:
     """Raise EngineError for an old driver, a small /dev/shm, or a checkpoint that cannot be downloaded."""
     environment = {**environment, **launch.plan.env}
-    _check_driver(launch, environment)
+    check_driver(launch, environment)
     _check_shared_memory(launch)
     _check_hub_access(launch, environment)
 
 
 def _is_on(environment: Mapping[str, str], name: str) -> bool:
     return environment.get(name, "").strip().lower() in ("1", "true", "yes", "on")
-
-
-def _check_driver(launch: Launch, environment: Mapping[str, str]) -> None:
-    if not launch.devices:
-        return
-    device = launch.devices[0]
-    # An image states its CUDA version, which a base such as upstream's -cu129 lowers.
-    in_image = environment.get("CUDA_VERSION", "") if environment.get("PATCHBAY_ENGINE_PYTHON") else ""
-    cuda = in_image.partition(".")[0] or str(vllm_release(launch.plan.vllm or current_pin().vllm).cuda_major)
-    branch = device.driver.partition(".")[0]
-    if cuda not in _OLDEST_DRIVER or not branch.isdecimal() or int(branch) >= _OLDEST_DRIVER[cuda]:
-        return
-    can_bridge = "GeForce" not in device.name and int(branch) >= _OLDEST_DRIVER_WITH_COMPATIBILITY
-    if can_bridge and _is_on(environment, _COMPATIBILITY):
-        return
-    instead = f", or set {_COMPATIBILITY}=1 to use CUDA's compatibility libraries" if can_bridge else ""
-    raise EngineError(
-        f"The NVIDIA driver is {device.driver}, and the engine's CUDA {cuda} needs {_OLDEST_DRIVER[cuda]} or later. "
-        f"Upgrade the host's driver{instead}."
-    )
 
 
 def _check_shared_memory(launch: Launch) -> None:

@@ -43,7 +43,7 @@ def test_generating_follows_a_new_pin_and_a_recipe_that_stays_behind(tmp_path):
     moved = pin | {"vllm": "9.9.9", "older-vllm": [NEWEST, *pin["older-vllm"]]}
     (engine / "pin.yaml").write_text(yaml.safe_dump(moved))
     (engine / "vllm-9.9.9").mkdir()
-    (engine / "vllm-9.9.9/release.yaml").write_text("base-image: mirror/next\ncuda-major: 13\nenv: {ONLY_NEXT: 1}\n")
+    (engine / "vllm-9.9.9/release.yaml").write_text("base-image: mirror/next\ncuda: [13, 2]\nenv: {ONLY_NEXT: 1}\n")
     (tmp_path / "configs/recipes/kept.yaml").write_text(f"checkpoint: a/b\nvllm: {NEWEST}\ngpus: {{h200: }}\n")
     run(sys.executable, tmp_path / "scripts/generate_deploy.py", env={"PYTHONPATH": str(tmp_path)})
 

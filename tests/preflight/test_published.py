@@ -39,6 +39,9 @@ def test_every_layout_passes_as_its_recipe_says(check, twin, recipe, gpu, layout
     assert not any("could not be checked" in note for note in report.notes)
     assert (report.gpu_count, report.vllm) == (layout.count, current_pin().vllm_for(recipe.engine))
     assert "dry load" in (layout.verified or "") or find_gpu(gpu).layouts_of
+    if gpu == "b200" and report.vllm == current_pin().vllm:
+        [marlin] = find_gpu(gpu).ptx_kernels
+        assert (recipe.name in marlin.recipes) == ("marlin" in str(report.stages[0].backends).lower())
 
 
 @pytest.mark.parametrize("vllm", current_pin().older_vllm)

@@ -1,2 +1,2 @@
 base-image: vllm/vllm-openai:v0.30.0
-cuda-major: 13
+cuda: [13, 0]

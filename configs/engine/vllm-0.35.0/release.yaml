@@ -1,5 +1,5 @@
 base-image: vllm/vllm-openai:v0.35.0
-cuda-major: 13
+cuda: [13, 2]
 # For the options in dropped.json. One that is not here makes a recipe run on the older release.
 translations:
   enable-mamba-fine-grained-prefix-cache: enable-mamba-shared-prefix-checkpoint
