@@ -1,12 +1,14 @@
 """An evaluation as one HTML page, with no script and nothing fetched."""
 
 import math
+from collections.abc import Sequence
 from html import escape
 
 from serving.catalog.references import gaps
 from serving.evaluation.evaluating import PARTS, Evaluation
 from serving.evaluation.parts import Measure, Result
-from serving.evaluation.text import WORDS, closing_lines
+from serving.evaluation.tasks import Score
+from serving.evaluation.text import WORDS, closing_lines, score_lines
 
 _STYLE = """
 body {font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem; color: #222}
@@ -19,18 +21,19 @@ _DECADES = range(-3, 2)
 _BAR = 120
 
 
-def render_page(evaluation: Evaluation) -> str:
+def render_page(evaluation: Evaluation, scores: Sequence[Score] = ()) -> str:
     server, reference = evaluation.subject.server, evaluation.subject.reference
     title = escape(f"{server.model} at {server.address}")
     verdict, *notes = map(escape, closing_lines(evaluation))
     rows = "".join(_row(name, result) for name, result in evaluation.results.items())
+    tasks = "".join(f"<p>{escape(line)}</p>" for line in score_lines(scores))
     plot = ""
     if reference and (errors := evaluation.results["texts"].gaps):
         plot = _plot(errors, gaps((text.exact, text.rounded) for text in reference.texts))
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
         f'<h1>{title}</h1><h2 class="{evaluation.verdict}">{verdict}</h2><p>{" ".join(notes)}</p>'
-        f"{plot}<table>{rows}</table></html>\n"
+        f"{plot}<table>{rows}</table>{tasks and '<h3>Tasks</h3>'}{tasks}</html>\n"
     )
 
 

@@ -54,6 +54,7 @@ class Server:
     model: str = ""
     chat_fields: Mapping[str, Any] = field(default_factory=dict)
     """What a recipe adds to each chat request."""
+    timeout: float = _REPLY_SECONDS
 
     def serving(self, model: str | None, likely: str | None = None) -> Self:
         """This server with that model, or else the likely or the only one, once it has been seen to answer."""
@@ -127,12 +128,12 @@ class Server:
         body = json.dumps({"model": self.model, **fields}).encode()
         for pause in _PAUSES_WHEN_BUSY:
             try:
-                return self._exchange(path, body, _REPLY_SECONDS)
+                return self._exchange(path, body, self.timeout)
             except RefusedError as error:
                 if error.status != 429:
                     raise
             time.sleep(pause)
-        return self._exchange(path, body, _REPLY_SECONDS)
+        return self._exchange(path, body, self.timeout)
 
     def _exchange(self, path: str, body: bytes | None, timeout: float) -> bytes:
         at, headers = self.address, {"authorization": f"Bearer {self.key}"} if self.key else {}

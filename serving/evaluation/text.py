@@ -1,8 +1,11 @@
 """An evaluation in words."""
 
+from collections.abc import Sequence
+
 from serving.evaluation.evaluating import PARTS, Evaluation
 from serving.evaluation.limits import sensitivity
 from serving.evaluation.parts import Result
+from serving.evaluation.tasks import Score
 
 WORDS = {"pass": "pass", "fail": "FAIL", "unknown": "could not tell", "absent": "not offered"}
 
@@ -12,6 +15,15 @@ def part_lines(name: str, result: Result) -> list[str]:
     lines += [f"{'':10}{'' if measure.holds else 'over':16}{measure}" for measure in result.measures]
     if result.outcome == "fail":
         lines.append(f"{'':26}The usual cause: {PARTS[name].usual_cause}.")
+    return lines
+
+
+def score_lines(scores: Sequence[Score]) -> list[str]:
+    lines = [str(score) for score in scores]
+    if any(score.cut_answers for score in scores):
+        lines.append(
+            "Answers that are cut short can lower a score. Raise --max-tokens, or the server's --max-model-len."
+        )
     return lines
 
 

@@ -72,7 +72,7 @@ def test_a_task_is_scored_by_lm_eval(engine, tmp_path):
     }
     (tmp_path / "task.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "exact_match"}]}))
     [score] = run_tasks(Server(address_of(engine.url), model="demo"), [str(tmp_path / "task.yaml")], None)
-    assert str(score) == "capitals, exact_match: 0.667 (0.013 to 1.000) on 3 samples"
+    assert str(score) == "capitals, exact_match: 0.667 (0.013 to 1.000) on 3 samples, 0 cut short"
 
 
 def test_an_unknown_model_gets_one_line(engine):

@@ -37,6 +37,9 @@ def evaluate(
     reference: Annotated[Path | None, typer.Option(help="From `patchbay reference`. Default: the recipe's.")] = None,
     task: Annotated[list[str] | None, typer.Option(help="Also run this task of lm-eval, such as gsm8k.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Samples for each task. Default: all.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="For each answer of a task, with its reasoning. Default: up to 32768.")
+    ] = None,
     html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write a page with plots.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -44,7 +47,7 @@ def evaluate(
     from serving.evaluation import evaluating
     from serving.evaluation.page import render_page
     from serving.evaluation.tasks import run_tasks
-    from serving.evaluation.text import closing_lines, part_lines
+    from serving.evaluation.text import closing_lines, part_lines, score_lines
 
     def say(*lines: object) -> None:
         for line in () if as_json else lines:
@@ -61,22 +64,22 @@ def evaluate(
         if as_json:
             typer.echo(json.dumps(evaluating.unevaluated(error), indent=2))
         raise
-    fields = {}
+    fields, scores = {}, []
     if task:
         say(f"Running {', '.join(task)} with lm-eval.")
         try:
-            scores = run_tasks(evaluation.subject.server, task, limit)
+            scores = run_tasks(evaluation.subject.server, task, limit, max_tokens)
         except CouldNotTellError as error:
             evaluation = evaluation.with_unknown("tasks", error)
             show("tasks", evaluation.results["tasks"])
         else:
-            say(*scores)
+            say(*score_lines(scores))
             fields["scores"] = [dataclasses.asdict(score) for score in scores]
     say(*closing_lines(evaluation))
     if as_json:
         typer.echo(json.dumps(evaluation.as_json() | fields, indent=2))
     if html:
-        html.write_text(render_page(evaluation), encoding="utf-8")
+        html.write_text(render_page(evaluation, scores), encoding="utf-8")
     raise typer.Exit(evaluating.EXIT_CODES[evaluation.verdict])
 
 
