@@ -26,11 +26,11 @@ class HostCollectives:
         return total.to(tensor)
 
     def all_gather(self, tensor, dim=-1):
+        whole = torch.zeros(self._group.world_size, *tensor.shape, dtype=tensor.dtype, device="cpu")
+        whole[self._group.rank_in_group] = tensor
         # As a sum of bytes, which is exact for every type.
-        whole = torch.zeros(self._group.world_size, tensor.nbytes, dtype=torch.uint8, device="cpu")
-        whole[self._group.rank_in_group] = tensor.contiguous().flatten().view(torch.uint8)
-        dist.all_reduce(whole, group=self._group.cpu_group)
-        return torch.cat(whole.to(tensor.device).view(tensor.dtype).view(-1, *tensor.shape).unbind(), dim)
+        dist.all_reduce(whole.flatten().view(torch.uint8), group=self._group.cpu_group)
+        return torch.cat(whole.to(tensor.device).unbind(), dim)
 
     def reduce_scatter(self, tensor, dim=-1):
         return self.all_reduce(tensor).chunk(self._group.world_size, dim)[self._group.rank_in_group].contiguous()
