@@ -9,7 +9,7 @@ from scripts import reference_tables
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def recipe_rows():
@@ -69,7 +69,7 @@ def test_every_value_of_the_chart_is_named():
 
 
 def test_the_readme_leads_to_every_page():
-    linked = {ROOT / target for target in re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text())}
+    linked = {ROOT / target for target in re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[0].read_text())}
     assert set(PAGES[1:]) <= linked
 
 
