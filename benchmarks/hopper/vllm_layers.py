@@ -4,6 +4,7 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from serving.in_engine.probes.formats import FORMATS
 from serving.in_engine.stand_ins.layers import expert_layer, modelopt, quant_config
@@ -72,6 +73,15 @@ def vllm_linear(projection, backend="auto", format=MODELOPT):
     _fill(linear, "", (values.flatten(0, 1), scales.flatten(0, 1), global_scales), format)
     linear.quant_method.process_weights_after_loading(linear)
     return linear
+
+
+def vllm_head(projection):
+    values, scales, global_scales = projection
+    _, rows, half_columns = values.shape
+    head = ParallelLMHead(rows, 2 * half_columns, quant_config=_quantization(MODELOPT), prefix="lm_head")
+    _fill(head, "", (values[0], scales[0], global_scales), MODELOPT)
+    head.quant_method.process_weights_after_loading(head)
+    return head
 
 
 def weight_bytes(layer):

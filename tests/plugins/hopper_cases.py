@@ -21,6 +21,7 @@ from benchmarks.hopper.vllm_layers import (
     MODELOPT,
     WEIGHT_ONLY,
     vllm_experts,
+    vllm_head,
     vllm_linear,
     vllm_routed_experts,
     weight_bytes,
@@ -252,8 +253,30 @@ def dense_layers():
                 small = linear(hidden[0, :9])
             went_to_marlin = marlin.call_count == 1 and small.shape == (9, rows)
             seen[f"{rows} x {columns}, {format}"] = [error, went_to_marlin, locks.called]
-        operands = (hidden, linear.weight, linear.weight_scale, linear.weight_global_scale, None, rows)
+        operands = (hidden, linear.weight, linear.weight_scale, linear.weight_global_scale, None, rows, False)
         torch.library.opcheck(torch.ops.vllm.patchbay_nvfp4_linear, operands, test_utils="test_faketensor")
+    return absent(json.dumps(seen))
+
+
+def heads():
+    """By hidden size: the kernels that a head calls as it loads and as it scores a long prompt."""
+    switch_on()
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+
+    from serving.plugins.hopper import vllm_linear as plugin
+
+    os.environ[SWITCH] = "1"
+    kernels, seen = mock.MagicMock(), {}
+    plugin.unpack_marlin, plugin._in_fp8, dense_tiles.multiply = kernels.unpack, kernels.fp8, kernels.tiles
+    plugin.apply_fp4_marlin_linear, marlin_utils.get_marlin_workspace = kernels.marlin, lambda _: None
+    kernels.unpack.side_effect = lambda *tensors: tensors[3]
+    kernels.fp8.return_value = kernels.tiles.return_value = kernels.marlin.return_value = torch.zeros(3000, 512)
+    with building():
+        for columns in (256, 192):
+            head = vllm_head(random_projection(1, 512, columns))
+            head.quant_method.apply(head, torch.randn(3000, columns))
+            seen[columns] = [name for name, *_ in kernels.mock_calls]
+            kernels.reset_mock()
     return absent(json.dumps(seen))
 
 

@@ -10,7 +10,7 @@ from tests.in_engine.observing import observe
 @pytest.fixture(scope="module")
 def seen(patched_python):
     cases = ("compiled_formats", "selections", "expert_errors", "dense_layers", "memory_against_marlin")
-    cases += ("compilations", "paths_taken", "routed_layers", "largest_stored_scales")
+    cases += ("compilations", "paths_taken", "routed_layers", "largest_stored_scales", "heads")
     return observe(
         patched_python, "tests.plugins.hopper_cases", *cases, "wrong_weights", "nan_scale", "on_an_old_driver"
     )
@@ -92,6 +92,10 @@ def test_a_dense_layer_is_unpacked_for_a_large_batch_only(seen):
         assert error < 0.005, case
         assert small_went_to_marlin, case
         assert large_made_locks, "vLLM may warm up on large batches alone, and makes no locks later"
+
+
+def test_a_head_is_never_unpacked_and_never_runs_in_fp8(seen):
+    assert seen["heads"] == {"256": ["tiles"], "192": ["marlin"]}
 
 
 def test_dense_layers_are_declined_where_the_driver_cannot_run_marlin(seen):

@@ -1,4 +1,4 @@
-"""Multiplies up to a thousand tokens by a dense NVFP4 layer that is in Marlin's layout."""
+"""Multiplies by a dense NVFP4 layer that is in Marlin's layout. It is the fastest way for up to a thousand tokens."""
 
 import math
 from functools import cache
@@ -38,8 +38,12 @@ def load_kernels() -> None:
     load_variants([variant(width) for width in _NARROW + _WIDE])
 
 
+def covers(x: Tensor, rows: int) -> bool:
+    return bool(x.numel() and x.shape[-1] % _SIDE == 0 and rows % 2 == 0)
+
+
 def suits(x: Tensor, rows: int) -> bool:
-    return bool(0 < x.numel() <= _MOST_TOKENS * x.shape[-1] and x.shape[-1] % _SIDE == 0 and rows % 2 == 0)
+    return covers(x, rows) and bool(x.numel() <= _MOST_TOKENS * x.shape[-1])
 
 
 @cache
@@ -61,7 +65,7 @@ def _plan(tokens: int, rows: int, stages: int) -> tuple[int, int]:
 
 
 def multiply(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, rows: int) -> Tensor:
-    """`x` is BF16, and `suits` the kernel."""
+    """`x` is BF16, and the kernel `covers` it."""
     # The kernel reads eight values at a time.
     if not x.is_contiguous() or x.storage_offset() % 8:
         x = x.clone(memory_format=torch.contiguous_format)

@@ -1,7 +1,8 @@
 """Dense NVFP4 layers: the `vllm.nvfp4_linear` entry point.
 
 They keep Marlin's layout, and its kernel for what Patchbay's two do not cover. A large batch unpacks the layer into a
-temporary, in BF16 for cuBLAS or in FP8 for CUTLASS.
+temporary, in BF16 for cuBLAS or in FP8 for CUTLASS. A language head is never unpacked: its temporary would take up to
+gigabytes of a card that the KV cache has filled, and FP8 would make prompt log-probabilities differ from sampled ones.
 """
 
 import os
@@ -16,6 +17,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.kernels.linear.nvfp4.marlin import MarlinNvFp4LinearKernel
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import apply_fp4_marlin_linear
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op
 
@@ -45,7 +47,7 @@ def _takes_fp8(rows: int) -> bool:
 
 
 def _multiply(
-    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int
+    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int, is_head: bool
 ) -> Tensor:
     columns = x.shape[-1]
     if workspace is None:
@@ -54,7 +56,9 @@ def _multiply(
     for kernel in (dense, dense_tiles) if x.numel() < FEWEST_TOKENS_FOR_TILES * columns else (dense_tiles, dense):
         if kernel.suits(x, rows):
             return kernel.multiply(x, words, scales, global_scale, rows)
-    if x.numel() < FEWEST_TOKENS_TO_UNPACK * columns:
+    if is_head and dense_tiles.covers(x, rows):
+        return dense_tiles.multiply(x, words, scales, global_scale, rows)
+    if is_head or x.numel() < FEWEST_TOKENS_TO_UNPACK * columns:
         return apply_fp4_marlin_linear(x, words, scales, global_scale, workspace, rows, columns).contiguous()
     if x.numel() >= FEWEST_TOKENS_FOR_FP8 * columns and _takes_fp8(rows):
         return _in_fp8(x, words, scales, global_scale, rows)
@@ -62,7 +66,7 @@ def _multiply(
 
 
 def _result(
-    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int
+    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int, is_head: bool
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], rows)
 
@@ -99,7 +103,7 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
             dense.load_kernel(layer.weight_scale)
             dense_tiles.load_kernels()
             rows, columns = layer.output_size_per_partition, layer.input_size_per_partition
-            for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 1 + _takes_fp8(rows)]:
+            for dtype in () if _is_head(layer) else (torch.bfloat16, torch.float8_e4m3fn)[: 1 + _takes_fp8(rows)]:
                 unpack_marlin(*_weights(layer), layer.weight.new_empty(rows, columns, dtype=dtype))
             layer.on_hopper_kernels = True
             logger.info_once("Dense NVFP4 layers run on Patchbay's Hopper kernels.")
@@ -111,7 +115,11 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel):
         # Marlin's locks. Newer releases keep them with the stream, not on the layer.
         workspace = getattr(layer, "workspace", None)
         rows = layer.output_size_per_partition
-        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), workspace, rows)
+        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), workspace, rows, _is_head(layer))
+
+
+def _is_head(layer: Any) -> bool:
+    return isinstance(layer, VocabParallelEmbedding)
 
 
 def _weights(layer: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -110,7 +110,7 @@ DEVICE void write_unit(u32* output, int rows, Share share, int unit, float4 sums
   const u32 lower = transposed(pack_bf16(sums.z * factor, sums.w * factor));
   const int token = unit / MULTIPLYING_WARPS * 8 + lane / 4;
   const int row = blockIdx.y * 128 + unit % MULTIPLYING_WARPS * 16 + lane % 4 * 2;
-  u32* to = output + ((share.first_token + token) * rows + row) / 2;
+  u32* to = output + (u64(share.first_token + token) * rows + row) / 2;
   if (token < share.tokens && row < rows) to[0] = upper;
   if (token < share.tokens && row + 8 < rows) to[4] = lower;
 }
