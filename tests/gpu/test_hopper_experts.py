@@ -27,8 +27,12 @@ def run_cases(command, **environment):
     return done.stdout.splitlines()
 
 
+def printed_json(printed):
+    return json.loads(next(line for line in printed if line.startswith("{")))
+
+
 def assert_within_limits(printed, *, has_fp8=True):
-    errors = json.loads(next(line for line in printed if line.startswith("{")))
+    errors = printed_json(printed)
     print(errors)
     wrong = {case: error for case, error in errors.items() if not error < LIMITS.get(case.split(":")[0], BF16_LIMIT)}
     assert wrong == {}
@@ -40,6 +44,24 @@ def assert_within_limits(printed, *, has_fp8=True):
 @pytest.mark.parametrize("cases", ["kernel_cases", "hopper_cases", "step_cases"])
 def test_every_case_is_within_its_limit(patched_python, cases):
     assert_within_limits(run_cases([patched_python, "-m", f"tests.gpu.{cases}"]), has_fp8=cases != "step_cases")
+
+
+def test_outliers_cost_fp8_prefill_no_more_than_its_rounding(patched_python):
+    cases = printed_json(run_cases([patched_python, "-m", "tests.gpu.outlier_cases"]))
+    faults = []
+    for case, seen in cases.items():
+        print(case, {name: round(value, 4) for name, value in seen.items()})
+        # The simulation rounds the same values, so only the order and precision of the sums differ.
+        limit = 1.2 * seen["simulated"]
+        checks = {
+            "ran in FP8": seen["error"] > BF16_LIMIT,
+            "is as simulated": seen["error"] < limit and seen["worst"] < 1.5 * seen["simulated worst"],
+            "is at most twice that without outliers": seen["error"] < 2 * LIMITS["fp8"],
+            "would detect the control": seen["control"] > 2 * limit,
+        }
+        faults += [(case, check) for check, holds in checks.items() if not holds]
+    assert len(cases) == 8
+    assert faults == []
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
