@@ -22,6 +22,8 @@ engines:
     idleSeconds: 900 # before a replica that is not needed stops
     waitSeconds: 600 # for which a request waits for a model at zero
   vllm: "" # an older release for text recipes to stay on. Default: the recipe's, or else the newest
+  hubUpdate: 0 # raise it by one to move to the hub's newest commits
+  sharePins: true # a model's pods agree on those commits in a ConfigMap, which takes a Role
   flags: [] # for vLLM
   env: {}
   resources: {} # merged over the derived ones
@@ -44,7 +46,7 @@ serviceAccount: # of every pod. Default: the namespace's
   create: false
   name: "" # with `create`, the default is RELEASE-pods
   annotations: {}
-  mountToken: false # no container of the chart's needs it
+  mountToken: false # in every container. The one that shares pins has a token of its own
 
 startupSeconds: 10800 # allowed for download, load and compilation
 drainSeconds: 120 # allowed for streams to finish when a pod stops

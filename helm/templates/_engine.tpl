@@ -10,7 +10,7 @@ patchbay/engine: {{ (last .).name }}
 patchbay/role: {{ last . }}
 {{- end }}
 
-{{/* (list $ ENGINE OWN_ARGUMENTS): the arguments that `patchbay serve` and `patchbay check` share. */}}
+{{/* (list $ ENGINE OWN_ARGUMENTS): the arguments that `patchbay serve`, `check` and `pull` share. */}}
 {{- define "patchbay.arguments" -}}
 {{- $root := index . 0 }}{{ $engine := index . 1 -}}
 - {{ include "patchbay.literal" ($engine.reference | default $engine.checkpoint) }}
@@ -105,7 +105,9 @@ metadata:
   labels: {{- include "patchbay.podLabels" (list $root (include "patchbay.roleSelector" .) $engine.podLabels) | nindent 4 }}
   annotations: {{ toJson $annotations }}
 spec:
-  {{- include "patchbay.podWithValues" (list (include "patchbay.enginePod" .) $engine (print "recipes." $engine.key)) | nindent 2 }}
+  {{- $pod := include "patchbay.podWithValues" (list (include "patchbay.enginePod" .) $engine (print "recipes." $engine.key)) }}
+  {{- if $engine.sharePins }}{{ $pod = include "patchbay.withSharedPins" (list $root $engine $pod) }}{{ end }}
+  {{- $pod | nindent 2 }}
 {{- end }}
 
 {{- define "patchbay.enginePod" -}}
@@ -143,10 +145,16 @@ containers:
       {{- if and $spansNodes (not (hasKey $engine.env "VLLM_HOST_IP")) }}
       - {name: VLLM_HOST_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
       {{- end }}
+      {{- if $engine.sharePins }}
+      - {name: PATCHBAY_PINS, value: /var/run/patchbay-pins}
+      {{- end }}
     resources:
       {{- include "patchbay.merge" (list (toYaml $resources) $engine.resources) | nindent 6 }}
     volumeMounts:
       {{- include "patchbay.engineMounts" (list $root $engine) | nindent 6 }}
+      {{- if $engine.sharePins }}
+      - {name: patchbay-pins, mountPath: /var/run/patchbay-pins}
+      {{- end }}
     terminationMessagePolicy: FallbackToLogsOnError
     {{- if eq (last .) "leader" }}
     ports: [{name: http, containerPort: 8000}]
@@ -165,6 +173,7 @@ containers:
     {{- end }}
 volumes:
   {{- include "patchbay.engineVolumes" (list $root $engine (include "patchbay.name" (list $root "config"))) | nindent 2 }}
+  {{- if $engine.sharePins }}{{ include "patchbay.pinVolumes" . | nindent 2 }}{{ end }}
   {{- if $values.cache.existingClaim }}
   - {name: cache, persistentVolumeClaim: {claimName: {{ quote $values.cache.existingClaim }}}}
   {{- else if $values.cache.ephemeral }}

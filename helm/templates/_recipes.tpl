@@ -10,6 +10,7 @@
   {{- range $name, $value := $entry }}{{ $_ := set $engine $name $value }}{{ end -}}
   {{- $_ := set $engine "env" (mergeOverwrite dict ($.Values.engines.env | default dict) ($entry.env | default dict)) -}}
   {{- $_ := set $engine "key" $key -}}
+  {{- $_ := set $engine "sharePins" (ne (toString $engine.sharePins) "false") -}}
   {{- $_ := set $engine "autoscaling" (include "patchbay.autoscaling" (list $.Values.engines.autoscaling $engine) | fromJson) -}}
 
   {{- $recipe := get $catalog.recipes (lower $key) -}}

@@ -1,6 +1,7 @@
 {{- define "patchbay.checkPod" -}}
 {{- $root := index . 0 }}{{ $engine := index . 1 }}{{ $inputs := index . 2 -}}
 {{- $pod := include "patchbay.pod" $root | fromYaml -}}
+{{- $pins := include "patchbay.existingPins" (list $root $engine) -}}
 {{- /* An account that this release is about to create comes after its hooks. */}}
 {{- if and ($root.Values.serviceAccount).create (not (lookup "v1" "ServiceAccount" $root.Release.Namespace $pod.serviceAccountName)) -}}
   {{- $pod = omit $pod "serviceAccountName" -}}
@@ -22,12 +23,24 @@ containers:
       {{- include "patchbay.engineEnv" . | nindent 6 }}
       {{- /* Should the pod land on a GPU node, NVIDIA's runtime would show it every card. */}}
       - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+      {{- if $pins }}
+      - {name: PATCHBAY_PINS, value: /var/run/patchbay-pins}
+      {{- end }}
     resources: {requests: {cpu: "1", memory: 4Gi}}
     volumeMounts: {{- include "patchbay.engineMounts" (list $root $engine) | nindent 6 }}
+      {{- if $pins }}
+      - {name: patchbay-pins, mountPath: /var/run/patchbay-pins, readOnly: true}
+      {{- end }}
     terminationMessagePolicy: FallbackToLogsOnError
 volumes:
   {{- include "patchbay.engineVolumes" . | nindent 2 }}
   - {name: cache, emptyDir: {}}
+  {{- with $pins }}
+  - name: patchbay-pins
+    configMap:
+      name: {{ include "patchbay.pinsName" (list $root $engine) }}
+      items: {{- . | nindent 8 }}
+  {{- end }}
 {{- end }}
 
 {{/* (list $ NAME WEIGHT) */}}

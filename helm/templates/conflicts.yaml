@@ -7,6 +7,7 @@
 {{- $labels := dict "commonLabels" .Values.commonLabels "gateway.podLabels" .Values.gateway.podLabels }}
 {{- range $engine := include "patchbay.engines" . | fromJsonArray }}
 {{- $_ := set $labels (printf "recipes.%s.podLabels" .key) .podLabels }}
+{{- if and .hubUpdate (not .sharePins) }}{{ fail (printf "recipes.%s.hubUpdate: it needs sharePins" .key) }}{{ end }}
 {{- range .extraVolumes }}{{ if eq .name "cache" }}{{ fail (printf "recipes.%s.extraVolumes: the name \"cache\" is taken" $engine.key) }}{{ end }}{{ end }}
 {{- end }}
 {{- range $where, $given := $labels }}{{ range $name, $_ := $given }}

@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,8 +17,10 @@ from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import NODE_SIZES
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import Recipe
-from serving.engine.downloads import Download, check_disk, weight_bytes
+from serving.engine.downloads import Download, Reading, check_disk, weight_bytes
 from serving.engine.hardware import choose_gpu
+from serving.engine.hub import Hub, is_hub_id
+from serving.engine.revisions import current_commit, save_pin
 from serving.errors import EngineError, UsageError
 from serving.preflight.check import Check
 from serving.preflight.checkpoint import Checkpoint, is_local, open_checkpoint
@@ -77,6 +80,11 @@ def adopt(
     with tempfile.TemporaryDirectory(prefix="patchbay-") as scratch:
         checkpoint = _opened(target, plan.revision, Path(scratch), {flag.name for flag in parse_flags(plan.flags)})
         config = json.loads(file.read_bytes()) if (file := checkpoint.folder / "config.json").exists() else {}
+    # The layout is sized for one commit, which is pinned only once it is known to load.
+    hub, commit = Hub.of(plan), None
+    with suppress(EngineError):
+        commit = current_commit(target, plan.revision, hub) if is_hub_id(target) else None
+    overrides = replace(overrides, revision=commit or overrides.revision)
     stored = sum(end - start for start, end in (tensor.data_offsets for tensor in checkpoint.tensors.values()))
     weights_gb = round((stored or weight_bytes(target, plan.revision) or 0) / 1e9, 2) or None
     family = family_of(target, config, weights_gb)
@@ -96,7 +104,9 @@ def adopt(
         documents = map(document, counts_that_hold(target, weights_gb or 0, gpu, counts))
         chosen = sized(documents, lambda each: _checked(each, gpu, overrides, say), say)
     if must_exist and not is_local(target):
-        _check_disk(target, plan.revision)
+        _check_disk(target, commit or plan.revision, Reading(plan.value("load-format") or "auto"), hub)
+    if commit:
+        save_pin(target, plan.revision, commit, hub)
     return Adoption(chosen, family.name if family else None)
 
 
@@ -118,9 +128,9 @@ def _opened(target: str, revision: str | None, scratch: Path, flags: set[str]) -
     return checkpoint
 
 
-def _check_disk(target: str, revision: str | None) -> None:
+def _check_disk(target: str, revision: str | None, reading: Reading, hub: Hub) -> None:
     try:
-        download = Download(target, revision)
+        download = Download(target, revision, reading, hub)
     except EngineError:
         return  # Its headers came from a copy that is here already.
     check_disk([download])

@@ -1,24 +1,65 @@
-"""Everything that an engine would download."""
+"""Pins and downloads everything that an engine would read from the hub."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from serving.adoption.adopting import names_a_checkpoint
 from serving.catalog.gpus import find_gpu
 from serving.catalog.layouts import why_unsupported
-from serving.catalog.plan import Overrides
+from serving.catalog.plan import LaunchPlan, Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
-from serving.preflight.deployment import Deployment
+from serving.engine.cluster_pins import CONFIG_MAP, GENERATION, ClusterPins
+from serving.engine.downloads import Download, check_disk
+from serving.engine.hub import Hub, is_hub_id
+from serving.engine.pinning import Pinning, Source
+from serving.engine.revisions import known_commit, newest_commit, pin_commit, save_pin
+from serving.preflight.deployment import recipe_for
 
 
-def repositories_of(target: str, revision: str | None) -> Iterator[tuple[str, str | None]]:
-    """Each with its revision. A recipe's draft may depend on the card, so those of all its cards are included."""
+def plans_of(target: str, gpu: str | None, overrides: Overrides) -> list[LaunchPlan]:
+    """A recipe's draft may depend on the layout, so without `gpu` there is a plan for each card."""
     if names_a_checkpoint(target):
-        yield target, revision
-        return
+        return [plan_launch(recipe_for(target, overrides), find_gpu(gpu or "h200"), overrides)]
     recipe = load_recipe(target)
-    yield recipe.checkpoint, revision or recipe.revision
-    yield from ((adapter, None) for adapter in recipe.adapters.values())
-    for gpu in map(find_gpu, recipe.gpus):
-        deployment = Deployment(reference=target, recipe=recipe, gpu=gpu, gpu_spelling=gpu.name, overrides=Overrides())
-        if not why_unsupported(recipe, gpu) and deployment.draft:
-            yield deployment.draft
+    cards = (
+        [find_gpu(gpu)] if gpu else [card for card in map(find_gpu, recipe.gpus) if not why_unsupported(recipe, card)]
+    )
+    return [plan_launch(recipe, card, overrides) for card in cards]
+
+
+class Pull:
+    """With `update`, a pin moves only once its new commit is downloaded, so a restart meanwhile is not affected."""
+
+    def __init__(self, plans: Sequence[LaunchPlan], *, update: bool) -> None:
+        name = os.environ.get(CONFIG_MAP)
+        cluster = ClusterPins(name, int(os.environ.get(GENERATION, "0"))) if name else None
+        self._resolve = cluster.commit if cluster else newest_commit if update else pin_commit
+        self._update = update
+        self._commits: dict[tuple[str, str | None], str] = {}
+        pinnings = [Pinning(plan, self._commit) for plan in plans]
+        self._sources: dict[Source, Hub] = {source: each.hub for each in pinnings for source in each.sources}
+        self._others = dict.fromkeys(plan.checkpoint for plan in plans if not is_hub_id(plan.checkpoint))
+
+    def _commit(self, repository: str, revision: str | None, hub: Hub) -> str:
+        if (repository, revision) not in self._commits:
+            self._commits[repository, revision] = self._resolve(repository, revision, hub)
+        return self._commits[repository, revision]
+
+    def download(self, say: Callable[[str], None]) -> dict[Path, str]:
+        """Returns each folder, with its checkpoint."""
+        downloads = [Download(checkpoint, None) for checkpoint in self._others]
+        downloads += [Download(each.repository, each.commit, each.reading, hub) for each, hub in self._sources.items()]
+        check_disk(downloads)
+        return {download.run(say): download.checkpoint for download in downloads}
+
+    def save_pins(self) -> list[str]:
+        """Returns a line about each repository."""
+        lines: dict[tuple[str, str | None], str] = {}
+        for source, hub in self._sources.items():
+            earlier = known_commit(source.repository, source.revision, hub)
+            save_pin(source.repository, source.revision, source.commit, hub, update=self._update)
+            moved = f" It was at {earlier}, which engines serve until they are started again."
+            line = source.describe() + (moved if self._update and earlier not in (None, source.commit) else "")
+            lines.setdefault((source.repository, source.revision), line)
+        return list(lines.values())

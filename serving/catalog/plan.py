@@ -18,6 +18,7 @@ from serving.catalog.pin import Variant, current_pin
 from serving.catalog.recipes import Layout, Recipe
 from serving.catalog.releases import vllm_release
 from serving.catalog.settings import Options, Settings
+from serving.catalog.sources import last_value
 from serving.errors import UsageError
 
 _PARALLEL_SIZES = (
@@ -57,14 +58,18 @@ class LaunchPlan:
     env: Mapping[str, str]
     vllm: str | None = None
     warnings: tuple[str, ...] = ()
+    commit: str | None = None
+    """What `revision` stands for on the hub, once the plan is pinned."""
+    snapshot: str | None = None
+    """That commit's folder, for an engine that cannot be given a revision."""
 
     @property
     def arguments(self) -> list[str]:
         """Everything after `vllm`."""
-        return ["serve", self.checkpoint, *self.flags]
+        return ["serve", self.snapshot or self.checkpoint, *self.flags]
 
     def value(self, flag: str) -> str | None:
-        return _last_value(parse_flags(self.flags), flag)
+        return last_value(parse_flags(self.flags), flag)
 
 
 @cache
@@ -108,7 +113,7 @@ def _plan_on(vllm: str, recipe: Recipe, gpu: Gpu, overrides: Overrides, availabl
         # The recipe's size and revision describe its own checkpoint.
         recipe = recipe.model_copy(update={"weights_gb": None, "revision": None})
     layout = _layout(recipe, gpu, overrides.gpu_count, flags, available, vllm)
-    revision = _last_value(flags, "revision") or overrides.revision or recipe.revision
+    revision = last_value(flags, "revision") or overrides.revision or recipe.revision
     checkpoint = overrides.checkpoint or recipe.checkpoint
     names = tuple(dict.fromkeys([recipe.name, recipe.checkpoint, checkpoint]))
 
@@ -162,7 +167,7 @@ def _layout(recipe: Recipe, gpu: Gpu, count: int | None, flags: list[Flag], avai
 def _sizes(options: Options, flags: list[Flag]) -> dict[str, int]:
     sizes = {}
     for name in _PARALLEL_SIZES:
-        value = _last_value(flags, name) or options.get(name)
+        value = last_value(flags, name) or options.get(name)
         if value is not None:
             if not str(value).isdecimal() or int(str(value)) < 1:
                 raise UsageError(f"{name} must be a whole number from 1, not '{value}'.")
@@ -190,10 +195,6 @@ def _stage_options(recipe: Recipe, layout: Layout, flags: list[Flag]) -> Options
         settings = recipe.stages.get(number, {}) | layout.stages.get(number, {})
         stages[str(number)] = {name: value for name, value in settings.items() if name not in overridden}
     return {"omni": True, "stage-overrides": stages or None}
-
-
-def _last_value(flags: list[Flag], name: str) -> str | None:
-    return next((flag.values[0] for flag in reversed(flags) if flag.name == name and flag.values), None)
 
 
 def _environment(preset: dict[str, str], recipe: dict[str, str], user: Mapping[str, str]) -> dict[str, str]:

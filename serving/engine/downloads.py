@@ -2,92 +2,99 @@
 
 import glob
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from fnmatch import fnmatch
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, snapshot_download
-from huggingface_hub.utils import disable_progress_bars, enable_progress_bars  # type: ignore[attr-defined]
+import msgspec
+from huggingface_hub import RepoFile
 
-from serving.engine.hub_access import access_problem
+from serving.engine.hub import Hub, explaining_failures
+from serving.engine.revisions import current_commit
+from serving.engine.weight_files import needed_files, weight_files
 from serving.errors import EngineError, UsageError
 
-# vLLM loads the first of these kinds that a checkpoint has.
-_WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
-_NEVER_READ = ("*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.ot", "*.pth", "*.tflite", "original/*")
+
+@dataclass(frozen=True)
+class Reading:
+    """How an engine reads a repository, which decides the files that it needs."""
+
+    load_format: str = "auto"
+    drafts: bool = False
+    everything: bool = False
 
 
-def needed_files(names: Collection[str]) -> list[str]:
-    """Of a repository's files, all but other copies of the weights."""
-    kinds = [kind for kind in _WEIGHTS if any(fnmatch(name, kind) and "/" not in name for name in names)]
-    copies = [*_NEVER_READ, *(kind for kind in _WEIGHTS if kind not in kinds[:1])]
-    if any(fnmatch(name, "model*.safetensors") for name in names):
-        copies.append("consolidated*")
-    return [name for name in names if not any(fnmatch(name, each) for each in copies)]
+NO_WEIGHTS = Reading("dummy")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
 
 
 class Download:
     """Finds what is missing, or raises the reason that it cannot be had. A folder lacks nothing."""
 
-    def __init__(self, checkpoint: str, revision: str | None) -> None:
-        self.checkpoint, self._revision = checkpoint, revision
-        self._folder = Path(checkpoint).expanduser()
-        self.missing_bytes = 0
+    def __init__(
+        self, checkpoint: str, revision: str | None, reading: Reading | None = None, hub: Hub | None = None
+    ) -> None:
+        self.checkpoint, self.hub, reading = checkpoint, hub or Hub(), reading or Reading()
+        self._folder, self._commit = Path(checkpoint).expanduser(), ""
         if self._folder.is_dir():
-            names = needed_files([file.name for file in self._folder.iterdir() if file.is_file()])
-            sizes = {name: (self._folder / name).stat().st_size for name in names}
+            files = (file for file in self._folder.rglob("*") if file.is_file())
+            sizes = {str(file.relative_to(self._folder)): file.stat().st_size for file in files}
         elif checkpoint.startswith(("/", ".", "~")):
             raise UsageError(f"{checkpoint} is not a folder.")
         else:
-            sizes = self._ask_hub()
-        self._patterns = [glob.escape(name) for name in sizes]
-        self.weight_bytes = sum(size for name, size in sizes.items() if any(fnmatch(name, k) for k in _WEIGHTS))
-        if not self.weight_bytes:
-            raise EngineError(f"{checkpoint} has no weights that vLLM reads. Choose one in safetensors, not GGUF.")
+            self._commit = current_commit(checkpoint, revision, self.hub)
+            self._folder = self.hub.snapshot(checkpoint, self._commit)
+            sizes = self._list()
+        weights = weight_files(sizes, reading.load_format, self._read_index)
+        if not weights and reading.load_format != "dummy" and not reading.everything:
+            raise EngineError(
+                f"{checkpoint} has no weights that vLLM reads with --load-format {reading.load_format}. "
+                "Choose one in safetensors, not GGUF."
+            )
+        names = sizes if reading.everything else needed_files(sizes, weights, drafts=reading.drafts)
+        self._missing = [name for name in names if not (self._folder / name).exists()]
+        self.weight_bytes = sum(sizes[name] for name in weights)
+        self.missing_bytes = sum(sizes[name] for name in self._missing)
 
-    def _ask_hub(self) -> dict[str, int]:
-        with self._explaining_failures():
-            listed = HfApi().model_info(self.checkpoint, revision=self._revision).siblings or ()
-            patterns = [glob.escape(name) for name in needed_files([file.rfilename for file in listed])]
-            disable_progress_bars()
+    def _list(self) -> dict[str, int]:
+        if self.hub.offline:
+            raise EngineError(f"{self.checkpoint} cannot be fetched, since HF_HUB_OFFLINE is set.")
+        with explaining_failures(self.checkpoint, self._commit):
+            entries = self.hub.api.list_repo_tree(self.checkpoint, revision=self._commit, recursive=True)
+            return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+    def _read_index(self, name: str) -> set[str]:
+        with explaining_failures(self.checkpoint, self._commit):
+            file = self.hub.file(self.checkpoint, self._commit, name) if self._commit else self._folder / name
             try:
-                files = snapshot_download(
-                    self.checkpoint, revision=self._revision, allow_patterns=patterns, dry_run=True
-                )
-            finally:
-                enable_progress_bars()
-        self.missing_bytes = sum(file.file_size or 0 for file in files if file.will_download)
-        return {file.filename: file.file_size or 0 for file in files}
+                return set(msgspec.json.decode(file.read_bytes(), type=_Index).weight_map.values())
+            except msgspec.DecodeError as error:
+                raise EngineError(f"{name} of {self.checkpoint} cannot be read: {error}.") from None
 
-    def run(self) -> Path:
+    def run(self, say: Callable[[str], None]) -> Path:
         """Shows its progress. The files that an interrupted call has finished are kept."""
-        if self._folder.is_dir():
-            return self._folder
-        with self._explaining_failures(" Run this again to resume."):
-            return Path(snapshot_download(self.checkpoint, revision=self._revision, allow_patterns=self._patterns))
-
-    @contextmanager
-    def _explaining_failures(self, advice: str = "") -> Iterator[None]:
-        try:
-            yield
-        # The hub client's HTTP library depends on its version, so its base error is taken from there.
-        except (errors.HTTPError, OSError, ValueError) as error:  # type: ignore[attr-defined]
-            reason = f"{self.checkpoint} cannot be fetched: {' '.join(str(error).split()).rstrip('.')}.{advice}"
-            with suppress(errors.HTTPError, OSError, ValueError):  # type: ignore[attr-defined]
-                reason = access_problem(self.checkpoint, self._revision or "main") or reason
-            raise EngineError(reason) from None
+        if self._missing:
+            say(f"Downloading {self.missing_bytes / 1e9:.2f} GB of {self.checkpoint}.")
+            patterns = [glob.escape(name) for name in self._missing]
+            with explaining_failures(self.checkpoint, self._commit, " Run this again to resume."):
+                self.hub.api.snapshot_download(
+                    self.checkpoint, revision=self._commit, allow_patterns=patterns, cache_dir=self.hub.cache
+                )
+        return self._folder
 
 
 def check_disk(downloads: Collection[Download]) -> None:
-    cache = Path(constants.HF_HUB_CACHE).absolute()
-    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
-    if (needed := sum(each.missing_bytes for each in downloads)) > free:
-        names = " and ".join(each.checkpoint for each in downloads if each.missing_bytes)
-        raise EngineError(
-            f"{needed / 1e9:.2f} GB of {names} are still to be downloaded, and {cache} has {free / 1e9:.2f} GB free. "
-            "Make room, or name another place with HF_HUB_CACHE."
-        )
+    for cache in {each.hub.cache.absolute() for each in downloads}:
+        own = [each for each in downloads if each.hub.cache.absolute() == cache and each.missing_bytes]
+        free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+        if (needed := sum(each.missing_bytes for each in own)) > free:
+            raise EngineError(
+                f"{needed / 1e9:.2f} GB of {' and '.join(each.checkpoint for each in own)} are still to be downloaded, "
+                f"and {cache} has {free / 1e9:.2f} GB free. Make room, or name another place with HF_HUB_CACHE."
+            )
 
 
 def weight_bytes(checkpoint: str, revision: str | None) -> int | None:

@@ -1,6 +1,5 @@
 """Refuses, within seconds, a start that vLLM would give up on much later and with a stack trace."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,9 @@ from pathlib import Path
 
 from serving.catalog.flags import parse_flags
 from serving.engine.drivers import check_driver
+from serving.engine.hub import Hub, is_hub_id, is_on
 from serving.engine.launch import Launch
+from serving.engine.revisions import known_commit
 from serving.errors import EngineError
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -19,8 +20,6 @@ _MIB = 2**20
 _SHARED_MIB_PER_PROCESS = 256
 _SHARED_MIB_FOR_STAGES = 1024
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-
 
 def check_host(launch: Launch, environment: Mapping[str, str]) -> None:
     """Raise EngineError for an old driver, a small /dev/shm, or a checkpoint that cannot be downloaded."""
@@ -28,10 +27,6 @@ def check_host(launch: Launch, environment: Mapping[str, str]) -> None:
     check_driver(launch, environment)
     _check_shared_memory(launch)
     _check_hub_access(launch, environment)
-
-
-def _is_on(environment: Mapping[str, str], name: str) -> bool:
-    return environment.get(name, "").strip().lower() in ("1", "true", "yes", "on")
 
 
 def _check_shared_memory(launch: Launch) -> None:
@@ -53,9 +48,10 @@ def _check_shared_memory(launch: Launch) -> None:
 def _check_hub_access(launch: Launch, environment: Mapping[str, str]) -> None:
     checkpoint, revision = launch.plan.checkpoint, launch.plan.revision or "main"
     flags = {flag.name for flag in parse_flags(launch.plan.flags)}
-    fetched_otherwise = _is_on(environment, "VLLM_USE_MODELSCOPE") or flags & {"hf-token", "hf-config-path"}
-    if fetched_otherwise or not _HUB_ID.fullmatch(checkpoint) or Path(checkpoint).exists():
+    fetched_otherwise = is_on(environment.get("VLLM_USE_MODELSCOPE")) or flags & {"hf-token", "hf-config-path"}
+    if fetched_otherwise or not is_hub_id(checkpoint):
         return
+    revision = known_commit(checkpoint, revision, Hub.of(launch.plan)) or revision
     # huggingface_hub reads its variables once, on import, and a recipe may set them.
     command = [sys.executable, "-P", str(Path(__file__).with_name("hub_access.py")), checkpoint, revision]
     if problem := subprocess.run(command, env=environment, capture_output=True, text=True, check=False).stdout:

@@ -21,7 +21,10 @@ def explain_refusal(error: Exception, checkpoint: str, revision: str | None) -> 
     if isinstance(error, errors.GatedRepoError):
         return f"{checkpoint} is gated.", f"Accept its licence on its hub page, and {advice}."
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{checkpoint} has no revision '{revision}'.", "Correct or drop --revision."
+        return (
+            f"{checkpoint} has no revision '{revision}'.",
+            "Correct or drop --revision, or run `patchbay pull --update`.",
+        )
     # The hub hides from a stranger whether a repository exists.
     reason = f"{checkpoint} was not found on the hub at {constants.ENDPOINT}: it does not exist, or it is private."
     return reason, f"Correct the name, or {advice}."

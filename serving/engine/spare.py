@@ -10,7 +10,7 @@ _READ_EARLY = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 
 
 def _state_of(checkpoint: str) -> set[tuple[str, int, int]] | None:
-    """None for a hub id, which vLLM ties to one commit as it reads the config."""
+    """None for a hub id, whose commit is pinned."""
     try:
         files = {file.name: file.stat() for file in Path(checkpoint).iterdir() if file.suffix in _READ_EARLY}
     except OSError:

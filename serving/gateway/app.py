@@ -187,6 +187,7 @@ def _describe(pool: Pool) -> dict[str, Any]:
                 "url": replica.url,
                 "state": replica.state,
                 "phase": replica.phase,
+                "commit": replica.commit,
                 "load": replica.load,
                 "problem": replica.problem,
                 "check": replica.verdict and replica.verdict._asdict(),

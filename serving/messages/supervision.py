@@ -14,6 +14,7 @@ class ReplicaOrder(msgspec.Struct, frozen=True):
 
     hold: Hold | None = None
     phase: str | None = None
+    commit: str | None = None
 
 
 class Orders(msgspec.Struct, frozen=True):

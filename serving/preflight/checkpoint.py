@@ -207,7 +207,8 @@ def _source(
             raise UsageError(f"{reference} is a file. Name the folder that holds it.")
         return _Folder(path), []
     try:
-        return Repository(reference, revision, progress=progress), []
+        repository = Repository(reference, revision, progress=progress)
+        return repository, [f"{reference} was checked at commit {repository.commit}."]
     except FindingError as error:
         if error.finding.kind != "network":
             raise

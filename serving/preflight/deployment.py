@@ -12,6 +12,7 @@ from serving.catalog.flags import Flag, parse_flags
 from serving.catalog.gpus import Gpu, all_gpus
 from serving.catalog.plan import LaunchPlan, Overrides, engine_defaults, plan_launch
 from serving.catalog.recipes import Recipe, load_recipe, names_a_recipe
+from serving.catalog.sources import adapter_path, draft_of, last_value, last_values
 from serving.messages.dry_load import Job
 from serving.preflight.checkpoint import is_local
 from serving.preflight.edits import Edit
@@ -55,7 +56,7 @@ class Deployment:
         return parse_flags(self.plan.flags)
 
     def value(self, name: str) -> str | None:
-        return next((flag.values[0] for flag in reversed(self._flags) if flag.name == name and flag.values), None)
+        return last_value(self._flags, name)
 
     def switched_on(self, name: str) -> bool:
         given = [flag for flag in self._flags if flag.name == name]
@@ -64,25 +65,12 @@ class Deployment:
     @cached_property
     def draft(self) -> tuple[str, str | None] | None:
         """The checkpoint and revision of a draft that is not part of the model's own."""
-        settings: dict[str, str] = {}
-        for flag in (flag for flag in self._flags if flag.name == "speculative-config" and flag.values):
-            try:
-                settings |= {".".join(flag.keys): flag.values[0]} if flag.keys else json.loads(flag.values[0])
-            except (ValueError, TypeError):
-                return None  # vLLM's parser will say what is wrong
-        model = self.value("spec-model") or settings.get("model")
-        return (model, settings.get("revision")) if isinstance(model, str) and "/" in model else None
+        return draft_of(self._flags)
 
     @cached_property
     def adapters(self) -> list[str]:
         """The folders or hub ids of the LoRA adapters, each given as NAME=PATH or as JSON."""
-        paths = []
-        for value in next((flag.values for flag in reversed(self._flags) if flag.name == "lora-modules"), ()):
-            try:
-                paths.append(json.loads(value)["path"] if value.startswith("{") else value.split("=")[1])
-            except (ValueError, LookupError):
-                continue  # vLLM's parser will say what is wrong
-        return [path for path in paths if isinstance(path, str)]
+        return list(filter(None, map(adapter_path, last_values(self._flags, "lora-modules"))))
 
     def respelt(self, flag: str, as_flag: str | None) -> "Deployment":
         """With one of the user's flags under another name, or without it."""

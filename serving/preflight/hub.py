@@ -16,7 +16,9 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     parse_ratelimit_headers,
 )
 
+from serving.engine.hub import Hub
 from serving.engine.hub_access import explain_refusal
+from serving.engine.revisions import known_commit, save_pin
 from serving.errors import UsageError
 from serving.preflight.hub_cache import HubCache, Listing
 from serving.preflight.report import FindingError
@@ -43,19 +45,23 @@ class _RateLimitError(FindingError):
 
 
 class Repository:
-    """With `offline`, it is what earlier checks read of it. `progress` is told of each wait."""
+    """At its pinned commit, if it has one. With `offline`, it is what earlier checks read of it.
+
+    `progress` is told of each wait.
+    """
 
     def __init__(
         self, name: str, revision: str | None, *, offline: bool = False, progress: Callable[[str], None] | None = None
     ) -> None:
         self.name = name
+        revision = known_commit(name, revision) or revision
         self._revision, self._progress = revision, progress
         self._cache = HubCache(name)
         self._resume_at, self._give_up_at = 0.0, time.monotonic() + _LONGEST_WAIT_SECONDS
         kept = self._cache.listing(revision)
         listing = kept if kept and (offline or kept.commit == revision) else self._patiently(self._list)
         # Every later request names the commit, so that a push in between cannot mix two versions.
-        self._commit, self._revision = listing.commit, listing.commit or revision
+        self.commit, self._revision = listing.commit, listing.commit or revision
         paths = map(PurePosixPath, listing.files)
         self.files = [str(path) for path in paths if not path.is_absolute() and ".." not in path.parts]
 
@@ -70,7 +76,7 @@ class Repository:
         def fetch() -> tuple[bytes, int]:
             return self._patiently(lambda: self._read_once(file, start, length))
 
-        return self._cache.part((self._commit, file, start, length), fetch) if self._commit else fetch()
+        return self._cache.part((self.commit, file, start, length), fetch) if self.commit else fetch()
 
     def _patiently(self, request: Callable[[], T]) -> T:
         attempt = 0
@@ -150,14 +156,16 @@ def _wait_asked_for(headers: Any) -> float | None:
 
 
 def download(name: str, revision: str | None) -> Path:
-    """The weights, settings and tokenizer, in a folder that is named for their commit."""
+    """The weights, settings and tokenizer, in a folder that is named for their commit, which is pinned."""
     with _explaining_failures(name, revision):
+        if commit := known_commit(name, revision) or HfApi().model_info(name, revision=revision).sha:
+            revision = save_pin(name, revision, commit, Hub())
         wanted = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
 
 
 def downloaded_copy(name: str, revision: str | None) -> Path | None:
     """The repository's folder in the hub client's cache, if it has weights."""
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    config = try_to_load_from_cache(name, "config.json", revision=known_commit(name, revision) or revision)
     folder = Path(config).parent if isinstance(config, str) else None
     return folder if folder and any(folder.glob("*.safetensors")) else None

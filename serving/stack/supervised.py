@@ -61,9 +61,9 @@ class SupervisedEngine:
     @property
     def order(self) -> ReplicaOrder:
         if self.life == "up":
-            return ReplicaOrder(None, self.phase)
+            return ReplicaOrder(None, self.phase, self.launch.plan.commit)
         otherwise: Hold = "down" if self._dead else "asleep" if self.life == "off" and self.tried else "starting"
-        return ReplicaOrder(_HOLDS.get(self.life, otherwise), self.phase)
+        return ReplicaOrder(_HOLDS.get(self.life, otherwise), self.phase, self.launch.plan.commit)
 
     def look(self, tidings: ReplicaTidings) -> SeenEngine:
         self.quarantine_notice = tidings.quarantine_notice

@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import typer
@@ -17,6 +17,7 @@ from serving.catalog.flags import parse_flags
 from serving.catalog.plan import LaunchPlan
 from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
+from serving.engine.pinning import pinned
 from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
 from serving.environments import store
 from serving.environments.building import engine_python
@@ -74,6 +75,9 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str,
         }
         for replicas in launches.values():
             check_launch(replicas[0])
+        for name, replicas in launches.items():
+            plan = pinned(replicas[0].plan, typer.echo)
+            launches[name] = [replace(launch, plan=plan) for launch in replicas]
         config = folder / "gateway.yaml"
         try:
             supervisor = stack.enter_context(Supervisor(address, folder, typer.echo, rivals, upkeep.rules))

@@ -20,9 +20,9 @@ APPS = "apis/apps/v1"
 class Cluster:
     def __init__(self, folder, port, token):
         self._url, self._token = f"https://127.0.0.1:{port}", token
-        self._certificate = folder / "apiserver.crt"
-        self._folder = folder
-        server = {"server": self._url, "certificate-authority": str(self._certificate)}
+        self.certificate = folder / "apiserver.crt"
+        self.port, self._folder = port, folder
+        server = {"server": self._url, "certificate-authority": str(self.certificate)}
         config = {
             "clusters": [{"name": "test", "cluster": server}],
             "users": [{"name": "test", "user": {"token": token}}],
@@ -37,7 +37,7 @@ class Cluster:
         headers = {"authorization": f"Bearer {self._token}", "content-type": kind}
         request = urllib.request.Request(self._url + path, body and json.dumps(body).encode(), headers, method=method)
         try:
-            with urllib.request.urlopen(request, context=ssl.create_default_context(cafile=self._certificate)) as reply:
+            with urllib.request.urlopen(request, context=ssl.create_default_context(cafile=self.certificate)) as reply:
                 return reply.status, json.load(reply)
         except urllib.error.HTTPError as error:
             with error:

@@ -4,6 +4,7 @@ from tests.deploy.bases import python_base, seeded, valkey_substitute
 from tests.deploy.cluster import running_cluster
 from tests.deploy.images import NEWEST, REGISTRY, make_image
 from tests.deploy.tools import docker_environment, run
+from tests.mock_hub import hub  # noqa: F401 - a fixture
 
 
 @pytest.fixture(scope="session")

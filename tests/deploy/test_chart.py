@@ -42,7 +42,9 @@ def test_a_recipe_installs_upgrades_and_uninstalls_with_every_pod_admitted(names
         assert pod["spec"].get("nodeSelector") == (plan.gpu.card and {"nvidia.com/gpu.product": "NVIDIA-B200"})
         assert bool(pod["spec"]["tolerations"]) == bool(plan.gpu.card)
         injected = {"LWS_LEADER_ADDRESS": "leader.site", "LWS_WORKER_INDEX": str(rank)}
-        command = patchbay("serve", "--dry-run", *(expand(word, injected) for word in container["args"])).stdout
+        no_hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": "/nonexistent"}
+        words = [expand(word, injected) for word in container["args"]]
+        command = patchbay("serve", "--dry-run", *words, env=no_hub).stdout
         assert f"vllm serve {plan.checkpoint} " in command
         assert (f"--master-addr leader.site --node-rank {rank}" in command) == (plan.nodes > 1)
         assert ("--headless" in command) == (rank > 0)

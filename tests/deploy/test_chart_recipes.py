@@ -70,7 +70,7 @@ def test_a_users_text_stays_text(namespace):
     [pod] = engine_pods(rendered(namespace, {"recipes": {"demo": entry}}).values())
     [container], secrets = pod["spec"]["containers"], {"HF_TOKEN": "leaked"}
     assert [expand(word, secrets) for word in container["args"][-3:]] == [text, "1048576", '{"a":1}']
-    assert [expand(variable["value"], secrets) for variable in container["env"][1:]] == [text, "1", "4000000"]
+    assert [expand(variable["value"], secrets) for variable in container["env"][1:4]] == [text, "1", "4000000"]
 
 
 def test_a_reference_reaches_the_gateway_unless_it_is_of_another_checkpoint(namespace, tmp_path):

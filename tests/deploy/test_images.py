@@ -102,7 +102,8 @@ def test_verify_runs_as_the_images_user(build, gpu, variant, vllm):
 def test_the_entry_point_plans_what_a_checkout_does_for_its_release(build, gpu, variant, vllm, recipe):
     inside = run("docker", "run", "--rm", "--network=none", build(gpu, variant, vllm), recipe, "--dry-run").stdout
     arguments = [recipe, "--gpu", gpu, "--vllm", vllm, "--host=0.0.0.0", "--dry-run"]
-    assert inside == run(sys.executable, "-m", "serving.cli", "serve", *arguments).stdout
+    no_hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": "/nonexistent"}
+    assert inside == run(sys.executable, "-m", "serving.cli", "serve", *arguments, env=no_hub).stdout
     assert ("VLLM_FLASHINFER_MOE_BACKEND=throughput" in inside) == (recipe == "qwen3-omni")
 
 

@@ -1,31 +1,37 @@
 """`patchbay pull`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from serving.cli.options import RevisionOption
+from serving.cli.options import CheckpointOption, GpuCountOption, RevisionOption, TakesVllmFlags, overrides_of
 from serving.errors import UsageError
 
 
 def pull(
+    context: typer.Context,
     targets: Annotated[list[str], typer.Argument(metavar="RECIPE_OR_CHECKPOINT...", help="Recipes or hub ids.")],
     revision: RevisionOption = None,
+    update: Annotated[bool, typer.Option("--update", help="Move each pin on to the hub's newest commit.")] = False,
+    download: Annotated[bool, typer.Option(help="Otherwise the commits are only pinned and shown.")] = True,
+    checkpoint: CheckpointOption = None,
+    gpu: Annotated[str | None, typer.Option(help="Fetch for this card's layout. Default: for every card.")] = None,
+    gpu_count: GpuCountOption = None,
 ) -> None:
     """Download checkpoints ahead, with their drafts and adapters. Run it again to resume."""
-    from serving.adoption.pulling import repositories_of
-    from serving.engine.downloads import Download, check_disk
+    from serving.adoption.pulling import Pull, plans_of
 
-    if revision and len(targets) > 1:
-        raise UsageError("--revision goes with one checkpoint.")
-    wanted = dict.fromkeys(each for target in targets for each in repositories_of(target, revision))
-    downloads = [Download(*each) for each in wanted]
-    check_disk(downloads)
-    for download in downloads:
-        if download.missing_bytes:
-            typer.echo(f"Downloading {download.missing_bytes / 1e9:.2f} GB of {download.checkpoint}.", err=True)
-        typer.echo(f"{download.checkpoint} is in {download.run()}")
+    if (revision or checkpoint) and len(targets) > 1:
+        raise UsageError("--revision goes with one checkpoint, and so does --checkpoint.")
+    overrides, say = overrides_of(context, checkpoint, revision, gpu_count, None), partial(typer.echo, err=True)
+    pulling = Pull([plan for target in targets for plan in plans_of(target, gpu, overrides)], update=update)
+    folders = pulling.download(say) if download else {}
+    for line in pulling.save_pins():
+        say(line)
+    for folder, name in folders.items():
+        typer.echo(f"{name} is in {folder}")
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(pull)
+    app.command(cls=TakesVllmFlags)(pull)

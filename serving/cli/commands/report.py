@@ -38,6 +38,7 @@ def report(
     from serving.catalog.recipes import load_recipe
     from serving.engine.hardware import choose_gpu
     from serving.engine.launch import Launch
+    from serving.engine.pinning import pinned
     from serving.engine.ports import LOOPBACK, reserved_port
     from serving.engine.surprises import surprises
     from serving.evaluation.field_report import FieldReport
@@ -57,6 +58,7 @@ def report(
     with reserved_port() as port:
         launch = Launch(plan=placement.plan, devices=placement.replicas[0], host=LOOPBACK, port=port)
         check_launch(launch)
+        launch = replace(launch, plan=pinned(launch.plan, typer.echo))
         status = FieldReport(deployment, launch, path, typer.echo).run(sweep=sweep)
     typer.echo(f"Wrote {path}, and sent nothing. It holds the engine's log, so read it before you share it.")
     raise typer.Exit(status)

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -18,6 +20,7 @@ from serving.cli.options import (
     warn_of,
 )
 from serving.cli.targets import NameOption, WriteRecipeOption, recipes_for
+from serving.errors import EngineError
 
 
 def serve(
@@ -41,6 +44,7 @@ def serve(
     from serving.engine.hardware import choose_gpu
     from serving.engine.host_checks import check_host
     from serving.engine.launch import Launch
+    from serving.engine.pinning import pinned
     from serving.engine.surprises import surprises
     from serving.environments.building import engine_python
 
@@ -51,12 +55,18 @@ def serve(
     warn_of(plan, surprises(loaded, plan, gpu, overrides))
     devices = devices[: plan.gpu_count // plan.nodes]
     launch = Launch(plan=plan, devices=devices, host=host, port=port, node_rank=node_rank, leader=leader)
+    say = partial(typer.echo, err=True)
     if dry_run:
+        try:
+            launch = replace(launch, plan=pinned(plan, say, dry_run=True))
+        except EngineError as error:
+            say(f"A real start pins a commit, which cannot be shown here. {error}")
         assignments = [f"{variable}={shlex.quote(value)}" for variable, value in launch.settings.items()]
         typer.echo(" \\\n".join([*assignments, shlex.join(["vllm", *launch.arguments])]))
         return
     launch.check()
     check_host(launch, os.environ)
+    launch = replace(launch, plan=pinned(plan, say))
     python = engine_python(plan.engine, vllm=plan.vllm)
     os.execve(python, launch.command(python), launch.environment(python, os.environ))
 

@@ -31,7 +31,8 @@ def _print(report: Any) -> None:
             continue
         readiness = "ready" if model["ready"] else "not ready"
         name = typer.style(model["name"], bold=True)
-        typer.echo(f"{name}: {readiness}, guard {model['guard']}, {model['queued']} queued")
+        commits = "".join({f", commit {each['commit']}" for each in model["replicas"] if each.get("commit")})
+        typer.echo(f"{name}: {readiness}, guard {model['guard']}, {model['queued']} queued{commits}")
         width = max((len(replica["url"]) for replica in model["replicas"]), default=0)
         for replica in model["replicas"]:
             state = typer.style(f"{replica['state']:11}", fg=_COLOURS.get(replica["state"], "yellow"))

@@ -52,6 +52,8 @@ class Replica:
         self.hold: Hold | None = None
         self.phase: str | None = None
         """What its supervisor says that it is doing."""
+        self.commit: str | None = None
+        """Of its checkpoint on the hub, as its supervisor says."""
         self.checks_running = 0
 
     @property

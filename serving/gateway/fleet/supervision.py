@@ -29,7 +29,7 @@ def _obey(pool: Pool, orders: Orders) -> None:
     pool.expected = pool.name in orders.expected
     for replica in pool.replicas:
         order = orders.replicas.get(replica.url, ReplicaOrder())
-        replica.phase = order.phase
+        replica.phase, replica.commit = order.phase, order.commit
         if order.hold != replica.hold:
             changed = True
             if order.hold == "down":
