@@ -1,0 +1,58 @@
+"""Run by the exporters' interpreter: a tiny BF16 checkpoint of each family, for the real tools to export."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import configs, peaked, servable
+from tests.gpu.random_models import _write_chatml
+
+WEIGHTS = "model.safetensors"
+
+
+def settings_of(family):
+    config = getattr(peaked, family)()
+    if family == "qwen3_omni":
+        # The speech stages have experts too, which must stay in BF16.
+        talker = config["talker_config"] | {"thinker_hidden_size": peaked.HIDDEN, "accept_hidden_layer": 1}
+        narrow = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
+        narrow |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+        talker["text_config"] |= narrow | {"num_experts": 8}
+        talker["code_predictor_config"] |= narrow
+        config |= {
+            "enable_audio_output": True,
+            "talker_config": talker,
+            "code2wav_config": narrow | {"decoder_dim": 64},
+        }
+    return config
+
+
+def write_source(family, folder):
+    _write_chatml(folder, {"vocab_size": peaked.VOCABULARY})
+    if family == "glm":
+        _write_with_mtp_layer(folder, peaked.glm())
+    else:
+        peaked.write(folder, settings_of(family))
+    return folder
+
+
+def _write_with_mtp_layer(folder, config):
+    """Transformers has no MTP layer, so the last decoder layer becomes its body."""
+    peaked.write(folder, config)
+    last, hidden = config["num_hidden_layers"] - 1, config["hidden_size"]
+    own = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), (hidden,)) | {"eh_proj": (hidden, 2 * hidden)}
+    own = {f"model.layers.{last}.{name}.weight": torch.randn(shape).bfloat16() for name, shape in own.items()}
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
+    save_file(tensors | own, folder / WEIGHTS)
+    layers = {"num_hidden_layers": last, "num_nextn_predict_layers": 1, "indexer_types": config["indexer_types"][:last]}
+    (folder / "config.json").write_text(json.dumps(config | layers))
+
+
+def write_servable(folder):
+    """A Nemotron-3 whose heads have the real sizes, for which the GPU's kernels are built."""
+    config = configs.nemotron() | servable.NARROW | servable.FEW_EXPERTS | {"vocab_size": peaked.VOCABULARY}
+    config |= {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*EM", "mamba_num_heads": 16, "n_groups": 2}
+    config |= {"n_routed_experts": 32, "moe_shared_expert_intermediate_size": 512}
+    peaked.write(_write_chatml(folder, config), config, embedding_gain=servable.EMBEDDING_GAIN)
+    return folder
