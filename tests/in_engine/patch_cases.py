@@ -4,14 +4,14 @@ import hashlib
 import json
 import os
 import sys
-from unittest import mock
 
 import torch
-from vllm.model_executor.layers.quantization import modelopt as modelopt_module
 
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.backend_choice import nvfp4_backend_variables
 from serving.in_engine.probes.formats import config_for
+from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference.formats import dequantize
 from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, become
 from serving.in_engine.stand_ins.kernels import install_weight_kernels
 from serving.in_engine.stand_ins.layers import (
@@ -64,20 +64,28 @@ def prepared_weights():
 
 
 def nan_scales():
+    """Per case, what the engine and the reference model make of three NaN scales over blocks of these codes."""
     become(B200)
     outcomes = {}
     with building(config_for("ModelOpt NVFP4", moe_backend="cutlass")) as config:
-        for case, rows in {"none": 0, "stray": 3, "many": 128}.items():
+        for case, last_byte in {"zeros": 0x88, "one low code": 0x01, "one high code": 0x10}.items():
             layer = expert_layer(config.quant_config, 128)
             for parameter in layer.parameters():
                 parameter.data.fill_(1)
-            layer.w2_weight_scale.data.view(torch.uint8)[0, :rows, 0] = 0x7F
-            with mock.patch.object(modelopt_module.logger, "warning") as warning:
-                try:
-                    layer.quant_method.process_weights_after_loading(layer)
-                    outcomes[case] = [call.args[0] % call.args[1:] for call in warning.call_args_list]
-                except RuntimeError as error:
-                    outcomes[case] = str(error)
+            layer.w2_weight_scale.data.view(torch.uint8)[1, :3, 2] = 0x7F
+            layer.w2_weight.data[1, :3, 16:24] = 0
+            layer.w2_weight.data[1, 2, 23] = last_byte
+            parts = {part: getattr(layer, f"w2_{part}")[1] for part in ("weight", "weight_scale", "weight_scale_2")}
+            try:
+                reference = dequantize("down_proj", parts).values.sum().item()
+            except UnsupportedError as error:
+                reference = str(error)
+            try:
+                layer.quant_method.process_weights_after_loading(layer)
+                engine = layer.w2_weight_scale[1].float().sum().item()
+            except ValueError as error:
+                engine = str(error)
+            outcomes[case] = {"engine": engine, "reference": reference}
     return report(outcomes)
 
 

@@ -21,15 +21,18 @@ def test_layers_that_no_patch_concerns_are_prepared_bit_for_bit_as_before(patche
     assert patched["prepared_weights"] == stock
 
 
-def test_a_repair_of_nan_scales_warns_with_their_number_and_place(patched):
-    assert patched["nan_scales"]["none"] == []
-    (warning,) = patched["nan_scales"]["stray"]
-    assert "3 NaN" in warning
-    assert "mlp.experts.w2_weight_scale" in warning
+def test_nan_scales_over_zeros_leave_the_other_blocks_alone(patched):
+    # Each other block has a scale of 1, and eight weights of 0.5.
+    other_blocks = 256 * 8 - 3
+    assert patched["nan_scales"]["zeros"] == {"engine": other_blocks, "reference": 4 * other_blocks}
 
 
-def test_many_nan_scales_are_refused_as_damage(patched):
-    assert "128 of the 4096" in patched["nan_scales"]["many"]
+@pytest.mark.parametrize("case", ["one low code", "one high code"])
+def test_a_nan_scale_over_any_weight_is_refused_by_the_engine_and_the_reference(patched, case):
+    refusals = patched["nan_scales"][case]
+    assert "mlp.experts.w2_weight_scale is NaN for 1 of" in refusals["engine"]
+    assert "down_proj has NaN block scales" in refusals["reference"]
+    assert all("export it again" in refusal for refusal in refusals.values())
 
 
 def test_requiring_flashinfer_on_hopper_names_the_variable_and_spares_weight_only_experts(patched):

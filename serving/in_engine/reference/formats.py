@@ -42,7 +42,7 @@ def dequantize(name: str, parts: Parts) -> Matrix:
     input_scale = _scale(parts, "input_scale", "input_global_scale")
     global_scale = _scale(parts, "weight_scale_2", "weight_global_scale")
     if weight.dtype == torch.uint8 and scale.dtype == torch.float8_e4m3fn and global_scale is not None:
-        values = _scaled(name, _fp4(weight), scale.float() * global_scale)
+        values = _scaled(name, _fp4(weight), _block_scales(name, weight, scale) * global_scale)
         return Matrix(values, None if input_scale is None else "fp4", input_scale, global_scale)
     if weight.dtype == torch.float8_e4m3fn and scale.is_floating_point():
         scale = scale.float().reshape(len(scale) if scale.ndim else 1, -1)
@@ -59,6 +59,18 @@ def _scale(parts: Parts, multiplier: str, divisor: str) -> float | None:
     if multiplier in parts:
         return float(parts[multiplier])
     return 1 / float(parts[divisor]) if divisor in parts else None
+
+
+def _block_scales(name: str, packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """As in the engine, a scale may be NaN only where the block is zero under any scale."""
+    scales = scales.float()
+    is_nan = scales.isnan()
+    if is_nan.any() and _fp4(packed.unflatten(-1, (scales.shape[-1], -1))[is_nan]).any():
+        raise UnsupportedError(
+            f"{name} has NaN block scales, and the weights of those blocks cannot be recovered. "
+            "Download the checkpoint again, or export it again with ModelOpt 0.45 or later."
+        )
+    return scales.masked_fill(is_nan, 0)
 
 
 def _fp4(packed: torch.Tensor) -> torch.Tensor:
