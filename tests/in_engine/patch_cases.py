@@ -77,7 +77,7 @@ def nan_scales():
             layer.w2_weight.data[1, 2, 23] = last_byte
             parts = {part: getattr(layer, f"w2_{part}")[1] for part in ("weight", "weight_scale", "weight_scale_2")}
             try:
-                reference = dequantize("down_proj", parts).values.sum().item()
+                reference = dequantize("down_proj", parts).values.double().sum().item()
             except UnsupportedError as error:
                 reference = str(error)
             try:
