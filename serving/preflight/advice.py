@@ -28,7 +28,10 @@ _REMEDIES: dict[Kind, str] = {
     "shape": _OWN_CONFIG,
     "template": "Copy the original model's chat_template.jinja into the checkpoint, or name it with --chat-template.",
     "tokenizer": "Copy the original model's tokenizer files into the checkpoint, or name that model with --tokenizer.",
-    "unused-tensor": f"{NEW_EXPORT} its tensors must have the names that the architecture in config.json gives them.",
+    "unused-tensor": (
+        f"{NEW_EXPORT} leave the tensor out if the answers do not depend on it, "
+        "or give it the name that it has in the architecture of config.json."
+    ),
     "variable": "Unset it.",
     "width": "It takes another card, or a checkpoint in another format.",
 }

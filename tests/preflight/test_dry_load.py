@@ -5,7 +5,8 @@ import shlex
 
 import pytest
 
-from tests.checkpoints import configs, formats
+from serving.catalog.pin import current_pin
+from tests.checkpoints import configs, formats, popular
 from tests.checkpoints.formats import MODELOPT_NVFP4
 from tests.checkpoints.shards import size_of, write_checkpoint
 from tests.checkpoints.small import quantized_qwen3_moe, qwen3_moe
@@ -118,6 +119,26 @@ def test_tensor_with_no_home(check, tmp_path):
     config, tensors = qwen3_moe()
     finding = fault(check(write_checkpoint(tmp_path, config, tensors | {"model.adapter.weight": ("BF16", (4,))})))
     assert (finding.kind, finding.tensor) == ("unused-tensor", "model.adapter.weight")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vllm", current_pin().vllm_versions())
+@pytest.mark.parametrize(
+    "stray",
+    [
+        # Llama 4's loader sets these two aside until it has read all others.
+        "language_model.model.layers.0.feed_forward.experts.0.activation_fn.scales",
+        "multi_modal_projector.adapter.weight",
+        "audio_model.weight",
+        "language_model.model.layers.9.feed_forward.experts.down_proj",
+    ],
+)
+def test_tensor_on_which_a_loader_crashes(check, tmp_path, stray, vllm):
+    config, tensors = popular.in_bf16("llama4")
+    folder = write_checkpoint(tmp_path, config, tensors | {stray: ("BF16", (8,))})
+    finding = fault(check(folder, "--max-model-len", "8192", vllm=vllm))
+    assert (finding.kind, finding.tensor) == ("unused-tensor", stray)
+    assert stray in finding.message and "leave the tensor out" in finding.remedy
 
 
 def test_width_that_does_not_split_gets_a_working_command(check, tmp_path):

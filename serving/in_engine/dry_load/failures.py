@@ -9,10 +9,11 @@ from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from torch import nn
 from transformers import PreTrainedConfig
 
-from serving.in_engine.dry_load import evidence
+from serving.in_engine.dry_load import evidence, strays
 from serving.in_engine.dry_load.audit import Audit, Slot, spell
 from serving.in_engine.dry_load.layers import describe, source_files
 from serving.in_engine.stand_ins.meta import made_up
+from serving.in_engine.stand_ins.meta.contents import Stored
 from serving.in_engine.stand_ins.meta.kernels import KernelRefusalError
 from serving.in_engine.stand_ins.meta.tensors import ShapeMismatchError
 from serving.messages.dry_load import Kind, Problem
@@ -43,11 +44,12 @@ def explain(error: BaseException, audit: Audit | None = None, *, kind: Kind | No
     if not audit and (reading := next((_READERS[name] for name in modules if name in _READERS), None)):
         return explain_files(error, reading)
     problem, said, own = _unknown(error)
-    if found := _kind_of_fault(error, said, audit):
+    loading = strays.failed_tensor(error, audit) if audit else None
+    if found := _kind_of_fault(error, said, audit, loading):
         problem.kind, problem.severity, problem.message = kind or found, "fault", f"vLLM stops with: {said}"
         problem.files = [frame.f_code.co_filename for frame in own]
         if audit:
-            _locate(problem, own, audit, _owner_of_missing(error, audit))
+            _locate(problem, own, audit, strays.owner_of_missing(error, audit), loading)
     return problem
 
 
@@ -72,8 +74,7 @@ def _unknown(error: BaseException) -> tuple[Problem, str, list[FrameType]]:
     return problem, said, [step.tb_frame for step in reversed(own)]
 
 
-def _kind_of_fault(error: BaseException, said: str, audit: Audit | None) -> Kind | None:
-    loading = audit.feed.current if audit else None
+def _kind_of_fault(error: BaseException, said: str, audit: Audit | None, loading: Stored | None) -> Kind | None:
     if isinstance(error, KernelRefusalError):
         return "width"
     if isinstance(error, ShapeMismatchError):
@@ -83,38 +84,18 @@ def _kind_of_fault(error: BaseException, said: str, audit: Audit | None) -> Kind
     if evidence.owed_to_the_stand_ins(error):
         return None
     if evidence.is_a_refusal(error):
-        named = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, said, re.IGNORECASE)), None)
         if loading:
-            return named if named == "unused-tensor" else "shape"
+            return "unused-tensor" if strays.refuses_the_name(said) else "shape"
+        named = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, said, re.IGNORECASE)), None)
         return named or ("backend" if audit else "config")
-    if audit and loading and _names_no_parameter(error, loading.name, audit):
+    if audit and loading and strays.lookup_failed(error, loading.name, audit):
         return "unused-tensor"
     return ("shape" if loading else "width") if evidence.real_tensors_fail_alike(error) else None
 
 
-def _names_no_parameter(error: BaseException, tensor: str, audit: Audit) -> bool:
-    """A loader made a parameter's name from the tensor's, and the model has none of that name."""
-    *_, last = steps = list(evidence.steps_of(error))
-    # A fused layer that lacks the parameter hands itself to its own loader in that place.
-    if isinstance(error, AttributeError) and isinstance(error.obj, nn.Module):
-        callers = (step.tb_frame.f_locals for step in steps if step.tb_frame.f_code.co_name == "load_weights")
-        if any(names.get("param") is names.get("self") is error.obj for names in callers):
-            return True
-    if not isinstance(error, KeyError | AttributeError) or not last.tb_frame.f_code.co_name.lstrip("_").startswith(
-        "load"
-    ):
-        return False
-    missing = re.split(r"[._]", str(error.args[0] if isinstance(error, KeyError) else error.name))[-1]
-    return tensor.endswith(missing) or _owner_of_missing(error, audit) is not None
-
-
-def _owner_of_missing(error: BaseException, audit: Audit) -> nn.Module | None:
-    """The layer in which a loader looked for a parameter in vain. Loaders use names from their own module down."""
-    owner = str(error.args[0]).rpartition(".")[0] if isinstance(error, KeyError) and error.args else ""
-    return next((m for name, m in audit.model.named_modules() if owner and f".{name}".endswith(f".{owner}")), None)
-
-
-def _locate(problem: Problem, frames: list[FrameType], audit: Audit, owner: nn.Module | None) -> None:
+def _locate(
+    problem: Problem, frames: list[FrameType], audit: Audit, owner: nn.Module | None, stored: Stored | None
+) -> None:
     """Name the tensor and the layer, from the variables of the code that failed."""
     names = {module: name for name, module in audit.model.named_modules()}
     values = [frame.f_locals.get(key) for frame in frames for key in ("param", "layer", "module", "self")]
@@ -125,7 +106,7 @@ def _locate(problem: Problem, frames: list[FrameType], audit: Audit, owner: nn.M
     if module in names:
         problem.layer = describe(names[module], module)
         problem.files += source_files(audit.model, names[module])
-    if stored := audit.feed.current:
+    if stored:
         problem.tensor = stored.name
         if problem.kind == "unused-tensor":
             problem.message = f"{stored.name} has no home in the model. {problem.message}"
