@@ -53,7 +53,6 @@ def routed_cases():
 
 
 def fp8_cases():
-    """These checkpoints are calibrated for 4-bit activations, so it is the default."""
     for format in (MODELOPT, COMPRESSED):
         layer, projection = RandomLayer(SHAPES["gelu 704"]), random_projection(1, 5120, 2048)
         batch, hidden = layer.batch(1021), torch.randn(1025, 2048, dtype=torch.bfloat16)
@@ -85,6 +84,7 @@ if __name__ == "__main__":
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         with mock.patch.dict(os.environ, {SWITCH: "0"}):
             errors = dict(itertools.chain(vllm_cases(), routed_cases()))
-        errors |= fp8_cases()
+        with mock.patch.dict(os.environ, {SWITCH: "1"}):
+            errors |= fp8_cases()
         with mock.patch.dict(os.environ, {SWITCH: "0"}):
             print(json.dumps(errors | dict(unequal_scale_cases())))

@@ -26,6 +26,8 @@ _SHARING = {
     "NCCL_PROTO": "Simple",
     **dict.fromkeys(("NCCL_NVLS_ENABLE", "NCCL_MNNVL_ENABLE", "NCCL_RAS_ENABLE"), "0"),
     "NCCL_IB_DISABLE": "1",
+    # GLM shards a long prefill by token, through symmetric memory.
+    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     **dict.fromkeys(("VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER"), "0"),
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "600",
 }

@@ -43,7 +43,7 @@ class Worker(gpu_worker.Worker):
         # GLM calls FlashInfer's fused all-reduce whatever the flags say, and that needs multicast between GPUs.
         flashinfer_all_reduce._fi_ar_workspace_failed = flashinfer_all_reduce._fi_ar_quant_workspace_failed = True
         gpu = int(os.environ["CUDA_VISIBLE_DEVICES"])
-        self.parallel_config.assigned_physical_gpu_ids = [gpu] * self.parallel_config.world_size
+        self.parallel_config.assigned_physical_gpu_ids = [gpu] * self.parallel_config.local_world_size
         build_only_needed_gates()
         super().init_device()
         if os.environ.get("VLLM_DISABLE_PYNCCL") == "1":

@@ -83,7 +83,10 @@ def around_an_image(server, checkpoint):
 def shown_steps(engine):
     """The batch sizes of the fused layers outside graphs and inside them, and the scales that they were given."""
     steps = engine.take_steps()
-    scales = sorted(map(list, {tuple(step["scales"]) for step in steps if "scales" in step}))
+    # vLLM rounds them to BF16.
+    scales = sorted(
+        map(list, {tuple(round(scale, 3) for scale in step["scales"]) for step in steps if "scales" in step})
+    )
     eager, graphs = rows_of(steps, "fused"), rows_of(steps, "fused graph")
     others = sum(step["kind"] == "other graph" for step in steps)
     print(f"Fused batches: {eager}. Fused graphs: {graphs}. Replays of other graphs: {others}. KV scales: {scales}")
