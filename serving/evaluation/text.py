@@ -6,6 +6,7 @@ from serving.evaluation.evaluating import PARTS, Evaluation
 from serving.evaluation.limits import sensitivity
 from serving.evaluation.parts import Result
 from serving.evaluation.tasks import Score
+from serving.messages.reference import FP8_SWITCH
 
 WORDS = {"pass": "pass", "fail": "FAIL", "unknown": "could not tell", "absent": "not offered"}
 
@@ -33,4 +34,6 @@ def closing_lines(evaluation: Evaluation) -> list[str]:
     lines = [f"Verdict: {WORDS[verdict]}" + ("." if verdict == "pass" else f" ({named}).")]
     if reference:
         lines.append(f"The floor is that of {reference.checkpoint!r} on {reference.target}. {sensitivity(reference)}")
+        if reference.fp8_prefill:
+            lines.append(f"Unless the server has {FP8_SWITCH}=1, make the reference again to find smaller faults.")
     return lines

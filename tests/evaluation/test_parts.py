@@ -18,6 +18,7 @@ from serving.evaluation.evaluating import PARTS, Evaluation, evaluate
 from serving.evaluation.page import render_page
 from serving.evaluation.parts import Result, Subject
 from serving.evaluation.server import RefusedError, Server, address_of
+from serving.evaluation.text import closing_lines
 from tests.terminal import patchbay
 
 FILE = load_recipe("demo").reference
@@ -197,3 +198,10 @@ def test_a_damaged_reference_is_refused_in_one_line(tmp_path, damage, words):
     (tmp_path / "r.json").write_text(damage(FILE.read_text()))
     with pytest.raises(UsageError, match=f"^[^\n]*r.json.*{words}[^\n]*$"):
         load_reference(tmp_path / "r.json")
+
+
+@pytest.mark.parametrize("fp8_prefill", [False, True])
+def test_a_floor_with_fp8_prefill_is_pointed_out(fp8_prefill):
+    reference = load_reference(FILE).model_copy(update={"fp8_prefill": fp8_prefill})
+    lines = closing_lines(Evaluation(Subject(Server(address_of("localhost")), reference), {}))
+    assert ("PATCHBAY_FP8_PREFILL=1" in lines[-1]) == fp8_prefill

@@ -30,7 +30,9 @@ CASES = {
     "llama-fp8": (peaked.llama, peaked.modelopt_fp8, r"feed_forward.*_proj"),
     "llama-int4": (peaked.llama, peaked.compressed_int4, r"feed_forward.*_proj"),
     "glm-block-fp8": (peaked.glm, peaked.block_fp8, r"(?<!weights)_proj"),
-    "glm-nvfp4": (peaked.glm, peaked.compressed_nvfp4),
+    "glm-bf16": (peaked.glm,),
+    # It attends to every token, so that the indexer's noise does not hide that of the experts.
+    "glm-nvfp4": (lambda: peaked.glm() | {"index_topk": 4 * peaked.WINDOW}, peaked.compressed_nvfp4),
     "nemotron-nvfp4": (peaked.nemotron, peaked.modelopt_nvfp4, PROJECTIONS),
     "nemotron-fp8": (peaked.nemotron, peaked.compressed_fp8, PROJECTIONS),
     "omni-nvfp4": (peaked.qwen3_omni, peaked.modelopt_nvfp4, r"^thinker\.model.*_proj"),

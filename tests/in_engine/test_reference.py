@@ -8,7 +8,8 @@ import pytest
 pytestmark = pytest.mark.slow
 
 WEIGHTS_ONLY = ("gemma-bf16", "gemma-w4a16", "llama-bf16", "llama-int4")
-FP8 = ("llama-fp8", "glm-block-fp8", "nemotron-fp8")
+# GLM's indexer is in FP8 whatever its weights are.
+FP8 = ("llama-fp8", "glm-block-fp8", "glm-bf16", "nemotron-fp8")
 NVFP4 = ("gemma-nvfp4", "llama-nvfp4", "glm-nvfp4", "nemotron-nvfp4", "omni-nvfp4")
 
 

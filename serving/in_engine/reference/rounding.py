@@ -39,6 +39,10 @@ class Rounding:
             return _fp8(tensor, (tensor.abs().max() / _FP8_MAX).clamp(min=1))
         return self.value(tensor)
 
+    def indexed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A query or key of sparse attention's indexer, which vLLM keeps in FP8 whatever the KV cache's type."""
+        return _fp8_inputs(tensor, Matrix(tensor, "fp8-blocks")) if self.capability >= _FIRST_WITH_FP8 else tensor
+
     def linear(self, inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None = None) -> torch.Tensor:
         inputs, weight = self.value(inputs), matrix.values
         if matrix.inputs == "fp4" and self.capability >= _FIRST_WITH_FP4:

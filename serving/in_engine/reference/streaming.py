@@ -23,6 +23,7 @@ from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.weights import Weights
 
 _POSITIONS_AT_ONCE = 512
+_INDEXER_OUTPUTS = (".indexer.wq_b", ".indexer.k_norm")
 _SDPA = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
@@ -89,6 +90,8 @@ class StreamedModel:
 
     def _intercept(self, decoder: Any) -> None:
         for module in (*decoder.modules(), self._head):
+            if self._names[module].endswith(_INDEXER_OUTPUTS):
+                module.register_forward_hook(lambda _module, _inputs, output: self._pass.rounding.indexed(output))
             if module in self._streamed:
                 StreamedExperts(self._names[module], module, self._weights, lambda: self._pass.rounding)
             elif type(module) is torch.nn.Linear:
