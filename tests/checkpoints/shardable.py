@@ -19,7 +19,7 @@ VOCABULARY = 2048
 # With six, an even pipeline starts its second stage on a layer that has no indexer, and the MTP layer has one.
 GLM_LAYERS = 6
 # How far a token's embedding pulls the head towards the next id. The draft is then right more often than not.
-_PULL = 1.1
+_PULL = 1.4
 
 
 def _small_config(name, folder):
@@ -86,7 +86,7 @@ def glm(folder, quantize):
     config = _write(folder, config, quantize, layers)
     config |= {"num_hidden_layers": GLM_LAYERS, "indexer_types": config["indexer_types"][:GLM_LAYERS]}
     (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
-    save_file(_with_draft(load_file(folder / WEIGHTS)), folder / "drafted")
+    save_file(_with_clear_routing(_with_draft(load_file(folder / WEIGHTS)), config), folder / "drafted")
     (folder / "drafted").replace(folder / WEIGHTS)
 
 
@@ -101,6 +101,18 @@ def _with_draft(tensors):
     from_hidden_state = torch.randn(HIDDEN, HIDDEN) / HIDDEN**0.5 / 2
     changed[f"{layer}.eh_proj.weight"] = torch.cat([embedding.std() * torch.eye(HIDDEN), from_hidden_state], 1)
     return tensors | {name: tensor.bfloat16() for name, tensor in changed.items()}
+
+
+def _with_clear_routing(tensors, config):
+    """Each token names its experts in its first channels. Otherwise rounding changes the choice of a few tokens in a
+    hundred, whose errors of 1 and more would hide a wrong draft."""
+    count, chosen = config["n_routed_experts"], config["num_experts_per_tok"]
+    embedding = tensors["model.embed_tokens.weight"].clone()
+    embedding[:, :count] = torch.where(torch.rand(VOCABULARY, count).argsort(1) < chosen, 6, -6)
+    routers = {name: tensor for name, tensor in tensors.items() if name.endswith(".mlp.gate.weight")}
+    for name, router in routers.items():
+        routers[name] = router / 4 + 1.5 * torch.eye(count, HIDDEN, dtype=router.dtype)[torch.randperm(count)]
+    return tensors | routers | {"model.embed_tokens.weight": embedding}
 
 
 RECIPES = {
