@@ -71,17 +71,18 @@ FROM upstream AS text
 
 FROM upstream AS omni
 RUN --mount=from=release,source=/release,target=/mnt/release --mount=source=docker/add-omni.sh,target=/mnt/add-omni.sh \
+    --mount=source=docker/constraints.py,target=/mnt/constraints.py \
     sh /mnt/add-omni.sh /mnt/release/text.txt /mnt/release/omni.txt
 
 
 FROM ${VARIANT} AS engine
 ENV PATCHBAY_ENGINE_PYTHON=python3
-RUN --mount=target=/mnt/source set -eu; \
+RUN --mount=from=release,source=/release,target=/mnt/release --mount=target=/mnt/source set -eu; \
     export HOME=/tmp/build XDG_CACHE_HOME=/tmp/build TMPDIR=/tmp/build; mkdir /tmp/build; \
     export UV_PYTHON="$(command -v python3)" UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1; \
-    # The constraints keep every package of the base where it is.
-    uv pip list --format freeze | grep -v '^uv==' > /tmp/build/base.txt; \
-    uv pip install --compile-bytecode --constraints /tmp/build/base.txt /mnt/source; \
+    uv pip list --format freeze > /tmp/build/base.txt; \
+    python3 /mnt/source/docker/constraints.py /tmp/build/base.txt /mnt/release/text.txt > /tmp/build/constraints.txt; \
+    uv pip install --compile-bytecode --constraints /tmp/build/constraints.txt /mnt/source; \
     install -m 755 /mnt/source/docker/patchbay-healthy /usr/local/bin/; \
     patchbay patches apply; \
     patchbay verify; \

@@ -4,13 +4,15 @@ set -eu
 UV_PYTHON=$(command -v python3)
 export UV_PYTHON UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1
 
-# What the omni lock adds or changes comes at the locked version. The rest stays as the base has it.
-grep -vxFf "$1" "$2" > /tmp/constraints.txt
+uv pip list --format freeze > /tmp/base.txt
+python3 "$(dirname "$0")/constraints.py" /tmp/base.txt "$2" > /tmp/constraints.txt
+# What the omni lock adds to the text lock, or changes in it, comes at exactly the locked version.
+grep -vxFf "$1" "$2" >> /tmp/constraints.txt
 
 # Upstream ships a newer NCCL than torch asks for, which a resolver would undo.
-uv pip list --format freeze | grep -E '^(torch|torchaudio|torchvision|triton|nvidia-[^=]*|cuda-[^=]*)==' > /tmp/overrides.txt
+grep -E '^(torch|torchaudio|torchvision|triton|nvidia-[^=]*|cuda-[^=]*)==' /tmp/base.txt > /tmp/overrides.txt
 # This would overwrite the cv2 module of vLLM's headless build.
 echo 'opencv-python ; sys_platform == "never"' >> /tmp/overrides.txt
 
 uv pip install --compile-bytecode --constraints /tmp/constraints.txt --overrides /tmp/overrides.txt vllm-omni
-rm /tmp/constraints.txt /tmp/overrides.txt
+rm /tmp/base.txt /tmp/constraints.txt /tmp/overrides.txt

@@ -5,10 +5,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
+from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python, environment_name
 from tests.deploy.images import REGISTRY, derive, in_image, inspect
 from tests.deploy.tools import program, run
@@ -22,6 +26,10 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE")
 _INHERITED = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
 # A quarter of an engine, which only compiling or running a kernel reads.
 _ONLY_FOR_A_GPU = ("*.a", "*.cu", "*.cubin", "*.cuh", "*.h", "*.hpp", "*/libcudnn_*", "*/libnvrtc*.alt.*")
+# What upstream's Dockerfile installs beside vLLM, which it takes without its audio extra.
+_UPSTREAM_EXTRAS = ("accelerate", "modelscope<1.38", "timm", "runai-model-streamer[s3,gcs,azure]")
+# Gigabytes of GPU libraries, which stay at the lock's versions. A build never moves them.
+_NOT_DATED = ("nvidia-", "tokenspeed-")
 
 
 def _exists(image):
@@ -91,8 +99,34 @@ def seeded(base, vllm):
     return image
 
 
+def _resolve(requirements, *options):
+    command = [find_uv_bin(), "pip", "compile", "-", "--quiet", "--format=pylock.toml", *options]
+    return tomllib.loads(run(*command, input="\n".join(requirements)).stdout)["packages"]
+
+
+def versions_at_release(vllm, python):
+    """The packages that upstream's image got, resolved as of an hour after that release's wheel was published."""
+    [release] = _resolve([f"vllm=={vllm}"], "--no-deps")
+    date = min(wheel["upload-time"] for wheel in release["wheels"]) + timedelta(hours=1)
+    options = f"--exclude-newer={date.isoformat()}", f"--python-version={python}"
+    return {each["name"]: each["version"] for each in _resolve([f"vllm=={vllm}", *_UPSTREAM_EXTRAS], *options)}
+
+
+def _back_to_the_release(image, vllm):
+    """A command that takes an image with the text lock to upstream's versions, for each package that a lock has."""
+    python = in_image(image, "python3", "-c", "import platform; print(platform.python_version())").stdout.strip()
+    dated = versions_at_release(vllm, python)
+    locks = (current_pin().lock_file(*engine).read_text() for engine in current_pin().engines() if engine[1] == vllm)
+    locked = {line.partition("==")[0] for lock in locks for line in lock.splitlines()}
+    names = sorted(name for name in locked if not name.startswith(_NOT_DATED))
+    absent = " ".join(name for name in names if name not in dated)
+    present = " ".join(f"{name}=={dated[name]}" for name in names if name in dated)
+    options = "--quiet --python=python3 --system --break-system-packages --no-cache"
+    return f"uv pip uninstall {options} {absent} && uv pip install {options} --no-deps {present}"
+
+
 def substitute(base, vllm):
-    """Stands in for upstream's image: the pinned wheel in the system's Python, as root, with no git."""
+    """Stands in for upstream's image: the pinned wheel and the packages of its day, as root, with no git."""
     wheel, image = (f"{REGISTRY}/patchbay:{kind}-{vllm}" for kind in ("wheel", "substitute"))
     arguments = {"BASE": seeded(base, vllm), "VLLM_VERSION": vllm, "VLLM_FROM": "lock"}
     flags = (f"--build-arg={name}={value}" for name, value in arguments.items())
@@ -104,7 +138,8 @@ def substitute(base, vllm):
         f"shutil.move(d, d.with_name('nvidia_nccl_cu13-{NEWER_NCCL}.dist-info'))"
     )
     setup = f'RUN ! command -v git && python3 -c "{relabel}"'
-    derive(image, wheel, setup, "ENV TORCH_CUDA_ARCH_LIST=7.5", 'ENTRYPOINT ["vllm", "serve"]')
+    dated = f"RUN {_back_to_the_release(wheel, vllm)}"
+    derive(image, wheel, dated, setup, "ENV TORCH_CUDA_ARCH_LIST=7.5", 'ENTRYPOINT ["vllm", "serve"]')
     return image
 
 

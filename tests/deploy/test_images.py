@@ -2,10 +2,13 @@
 
 import functools
 import json
+import re
 import shutil
 import sys
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from serving.catalog.gpus import find_gpu
 from serving.catalog.pin import current_pin
@@ -150,13 +153,44 @@ def test_a_lock_needs_no_compiler_on_the_bare_base(gateway_image, vllm):
     assert f"+ vllm=={vllm}" in run("docker", "run", "--rm", lock, *command).output
 
 
-def test_the_packages_of_the_base_stay_where_they_are(build, substitute):
-    assert packages_in(build("b200")).items() >= packages_in(substitute(NEWEST)).items()
-    before, omni = packages_in(substitute(OMNI_VLLM)), packages_in(build("b200", "omni"))
-    assert before["nvidia-nccl-cu13"] == bases.NEWER_NCCL
-    assert {name for name in before if omni[name] != before[name]} <= {"transformers", "tokenizers"}
-    assert omni["vllm-omni"] == current_pin().vllm_omni
-    assert "opencv-python" not in omni
+@pytest.mark.parametrize(("gpu", "variant", "vllm"), DISTINCT)
+def test_a_package_of_the_base_moves_only_if_it_must_and_breaks_no_other(build, substitute, gpu, variant, vllm):
+    def conflicts(image):
+        said = in_image(image, "uv", "pip", "check", "--system", "--no-cache", check=False).output
+        # The build leaves out opencv-python, whose module the headless build provides.
+        return {
+            line for line in said.splitlines() if re.match(r"The package \S+ requires `(?!opencv-python[^-])", line)
+        }
+
+    image = build(gpu, variant, vllm)
+    before, after = packages_in(substitute(vllm)), packages_in(image)
+    moved = {name for name in before if after[name] != before[name]}
+    listing = (
+        "import importlib.metadata as m; print(*(r for d in m.distributions() for r in d.requires or ()), sep='\\n')"
+    )
+    required = map(Requirement, in_image(image, "python3", "-c", listing).stdout.splitlines())
+    unfit = {
+        name
+        for each in required
+        if (name := canonicalize_name(each.name)) in moved and before[name] not in each.specifier
+    }
+    assert moved == unfit
+    assert {f"{name}=={after[name]}" for name in moved} <= set(
+        current_pin().lock_file(variant, vllm).read_text().split()
+    )
+    assert after["nvidia-nccl-cu13"] == bases.NEWER_NCCL
+    assert "opencv-python" not in after
+    assert conflicts(image) <= conflicts(substitute(vllm))
+
+
+@pytest.mark.parametrize(("gpu", "variant", "vllm"), DISTINCT)
+def test_the_gateway_runs_on_the_packages_of_the_base(build, gpu, variant, vllm):
+    script = """
+echo 'models: {m: {replicas: ["http://127.0.0.1:8001"]}}' > /tmp/gateway.yaml
+patchbay gateway --config /tmp/gateway.yaml &
+until patchbay status; do kill -0 $! || exit; sleep 1; done
+"""
+    assert "m: not ready" in in_image(build(gpu, variant, vllm), "sh", "-c", script).stdout
 
 
 def test_plain_vllm_sees_the_presets_bytecode_and_caches_as_any_user(build):
@@ -199,6 +233,17 @@ def test_a_wrong_host_gets_one_line(build, tmp_path, card, count, driver, recipe
     [line] = done.output.splitlines()
     assert done.returncode == 1
     assert message in line
+
+
+def test_the_rtx_5090_image_names_a_driver_that_is_too_old(build, tmp_path):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-0, GeForce, 12.0, 32607, 580.95.05'\n")
+    program.chmod(0o755)
+    options = [f"--volume={program}:/usr/local/bin/nvidia-smi:ro"]
+    [line] = in_image(
+        build("rtx5090"), "patchbay", "serve", "gemma-4", options=options, check=False
+    ).output.splitlines()
+    assert "driver is 580.95.05" in line and "needs 595" in line
+    assert environment_of(build("rtx5090"))["NVIDIA_DISABLE_REQUIRE"] == "1"
 
 
 def test_a_base_with_another_vllm_is_refused(base):
