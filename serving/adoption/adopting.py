@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from serving.adoption.families import READING_OPTIONS, family_of, inherited, name_for
+from serving.adoption.families import READING_OPTIONS, as_stored, family_of, inherited, name_for
 from serving.adoption.sizing import Document, check_cpu_can_run, counts_that_hold, in_one_line, sized
 from serving.catalog.flags import parse_flags
 from serving.catalog.gpus import Gpu
@@ -92,7 +92,7 @@ def adopt(
     own = {key: value for key, value in own.items() if value}
 
     def document(count: int) -> Document:
-        return own | inherited(family, config, gpu, count)
+        return own | inherited(family, as_stored(config, checkpoint.tensors), gpu, count)
 
     if gpu.card is None:
         quantized = bool(checkpoint.quantization)

@@ -3,10 +3,11 @@ import json
 import pytest
 import yaml
 
+from serving.adoption import adopting
 from serving.adoption.families import family_of, inherited, name_for
 from serving.adoption.sizing import sized
 from serving.catalog.gpus import all_gpus, find_gpu
-from serving.catalog.plan import plan_launch
+from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import Recipe, is_model_name, load_recipe, shipped_recipe_names
 from serving.errors import EngineError
 from serving.messages.dry_load import Stage
@@ -44,6 +45,17 @@ def test_a_draft_that_the_checkpoint_lacks_and_what_a_cpu_cannot_do_are_left_out
     glm = load_recipe("glm-5.3")
     assert "speculative-config" not in inherited(glm, {}, find_gpu("h200"), 8)["options"]
     assert "kv-cache-dtype" not in inherited(glm, {}, find_gpu("cpu"), 1)["options"]
+
+
+@pytest.mark.parametrize("layers", [4, 5])
+def test_the_mtp_draft_is_served_only_if_its_layer_was_saved(layers, tmp_path, monkeypatch):
+    config, tensors = qwen3_moe(num_hidden_layers=layers)
+    config |= {"model_type": "glm_moe_dsa", "num_hidden_layers": 4, "num_nextn_predict_layers": 1}
+    monkeypatch.setattr(adopting, "sized", lambda documents, *_: next(documents))
+    adopted = adopting.adopt(
+        str(write_checkpoint(tmp_path, config, tensors)), "h200", Overrides(), print, must_exist=False
+    )
+    assert ("speculative-config" in adopted.document["options"]) == (layers == 5)
 
 
 def chosen(*outcomes, longest=None):
