@@ -182,7 +182,8 @@ def write(folder, settings, quantize=None, layers=r"\.experts\.", embedding_gain
         matrices = _matrices(name, tensor)
         if not (quantize and matrices and re.search(layers, name)):
             plain += matrices
-            stored |= {} if name in tied else revert_weight_conversion(model, {name: tensor.bfloat16()})
+            kept = tensor if name.endswith("e_score_correction_bias") else tensor.bfloat16()
+            stored |= {} if name in tied else revert_weight_conversion(model, {name: kept})
         elif "feed_forward.experts" in name and quantize in (modelopt_nvfp4, modelopt_fp8):
             stored |= _stacked(name, tensor, quantize)
         else:

@@ -6,13 +6,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import configs, peaked, servable
-from tests.gpu.random_models import _write_chatml
+from tests.gpu import random_models
 
 WEIGHTS = "model.safetensors"
 
 
 def settings_of(family):
     config = getattr(peaked, family)()
+    if family == "glm":
+        # The last layer becomes the MTP layer, which has an indexer of its own.
+        config["indexer_types"][-1] = "full"
     if family == "qwen3_omni":
         # The speech stages have experts too, which must stay in BF16.
         talker = config["talker_config"] | {"thinker_hidden_size": peaked.HIDDEN, "accept_hidden_layer": 1}
@@ -28,12 +31,16 @@ def settings_of(family):
     return config
 
 
-def write_source(family, folder):
-    _write_chatml(folder, {"vocab_size": peaked.VOCABULARY})
-    if family == "glm":
-        _write_with_mtp_layer(folder, peaked.glm())
+def write_source(family, folder, *, with_processor=False):
+    """A processor needs the family's special tokens, and so its whole vocabulary."""
+    config = settings_of(family)
+    if with_processor and family in ("gemma", "llama", "qwen3_omni"):
+        full_size = json.loads((getattr(random_models, family)(folder) / "config.json").read_text())
+        ours, theirs = (each.get("thinker_config", each)["text_config"] for each in (config, full_size))
+        ours["vocab_size"] = theirs["vocab_size"]
     else:
-        peaked.write(folder, settings_of(family))
+        random_models._write_chatml(folder, {"vocab_size": peaked.VOCABULARY})
+    (_write_with_mtp_layer if family == "glm" else peaked.write)(folder, config)
     return folder
 
 
@@ -54,5 +61,5 @@ def write_servable(folder):
     config = configs.nemotron() | servable.NARROW | servable.FEW_EXPERTS | {"vocab_size": peaked.VOCABULARY}
     config |= {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*EM", "mamba_num_heads": 16, "n_groups": 2}
     config |= {"n_routed_experts": 32, "moe_shared_expert_intermediate_size": 512}
-    peaked.write(_write_chatml(folder, config), config, embedding_gain=servable.EMBEDDING_GAIN)
+    peaked.write(random_models._write_chatml(folder, config), config, embedding_gain=servable.EMBEDDING_GAIN)
     return folder

@@ -47,6 +47,9 @@ class Weights:
         parts = {}
         for part, stacked in self._parts(stack).items():
             own = stacked[number] if stacked.numel() > 1 else stacked
+            if inputs_first and own.ndim > 2:
+                # ModelOpt measures them on the transposed weight, and applies them to other blocks.
+                raise UnsupportedError(f"{stack} has ModelOpt's FP8 block scales, which do not match its blocks.")
             parts[part] = (own.T.contiguous() if inputs_first and own.ndim == 2 else own).to(self._device)
         return [dequantize(stack, parts)]
 

@@ -1,0 +1,11 @@
+import pytest
+
+from tests.exporters import manual
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    """Holds FAMILY/bf16, FAMILY/FORMAT from the tool, FAMILY/fixture-FORMAT from `peaked`, and FAMILY/manual."""
+    root = tmp_path_factory.mktemp("exports")
+    manual.run_with_exporters("exporting", root)
+    return root
