@@ -43,7 +43,7 @@ class Deployments:
                 importlib.import_module(module)
             get_quantization_config("fp8")  # imports every method
         load_general_plugins()
-        self._command_line = CommandLine(omni=omni)
+        self.command_line = CommandLine(omni=omni)
 
     def load(self, job: Job) -> Outcome:
         """Changes this process for good, so call it in a fork."""
@@ -54,7 +54,7 @@ class Deployments:
         if not job.trust_remote_code:
             frontend.refuse_remote_code()
         outcome = Outcome(problems=unknown_variables())
-        parsed, refusals = self._command_line.parse(job.arguments)
+        parsed, refusals = self.command_line.parse(job.arguments)
         outcome.problems += refusals
         try:
             if not refusals:
@@ -65,7 +65,7 @@ class Deployments:
         return outcome
 
     def _load_stages(self, parsed: Any, job: Job, outcome: Outcome) -> None:
-        stages = self._command_line.stages(parsed)
+        stages = self.command_line.stages(parsed)
         tasks: list[tuple[StageConfig, Callable[[], Any]]] = []
         for stage in stages:
             _check_load_format(stage.config.load_config, outcome)

@@ -96,9 +96,9 @@ def backends(models: list[nn.Module]) -> dict[str, list[str]]:
     chosen: dict[str, set[str]] = {"experts": set(), "linear": set(), "attention": set()}
     for module in (module for model in models for module in model.modules()):
         if isinstance(module, RoutedExperts):
-            chosen["experts"].add(_experts_backend(module.quant_method))
+            chosen["experts"].add(experts_backend(module.quant_method))
         elif isinstance(module, LinearBase) and is_quantized(module):
-            chosen["linear"].add(_linear_backend(getattr(module, "scheme", module.quant_method)))
+            chosen["linear"].add(linear_backend(getattr(module, "scheme", module.quant_method)))
         elif isinstance(module, LinearBase):
             chosen["linear"].add("unquantized")
         elif hasattr(getattr(module, "attn_backend", None), "get_name"):
@@ -106,11 +106,11 @@ def backends(models: list[nn.Module]) -> dict[str, list[str]]:
     return {role: sorted(names) for role, names in chosen.items()}
 
 
-def _experts_backend(method: Any) -> str:
+def experts_backend(method: Any) -> str:
     named = (value for name, value in vars(method).items() if name.endswith("backend") and isinstance(value, Enum))
     return next((backend.name for backend in named), type(method).__name__)
 
 
-def _linear_backend(method: Any) -> str:
+def linear_backend(method: Any) -> str:
     kernels = (type(value).__name__ for value in vars(method).values())
     return next((name for name in kernels if name.endswith("Kernel")), type(method).__name__)

@@ -1,7 +1,6 @@
 """Starts vLLM's real worker as one rank, and has it load the model and its draft."""
 
 import copy
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import default_loader, dummy_loader, weight_utils
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.platforms import current_platform
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from serving.in_engine import versions
 from serving.in_engine.dry_load import layers
@@ -106,14 +104,9 @@ class Rank:
         parallel = self._config.parallel_config
         per_stage = parallel.world_size // parallel.pipeline_parallel_size
         rank = self._place.pipeline_stage * per_stage + (per_stage - 1) * self._place.last_shard
-        parallel.data_parallel_rank = (parallel.data_parallel_size - 1) * self._place.last_shard
-        rank_of_all = parallel.data_parallel_rank * parallel.world_size + rank
-        cluster.join(rank_of_all, parallel.world_size_across_dp, parallel.nnodes)
+        replica = (parallel.data_parallel_size - 1) * self._place.last_shard
         self._config.load_config.device = META.type
-        worker = WorkerWrapperBase(rpc_rank=0)
-        settings = {"vllm_config": self._config, "rank": rank, "local_rank": 0, "distributed_init_method": "env://"}
-        worker.init_worker([settings | {"is_driver_worker": True, "shared_worker_lock": threading.Lock()}])
-        worker.init_device()
+        worker = cluster.start_worker(self._config, replica * parallel.world_size + rank)
         if not self._card_memory:
             # Models that run on Transformers' code put some of their parameters on this device.
             self._config.device_config.device = META

@@ -1,0 +1,49 @@
+"""`python -m tests.sharding.in_engine REQUEST ANSWER`: imports vLLM once for a card, and checks each job in a fork."""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from serving.in_engine.forks import Lost, each_in_a_fork
+from serving.in_engine.stand_ins.meta import driver, host
+from serving.messages.dry_load import Card
+
+
+def main(request):
+    gc.disable()  # collecting would copy the imports' pages in every fork
+    card = Card(**request["card"])
+    host.install(Path(tempfile.mkdtemp()), without=())
+    driver.load_empty_libcuda()
+    driver.install(card)
+    from serving.in_engine.dry_load.deployment import Deployments
+    from tests.sharding.in_engine.deployment import check
+
+    command_line = Deployments(card, omni=request["omni"]).command_line
+    return [_in_a_fork(partial(check, command_line, job)) for job in request["jobs"]]
+
+
+def _in_a_fork(task):
+    """What the fork had to import is then imported here, so that the next one need not."""
+    gc.freeze()  # vLLM collects several times in each load
+    before = set(sys.modules)
+    [result] = each_in_a_fork([lambda: (task(), [m for m in sys.modules if m not in before], time.process_time())], 1)
+    if isinstance(result, Lost):
+        return {"faults": [f"The load did not finish. {result.reason}"], "backends": {}, "seconds": 0}
+    outcome, modules, seconds = result
+    for module in modules:
+        with contextlib.suppress(Exception):  # some allocate device memory
+            importlib.import_module(module)
+    return outcome | {"seconds": seconds}
+
+
+if __name__ == "__main__":
+    asked, answered = map(Path, sys.argv[1:])
+    answered.write_text(json.dumps(main(json.loads(asked.read_text()))))
+    os._exit(0)  # tearing torch down takes seconds

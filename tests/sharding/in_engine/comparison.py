@@ -1,0 +1,245 @@
+"""Compares what the ranks hold with the checkpoint.
+
+Shards are taken in the order of the ranks. Put together so, they must be the checkpoint's tensor, and nothing more.
+"""
+
+from collections import Counter, defaultdict
+
+import torch
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, RowParallelLinear
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2, Mixer2RMSNormGated
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from tests.sharding.in_engine import ranks
+from tests.sharding.in_engine.checkpoint import short_name
+
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "wk_weights_proj": ("wk", "weights_proj"),
+}
+# Some backends round FP8 weights again, to other scales. Anything else is at most rounded to BF16.
+_FP8_ROUNDING, _BF16_ROUNDING = 0.075, 2**-7
+
+
+class Comparison:
+    """Give `add` each rank's models, in order. `finish` returns the faults."""
+
+    def __init__(self, checkpoints):
+        self._checkpoints = checkpoints
+        self._faults, self._seen = [], set()
+        self._channels = Counter()
+        self.backends = defaultdict(set)
+
+    def add(self, model, folder, rank, tensor_parallel_size):
+        self._size = tensor_parallel_size
+        self._rank, self._shard, self._checkpoint = rank, rank % self._size, self._checkpoints[folder]
+        for name, module in model.named_modules():
+            name = short_name(name)
+            if isinstance(module, RoutedExperts):
+                self._experts(name, module)
+            elif isinstance(module, LinearBase):
+                self._linear(name, module)
+            elif isinstance(module, VocabParallelEmbedding):
+                self._vocabulary(name, module)
+            elif isinstance(module, Attention | MLAAttention):
+                self._attention(name, module)
+            else:
+                self._other(name, module)
+
+    def finish(self):
+        for (checkpoint, expert), count in self._channels.items():
+            if count != (width := len(checkpoint.matrix(f"{expert}.up_proj").values)):
+                self._faults.append(f"{expert}: the ranks hold {count} of its {width} channels")
+        for checkpoint in self._checkpoints.values():
+            for layer, parts in checkpoint.layers.items():
+                self._faults += [
+                    f"{layer}.{part}: no rank holds it" for part in parts if (checkpoint, layer, part) not in self._seen
+                ]
+        return self._faults
+
+    def _fault(self, name, what):
+        self._faults.append(f"{name} on rank {self._rank}: {what}")
+
+    def _equal(self, name, held, expected, tolerance=0.0):
+        if held.shape != expected.shape:
+            self._fault(name, f"has the shape {list(held.shape)}, not {list(expected.shape)}")
+        elif not (held.dtype == expected.dtype and torch.equal(held, expected)):
+            expected = expected.float()
+            right = (held.float() - expected).abs_() <= expected.abs().mul_(tolerance)
+            if not right.all():
+                self._fault(name, f"{1 - right.float().mean():.1%} of the values are wrong")
+
+    def _tensor(self, layer, part):
+        self._seen.add((self._checkpoint, layer, part))
+        return self._checkpoint.layers[layer][part]
+
+    def _matrix(self, layer):
+        """With the relative error that rounding may add to it."""
+        dtypes = {part: self._tensor(layer, part).dtype for part in self._checkpoint.matrix_parts(layer)}
+        tolerance = _FP8_ROUNDING if dtypes.get("weight") == torch.float8_e4m3fn else _BF16_ROUNDING * (len(dtypes) > 1)
+        return self._checkpoint.matrix(layer), tolerance
+
+    def _own_part(self, whole, parts, axis=0):
+        """Where there are fewer parts than ranks, as of KV heads, neighbouring ranks hold the same one."""
+        return whole.tensor_split(parts, axis)[self._shard * parts // self._size]
+
+    def _note_backend(self, layer):
+        reader = ranks.reader_of(layer)
+        self.backends["processed" if reader.has_reader(layer) else "as loaded"].add(reader.backend(layer))
+
+    def _sources(self, name):
+        """The checkpoint's layers that make up a linear layer."""
+        parent, _, last = name.rpartition(".")
+        if name in self._checkpoint.layers:
+            return [name]
+        sources = [f"{parent}.{part}" for part in _FUSED[last]]
+        if last == "qkv_proj" and not self._checkpoint.matrix_parts(sources[2]):
+            sources[2] = sources[1]  # Gemma-4's full attention
+        return sources
+
+    def _linear(self, name, layer):
+        self._note_backend(layer)
+        held, sources = ranks.read(layer), self._sources(name)
+        matrices, tolerances = zip(*map(self._matrix, sources), strict=True)
+        wholes = [
+            self._checkpoint.in_rotary_order(source, matrix.values)
+            for source, matrix in zip(sources, matrices, strict=True)
+        ]
+        expected = self._linear_shard(layer, wholes)
+        if held.values.ndim == 2:
+            rows, columns = expected.shape
+            if not (held.values[rows:].isfinite().all() and held.values[:, columns:].isfinite().all()):
+                self._fault(name, "its padding is not initialized")
+            values = held.values[:rows, :columns]
+        else:
+            values = held.values
+        self._equal(name, values, expected, max(tolerances))
+        if held.input_scale is not None:
+            self._input_scale(name, held.input_scale, *[max(matrix.input_scale for matrix in matrices)] * 2)
+        if hasattr(layer, "e_score_correction_bias") and layer.e_score_correction_bias is not None:
+            self._equal(name, layer.e_score_correction_bias.data, self._tensor(name, "e_score_correction_bias"))
+        if layer.bias is not None:
+            biases = [self._tensor(source, "bias") for source in sources]
+            expected = biases[0] if isinstance(layer, RowParallelLinear) else self._linear_shard(layer, biases)
+            self._equal(f"{name}.bias", layer.bias.data, expected)
+
+    def _linear_shard(self, layer, wholes):
+        parts = 1 if isinstance(layer, ReplicatedLinear) else layer.tp_size
+        if isinstance(layer, RowParallelLinear):
+            return self._own_part(*wholes, parts, axis=1)
+        if len(wholes) == 1 and parts > 1:
+            wholes = wholes[0].split(getattr(layer, "output_sizes", len(wholes[0])))
+        kv_parts = min(parts, getattr(layer, "total_num_kv_heads", parts))
+        return torch.cat([self._own_part(whole, kv_parts if place else parts) for place, whole in enumerate(wholes)])
+
+    def _input_scale(self, name, held, least, most):
+        """A smaller scale clips the activations. A larger one than any in the layer wastes their precision."""
+        if not least * 0.999 <= held <= most * 1.001:
+            self._fault(name, f"its input scale is {held:.3g}, outside {least:.3g} to {most:.3g}")
+
+    def _experts(self, name, layer):
+        self._note_backend(layer)
+        name, held = name.replace(".moe.experts", ".experts"), ranks.read(layer)
+        places = range(layer.global_num_experts) if layer.expert_map is None else layer.expert_map.tolist()
+        every = [f"{name}.{number}" for number in range(layer.global_num_experts)]
+        for expert, place in zip(every, places, strict=False):
+            if place >= 0:
+                self._expert(expert, held[place], every)
+
+    def _expert(self, name, held, every):
+        """This rank's channels follow those of the ranks before it. A channel of padding adds nothing to the output."""
+        if not all(matrix is None or matrix.isfinite().all() for matrix in (held.gate, held.up, held.down)):
+            self._fault(name, "some of its values or its padding are not initialized")
+        live = held.up.any(1) & held.down.any(0)[: len(held.up)]
+        start = self._channels[self._checkpoint, name]
+        own = slice(start, start + int(live.sum()))
+        self._channels[self._checkpoint, name] = own.stop
+        (up, tolerance), (down, _) = self._matrix(f"{name}.up_proj"), self._matrix(f"{name}.down_proj")
+        hidden = len(down.values)
+        # The output is linear in a gated up projection, so Patchbay moves a factor of it into the down projection.
+        factor = 1.0
+        if held.gate is not None:
+            gate, _ = self._matrix(f"{name}.gate_proj")
+            self._equal(f"{name}.gate_proj", held.gate[live, :hidden], gate.values[own], tolerance)
+            if gate.global_scale and live.any():
+                seen = held.up[live, :hidden].norm() / up.values[own].norm()
+                factor = min(1.0, gate.global_scale / up.global_scale, key=lambda each: abs(seen - each))
+        self._equal(f"{name}.up_proj", held.up[live, :hidden], _times(up.values[own], factor), tolerance)
+        self._equal(
+            f"{name}.down_proj",
+            held.down[:hidden, : len(live)][:, live],
+            _times(down.values[:, own], 1 / factor),
+            tolerance,
+        )
+        if held.input_scale is not None:
+            first = ["up_proj"] if held.gate is None else ["gate_proj", "up_proj"]
+            scales = {each: max(self._checkpoint.scale(f"{each}.{part}", "input") for part in first) for each in every}
+            self._input_scale(f"{name}.up_proj", held.input_scale, scales[name], max(scales.values()))
+            most = max(
+                self._checkpoint.scale(f"{each}.down_proj", "input") * self._largest_factor(each) for each in every
+            )
+            self._input_scale(f"{name}.down_proj", held.down_input_scale, down.input_scale * factor, most)
+
+    def _largest_factor(self, expert):
+        if f"{expert}.gate_proj" not in self._checkpoint.layers:
+            return 1
+        gate, up = (self._checkpoint.scale(f"{expert}.{part}_proj", "global") for part in ("gate", "up"))
+        return max(1, gate / up) if gate else 1
+
+    def _vocabulary(self, name, layer):
+        """The vocabulary is padded to a multiple of 64 before it is split."""
+        checkpoint = self._checkpoint
+        if name.endswith("shared_head.head"):
+            name = "lm_head"
+        if name == "lm_head" and name not in checkpoint.layers:
+            name = "embed_tokens"
+        if name == "embed_tokens" and layer.embedding_dim != checkpoint.layers[name]["weight"].shape[1]:
+            self._checkpoint = next(iter(self._checkpoints.values()))  # Gemma-4's draft has the target's
+        whole = self._tensor(name, "weight")
+        whole = torch.nn.functional.pad(whole, (0, 0, 0, -len(whole) % 64))
+        self._equal(name, layer.weight.data, self._own_part(whole, layer.tp_size))
+        self._checkpoint = checkpoint
+
+    def _attention(self, name, layer):
+        parent = name.removesuffix(".mla_attn").removesuffix(".mla_attn").removesuffix(".attn")
+        for part in ("k", "v"):
+            for source in (parent, f"{parent}.{part}_proj"):
+                if f"{part}_scale" in self._checkpoint.layers.get(source, ()):
+                    expected = self._tensor(source, f"{part}_scale")
+                    if layer.kv_cache_dtype.startswith("fp8"):
+                        for held in (
+                            getattr(layer, f"_{part}_scale"),
+                            torch.tensor(getattr(layer, f"_{part}_scale_float")),
+                        ):
+                            self._equal(f"{parent}.{part}_scale", held.reshape(()), expected, _BF16_ROUNDING)
+        if isinstance(layer, MLAAttention):
+            matrix, tolerance = self._matrix(f"{parent}.kv_b_proj")
+            held = torch.cat([layer.W_UK_T, layer.W_UV.transpose(1, 2)], 1).flatten(0, 1)
+            self._equal(f"{parent}.W_UK_T and W_UV", held, self._own_part(matrix.values, self._size), tolerance)
+
+    def _other(self, name, module):
+        """Every rank holds the whole tensor, except of Mamba's heads."""
+        stored = self._checkpoint.layers.get(name, {})
+        buffers = [(part, buffer) for part, buffer in module.named_buffers(recurse=False) if part in stored]
+        for part, held in [*module.named_parameters(recurse=False), *buffers]:
+            if isinstance(module, MambaMixer2) and part == "A":
+                expected = -self._tensor(name, "A_log").float().exp()
+            elif part in stored:
+                expected = self._tensor(name, part)
+            elif name.rpartition(".")[2] in _FUSED:
+                expected = torch.cat([self._tensor(source, part) for source in self._sources(name)])
+            elif part == "e_score_correction_bias":
+                expected = self._tensor(name.replace("experts.router", "gate"), part)
+            else:
+                self._fault(f"{name}.{part}", "the checkpoint has no such tensor")
+                continue
+            parts = self._size if isinstance(module, MambaMixer2 | Mixer2RMSNormGated) else 1
+            self._equal(f"{name}.{part}", held.data, self._own_part(expected, parts) if parts > 1 else expected)
+
+
+def _times(values, factor):
+    return values if factor == 1 else values * factor

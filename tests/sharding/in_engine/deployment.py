@@ -1,0 +1,38 @@
+"""One job, from the command line to the faults of its shards."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from serving.in_engine.stand_ins.meta import frontend
+from tests.sharding.in_engine import checkpoint, kernels, planted
+from tests.sharding.in_engine.comparison import Comparison
+from tests.sharding.in_engine.ranks import load_rank
+
+
+@torch.no_grad()
+def check(command_line, job):
+    """Changes this process for good, so call it in a fork."""
+    os.environ.update(job["env"])
+    frontend.leave_out_tokenizer()
+    kernels.install()
+    if job["fault"]:
+        getattr(planted, job["fault"])()
+    for folder, contents in job["checkpoints"].items():
+        if not Path(folder, "config.json").exists():
+            checkpoint.write(Path(folder), *contents)
+    parsed, refusals = command_line.parse(job["arguments"])
+    assert not refusals, refusals
+    has_draft = parsed.speculative_config is not None
+    comparison = Comparison({folder: checkpoint.Checkpoint(Path(folder), has_draft) for folder in job["checkpoints"]})
+    for stage in command_line.stages(parsed):
+        os.environ.update(stage.env)
+        parallel = stage.config.parallel_config
+        for rank in range(parallel.world_size_across_dp):
+            for model, folder in load_rank(stage.config, rank):
+                comparison.add(model, folder, rank, parallel.tensor_parallel_size)
+    return {
+        "faults": comparison.finish(),
+        "backends": {way: sorted(names) for way, names in comparison.backends.items()},
+    }

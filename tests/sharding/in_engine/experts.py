@@ -1,0 +1,146 @@
+"""Reads the matrices by which a layer's expert kernels multiply, with their padding."""
+
+from dataclasses import dataclass
+
+import torch
+
+from serving.in_engine.dry_load.layers import experts_backend
+from serving.plugins.hopper.layout import Projection
+from tests.plugins.hopper_emulation import as_the_kernel_reads
+from tests.sharding.in_engine import layouts
+
+
+@dataclass
+class Expert:
+    """`gate` is None where the activation is not gated. The input scales are None unless the kernel has static ones."""
+
+    gate: torch.Tensor | None
+    up: torch.Tensor
+    down: torch.Tensor
+    input_scale: float | None = None
+    down_input_scale: float | None = None
+
+
+class _Gemm:
+    """What the kernel is given for one expert's first or second GEMM."""
+
+    def __init__(self, layer, number, expert):
+        def own(name):
+            value = getattr(config, name.format(number))
+            return value if value is None else value.detach().flatten()[0] if value.numel() == 1 else value[expert]
+
+        config, name = layer.quant_method.moe_quant_config, "w13_weight" if number == 1 else "w2_weight"
+        self.weight = getattr(layer, name if hasattr(layer, name) else f"{name}_packed").data[expert]
+        self.scales, self.alpha, self.block = own("w{}_scale"), own("g{}_alphas"), config.block_shape
+        inverse = own("a{}_gscale")
+        self.input_scale = own("a{}_scale") if inverse is None else 1 / inverse
+        self.rows = layer.moe_config.hidden_dim if number == 2 else self.weight.shape[self.weight.ndim - 2]
+
+    def plain(self):
+        if self.scales is None:
+            return self.weight
+        if self.weight.dtype == torch.uint8:
+            return self.nvfp4(layouts.unswizzled(self.scales))
+        return layouts.scaled(
+            self.weight, self.scales if self.alpha is None else self.alpha / self.input_scale, self.block
+        )
+
+    def nvfp4(self, scales):
+        return layouts.scaled(self.weight, scales, (1, 16)) * (self.alpha / self.input_scale)
+
+    def trtllm(self):
+        if self.scales is None:
+            return layouts.unshuffled(layouts.from_block_major(self.weight, self.rows))
+        if self.weight.dtype == torch.uint8:
+            return layouts.unshuffled(self.nvfp4(self.scales))
+        if self.block:
+            return layouts.scaled(
+                layouts.unshuffled(layouts.from_block_major(self.weight, self.rows), 64), self.scales, self.block
+            )
+        return layouts.unshuffled(layouts.scaled(self.weight, self.scales))
+
+    def marlin(self):
+        if self.alpha is not None:
+            return layouts.marlin_nvfp4(self.weight, self.scales, self.alpha)
+        scales = layouts.marlin_scales(self.scales)
+        return layouts.scaled(layouts.marlin_words(self.weight, len(scales)), scales)
+
+    def hopper(self):
+        return as_the_kernel_reads(Projection(self.weight[None], self.alpha[None]), 0).float()
+
+
+def _gate_first(rows, _):
+    return rows.chunk(2)
+
+
+def _up_first(rows, _):
+    return rows.chunk(2)[::-1]
+
+
+def _trtllm_order(rows, gemm):
+    return _up_first(rows, gemm) if gemm.block else (rows[1::2], rows[::2])
+
+
+def _by_eights(rows, _):
+    return rows.unflatten(0, (-1, 2, 8)).transpose(0, 1).flatten(1, 2)
+
+
+# How each backend reads a matrix, and where it looks for the gate and the up projection in the first one.
+_READERS = {
+    "TRITON": (_Gemm.plain, _gate_first),
+    "DEEPGEMM": (_Gemm.plain, _gate_first),
+    "VLLM_CUTLASS": (_Gemm.plain, _gate_first),
+    "FLASHINFER_CUTLASS": (_Gemm.plain, _up_first),
+    "FLASHINFER_TRTLLM": (_Gemm.trtllm, _trtllm_order),
+    "MARLIN": (_Gemm.marlin, _gate_first),
+    "PLUGIN": (_Gemm.hopper, _by_eights),
+}
+
+
+def backend(layer):
+    return experts_backend(layer.quant_method)
+
+
+def has_reader(layer):
+    is_fp8 = any(
+        parameter.dtype == torch.float8_e4m3fn for name, parameter in layer.named_parameters() if name == "w2_weight"
+    )
+    return backend(layer) in _READERS and not (is_fp8 and backend(layer) == "MARLIN")
+
+
+def read(layer):
+    matrix_of, split = _READERS[backend(layer)]
+    experts = []
+    for number in range(layer.local_num_experts):
+        first, second = _Gemm(layer, 1, number), _Gemm(layer, 2, number)
+        gate, up = split(matrix_of(first), first) if layer.moe_config.is_act_and_mul else (None, matrix_of(first))
+        scales = (gemm.input_scale and float(gemm.input_scale) for gemm in (first, second))
+        experts.append(Expert(gate, up, matrix_of(second), *scales))
+    return experts
+
+
+def read_as_loaded(layer):
+    """Before `process_weights_after_loading`, when the parameters are in the checkpoint's format."""
+    count = 2 if layer.moe_config.is_act_and_mul else 1
+    return [
+        Expert(*(None, *_as_loaded(layer, "w13_", number, count))[-2:], *_as_loaded(layer, "w2_", number, 1))
+        for number in range(layer.local_num_experts)
+    ]
+
+
+def _as_loaded(layer, prefix, expert, count):
+    parts = {
+        name.removeprefix(prefix).removesuffix("_packed").removesuffix("_inv"): part[expert].T
+        if getattr(part, "is_transposed", False) and part.ndim == 3
+        else part[expert]
+        for name, part in layer.named_parameters(recurse=False)
+        if name.startswith(f"{prefix}weight")
+    }
+    scales = parts.get("weight_scale", torch.ones(()))
+    block = getattr(layer.quant_method, "moe_block_shape", None) or getattr(layer, "weight_block_size", None)
+    overall = (
+        parts["weight_scale_2"] if "weight_scale_2" in parts else 1 / parts.get("weight_global_scale", torch.ones(()))
+    )
+    return (
+        layouts.scaled(parts["weight"], scales, block).unflatten(0, (count, -1)) * overall.reshape(-1, 1, 1)
+    ).unbind()
