@@ -35,7 +35,7 @@ def check(request, tmp_path_factory):
 @each(shipped())
 def test_the_shards_add_up_to_the_checkpoint(check, case):
     outcome = check(case)
-    print(f"SECONDS {case} {outcome.seconds:.1f} {outcome.backends} {len(outcome.faults)} {outcome.faults[:5]}")
+    print(f"{case}: {outcome.seconds:.1f} s of CPU, {outcome.backends}", *outcome.faults[:10], sep="\n")
     assert outcome.faults == []
     assert set(outcome.backends.get("as loaded", ())) <= READ_AS_LOADED
 

@@ -23,6 +23,10 @@ def write(folder, config, headers):
     for name in [name for name in tensors if name.endswith(".weight_shape")]:
         rows, words = tensors[name.replace("_shape", "_packed")].shape
         tensors[name] = torch.tensor([rows, 8 * words])
+    # vLLM keeps one FP8 input scale for an expert's gate and up projection, which are calibrated on the same input.
+    for name in [name for name in tensors if re.search(r"experts\.\d+\.gate_proj\.input_scale", name)]:
+        if tensors[name.replace("input_scale", "weight")].dtype == torch.float8_e4m3fn:
+            tensors[name] = tensors[name.replace("gate_proj", "up_proj")].clone()
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS)
     (folder / "config.json").write_text(json.dumps(config))
@@ -54,12 +58,13 @@ def short_name(name):
 class Checkpoint:
     """`layers` has the tensors of each layer, by short name. Each expert's projections are layers of their own."""
 
-    def __init__(self, folder, with_mtp):
+    def __init__(self, folder, *, with_mtp, with_speech):
         self.config = json.loads((folder / "config.json").read_text())
         self.layers = defaultdict(dict)
-        mtp_layer = f"model.layers.{self.config.get('num_hidden_layers')}."
+        unserved = [] if with_mtp else [f"model.layers.{self.config.get('num_hidden_layers')}."]
+        unserved += [] if with_speech else ["talker.", "code2wav."]
         for name, tensor in load_file(folder / WEIGHTS).items():
-            if name.startswith(mtp_layer) and not with_mtp:
+            if name.startswith(tuple(unserved)):
                 continue
             for layer, part, value in self._unstacked(short_name(name), tensor):
                 assert part not in self.layers[layer], f"Two tensors have the short name {layer}.{part}"

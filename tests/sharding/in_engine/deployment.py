@@ -24,9 +24,10 @@ def check(command_line, job):
             checkpoint.write(Path(folder), *contents)
     parsed, refusals = command_line.parse(job["arguments"])
     assert not refusals, refusals
-    has_draft = parsed.speculative_config is not None
-    comparison = Comparison({folder: checkpoint.Checkpoint(Path(folder), has_draft) for folder in job["checkpoints"]})
-    for stage in command_line.stages(parsed):
+    stages = command_line.stages(parsed)
+    served = {"with_mtp": parsed.speculative_config is not None, "with_speech": len(stages) > 1}
+    comparison = Comparison({folder: checkpoint.Checkpoint(Path(folder), **served) for folder in job["checkpoints"]})
+    for stage in stages:
         os.environ.update(stage.env)
         parallel = stage.config.parallel_config
         for rank in range(parallel.world_size_across_dp):

@@ -81,8 +81,12 @@ def _trtllm_order(rows, gemm):
     return _up_first(rows, gemm) if gemm.block else (rows[1::2], rows[::2])
 
 
-def _by_eights(rows, _):
+def _gate_first_by_8(rows, _):
     return rows.unflatten(0, (-1, 2, 8)).transpose(0, 1).flatten(1, 2)
+
+
+def _up_first_by_32(rows, _):
+    return rows.unflatten(0, (-1, 2, 32)).transpose(0, 1).flatten(1, 2).flip(0)
 
 
 # How each backend reads a matrix, and where it looks for the gate and the up projection in the first one.
@@ -91,9 +95,10 @@ _READERS = {
     "DEEPGEMM": (_Gemm.plain, _gate_first),
     "VLLM_CUTLASS": (_Gemm.plain, _gate_first),
     "FLASHINFER_CUTLASS": (_Gemm.plain, _up_first),
+    "FLASHINFER_CUTEDSL": (_Gemm.plain, _up_first_by_32),
     "FLASHINFER_TRTLLM": (_Gemm.trtllm, _trtllm_order),
     "MARLIN": (_Gemm.marlin, _gate_first),
-    "PLUGIN": (_Gemm.hopper, _by_eights),
+    "PLUGIN": (_Gemm.hopper, _gate_first_by_8),
 }
 
 
@@ -102,10 +107,10 @@ def backend(layer):
 
 
 def has_reader(layer):
-    is_fp8 = any(
-        parameter.dtype == torch.float8_e4m3fn for name, parameter in layer.named_parameters() if name == "w2_weight"
-    )
-    return backend(layer) in _READERS and not (is_fp8 and backend(layer) == "MARLIN")
+    """Some backends have another layout for each format."""
+    method = type(layer.quant_method).__name__
+    unread = {"MARLIN": "Fp8" in method, "FLASHINFER_CUTEDSL": "Unquantized" not in method}
+    return backend(layer) in _READERS and not unread.get(backend(layer))
 
 
 def read(layer):
