@@ -121,8 +121,9 @@ def _with_kv_cache_scales(config, tensors):
     if name := names.get(quantization.get("quant_method")):
         quantization["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
         quantization["kv_cache_scheme"]["symmetric"] = True
-        found = (re.match(r"(?!.*(?:vision|audio|talker|code2wav))(.*)\.v_proj\.", each) for each in tensors)
-        tensors |= {name.format(match[1], part): formats.SCALAR for match in found if match for part in "kv"}
+        uncalibrated = rf"vision|audio|talker|code2wav|^model\.layers\.{GLM_LAYERS}\."
+        found = (re.match(rf"(?!.*({uncalibrated}))(.*)\.(v|kv_b)_proj\.", each) for each in tensors)
+        tensors |= {name.format(match[2], part): formats.SCALAR for match in found if match for part in "kv"}
     return config, tensors
 
 

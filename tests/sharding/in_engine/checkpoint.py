@@ -52,7 +52,7 @@ def _drawn(name, dtype, shape):
 def short_name(name):
     """A name without the wrappers by which checkpoints and vLLM's models differ."""
     name = re.sub(r"(?<![^.])(model|language_model|backbone|thinker|mtp_block|routed_experts)(\.|$)", "", name)
-    return name.rstrip(".").replace("embeddings.", "embed_tokens.")
+    return name.rstrip(".").replace("embeddings.", "embed_tokens.").replace(".moe.experts", ".experts")
 
 
 class Checkpoint:

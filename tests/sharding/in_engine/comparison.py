@@ -31,7 +31,7 @@ class Comparison:
     def __init__(self, checkpoints):
         self._checkpoints = checkpoints
         self._faults, self._seen = [], set()
-        self._channels = Counter()
+        self._channels, self._kv_scales = Counter(), {}
         self.backends = defaultdict(set)
 
     def add(self, model, folder, rank, tensor_parallel_size):
@@ -216,6 +216,9 @@ class Comparison:
                             torch.tensor(getattr(layer, f"_{part}_scale_float")),
                         ):
                             self._equal(f"{parent}.{part}_scale", held.reshape(()), expected, _BF16_ROUNDING)
+        self._kv_scales[layer.layer_name] = own = torch.cat([layer._k_scale.flatten(), layer._v_scale.flatten()])
+        if writer := getattr(layer, "kv_sharing_target_layer_name", None):
+            self._equal(f"{parent}'s scales for the KV cache of {writer}", own, self._kv_scales[writer])
         if isinstance(layer, MLAAttention):
             matrix, tolerance = self._matrix(f"{parent}.kv_b_proj")
             held = torch.cat([layer.W_UK_T, layer.W_UV.transpose(1, 2)], 1).flatten(0, 1)
