@@ -1,6 +1,6 @@
 """The deployments whose shards are checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from serving.catalog.gpus import find_gpu
 from serving.catalog.pin import current_pin
@@ -41,4 +41,29 @@ def shipped():
         for gpu, layouts in recipe.gpus.items()
         for layout in layouts
         if find_gpu(gpu).card and not layout.unsupported
+    ]
+
+
+def unshipped():
+    """Other formats and layouts, chosen so that each cuts, pads or reduces in a way that no shipped one does."""
+    experts, replicas = "--enable-expert-parallel", "--enable-expert-parallel --data-parallel-size=2"
+    thinker = "--stage-overrides.0.tensor_parallel_size=4 --stage-overrides.0.devices=0,1,2,3"
+    on_each_release = [
+        Case("gemma-4", "rtx5090", 8),
+        Case("nemotron-3", "b200", 8),
+        Case("llama-4", "b200", 2, flags=experts),
+        Case("llama-4-int4", "rtx5090", 8),
+        Case("gemma-4", "b200", 2, checkpoint="gemma:compressed_nvfp4", flags=replicas),
+        Case("nemotron-3", "h200", 2, checkpoint="nemotron:modelopt_fp8", flags=replicas),
+    ]
+    on_the_newest = [
+        Case("gemma-4", "h200", 8, checkpoint="gemma:bf16"),
+        Case("llama-4", "h200", 4, checkpoint="llama:compressed_nvfp4"),
+        Case("llama-4", "b200", 2, checkpoint="llama:compressed_fp8"),
+        Case("nemotron-3", "h200", 4, checkpoint="qwen3_omni:block_fp8"),
+    ]
+    return [
+        *(replace(case, vllm=vllm) for vllm in current_pin().vllm_versions() for case in on_each_release),
+        *on_the_newest,
+        Case("qwen3-omni", "h200", 2, flags=thinker),
     ]

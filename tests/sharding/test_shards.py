@@ -5,7 +5,7 @@ import re
 import pytest
 
 from serving.catalog.pin import current_pin
-from tests.sharding.cases import Case, shipped
+from tests.sharding.cases import Case, shipped, unshipped
 from tests.sharding.checking import Checks
 
 NEWEST = current_pin().vllm
@@ -32,7 +32,7 @@ def check(request, tmp_path_factory):
     return Checks(selected, tmp_path_factory.mktemp("sharding"))
 
 
-@each(shipped())
+@each([*shipped(), *unshipped()])
 def test_the_shards_add_up_to_the_checkpoint(check, case):
     outcome = check(case)
     print(f"{case}: {outcome.seconds:.1f} s of CPU, {outcome.backends}", *outcome.faults[:10], sep="\n")

@@ -3,6 +3,8 @@
 Shards are taken in the order of the ranks. Put together so, they must be the checkpoint's tensor, and nothing more.
 """
 
+import itertools
+import re
 from collections import Counter, defaultdict
 
 import torch
@@ -12,7 +14,7 @@ from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, RowP
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2, Mixer2RMSNormGated
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from tests.sharding.in_engine import ranks
+from tests.sharding.in_engine import experts, ranks
 from tests.sharding.in_engine.checkpoint import short_name
 
 _FUSED = {
@@ -21,6 +23,8 @@ _FUSED = {
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "wk_weights_proj": ("wk", "weights_proj"),
 }
+# Tensors of a router that vLLM keeps in another module, with the substitution that gives the router's name.
+_ROUTER_PARTS = {"e_score_correction_bias": (r"experts\.router$", "gate"), "per_expert_scale": ("moe$", "router")}
 # Some backends round FP8 weights again, to other scales. Anything else is at most rounded to BF16.
 _FP8_ROUNDING, _BF16_ROUNDING = 0.075, 2**-7
 
@@ -31,7 +35,7 @@ class Comparison:
     def __init__(self, checkpoints):
         self._checkpoints = checkpoints
         self._faults, self._seen = [], set()
-        self._channels, self._kv_scales = Counter(), {}
+        self._channels, self._kv_scales, self._dispatch_scales = Counter(), {}, {}
         self.backends = defaultdict(set)
 
     def add(self, model, folder, rank, tensor_parallel_size):
@@ -120,7 +124,7 @@ class Comparison:
         self._equal(name, values, expected, max(tolerances))
         if held.input_scale is not None:
             self._input_scale(name, held.input_scale, *[max(matrix.input_scale for matrix in matrices)] * 2)
-        if hasattr(layer, "e_score_correction_bias") and layer.e_score_correction_bias is not None:
+        if getattr(layer, "e_score_correction_bias", None) is not None:
             self._equal(name, layer.e_score_correction_bias.data, self._tensor(name, "e_score_correction_bias"))
         if layer.bias is not None:
             biases = [self._tensor(source, "bias") for source in sources]
@@ -143,12 +147,15 @@ class Comparison:
 
     def _experts(self, name, layer):
         self._note_backend(layer)
-        name, held = name.replace(".moe.experts", ".experts"), ranks.read(layer)
+        held = ranks.read(layer)
         places = range(layer.global_num_experts) if layer.expert_map is None else layer.expert_map.tolist()
         every = [f"{name}.{number}" for number in range(layer.global_num_experts)]
         for expert, place in zip(every, places, strict=False):
             if place >= 0:
                 self._expert(expert, held[place], every)
+        if held[0].input_scale is not None and experts.receives_quantized_inputs(layer):
+            agreed = self._dispatch_scales.setdefault((self._checkpoint, name), held[0].input_scale)
+            self._input_scale(f"{name}, whose inputs other ranks quantize,", held[0].input_scale, agreed, agreed)
 
     def _expert(self, name, held, every):
         """This rank's channels follow those of the ranks before it. A channel of padding adds nothing to the output."""
@@ -206,16 +213,9 @@ class Comparison:
 
     def _attention(self, name, layer):
         parent = name.removesuffix(".mla_attn").removesuffix(".mla_attn").removesuffix(".attn")
-        for part in ("k", "v"):
-            for source in (parent, f"{parent}.{part}_proj"):
-                if f"{part}_scale" in self._checkpoint.layers.get(source, ()):
-                    expected = self._tensor(source, f"{part}_scale")
-                    if layer.kv_cache_dtype.startswith("fp8"):
-                        for held in (
-                            getattr(layer, f"_{part}_scale"),
-                            torch.tensor(getattr(layer, f"_{part}_scale_float")),
-                        ):
-                            self._equal(f"{parent}.{part}_scale", held.reshape(()), expected, _BF16_ROUNDING)
+        for part, owner in itertools.product(("k_scale", "v_scale"), ("", ".k_proj", ".v_proj")):
+            if part in self._checkpoint.layers.get(parent + owner, ()):
+                self._kv_scale(parent + owner, part, layer)
         self._kv_scales[layer.layer_name] = own = torch.cat([layer._k_scale.flatten(), layer._v_scale.flatten()])
         if writer := getattr(layer, "kv_sharing_target_layer_name", None):
             self._equal(f"{parent}'s scales for the KV cache of {writer}", own, self._kv_scales[writer])
@@ -223,6 +223,14 @@ class Comparison:
             matrix, tolerance = self._matrix(f"{parent}.kv_b_proj")
             held = torch.cat([layer.W_UK_T, layer.W_UV.transpose(1, 2)], 1).flatten(0, 1)
             self._equal(f"{parent}.W_UK_T and W_UV", held, self._own_part(matrix.values, self._size), tolerance)
+
+    def _kv_scale(self, name, part, layer):
+        expected = self._tensor(name, part)
+        # vLLM warns that it drops GLM's scales, and then both writes and reads the cache with 1.
+        if isinstance(layer, MLAAttention) or not layer.kv_cache_dtype.startswith("fp8"):
+            expected = torch.ones(()) if layer._k_scale_float == 1 else expected
+        for held in (getattr(layer, f"_{part}").reshape(()), torch.tensor(getattr(layer, f"_{part}_float"))):
+            self._equal(f"{name}.{part}", held, expected, _BF16_ROUNDING)
 
     def _other(self, name, module):
         """Every rank holds the whole tensor, except of Mamba's heads."""
@@ -235,8 +243,8 @@ class Comparison:
                 expected = self._tensor(name, part)
             elif name.rpartition(".")[2] in _FUSED:
                 expected = torch.cat([self._tensor(source, part) for source in self._sources(name)])
-            elif part == "e_score_correction_bias":
-                expected = self._tensor(name.replace("experts.router", "gate"), part)
+            elif part in _ROUTER_PARTS:
+                expected = self._tensor(re.sub(*_ROUTER_PARTS[part], name), part)
             else:
                 self._fault(f"{name}.{part}", "the checkpoint has no such tensor")
                 continue

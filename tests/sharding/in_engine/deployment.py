@@ -9,6 +9,7 @@ from serving.in_engine.stand_ins.meta import frontend
 from tests.sharding.in_engine import checkpoint, kernels, planted
 from tests.sharding.in_engine.comparison import Comparison
 from tests.sharding.in_engine.ranks import load_rank
+from tests.sharding.in_engine.reductions import Maxima
 
 
 @torch.no_grad()
@@ -26,14 +27,22 @@ def check(command_line, job):
     assert not refusals, refusals
     stages = command_line.stages(parsed)
     served = {"with_mtp": parsed.speculative_config is not None, "with_speech": len(stages) > 1}
-    comparison = Comparison({folder: checkpoint.Checkpoint(Path(folder), **served) for folder in job["checkpoints"]})
+    checkpoints = {folder: checkpoint.Checkpoint(Path(folder), **served) for folder in job["checkpoints"]}
+    maxima = Maxima()
+    comparison = _compare(stages, checkpoints)
+    if maxima.values:
+        maxima.start_round()
+        comparison = _compare(stages, checkpoints)
+    backends = {way: sorted(names) for way, names in comparison.backends.items()}
+    return {"faults": comparison.finish(), "backends": backends}
+
+
+def _compare(stages, checkpoints):
+    comparison = Comparison(checkpoints)
     for stage in stages:
         os.environ.update(stage.env)
         parallel = stage.config.parallel_config
         for rank in range(parallel.world_size_across_dp):
             for model, folder in load_rank(stage.config, rank):
                 comparison.add(model, folder, rank, parallel.tensor_parallel_size)
-    return {
-        "faults": comparison.finish(),
-        "backends": {way: sorted(names) for way, names in comparison.backends.items()},
-    }
+    return comparison

@@ -113,6 +113,14 @@ def has_reader(layer):
     return backend(layer) in _READERS and not unread.get(backend(layer))
 
 
+def receives_quantized_inputs(layer):
+    """Whether tokens are quantized before they are sent to their experts' ranks, which must then agree on the scale."""
+    kernel = layer.quant_method.moe_kernel
+    return (
+        "NoDPEP" not in type(kernel.prepare_finalize).__name__ and not kernel.fused_experts.expects_unquantized_inputs
+    )
+
+
 def read(layer):
     matrix_of, split = _READERS[backend(layer)]
     experts = []
