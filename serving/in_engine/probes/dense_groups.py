@@ -1,5 +1,6 @@
 """Dense layers under tensor parallelism, where a rank's even share is no whole number of scale groups."""
 
+from typing import Any
 from unittest import mock
 
 import torch
@@ -27,8 +28,11 @@ def _wrong_scales(format: str, group: int, ranks: int) -> str | None:
     from vllm.model_executor import parameter
     from vllm.model_executor.layers import linear
 
-    groups, last = _GEMMA_MLP_WIDTH // group, ranks - 1
-    place = {"get_tensor_model_parallel_rank": lambda: last, "get_tensor_model_parallel_world_size": lambda: ranks}
+    groups = _GEMMA_MLP_WIDTH // group
+    place: dict[str, Any] = {
+        "get_tensor_model_parallel_rank": lambda: ranks - 1,
+        "get_tensor_model_parallel_world_size": lambda: ranks,
+    }
     stored = torch.arange(groups).remainder(64).to(torch.uint8).expand(HIDDEN, groups)
     with (
         building(config_for(format)) as config,

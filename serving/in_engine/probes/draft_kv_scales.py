@@ -1,5 +1,6 @@
 """The scales with which a draft reads its target's KV cache."""
 
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,6 +17,8 @@ _SCALES = {"_k_scale": 2.0, "_v_scale": 3.0}
 def draft_kv_scales() -> Finding:
     if not versions.offers(_SPECULATOR):
         return not_applicable("this release has no such draft")
+    # Importing vLLM's compiler needs its compiled kernels.
+    sys.modules["vllm.compilation.backends"] = mock.MagicMock()
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
     from vllm.v1.worker.gpu.spec_decode.gemma4.speculator import Gemma4Speculator

@@ -13,6 +13,9 @@ from serving.in_engine.stand_ins.meta import cluster, constant
 from tests.sharding.in_engine import experts, linear
 from tests.sharding.in_engine.device import OnCpu
 
+# vLLM remembers a model's pipeline stage by its id(), which a later rank's model must not get.
+_KEPT_ALIVE = []
+
 
 def load_rank(config, rank):
     """The models, each with the folder that it was loaded from. A draft comes second."""
@@ -33,6 +36,7 @@ def load_rank(config, rank):
         cluster.start_worker(config, rank).load_model()
     parallel_state.destroy_model_parallel()
     parallel_state.destroy_distributed_environment()
+    _KEPT_ALIVE.append(loaded)
     return loaded
 
 
