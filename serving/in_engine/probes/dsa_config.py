@@ -54,7 +54,7 @@ def _wrong_layers(hf_config: dict[str, Any], interleaved: bool) -> str | None:
     with building(config):
         second = _decoder_layer(config, config.model_config.hf_config, 1)
         draft = _decoder_layer(config, config.speculative_config.draft_model_config.hf_config, 2)
-    faults: dict[str, str | None] = {}
+    faults: dict[str, bool] = {}
     for name, layer in {"the model": second, "its draft": draft}.items():
         faults |= {
             f"{name} has the wrong RoPE in its indexer": layer.self_attn.indexer_rope_emb.is_neox_style == interleaved,
