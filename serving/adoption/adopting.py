@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from serving.adoption.families import READING_OPTIONS, as_stored, family_of, inherited, name_for
+from serving.adoption.families import READING_OPTIONS, family_of, inherited, name_for
 from serving.adoption.sizing import Document, check_cpu_can_run, counts_that_hold, in_one_line, sized
 from serving.catalog.flags import parse_flags
 from serving.catalog.gpus import Gpu
@@ -87,12 +87,14 @@ def adopt(
     overrides = replace(overrides, revision=commit or overrides.revision)
     stored = sum(end - start for start, end in (tensor.data_offsets for tensor in checkpoint.tensors.values()))
     weights_gb = round((stored or weight_bytes(target, plan.revision) or 0) / 1e9, 2) or None
+    if checkpoint.lacks_mtp_layer:
+        del config["num_nextn_predict_layers"]
     family = family_of(target, config, weights_gb)
     own = {"name": name or name_for(target), "checkpoint": target, "revision": plan.revision, "weights-gb": weights_gb}
     own = {key: value for key, value in own.items() if value}
 
     def document(count: int) -> Document:
-        return own | inherited(family, as_stored(config, checkpoint.tensors), gpu, count)
+        return own | inherited(family, config, gpu, count)
 
     if gpu.card is None:
         quantized = bool(checkpoint.quantization)

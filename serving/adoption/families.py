@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +38,6 @@ def family_of(checkpoint: str, config: Mapping[str, Any], weights_gb: float | No
 
 def _types_of(recipe: Recipe) -> tuple[str | None, ...]:
     return (recipe.model_type,) if recipe.engine == "omni" else (recipe.model_type, f"{recipe.model_type}_text")
-
-
-def as_stored(config: Mapping[str, Any], tensors: Collection[str]) -> Mapping[str, Any]:
-    """Transformers saves a fine-tune without the MTP layer that its config still declares."""
-    mtp_layer = f"layers.{config.get('num_hidden_layers')}."
-    lacks_it = tensors and not any(mtp_layer in name for name in tensors)
-    return {**config, "num_nextn_predict_layers": 0} if lacks_it else config
 
 
 def inherited(family: Recipe | None, config: Mapping[str, Any], gpu: Gpu, count: int) -> dict[str, Any]:

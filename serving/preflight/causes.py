@@ -36,6 +36,19 @@ def find_causes(problems: Sequence[Problem], checkpoint: Checkpoint) -> Iterator
         left = [problem for problem in left if id(problem) not in told]
 
 
+def missing_mtp_layer(problems: Sequence[Problem], checkpoint: Checkpoint) -> Cause | None:
+    """For a deployment whose draft is part of the model's own checkpoint."""
+    symptoms = [problem for problem in problems if problem.in_draft and problem.severity == "fault"]
+    if not (symptoms and checkpoint.lacks_mtp_layer):
+        return None
+    return Cause(
+        kind="not-loaded",
+        message="The MTP draft has no weights: config.json declares an MTP layer, which the checkpoint lacks.",
+        symptoms=symptoms,
+        export="copy that layer from the base model first. Or serve this checkpoint without --speculative-config.",
+    )
+
+
 def _misnamed(problem: Problem, others: Sequence[Problem], checkpoint: Checkpoint) -> Cause | None:
     if problem.kind not in _ABOUT_NAMES:
         return None

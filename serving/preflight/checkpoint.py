@@ -58,6 +58,13 @@ class Checkpoint:
     def layers(self) -> StoredLayers:
         return StoredLayers(self.tensors)
 
+    @cached_property
+    def lacks_mtp_layer(self) -> bool:
+        """Transformers saves a fine-tune without the MTP layer that its config still declares."""
+        marks = ("mtp", f"layers.{self.config.get('num_hidden_layers')}.")
+        declared = bool(self.tensors and self.config.get("num_nextn_predict_layers"))
+        return declared and not any(mark in name for name in self.tensors for mark in marks)
+
     def read_settings(self) -> None:
         files = {name: _read_json(self.folder / name) for name in ("config.json", "hf_quant_config.json")}
         self.config = files["config.json"]

@@ -166,6 +166,8 @@ def _fused_in_part(problem: Problem, fused: str, listed: _IgnoreList, stored: St
     ]
     edits = listed.removing(stored.those(quantized=True, within=parent))
     edits += listed.adding(stored.plain_part(plain[0]), plain) if plain else []
+    # The list may lack a part that is not stored at all, such as v_proj where Gemma-4's keys are its values.
+    edits = edits or listed.adding(in_any_block(fused.rpartition(".")[0]), [fused])
     return Cause(
         kind="ignore-list",
         message=f"The ignore list ('{listed.key}') has only some of the layers that vLLM fuses into {fused}.",

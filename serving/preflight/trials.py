@@ -9,7 +9,7 @@ from pathlib import Path
 from serving.messages.dry_load import Job, Outcome
 from serving.preflight.alternatives import find_working, first_fault, nearby
 from serving.preflight.cause import Cause
-from serving.preflight.causes import find_causes
+from serving.preflight.causes import find_causes, missing_mtp_layer
 from serving.preflight.checkpoint import Checkpoint
 from serving.preflight.copies import write_copy
 from serving.preflight.deployment import Deployment
@@ -43,7 +43,10 @@ class Trials:
     def causes(self, deployment: Deployment, outcome: Outcome) -> list[Cause]:
         """A draft may have a checkpoint of its own."""
         if not deployment.draft:
-            return list(find_causes(outcome.problems, self._checkpoint(deployment, deployment.plan.checkpoint)))
+            checkpoint = self._checkpoint(deployment, deployment.plan.checkpoint)
+            if missing := missing_mtp_layer(outcome.problems, checkpoint):
+                return [*find_causes([each for each in outcome.problems if not each.in_draft], checkpoint), missing]
+            return list(find_causes(outcome.problems, checkpoint))
         return [
             cause
             for name, in_draft in ((deployment.plan.checkpoint, False), (deployment.draft[0], True))

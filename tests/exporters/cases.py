@@ -1,5 +1,12 @@
 """Which layers of each family are exported, and in which formats."""
 
+RECIPES = {
+    "gemma": "gemma-4",
+    "llama": "llama-4",
+    "glm": "glm-5.3",
+    "nemotron": "nemotron-3",
+    "qwen3_omni": "qwen3-omni",
+}
 # The layers that the recipes' checkpoints quantize, by their names in Transformers' classes.
 LAYERS = {
     "gemma": r"\.experts\.",

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.exporters import manual
+from tests.preflight.checking import Checks
 
 
 @pytest.fixture(scope="session")
@@ -9,3 +10,10 @@ def exports(tmp_path_factory):
     root = tmp_path_factory.mktemp("exports")
     manual.run_with_exporters("exporting", root)
     return root
+
+
+@pytest.fixture(scope="package")
+def check():
+    # So that no verdict depends on how busy the machine is.
+    with Checks(remedy_seconds=900) as checks:
+        yield checks

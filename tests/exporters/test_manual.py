@@ -7,28 +7,15 @@ import pytest
 
 from serving.catalog.references import load_reference
 from tests.exporters import manual
-from tests.preflight.checking import Checks
+from tests.exporters.cases import RECIPES
 from tests.terminal import patchbay
 
-RECIPES = {
-    "gemma": "gemma-4",
-    "llama": "llama-4",
-    "glm": "glm-5.3",
-    "nemotron": "nemotron-3",
-    "qwen3_omni": "qwen3-omni",
-}
 # The tiny GLM has four heads, and its recipe has no layout for the RTX 5090. A check of Qwen3-Omni is slow.
 CHECKED = [
     *((family, gpu, None) for gpu in ("h200", "b200", "rtx5090") for family in ("gemma", "llama", "nemotron")),
     *(("glm", gpu, 4) for gpu in ("h200", "b200")),
     ("qwen3_omni", "h200", 1),
 ]
-
-
-@pytest.fixture(scope="module")
-def check():
-    with Checks(remedy_seconds=0) as checks:
-        yield checks
 
 
 def test_it_installs_the_versions_that_are_tested():

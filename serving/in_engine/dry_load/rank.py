@@ -11,7 +11,7 @@ from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.platforms import current_platform
 
 from serving.in_engine import versions
-from serving.in_engine.dry_load import layers
+from serving.in_engine.dry_load import evidence, layers
 from serving.in_engine.dry_load.adapters import check_adapters
 from serving.in_engine.dry_load.audit import Audit
 from serving.in_engine.dry_load.failures import explain
@@ -47,7 +47,9 @@ class Rank:
                 self._run_worker()
             except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
                 failure = explain(error, self._audits[-1] if self._audits else None)
-                failure.in_draft = len(self._audits) > 1
+                # A draft that fails while it is built has no audit yet.
+                modules = (step.tb_frame.f_globals.get("__name__", "") for step in evidence.steps_of(error))
+                failure.in_draft = len(self._audits) > 1 or any(".spec_decode." in name for name in modules)
                 # A draft's own audit is not final until it has been given the target's embedding and head.
                 silent = [problem for audit in self._audits[:1] for problem in audit.standing_problems()]
                 result.problems = [failure, *(p for p in silent if p.kind != failure.kind)]
