@@ -17,10 +17,10 @@ from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import NODE_SIZES
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import Recipe
-from serving.engine.downloads import Download, Reading, check_disk, weight_bytes
+from serving.engine.checkpoints.downloads import Download, Reading, check_disk, weight_bytes
+from serving.engine.checkpoints.hub import Hub, is_hub_id
+from serving.engine.checkpoints.revisions import current_commit, save_pin
 from serving.engine.hardware import choose_gpu
-from serving.engine.hub import Hub, is_hub_id
-from serving.engine.revisions import current_commit, save_pin
 from serving.errors import EngineError, UsageError
 from serving.preflight.check import Check
 from serving.preflight.checkpoint import Checkpoint, is_local, open_checkpoint

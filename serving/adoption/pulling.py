@@ -9,11 +9,11 @@ from serving.catalog.gpus import find_gpu
 from serving.catalog.layouts import why_unsupported
 from serving.catalog.plan import LaunchPlan, Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
-from serving.engine.cluster_pins import CONFIG_MAP, GENERATION, ClusterPins
-from serving.engine.downloads import Download, check_disk
-from serving.engine.hub import Hub, is_hub_id
-from serving.engine.pinning import Pinning, Source
-from serving.engine.revisions import known_commit, newest_commit, pin_commit, save_pin
+from serving.engine.checkpoints.cluster_pins import CONFIG_MAP, GENERATION, ClusterPins
+from serving.engine.checkpoints.downloads import Download, check_disk
+from serving.engine.checkpoints.hub import Hub, is_hub_id
+from serving.engine.checkpoints.pinning import Pinning, Source
+from serving.engine.checkpoints.revisions import known_commit, newest_commit, pin_commit, save_pin
 from serving.preflight.deployment import recipe_for
 
 

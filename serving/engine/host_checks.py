@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from serving.catalog.flags import parse_flags
+from serving.engine.checkpoints.hub import Hub, is_hub_id, is_on
+from serving.engine.checkpoints.revisions import known_commit
 from serving.engine.drivers import check_driver
-from serving.engine.hub import Hub, is_hub_id, is_on
 from serving.engine.launch import Launch
-from serving.engine.revisions import known_commit
 from serving.errors import EngineError
 
 SHARED_MEMORY = Path("/dev/shm")

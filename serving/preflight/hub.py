@@ -16,9 +16,9 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     parse_ratelimit_headers,
 )
 
-from serving.engine.hub import Hub
+from serving.engine.checkpoints.hub import Hub
+from serving.engine.checkpoints.revisions import known_commit, save_pin
 from serving.engine.hub_access import explain_refusal
-from serving.engine.revisions import known_commit, save_pin
 from serving.errors import UsageError
 from serving.preflight.hub_cache import HubCache, Listing
 from serving.preflight.report import FindingError

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from serving.catalog.flags import parse_flags
 from serving.catalog.plan import LaunchPlan
-from serving.engine.downloads import weight_bytes
+from serving.engine.checkpoints.downloads import weight_bytes
 from serving.engine.host_memory import available_memory
 from serving.errors import DoesNotFitError
 from serving.stack.placement import Placement

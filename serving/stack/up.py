@@ -15,9 +15,9 @@ import yaml
 
 from serving.catalog.flags import parse_flags
 from serving.catalog.plan import LaunchPlan
+from serving.engine.checkpoints.pinning import pinned
 from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
-from serving.engine.pinning import pinned
 from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
 from serving.environments import store
 from serving.environments.building import engine_python

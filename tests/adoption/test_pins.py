@@ -15,10 +15,10 @@ from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import Recipe
 from serving.catalog.sources import adapter_path, last_values, speculative_config
 from serving.cli.app import build_app
-from serving.engine import revisions
-from serving.engine.hub import Hub
-from serving.engine.pinning import pinned
-from serving.engine.revisions import save_pin
+from serving.engine.checkpoints import revisions
+from serving.engine.checkpoints.hub import Hub
+from serving.engine.checkpoints.pinning import pinned
+from serving.engine.checkpoints.revisions import save_pin
 from serving.errors import EngineError, UsageError
 from serving.preflight.hub import Repository, download
 

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from serving.cli.app import build_app
-from serving.engine.weight_files import needed_files
+from serving.engine.checkpoints.weight_files import needed_files
 from tests.checkpoints.shards import write_checkpoint, write_shard
 from tests.checkpoints.small import qwen3_moe
 

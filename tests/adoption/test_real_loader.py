@@ -11,8 +11,8 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import Recipe
-from serving.engine.downloads import Download, Reading
-from serving.engine.pinning import pinned
+from serving.engine.checkpoints.downloads import Download, Reading
+from serving.engine.checkpoints.pinning import pinned
 from tests.checkpoints.frontends import write_tokenizer
 from tests.checkpoints.shards import write_shard
 

@@ -7,9 +7,9 @@ from huggingface_hub import constants, snapshot_download
 from typer.testing import CliRunner
 
 from serving.cli.app import build_app
-from serving.engine import cluster_pins
-from serving.engine.hub import Hub
-from serving.engine.revisions import known_commit
+from serving.engine.checkpoints import cluster_pins
+from serving.engine.checkpoints.hub import Hub
+from serving.engine.checkpoints.revisions import known_commit
 from serving.errors import EngineError
 from tests.deploy.cluster import CHART, engine_pods, pods_of, rendered
 

@@ -36,9 +36,9 @@ def report(
     from dataclasses import replace
 
     from serving.catalog.recipes import load_recipe
+    from serving.engine.checkpoints.pinning import pinned
     from serving.engine.hardware import choose_gpu
     from serving.engine.launch import Launch
-    from serving.engine.pinning import pinned
     from serving.engine.ports import LOOPBACK, reserved_port
     from serving.engine.surprises import surprises
     from serving.evaluation.field_report import FieldReport

@@ -41,10 +41,10 @@ def serve(
 ) -> None:
     """Become one engine, with no gateway in front."""
     from serving.catalog.plan import plan_launch
+    from serving.engine.checkpoints.pinning import pinned
     from serving.engine.hardware import choose_gpu
     from serving.engine.host_checks import check_host
     from serving.engine.launch import Launch
-    from serving.engine.pinning import pinned
     from serving.engine.surprises import surprises
     from serving.environments.building import engine_python
 

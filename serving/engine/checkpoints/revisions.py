@@ -16,7 +16,7 @@ import msgspec
 from huggingface_hub import errors
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from serving.engine.hub import Hub, explaining_failures
+from serving.engine.checkpoints.hub import Hub, explaining_failures
 from serving.errors import EngineError
 
 PINS_FOLDER = "PATCHBAY_PINS"

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 from huggingface_hub import RepoFile
 
-from serving.engine.hub import Hub, explaining_failures
-from serving.engine.revisions import current_commit
-from serving.engine.weight_files import needed_files, weight_files
+from serving.engine.checkpoints.hub import Hub, explaining_failures
+from serving.engine.checkpoints.revisions import current_commit
+from serving.engine.checkpoints.weight_files import needed_files, weight_files
 from serving.errors import EngineError, UsageError
 
 

@@ -11,8 +11,8 @@ from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 import msgspec
 
-from serving.engine.hub import Hub
-from serving.engine.revisions import Pin, current_commit, decode_pin, is_commit, newest_commit
+from serving.engine.checkpoints.hub import Hub
+from serving.engine.checkpoints.revisions import Pin, current_commit, decode_pin, is_commit, newest_commit
 from serving.errors import EngineError
 
 CONFIG_MAP, GENERATION = "PATCHBAY_PINS_CONFIGMAP", "PATCHBAY_PINS_GENERATION"

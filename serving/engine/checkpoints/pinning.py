@@ -22,9 +22,9 @@ from serving.catalog.sources import (
     speculative_config,
     with_adapter_path,
 )
-from serving.engine.downloads import NO_WEIGHTS, Download, Reading, check_disk
-from serving.engine.hub import HUB_ERRORS, Hub, is_hub_id, is_on
-from serving.engine.revisions import PINS_FOLDER, is_commit, pin_commit
+from serving.engine.checkpoints.downloads import NO_WEIGHTS, Download, Reading, check_disk
+from serving.engine.checkpoints.hub import HUB_ERRORS, Hub, is_hub_id, is_on
+from serving.engine.checkpoints.revisions import PINS_FOLDER, is_commit, pin_commit
 from serving.errors import EngineError, UsageError
 
 Resolve = Callable[[str, str | None, Hub], str]

@@ -1,0 +1,1 @@
+"""Gets a checkpoint from the hub: which commit, which files, and their download."""
