@@ -6,15 +6,13 @@ import msgspec
 from msgspec import Meta
 
 from serving.errors import CouldNotTellError
+from serving.gateway.api.scoring import Logprob
 
 # The largest real reply, the scores of the long text, has a few MiB.
 MAX_REPLY_BYTES = 2**26
-# vLLM computes log-probabilities in float32. Even a broken model stays in this range, and is judged.
-FLOAT32_MAX = 3.4028235e38
 MALFORMED = "Malformed reply"
 
 T = TypeVar("T")
-Logprob = Annotated[float, Meta(ge=-FLOAT32_MAX, le=FLOAT32_MAX)]
 Count = Annotated[float, Meta(ge=0, le=2**53)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 NonEmpty = Annotated[list[T], Meta(min_length=1)]

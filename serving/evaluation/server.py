@@ -117,9 +117,7 @@ class Server:
         with contextlib.suppress(RecursionError):
             scores = read_scores(body, texts)
         if not scores:
-            raise MalformedReplyError(COMPLETIONS, "it lacks the prompt's log-probabilities")
-        if any(abs(value) > replies.FLOAT32_MAX for each in scores for value in (*each.logprobs, *each.best)):
-            raise MalformedReplyError(COMPLETIONS, "a log-probability is outside float32's range")
+            raise MalformedReplyError(COMPLETIONS, "it lacks the prompt's log-probabilities in float32's range")
         if any(value > 0.01 for each in scores for value in each.logprobs):
             raise CouldNotTellError("The server returns logits. Start it without --logprobs-mode.")
         return scores

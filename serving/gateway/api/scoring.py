@@ -3,7 +3,7 @@
 import secrets
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,10 +15,14 @@ _ASKED = "to score the reference's texts"
 _GUARD_TEXTS = 2
 # Over the floor. A few hundred tokens scatter more than the thousands of `patchbay eval`.
 _GUARD_MARGIN = 2.5
+# vLLM computes log-probabilities in float32. Even a broken model stays in this range, and is judged.
+_FLOAT32_MAX = 3.4028235e38
+
+Logprob = Annotated[float, msgspec.Meta(ge=-_FLOAT32_MAX, le=_FLOAT32_MAX)]
 
 
 class _Candidate(msgspec.Struct):
-    logprob: float
+    logprob: Logprob
 
 
 class _Choice(msgspec.Struct):

@@ -49,13 +49,14 @@ async def test_a_replica_that_drifts_is_out_until_it_matches_again(serve, engine
     await gateway.reaches("state", "serving")
 
 
-async def test_an_engine_that_cannot_score_is_judged_on_its_answers(serve, engine):
-    engine.probe = scores(None)
+@pytest.mark.parametrize(("error", "status"), [(None, 400), (1e308, 200)])
+async def test_an_engine_that_cannot_score_is_judged_on_its_answers(serve, engine, error, status):
+    engine.probe = scores(error)
     gateway = await serve(models={"m": model(engine, **NAMED)}, checks=OFTEN)
     await gateway.counts(3, "guard_checks_total", outcome="passed")
     assert await gateway.replicas("state") == ["serving"]
     [warning] = gateway.logged("guard")
-    assert "no scores: HTTP 400" in warning["said"]
+    assert f"no scores: HTTP {status}" in warning["said"]
 
 
 async def test_with_nothing_to_go_by_a_check_does_not_pass(serve, engine):
