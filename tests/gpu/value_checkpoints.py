@@ -106,8 +106,6 @@ def gemma(folder):
     tensors["lm_head.weight"][list(marks.values())] /= 8
     _save(folder, _with_kv_scales(config | published, tensors, "model.language_model", 3), tensors)
     _write_media(folder, 912, 672)
-    # Transformers' defaults, which its exports spell out. vLLM 0.35.0 rescales pixels only if the file says so.
-    _update(folder / "preprocessor_config.json", do_rescale=True, rescale_factor=1 / 255, do_normalize=False)
 
     draft = configs.gemma_draft() | {"backbone_hidden_size": HIDDEN}
     draft["text_config"] |= small | {"num_kv_shared_layers": 3}
