@@ -53,13 +53,13 @@ def unshipped():
         Case("nemotron-3", "b200", 8),
         Case("llama-4", "b200", 2, flags=experts),
         Case("llama-4-int4", "rtx5090", 8),
+        Case("nemotron-3", "b200", 8, checkpoint="nemotron:compressed_fp8"),
         Case("gemma-4", "b200", 2, checkpoint="gemma:compressed_nvfp4", flags=replicas),
         Case("nemotron-3", "h200", 2, checkpoint="nemotron:modelopt_fp8", flags=replicas),
     ]
     on_the_newest = [
         Case("gemma-4", "h200", 8, checkpoint="gemma:bf16"),
         Case("llama-4", "h200", 4, checkpoint="llama:compressed_nvfp4"),
-        Case("llama-4", "b200", 2, checkpoint="llama:compressed_fp8"),
         Case("nemotron-3", "h200", 4, checkpoint="qwen3_omni:block_fp8"),
     ]
     return [

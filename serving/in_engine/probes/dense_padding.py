@@ -1,0 +1,30 @@
+"""A dense layer whose share of the outputs is not a width that its kernel takes."""
+
+import torch
+
+from serving.in_engine.probes import Finding, absent, present, probe, raised_in
+from serving.in_engine.probes.formats import config_for
+from serving.in_engine.stand_ins.layers import HIDDEN, building
+
+# Of Nemotron-3 Nano's in_proj at TP8.
+_ROWS = 1288
+
+
+@probe("fp8-channel-padding", "A dense FP8 layer with channel scales fails to load if its outputs need padding")
+def fp8_channel_padding() -> Finding:
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+
+    scales = torch.arange(1.0, _ROWS + 1)
+    with building(config_for("compressed-tensors FP8", linear_backend="cutlass")) as config:
+        layer = ColumnParallelLinear(HIDDEN, _ROWS, bias=False, quant_config=config.quant_config, prefix="in_proj")
+        layer.weight_scale.weight_loader(layer.weight_scale, scales[:, None])
+        try:
+            layer.quant_method.process_weights_after_loading(layer)
+        except AssertionError as error:
+            if raised_in(error, "set_weight_attrs"):
+                return present("padding the scales fails an assertion")
+            raise
+    held = layer.weight_scale.flatten()
+    if len(held) == layer.weight.shape[1] and torch.equal(held[:_ROWS], scales):
+        return absent(f"the weight and its scales have {len(held)} channels")
+    return present("the scales do not match the padded weight")
