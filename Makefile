@@ -22,8 +22,8 @@ engines: $(READY) ## Build every engine: each variant, on each of its vLLM relea
 test: engines ## Run the tests that need neither a GPU nor Docker
 	$(BIN)/pytest -m 'not slow and not gpu and not deploy'
 
-test-slow: engines ## Run the tests that take minutes each
-	$(BIN)/pytest -m slow
+test-slow: engines ## Run the tests that take minutes each; TESTS=FOLDER runs a part
+	$(BIN)/pytest -m slow $(TESTS)
 
 test-gpu: engines ## Run the tests that need a Hopper GPU
 	$(BIN)/pytest -m gpu
