@@ -12,7 +12,7 @@ from serving.evaluation.evaluating import evaluate
 from serving.evaluation.parts import Subject
 from serving.evaluation.server import Server, address_of
 from tests.gpu.random_stack import HOPPER_EXPERTS, needs_hopper
-from tests.gpu.test_evaluation import GRANITE, IN_BF16, granite, shown  # noqa: F401
+from tests.gpu.test_evaluation import GRANITE, granite, shown  # noqa: F401
 from tests.stack.asking import answer, first_token_seconds, metric
 from tests.terminal import PATCHBAY, running_stack, survivors
 
