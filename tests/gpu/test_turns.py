@@ -38,7 +38,6 @@ def test_no_request_is_lost_and_answers_stay_right_over_fifty_swaps(granite, tmp
     shutil.copy(granite / "reference.json", tmp_path)
     prompts = [{"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"}]
     recipe = {"checkpoint": str(granite), "options": GRANITE, "gpus": {"h200": {}}, "reference": "reference.json"}
-    recipe["env"] = IN_BF16
     (tmp_path / "a.yaml").write_text(json.dumps(recipe | {"known-answers": {"prompts": prompts, "confirmed": True}}))
     shutil.copy(tmp_path / "a.yaml", tmp_path / "b.yaml")
     command = [*PATCHBAY, "up", tmp_path / "a.yaml", tmp_path / "b.yaml", "--port", "{port}", "--take-turns"]
