@@ -65,7 +65,7 @@ def test_a_privileged_pod_is_refused(namespace):
 def test_all_recipes_fit_in_one_release_with_the_longest_name(namespace, tmp_path):
     release = "9" + "x" * 52
     namespace.helm("install", release, CHART, values={"gpu": "B200", "recipes": dict.fromkeys(shipped_recipe_names())})
-    [config] = namespace.list("configmaps").values()
+    [config] = (each for name, each in namespace.list("configmaps").items() if not name.endswith("-pins"))
     (file := tmp_path / "gateway.yaml").write_text(config["data"]["_gateway.yaml"])
     models = load_document(file, GatewayConfig).models
     assert sorted(models) == shipped_recipe_names()

@@ -46,7 +46,7 @@ def start(serve, engine, manifests, cleanup):
     async def started(m=None, idle=None, **settings):
         models = yaml.safe_load(manifests["ConfigMap", "site-config"]["data"]["_gateway.yaml"])["models"]
         for name, more in {"m": {"replicas": [engine.url]} | (m or {}), "idle": idle or {}, "parked": {}}.items():
-            models[name] |= {"replicas": ["dns+http://nobody.test:8000"]} | more
+            models[name] |= {"replicas": ["dns+http://nobody.test:8000"], "known-answers": PARIS} | more
         return await serve(models=models, **settings)
 
     return started
