@@ -26,6 +26,10 @@ class Caller:
         self.active = self.active_elsewhere = 0
         self.admin = self.batch = self.limited = False
         self.weight = 1.0
+        self.cache_scope = b""
+        """Names its part of the engines' caches. It is empty where the gateway has no keys."""
+        self.reserved = self.reserved_elsewhere = 0
+        """The tokens of its budgets that requests in progress hold, in this process and in all others."""
         self.expires = math.inf
         self.budgets: list[Budget] = []
         self._models: frozenset[str] | None = None
@@ -38,6 +42,8 @@ class Caller:
     def configure(self, key: KeyConfig) -> None:
         self._models = None if key.models is None else frozenset(key.models)
         self.admin, self.batch, self.weight = key.admin, key.batch, key.weight
+        owner = f"group:{key.cache_group}" if key.cache_group else f"key:{self.name}"
+        self.cache_scope = sha256(owner.encode(errors="surrogatepass")).hexdigest()[:32].encode()
         self.expires = key.expires.timestamp() if key.expires else math.inf
         self._concurrency = key.concurrency or 0
         self._requests.limit, self._tokens.limit = key.requests_per_minute or 0, key.tokens_per_minute or 0

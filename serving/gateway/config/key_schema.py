@@ -69,6 +69,9 @@ class KeyConfig(Document):
     concurrency: _Limit | None = Field(default=None, description="Requests in progress. Default: no limit.")
     weight: float = Field(default=1, ge=0.001, le=1000, description="Its share of a full model, beside other keys'.")
     batch: bool = Field(default=False, description="Its requests wait behind those of every key that is not batch.")
+    cache_group: Name | None = Field(
+        default=None, description="Keys in one group share the engines' prefix and media caches. Default: its own."
+    )
 
     @property
     def digests(self) -> list[bytes]:

@@ -82,6 +82,11 @@ class Pool:
     def takes_requests(self) -> bool:
         return bool(self.serving) or self.worth_waiting_for
 
+    @property
+    def max_model_len(self) -> int | None:
+        """The longest context that a replica has reported."""
+        return max(filter(None, [replica.max_model_len for replica in self.replicas]), default=None)
+
     def engines_know(self, model: str) -> bool:
         """An alias that an engine lists, or might, can be an adapter's name, so it has to reach the engine."""
         if model == self.name or model in self.config.adapters:

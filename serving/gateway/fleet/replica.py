@@ -29,6 +29,9 @@ class Replica:
         self.names: set[str] | None = None
         """The values of `model` that it lists, once it has said."""
         self.names_due = 0.0
+        self.max_model_len: int | None = None
+        self.metered = False
+        """It has Patchbay's middleware, so it reports each request's usage and separates its caches by scope."""
         self.state: State = "starting"
         self.responding = False
         self.hung = False
