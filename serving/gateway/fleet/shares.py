@@ -46,10 +46,10 @@ class Claim:
 
     __slots__ = ("_answered", "_guess", "_made", "_share", "_weight", "rank")
 
-    def __init__(self, share: _Share, answered: list[float], key: Sharer, prompt_tokens: int) -> None:
+    def __init__(self, share: _Share, answered: list[float], key: Sharer, prompt_tokens: int, sequences: int) -> None:
         self._share, self._answered, self._weight = share, answered, key.weight
         self._made = now = time()
-        self._guess = prompt_tokens + _OUTPUT_WEIGHT * share.expected_output
+        self._guess = prompt_tokens + _OUTPUT_WEIGHT * share.expected_output * sequences
         if share.level < now:
             share.level = now
         if share.level < (floor := answered[key.batch] - _HEAD_START_SECONDS):
@@ -83,7 +83,7 @@ class Shares:
         self._answered = [0.0, 0.0]
         """The highest level of a request that an engine has finished, for other keys and for batch keys."""
 
-    def claim(self, key: Sharer, prompt_tokens: int) -> Claim:
+    def claim(self, key: Sharer, prompt_tokens: int, sequences: int = 1) -> Claim:
         if (share := self._shares.get(whose := (key.name, key.batch))) is None:
             share = self._shares[whose] = _Share()
-        return Claim(share, self._answered, key, prompt_tokens)
+        return Claim(share, self._answered, key, prompt_tokens, sequences)

@@ -9,6 +9,7 @@ import math
 from collections import Counter, OrderedDict
 from hashlib import sha256
 from time import monotonic
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,7 +18,6 @@ from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool, Wish
 from serving.gateway.fleet.rosters import Fleet, spawn
 from serving.gateway.logs import log
-from serving.gateway.relay.call import Call
 
 MAX_DEATHS = 2
 REMEMBERED_BODIES = 16384
@@ -31,8 +31,14 @@ _LONGEST_STAGGER = 1.0
 _POLL_SECONDS = 0.05
 _SKETCHED_BYTES = 2048
 
-Sketch = tuple[str, str, int, int]
-"""The model, the path, and a body's length and ends. It spares most requests the hashing of their whole body."""
+Sketch = tuple[str, str, str, int, int]
+"""The model, the key, the path, and a body's length and ends. It spares most requests the hashing of a body."""
+
+
+class Origin(NamedTuple):
+    path: str
+    key: str
+    id: str | bytes
 
 
 class Record:
@@ -120,17 +126,15 @@ class Ticket:
 
     __slots__ = ("_body", "_call", "_copies", "_delivered", "_digest", "_owner", "_pool", "_sketch")
 
-    def __init__(self, owner: Containment, pool: Pool, call: Call, body: bytearray) -> None:
+    def __init__(self, owner: Containment, pool: Pool, call: Any, body: bytes | bytearray | memoryview) -> None:
         self._owner = owner
         self._pool = pool
         self._call = call
         self._body = body
         self._digest = b""
         self._delivered = 0.0
-        ends = hash(
-            bytes(body if len(body) <= 2 * _SKETCHED_BYTES else body[:_SKETCHED_BYTES] + body[-_SKETCHED_BYTES:])
-        )
-        self._sketch = sketch = pool.name, call.path, len(body), ends
+        ends = hash((bytes(body[:_SKETCHED_BYTES]), bytes(body[-_SKETCHED_BYTES:])))
+        self._sketch = sketch = pool.name, call.key, call.path, len(body), ends
         self._copies = owner.copies.get(sketch) or owner.copies.setdefault(sketch, _Copies())
         self._copies.holders += 1
 
@@ -236,8 +240,8 @@ class Ticket:
             log(
                 "contained",
                 "warning",
-                request_id=call.id.decode(),
-                route=call.route and call.route.path,
+                request_id=call.id if isinstance(call.id, str) else call.id.decode(),
+                route=call.path,
                 model=self._pool.name,
                 key=call.key,
                 replicas=[url for url, _ in record.deaths[-MAX_DEATHS:]],
@@ -248,9 +252,9 @@ class Ticket:
         """The likeliest killer is the last to have arrived. Those that ran for longer let it go first."""
         await asyncio.sleep(min(monotonic() - self._delivered, _LONGEST_STAGGER))
 
-    async def await_verdict(self) -> None:
+    async def await_verdict(self, attempts: int = 0) -> None:
         """Before a last failure is reported: if it may be the second death, the client should hear of the refusal."""
-        if self._call.attempts > 1 or self._record():
+        if (attempts or self._call.attempts) > 1 or self._record():
             await self.await_inquests()
             self._refuse_if_fatal(self._record())
 
