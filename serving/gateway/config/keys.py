@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from hashlib import sha256
 from pathlib import Path
 
-from serving.catalog.documents import load_document
+from serving.catalog.documents import load_document, read_text
 from serving.errors import UsageError
 from serving.gateway.config.schema import GatewayConfig, KeyConfig, KeysFile, check_secret
 
@@ -26,8 +27,25 @@ def plain_keys(text: str, source: object) -> list[str]:
         raise UsageError(f"{source}: {error}. Separate keys with commas or line breaks.") from None
 
 
-def _numbered(keys: list[str], prefix: str) -> dict[str, KeyConfig]:
-    return {f"{prefix}-{number}": KeyConfig(key=(key,)) for number, key in enumerate(dict.fromkeys(keys), 1)}
+def derived_name(secret: str) -> str:
+    """A plain key's name. It shares nothing with the digest by which the key is looked up."""
+    return "key-" + sha256(f"patchbay key name:{secret}".encode()).hexdigest()[:12]
+
+
+def _named(secrets: list[str]) -> dict[str, KeyConfig]:
+    return {derived_name(secret): KeyConfig(key=(secret,)) for secret in secrets}
+
+
+def _numbered(names: Iterable[str], prefix: str) -> dict[str, str]:
+    return {f"{prefix}-{number}": name for number, name in enumerate(names, 1)}
+
+
+def numbered_names(config: GatewayConfig, environment: Mapping[str, str]) -> dict[str, str]:
+    """Plain keys' names, by the names of their positions, under which ledgers of format 1 hold their usage."""
+    names = _numbered(environment_keys(environment), "env")
+    if (path := keys_file_of(config, environment)) and not has_names(path, read_text(path)):
+        names |= _numbered(read_keys_file(path), "file")
+    return names
 
 
 def has_names(path: Path, text: str) -> bool:
@@ -42,11 +60,11 @@ def read_keys_file(path: Path) -> dict[str, KeyConfig]:
         raise UsageError(f"Cannot read the keys file {path}: {error.strerror}.") from None
     if has_names(path, text):
         return load_document(path, KeysFile).keys
-    return _numbered(plain_keys(text, path), "file")
+    return _named(plain_keys(text, path))
 
 
 def environment_keys(environment: Mapping[str, str]) -> dict[str, KeyConfig]:
-    return _numbered(plain_keys(environment.get(KEYS_VARIABLE, ""), KEYS_VARIABLE), "env")
+    return _named(plain_keys(environment.get(KEYS_VARIABLE, ""), KEYS_VARIABLE))
 
 
 def load_keys(config: GatewayConfig, environment: Mapping[str, str]) -> dict[str, KeyConfig]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from serving.catalog.documents import load_document
 from serving.catalog.paths import home
 from serving.errors import UsageError
-from serving.gateway.config.keys import KEYS_VARIABLE, environment_keys, keys_file_of, load_keys
+from serving.gateway.config.keys import KEYS_VARIABLE, environment_keys, keys_file_of, load_keys, numbered_names
 from serving.gateway.config.revocation import Listing
 from serving.gateway.config.schema import GatewayConfig, KeyConfig, check_origin, parse_store
 from serving.gateway.logs import log
@@ -69,6 +69,8 @@ class LiveConfig:
         self._seen = [text, *self._read_files()[1:]]
         self.keys = self._keys_for(self.config)
         self.keys_required = bool(self.keys)
+        numbered = numbered_names(self.config, environment)
+        self.numbered_names = {old: new for old, new in numbered.items() if old not in self.keys}
         self.store = self._store_for(self.config)
         try:
             self._origins = [

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from serving.cli.app import build_app
 from serving.errors import PatchbayError, UsageError
-from serving.gateway.config.keys import own_key
+from serving.gateway.config.keys import derived_name, own_key
 from serving.gateway.config.reloading import LiveConfig
 from tests.gateway.harness import model
 
@@ -66,7 +66,7 @@ def test_listening_beyond_loopback_without_keys_takes_a_setting(load):
     assert load(MODELS, "::1").keys == {}
     assert load(MODELS, "0.0.0.0", PATCHBAY_ALLOW_ANONYMOUS="1").keys == {}
     assert load(MODELS + "allow-anonymous: true", "0.0.0.0").keys == {}
-    assert list(load(MODELS, "0.0.0.0", PATCHBAY_API_KEYS="a,b").keys) == ["env-1", "env-2"]
+    assert len(load(MODELS, "0.0.0.0", PATCHBAY_API_KEYS="a,b").keys) == 2
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_listening_beyond_loopback_without_keys_takes_a_setting(load):
     [
         (
             b"\xef\xbb\xbf# ours\r\nsk-a\r\n\r\nsk-b, sk-c",
-            {"file-1": ("sk-a",), "file-2": ("sk-b",), "file-3": ("sk-c",)},
+            {derived_name(secret): (secret,) for secret in ("sk-a", "sk-b", "sk-c")},
         ),
         (b"keys:\n  team: {key: [sk-a, 0123]}\n", {"team": ("sk-a", "0123")}),
         (b'{"keys":{"team":"sk-a"}}', {"team": ("sk-a",)}),

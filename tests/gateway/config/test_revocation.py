@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from serving.gateway.config import reloading
+from serving.gateway.config.keys import derived_name
 from serving.gateway.config.reloading import LiveConfig
 
 MODELS = "models: {m: {replicas: 'http://127.0.0.1:1'}}\n"
@@ -82,7 +83,7 @@ async def test_a_mistake_in_the_same_file_keeps_only_the_keys_that_are_still_the
 )
 async def test_the_keys_file_is_followed_through_any_refusal(reload, changes, left):
     settings = await reload([WITH_FILE, BOTH], *changes)
-    assert (bool(settings.error), secrets(settings), "env-1" in settings.keys) == (True, left, True)
+    assert (bool(settings.error), secrets(settings), derived_name("env") in settings.keys) == (True, left, True)
 
 
 async def test_a_later_change_does_not_bring_a_removed_key_back(reload):
