@@ -1,9 +1,26 @@
+import uuid
+
 import pytest
 
 from serving.environments.building import engine_python
 from tests.demo_engines import living, start_demo  # noqa: F401 - fixtures
 from tests.hosts import host_with  # noqa: F401 - a fixture
 from tests.small_vllm import series, small_vllm  # noqa: F401 - fixtures
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_data_folder(tmp_path_factory):
+    """For servers that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATCHBAY_DATA", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_data_folder(_shared_data_folder, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATCHBAY_DATA", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
+        yield
 
 
 @pytest.fixture(scope="session")

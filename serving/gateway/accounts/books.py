@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from time import time
+from typing import Any
 
+from serving.catalog.paths import data_home
 from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.accounts.ledger import Ledger
 from serving.gateway.accounts.periods import DAY, period_at
@@ -18,9 +21,11 @@ from serving.gateway.wire.deadline import wait_for
 
 _TICK_SECONDS = 0.5
 _HUNG_SECONDS = 10
+_TRACKED_SECONDS = 2
 
 
-def open_store(place: str | Path) -> Store:
+def open_store(place: str | Path | None) -> Store:
+    place = place or data_home() / "usage" / "ledger.db"
     if isinstance(place, Path):
         return SqliteStore(place)
     # Its client is slow to import, and most gateways never need it.
@@ -30,13 +35,25 @@ def open_store(place: str | Path) -> Store:
 
 
 class Books:
-    """What a request tells the accounts. By itself it keeps only this process's limits."""
-
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        place: Store | str | Path | None = None,
+        keyring: Keyring | None = None,
+        numbered_names: Mapping[str, str] | None = None,
+    ) -> None:
         self.ledger = Ledger()
+        self.store = open_store(place) if isinstance(place, str | Path | None) else place
         self.consulted = False
         """A key with limits has to `consult` before it enters, and after it leaves."""
+        self.problem: str | None = None
+        self._keyring = Keyring() if keyring is None else keyring
+        self._spool = Spool(data_home(), self.store.name, self.ledger.writer)
         self._changed: set[Caller] = set()
+        self._entering: Counter[Caller] = Counter()
+        self._waiting: list[asyncio.Future[None]] = []
+        self._tracked: set[asyncio.Future[Any]] = set()
+        self._due = asyncio.Event()
+        self._closing = False
 
     def count(self, caller: Caller, model: str, requests: int, usage: Usage, *, estimated: bool = False) -> None:
         self.ledger.count(caller.name, model, requests, usage, estimated=estimated)
@@ -44,24 +61,14 @@ class Books:
             caller.spend(usage.prompt + usage.completion)
             self._changed.add(caller)
 
-    async def consult(self, caller: Caller, *, entering: bool) -> None:
-        """Wait until the caller's limits are those of all gateways, or the store has been found to be down."""
+    def track(self, task: asyncio.Future[Any]) -> None:
+        """Register a task that is about to `count`. Reports and the shutdown wait briefly for it."""
+        self._tracked.add(task)
+        task.add_done_callback(self._tracked.discard)
 
-    def announce(self, caller: Caller) -> None:
-        """As `consult`, without waiting."""
-
-
-class StoredBooks(Books):
-    def __init__(self, store: Store, keyring: Keyring, home: Path) -> None:
-        super().__init__()
-        self.store = store
-        self.problem: str | None = None
-        self._keyring = keyring
-        self._spool = Spool(home, store.name, self.ledger.writer)
-        self._entering: Counter[Caller] = Counter()
-        self._waiting: list[asyncio.Future[None]] = []
-        self._due = asyncio.Event()
-        self._closing = False
+    async def _await_tracked(self) -> None:
+        if self._tracked:
+            await asyncio.wait(self._tracked, timeout=_TRACKED_SECONDS)
 
     def _next_exchange(self) -> asyncio.Future[None]:
         self._waiting.append(done := asyncio.get_running_loop().create_future())
@@ -79,6 +86,7 @@ class StoredBooks(Books):
 
     async def flush(self) -> None:
         """Give the store a moment to take what has been counted so far."""
+        await self._await_tracked()
         if not self.problem:
             await asyncio.wait([self._next_exchange()], timeout=2)
 
@@ -93,6 +101,7 @@ class StoredBooks(Books):
         while not self._closing:
             await self._take_turn()
             await wait_for(self._due, _TICK_SECONDS)
+        await self._await_tracked()
         await self._take_turn()
         if not self.problem:
             await self._take_turn()  # A batch from before an outage goes alone.
@@ -137,20 +146,22 @@ class StoredBooks(Books):
         entering, self._entering = self._entering, Counter()
         callers = [caller for caller in changed if self.store.shared or caller.budgets]
         batches, day = self.ledger.seal(), period_at(time(), DAY)
-        questions = [caller.question(entering[caller]) for caller in callers]
+        # Tokens that are in no batch yet are reported as reserved, so other gateways never miss them.
+        held = self.ledger.open_tokens()
+        questions = [caller.question(entering[caller], held.get(caller.name, {}).get(day, 0)) for caller in callers]
         standings = await self.store.exchange(self.ledger.writer, batches, questions, day)
         self.ledger.sealed = []
         unsent = self.ledger.open_tokens()
         for caller, question, standing in zip(callers, questions, standings, strict=True):
             caller.adopt(standing, day, unsent.get(caller.name, {}))
-            if self.store.shared and (question.active or question.entering):
+            if self.store.shared and (question.active or question.entering or question.reserved):
                 self._changed.add(caller)  # Its places are leased, so they are reported until they are free.
 
     async def _carry_on_alone(self, *, newly: bool) -> None:
         if newly:
             log("store", "warning", store=self.store.name, state="down", problem=self.problem)
         for caller in self._keyring.callers.values():
-            caller.active_elsewhere = 0
+            caller.active_elsewhere = caller.reserved_elsewhere = 0
             if caller.limited:
                 self._changed.add(caller)
         await self._save_unsent()
@@ -161,3 +172,7 @@ class StoredBooks(Books):
                 await asyncio.to_thread(self._spool.save, unsent)
             return True
         return False
+
+
+def StoredBooks(place: Store, keyring: Keyring, _: Path) -> Books:
+    return Books(place, keyring, {})

@@ -7,7 +7,7 @@ from time import time
 
 from serving.gateway.accounts.allowances import Budget, Rate
 from serving.gateway.accounts.periods import DAY, MONTH
-from serving.gateway.accounts.store import Question, Standing
+from serving.gateway.accounts.store import MAX_TOKENS, Question, Standing
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.schema import KeyConfig
 
@@ -94,10 +94,10 @@ class Caller:
                 least = allowance
         return lines + least.header_lines() if least else lines
 
-    def question(self, entering: int) -> Question:
+    def question(self, entering: int, unsent: int) -> Question:
         used, self._unreported_tokens = self._unreported_tokens, 0
         limits = (self._requests.limit, self._tokens.limit, self._concurrency, self._day.limit, self._month.limit)
-        return Question(self.name, *limits, self.active, entering, used)
+        return Question(self.name, *limits, self.active, entering, used, min(self.reserved + unsent, MAX_TOKENS))
 
     def adopt(self, standing: Standing, day: str, unsent: Mapping[str, int]) -> None:
         """Take the store's word for that day, and add what it has not been sent: tokens by period."""
@@ -106,7 +106,7 @@ class Caller:
             if day.startswith(budget.period):
                 budget.spent = stored + unsent.get(budget.period, 0)
                 budget.left()
-        self.active_elsewhere = standing.active_elsewhere
+        self.active_elsewhere, self.reserved_elsewhere = standing.active_elsewhere, standing.reserved_elsewhere
         if standing.requests_left is not None and self._requests.limit:
             self._requests.set(standing.requests_left)
         if standing.tokens_left is not None and self._tokens.limit:

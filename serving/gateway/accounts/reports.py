@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, Self
 
-from serving.gateway.accounts.books import StoredBooks
+from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Caller
 from serving.gateway.accounts.periods import DAY, HOUR, MONTH, cover
 from serving.gateway.accounts.store import COUNTS, EVERYONE, FORMAT, Counts, Row, StoreError, billed
@@ -89,7 +89,7 @@ def _sum(counts: list[Counts]) -> Counts:
     return [sum(column) for column in zip(*counts, strict=True)] or [0] * len(COUNTS)
 
 
-async def usage_report(books: StoredBooks, caller: Caller, given: Mapping[str, str]) -> dict[str, Any]:
+async def usage_report(books: Books, caller: Caller, given: Mapping[str, str]) -> dict[str, Any]:
     query = Query.parse(given, caller)
     periods = query.periods()
     await books.flush()
@@ -115,5 +115,5 @@ async def usage_report(books: StoredBooks, caller: Caller, given: Mapping[str, s
     }
 
 
-def store_error(books: StoredBooks, caller: Caller) -> str | None:
+def store_error(books: Books, caller: Caller) -> str | None:
     return books.problem and (books.problem if caller.admin else "The gateway's log has the cause")

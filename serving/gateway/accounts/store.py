@@ -12,6 +12,8 @@ FORMAT = 1
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "estimated_requests", "estimated_tokens")
 EVERYONE = ""
 """In place of a key's name, for the sum over all keys."""
+MAX_TOKENS = 10**12
+"""The most that one gateway reports as reserved. Valkey's JSON keeps 14 digits."""
 
 Counts = list[int]
 Row = tuple[str, str, str, Counts]
@@ -66,16 +68,18 @@ class Question(Struct):
     active: int
     entering: int
     tokens_used: int
+    reserved: int
 
 
 class Standing(Struct, array_like=True):
-    """A key's use, before any of those entering is let in. Only a shared store knows the last three."""
+    """A key's use, before any of those entering is let in. Only a shared store knows the last four."""
 
     day_tokens: int
     month_tokens: int
     requests_left: float | None = None
     tokens_left: float | None = None
     active_elsewhere: int = 0
+    reserved_elsewhere: int = 0
 
 
 class Store(Protocol):

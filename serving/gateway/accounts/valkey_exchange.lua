@@ -2,7 +2,7 @@
 --   format         the number of this layout
 --   writer:ID      the number of that process's last batch
 --   usage:PERIOD   for each key's name, JSON of {model: counts}
---   limits:KEY     what is left of its two rates, as of `at`; and for each writer, "active until"
+--   limits:KEY     what is left of its two rates, as of `at`; and for each writer, "active until reserved"
 local PREFIX, REMEMBERED_SECONDS, LEASE_SECONDS = "patchbay:", 400 * 86400, 5
 local turn = cjson.decode(ARGV[1])
 
@@ -45,17 +45,17 @@ local function spent(period, key)
 end
 
 local function answer(asked)
-  local name, held, elsewhere = PREFIX .. "limits:" .. asked.key, {}, 0
+  local name, held, elsewhere, reserved = PREFIX .. "limits:" .. asked.key, {}, 0, 0
   local fields = redis.call("HGETALL", name)
   for place = 1, #fields, 2 do
     local field, value = fields[place], fields[place + 1]
-    local active, lease_ends = string.match(value, "(%d+) (%S+)")
+    local active, lease_ends, tokens = string.match(value, "(%d+) (%S+) ?(%d*)")
     if not active then
       held[field] = tonumber(value)
     elseif tonumber(lease_ends) < now then
       redis.call("HDEL", name, field)
     elseif field ~= turn.writer then
-      elsewhere = elsewhere + active
+      elsewhere, reserved = elsewhere + active, reserved + (tonumber(tokens) or 0)
     end
   end
 
@@ -78,12 +78,12 @@ local function answer(asked)
   at_most(asked.tokens_per_day, day < asked.tokens_per_day and entering or 0)
   at_most(asked.tokens_per_month, month < asked.tokens_per_month and entering or 0)
 
-  local lease = string.format("%d %f", asked.active + entering, now + LEASE_SECONDS)
+  local lease = string.format("%d %f %.0f", asked.active + entering, now + LEASE_SECONDS, asked.reserved)
   redis.call("HSET", name, "at", now, turn.writer, lease)
   if asked.requests_per_minute > 0 then redis.call("HSET", name, "requests", requests - entering) end
   if asked.tokens_per_minute > 0 then redis.call("HSET", name, "tokens", tokens) end
   redis.call("EXPIRE", name, 86400)
-  return cjson.encode({day, month, requests, tokens, elsewhere})
+  return cjson.encode({day, month, requests, tokens, elsewhere, reserved})
 end
 
 local standings = {}
