@@ -1,23 +1,30 @@
-"""What the gateway does for web pages: its own console, and CORS for others."""
+"""Which web pages may call the gateway.
 
-from pathlib import Path
+A key keeps foreign pages out, since they have none. Without keys, the headers that a page cannot forge do that.
+"""
 
-from fastapi import FastAPI, Response
+import functools
+import ipaddress
+import re
+import socket
+from collections.abc import Mapping
+
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
+from serving.errors import UsageError
 from serving.gateway.accounts.callers import RATE_LIMIT_HEADERS
-from serving.gateway.api.routes import unknown_route
+from serving.gateway.api.refusals import Refusal
+from serving.gateway.config.reloading import ORIGINS_VARIABLE, LiveConfig
+from serving.gateway.config.schema import check_host
+from serving.gateway.logs import log_seldom
 from serving.gateway.relay.call import MODEL_HEADER
 
+HOSTS_VARIABLE = "PATCHBAY_ALLOWED_HOSTS"
 _EXPOSED = [b"x-request-id", b"request-id", b"retry-after", b"x-should-retry", MODEL_HEADER, *RATE_LIMIT_HEADERS]
-_KINDS = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-_CONSOLE_HEADERS = {
-    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
+# Public DNS has none of these: Compose's and Kubernetes' services, host.docker.internal, and mDNS.
+_PRIVATE_NAME = re.compile(r"[^.]*|.*\.(svc|local|internal)")
+_MAX_NAME_LENGTH = 260
 
 
 def with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
@@ -31,21 +38,94 @@ def with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
     )
 
 
-def add_console(api: FastAPI) -> None:
-    """Its files hold no data, so they need no key. What they fetch does."""
-    paths = (path for path in Path(__file__).with_name("console").iterdir() if path.suffix in _KINDS)
-    files = {path.name: (path.read_bytes(), _KINDS[path.suffix]) for path in paths}
+class BrowserGuard:
+    """Rejects what a foreign page sends to a gateway that has no keys."""
 
-    async def page() -> Response:
-        return await file("index.html")
+    def __init__(self, listen_host: str, environment: Mapping[str, str]) -> None:
+        address = _ip_address(listen_host)
+        self._loopback_only = address.is_loopback if address else listen_host == "localhost"
+        machine = socket.gethostname().lower()
+        self._own_names = {listen_host.lower(), machine, machine.partition(".")[0]}
+        try:
+            self._default_hosts = [
+                check_host(each) for each in environment.get(HOSTS_VARIABLE, "").replace(",", " ").split()
+            ]
+        except ValueError as error:
+            raise UsageError(f"{HOSTS_VARIABLE}: {error}.") from None
+        self._enabled = True
+        self._origins: set[str] = set()
+        self._hosts: set[str] = set()
 
-    async def file(name: str) -> Response:
-        if not name:
-            # The page's links are relative, so that it works under a proxy's prefix.
-            return Response(status_code=308, headers={"location": "../ui"})
-        if name not in files:
-            raise unknown_route(f"/ui/{name}")
-        return Response(files[name][0], headers=_CONSOLE_HEADERS, media_type=files[name][1])
+    def configure(self, settings: LiveConfig) -> None:
+        self._origins = set(settings.origins)
+        self._enabled = not (settings.keys or settings.keys_required or "*" in self._origins)
+        of_origins = (_parse_host(origin.partition("://")[2])[0] for origin in self._origins)
+        self._hosts = {*self._own_names, *(settings.config.allowed_hosts or self._default_hosts), *of_origins}
 
-    api.add_api_route("/ui", page, methods=["GET", "HEAD"])
-    api.add_api_route("/ui/{name:path}", file, methods=["GET", "HEAD"])
+    def check(self, scope: Scope) -> Refusal | None:
+        if not self._enabled:
+            return None
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        host, browser = headers.get(b"host", b"")[:_MAX_NAME_LENGTH].decode("latin-1").lower(), _is_browser(headers)
+        if not self._allows_host(host, browser, has_origin=b"origin" in headers):
+            name = _parse_host(host)[0]
+            advice = f"If that name is yours, add it to 'allowed-hosts' or {HOSTS_VARIABLE}"
+            return _rejection("host_not_allowed", f"it does not answer to the name {name!r}. {advice}")
+        if not browser and b"origin" not in headers:
+            return None
+        # Any page may link to the console, which holds no data and cannot be framed.
+        if scope["path"] in ("/ui", "/ui/") and scope.get("method") == "GET" and b"origin" not in headers:
+            return None
+        if page := self._foreign_page(headers, host):
+            advice = f"To allow a page, add its origin to 'cors-origins' or {ORIGINS_VARIABLE}"
+            return _rejection("origin_not_allowed", f"it rejects requests from {page!r}. {advice}")
+        return None
+
+    def _allows_host(self, host: str, browser: bool, *, has_origin: bool) -> bool:
+        """After DNS rebinding a page has the gateway as its own origin, and only `Host` gives it away."""
+        name, needs_no_dns = _parse_host(host)
+        if needs_no_dns or name in self._hosts or "*" in self._hosts:
+            return True
+        if browser:
+            return False
+        # Programs on other machines know the gateway by names that it cannot guess.
+        return bool(_PRIVATE_NAME.fullmatch(name)) or not (self._loopback_only or has_origin)
+
+    def _foreign_page(self, headers: Mapping[bytes, bytes], host: str) -> str | None:
+        """The origin of the page that sent a request, unless it is listed or the gateway's own."""
+        url = (headers.get(b"origin") or headers.get(b"referer", b""))[:_MAX_NAME_LENGTH].decode("latin-1").lower()
+        origin, site = "/".join(url.split("/")[:3]), headers.get(b"sec-fetch-site")
+        # This header holds behind a proxy that rewrites `Host`. Browsers send it only to HTTPS and to localhost.
+        if origin in self._origins or site in (b"same-origin", b"none"):
+            return None
+        if site:
+            return origin or "another site"
+        return origin if origin not in ("", f"http://{host}", f"https://{host}") else None
+
+
+def _is_browser(headers: Mapping[bytes, bytes]) -> bool:
+    """Some browsers let a page replace `User-Agent` and `Accept-Language`, but none lets it remove the latter."""
+    if b"sec-fetch-site" in headers or headers.get(b"user-agent", b"").startswith(b"Mozilla/"):
+        return True
+    # Node's fetch sends a language too, and Sec-Fetch-Mode alone, which no page can.
+    return b"accept-language" in headers and b"sec-fetch-mode" not in headers
+
+
+def _ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        return None
+
+
+@functools.lru_cache(256)
+def _parse_host(host: str) -> tuple[str, bool]:
+    """The name without its port, and whether browsers resolve it without DNS."""
+    name = re.sub(r":\d*$", "", host).removesuffix(".")
+    return name, name.rpartition(".")[2] == "localhost" or _ip_address(name.strip("[]")) is not None
+
+
+def _rejection(code: str, reason: str) -> Refusal:
+    message = f"This gateway has no API keys, so {reason}."
+    log_seldom(code, problem=message)
+    return Refusal(403, code, message)

@@ -72,7 +72,7 @@ def run(config_path: Path, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
     settings = LiveConfig(config_path, host, os.environ)
     _raise_file_limit()
-    gateway = Gateway(settings)
+    gateway = Gateway(settings, host)
     protocol = functools.partial(
         LinkedProtocol, timeouts=lambda: settings.config.timeouts, strangers=gateway.strangers, admits=gateway.admits
     )

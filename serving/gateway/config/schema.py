@@ -71,6 +71,12 @@ def check_origin(origin: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
+def check_host(host: str) -> str:
+    if not (match := re.fullmatch(r"(\*|[\w-]+(?:\.[\w-]+)*)\.?(:\d+)?", host.strip().lower(), re.ASCII)):
+        raise ValueError(f"{host!r} is not a host name. Write one such as llm.example.com, or * for any")
+    return match[1]
+
+
 Url = Annotated[Address, PlainValidator(parse_address, json_schema_input_type=str)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -222,7 +228,7 @@ class GatewayConfig(KeysFile):
         default=False, description="While there is no key at all, serve anyone, on any address."
     )
     protect_metrics: bool = Field(
-        default=False, description="`/metrics` needs a key. It shows models, replicas' addresses and keys' names."
+        default=False, description="`/metrics` needs a key. Without one it shows each model's totals."
     )
     store: Annotated[Name, AfterValidator(_store_beside_config)] | None = Field(
         default=None,
@@ -233,6 +239,11 @@ class GatewayConfig(KeysFile):
     cors_origins: Annotated[tuple[Annotated[str, AfterValidator(check_origin)], ...], BeforeValidator(as_list)] = Field(
         default=(),
         description="Origins whose pages may call the gateway, or `*`. Default: those in `PATCHBAY_CORS_ORIGINS`.",
+    )
+    allowed_hosts: Annotated[tuple[Annotated[str, AfterValidator(check_host)], ...], BeforeValidator(as_list)] = Field(
+        default=(),
+        description="DNS names by which a gateway with no keys is reached, such as a reverse proxy's, or `*`. Default: "
+        "those in `PATCHBAY_ALLOWED_HOSTS`.",
     )
     access_log: bool = Field(default=True, description="Log a line for each request.")
     limits: Limits = Field(default_factory=Limits, description="Sizes, in MiB.")

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
-import json
 import re
 from collections.abc import Callable, Coroutine
 from time import monotonic
+from typing import Any
+
+import msgspec
 
 from serving.catalog.references import Reference
 from serving.gateway.api.answers import Judgement, chat_request
@@ -25,6 +27,16 @@ from serving.gateway.wire.failures import ExhaustedError, GoneError, UpstreamErr
 _SHORTEST_PAUSE = 0.05
 _NAMES_SECONDS = 30
 _PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
+_ENGINE_HEADER = (b"x-patchbay-engine", b"1")
+
+
+class _ModelCard(msgspec.Struct):
+    id: str
+    max_model_len: Any = None
+
+
+class _ModelList(msgspec.Struct):
+    data: list[_ModelCard]
 
 
 async def drafted_by(pool: Pool, timeout: float) -> Drafted | None:
@@ -55,7 +67,7 @@ class Watch:
                 await wait_for(replica.health_due, self._checks().health_interval)
             checks, reads, sent = self._checks(), replica.engine.reads, monotonic()
             try:
-                status = (await replica.monitor.fetch("/health", checks.health_timeout)).status
+                reply = await replica.monitor.fetch("/health", checks.health_timeout)
             except ExhaustedError:
                 pass
             except GoneError as error:
@@ -71,26 +83,32 @@ class Watch:
                     replica.engine.abandon("the engine stopped responding")
             else:
                 failures, heard = 0, monotonic()
-                if status != 200:
-                    pool.eject(replica, f"/health answered {status}")
+                if reply.status != 200:
+                    pool.eject(replica, f"/health answered {reply.status}")
                 else:
                     replica.seen_alive = sent
-                    if pool.config.aliases and (not replica.responding or sent >= replica.names_due):
-                        await self._learn_names()
+                    replica.metered = _ENGINE_HEADER in reply.headers
+                    if not replica.responding or sent >= replica.names_due:
+                        await self._read_models()
                     if not replica.responding:
                         replica.responding = True
                         self._readmit()
             await asyncio.sleep(_SHORTEST_PAUSE)
             await wait_for(replica.health_due, checks.health_interval - _SHORTEST_PAUSE)
 
-    async def _learn_names(self) -> None:
-        """An engine that fails to answer is asked again at the next health check."""
+    async def _read_models(self) -> None:
+        """Learn the engine's model names and context length. If it fails to answer, the next health check retries."""
         replica = self._replica
-        with contextlib.suppress(UpstreamError, ValueError, LookupError, TypeError):
+        replica.names_due = 0
+        with contextlib.suppress(UpstreamError, ValueError, RecursionError):
             reply = await replica.monitor.fetch("/v1/models", self._checks().health_timeout)
             if reply.status < 500:
-                replica.names, replica.names_due = set(), monotonic() + _NAMES_SECONDS
-                replica.names.update(card["id"] for card in json.loads(reply.body)["data"])
+                replica.names, replica.max_model_len, replica.names_due = set(), None, monotonic() + _NAMES_SECONDS
+                cards = msgspec.json.decode(reply.body, type=_ModelList).data
+                replica.names = {card.id for card in cards}
+                # An adapter's card has no length of its own.
+                lengths = [card.max_model_len for card in cards if type(card.max_model_len) is int]
+                replica.max_model_len = min((length for length in lengths if length > 0), default=None)
 
     def _readmit(self) -> None:
         if self._replica.healthy:
