@@ -10,7 +10,7 @@ from zlib import crc32
 import msgspec
 from msgspec import Raw
 
-from serving.gateway.api.scanner import Fields
+from serving.gateway.api.json_body import Fields
 
 PREFIX_BYTES = 1024
 _PIECE_BYTES = 4096
@@ -18,6 +18,7 @@ _OPENING_MESSAGES = 8
 # Claude Code opens its system prompt with a block that changes in every request, and vLLM leaves that block out.
 _STRIPPED_BLOCK = b"x-anthropic-billing-header"
 _QUOTE = ord('"')
+_USER = Raw(b'"user"')
 
 _PART_VALUES = re.compile(rb'"(?:text|url|data|image_url)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)')
 
@@ -38,12 +39,12 @@ _read_so_far: list["_Message"] = []
 
 
 class _Message(msgspec.Struct, gc=False):
-    role: str | None = None
+    role: Raw = Raw()
     content: Raw = Raw()
 
     def __post_init__(self) -> None:
         """Stops the decoder, which would otherwise read the whole history."""
-        if _read_so_far and (_read_so_far[-1].role == "user" or len(_read_so_far) == _OPENING_MESSAGES):
+        if _read_so_far and (_read_so_far[-1].role == _USER or len(_read_so_far) == _OPENING_MESSAGES):
             raise _PastTheOpening
         _read_so_far.append(self)
 
@@ -78,7 +79,8 @@ def _opening(prompt: Raw) -> tuple[list[bytes], bool]:
         _read_so_far.clear()
 
 
-def affinity_of(fields: Fields) -> Affinity | None:
+def affinity_of(fields: Fields, scope: bytes = b"") -> Affinity | None:
+    """`scope` is the key's cache scope: equal prompts share nothing in the cache unless their scopes are equal."""
     if (prompt := fields.get("messages") or fields.get("input") or fields.get("prompt")) is None:
         return None
     texts, follow_up = _opening(prompt)
@@ -87,5 +89,5 @@ def affinity_of(fields: Fields) -> Affinity | None:
     if tools := fields.get("tools"):
         texts.insert(-1, _head(tools))
     opening = b"\n".join(filter(None, texts))
-    prefix = crc32(opening[:PREFIX_BYTES])
+    prefix = crc32(opening[:PREFIX_BYTES], crc32(scope))
     return Affinity(prefix, crc32(opening[PREFIX_BYTES:], prefix), follow_up)

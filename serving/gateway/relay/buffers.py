@@ -1,0 +1,145 @@
+"""Reads request bodies, and shares among the keys the memory that they take and the time to parse them."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping
+from time import monotonic
+
+from starlette.types import Receive
+
+from serving.gateway.accounts.callers import Caller
+from serving.gateway.api.json_body import MIB
+from serving.gateway.api.refusals import Refusal, client_left
+from serving.gateway.config.schema import GatewayConfig, Limits
+from serving.gateway.wire.cycle import cycle_behind
+from serving.gateway.wire.link import Link
+
+_RESERVED_SHARE = 1 / 8
+_OVERFLOW_SHARE = 1 / 16
+_MIN_OVERFLOW_BYTES = MIB / 4
+_MIN_PACED_SECONDS = 0.002
+_MIN_PACED_BYTES = 8192
+
+
+class BufferBudget:
+    """The bytes that each key holds.
+
+    A key must leave as much free as it holds, up to an eighth of `buffered-mib`. So the more it holds, the sooner it is
+    rejected. A key's only body may use that eighth. For when it does, keys that hold little may go a sixteenth over.
+    """
+
+    def __init__(self) -> None:
+        self.used = 0
+        self._held: dict[str, int] = {}
+        self.pacer = ParsePacer()
+
+    def check(self, caller: Caller, size: int, limits: Limits, *, received: int = 0) -> None:
+        """`received` is what has been charged already for the body that these bytes belong to."""
+        total, held = limits.buffered_mib * MIB, self._held.get(caller.name, 0)
+        overflow = max(total * _OVERFLOW_SHARE, _MIN_OVERFLOW_BYTES)
+        if held == received:
+            keep_free = overflow / 2
+        elif caller.cache_scope:
+            keep_free = overflow + total * _RESERVED_SHARE
+        else:  # The gateway has no keys.
+            keep_free = overflow
+        if total + overflow - self.used - size < min(held + size, keep_free):
+            whose = " of this key" if caller.cache_scope and held > received else ""
+            raise Refusal(503, "overloaded", f"The gateway is holding too many request bodies{whose}.", retry_after=1)
+
+    def charge(self, caller: Caller, size: int, limits: Limits, *, received: int = 0) -> None:
+        self.check(caller, size, limits, received=received)
+        self.used += size
+        self._held[caller.name] = self._held.get(caller.name, 0) + size
+
+    def release(self, caller: Caller, size: int) -> None:
+        self.used -= size
+        if left := self._held.pop(caller.name, 0) - size:
+            self._held[caller.name] = left
+
+
+class ParsePacer:
+    """After a slow parse, a key's next body waits, so that slow parses take at most half of the event loop's time."""
+
+    def __init__(self) -> None:
+        self._resume_at: dict[str, float] = {}
+        self._idle_until = 0.0
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def wait(self, caller: Caller) -> None:
+        if self._resume_at.get(caller.name, 0) > monotonic():
+            async with self._turns[caller.name]:
+                while (pause := self._resume_at.get(caller.name, 0) - monotonic()) > 0:
+                    await asyncio.sleep(max(pause, 0.001))
+
+    def record(self, caller: Caller, seconds: float) -> None:
+        if seconds < _MIN_PACED_SECONDS:
+            return
+        # The pauses add up, so that several keys together get no more time than one.
+        self._idle_until = max(self._idle_until + seconds, monotonic()) + seconds
+        self._resume_at[caller.name] = self._idle_until
+
+
+class Upload:
+    """A body, held for as long as its request could be retried. Only bytes that have come are charged."""
+
+    __slots__ = ("_buffers", "_caller", "_charged", "_parse_began")
+
+    def __init__(self, buffers: BufferBudget, caller: Caller) -> None:
+        self._buffers = buffers
+        self._caller = caller
+        self._charged = 0
+        self._parse_began = 0.0
+
+    async def read(
+        self, headers: Mapping[bytes, bytes], link: Link, receive: Receive, config: GatewayConfig
+    ) -> bytearray:
+        """Returns when it is the key's turn to have a body parsed. Call `parsed` before the next `await`."""
+        if (encoding := headers.get(b"content-encoding")) is not None and encoding.lower() != b"identity":
+            raise Refusal(415, "compressed_body", "Send the body uncompressed.")
+        if (cycle := cycle_behind(receive)) and (body := cycle.take_whole_body()) is not None:
+            self._charge(len(body), config.limits)
+        else:
+            body = await self._receive(int(headers.get(b"content-length", 0)), link, receive, config)
+        if len(body) >= _MIN_PACED_BYTES:
+            await self._buffers.pacer.wait(self._caller)
+        self._parse_began = monotonic()
+        return body
+
+    async def _receive(self, declared: int, link: Link, receive: Receive, config: GatewayConfig) -> bytearray:
+        limits, timeouts = config.limits, config.timeouts
+        _check_size(declared, limits)
+        self._buffers.check(self._caller, declared, limits)
+        body, more, deadline = bytearray(), True, monotonic() + timeouts.upload
+        while more:
+            link.reading.set(min(timeouts.upload_stall, deadline - monotonic()))
+            message = await receive()
+            if message["type"] != "http.request":
+                raise client_left()
+            self._charge(len(message["body"]), limits)
+            # One buffer that grows, since a list of parts and their join would hold the body twice.
+            body += message["body"]
+            more = message["more_body"]
+        link.reading.clear()
+        return body
+
+    def _charge(self, size: int, limits: Limits) -> None:
+        _check_size(self._charged + size, limits)
+        self._buffers.charge(self._caller, size, limits, received=self._charged)
+        self._charged += size
+
+    def parsed(self) -> None:
+        """Charge the key for the time since `read` returned, whether or not the body was valid."""
+        if self._parse_began:
+            self._buffers.pacer.record(self._caller, monotonic() - self._parse_began)
+            self._parse_began = 0.0
+
+    def discard(self) -> None:
+        if self._charged:
+            self._buffers.release(self._caller, self._charged)
+            self._charged = 0
+
+
+def _check_size(size: int, limits: Limits) -> None:
+    if size > limits.body_mib * MIB:
+        raise Refusal(413, "body_too_large", f"The body is larger than the limit of {limits.body_mib:g} MiB.")
