@@ -8,8 +8,8 @@ from msgspec import Raw
 from serving.gateway.api.json_body import MIB, Fields
 
 MAX_EXACT_ITEMS = 4096
-_MAX_VISITS = 10_000
-_MAX_DEPTH = 4
+_MAX_VISITS = 50_000
+_MAX_PASSES = 6
 
 _FIRST_ITEM = re.compile(rb"\[[ \t\r\n]*+([^\]])")
 _UUID = re.compile(rb'"(?:u|\\u0075){2}(?:i|\\u0069)(?:d|\\u0064)"')
@@ -68,27 +68,28 @@ _decode_node = msgspec.json.Decoder(_Node).decode
 
 def has_media_uuid(fields: Fields) -> bool:
     """Whether a content part names its entry in vLLM's media caches. True also where a `uuid` cannot be placed."""
-    pending = [(fields[name], 0) for name in _MEDIA_FIELDS if name in fields]
+    pending = [(fields[name], False) for name in _MEDIA_FIELDS if name in fields]
+    # Each level of nesting is read anew, so the work is limited.
+    bytes_left = _MAX_PASSES * sum(len(raw) for raw, _ in pending)
     for _ in range(_MAX_VISITS):
         if not pending:
             return False
-        raw, depth = pending.pop()
-        view = memoryview(raw)
-        if view[:1] not in (b"[", b"{") or not _UUID.search(view):
+        raw, in_content = pending.pop()
+        opening = bytes(memoryview(raw)[:1])
+        if opening not in (b"[", b"{") or not _UUID.search(memoryview(raw)):
             continue
-        values = _items(raw) if view[:1] == b"[" else (raw,)
-        if values is None or depth == _MAX_DEPTH:
+        if (bytes_left := bytes_left - len(raw)) < 0:
             return True
-        for value in values:
-            if memoryview(value)[:1] != b"{":
-                if depth == 0 and memoryview(value)[:1] == b"[":  # a batch of conversations
-                    pending.append((value, 1))
-                continue
-            try:
-                node = _decode_node(value)
-            except (msgspec.DecodeError, ValueError, RecursionError):
+        if opening == b"[":
+            if (items := _items(raw)) is None or len(pending) > _MAX_VISITS:
                 return True
-            if node.uuid != _NULL and (depth or node.role == _NULL):
-                return True
-            pending += [(inner, depth + 1) for inner in (node.content, node.output) if _UUID.search(memoryview(inner))]
+            pending += [(item, in_content) for item in items]
+            continue
+        try:
+            node = _decode_node(raw)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return True
+        if node.uuid != _NULL and (in_content or node.role == _NULL):
+            return True
+        pending += (node.content, True), (node.output, True)
     return True
