@@ -1,8 +1,9 @@
-"""Finds and changes the `model` field of a multipart form, without copying its files."""
+"""Finds and changes `model` in a multipart form, without copying its files, and in a query string."""
 
 from email.message import Message
 from email.parser import BytesHeaderParser
 from email.utils import collapse_rfc2231_value
+from urllib.parse import quote, unquote_to_bytes
 
 from serving.gateway.api.json_body import MAX_NAME_BYTES, Pieces, invalid_body, model_twice
 
@@ -76,3 +77,8 @@ def _part_name(head: bytes) -> str:
         return collapse_rfc2231_value(part.get_param("name", "", header="content-disposition"))
     except (TypeError, ValueError):
         raise invalid_body("A part of the form has a malformed Content-Disposition.") from None
+
+
+def query_with_model(query: bytes, model: str) -> bytes:
+    named = b"model=" + quote(model).encode()
+    return b"&".join(named if unquote_to_bytes(pair).startswith(b"model=") else pair for pair in query.split(b"&"))
