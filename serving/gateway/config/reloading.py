@@ -5,11 +5,9 @@ import contextlib
 import ipaddress
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from hashlib import sha256
 from pathlib import Path
 
 from serving.catalog.documents import load_document
-from serving.catalog.paths import home
 from serving.errors import UsageError
 from serving.gateway.config.keys import KEYS_VARIABLE, environment_keys, keys_file_of, load_keys, numbered_names
 from serving.gateway.config.revocation import Listing
@@ -83,10 +81,9 @@ class LiveConfig:
     def origins(self) -> list[str]:
         return list(self.config.cors_origins) or self._origins
 
-    def _store_for(self, config: GatewayConfig) -> str | Path:
+    def _store_for(self, config: GatewayConfig) -> str | Path | None:
         if not (place := config.store or self._environment.get(STORE_VARIABLE, "").strip()):
-            # Gateways that have different files may have different people behind one key's name.
-            return home() / "usage" / f"{sha256(bytes(self._path.absolute())).hexdigest()[:12]}.db"
+            return None
         try:
             return parse_store(place)
         except ValueError as error:
