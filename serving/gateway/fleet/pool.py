@@ -9,6 +9,7 @@ from serving.gateway.api.affinity import Affinity
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.schema import ModelConfig
 from serving.gateway.fleet.destination import Destination
+from serving.gateway.fleet.places import Places
 from serving.gateway.fleet.replica import Replica, State
 from serving.gateway.fleet.routing import Router
 from serving.gateway.fleet.shares import Shares
@@ -44,6 +45,9 @@ class Pool:
         self.seen_to_pass = False
         self.changed = asyncio.Event()
         self.shares = Shares()
+        self.places = Places()
+        self.rejections = 0
+        """Requests that found no replica in service. A supervisor wakes the model for them."""
         self._router = Router()
         self._suspects_router = Router()
         self._queue: dict[asyncio.Future[Replica | Refusal], Wish] = {}
@@ -80,7 +84,8 @@ class Pool:
 
     @property
     def takes_requests(self) -> bool:
-        return bool(self.serving) or self.worth_waiting_for
+        resting = self.expected and any(replica.hold in ("draining", "asleep") for replica in self.replicas)
+        return bool(self.serving) or resting or self.worth_waiting_for
 
     @property
     def max_model_len(self) -> int | None:
@@ -94,7 +99,7 @@ class Pool:
         replicas = self.serving or self.replicas
         return model in self.config.aliases and any(each.names is None or model in each.names for each in replicas)
 
-    async def learn_names(self, model: str | None, timeout: float) -> None:
+    async def learn_names(self, model: str | None, timeout: float, key: str = "") -> None:
         """Wait for an engine that can say whether an alias is an adapter's name."""
         if not self.serving and model in self.config.aliases:
             self.release(await self.acquire(Wish(), timeout))
@@ -233,6 +238,7 @@ class Pool:
         return Refusal(503, "overloaded", f"The model '{self.name}' is overloaded: {reason}.", retry_after=1)
 
     def unavailable(self) -> Refusal:
+        self.rejections += 1
         states = {replica.state for replica in self.replicas}
         if "serving" in states:
             reason = "the replica that this request needs is out of service"
