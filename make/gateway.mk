@@ -1,9 +1,11 @@
 GATEWAY_PEERS := $(VENV)/gateway-peers
+# BENCH_FLAGS='--without litellm' also spares its installation.
+MEASURED_PEERS := $(filter-out $(BENCH_FLAGS),vllm-router litellm)
 GATEWAY_SOAK_SECONDS ?= 300
 
 .PHONY: bench-gateway bench-fairness bench-usage soak-gateway
 
-bench-gateway: $(GATEWAY_PEERS)/vllm-router/.ready $(GATEWAY_PEERS)/litellm/.ready ## Measure the gateway beside vllm-router and LiteLLM
+bench-gateway: $(MEASURED_PEERS:%=$(GATEWAY_PEERS)/%/.ready) | $(READY) ## Measure the gateway beside vllm-router and LiteLLM
 	$(BIN)/python -m benchmarks.gateway.compare --peers $(GATEWAY_PEERS) $(BENCH_FLAGS)
 
 bench-fairness: $(READY) ## Time a light key's first token on a saturated engine, beside first-come order

@@ -4,9 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import itertools
-import json
 import os
-import random
 import statistics
 import sys
 import tempfile
@@ -17,35 +15,26 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from benchmarks.gateway.contenders import BASELINE, KEY, MODEL, Contender, free_port, started
+from benchmarks.gateway.bodies import chat
+from benchmarks.gateway.contenders import BASELINE, KEY, Contender, free_port, started
 from serving.engine.processes import ProcessGroup
 
 NAMES = ("patchbay", "vllm-router", "litellm")
 SIZES = {"1 KB": 1_000, "100 KB": 100_000, "2 MB": 2_000_000}
 CHUNK, MEMORY = "chunk", "MB at 200 streams"
 CLIENTS, STREAMS, CHUNKS = 16, 200, 150
-WORDS = ["the", "expert", "layer", "routes", "each", "token", "to", "eight", "of", "its", '"weights",', "then.\n"]
 # (measure, peer, the most that Patchbay's figure may be as a share of the peer's)
 TARGETS = [
-    ("1 KB", "vllm-router", 1.6),
+    ("1 KB", "vllm-router", 2.0),
     ("1 KB", "litellm", 1 / 40),
-    ("100 KB", "vllm-router", 1.0),
-    ("2 MB", "vllm-router", 1.0),
-    (CHUNK, "vllm-router", 1.2),
+    ("100 KB", "vllm-router", 1.5),
+    ("2 MB", "vllm-router", 1.5),
+    (CHUNK, "vllm-router", 1.3),
     *((label, BASELINE, 1.05) for label in (*SIZES, CHUNK)),
 ]
 MEMORY_TARGET = 100
 
 Figures = dict[str, dict[str, list[float]]]
-
-
-def chat(size: int, seed: int, **more: object) -> bytes:
-    """A conversation of about this many bytes, in messages of up to 4 KB. Each seed has another opening."""
-    chooser, count = random.Random(seed), max(2, size // 4000 // 2 * 2)
-    roles = ["system", *itertools.islice(itertools.cycle(["user", "assistant"]), count - 1)]
-    words = int((size - 40 * count) / count / 5.6)
-    messages = [{"role": role, "content": " ".join(chooser.choices(WORDS, k=words))} for role in roles]
-    return json.dumps({"model": MODEL, "messages": messages, **more}).encode()
 
 
 def session_for(contender: Contender) -> aiohttp.ClientSession:

@@ -1,6 +1,7 @@
 """Fake replicas that cost almost nothing: `python fake_replicas.py PORT...`.
 
-Only the last 2 KB of a request are read. A stream has `max_tokens` chunks.
+Only the last 2 KB of a request are read. A stream has `max_tokens` chunks. Usage is reported as Patchbay's engines
+report it: in a header of a whole reply, and at /patchbay/usage/ID for a stream.
 """
 
 import asyncio
@@ -37,45 +38,58 @@ def event(delta: dict[str, str] | None, finish_reason: str | None, **more: objec
     return framed(b"data: %b\n\n" % json.dumps(chunk, separators=(",", ":")).encode())
 
 
-def whole_reply() -> bytes:
-    choice = {"index": 0, "message": {"role": "assistant", "content": ANSWER}, "finish_reason": "stop"}
-    reply = {**ENVELOPE, "object": "chat.completion", "choices": [choice], "usage": USAGE}
-    body = json.dumps(reply, separators=(",", ":")).encode()
-    return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+def whole(document: object, headers: bytes = b"") -> bytes:
+    body = json.dumps(document, separators=(",", ":")).encode()
+    return HEAD + b"content-type: application/json\r\n%bcontent-length: %d\r\n\r\n%b" % (headers, len(body), body)
 
 
-WHOLE = whole_reply()
-STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+HEAD = b"HTTP/1.1 200 OK\r\nx-patchbay-engine: 1\r\n"
+CHOICE = {"index": 0, "message": {"role": "assistant", "content": ANSWER}, "finish_reason": "stop"}
+COMPLETION = whole(
+    {**ENVELOPE, "object": "chat.completion", "choices": [CHOICE], "usage": USAGE}, b"x-patchbay-usage: 250,60,32\r\n"
+)
+COUNTS = whole({"prompt_tokens": 250, "output_tokens": 60, "cached_tokens": 32, "final": True})
+MODELS = whole({"object": "list", "data": [{"id": "bench", "object": "model", "max_model_len": 1_048_576}]})
+STREAM_HEAD = HEAD + b"content-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 WORDS = [event({"content": f" {word}"}, None) for word in ANSWER.split()]
-STREAM_END = event({}, "stop") + event(None, None, usage=USAGE) + framed(b"data: [DONE]\n\n") + framed(b"")
+STOP, USAGE_EVENT = event({}, "stop"), event(None, None, usage=USAGE)
+DONE = framed(b"data: [DONE]\n\n") + framed(b"")
 
 
 class Replica(asyncio.Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport = transport
         self.parser = httptools.HttpRequestParser(self)
-        self.ending = b""
+        self.url = self.ending = b""
 
     def data_received(self, data: bytes) -> None:
         self.parser.feed_data(data)
+
+    def on_url(self, url: bytes) -> None:
+        self.url += url
 
     def on_body(self, body: bytes) -> None:
         self.ending = (self.ending + body[-2048:])[-2048:]
 
     def on_message_complete(self) -> None:
-        ending, self.ending = self.ending, b""
-        if re.search(rb'"stream": ?true', ending):
+        url, ending, self.url, self.ending = self.url, self.ending, b"", b""
+        if url.startswith(b"/patchbay/usage/"):
+            self.transport.write(COUNTS)
+        elif url == b"/v1/models":
+            self.transport.write(MODELS)
+        elif re.search(rb'"stream": ?true', ending):
             self.transport.write(STREAM_HEAD)
-            self.stream(int(re.findall(rb'"max_(?:completion_)?tokens": ?(\d+)', ending)[0]))
+            chunks = int(re.findall(rb'"max_(?:completion_)?tokens": ?(\d+)', ending)[0])
+            self.stream(chunks, STOP + (USAGE_EVENT if b"include_usage" in ending else b"") + DONE)
         else:
-            self.transport.write(WHOLE)
+            self.transport.write(COMPLETION)
 
-    def stream(self, left: int) -> None:
+    def stream(self, left: int, end: bytes) -> None:
         if self.transport.is_closing():
             return
-        self.transport.write(WORDS[left % len(WORDS)] if left else STREAM_END)
+        self.transport.write(WORDS[left % len(WORDS)] if left else end)
         if left:
-            asyncio.get_running_loop().call_later(CHUNK_SECONDS, self.stream, left - 1)
+            asyncio.get_running_loop().call_later(CHUNK_SECONDS, self.stream, left - 1, end)
 
 
 async def main() -> None:

@@ -15,6 +15,7 @@ from serving.gateway.api.json_body import Fields
 PREFIX_BYTES = 1024
 _PIECE_BYTES = 4096
 _OPENING_MESSAGES = 8
+_MAX_OPENING_BYTES = 8 * 2**20
 # Claude Code opens its system prompt with a block that changes in every request, and vLLM leaves that block out.
 _STRIPPED_BLOCK = b"x-anthropic-billing-header"
 _QUOTE = ord('"')
@@ -44,9 +45,13 @@ class _Message(msgspec.Struct, gc=False):
 
     def __post_init__(self) -> None:
         """Stops the decoder, which would otherwise read the whole history."""
-        if _read_so_far and (_read_so_far[-1].role == _USER or len(_read_so_far) == _OPENING_MESSAGES):
+        if _has_whole_opening():
             raise _PastTheOpening
         _read_so_far.append(self)
+
+
+def _has_whole_opening() -> bool:
+    return bool(_read_so_far) and (_read_so_far[-1].role == _USER or len(_read_so_far) == _OPENING_MESSAGES)
 
 
 _decode_messages = msgspec.json.Decoder(list[_Message]).decode
@@ -70,10 +75,12 @@ def _text(content: Raw) -> bytes:
 def _opening(prompt: Raw) -> tuple[list[bytes], bool]:
     """The texts up to the first user message, and whether more follows."""
     try:
-        return [_text(message.content) for message in _decode_messages(prompt)], False
+        return [_text(message.content) for message in _decode_messages(memoryview(prompt)[:_MAX_OPENING_BYTES])], False
     except _PastTheOpening:
         return [_text(message.content) for message in _read_so_far], True
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        if _has_whole_opening():  # The next message is very long, or holds a lone surrogate.
+            return [_text(message.content) for message in _read_so_far], True
         return [_text(prompt)], False
     finally:
         _read_so_far.clear()

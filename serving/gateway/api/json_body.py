@@ -19,13 +19,11 @@ _MAX_UNCHECKED_BYTES = MIB
 # `json.loads` and `json.dumps` take up to 14 times a text's bytes, and 200 bytes for each value.
 _LENIENT_SHARE_OF_LIMIT = 1 / 5
 _LIMIT_BYTES_PER_LENIENT_VALUE = 256
+_BLANKS_AT_ONCE = 4096
 
-_MAX_SPELT_NAME = 10 * MAX_FIELD_NAME  # `\ud83d\ude00` is ten steps of the pattern below
 _BOM = b"\xef\xbb\xbf"
-_OPENING = re.compile(rb"[ \t\r\n]*+\{")
-_NAME = re.compile(rb'[ \t\r\n]*+("(?:[^"\\]|\\.){0,%d}+")[ \t\r\n]*+:[ \t\r\n]*+' % _MAX_SPELT_NAME)
-_LONG_NAME = re.compile(rb'[ \t\r\n]*+"(?:[^"\\]|\\.){%d}' % _MAX_SPELT_NAME)
-_SEPARATOR = re.compile(rb"[ \t\r\n]*+(?:(,)|\}[ \t\r\n]*+\Z)")
+# One character takes up to ten steps of this pattern, as in `\ud83d\ude00`.
+_NAME = re.compile(rb'"(?:[^"\\]|\\.){0,%d}(")?' % (10 * MAX_FIELD_NAME))
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
 _TRUE = Raw(b"true")
 
@@ -131,20 +129,33 @@ def _views(data: bytearray, length_at: Callable[[int], int]) -> list[tuple[str, 
 
 
 def _spans(data: bytearray, length_at: Callable[[int], int]) -> Iterator[_Span]:
-    if not (before := _OPENING.match(data)):
-        raise ValueError("expected an object")
-    if (closing := _SEPARATOR.match(data, before.end())) and not closing[1]:
-        return
-    for _ in range(MAX_FIELDS):
-        if not (name := _NAME.match(data, before.end())):
-            raise _name_too_long() if _LONG_NAME.match(data, before.end()) else ValueError("expected a field's name")
-        end = name.end() + length_at(name.end())
-        yield json.loads(name[1].decode()), name.end(), end
-        if not (before := _SEPARATOR.match(data, end)):
-            raise ValueError(f"expected ',' or a final '}}' (byte {end})")
-        if not before[1]:
-            return
-    raise _too_many_fields()
+    at, count = _past(data, _skip_blanks(data, 0), b"{"), 0
+    while not data.startswith(b"}", at):
+        if count == MAX_FIELDS:
+            raise _too_many_fields()
+        if not (match := _NAME.match(data, _past(data, at, b",") if count else at)):
+            raise ValueError(f"expected a field's name (byte {at})")
+        if not match[1] or len(name := json.loads(match[0].decode())) > MAX_FIELD_NAME:
+            raise _name_too_long()
+        start = _past(data, _skip_blanks(data, match.end()), b":")
+        end = start + length_at(start)
+        yield name, start, end
+        at, count = _skip_blanks(data, end), count + 1
+    if _past(data, at, b"}") < len(data):
+        raise ValueError(f"trailing characters (byte {at + 1})")
+
+
+def _past(data: bytearray, at: int, token: bytes) -> int:
+    if not data.startswith(token, at):
+        raise ValueError(f"expected '{token.decode()}' (byte {at})")
+    return _skip_blanks(data, at + 1)
+
+
+def _skip_blanks(data: bytearray, at: int) -> int:
+    while data[at : at + 1].isspace():
+        piece = data[at : at + _BLANKS_AT_ONCE]
+        at += len(piece) if piece.isspace() else len(piece) - len(piece.lstrip())  # `isspace` is several times faster
+    return at
 
 
 def _value_length(data: bytearray, start: int) -> int:
@@ -155,9 +166,9 @@ def _value_length(data: bytearray, start: int) -> int:
         if not (trailing := _TRAILING.search(str(error))):
             raise
     end = start + int(trailing[1]) - 1
-    while blanks := len(tail := data[max(start, end - 4096) : end]) - len(tail.rstrip()):
-        end -= blanks
-    return end - start
+    while (piece := data[max(start, end - _BLANKS_AT_ONCE) : end]).isspace():
+        end -= len(piece)
+    return end - len(piece) + len(piece.rstrip()) - start
 
 
 def _rewrite(data: bytearray, problem: str, limit: float) -> list[tuple[str, Raw]]:

@@ -1,6 +1,7 @@
 """Looks inside a request's prompts, in memory that does not grow with their size."""
 
 import re
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import Raw
@@ -9,10 +10,11 @@ from serving.gateway.api.json_body import MIB, Fields
 
 MAX_EXACT_ITEMS = 4096
 _MAX_VISITS = 50_000
-_MAX_PASSES = 6
+_MAX_REREAD_BYTES = 32 * MIB
+_CHUNK_BYTES = 2**16
 
-_FIRST_ITEM = re.compile(rb"\[[ \t\r\n]*+([^\]])")
-_UUID = re.compile(rb'"(?:u|\\u0075){2}(?:i|\\u0069)(?:d|\\u0064)"')
+_FIRST_ITEM = re.compile(rb"\[\s*+([^\]])")
+_UUID_SPELLINGS = (b'"uuid"', rb"\u0075", rb"\u006")
 _NULL = Raw(b"null")
 # Conversations, and the two sides of a score or a rerank.
 _MEDIA_FIELDS = ["messages", "input", "query", "queries", "documents", "items", "data_1", "data_2", "text_1", "text_2"]
@@ -33,25 +35,36 @@ def _items(array: Raw) -> tuple[Raw, ...] | None:
         return None
 
 
-def _count(raw: Raw, characters: bytes) -> int:
+def _chunks(raw: Raw, overlap: int = 0) -> Iterator[bytes]:
+    """A Raw has no `count` or `find`, and is too long to copy whole."""
     view = memoryview(raw)
-    return sum(sum(map(bytes(view[at : at + MIB]).count, characters)) for at in range(0, len(view), MIB))
+    return (bytes(view[at : at + _CHUNK_BYTES + overlap]) for at in range(0, len(view), _CHUNK_BYTES))
+
+
+def _count(raw: Raw, byte: bytes) -> int:
+    return sum(chunk.count(byte) for chunk in _chunks(raw))
 
 
 def list_shape(raw: Raw) -> tuple[int, bytes]:
     """A JSON array's length and its first item's first byte; (0, b"") for an empty array or another value.
 
-    Past MAX_EXACT_ITEMS, the length is an upper bound for the items that are of the first one's type.
+    It is exact for numbers, for lists of numbers, and for up to MAX_EXACT_ITEMS strings or objects.
+    Otherwise it is an upper bound for the items of the first one's type: vLLM takes no list that mixes them.
     """
     if not (match := _FIRST_ITEM.match(memoryview(raw))):
         return 0, b""
     first = bytes(match[1])
-    if first not in b'"[{':
+    if first == b"[":
+        return _count(raw, b"[") - 1, first
+    if first not in b'"{':
         return _count(raw, b",") + 1, first
     if (items := _items(raw)) is not None:
         return len(items), first
-    found = _count(raw, first)
-    return {b'"': found // 2, b"[": found - 1, b"{": found}[first], first
+    return _count(raw, first) // (2 if first == b'"' else 1), first
+
+
+def _may_hold_uuid(raw: Raw) -> bool:
+    return any(spelling in chunk for chunk in _chunks(raw, overlap=5) for spelling in _UUID_SPELLINGS)
 
 
 class _Node(msgspec.Struct, gc=False):
@@ -70,13 +83,13 @@ def has_media_uuid(fields: Fields) -> bool:
     """Whether a content part names its entry in vLLM's media caches. True also where a `uuid` cannot be placed."""
     pending = [(fields[name], False) for name in _MEDIA_FIELDS if name in fields]
     # Each level of nesting is read anew, so the work is limited.
-    bytes_left = _MAX_PASSES * sum(len(raw) for raw, _ in pending)
+    bytes_left = _MAX_REREAD_BYTES + sum(len(raw) for raw, _ in pending)
     for _ in range(_MAX_VISITS):
         if not pending:
             return False
         raw, in_content = pending.pop()
         opening = bytes(memoryview(raw)[:1])
-        if opening not in (b"[", b"{") or not _UUID.search(memoryview(raw)):
+        if opening not in (b"[", b"{") or not _may_hold_uuid(raw):
             continue
         if (bytes_left := bytes_left - len(raw)) < 0:
             return True
