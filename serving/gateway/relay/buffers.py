@@ -83,13 +83,14 @@ class ParsePacer:
 class Upload:
     """A body, held for as long as its request could be retried. Only bytes that have come are charged."""
 
-    __slots__ = ("_buffers", "_caller", "_charged", "_parse_began")
+    __slots__ = ("_buffers", "_caller", "_charged", "_parse_began", "_unparsed")
 
     def __init__(self, buffers: BufferBudget, caller: Caller) -> None:
         self._buffers = buffers
         self._caller = caller
         self._charged = 0
         self._parse_began = 0.0
+        self._unparsed: bytearray | None = None
 
     async def read(
         self, headers: Mapping[bytes, bytes], link: Link, receive: Receive, config: GatewayConfig
@@ -103,7 +104,7 @@ class Upload:
             body = await self._receive(int(headers.get(b"content-length", 0)), link, receive, config)
         if len(body) >= _MIN_PACED_BYTES:
             await self._buffers.pacer.wait(self._caller)
-        self._parse_began = monotonic()
+        self._unparsed, self._parse_began = body, monotonic()
         return body
 
     async def _receive(self, declared: int, link: Link, receive: Receive, config: GatewayConfig) -> bytearray:
@@ -129,12 +130,16 @@ class Upload:
         self._charged += size
 
     def parsed(self) -> None:
-        """Charge the key for the time since `read` returned, whether or not the body was valid."""
-        if self._parse_began:
+        """Charge the key for the time since `read` returned, and for the body's size if parsing has rewritten it."""
+        if self._unparsed is not None:
             self._buffers.pacer.record(self._caller, monotonic() - self._parse_began)
-            self._parse_began = 0.0
+            if shrunk := self._charged - len(self._unparsed):
+                self._buffers.release(self._caller, shrunk)
+                self._charged -= shrunk
+            self._unparsed = None
 
     def discard(self) -> None:
+        self._unparsed = None
         if self._charged:
             self._buffers.release(self._caller, self._charged)
             self._charged = 0
