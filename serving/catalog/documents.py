@@ -1,17 +1,26 @@
 """Reads the YAML files that people write into typed models, with errors that name the file and line."""
 
-import codecs
+import contextlib
+import functools
+import gc
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from serving.catalog.suggest import suggest
 from serving.errors import UsageError
+
+MAX_DEPTH = 100
+MAX_ERRORS = 10
+# What libyaml rejects and PyYAML's own parser, which is ten times slower, reads: `{cpu:}`, for example.
+_ONLY_IN_LIBYAML = re.compile("unexpected ':'|Unicode character escape|where an indentation space|unknown directive")
 
 
 def dashed(name: str) -> str:
@@ -21,19 +30,24 @@ def dashed(name: str) -> str:
 class Document(BaseModel):
     """A mapping in a user's file. Keys are spelt with dashes or underscores; unknown keys are refused."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=dashed, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", alias_generator=dashed, coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
+    has_secrets: ClassVar[bool] = False
+    """A mistake can put a secret anywhere in such a file, so its errors quote nothing. Nor may its validators."""
 
     @model_validator(mode="before")
     @classmethod
-    def _normalise_keys(cls, data: Any) -> Any:
+    def _normalise_keys(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return data
-        valid = {field.alias or name for name, field in cls.model_fields.items()}
+        valid = _field_names(cls)
         normal: dict[str, Any] = {}
         for key, value in data.items():
             name = dashed(str(key))
             if name not in valid:
-                raise key_error(key, f"unknown key '{key}'. {suggest(name, valid)}")
+                unknown = "unknown field" if (info.context or {}).get("has_secrets") else f"unknown key '{key}'"
+                raise key_error(key, f"{unknown}. {suggest(name, valid)}")
             if name in normal:
                 raise key_error(key, f"'{name}' is given twice")
             normal[name] = value
@@ -41,9 +55,21 @@ class Document(BaseModel):
         return {name: value for name, value in normal.items() if value is not None}
 
 
+@functools.cache
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
 def key_error(key: object, problem: str) -> PydanticCustomError:
-    """An error for a validator to raise about one key of a mapping, so that the message has that key's line."""
-    return PydanticCustomError("key", "{problem}", {"problem": problem, "key": str(key)})
+    """An error about one key of a mapping, or a tuple of nested keys, so that the message has that key's line."""
+    steps = key if isinstance(key, tuple) else (key,)
+    return PydanticCustomError("key", "{problem}", {"problem": problem, "steps": [str(step) for step in steps]})
+
+
+def did_you_mean(given: str, choices: Collection[str]) -> str:
+    """A sentence to append, if a choice is near. It lists no others, since a secret may be among them by mistake."""
+    nearest = get_close_matches(given, choices, n=1, cutoff=0.7)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 DocumentT = TypeVar("DocumentT", bound=BaseModel)
@@ -51,45 +77,19 @@ DocumentT = TypeVar("DocumentT", bound=BaseModel)
 
 def load_document(path: Path, model: type[DocumentT]) -> DocumentT:
     """Read and validate a YAML file, or raise UsageError."""
-    data, root = _parse(path)
+    return YamlFile(path, read_text(path), has_secrets=issubclass(model, Document) and model.has_secrets).validate(
+        model
+    )
+
+
+def decode(raw: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that Windows PowerShell writes. YAML and JSON tell them apart in the same way."""
+    return raw.decode(json.detect_encoding(raw), errors)
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
-        return model.model_validate(data, context={"path": path})
-    except ValidationError as error:
-        raise UsageError("\n".join(_describe(path, root, detail) for detail in error.errors())) from None
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses duplicate keys, and keeps `off`, `no` and dates as the text that people mean by them."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _boolean(_: yaml.SafeLoader, node: yaml.ScalarNode) -> bool | str:
-    text: str = node.value
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
-def _integer(_: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
-    # YAML 1.1 reads 0123 as octal and 12:30 as base 60, which would change a revision or a key unnoticed.
-    return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][0-9_]*)", node.value) else node.value
-
-
-_Loader.add_constructor("tag:yaml.org,2002:bool", _boolean)
-_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
-def read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return decode(path.read_bytes(), errors)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -97,41 +97,161 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
 
 
-def _parse(path: Path) -> tuple[Any, yaml.Node]:
-    # Blanks at the end of a line mean nothing, but PyYAML refuses a tab there.
-    text = re.sub(r"[ \t]+(?=\r?$)", "", read_text(path), flags=re.MULTILINE)
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Collections would take half the time of parsing a large file, and each one stops every thread."""
+    enabled = gc.isenabled()
+    gc.disable()
     try:
-        loader = _Loader(text)
-        root = loader.get_single_node()
-        if not isinstance(root, yaml.MappingNode):
-            raise UsageError(f"{path}: expected lines of 'key: value', but the file is empty or holds something else.")
-        return loader.construct_document(root), root
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class _Constructor(yaml.constructor.SafeConstructor):
+    """Refuses duplicate keys, and keeps `off`, `no` and dates as the text that people mean by them."""
+
+    def __init__(self, *, has_secrets: bool) -> None:
+        super().__init__()
+        self._has_secrets = has_secrets
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen: dict[str, yaml.Node] = {}
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode) and (first := seen.setdefault(key.value, key)) is not key:
+                name = "this name" if self._has_secrets else f"'{key.value}'"
+                problem = f"{name} is given twice, first on line {first.start_mark.line + 1}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag == "tag:yaml.org,2002:str" and isinstance(node, yaml.ScalarNode):
+            return node.value
+        try:
+            return super().construct_object(node, deep)
+        except (yaml.constructor.ConstructorError, ValueError, TypeError, IndexError):
+            # PyYAML's own messages quote the value or its tag.
+            problem = "YAML cannot read this value. If it is text, put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+def _boolean(_: _Constructor, node: yaml.ScalarNode) -> bool | str:
+    text: str = node.value
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _integer(_: _Constructor, node: yaml.ScalarNode) -> int | str:
+    # YAML 1.1 reads 0123 as octal and 12:30 as base 60, which would change a revision or a key unnoticed.
+    return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][0-9_]*)", node.value) else node.value
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:bool", _boolean)  # type: ignore[type-var]
+_Constructor.add_constructor("tag:yaml.org,2002:int", _integer)  # type: ignore[type-var]
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+class _Composer(yaml.CSafeLoader):
+    """libyaml, with a limit on nesting, which would otherwise overflow the C stack."""
+
+    _depth = 0
+
+    def descend_resolver(self, current_node: yaml.Node | None, current_index: object) -> None:
+        self._depth += 1
+        if current_node and self._depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem="this is nested too deeply", problem_mark=current_node.start_mark)
+
+    def ascend_resolver(self) -> None:
+        self._depth -= 1
+
+
+def compose(text: str) -> yaml.Node | None:
+    """Raises a MarkedYAMLError that quotes nothing: libyaml's messages are fixed text."""
+    # Blanks at the end of a line mean nothing, but YAML parsers refuse a tab there.
+    text = re.sub(r"(?<![ \t])[ \t]++(?=\r?$)", "", text, flags=re.MULTILINE)
+    if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        mark = yaml.Mark("", 0, text.count("\n", 0, odd.start()), 0, None, 0)
+        raise yaml.MarkedYAMLError(problem="remove the control character, and save as UTF-8", problem_mark=mark)
+    try:
+        return _Composer(text).get_single_node()
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "YAML takes spaces here, not a tab" if "'\\t'" in str(error.problem) else error.problem
-        raise UsageError(f"{path}:{line}: {problem}.") from None
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path}: {str(error).splitlines()[0]}.") from None
+        if _ONLY_IN_LIBYAML.search(error.problem or ""):
+            with contextlib.suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError):
+                return yaml.SafeLoader(text).get_single_node()
+        raise
 
 
-def _describe(path: Path, root: yaml.Node, detail: ErrorDetails) -> str:
-    steps: list[int | str] = list(detail["loc"])
-    about_key = [detail["ctx"]["key"]] if detail["type"] == "key" else []
-    where = ".".join(step for step in steps if isinstance(step, str))
-    problem = "this key is required" if detail["type"] == "missing" else detail["msg"].removeprefix("Value error, ")
-    return f"{path}:{_line_of(root, steps + about_key)}: {where + ': ' if where else ''}{problem}"
+def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> str:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if type(error) is yaml.MarkedYAMLError:
+        return f"{line}: {error.problem}."
+    if re.match(r"[ -]*\t", "".join(text.split("\n")[line - 1 : line])):
+        return f"{line}: YAML takes spaces here, not a tab."
+    start = error.context_mark.line + 1 if error.context_mark else line
+    where = "here" if start == line else f"from line {start} to here"
+    return (
+        f"{line}: this is not valid YAML ({error.context + ', ' if error.context else ''}{error.problem}). "
+        f"Check the indentation, colons, brackets and quotes {where}, and quote text that begins with a symbol."
+    )
 
 
-def _line_of(node: yaml.Node, steps: Sequence[int | str]) -> int:
-    """The line of the deepest step that the file spells out."""
-    line: int = node.start_mark.line
+class YamlFile:
+    """A file's data, and where each part of it is. Raises UsageError."""
+
+    def __init__(self, path: Path, text: str, *, has_secrets: bool) -> None:
+        self._path = path
+        self._has_secrets = has_secrets
+        try:
+            root = compose(text)
+            if not isinstance(root, yaml.MappingNode):
+                raise UsageError(
+                    f"{path}: expected lines of 'key: value', but the file is empty or holds something else."
+                )
+            self.data: dict[Any, Any] = _Constructor(has_secrets=has_secrets).construct_document(root)
+        except yaml.MarkedYAMLError as error:
+            raise UsageError(f"{path}:{_syntax_problem(error, text)}") from None
+        self._root = root
+
+    def validate(self, model: type[DocumentT]) -> DocumentT:
+        try:
+            return model.model_validate(self.data, context={"path": self._path, "has_secrets": self._has_secrets})
+        except ValidationError as error:
+            details = error.errors()
+        fields = _all_field_names(model) if self._has_secrets else None
+        lines = [self._describe(detail, fields) for detail in details[:MAX_ERRORS]]
+        if len(details) > MAX_ERRORS:
+            lines.append(f"{self._path} has {len(details) - MAX_ERRORS} more errors.")
+        raise UsageError("\n".join(lines))
+
+    def lines_under(self, section: str) -> dict[str, int]:
+        """The line of each name in a top-level mapping."""
+        nodes = [node for key, node in self._root.value if key.value == section and isinstance(node, yaml.MappingNode)]
+        return {name.value: name.start_mark.line + 1 for node in nodes for name, _ in node.value}
+
+    def _describe(self, detail: ErrorDetails, fields: set[str] | None) -> str:
+        steps: list[int | str] = list(detail["loc"])
+        where = ".".join(step if fields is None or step in fields else "*" for step in steps if isinstance(step, str))
+        problem = "this key is required" if detail["type"] == "missing" else detail["msg"].removeprefix("Value error, ")
+        mark = _mark_of(self._root, steps + (detail["ctx"]["steps"] if detail["type"] == "key" else []))
+        column = f" (column {mark.column + 1})" if self._has_secrets else ""
+        return f"{self._path}:{mark.line + 1}: {where + ': ' if where else ''}{problem.rstrip()}{column}"
+
+
+def _all_field_names(model: type[BaseModel]) -> set[str]:
+    schema = model.model_json_schema()
+    return {name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())}
+
+
+def _mark_of(node: yaml.Node, steps: Sequence[int | str]) -> yaml.Mark:
+    """The start of the deepest step that the file spells out."""
+    mark: yaml.Mark = node.start_mark
     for step in steps:
         if isinstance(node, yaml.MappingNode):
-            for key, value in node.value:
-                if dashed(str(key.value)).lower() == dashed(str(step)).lower():
-                    line, node = key.start_mark.line, value
-                    break
+            alike = [pair for pair in node.value if dashed(str(pair[0].value)).lower() == dashed(str(step)).lower()]
+            if alike:
+                key, node = next((pair for pair in alike if pair[0].value == step), alike[0])
+                mark = key.start_mark
         elif isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
             node = node.value[step]
-            line = node.start_mark.line
-    return line + 1
+            mark = node.start_mark
+    return mark

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import sys
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from serving.cli.options import JsonOption
-from serving.errors import UsageError
+from serving.errors import PatchbayError, UsageError
 
 if TYPE_CHECKING:
+    from serving.gateway.config.keys import KeySource
     from serving.gateway.config.schema import GatewayConfig, KeyConfig
 
 keys = typer.Typer(help="Create, list and revoke the API keys in a keys file.", no_args_is_help=True)
@@ -25,17 +28,33 @@ ConfigOption = Annotated[Path | None, typer.Option("--config", help="A gateway's
 _LIMITS = ("requests-per-minute", "tokens-per-minute", "tokens-per-day", "tokens-per-month", "concurrency", "weight")
 
 
-def _files(file: Path | None, config: Path | None) -> "tuple[Path, GatewayConfig | None]":
-    from serving.catalog.documents import load_document
+def _keys_file(file: Path | None, named: Path | None) -> Path | None:
     from serving.gateway.config.keys import KEYS_FILE_VARIABLE
-    from serving.gateway.config.schema import GatewayConfig
 
-    gateway = load_document(config, GatewayConfig) if config else None
-    if path := file or (gateway and gateway.keys_file) or os.environ.get(KEYS_FILE_VARIABLE):
-        return Path(path).expanduser(), gateway
+    path = file or named or os.environ.get(KEYS_FILE_VARIABLE)
+    return Path(path).expanduser() if path else None
+
+
+def _no_file(config: Path | None) -> UsageError:
+    from serving.gateway.config.keys import KEYS_FILE_VARIABLE
+
     if config:
-        raise UsageError(f"{config} names no keys file. Add a line such as 'keys-file: keys.yaml'.")
-    raise UsageError(f"Name the keys file with --file, or set {KEYS_FILE_VARIABLE}, which the gateway reads too.")
+        return UsageError(f"{config} names no keys file. Add a line such as 'keys-file: keys.yaml'.")
+    return UsageError(f"Name the keys file with --file, or set {KEYS_FILE_VARIABLE}, which the gateway reads too.")
+
+
+def _sources(file: Path | None, config: Path | None) -> "tuple[list[KeySource], GatewayConfig | None]":
+    """What a gateway would read, or with --file, that file in place of the environment's keys."""
+    from serving.gateway.config.keys import environment_source, load_config, read_keys_text
+    from serving.gateway.config.keys_file import editable_keys
+
+    gateway, inline = load_config(config) if config else (None, None)
+    sources = [inline] if inline else []
+    if not file and (from_environment := environment_source(os.environ)).keys:
+        sources.append(from_environment)
+    if path := _keys_file(file, gateway.keys_file if gateway else None):
+        sources.append(editable_keys(path, read_keys_text(path)))
+    return sources, gateway
 
 
 def _moment(text: str) -> str:
@@ -62,65 +81,127 @@ def create(
     concurrency: Annotated[int | None, typer.Option(help="Requests in progress.")] = None,
     weight: Annotated[float, typer.Option(help="Its share of a full model, beside other keys'.")] = 1,
     batch: Annotated[bool, typer.Option("--batch", help="Its requests wait behind those of other keys.")] = False,
+    cache_group: Annotated[
+        str | None, typer.Option(help="Keys in one group share the engines' caches. Default: its own.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Print a new key, once, and add its hash to the file. A gateway that follows the file takes it at once."""
     from serving.catalog.suggest import suggest
+    from serving.gateway.config.keys import load_config
     from serving.gateway.config.keys_file import create_key
 
-    path, gateway = _files(file, config)
+    gateway = load_config(config)[0] if config else None
+    if not (path := _keys_file(file, gateway.keys_file if gateway else None)):
+        raise _no_file(config)
     limits = (requests_per_minute, tokens_per_minute, tokens_per_day, tokens_per_month, concurrency, weight)
     settings: dict[str, object] = dict(zip(_LIMITS, limits, strict=True))
-    settings |= {"admin": admin, "batch": batch, "expires": expires and _moment(expires)}
+    settings |= {"admin": admin, "batch": batch, "cache-group": cache_group, "expires": expires and _moment(expires)}
     if models:
         settings["models"] = listed = [model.strip() for given in models for model in given.split(",")]
         if gateway and (unknown := next((model for model in listed if model not in gateway.models), None)):
-            raise UsageError(f"{config} has no model '{unknown}'. {suggest(unknown, gateway.models)}")
+            raise UsageError(f"--models: {config} has no such model. {suggest(unknown, gateway.models)}")
     if gateway and name in gateway.keys:
-        raise UsageError(f"{config} has a key named '{name}'. Choose another name.")
+        raise UsageError(f"{config} has a key of that name. Choose another name.")
     secret = create_key(path, name, settings)
     typer.echo(json.dumps({"name": name, "key": secret}) if as_json else secret)
     typer.echo(f"That is the key '{name}'. It is not shown again: {path} has only its hash.", err=True)
 
 
-def _described(name: str, key: "KeyConfig") -> dict[str, object]:
+def _described(name: str, key: "KeyConfig", place: str) -> dict[str, object]:
     fields = key.model_dump(mode="json", exclude={"key", "hash"})
-    return {"name": name, "stored": "plain" if key.key else "hashed", "expired": key.expired, **fields}
+    return {"name": name, "stored": "plain" if key.key else "hashed", "expired": key.expired, **fields, "source": place}
 
 
-def _row(name: str, key: "KeyConfig") -> list[str]:
+def _row(name: str, key: "KeyConfig", place: str) -> list[str]:
     given = key.model_dump(by_alias=True, exclude_defaults=True)
     terms: list[str] = [word for word in ("admin", "batch") if word in given]
-    terms += [f"{limit} {given[limit]}" for limit in _LIMITS if limit in given]
+    terms += [f"{field} {given[field]}" for field in (*_LIMITS, "cache-group") if field in given]
     ends = f"{key.expires:%Y-%m-%d %H:%M} UTC{', expired' * key.expired}" if key.expires else "never"
     models = "all" if key.models is None else ", ".join(key.models) or "none"
-    return [name, "plain" if key.key else "hashed", ends, models, ", ".join(terms)]
+    return [name, "plain" if key.key else "hashed", ends, models, ", ".join(terms), place]
+
+
+def _listed(sources: "list[KeySource]", gateway: "GatewayConfig | None") -> "Iterator[tuple[str, KeyConfig, str]]":
+    """Each key and its place, without a name, model or group that is, or may be, a misplaced secret."""
+    from serving.gateway.config.key_schema import hash_of
+
+    hashes = {
+        each for source in sources for key in source.keys.values() for each in (*key.hash, *map(hash_of, key.key))
+    }
+
+    def shown(text: str) -> str:
+        return "(a secret)" if text.isascii() and hash_of(text) in hashes else text
+
+    def shown_model(model: str) -> str:
+        known = model in gateway.models if gateway else not model.startswith(("sk-", "pb-"))
+        return shown(model) if known else "(unknown)"
+
+    for source in sources:
+        for name, key in source.keys.items():
+            models = key.models and tuple(map(shown_model, key.models))
+            update = {"models": models, "cache_group": key.cache_group and shown(key.cache_group)}
+            yield name if name in key.key else shown(name), key.model_copy(update=update), source.places[name]
 
 
 @keys.command("list")
 def list_keys(file: FileOption = None, config: ConfigOption = None, as_json: JsonOption = False) -> None:
-    """List the keys and their limits, without their secrets."""
+    """List the keys, their limits and where each is, without their secrets."""
     from serving.cli.tables import print_table
-    from serving.gateway.config.keys import read_keys_file
 
-    path, gateway = _files(file, config)
-    found = (gateway.keys if gateway else {}) | read_keys_file(path)
+    sources, gateway = _sources(file, config)
+    if not sources:
+        raise _no_file(config)
+    found = _listed(sources, gateway)
     if as_json:
-        typer.echo(json.dumps([_described(*entry) for entry in found.items()], indent=2))
+        typer.echo(json.dumps([_described(*entry) for entry in found], indent=2))
     else:
-        print_table(["Name", "Stored", "Expires", "Models", "Settings"], [_row(*entry) for entry in found.items()])
+        print_table(["Name", "Stored", "Expires", "Models", "Settings", "Source"], [_row(*entry) for entry in found])
+
+
+@keys.command("name")
+def name_key(file: FileOption = None, config: ConfigOption = None) -> None:
+    """Read a key from standard input, and print its name. With no file, that is the name it has as a plain key."""
+    from serving.gateway.config.key_schema import check_secret, hash_of
+    from serving.gateway.config.keys import derived_name
+
+    sources, _ = _sources(file, config)
+    try:
+        secret = check_secret(
+            typer.prompt("Key", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.read()
+        )
+    except ValueError:
+        raise UsageError("Give one key on standard input: printable ASCII with no spaces.") from None
+    digest = hash_of(secret)
+    names = [name for each in sources for name, key in each.keys.items() if secret in key.key or digest in key.hash]
+    if sources and not names:
+        raise PatchbayError("That is not one of the keys that `patchbay keys list` shows.")
+    typer.echo(names[0] if names else derived_name(secret))
 
 
 @keys.command()
 def revoke(name: NameArgument, file: FileOption = None, config: ConfigOption = None) -> None:
     """Take a key out of the file. Its usage stays in the ledger."""
+    from serving.catalog.documents import read_text
+    from serving.gateway.config.keys import KEYS_VARIABLE, environment_source, load_config
     from serving.gateway.config.keys_file import revoke_key
+    from serving.gateway.config.revocation import Listing
 
-    path, gateway = _files(file, config)
-    if gateway and name in gateway.keys:
-        raise UsageError(f"'{name}' is in {config} itself. Remove it there.")
-    left = revoke_key(path, name)
-    typer.echo(f"Revoked '{name}'.{'' if left else f' {path} has no keys left.'}")
+    # A mistake in the gateway's file must not keep a key alive, so it is not validated.
+    gateway = Listing(read_text(config, errors="replace").encode() if config else None)
+    if name in gateway.names:
+        raise UsageError(f"That key is in {config} itself. Remove it there.")
+    if not file and name.startswith("key-") and (place := environment_source(os.environ).places.get(name)):
+        raise UsageError(f"That is {place}. Remove it from {KEYS_VARIABLE}, and restart the gateway.")
+    named = gateway.keys_file(config.parent) if config else None
+    if config and not file and not named:
+        load_config(config)  # Its mistake may be why it names no file.
+    if not (path := _keys_file(file, named)):
+        raise _no_file(config)
+    warnings = revoke_key(path, name)
+    typer.echo(f"Revoked '{name}'.")
+    for warning in warnings:
+        typer.echo(warning, err=True)
 
 
 def register(app: typer.Typer) -> None:

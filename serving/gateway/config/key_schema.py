@@ -4,7 +4,7 @@ import contextlib
 import re
 from datetime import UTC, datetime
 from hashlib import sha256
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -12,6 +12,8 @@ from serving.catalog.documents import Document, key_error
 from serving.catalog.known_answers import as_list
 
 _HASH_PREFIX = "sha256:"
+# Our own keys and those of OpenAI's form: a prefix, then a long random part.
+_GENERATED = re.compile(r"(pb|sk)-(?=.*[A-Z0-9])(?=.*[A-Za-z0-9]{20})[\w-]{32,}|pb-(?=.*[A-Z])[\w-]{43}", re.ASCII)
 
 
 def check_secret(secret: str) -> str:
@@ -19,6 +21,13 @@ def check_secret(secret: str) -> str:
     if not re.fullmatch(r"[!-~]+", secret):
         raise ValueError("a key must be printable ASCII with no spaces, and not empty")
     return secret
+
+
+def check_name(name: str) -> str:
+    """Names are shown in logs, metrics and usage."""
+    if _GENERATED.fullmatch(name):
+        raise ValueError("this looks like a secret, where a name belongs. A key's entry is NAME: SECRET")
+    return name
 
 
 def hash_of(secret: str) -> str:
@@ -36,11 +45,11 @@ def parse_moment(given: object) -> datetime:
     with contextlib.suppress(ValueError, OverflowError):
         moment = datetime.fromisoformat(str(given).strip())
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    raise ValueError(f"'{given}' is not a time. Write a day such as 2027-01-31, or 2027-01-31T18:00+01:00")
+    raise ValueError("this is not a time. Write a day such as 2027-01-31, or 2027-01-31T18:00+01:00")
 
 
 Secret = Annotated[str, AfterValidator(check_secret)]
-Name = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1), AfterValidator(check_name)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 _Limit = Annotated[int, Field(gt=0)]
 
@@ -104,6 +113,8 @@ _KeyEntry = Annotated[KeyConfig, BeforeValidator(_expand_bare_key, json_schema_i
 
 
 class KeysFile(Document):
+    has_secrets: ClassVar[bool] = True
+
     keys: dict[Name, _KeyEntry] = Field(
         default_factory=dict,
         description="API keys, by name. An entry may be a bare secret, which has every model and no limits.",

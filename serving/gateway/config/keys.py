@@ -1,30 +1,31 @@
 """Reads API keys from the configuration, the keys file and the environment."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from serving.catalog.documents import load_document, read_text
+from serving.catalog.documents import YamlFile, did_you_mean, gc_paused, read_text
 from serving.errors import UsageError
 from serving.gateway.config.schema import GatewayConfig, KeyConfig, KeysFile, check_secret
 
 KEYS_VARIABLE = "PATCHBAY_API_KEYS"
 KEYS_FILE_VARIABLE = "PATCHBAY_API_KEYS_FILE"
+_HEADING = re.compile(r"""^[^\w#\n]*+keys["']?\s*:""", re.MULTILINE)
+_COMMENT = re.compile(r"^\s*#|(?<=[^,\s])\s+#")
+_FORMERLY = re.compile(r"^[ \t]+(key-[0-9a-f]{12}):.*?# formerly (file-\d+)", re.MULTILINE)
 
 
-def keys_file_of(config: GatewayConfig, environment: Mapping[str, str]) -> Path | None:
-    return config.keys_file or (Path(path) if (path := environment.get(KEYS_FILE_VARIABLE)) else None)
+@dataclass(frozen=True)
+class KeySource:
+    """The keys of one file or variable."""
 
-
-def plain_keys(text: str, source: object) -> list[str]:
-    """Keys between commas or on lines of their own."""
-    lines = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
-    try:
-        return [check_secret(word) for line in lines for word in line.split(",") if word.strip()]
-    except ValueError as error:
-        raise UsageError(f"{source}: {error}. Separate keys with commas or line breaks.") from None
+    keys: Mapping[str, KeyConfig]
+    places: Mapping[str, str]
+    """Where each name is, such as `keys.yaml:3`. Errors give this, since a name may be a misplaced secret."""
 
 
 def derived_name(secret: str) -> str:
@@ -32,64 +33,148 @@ def derived_name(secret: str) -> str:
     return "key-" + sha256(f"patchbay key name:{secret}".encode()).hexdigest()[:12]
 
 
-def _named(secrets: list[str]) -> dict[str, KeyConfig]:
-    return {derived_name(secret): KeyConfig(key=(secret,)) for secret in secrets}
+def keys_file_of(config: GatewayConfig, environment: Mapping[str, str]) -> Path | None:
+    return config.keys_file or (Path(path) if (path := environment.get(KEYS_FILE_VARIABLE)) else None)
 
 
-def _numbered(names: Iterable[str], prefix: str) -> dict[str, str]:
-    return {f"{prefix}-{number}": name for number, name in enumerate(names, 1)}
+def split_line(line: str) -> tuple[list[str], str]:
+    """The keys on a line of a plain list, unchecked, and its comment."""
+    end = comment.start() if (comment := _COMMENT.search(line)) else len(line)
+    return [word.strip() for word in line[:end].split(",") if word.strip()], line[end:].strip()
 
 
-def numbered_names(config: GatewayConfig, environment: Mapping[str, str]) -> dict[str, str]:
-    """Plain keys' names, by the names of their positions, under which ledgers of format 1 hold their usage."""
-    names = _numbered(environment_keys(environment), "env")
-    if (path := keys_file_of(config, environment)) and not has_names(path, read_text(path)):
-        names |= _numbered(read_keys_file(path), "file")
-    return names
+def _plain_source(words: Iterable[tuple[str, str]]) -> KeySource:
+    keys: dict[str, KeyConfig] = {}
+    places: dict[str, str] = {}
+    for place, word in words:
+        try:
+            name = derived_name(check_secret(word))
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}. Separate keys with commas or line breaks.") from None
+        keys.setdefault(name, KeyConfig(key=(word,)))
+        places.setdefault(name, place)
+    return KeySource(keys, places)
+
+
+def _yaml_source(path: Path, file: YamlFile, keys: Mapping[str, KeyConfig]) -> KeySource:
+    lines = file.lines_under("keys")
+    return KeySource(keys, {name: f"{path}:{lines.get(name, 1)}" for name in keys})
 
 
 def has_names(path: Path, text: str) -> bool:
     """Whether a keys file is YAML, and not a list of plain keys."""
-    return path.suffix.lower() in (".yaml", ".yml") or bool(re.search(r"""^\W*keys["']?\s*:""", text, re.MULTILINE))
+    return path.suffix.lower() in (".yaml", ".yml") or bool(_HEADING.search(text))
 
 
-def read_keys_file(path: Path) -> dict[str, KeyConfig]:
+def read_keys_text(path: Path) -> str:
+    """A byte that is not UTF-8 is an error only where it is parsed, so a plain list's comments may have one."""
     try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        path.stat()
     except OSError as error:
-        raise UsageError(f"Cannot read the keys file {path}: {error.strerror}.") from None
-    if has_names(path, text):
-        return load_document(path, KeysFile).keys
-    return _named(plain_keys(text, path))
+        # What names no file may be a key, given in place of the path.
+        folder = f" in {path.parent.absolute()}" if path.parent.is_dir() else ""
+        raise UsageError(
+            f"Cannot read the keys file{folder}: {error.strerror}. "
+            f"Check its path in 'keys-file', {KEYS_FILE_VARIABLE} or --file."
+        ) from None
+    return read_text(path, errors="surrogateescape")
 
 
-def environment_keys(environment: Mapping[str, str]) -> dict[str, KeyConfig]:
-    return _named(plain_keys(environment.get(KEYS_VARIABLE, ""), KEYS_VARIABLE))
+@functools.lru_cache(maxsize=1)
+def _parse(path: Path, text: str) -> KeySource | str:
+    """The keys or the error. A refused reload asks twice, and so does one that changes only the configuration."""
+    try:
+        if has_names(path, text):
+            file = YamlFile(path, text, has_secrets=True)
+            return _yaml_source(path, file, file.validate(KeysFile).keys)
+        lines = enumerate(text.splitlines(), 1)
+        return _plain_source((f"{path}:{number}", word) for number, line in lines for word in split_line(line)[0])
+    except UsageError as error:
+        return str(error)
+
+
+def parse_keys(path: Path, text: str) -> KeySource:
+    with gc_paused():
+        parsed = _parse(path, text)
+    if isinstance(parsed, str):
+        raise UsageError(parsed)
+    return parsed
+
+
+def file_source(path: Path) -> KeySource:
+    return parse_keys(path, read_keys_text(path))
+
+
+def environment_source(environment: Mapping[str, str]) -> KeySource:
+    words = (word for line in environment.get(KEYS_VARIABLE, "").splitlines() for word in split_line(line)[0])
+    return _plain_source((f"{KEYS_VARIABLE}, key {number}", word) for number, word in enumerate(words, 1))
+
+
+def load_config(path: Path) -> tuple[GatewayConfig, KeySource]:
+    """The gateway's file, and the keys that it lists itself."""
+    with gc_paused():
+        file = YamlFile(path, read_text(path), has_secrets=True)
+        config = file.validate(GatewayConfig)
+        return config, _yaml_source(path, file, config.keys)
+
+
+def merged(sources: Iterable[KeySource]) -> KeySource:
+    """Raises UsageError if two keys have the same value or name."""
+    keys: dict[str, KeyConfig] = {}
+    places: dict[str, str] = {}
+    holders: dict[bytes, str] = {}
+    for source in sources:
+        for name, key in source.keys.items():
+            place, digests = source.places[name], key.digests
+            if other := next((holders[digest] for digest in digests if digest in holders), None):
+                raise UsageError(f"{place}: this key has the same value as the one at {other}. Give each its own.")
+            if name in keys:
+                raise UsageError(f"{place}: this key has the same name as the one at {places[name]}. Rename one.")
+            holders |= dict.fromkeys(digests, place)
+            keys[name], places[name] = key, place
+    return KeySource(keys, places)
+
+
+def all_keys(inline: KeySource, path: Path | None, environment: Mapping[str, str]) -> KeySource:
+    """The configuration's, the environment's and the keys file's."""
+    return merged([inline, environment_source(environment), *([file_source(path)] if path else [])])
 
 
 def load_keys(config: GatewayConfig, environment: Mapping[str, str]) -> dict[str, KeyConfig]:
-    """Every key by name: the configuration's, the keys file's and the environment's."""
-    keys = dict(config.keys)
-    sources = [environment_keys(environment)]
-    if path := keys_file_of(config, environment):
-        sources.append(read_keys_file(path))
-    for source in sources:
-        if repeated := keys.keys() & source.keys():
-            raise UsageError(f"Two keys are named '{min(repeated)}'. Rename one.")
-        keys |= source
-    holders: dict[bytes, str] = {}
-    for name, key in keys.items():
-        for digest in key.digests:
-            if (holder := holders.setdefault(digest, name)) != name:
-                raise UsageError(f"The keys '{holder}' and '{name}' have the same value. Give each its own.")
-    return keys
+    """Every key by name, for a configuration whose lines are not known."""
+    inline = KeySource(config.keys, dict.fromkeys(config.keys, "'keys' in the configuration"))
+    return dict(all_keys(inline, keys_file_of(config, environment), environment).keys)
+
+
+def unknown_models(source: KeySource, config: GatewayConfig) -> list[str]:
+    """A warning for each model that keys list and the gateway lacks."""
+    places = {model: source.places[name] for name, key in source.keys.items() for model in key.models or ()}
+    return [
+        f"{place}: this key lists a model that is not under 'models'.{did_you_mean(model, config.models)}"
+        for model, place in places.items()
+        if model not in config.models
+    ]
+
+
+def numbered(names: Iterable[str], prefix: str) -> dict[str, str]:
+    return {f"{prefix}-{number}": name for number, name in enumerate(names, 1)}
+
+
+def numbered_names(path: Path | None, environment: Mapping[str, str]) -> dict[str, str]:
+    """Plain keys' names, by the names of their positions, under which ledgers of format 1 hold their usage."""
+    names = numbered(environment_source(environment).keys, "env")
+    if not path:
+        return names
+    if has_names(path, text := read_keys_text(path)):
+        return names | {position: name for name, position in _FORMERLY.findall(text)}
+    return names | numbered(parse_keys(path, text).keys, "file")
 
 
 def own_key(environment: Mapping[str, str]) -> str | None:
     """For a command that runs beside the gateway: the first in the variable, else the file's that sees most."""
-    if listed := plain_keys(environment.get(KEYS_VARIABLE, ""), KEYS_VARIABLE):
-        return listed[0]
-    keys = read_keys_file(Path(path)).values() if (path := environment.get(KEYS_FILE_VARIABLE)) else ()
+    if listed := list(environment_source(environment).keys.values()):
+        return listed[0].key[0]
+    keys = file_source(Path(path)).keys.values() if (path := environment.get(KEYS_FILE_VARIABLE)) else ()
     usable = (key for key in keys if key.key and not key.expired)
     widest = max(usable, key=lambda key: (math.inf if key.models is None else len(key.models), key.admin), default=None)
     return widest.key[0] if widest else None

@@ -2,116 +2,194 @@
 
 import contextlib
 import fcntl
+import json
 import os
+import re
 import secrets
 import tempfile
-import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from serving.catalog.documents import read_text
-from serving.catalog.suggest import suggest
+from serving.catalog.documents import YamlFile, did_you_mean, gc_paused
 from serving.errors import UsageError
-from serving.gateway.config.key_schema import KeyConfig, hash_of
-from serving.gateway.config.keys import has_names, read_keys_file
+from serving.gateway.config.key_lines import line_ending, list_as_yaml, list_without, with_entry, without_entry
+from serving.gateway.config.key_schema import KeyConfig, check_name, hash_of
+from serving.gateway.config.keys import KeySource, has_names, merged, parse_keys, read_keys_text
+
+_CONTENT = re.compile(r"^[ \t]*+(?!#|---\s*$)\S", re.MULTILINE)
+_COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")
+
+
+def editable_keys(path: Path, text: str) -> KeySource:
+    """As the gateway reads them, but a file with nothing but comments has no keys, and is no error."""
+    return parse_keys(path, text) if _CONTENT.search(text.replace("\r", "\n")) else KeySource({}, {})
 
 
 def create_key(path: Path, name: str, settings: Mapping[str, Any]) -> str:
     """Returns the secret, which is kept nowhere."""
     if not name or name != name.strip() or not name.isprintable():
-        raise UsageError(f"A key's name is printable text with no space at either end, not {name!r}.")
+        raise UsageError("A key's name is printable text with no space at either end.")
     secret = f"pb-{secrets.token_urlsafe(32)}"
     try:
+        check_name(name)
         key = KeyConfig.model_validate({"hash": hash_of(secret), **settings})
     except ValidationError as error:
         problems = (f"--{each['loc'][0]}: {each['msg'].removeprefix('Value error, ')}." for each in error.errors())
         raise UsageError("\n".join(problems)) from None
+    except ValueError:
+        raise UsageError("That looks like a secret. Give a name: the secret is generated.") from None
     if key.expired:
         raise UsageError(f"--expires: {key.expires:%Y-%m-%d %H:%M} UTC has passed.")
-    with _locked(path):
-        keys = read_keys_file(path) if path.exists() and read_text(path).strip() else {}
-        if name in keys:
-            raise UsageError(f"{path} has a key named '{name}'. Revoke it first, or choose another name.")
-        _write(path, keys | {name: key}, name)
+    _edit(path, lambda text: _with_key(path, text, name, key), may_create=True)
     return secret
 
 
-def revoke_key(path: Path, name: str) -> int:
-    """Returns how many keys are left."""
-    with _locked(path):
-        keys = read_keys_file(path)
-        if keys.pop(name, None) is None:
-            raise UsageError(f"{path} has no key named '{name}'. {suggest(name, keys) if keys else ''}".strip())
-        _write(path, keys, name)
-    return len(keys)
+def _with_key(path: Path, text: str, name: str, key: KeyConfig) -> str:
+    before = merged([editable_keys(path, text)])
+    if name in before.keys:
+        raise UsageError(f"{before.places[name]}: a key has that name. Revoke it first, or choose another name.")
+    if not has_names(path, text):
+        text = list_as_yaml(text)
+    fields = key.model_dump(mode="json", by_alias=True, exclude_defaults=True) | {"hash": key.hash[0]}
+    edited = with_entry(text, name, fields)
+    with contextlib.suppress(UsageError):
+        if parse_keys(path, edited).keys == {**before.keys, name: key}:
+            return edited
+    return _rewritten(path, text, lambda entries: entries | {name: fields})
+
+
+def revoke_key(path: Path, name: str) -> list[str]:
+    """Mistakes in the file do not stop it. Returns warnings about what is left."""
+    before, after = _edit(path, lambda text: _without_key(path, text, name))
+    try:
+        left = merged([editable_keys(path, after)])
+    except UsageError as error:
+        return [
+            f"The file has a mistake. Until it is fixed, a gateway takes no other change and does not start.\n{error}"
+        ]
+    if not left.keys:
+        return [f"{path} has no keys left."]
+    with contextlib.suppress(UsageError):
+        removed = parse_keys(path, f"keys:\n{without_entry(before, name)[1]}").keys.values()
+        digests = {digest for key in removed for digest in key.digests}
+        twins = [left.places[other] for other, key in left.keys.items() if digests.intersection(key.digests)]
+        return [f"{place}: this key has the same value, which works until it is revoked too." for place in twins]
+    return []
+
+
+def _without_key(path: Path, text: str, name: str) -> str:
+    if not has_names(path, text):
+        if _is_valid(path, text):
+            text = list_as_yaml(text)
+        elif (edited := list_without(text, name)) != text:
+            return edited
+        else:
+            raise _no_such_key(path, text, name)
+    edited, removed = without_entry(text, name)
+    # Taking out lines breaks the syntax if other entries refer to an anchor on them.
+    if removed and (_is_valid(path, edited) or _is_yaml(path, edited) or not _is_yaml(path, text)):
+        return edited
+
+    def remove(entries: dict[str, Any]) -> dict[str, Any]:
+        if name not in entries:
+            raise _no_such_key(path, text, name)
+        return {other: entry for other, entry in entries.items() if other != name}
+
+    if not _is_yaml(path, text):
+        raise _no_such_key(path, text, name)
+    return _rewritten(path, text, remove)
+
+
+def _no_such_key(path: Path, text: str, name: str) -> UsageError:
+    """The name is not quoted, since it may be the key itself."""
+    try:
+        keys = editable_keys(path, text).keys
+    except UsageError as error:
+        return UsageError(f"No key of that name can be found in {path}, which has a mistake.\n{error}")
+    digest = hash_of(name) if name.isascii() else ""
+    if owner := next((other for other, key in keys.items() if name in key.key or digest in key.hash), None):
+        return UsageError(f"That is the key itself. Give its name, '{owner}'.")
+    return UsageError(f"{path} has no key of that name.{did_you_mean(name, keys) or ' See `patchbay keys list`.'}")
+
+
+def _is_valid(path: Path, text: str) -> bool:
+    try:
+        parse_keys(path, text)
+    except UsageError:
+        return False
+    return True
+
+
+def _is_yaml(path: Path, text: str) -> bool:
+    try:
+        YamlFile(path, text, has_secrets=True)
+    except UsageError:
+        return False
+    return True
+
+
+def _rewritten(path: Path, text: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> str:
+    """For a layout that cannot be edited by lines. JSON stays JSON, and YAML's comments move to the top."""
+    data = YamlFile(path, text, has_secrets=True).data
+    entries = data["keys"] if isinstance(data.get("keys"), dict) else {}
+    data["keys"] = change({str(name): entry for name, entry in entries.items()})
+    try:
+        json.loads(text)
+    except ValueError:
+        comments = "".join(f"{comment}\n" for comment in _COMMENT.findall(text))
+        rewritten = comments + yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+    else:
+        rewritten = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+    return rewritten.replace("\n", line_ending(text))
+
+
+def _edit(path: Path, change: Callable[[str], str], *, may_create: bool = False) -> tuple[str, str]:
+    """Replaces the file in one step. Returns its text before and after."""
+
+    def read() -> str:
+        return "" if may_create and not path.exists() else read_keys_text(path)
+
+    target, before = path.resolve(), read()
+    with _locked(target.parent), gc_paused(), tempfile.TemporaryDirectory(dir=target.parent, prefix=".keys-") as folder:
+        while True:
+            before = read()
+            after = change(before)
+            draft = Path(folder, target.name)
+            _write_like(draft, after, target)
+            # An editor takes no lock, so what it has saved meanwhile is edited again.
+            if read() == before:
+                draft.replace(target)
+                return before, after
+            draft.unlink()
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    # The folder, since the file is replaced.
-    descriptor = os.open(path.resolve().parent, os.O_RDONLY)
+def _locked(folder: Path) -> Iterator[None]:
+    """The folder is locked, since the file is replaced."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
-def _entries(keys: Mapping[str, KeyConfig], indent: int) -> str:
-    def spelt(key: KeyConfig) -> dict[str, Any]:
-        fields = key.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-        return fields | {name: fields[name][0] for name in ("key", "hash") if len(fields.get(name, ())) == 1}
-
-    text = yaml.safe_dump({name: spelt(key) for name, key in keys.items()}, sort_keys=False, allow_unicode=True)
-    return textwrap.indent(text, " " * indent) if keys else ""
-
-
-def _last_line(node: yaml.Node) -> int:
-    """A block's own end lies past the comments that follow it."""
-    if isinstance(node, yaml.CollectionNode) and not node.flow_style:
-        return _last_line(node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1])
-    return int(node.end_mark.line) - (node.end_mark.column == 0)
-
-
-def _edited(text: str, keys: Mapping[str, KeyConfig], name: str) -> str:
-    """The text with only this key's lines changed, if its layout allows that."""
-    with contextlib.suppress(yaml.YAMLError, AttributeError, TypeError, ValueError):
-        root: Any = yaml.compose(text, yaml.SafeLoader)
-        [(heading, section)] = root.value
-        entries, lines = section.value or [], f"{text.rstrip()}\n".splitlines(keepends=True)
-        if name in keys:
-            after = _last_line(section) if entries else heading.start_mark.line
-            indent = entries[0][0].start_mark.column if entries else heading.start_mark.column + 2
-            lines.insert(after + 1, _entries({name: keys[name]}, indent))
-        else:
-            [(label, entry)] = [pair for pair in entries if pair[0].value == name]
-            del lines[label.start_mark.line : _last_line(entry) + 1]
-        return "".join(lines)
-    return ""
-
-
-def _write(path: Path, keys: Mapping[str, KeyConfig], name: str) -> None:
-    target = path.resolve()
-    text = read_text(path) if target.exists() else ""
-    ending, text = "\r\n" if "\r\n" in text else "\n", text.replace("\r\n", "\n")
-    comments = "".join(f"{line.strip()}\n" for line in text.splitlines() if line.lstrip().startswith("#"))
-    # A list of plain keys gets their present names, which would otherwise shift.
-    layouts = [_edited(text, keys, name) if has_names(path, text) else "", f"{comments}keys:\n{_entries(keys, 2)}"]
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".keys-") as folder:
-        draft = Path(folder, "keys.yaml")
-        for layout in layouts:
-            draft.write_text(layout, encoding="utf-8", newline=ending)
-            with contextlib.suppress(UsageError):
-                if read_keys_file(draft) == keys:
-                    break
-        else:
-            raise UsageError(f"{path} cannot be rewritten without changing another key. Edit it by hand.")
-        if target.exists():
-            before = target.stat()
-            draft.chmod(before.st_mode)
-            os.chown(draft, before.st_uid, before.st_gid)
-        draft.replace(target)
+def _write_like(draft: Path, text: str, target: Path) -> None:
+    # A new file holds only hashes, and a container's user must be able to read it. Only its owner may write it.
+    draft.touch(mode=0o644)
+    with draft.open("wb") as file:
+        file.write(text.encode(errors="surrogateescape"))
+        file.flush()
+        os.fsync(file.fileno())
+    if target.exists():
+        status = target.stat()
+        try:
+            os.chown(draft, status.st_uid, status.st_gid)
+        except PermissionError:
+            raise UsageError(f"{target} would lose its owner or group. Run this as its owner, or as root.") from None
+        draft.chmod(status.st_mode)

@@ -7,9 +7,19 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from serving.catalog.documents import load_document
+from serving.catalog.documents import gc_paused
 from serving.errors import UsageError
-from serving.gateway.config.keys import KEYS_VARIABLE, environment_keys, keys_file_of, load_keys, numbered_names
+from serving.gateway.config.keys import (
+    KEYS_VARIABLE,
+    KeySource,
+    all_keys,
+    environment_source,
+    keys_file_of,
+    load_config,
+    load_keys,
+    numbered_names,
+    unknown_models,
+)
 from serving.gateway.config.revocation import Listing
 from serving.gateway.config.schema import GatewayConfig, KeyConfig, check_origin, parse_store
 from serving.gateway.logs import log
@@ -62,12 +72,12 @@ class LiveConfig:
         self.error: str | None = None
         self.reload_due = asyncio.Event()
         text = _contents(path)
-        self.config = load_document(path, GatewayConfig)
+        self.config, inline = load_config(path)
         self._proposed_keys_file: Path | None = None
         self._seen = [text, *self._read_files()[1:]]
-        self.keys = self._keys_for(self.config)
+        self.keys = self._keys_for(self.config, inline)
         self.keys_required = bool(self.keys)
-        numbered = numbered_names(self.config, environment)
+        numbered = numbered_names(keys_file_of(self.config, environment), environment)
         self.numbered_names = {old: new for old, new in numbered.items() if old not in self.keys}
         self.store = self._store_for(self.config)
         try:
@@ -89,10 +99,11 @@ class LiveConfig:
         except ValueError as error:
             raise UsageError(f"{STORE_VARIABLE}: {error}.") from None
 
-    def _keys_for(self, config: GatewayConfig) -> dict[str, KeyConfig]:
-        keys = load_keys(config, self._environment)
-        for problem in config.unknown_models(keys):
+    def _keys_for(self, config: GatewayConfig, inline: KeySource) -> dict[str, KeyConfig]:
+        source = all_keys(inline, keys_file_of(config, self._environment), self._environment)
+        for problem in unknown_models(source, config):
             log("keys", "warning", problem=problem)
+        keys = dict(source.keys)
         allowed = self._environment.get(ANONYMOUS_VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
         if keys or allowed or config.allow_anonymous:
             return keys
@@ -118,8 +129,11 @@ class LiveConfig:
         """What to put in force, and why that is not what the files say. It runs in a thread."""
         proposed = self._proposed_keys_file = None
         try:
-            proposed = load_document(self._path, GatewayConfig)
-            return proposed, self._keys_for(proposed), None
+            proposed, inline = load_config(self._path)
+            keys = self._keys_for(proposed, inline)
+            if self._store_for(proposed) != self.store:
+                log("store", "warning", problem="The new 'store' takes effect when the gateway is restarted.")
+            return proposed, keys, None
         except Exception as error:  # noqa: BLE001 - whatever a file holds, serving and reloading go on
             problem = str(error) if isinstance(error, UsageError) else f"{self._path}: {type(error).__name__}"
         try:
@@ -127,14 +141,14 @@ class LiveConfig:
         except OSError:
             raise  # No descriptor was left, which says nothing of the files.
         except Exception:  # noqa: BLE001 - no key of a file can be vouched for
-            keys = environment_keys(self._environment)
+            keys = dict(environment_source(self._environment).keys)
         return self.config, keys, problem.encode(errors="replace").decode()
 
     def _keys_still_listed(self, proposed: GatewayConfig | None) -> dict[str, KeyConfig]:
         """The keys for a refused reload: a mistake in one place must not keep alive a key removed in another."""
         environment, listing = self._environment, Listing(_contents(self._path))
         inline = listing.keeping(self.config.keys)
-        fixed = inline | environment_keys(environment)
+        fixed = {**inline, **environment_source(environment).keys}
         in_force = keys_file_of(self.config, environment)
         try:
             keys = load_keys(self.config.model_copy(update={"keys": inline}), environment)
@@ -150,15 +164,13 @@ class LiveConfig:
         return keys | fixed
 
     async def _reload(self) -> None:
-        with _short_turns():
+        with _short_turns(), gc_paused():
             self.config, self.keys, self.error = await asyncio.to_thread(self._load)
         self.keys_required = bool(self.keys or (self.error and self.keys_required))
         if self.error:
             log("config_refused", "error", problem=self.error)
         else:
-            log("config_applied", models=list(self.config.models), keys=list(self.keys))
-            if self._store_for(self.config) != self.store:
-                log("store", "warning", problem="The new 'store' takes effect when the gateway is restarted.")
+            log("config_applied", models=list(self.config.models), key_count=len(self.keys))
 
     async def follow(self, apply: Callable[[], None]) -> None:
         while True:

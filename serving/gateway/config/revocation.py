@@ -6,10 +6,11 @@ from pathlib import Path
 
 import yaml
 
-from serving.catalog.documents import dashed
+from serving.catalog.documents import compose, dashed, decode
 from serving.gateway.config.schema import KeyConfig
 
 _COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
+_HASH = re.compile(r"sha256:[0-9a-f]{64}", re.IGNORECASE)
 _WORD = re.compile(r"""[^\s,\[\]{}"']+""")
 
 
@@ -17,11 +18,11 @@ class Listing:
     """What can be made out in a file that may be invalid, cut short, or missing."""
 
     def __init__(self, content: bytes | None) -> None:
-        content = content or b""
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        # A hash may be written in capitals.
+        text = _HASH.sub(lambda found: found[0].lower(), decode(content or b"", errors="replace"))
         try:
-            self._root = yaml.compose(text, yaml.SafeLoader)
-        except (yaml.YAMLError, RecursionError):
+            self._root = compose(text)
+        except yaml.YAMLError:
             self._root = None
         self._named: set[tuple[str, str]] = set()
         self._words: set[str] = set()
@@ -33,6 +34,10 @@ class Listing:
             # A key may hold brackets and quotes, so the text is split in both ways.
             self._words = {*_WORD.findall(text), *text.replace(",", " ").split()}
 
+    @property
+    def names(self) -> set[str]:
+        return {name for name, _ in self._named}
+
     def keeping(self, keys: Mapping[str, KeyConfig]) -> dict[str, KeyConfig]:
         """These keys, less the values that the file no longer lists."""
         kept = {}
@@ -41,13 +46,15 @@ class Listing:
                 tuple(each for each in values if (name, each) in self._named or each in self._words)
                 for values in (key.key, key.hash)
             )
-            if plain or hashed:
+            if (plain, hashed) == (key.key, key.hash):
+                kept[name] = key
+            elif plain or hashed:
                 kept[name] = key.model_copy(update={"key": plain, "hash": hashed})
         return kept
 
     def keys_file(self, folder: Path) -> Path | None:
         named = [node.value for node in _values(self._root, "keys-file") if isinstance(node, yaml.ScalarNode)]
-        return folder / Path(named[-1]).expanduser() if named else None
+        return folder / Path(named[-1]).expanduser() if named and named[-1] else None
 
 
 def _entries(node: yaml.Node | None) -> list[tuple[str, yaml.Node]]:

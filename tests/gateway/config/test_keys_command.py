@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from serving.cli.app import build_app
 from serving.errors import UsageError
-from serving.gateway.config.keys import read_keys_file
+from serving.gateway.config.keys import file_source
 from tests.gateway.harness import chat, model, until
 
 APP = build_app()
@@ -36,7 +36,7 @@ async def test_a_key_is_shown_once_works_at_once_and_is_revoked(serve, engine, f
     secret = keys("create", "ci", "--config", gateway.config, "--models", "m", "--tokens-per-day", 500)
     await until(lambda: gets(200, secret))
     assert secret not in file.read_text() + keys("list", "--file", file) + keys("list", "--file", file, "--json")
-    assert await gets(401, read_keys_file(file)["ci"].hash[0])
+    assert await gets(401, file_source(file).keys["ci"].hash[0])
     assert (await gateway.usage(key=secret))["budgets"][0]["left"] == 500 - 18
     keys("revoke", "ci", "--config", gateway.config)
     await until(lambda: gets(401, secret))
@@ -50,7 +50,7 @@ def test_the_rest_of_the_file_stays_as_it_was_written(file, ending):
     before = file.read_bytes()
     for name in ("no", "1.10", "a: b # c", "日本", "x" * 200):
         keys("create", name, "--file", file)
-        assert list(read_keys_file(file)) == ["ann", "bob", name]
+        assert list(file_source(file).keys) == ["ann", "bob", name]
         keys("revoke", name, "--file", file)
         assert file.read_bytes() == before
     assert file.stat().st_mode & 0o777 == 0o640
@@ -69,7 +69,7 @@ def test_the_list_shows_what_was_asked_for(file):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["create", "ann"], "has a key named 'ann'"),
+        (["create", "ann"], "keys.yaml:3: a key has that name"),
         (["create", "a\nb"], "printable text"),
         (["create", "x", "--tokens-per-day", 0], "--tokens-per-day: Input should be greater than 0"),
         (["create", "x", "--expires", "01/02/2030"], "is not a time"),

@@ -92,7 +92,7 @@ async def test_a_later_change_does_not_bring_a_removed_key_back(reload):
 
 
 async def test_the_event_loop_runs_while_the_keys_are_read(reload, monkeypatch):
-    loop, load_keys, waits = asyncio.get_running_loop(), reloading.load_keys, []
+    loop, all_keys, waits = asyncio.get_running_loop(), reloading.all_keys, []
 
     def load_once_the_loop_has_turned(*arguments):
         if not waits:  # the start, when nothing is being served
@@ -100,8 +100,8 @@ async def test_the_event_loop_runs_while_the_keys_are_read(reload, monkeypatch):
         else:
             loop.call_soon_threadsafe((turned := threading.Event()).set)
             waits.append(turned.wait(10))
-        return load_keys(*arguments)
+        return all_keys(*arguments)
 
-    monkeypatch.setattr(reloading, "load_keys", load_once_the_loop_has_turned)
+    monkeypatch.setattr(reloading, "all_keys", load_once_the_loop_has_turned)
     assert secrets(await reload([WITH_FILE, BOTH], [WITH_FILE, ONE])) == {"sk-a2"}
     assert waits == [None, True]
