@@ -182,13 +182,14 @@ def compose(text: str) -> yaml.Node | None:
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> str:
-    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    lines = text.splitlines() or [""]
+    line = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
     if type(error) is yaml.MarkedYAMLError:
         return f"{line}: {error.problem}."
-    if re.match(r"[ -]*\t", "".join(text.split("\n")[line - 1 : line])):
+    if re.match(r"[ -]*\t", lines[line - 1]):
         return f"{line}: YAML takes spaces here, not a tab."
     start = error.context_mark.line + 1 if error.context_mark else line
-    where = "here" if start == line else f"from line {start} to here"
+    where = "here" if start >= line else f"from line {start} to here"
     return (
         f"{line}: this is not valid YAML ({error.context + ', ' if error.context else ''}{error.problem}). "
         f"Check the indentation, colons, brackets and quotes {where}, and quote text that begins with a symbol."
