@@ -5,7 +5,7 @@ import math
 from datetime import UTC, datetime
 from time import monotonic, time
 
-from serving.gateway.accounts.periods import DAY, end_of, period_at
+from serving.gateway.accounts.periods import DAY, MAX_CLOCK_DRIFT_SECONDS, end_of, period_at, start_of
 from serving.gateway.api.refusals import Refusal
 
 _PAUSE_SECONDS = 0.5
@@ -48,26 +48,51 @@ class Rate:
 
 
 class Budget:
-    """So many tokens in each UTC day, or month."""
+    """So many tokens in each UTC day, or month. The period follows the wall clock in both directions."""
 
-    __slots__ = ("_ends", "_length", "level", "limit", "period", "spent")
+    __slots__ = ("_begins", "_carried", "_ends", "_left_behind", "_offset", "length", "level", "limit", "period", "spent")
 
     def __init__(self, length: int) -> None:
-        self._length = length
-        self._ends = 0.0
+        self.length = length
+        self._begins = self._ends = self._offset = 0.0
         self.level = self.limit = self.spent = 0
         self.period = ""
+        self._carried = 0
+        """After the clock was set back: what is spent at the least, though the store has it in a later period."""
+        self._left_behind = ("", 0)
+        """The period that a step of the clock ended early, and what was spent in it."""
 
     def left(self) -> float:
-        if (now := time()) >= self._ends:
-            self.period, self._ends, self.spent = period_at(now, self._length), end_of(now, self._length), 0
+        if not self._begins <= (now := time()) < self._ends:
+            self._change_period(now)
         self.level = self.limit - self.spent
         return self.level
+
+    def _change_period(self, now: float) -> None:
+        period, offset = period_at(now, self.length), now - monotonic()
+        stepped = abs(offset - self._offset) > MAX_CLOCK_DRIFT_SECONDS
+        earlier, spent_earlier = self._left_behind
+        if stepped and period == earlier:
+            self._left_behind, self._carried, self.spent = ("", 0), 0, max(spent_earlier, self._carried)
+        else:
+            self._left_behind = (self.period, self.spent) if stepped else ("", 0)
+            self._carried = self.spent = self.spent if stepped and period < self.period else 0
+        self.period, self._offset = period, offset
+        self._begins, self._ends = start_of(period), end_of(now, self.length)
 
     def spend(self, amount: int) -> None:
         self.left()
         self.level -= amount
         self.spent += amount
+        if self._carried:
+            self._carried += amount
+
+    def set_spent(self, day: str, tokens: int) -> None:
+        """Take a figure for the period around that day, if it is still the current one."""
+        self.left()
+        if day.startswith(self.period):
+            self.spent = max(tokens, self._carried)
+            self.level = self.limit - self.spent
 
     def seconds_to_reset(self) -> float:
         return self._ends - time()
@@ -77,7 +102,7 @@ class Budget:
 
     @property
     def span(self) -> str:
-        return "day" if self._length == DAY else "month"
+        return "day" if self.length == DAY else "month"
 
     @property
     def resets_at(self) -> str:

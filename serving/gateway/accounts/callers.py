@@ -95,17 +95,15 @@ class Caller:
         return lines + least.header_lines() if least else lines
 
     def question(self, entering: int, unsent: int) -> Question:
+        """Tokens that are counted but in no batch yet go as reserved, so that other gateways never miss them."""
         used, self._unreported_tokens = self._unreported_tokens, 0
         limits = (self._requests.limit, self._tokens.limit, self._concurrency, self._day.limit, self._month.limit)
-        return Question(self.name, *limits, self.active, entering, used, min(self.reserved + unsent, MAX_TOKENS))
+        return Question(self.name, *limits, self.active, entering, used, min(max(0, int(self.reserved + unsent)), MAX_TOKENS))
 
     def adopt(self, standing: Standing, day: str, unsent: Mapping[str, int]) -> None:
         """Take the store's word for that day, and add what it has not been sent: tokens by period."""
         for budget, stored in ((self._day, standing.day_tokens), (self._month, standing.month_tokens)):
-            budget.left()
-            if day.startswith(budget.period):
-                budget.spent = stored + unsent.get(budget.period, 0)
-                budget.left()
+            budget.set_spent(day, stored + unsent.get(day[: budget.length], 0))
         self.active_elsewhere, self.reserved_elsewhere = standing.active_elsewhere, standing.reserved_elsewhere
         if standing.requests_left is not None and self._requests.limit:
             self._requests.set(standing.requests_left)

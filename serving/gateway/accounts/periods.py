@@ -7,12 +7,19 @@ from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta
 
 MONTH, TEN_DAYS, DAY, HOUR = LENGTHS = (7, 9, 10, 13)
+MAX_CLOCK_DRIFT_SECONDS = 60
+"""If the wall clock moves by more against monotonic time, it was stepped."""
 
 _DAY = timedelta(days=1)
 
 
 def period_at(moment: float, length: int) -> str:
     return datetime.fromtimestamp(moment, UTC).isoformat()[:length]
+
+
+def start_of(period: str) -> float:
+    """Of a month, a day or an hour."""
+    return datetime.fromisoformat(period + "0000-01-01T00:00Z"[len(period) :]).timestamp()
 
 
 def _last_day(day: date, length: int) -> date:
@@ -32,8 +39,12 @@ def end_of(moment: float, length: int) -> float:
 def cover(first: date, last: date, coarsest: int) -> Iterator[str]:
     """The fewest periods that make up these days, none longer than `coarsest`."""
     while first <= last:
+        if coarsest == HOUR:
+            yield from (f"{first}T{hour:02}" for hour in range(24))
+            first += _DAY
+            continue
         name, before = first.isoformat(), (first - _DAY).isoformat()
         whole = (n for n in (MONTH, TEN_DAYS) if n >= coarsest and name[:n] != before[:n])
         length = next((n for n in whole if _last_day(first, n) <= last), DAY)
-        yield from [f"{name}T{hour:02}" for hour in range(24)] if coarsest == HOUR else [name[:length]]
+        yield name[:length]
         first = _last_day(first, length) + _DAY

@@ -5,19 +5,24 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
+from time import time
 from typing import Any, Self
 
 from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Caller
 from serving.gateway.accounts.periods import DAY, HOUR, MONTH, cover
-from serving.gateway.accounts.store import COUNTS, EVERYONE, FORMAT, Counts, Row, StoreError, billed
+from serving.gateway.accounts.renames import Renames
+from serving.gateway.accounts.store import COUNTS, EVERYONE, FORMAT, Counts, Row, StoreError, TooLarge, billed
 from serving.gateway.api.refusals import Refusal
 
 _TIMES = {"month": MONTH, "day": DAY, "hour": HOUR}
 _GROUPS = ("key", "model", *_TIMES)
 _USUAL_DAYS = 30
 _EARLIEST = date(2020, 1, 1)
-_MOST_PERIODS, _MOST_PERIODS_OF_EACH_KEY = 9000, 200
+_MAX_PERIODS, _MAX_PERIODS_OF_EACH_KEY = 9000, 200
+_PERIODS_A_DAY = {MONTH: 1 / 31, DAY: 1, HOUR: 24}
+_ASK_FOR_LESS = "Ask for fewer days, a longer period, or one key."
+_SEE_LOG = "The gateway's log has the cause"
 
 
 def _bad(message: str) -> Refusal:
@@ -48,7 +53,7 @@ class Query:
         by = list(dict.fromkeys(word.strip().lower() for word in (given.get("by") or "key").split(",")))
         if not set(by) <= set(_GROUPS) or len(_TIMES.keys() & by) > 1:
             raise _bad("'by' takes key, model, and one of month, day and hour, between commas.")
-        today = datetime.now(UTC).date()
+        today = datetime.fromtimestamp(time(), UTC).date()
         until = min(today, _day("until", given.get("until") or "0d", today))
         usual = max(until, _EARLIEST) - timedelta(days=_USUAL_DAYS - 1)
         since = _day("since", given["since"], today) if given.get("since") else usual
@@ -64,18 +69,21 @@ class Query:
         return next((_TIMES[group] for group in self.by if group in _TIMES), MONTH)
 
     def periods(self) -> list[str]:
-        most = _MOST_PERIODS_OF_EACH_KEY if "key" in self.by and not self.key else _MOST_PERIODS
-        if len(periods := list(cover(max(self.since, _EARLIEST), self.until, self.time_length))) > most:
-            raise _bad(f"That is over {most} periods. Ask for fewer days, a longer period, or one key.")
-        return periods
+        return list(cover(max(self.since, _EARLIEST), self.until, self.time_length))
 
-    def table(self, rows: list[Row]) -> dict[str, Any]:
+    def check_size(self) -> None:
+        most = _MAX_PERIODS_OF_EACH_KEY if "key" in self.by and not self.key else _MAX_PERIODS
+        days = (self.until - max(self.since, _EARLIEST)).days + 1
+        if days * _PERIODS_A_DAY[self.time_length] > most:
+            raise _bad(f"That is over {most} periods. {_ASK_FOR_LESS}")
+
+    def table(self, rows: list[Row], renames: Renames) -> dict[str, Any]:
         length = self.time_length if _TIMES.keys() & self.by else 0
         by_key, by_model = "key" in self.by, "model" in self.by
         groups: dict[tuple[str, str, str], list[Counts]] = {}
         for period, key, model, counts in rows:
-            if self.model in (None, model):
-                groups.setdefault((period[:length], key * by_key, model * by_model), []).append(counts)
+            if self.model in (None, model) and any(counts):
+                groups.setdefault((period[:length], renames.owner(key) * by_key, model * by_model), []).append(counts)
         sums = {group: _sum(counts) for group, counts in groups.items()}
         places = {name: _GROUPS.index(name) + 1 if name not in _TIMES else 0 for name in self.by}
         lines = [
@@ -89,14 +97,28 @@ def _sum(counts: list[Counts]) -> Counts:
     return [sum(column) for column in zip(*counts, strict=True)] or [0] * len(COUNTS)
 
 
+async def _table(books: Books, query: Query) -> dict[str, Any]:
+    renames = books.renames
+    if query.key:
+        keys = [renames.stored(query.key), *renames.former(query.key)]
+    else:
+        keys = None if "key" in query.by else [EVERYONE]
+    rows = await books.store.read(await asyncio.to_thread(query.periods), keys)
+    return await asyncio.to_thread(query.table, rows, renames)
+
+
 async def usage_report(books: Books, caller: Caller, given: Mapping[str, str]) -> dict[str, Any]:
     query = Query.parse(given, caller)
-    periods = query.periods()
-    await books.flush()
+    query.check_size()
     try:
-        rows = await books.store.read(periods, query.key or (None if "key" in query.by else EVERYONE))
+        async with books.queries.turn(caller.name):
+            await books.flush(caller)
+            async with books.queries.worker(caller.name):
+                table = await _table(books, query)
+    except TooLarge:
+        raise _bad(f"That is too much to read at once. {_ASK_FOR_LESS}") from None
     except StoreError as error:
-        cause = f"{books.store.name}: {error}" if caller.admin else "The gateway's log has the cause"
+        cause = f"{books.store.name}: {error}" if caller.admin else _SEE_LOG
         message = f"The store of usage cannot be read. {cause}. Requests are still served and counted."
         raise Refusal(503, "store_unavailable", message, retry_after=5) from None
     budgets = [
@@ -109,11 +131,16 @@ async def usage_report(books: Books, caller: Caller, given: Mapping[str, str]) -
         "since": query.since,
         "until": query.until,
         "key": query.key,
-        **await asyncio.to_thread(query.table, rows),
+        **table,
         "budgets": budgets,
         "store_error": store_error(books, caller),
+        "store_warning": store_warning(books, caller),
     }
 
 
 def store_error(books: Books, caller: Caller) -> str | None:
-    return books.problem and (books.problem if caller.admin else "The gateway's log has the cause")
+    return books.problem and (books.problem if caller.admin else _SEE_LOG)
+
+
+def store_warning(books: Books, caller: Caller) -> str | None:
+    return (warning := books.warning) and (warning if caller.admin else f"Some usage may be missing. {_SEE_LOG}.")

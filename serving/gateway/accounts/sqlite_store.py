@@ -1,45 +1,84 @@
-"""The ledger in a file. Its work is done in threads."""
+"""The ledger in a file, which the gateways of one host may share. Its work is done in threads."""
 
 import asyncio
 import contextlib
 import json
+import math
+import secrets
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from time import monotonic
+from typing import TypeVar
 
+from serving.gateway.accounts.files import locked
 from serving.gateway.accounts.periods import MONTH
 from serving.gateway.accounts.store import (
     COUNTS,
     EVERYONE,
     FORMAT,
+    ID,
+    MAX_READ_SECONDS,
+    MAX_ROWS,
+    UNKNOWN_MODEL,
+    Answer,
     Batch,
     Question,
     Row,
     Standing,
     StoreError,
+    TooLarge,
     other_format,
     with_totals,
 )
 
-_LOCKED_SECONDS = 1
+T = TypeVar("T")
+
+_EXCHANGE_TIMEOUT_MS, _TIMEOUT_MS = 1000, 8000
+_LEASE_SECONDS = 5
+_COLUMNS = ", ".join(f"{name} INTEGER" for name in COUNTS)
+# Format 1 is the first two tables. A version that knows only those can still use the file.
 _TABLES = f"""
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS usage (
-        period TEXT, key TEXT, model TEXT, {", ".join(f"{name} INTEGER" for name in COUNTS)},
-        PRIMARY KEY (period, key, model)
+        period TEXT, key TEXT, model TEXT, {_COLUMNS}, PRIMARY KEY (period, key, model)
     ) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS writers (writer TEXT PRIMARY KEY, number INTEGER) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS merged (
+        source TEXT, period TEXT, key TEXT, model TEXT, {_COLUMNS}, PRIMARY KEY (source, period, key, model)
+    ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS leases (
+        key TEXT, writer TEXT, reserved INTEGER, ends REAL, PRIMARY KEY (key, writer)
+    ) WITHOUT ROWID;
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
-_CLAIM = "INSERT INTO writers VALUES (?, ?) ON CONFLICT DO UPDATE SET number = ?2 WHERE number < ?2"
-_ADD = (
-    f"INSERT INTO usage VALUES (?, ?, ?{', ?' * len(COUNTS)}) ON CONFLICT DO UPDATE SET "
-    f"{', '.join(f'{name} = {name} + excluded.{name}' for name in COUNTS)}"
-)
+
+
+def _upsert(table: str, primary: Sequence[str], columns: Sequence[str], combine: str) -> str:
+    """SQLite before 3.35 needs the conflict's columns named."""
+    updates = ", ".join(f"{name} = {combine.format(name, f'excluded.{name}')}" for name in columns)
+    values = ", ".join("?" * (len(primary) + len(columns)))
+    return f"INSERT INTO {table} VALUES ({values}) ON CONFLICT ({', '.join(primary)}) DO UPDATE SET {updates}"
+
+
+_PLACE = ("period", "key", "model")
+_ADD = _upsert("usage", _PLACE, COUNTS, "{} + {}")
+_RAISE = {
+    "usage": _upsert("usage", _PLACE, COUNTS, "max({}, {})"),
+    "merged": _upsert("merged", ("source", *_PLACE), COUNTS, "max({}, {})"),
+    "writers": _upsert("writers", ["writer"], ["number"], "max({}, {})"),
+    "notes": _upsert("notes", ["name"], ["value"], "{1}"),
+}
+_CLAIM = _RAISE["writers"] + " WHERE number < excluded.number"
 _SPENT = "SELECT coalesce(sum(prompt_tokens + output_tokens), 0) FROM usage WHERE period = ? AND key = ?"
-_READ = "SELECT * FROM usage WHERE period IN (SELECT value FROM json_each(?)) AND key {} ?"
+_TAKEN = f"SELECT {', '.join(COUNTS)} FROM merged WHERE source = ? AND period = ? AND key = ? AND model = ?"
+# Leases end in monotonic time, which the processes of a host share. One that ends too late is from an earlier boot.
+_LIVE = f"ends BETWEEN :now AND :now + {2 * _LEASE_SECONDS}"
+_LEASED = f"SELECT count(*), total(reserved) FROM leases WHERE key = :key AND writer != :writer AND {_LIVE}"
+_READ = "SELECT * FROM usage WHERE period IN (SELECT value FROM json_each(?)) AND key {} (SELECT value FROM json_each(?))"
 
 
 @contextlib.contextmanager
@@ -50,6 +89,52 @@ def _failing_as_store() -> Iterator[None]:
         raise StoreError(str(error)) from None
 
 
+def _check_format(connection: sqlite3.Connection) -> int:
+    [(found,)] = connection.execute("PRAGMA user_version")
+    if found not in (0, FORMAT):
+        raise other_format(found)
+    return int(found)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[sqlite3.Connection]:
+    """One snapshot of a ledger. It neither makes nor changes the file."""
+    with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as connection:
+        connection.execute("BEGIN")
+        _check_format(connection)
+        yield connection
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _add(connection: sqlite3.Connection, rows: Iterable[Row]) -> None:
+    connection.executemany(_ADD, [(*row[:3], *row[3]) for row in rows])
+
+
+def _spent(connection: sqlite3.Connection, period: str, asked: Question) -> int:
+    return sum(connection.execute(_SPENT, (period, key)).fetchone()[0] for key in (asked.key, *asked.former_names))
+
+
+def _restore(connection: sqlite3.Connection, asked: Question, day: str) -> int:
+    restored = 0
+    for period, known, hour in ((day, asked.known_day, f"{day}T00"), (day[:MONTH], asked.known_month, f"{day[:MONTH]}-01T00")):
+        if known and (missing := known - _spent(connection, period, asked)) > 0:
+            _add(connection, with_totals([(hour, asked.key, UNKNOWN_MODEL, [0, missing, 0, 0, 0, missing])]))
+            restored += missing
+    return restored
+
+
+def _note(connection: sqlite3.Connection, name: str, value: str | None = None, *, replace: bool = False) -> str | None:
+    if value:
+        connection.execute(f"INSERT OR {'REPLACE' if replace else 'IGNORE'} INTO notes VALUES (?, ?)", (name, value))
+    return next((found for (found,) in connection.execute("SELECT value FROM notes WHERE name = ?", (name,))), None)
+
+
 class SqliteStore:
     shared = False
 
@@ -58,49 +143,162 @@ class SqliteStore:
         self._path = path
         self._thread = ThreadPoolExecutor(1)
         self._connection: sqlite3.Connection | None = None
+        self._inodes: dict[Path, int | None] = {}
+        self._rescued: sqlite3.Connection | None = None
+        """A copy of a file that was removed while it was open, until the new file has it."""
+        self._reopened = self._has_budgets = self._has_peers = False
+        self._writer, self._version, self._renewed = "", 0, -math.inf
+
+    def _files(self) -> list[Path]:
+        real = self._path.resolve()
+        return [real, Path(f"{real}-wal"), Path(f"{real}-shm")]
 
     def _open(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as unless_sound:
-            connection = sqlite3.connect(self._path, timeout=_LOCKED_SECONDS)
+        main, *logs = files = self._files()
+        with locked(main.parent), contextlib.ExitStack() as unless_sound:
+            if not main.exists():
+                for log in logs:
+                    log.unlink(missing_ok=True)  # They belong to a removed file, which another gateway may have open.
+            connection = sqlite3.connect(main, timeout=_TIMEOUT_MS / 1000)
             unless_sound.callback(connection.close)
-            [(found,)] = connection.execute("PRAGMA user_version")
-            if found not in (0, FORMAT):
-                raise other_format(found)
-            if not found:
+            if not _check_format(connection):
                 connection.execute("PRAGMA journal_mode = WAL")
-                connection.executescript(_TABLES)
+            connection.executescript(_TABLES)
+            with connection:
+                _note(connection, ID, secrets.token_hex(12))
+            self._inodes, self._renewed = {file: _inode(file) for file in files}, -math.inf
             unless_sound.pop_all()
         return connection
 
-    def _exchange(self, batches: list[Batch], questions: list[Question], day: str) -> list[Standing]:
-        with _failing_as_store():
-            self._connection = connection = self._connection or self._open()
+    def _rescue(self, connection: sqlite3.Connection) -> None:
+        """Copy and close a file that is no longer at its path."""
+        copy = sqlite3.connect("")
+        try:
+            connection.backup(copy)
+            self._rescued = copy
+        except sqlite3.Error:
+            copy.close()  # The questions still restore what budgets have spent.
+        main, *logs = self._inodes
+        with locked(main.parent):
+            if _inode(main) != self._inodes[main]:
+                for log in logs:
+                    if _inode(log) == self._inodes[log]:
+                        log.unlink(missing_ok=True)  # SQLite would apply it to the file that has taken the place.
+            connection.close()
+        self._connection, self._reopened = None, True
+
+    def _connected(self) -> sqlite3.Connection:
+        if self._connection and any(_inode(file) != inode for file, inode in self._inodes.items()):
+            self._rescue(self._connection)
+        self._connection = connection = self._connection or self._open()
+        if self._rescued:
+            # Raising each count, and not adding to it, is right for a backup put in its place and for several gateways.
             with connection:
-                for batch in batches:
-                    if connection.execute(_CLAIM, (batch.writer, batch.number)).rowcount:
-                        connection.executemany(_ADD, [(*row[:3], *row[3]) for row in with_totals(batch.hours)])
-            return [
-                Standing(
-                    *(connection.execute(_SPENT, (period, each.key)).fetchone()[0] for period in (day, day[:MONTH]))
-                )
-                for each in questions
-            ]
+                for table, statement in _RAISE.items():
+                    connection.executemany(statement, self._rescued.execute(f"SELECT * FROM {table}"))
+            self._rescued.close()
+            self._rescued = None
+        return connection
 
-    def _read(self, periods: Sequence[str], key: str | None) -> list[Row]:
-        with _failing_as_store(), contextlib.closing(self._open()) as connection:
-            rows = connection.execute(
-                _READ.format("!=" if key is None else "="), (json.dumps(periods), key or EVERYONE)
-            )
-            return [(period, whose, model, counts) for period, whose, model, *counts in rows]
+    async def _transaction(
+        self, work: Callable[[sqlite3.Connection], T], *, writes: bool = True, timeout_ms: int = _TIMEOUT_MS
+    ) -> T:
+        def run() -> T:
+            with _failing_as_store(), self._connected() as connection:
+                connection.execute(f"PRAGMA busy_timeout = {timeout_ms}")
+                # Beside other gateways requests wait for this, so it does not wait for the disk.
+                connection.execute(f"PRAGMA synchronous = {'NORMAL' if self._has_peers else 'FULL'}")
+                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                return work(connection)
 
-    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> list[Standing]:
-        return await asyncio.wrap_future(self._thread.submit(self._exchange, batches, questions, day))
+        return await asyncio.wrap_future(self._thread.submit(run))
 
-    async def read(self, periods: Sequence[str], key: str | None) -> list[Row]:
-        return await asyncio.to_thread(self._read, periods, key)
+    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
+        self._writer = writer
+        self._has_budgets |= bool(questions)
+        renew = self._has_budgets and monotonic() > self._renewed + _LEASE_SECONDS / 3
+
+        def work(connection: sqlite3.Connection) -> Answer:
+            now = monotonic()
+
+            def lease(key: str, reserved: int) -> None:
+                values = (key, writer, reserved, now + _LEASE_SECONDS)
+                connection.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?, ?)", values)
+
+            def leased(key: str) -> tuple[int, int]:
+                [(holders, reserved)] = connection.execute(_LEASED, {"key": key, "writer": writer, "now": now})
+                return holders, int(reserved)
+
+            if renew:
+                connection.execute(f"DELETE FROM leases WHERE NOT {_LIVE}", {"now": now})
+                lease(EVERYONE, 0)  # Says that a gateway with budgets is running.
+                self._renewed = now
+            restored = [_restore(connection, asked, day) for asked in questions]
+            for batch in batches:
+                if connection.execute(_CLAIM, (batch.writer, batch.number)).rowcount:
+                    _add(connection, with_totals(batch.hours))
+            standings = []
+            for asked, tokens in zip(questions, restored, strict=True):
+                if asked.reserved:
+                    lease(asked.key, asked.reserved)
+                else:
+                    connection.execute("DELETE FROM leases WHERE key = ? AND writer = ?", (asked.key, writer))
+                spent = _spent(connection, day, asked), _spent(connection, day[:MONTH], asked)
+                standings.append(Standing(*spent, leased(asked.key)[1], tokens))
+            has_peers = self._has_budgets and leased(EVERYONE)[0] > 0
+            [(version,)] = connection.execute("PRAGMA data_version")
+            stale = has_peers != self._has_peers or (not has_peers and version != self._version)
+            self._has_peers, self._version = has_peers, version
+            return Answer(_note(connection, ID) or "", standings, has_peers, stale, self._reopened)
+
+        writes = bool(batches or questions or renew)
+        answer = await self._transaction(work, writes=writes, timeout_ms=_EXCHANGE_TIMEOUT_MS)
+        self._reopened = False
+        return answer
+
+    def _read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:
+        deadline = monotonic() + MAX_READ_SECONDS
+        rows: list[Row] = []
+        with _failing_as_store(), reading(self._path) as connection:
+            values = (json.dumps(periods), json.dumps(keys or [EVERYONE], ensure_ascii=False))
+            cursor = connection.execute(_READ.format("IN" if keys else "NOT IN"), values)
+            while part := cursor.fetchmany(1000):
+                rows += ((period, key, model, counts) for period, key, model, *counts in part)
+                if len(rows) > MAX_ROWS or monotonic() > deadline:
+                    raise TooLarge
+        return rows
+
+    async def read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:
+        return await asyncio.to_thread(self._read, periods, keys)
+
+    async def note(self, name: str, value: str | None = None, *, replace: bool = False) -> str | None:
+        return await self._transaction(lambda connection: _note(connection, name, value, replace=replace), writes=bool(value))
+
+    async def identify(self, writers: Sequence[str]) -> str:
+        def work(connection: sqlite3.Connection) -> str:
+            source = next(filter(None, (_note(connection, f"source:{writer}") for writer in writers)), writers[0])
+            for writer in writers:
+                _note(connection, f"source:{writer}", source)
+            return source
+
+        return await self._transaction(work)
+
+    async def merge(self, source: str, rows: Sequence[tuple[Row, str]]) -> None:
+        def work(connection: sqlite3.Connection) -> None:
+            for (period, key, model, counts), target in rows:
+                taken = connection.execute(_TAKEN, (source, period, key, model)).fetchone() or [0] * len(COUNTS)
+                if any(gained := [max(0, now - before) for now, before in zip(counts, taken, strict=True)]):
+                    connection.execute(_ADD, (period, target, model, *gained))
+                    connection.execute(_RAISE["merged"], (source, period, key, model, *counts))
+
+        await self._transaction(work)
+
+    def _close(self) -> None:
+        if connection := self._connection:
+            with contextlib.suppress(sqlite3.Error), connection:
+                connection.execute("DELETE FROM leases WHERE writer = ?", (self._writer,))
+            connection.close()
 
     async def close(self) -> None:
-        if self._connection:
-            await asyncio.wrap_future(self._thread.submit(self._connection.close))
+        await asyncio.wrap_future(self._thread.submit(self._close))
         self._thread.shutdown(wait=False)

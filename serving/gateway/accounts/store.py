@@ -14,6 +14,12 @@ EVERYONE = ""
 """In place of a key's name, for the sum over all keys."""
 MAX_TOKENS = 10**12
 """The most that one gateway reports as reserved. Valkey's JSON keeps 14 digits."""
+UNKNOWN_MODEL = "(unknown)"
+"""For tokens that a store lost and a gateway wrote back."""
+ID = "id"
+"""The note that tells a store from any other, and from an empty one at the same address."""
+MAX_ROWS = 250_000
+MAX_READ_SECONDS = 10
 
 Counts = list[int]
 Row = tuple[str, str, str, Counts]
@@ -22,6 +28,10 @@ Row = tuple[str, str, str, Counts]
 
 class StoreError(PatchbayError):
     """The store cannot be used now."""
+
+
+class TooLarge(PatchbayError):
+    """A read went over MAX_ROWS or MAX_READ_SECONDS."""
 
 
 def other_format(found: object) -> StoreError:
@@ -54,6 +64,8 @@ class Batch(Struct):
     writer: str
     number: int
     hours: list[Row]
+    numbered: bool = False
+    """It is from a version that named plain keys by position."""
 
 
 class Question(Struct):
@@ -69,29 +81,55 @@ class Question(Struct):
     entering: int
     tokens_used: int
     reserved: int
+    former_names: Sequence[str] = ()
+    """What is stored under these counts as the key's."""
+    known_day: int = 0
+    known_month: int = 0
+    """The tokens that the store last gave as spent. If it now has fewer, it adds the difference."""
 
 
 class Standing(Struct, array_like=True):
-    """A key's use, before any of those entering is let in. Only a shared store knows the last four."""
+    """A key's use, before any of those entering is let in. Only a `shared` store knows the last three."""
 
     day_tokens: int
     month_tokens: int
+    reserved_elsewhere: int
+    restored_tokens: int
     requests_left: float | None = None
     tokens_left: float | None = None
     active_elsewhere: int = 0
-    reserved_elsewhere: int = 0
+
+
+class Answer(Struct):
+    store_id: str
+    standings: list[Standing]
+    consult: bool = True
+    """Other gateways may be spending the same budgets, so each request has to ask."""
+    stale: bool = False
+    """Earlier standings may be out of date."""
+    reopened: bool = False
+    """The file was removed or replaced, and has been written again."""
 
 
 class Store(Protocol):
     name: str
     """Its path or address, with no password."""
     shared: bool
-    """It holds rates and concurrency too, and is asked before a key with limits is let in."""
+    """It holds rates and concurrency too."""
 
-    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> list[Standing]:
-        """Add the batches, then answer the questions."""
+    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
+        """In one step: restore what the questions know, add the batches, and answer the questions."""
 
-    async def read(self, periods: Sequence[str], key: str | None) -> list[Row]:
-        """The rows of one key, of EVERYONE, or with None of each key."""
+    async def read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:
+        """The rows of these keys, which may be EVERYONE, or with None of each key."""
+
+    async def note(self, name: str, value: str | None = None, *, replace: bool = False) -> str | None:
+        """Store the value, unless the name has one that is not to be replaced. Returns the one that it has."""
+
+    async def identify(self, writers: Sequence[str]) -> str:
+        """The id of the ledger that has these writers: the same as long as one of them has been seen in it."""
+
+    async def merge(self, source: str, rows: Sequence[tuple[Row, str]]) -> None:
+        """Add what each of another ledger's rows has gained since it was last merged, under the key beside it."""
 
     async def close(self) -> None: ...

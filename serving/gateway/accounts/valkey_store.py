@@ -1,10 +1,11 @@
 """The ledger and the limits in a Valkey, which several gateways share."""
 
-import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from time import monotonic
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -15,46 +16,27 @@ from serving.gateway.accounts.periods import MONTH
 from serving.gateway.accounts.store import (
     EVERYONE,
     FORMAT,
+    MAX_READ_SECONDS,
+    MAX_ROWS,
+    UNKNOWN_MODEL,
+    Answer,
     Batch,
     Counts,
     Question,
     Row,
-    Standing,
     StoreError,
+    TooLarge,
     other_format,
     with_totals,
 )
 
+T = TypeVar("T")
+
 # Requests wait for an exchange, so this is the longest that a silent Valkey delays one.
-_PATIENCE_SECONDS = 1
-_EXCHANGE = Path(__file__).with_name("valkey_exchange.lua").read_text()
-# One string for a period, since the client parses each part of a reply in Python.
-_READ = """
-local fields = ARGV[1] and {ARGV[1], redis.call("HGET", KEYS[1], ARGV[1]) or "{}"} or redis.call("HGETALL", KEYS[1])
-local parts = {}
-for place = 1, #fields, 2 do parts[#parts + 1] = cjson.encode(fields[place]) .. ":" .. fields[place + 1] end
-return "{" .. table.concat(parts, ",") .. "}"
-"""
-_decode_standing = msgspec.json.Decoder(Standing).decode
-_decode_period = msgspec.json.Decoder(dict[str, dict[str, Counts]]).decode
-
-
-@contextlib.contextmanager
-def _failing_as_store() -> Iterator[None]:
-    try:
-        yield
-    except (ValkeyError, OSError, msgspec.DecodeError) as error:
-        raise StoreError(str(error).removesuffix(".") or "it does not answer") from None
-
-
-def _rows(periods: Sequence[str], texts: list[bytes], key: str | None) -> list[Row]:
-    return [
-        (period, whose, model, counts)
-        for period, text in zip(periods, texts, strict=True)
-        for whose, models in _decode_period(text).items()
-        if key is not None or whose != EVERYONE
-        for model, counts in models.items()
-    ]
+_TIMEOUT_SECONDS = 1
+# Valkey runs one script at a time, so a long read goes in parts.
+_PERIODS_OF_ONE_KEY, _PERIODS_OF_EACH_KEY = 200, 2
+_SCRIPT = Path(__file__).with_name("valkey_store.lua").read_text()
 
 
 class ValkeyStore:
@@ -63,29 +45,55 @@ class ValkeyStore:
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._client: Any = Valkey.from_url(url, socket_timeout=_PATIENCE_SECONDS)
-        self._exchange = self._client.register_script(_EXCHANGE)
+        self._client: Any = Valkey.from_url(url, socket_timeout=_TIMEOUT_SECONDS)
+        self._script = self._client.register_script(_SCRIPT)
 
-    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> list[Standing]:
-        totals = [{"writer": each.writer, "number": each.number, "rows": with_totals(each.hours)} for each in batches]
-        turn = {"format": FORMAT, "writer": writer, "day": day, "month": day[:MONTH]}
-        with _failing_as_store():
-            answer = await self._exchange(
-                args=[msgspec.json.encode(turn | {"batches": totals, "questions": questions})]
-            )
-            if isinstance(answer, bytes):
-                raise other_format(answer.decode(errors="replace"))
-            return [_decode_standing(standing) for standing in answer]
-
-    async def read(self, periods: Sequence[str], key: str | None) -> list[Row]:
-        pipeline = self._client.pipeline(transaction=False).get("patchbay:format")
-        for period in periods:
-            pipeline.eval(_READ, 1, f"patchbay:usage:{period}", *([] if key is None else [key]))
-        with _failing_as_store():
-            found, *texts = await pipeline.execute()
-            if found not in (None, b"%d" % FORMAT):
+    async def _run(self, operation: str, result: type[T], **arguments: object) -> T:
+        request = msgspec.json.encode({"operation": operation, "format": FORMAT, **arguments})
+        try:
+            found, text = await self._script(args=[request])
+            if found != b"%d" % FORMAT:
                 raise other_format(found.decode(errors="replace"))
-            return await asyncio.to_thread(_rows, periods, texts, key)
+            return msgspec.json.decode(text, type=result)
+        except (ValkeyError, OSError, msgspec.DecodeError) as error:
+            # After a failover the open connections lead to a replica, and the address to the new primary.
+            with contextlib.suppress(ValkeyError, OSError):
+                await self._client.connection_pool.disconnect(inuse_connections=False)
+            raise StoreError(str(error).removesuffix(".") or "it does not answer") from None
+
+    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
+        totals = [{"writer": each.writer, "number": each.number, "rows": with_totals(each.hours)} for each in batches]
+        names = {"writer": writer, "new_id": secrets.token_hex(12), "unknown_model": UNKNOWN_MODEL}
+        return await self._run(
+            "exchange", Answer, batches=totals, questions=questions, day=day, month=day[:MONTH], **names
+        )
+
+    async def read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:
+        rows: list[Row] = []
+        deadline = monotonic() + MAX_READ_SECONDS
+        step = _PERIODS_OF_ONE_KEY if keys else _PERIODS_OF_EACH_KEY
+        for start in range(0, len(periods), step):
+            part = periods[start : start + step]
+            found = await self._run("read", list[dict[str, dict[str, Counts]]], periods=part, keys=keys or [])
+            rows += (
+                (period, key, model, counts)
+                for period, by_key in zip(part, found, strict=True)
+                for key, by_model in by_key.items()
+                if keys or key != EVERYONE
+                for model, counts in by_model.items()
+            )
+            if len(rows) > MAX_ROWS or monotonic() > deadline:
+                raise TooLarge
+        return rows
+
+    async def note(self, name: str, value: str | None = None, *, replace: bool = False) -> str | None:
+        return await self._run("note", str, name=name, value=value or False, replace=replace) or None
+
+    async def identify(self, writers: Sequence[str]) -> str:
+        return await self._run("identify", str, writers=writers)
+
+    async def merge(self, source: str, rows: Sequence[tuple[Row, str]]) -> None:
+        await self._run("merge", bool, source=source, rows=rows)
 
     async def close(self) -> None:
         with contextlib.suppress(ValkeyError):
