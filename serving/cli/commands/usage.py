@@ -1,13 +1,15 @@
 """`patchbay usage`."""
 
 import json
+import os
+from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
 import typer
 
 from serving.cli.options import GatewayUrlOption, JsonOption
-from serving.errors import UsageError
+from serving.errors import PatchbayError, UsageError
 
 _DAY = "a UTC day such as 2027-01-31, or days ago such as 7d"
 _HEADINGS = {
@@ -71,7 +73,44 @@ def usage(
         typer.echo(
             f"patchbay: warning: The store cannot be written, so the latest use is missing. {problem}.", err=True
         )
+    if warning := report.get("store_warning"):
+        typer.echo(f"patchbay: warning: {warning}", err=True)
+
+
+def merge_usage(
+    files: Annotated[list[Path], typer.Argument(help="SQLite ledgers.", exists=True, dir_okay=False)],
+    store: Annotated[
+        str,
+        typer.Option(help="The SQLite file or Valkey to add to. Default: PATCHBAY_STORE, or else the default ledger."),
+    ] = "",
+) -> None:
+    """Add the usage in ledger files to a store. It is safe to repeat, and to run beside gateways."""
+    import asyncio
+
+    from serving.gateway.accounts.books import open_store
+    from serving.gateway.accounts.migration import merge_ledger
+    from serving.gateway.accounts.store import StoreError
+    from serving.gateway.config.schema import parse_store
+
+    try:
+        place = parse_store(given) if (given := store or os.environ.get("PATCHBAY_STORE", "").strip()) else None
+    except ValueError as error:
+        raise UsageError(f"The store: {error}.") from None
+
+    async def merge() -> None:
+        target = open_store(place)
+        try:
+            for file in files:
+                added = await merge_ledger(target, file, [])
+                typer.echo(f"Merged {file} into {target.name}." if added else f"{file} has nothing new.")
+        except StoreError as error:
+            raise PatchbayError(f"Cannot write to {target.name}: {error}. Run this again to finish.") from None
+        finally:
+            await target.close()
+
+    asyncio.run(merge())
 
 
 def register(app: typer.Typer) -> None:
     app.command()(usage)
+    app.command()(merge_usage)

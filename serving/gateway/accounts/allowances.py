@@ -50,7 +50,18 @@ class Rate:
 class Budget:
     """So many tokens in each UTC day, or month. The period follows the wall clock in both directions."""
 
-    __slots__ = ("_begins", "_carried", "_ends", "_left_behind", "_offset", "length", "level", "limit", "period", "spent")
+    __slots__ = (
+        "_begins",
+        "_carried",
+        "_ends",
+        "_left_behind",
+        "_offset",
+        "length",
+        "level",
+        "limit",
+        "period",
+        "spent",
+    )
 
     def __init__(self, length: int) -> None:
         self.length = length

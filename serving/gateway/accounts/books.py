@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from time import monotonic, time
 from typing import Any
 
 from serving.catalog.paths import data_home, home
+from serving.errors import UsageError
 from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.accounts.files import default_ledger, short_hash, store_label
 from serving.gateway.accounts.ledger import Ledger, tokens_by_key
@@ -25,6 +27,7 @@ from serving.gateway.api.usage import Usage
 from serving.gateway.logs import log
 from serving.gateway.wire.deadline import wait_for
 
+FLUSH_VARIABLE = "PATCHBAY_FLUSH_SECONDS"
 _TICK_SECONDS = 0.5
 _HUNG_SECONDS = 10
 _TRACKED_SECONDS = _FLUSH_SECONDS = 2
@@ -38,6 +41,13 @@ def open_store(place: str | Path | None) -> Store:
     from serving.gateway.accounts.valkey_store import ValkeyStore
 
     return ValkeyStore(place)
+
+
+def _last_flush_seconds() -> int:
+    text = os.environ.get(FLUSH_VARIABLE, "").strip() or "0"
+    if not (text.isdecimal() and len(text) <= 6):
+        raise UsageError(f"{FLUSH_VARIABLE} must be a whole number of seconds, under a million.")
+    return int(text)
 
 
 class Books:
@@ -56,7 +66,7 @@ class Books:
         self.problem: str | None = None
         self._warnings: dict[str, float] = {}
         self._keyring = Keyring() if keyring is None else keyring
-        label = store_label(place or default_ledger(), self.store.name)
+        label = store_label(self.store.place, self.store.name)
         self._migration = Migration(home(), self.store, self._warn) if label == "default" else None
         format_1_spool = None if self._migration else home() / "unsent" / short_hash(self.store.name)
         self._spool = Spool(data_home() / "unsent" / label, self.ledger.writer, format_1_spool)
@@ -70,6 +80,7 @@ class Books:
         self._due, self._started, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._opened = self._closing = False
         self._day = ""
+        self._last_flush_seconds = _last_flush_seconds()
 
     @property
     def warning(self) -> str | None:
@@ -140,19 +151,27 @@ class Books:
             await self._take_turn()
             self._started.set()
             await wait_for(self._due, _TICK_SECONDS)
-        if self._follower:
-            self._follower.cancel()
+        await self._finish()
+        await saver
+        await self.store.close()
+
+    async def _finish(self) -> None:
         await self._await_tracked()
         await self._take_turn()
+        deadline = monotonic() + self._last_flush_seconds
+        while self.problem and self.ledger.unsent() and monotonic() < deadline:
+            await asyncio.sleep(_TICK_SECONDS)
+            await self._take_turn()
         if not self.problem:
             await self._take_turn()  # A batch from before an outage goes alone.
         self.consulted = False
         self._closed.set()
         _wake(self._waiting)
-        if self.problem and not await self._save_unsent():
-            log("usage_lost", "error", hours=[row for batch in self.ledger.unsent() for row in batch.hours])
-        await saver
-        await self.store.close()
+        if self._follower:
+            self._follower.cancel()
+        # Where the last flush is given time, the data folder may not outlive the process.
+        if (unsent := self.ledger.unsent()) and (not await self._save_unsent() or self._last_flush_seconds):
+            log("usage_lost", "error", hours=[row for batch in unsent for row in batch.hours])
 
     def close(self) -> None:
         self._closing = True
@@ -208,6 +227,10 @@ class Books:
         if self._migration and not self._follower:
             await self._migration.run()
             self._follower = asyncio.create_task(self._migration.follow(self.review_keys))
+        with contextlib.suppress(OSError):
+            if not self._migration and not self._snapshot.store_id and (default := default_ledger()).exists():
+                advice = f"To add the default ledger's usage to this store, run: patchbay merge-usage {default}"
+                log("new_store", store=self.store.name, advice=advice)
         self._opened = True
 
     def _question(self, caller: Caller, entering: int, unsent: int, known: tuple[dict[str, int], ...]) -> Question:
@@ -295,3 +318,8 @@ def _wake(waiting: list[asyncio.Future[None]]) -> None:
     for done in waiting:
         if not done.done():
             done.set_result(None)
+
+
+class StoredBooks(Books):
+    def __init__(self, store: Store, keyring: Keyring, _: Path) -> None:
+        super().__init__(store.place, keyring, {})

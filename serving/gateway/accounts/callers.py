@@ -98,7 +98,9 @@ class Caller:
         """Tokens that are counted but in no batch yet go as reserved, so that other gateways never miss them."""
         used, self._unreported_tokens = self._unreported_tokens, 0
         limits = (self._requests.limit, self._tokens.limit, self._concurrency, self._day.limit, self._month.limit)
-        return Question(self.name, *limits, self.active, entering, used, min(max(0, int(self.reserved + unsent)), MAX_TOKENS))
+        return Question(
+            self.name, *limits, self.active, entering, used, min(max(0, int(self.reserved + unsent)), MAX_TOKENS)
+        )
 
     def adopt(self, standing: Standing, day: str, unsent: Mapping[str, int]) -> None:
         """Take the store's word for that day, and add what it has not been sent: tokens by period."""

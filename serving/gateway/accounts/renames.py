@@ -29,7 +29,7 @@ class Renames:
 
     async def settle(self, store: Store) -> Self:
         """Those of the store, which are these if it has none yet."""
-        return self.decode(await store.note(NOTE, msgspec.json.encode(self.owners).decode()))
+        return self.decode(await store.note(NOTE) or await store.note(NOTE, msgspec.json.encode(self.owners).decode()))
 
     def stored(self, name: str) -> str:
         return name + _SUFFIX if name in self.owners else name

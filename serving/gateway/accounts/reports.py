@@ -99,10 +99,9 @@ def _sum(counts: list[Counts]) -> Counts:
 
 async def _table(books: Books, query: Query) -> dict[str, Any]:
     renames = books.renames
+    keys = None if "key" in query.by else [EVERYONE]
     if query.key:
         keys = [renames.stored(query.key), *renames.former(query.key)]
-    else:
-        keys = None if "key" in query.by else [EVERYONE]
     rows = await books.store.read(await asyncio.to_thread(query.periods), keys)
     return await asyncio.to_thread(query.table, rows, renames)
 

@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import json
+import itertools
 import math
-import secrets
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -52,6 +51,7 @@ _TABLES = f"""
     CREATE TABLE IF NOT EXISTS leases (
         key TEXT, writer TEXT, reserved INTEGER, ends REAL, PRIMARY KEY (key, writer)
     ) WITHOUT ROWID;
+    INSERT OR IGNORE INTO notes VALUES ('{ID}', lower(hex(randomblob(12))));
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
@@ -78,7 +78,7 @@ _TAKEN = f"SELECT {', '.join(COUNTS)} FROM merged WHERE source = ? AND period = 
 # Leases end in monotonic time, which the processes of a host share. One that ends too late is from an earlier boot.
 _LIVE = f"ends BETWEEN :now AND :now + {2 * _LEASE_SECONDS}"
 _LEASED = f"SELECT count(*), total(reserved) FROM leases WHERE key = :key AND writer != :writer AND {_LIVE}"
-_READ = "SELECT * FROM usage WHERE period IN (SELECT value FROM json_each(?)) AND key {} (SELECT value FROM json_each(?))"
+_READ = "SELECT * FROM usage WHERE period = ? AND key {} ?"
 
 
 @contextlib.contextmanager
@@ -122,7 +122,10 @@ def _spent(connection: sqlite3.Connection, period: str, asked: Question) -> int:
 
 def _restore(connection: sqlite3.Connection, asked: Question, day: str) -> int:
     restored = 0
-    for period, known, hour in ((day, asked.known_day, f"{day}T00"), (day[:MONTH], asked.known_month, f"{day[:MONTH]}-01T00")):
+    for period, known, hour in (
+        (day, asked.known_day, f"{day}T00"),
+        (day[:MONTH], asked.known_month, f"{day[:MONTH]}-01T00"),
+    ):
         if known and (missing := known - _spent(connection, period, asked)) > 0:
             _add(connection, with_totals([(hour, asked.key, UNKNOWN_MODEL, [0, missing, 0, 0, 0, missing])]))
             restored += missing
@@ -139,6 +142,7 @@ class SqliteStore:
     shared = False
 
     def __init__(self, path: Path) -> None:
+        self.place: str | Path = path
         self.name = str(path)
         self._path = path
         self._thread = ThreadPoolExecutor(1)
@@ -163,9 +167,8 @@ class SqliteStore:
             unless_sound.callback(connection.close)
             if not _check_format(connection):
                 connection.execute("PRAGMA journal_mode = WAL")
-            connection.executescript(_TABLES)
-            with connection:
-                _note(connection, ID, secrets.token_hex(12))
+            if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'notes'").fetchall():
+                connection.executescript(_TABLES)
             self._inodes, self._renewed = {file: _inode(file) for file in files}, -math.inf
             unless_sound.pop_all()
         return connection
@@ -260,10 +263,9 @@ class SqliteStore:
         deadline = monotonic() + MAX_READ_SECONDS
         rows: list[Row] = []
         with _failing_as_store(), reading(self._path) as connection:
-            values = (json.dumps(periods), json.dumps(keys or [EVERYONE], ensure_ascii=False))
-            cursor = connection.execute(_READ.format("IN" if keys else "NOT IN"), values)
-            while part := cursor.fetchmany(1000):
-                rows += ((period, key, model, counts) for period, key, model, *counts in part)
+            for period, key in itertools.product(periods, keys or [EVERYONE]):
+                found = connection.execute(_READ.format("=" if keys else "!="), (period, key))
+                rows += ((period, whose, model, counts) for _, whose, model, *counts in found)
                 if len(rows) > MAX_ROWS or monotonic() > deadline:
                     raise TooLarge
         return rows
@@ -272,7 +274,9 @@ class SqliteStore:
         return await asyncio.to_thread(self._read, periods, keys)
 
     async def note(self, name: str, value: str | None = None, *, replace: bool = False) -> str | None:
-        return await self._transaction(lambda connection: _note(connection, name, value, replace=replace), writes=bool(value))
+        return await self._transaction(
+            lambda connection: _note(connection, name, value, replace=replace), writes=bool(value)
+        )
 
     async def identify(self, writers: Sequence[str]) -> str:
         def work(connection: sqlite3.Connection) -> str:

@@ -49,7 +49,7 @@ async def test_a_batch_that_is_sent_again_counts_once(place):
         await store.exchange("w", batches, [], "2027-01-15")
     twice = [2, 2 * 10**12, 6, 8, 0, 0]
     assert await store.read(["2027-01", "2027-02"], None) == [("2027-01", name, name, twice)]
-    assert await store.read(["2027-01-15"], EVERYONE) == [("2027-01-15", EVERYONE, name, twice)]
+    assert await store.read(["2027-01-15"], [EVERYONE]) == [("2027-01-15", EVERYONE, name, twice)]
     await store.close()
 
 
