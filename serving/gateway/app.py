@@ -9,8 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from fastapi import FastAPI, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serving.catalog.paths import home
-from serving.gateway.accounts.books import StoredBooks, open_store
+from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Keyring
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.browsers import BrowserGuard, with_cors
@@ -19,8 +18,9 @@ from serving.gateway.endpoints import Endpoints, is_endpoint
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.rosters import Fleet, spawn
 from serving.gateway.fleet.supervision import follow_orders
-from serving.gateway.relay.call import Call
-from serving.gateway.relay.http import Relay
+from serving.gateway.relay.buffers import BufferBudget
+from serving.gateway.relay.dispatch import Dispatcher
+from serving.gateway.relay.http import HttpRelay, request_from
 from serving.gateway.relay.sockets import SocketRelay
 from serving.gateway.wire.strangers import Strangers
 from serving.messages.supervision import SUPERVISOR_FD
@@ -34,14 +34,15 @@ class Gateway:
         self._keyring = Keyring()
         self.strangers = Strangers()
         self._fleet = Fleet(settings.config, Metrics())
-        self._books = StoredBooks(open_store(settings.store), self._keyring, home())
-        self._relay = Relay(self._fleet, self._keyring, self._books)
-        self._socket_relay = SocketRelay(self._fleet, self._keyring, self._books)
+        self._books = Books(settings.store, self._keyring, settings.numbered_names)
+        self._dispatcher, buffers = Dispatcher(self._fleet, self._books), BufferBudget()
+        self._relay = HttpRelay(self._dispatcher, self._keyring, buffers)
+        self._socket_relay = SocketRelay(self._dispatcher, self._keyring, buffers)
         self._browsers = BrowserGuard(host, os.environ)
         self._cors: ASGIApp | None = None
         self._api = FastAPI(openapi_url=None, lifespan=self._lifespan, exception_handlers={Refusal: _refuse})
         endpoints = Endpoints(
-            settings, self._fleet, self._keyring, self._books, self.strangers, self._relay.chores.finish
+            settings, self._fleet, self._keyring, self._books, self.strangers, self._dispatcher.deferred.finish
         )
         endpoints.add_to(self._api)
 
@@ -90,18 +91,18 @@ class Gateway:
         yield
         for follower in followers:
             follower.cancel()
-        self._fleet.close()
         # Streams that outlived the time to drain are writing their last event.
         await asyncio.sleep(0.05)
-        self._relay.chores.finish()
+        await self._dispatcher.close()
+        self._fleet.close()
         self._books.close()
         await keeper
 
 
 def _error_response(refusal: Refusal, scope: Scope) -> Response:
-    call = Call(scope)
-    headers = {name.decode(): value.decode() for name, value in refusal.headers() + call.reply_headers()}
-    return Response(refusal.body(call.dialect), refusal.status, headers)
+    request = request_from(scope)
+    headers = {name.decode(): value.decode() for name, value in refusal.headers() + request.reply_headers()}
+    return Response(refusal.body(request.dialect), refusal.status, headers)
 
 
 async def _refuse(request: Request, refusal: Refusal) -> Response:

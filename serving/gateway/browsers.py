@@ -18,10 +18,18 @@ from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.reloading import ORIGINS_VARIABLE, LiveConfig
 from serving.gateway.config.schema import check_host
 from serving.gateway.logs import log_seldom
-from serving.gateway.relay.call import MODEL_HEADER
+from serving.gateway.relay.request import MAX_TOKENS_HEADER, MODEL_HEADER
 
 HOSTS_VARIABLE = "PATCHBAY_ALLOWED_HOSTS"
-_EXPOSED = [b"x-request-id", b"request-id", b"retry-after", b"x-should-retry", MODEL_HEADER, *RATE_LIMIT_HEADERS]
+_EXPOSED = [
+    b"x-request-id",
+    b"request-id",
+    b"retry-after",
+    b"x-should-retry",
+    MODEL_HEADER,
+    MAX_TOKENS_HEADER,
+    *RATE_LIMIT_HEADERS,
+]
 # Public DNS has none of these: Compose's and Kubernetes' services, host.docker.internal, and mDNS.
 _PRIVATE_NAME = re.compile(r"[^.]*|.*\.(svc|local|internal)")
 _MAX_NAME_LENGTH = 260

@@ -13,11 +13,11 @@ from pathlib import Path
 import uvicorn
 
 from serving.errors import PatchbayError
+from serving.gateway.api.json_body import MIB
 from serving.gateway.app import Gateway
 from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.logs import log, writing_logs
-from serving.gateway.relay.sockets import DrainingWebSocketProtocol
-from serving.gateway.relay.uploads import MIB
+from serving.gateway.relay.sockets import GatewayWebSocketProtocol
 from serving.gateway.wire.link import KEEP_ALIVE_SECONDS, LinkedProtocol
 
 _BACKLOG = 4096
@@ -83,7 +83,7 @@ def run(config_path: Path, host: str, port: int) -> None:
         interface="asgi3",
         loop="uvloop",
         http=protocol,  # type: ignore[arg-type]
-        ws=DrainingWebSocketProtocol,
+        ws=GatewayWebSocketProtocol,
         ws_max_size=int(settings.config.limits.body_mib * MIB),
         ws_per_message_deflate=False,
         lifespan="on",

@@ -1,12 +1,8 @@
-"""Finds the token counts in a reply of any of the APIs, without parsing the reply, and guesses where it has none."""
+"""Finds the token counts in a reply of any of the APIs, without parsing the reply."""
 
 import re
 from typing import NamedTuple
 
-BYTES_PER_TOKEN = 4
-
-_SAMPLED_FROM, _SAMPLES, _MEDIA_TOKENS = 16384, 16, 1000
-_BASE64 = re.compile(rb"(?:[A-Za-z0-9+/]|\\/){128}")
 _WINDOW = 640
 _COUNTS = re.compile(rb'"([a-z_]+)_tokens": ?(\d{1,12})')
 # How vLLM spells it for a chat or a completion.
@@ -22,6 +18,9 @@ class Usage(NamedTuple):
     cached: int
 
 
+NO_USAGE = Usage(0, 0, 0)
+
+
 def find_usage(reply: bytes) -> Usage | None:
     # Inside a JSON string the quotes would be escaped, so generated text cannot pass for this field.
     if (start := reply.rfind(b'"usage":')) < 0:
@@ -35,13 +34,3 @@ def find_usage(reply: bytes) -> Usage | None:
     read, written = int(counts.get(b"cache_read_input", 0)), int(counts.get(b"cache_creation_input", 0))
     completion = counts.get(b"completion") or counts.get(b"output", 0)
     return Usage(int(prompt) + read + written, int(completion), int(counts.get(b"cached", read)))
-
-
-def estimate_prompt(body: bytes | bytearray) -> int:
-    """From a JSON body's length. A large one is sampled for base64, which says little of a picture's tokens."""
-    size = len(body)
-    if size < _SAMPLED_FROM:
-        return size // BYTES_PER_TOKEN
-    step = size // _SAMPLES
-    media = sum([1 for at in range(step // 2, step * _SAMPLES, step) if _BASE64.match(body, at)])
-    return size * (_SAMPLES - media) // _SAMPLES // BYTES_PER_TOKEN + (_MEDIA_TOKENS if media else 0)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from serving.gateway.api.reply import Reply
 from serving.gateway.wire.addresses import Address
-from serving.gateway.wire.connection import Connection
+from serving.gateway.wire.connection import Connection, Pieces
 
 
 class Destination(Protocol):
@@ -27,7 +27,7 @@ class Destination(Protocol):
         """Numbers the stretch of service in which it took its latest requests."""
 
     def send(
-        self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float, *, reuse: bool
+        self, method: bytes, target: bytes, headers: bytes, body: Pieces, patience: float, *, reuse: bool
     ) -> Awaitable[Connection]:
         """Deliver a client's request, once."""
 

@@ -10,7 +10,7 @@ from serving.gateway.api.answers import Judgement
 from serving.gateway.api.reply import Reply
 from serving.gateway.wire.addresses import Address
 from serving.gateway.wire.client import EngineClient
-from serving.gateway.wire.connection import Connection
+from serving.gateway.wire.connection import Connection, Pieces
 from serving.messages.supervision import Hold
 
 State = Literal["starting", "checking", "serving", "quarantined", "down", "draining", "asleep"]
@@ -83,7 +83,7 @@ class Replica:
         return self.ejections - (not self.healthy)
 
     def send(
-        self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float, *, reuse: bool
+        self, method: bytes, target: bytes, headers: bytes, body: Pieces, patience: float, *, reuse: bool
     ) -> Awaitable[Connection]:
         return self.engine.send_once(method, target, headers, body, patience, reuse=reuse)
 

@@ -1,37 +1,40 @@
-"""Relays a WebSocket session, message for message."""
+"""The client's side of a WebSocket session, on ASGI."""
 
 import asyncio
 import contextlib
-import functools
-import operator
-from collections.abc import Callable
 
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
-from websockets.frames import EXTERNAL_CLOSE_CODES, CloseCode
+from websockets.frames import CloseCode
 
-from serving.gateway.accounts.books import Books
-from serving.gateway.accounts.callers import Keyring
-from serving.gateway.api.refusals import Refusal, out_of_descriptors, shutting_down
+from serving.gateway.accounts.callers import Caller, Keyring
+from serving.gateway.api.refusals import Refusal, shutting_down
 from serving.gateway.api.routes import WEBSOCKETS, unknown_route
-from serving.gateway.api.usage import Usage, find_usage
-from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.pool import Pool, Wish
-from serving.gateway.fleet.rosters import Fleet
-from serving.gateway.relay.call import Call
-from serving.gateway.relay.order import Order
-from serving.gateway.relay.tab import Tab
-from serving.gateway.relay.uploads import MIB
-from serving.gateway.wire.client import tls_context
-from serving.gateway.wire.strangers import OUT_OF_DESCRIPTORS
+from serving.gateway.config.schema import Limits
+from serving.gateway.relay.buffers import BufferBudget
+from serving.gateway.relay.dispatch import Dispatcher
+from serving.gateway.relay.http import request_from
+from serving.gateway.relay.request import Request
+from serving.gateway.relay.sinks import SessionSink
 
 # A browser cannot set a WebSocket's headers, so OpenAI's clients offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
+_CLOSE_CODES = {"shutting_down": CloseCode.SERVICE_RESTART, "engine_failed": CloseCode.INTERNAL_ERROR}
 
 
-class DrainingWebSocketProtocol(WebSocketsSansIOProtocol):
+class GatewayWebSocketProtocol(WebSocketsSansIOProtocol):
+    def data_received(self, data: bytes) -> None:
+        """A message is gathered here, where ASGI does not see it, so its bytes are charged as they come."""
+        try:
+            if self.handshake_initiated and (charge := self.scope["state"].get("charge")):
+                charge(len(data))
+        except Refusal as refusal:
+            self.conn.fail(CloseCode.TRY_AGAIN_LATER, str(refusal))
+            self.transport.write(b"".join(self.conn.data_to_send()))
+            self.transport.close()
+        else:
+            super().data_received(data)
+
     def shutdown(self) -> None:
         """uvicorn would close the session at once. It gets the time to drain that a stream gets."""
 
@@ -39,163 +42,118 @@ class DrainingWebSocketProtocol(WebSocketsSansIOProtocol):
 class SocketRelay:
     """The ASGI application for WebSocket routes."""
 
-    def __init__(self, fleet: Fleet, keyring: Keyring, books: Books | None = None) -> None:
-        self._books = books or Books()
-        self._fleet = fleet
+    def __init__(self, dispatcher: Dispatcher, keyring: Keyring, buffers: BufferBudget) -> None:
+        self._dispatcher = dispatcher
         self._keyring = keyring
+        self._buffers = buffers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["state"]["link"].detach()
-        call = Call(scope)
+        request = request_from(scope)
+        client = _Client(request, scope["subprotocols"], receive, send, self._keyring)
         await receive()
         try:
             with contextlib.suppress(OSError):  # which is how uvicorn says that the client has gone
-                await self._serve(call, scope["subprotocols"], receive, send)
+                await self._serve(request, client, scope)
         finally:
-            if call.status != 101 and not call.attempts:
+            if not client.accepted and not request.attempts:
                 scope["state"]["link"].drop()
-            call.record(self._fleet.metrics, access_log=self._fleet.config.access_log)
+            self._dispatcher.record(request)
 
-    async def _serve(self, call: Call, protocols: list[str], receive: Receive, send: Send) -> None:
-        async with contextlib.AsyncExitStack() as held:
+    async def _serve(self, request: Request, client: "_Client", scope: Scope) -> None:
+        try:
+            if (route := WEBSOCKETS.get(request.path)) is None:
+                raise unknown_route(request.path)
+            request.route = route
+            request.caller = caller = client.identify()
+            client.buffered = _Buffered(self._buffers, caller, self._dispatcher.fleet.config.limits)
+            scope["state"]["charge"] = client.buffered.charge
             try:
-                engine = await self._open(call, protocols, held)
-            except Refusal as refusal:
-                call.status, call.error = refusal.status, refusal.code
-                headers = refusal.headers() + call.reply_headers()
-                await send({"type": "websocket.http.response.start", "status": refusal.status, "headers": headers})
-                await send({"type": "websocket.http.response.body", "body": refusal.body("openai")})
-                return
-            call.status = 101
-            protocol = next((offer for offer in protocols if not offer.startswith(_KEY_PROTOCOL)), None)
-            await send({"type": "websocket.accept", "subprotocol": protocol, "headers": call.reply_headers()})
-            offered = _offered_keys(protocols)
-            counting = functools.partial(self._count_and_send, call, send)
-            await _converse(call, engine, receive, counting, lambda: self._check_access(call, offered))
+                await self._dispatcher.dispatch(request, client)
+            finally:
+                del scope["state"]["charge"]
+                client.buffered.release(client.buffered.size)
+        except Refusal as refusal:
+            await client.refuse(refusal)
+        except asyncio.CancelledError:
+            await client.refuse(shutting_down())
+        else:
+            await client.finish()
 
-    async def _count_and_send(self, call: Call, send: Send, message: Message) -> None:
-        """A session has no end to wait for, so each reply in it is counted as it comes."""
-        text = message.get("text") or ""
-        if call.caller and '"usage":' in text and (usage := find_usage(text.encode())):
-            self._books.count(call.caller, call.model, 0, usage)
-            call.usage = Usage(*map(operator.add, usage, call.usage or (0, 0, 0)))
-        await send(message)
 
-    def _check_access(self, call: Call, offered: list[bytes]) -> None:
-        """A session can carry new requests for ever, so its key has to hold for each message."""
-        caller = self._keyring.identify(call.headers, offered)
-        if not caller.may_use(call.model):
-            raise Refusal(404, "model_not_found", f"This key may no longer use the model '{call.model}'.")
-        caller.check_tokens()
+class _Buffered:
+    """The bytes that a session has read and not yet passed to its engine."""
 
-    async def _open(self, call: Call, protocols: list[str], held: contextlib.AsyncExitStack) -> ClientConnection:
-        if (route := WEBSOCKETS.get(call.path)) is None:
-            raise unknown_route(call.path)
-        call.route = route
-        caller = self._keyring.identify(call.headers, _offered_keys(protocols))
-        tab, order = Tab(self._books, caller, call), Order(call.query_model())
-        await tab.open()
-        held.callback(tab.close)
-        named = self._fleet.find(order.model, caller)
-        pool = next((each for each in (named, *self._fleet.fallbacks(named, caller)) if each.serving), named)
-        if pool is not named:
-            self._fleet.metrics.fallbacks[named.name, pool.name] += 1
-        call.model = pool.name
-        await pool.learn_names(order.model, self._fleet.config.timeouts.queue)
-        order.address(pool, call)
-        tab.claim = pool.shares.claim(caller, 0)
-        engine = await self._reach(call, pool, Wish(rank=tab.claim.rank), held)
-        self._books.count(caller, pool.name, 1, Usage(0, 0, 0))
-        return engine
+    def __init__(self, buffers: BufferBudget, caller: Caller, limits: Limits) -> None:
+        self._buffers, self._caller, self._limits = buffers, caller, limits
+        self.size = 0
 
-    async def _reach(self, call: Call, pool: Pool, wish: Wish, held: contextlib.AsyncExitStack) -> ClientConnection:
-        tried: list[Destination] = []
-        while True:
-            replica = await pool.acquire(wish._replace(avoid=tried), self._fleet.config.timeouts.queue)
-            tried.append(replica)
-            call.replica, call.attempts = replica.url, len(tried)
-            async with contextlib.AsyncExitStack() as attempt:
-                attempt.callback(pool.release, replica)
-                try:
-                    engine = await attempt.enter_async_context(self._connect(call, replica))
-                except (OSError, WebSocketException) as error:
-                    if isinstance(error, InvalidStatus) and error.response.status_code < 500:
-                        message = f"The engine of '{pool.name}' does not serve {call.path}."
-                        raise Refusal(404, "unknown_route", message) from None
-                    if isinstance(error, OSError) and error.errno in OUT_OF_DESCRIPTORS:
-                        raise out_of_descriptors() from None
-                    replica.doubt_health()
-                else:
-                    held.push_async_exit(attempt.pop_all())
-                    return engine
+    def charge(self, size: int) -> None:
+        self._buffers.charge(self._caller, size, self._limits, received=self.size)
+        self.size += size
 
-    def _connect(self, call: Call, replica: Destination) -> connect:
-        config, name = self._fleet.config, replica.address.tls_name
-        headers = [(field.decode(), value.decode()) for field, value in call.engine_headers() if value.isascii()]
-        if replica.engine_key:
-            headers.append(("authorization", f"Bearer {replica.engine_key}"))
-        return connect(
-            replica.url.replace("http", "ws", 1) + call.target().decode(errors="replace"),
-            additional_headers=headers,
-            proxy=None,
-            compression=None,
-            open_timeout=config.timeouts.connect + config.checks.health_timeout,
-            close_timeout=1,
-            max_size=int(config.limits.body_mib * MIB),
-            max_queue=4,
-            ssl=tls_context() if name else None,
-            server_hostname=name,
+    def release(self, size: int) -> None:
+        self._buffers.release(self._caller, size)
+        self.size -= size
+
+
+class _Client(SessionSink):
+    buffered: _Buffered
+
+    def __init__(self, request: Request, protocols: list[str], receive: Receive, send: Send, keyring: Keyring) -> None:
+        self._request = request
+        self._protocols = protocols
+        self._receive = receive
+        self._send = send
+        self._keyring = keyring
+        self._handed_over = 0
+        self._closing: Message = {"type": "websocket.close"}
+        self.accepted = False
+
+    def identify(self) -> Caller:
+        offered = [
+            each.removeprefix(_KEY_PROTOCOL).encode() for each in self._protocols if each.startswith(_KEY_PROTOCOL)
+        ]
+        return self._keyring.identify(self._request.headers, offered)
+
+    async def accept(self) -> None:
+        self._request.status, self.accepted = 101, True
+        protocol = next((offer for offer in self._protocols if not offer.startswith(_KEY_PROTOCOL)), None)
+        await self._send(
+            {"type": "websocket.accept", "subprotocol": protocol, "headers": self._request.reply_headers()}
         )
 
+    async def send(self, message: str | bytes) -> None:
+        await self._send({"type": "websocket.send", "text" if isinstance(message, str) else "bytes": message})
 
-def _offered_keys(protocols: list[str]) -> list[bytes]:
-    return [offer.removeprefix(_KEY_PROTOCOL).encode() for offer in protocols if offer.startswith(_KEY_PROTOCOL)]
+    async def receive(self) -> str | bytes | int:
+        self.buffered.release(self._handed_over)
+        message = await self._receive()
+        self._handed_over = self.buffered.size
+        if message["type"] != "websocket.receive":
+            return int(message.get("code", 0))
+        # A session can carry new requests for ever, so its key has to hold for each message.
+        caller, model = self.identify(), self._request.model
+        if not caller.may_use(model):
+            raise Refusal(404, "model_not_found", f"This key may no longer use the model '{model}'.")
+        caller.check_tokens()
+        content: str | bytes = message["bytes"] if message.get("text") is None else message["text"]
+        return content
 
+    def close(self, code: int, reason: str) -> None:
+        self._closing.update(code=code, reason=reason)
 
-def _can_be_sent(code: int) -> bool:
-    return code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000
+    async def finish(self) -> None:
+        await self._send(self._closing)
 
-
-async def _converse(
-    call: Call, engine: ClientConnection, receive: Receive, send: Send, check_access: Callable[[], None]
-) -> None:
-    refusals: list[Refusal] = []
-    upward = asyncio.create_task(_pass_to_engine(engine, receive, check_access, refusals))
-    try:
-        with contextlib.suppress(ConnectionClosed):
-            async for message in engine:
-                await send({"type": "websocket.send", "text" if isinstance(message, str) else "bytes": message})
-        code = CloseCode.NORMAL_CLOSURE if engine.close_code == CloseCode.NO_STATUS_RCVD else engine.close_code or 0
-        if refusals:
-            await _break_off(call, send, refusals[0], CloseCode.POLICY_VIOLATION)
-        elif _can_be_sent(code):
-            await send({"type": "websocket.close", "code": code, "reason": engine.close_reason})
+    async def refuse(self, refusal: Refusal) -> None:
+        request, send = self._request, self._send
+        if self.accepted:
+            await self.send(refusal.message())
+            request.status, request.error = refusal.status, refusal.code
+            await send({"type": "websocket.close", "code": _CLOSE_CODES.get(refusal.code, CloseCode.POLICY_VIOLATION)})
         else:
-            lost = Refusal(502, "engine_failed", "The connection to the engine was lost.")
-            await _break_off(call, send, lost, CloseCode.INTERNAL_ERROR)
-    except asyncio.CancelledError:
-        await _break_off(call, send, shutting_down(), CloseCode.SERVICE_RESTART)
-    finally:
-        upward.cancel()
-
-
-async def _break_off(call: Call, send: Send, refusal: Refusal, code: int) -> None:
-    await send({"type": "websocket.send", "text": refusal.message()})
-    call.status, call.error = refusal.status, refusal.code
-    await send({"type": "websocket.close", "code": code})
-
-
-async def _pass_to_engine(
-    engine: ClientConnection, receive: Receive, check_access: Callable[[], None], refusals: list[Refusal]
-) -> None:
-    with contextlib.suppress(ConnectionClosed):
-        while (message := await receive())["type"] == "websocket.receive":
-            try:
-                check_access()
-            except Refusal as refusal:
-                refusals.append(refusal)
-                break
-            text = message.get("text")
-            await engine.send(message["bytes"] if text is None else text)
-        code = message.get("code", 0)
-        await engine.close(code if _can_be_sent(code) else CloseCode.GOING_AWAY)
+            request.status, request.error = refusal.status, refusal.code
+            headers = refusal.headers() + request.reply_headers()
+            await send({"type": "websocket.http.response.start", "status": refusal.status, "headers": headers})
+            await send({"type": "websocket.http.response.body", "body": refusal.body("openai")})

@@ -1,15 +1,51 @@
-"""Finds the replica that holds a stored response.
-
-An id says nothing of its owner and replies are not rewritten, so the gateway asks. That works from any process.
-"""
+"""Which key a stored response belongs to, and which replica holds it. Both work from any gateway process."""
 
 import asyncio
+import secrets
+from collections import OrderedDict
+from hashlib import sha256
 
+from serving.gateway.accounts.callers import Caller
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.api.routes import RESPONSE_ID
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.wire.failures import UpstreamError
+
+_TAG_LENGTH = 24
+_MAX_REMEMBERED = 65536
+
+
+def _tag(caller: Caller, stem: str) -> str:
+    return sha256(f"{stem} {caller.name}".encode(errors="surrogatepass")).hexdigest()[:_TAG_LENGTH]
+
+
+class ResponseOwners:
+    """The gateway chooses each id, and ends it with a tag of the key's name. No other key's name gives that tag."""
+
+    def __init__(self) -> None:
+        self._untagged: OrderedDict[str, str] = OrderedDict()
+
+    @staticmethod
+    def new_id(caller: Caller) -> str:
+        stem = f"resp_{secrets.token_hex(12)}"
+        return stem + _tag(caller, stem)
+
+    def note(self, caller: Caller, response_id: str) -> None:
+        """An engine other than vLLM may choose its own ids."""
+        if not self.owns(caller, response_id):
+            self._untagged[response_id] = caller.name
+            if len(self._untagged) > _MAX_REMEMBERED:
+                self._untagged.popitem(last=False)
+
+    def owns(self, caller: Caller, response_id: str) -> bool:
+        if not caller.cache_scope or self._untagged.get(response_id) == caller.name:
+            return True
+        return response_id[-_TAG_LENGTH:] == _tag(caller, response_id[:-_TAG_LENGTH])
+
+
+def not_found(response_id: str) -> Refusal:
+    return Refusal(404, "response_not_found", f"No replica holds the response '{response_id[:200]}'.")
 
 
 def not_stored(status: int) -> Refusal:
@@ -27,8 +63,8 @@ async def _ask(pool: Pool, replica: Destination, response_id: str, timeout: floa
         return 503, pool, replica
 
 
-async def find_owner(pools: list[Pool], response_id: str, timeout: float) -> tuple[Pool, Destination]:
-    missing = Refusal(404, "response_not_found", f"No replica holds the response '{response_id[:200]}'.")
+async def find_replica(pools: list[Pool], response_id: str, timeout: float) -> tuple[Pool, Destination]:
+    missing = not_found(response_id)
     if not RESPONSE_ID.fullmatch(response_id):
         raise missing
     replicas = [(pool, replica) for pool in pools for replica in pool.replicas]

@@ -13,7 +13,7 @@ from time import monotonic
 from serving.gateway.api.reply import Reply
 from serving.gateway.logs import log_seldom
 from serving.gateway.wire.addresses import Address, look_up
-from serving.gateway.wire.connection import Connection
+from serving.gateway.wire.connection import Connection, Pieces
 from serving.gateway.wire.failures import (
     ExhaustedError,
     GoneError,
@@ -49,9 +49,7 @@ class EngineClient:
         self._before_target = f" {address.prefix}".encode()
         self._after_target = f" HTTP/1.1\r\nhost: {host}\r\ncontent-length: ".encode()
 
-    async def send(
-        self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float
-    ) -> Connection:
+    async def send(self, method: bytes, target: bytes, headers: bytes, body: Pieces, patience: float) -> Connection:
         """Returns once the reply's headers are in. The caller must `release` the connection."""
         try:
             return await self.send_once(method, target, headers, body, patience, reuse=True)
@@ -59,14 +57,13 @@ class EngineClient:
             return await self.send_once(method, target, headers, body, patience, reuse=False)
 
     async def send_once(
-        self, method: bytes, target: bytes, headers: bytes, body: bytes | bytearray, patience: float, *, reuse: bool
+        self, method: bytes, target: bytes, headers: bytes, body: Pieces, patience: float, *, reuse: bool
     ) -> Connection:
         """As `send`, for a request that must not run a second time unnoticed."""
         if self.key:
             headers += b"authorization: Bearer %b\r\n" % self.key.encode()
-        head = b"".join(
-            (method, self._before_target, target, self._after_target, b"%d\r\n" % len(body), headers, b"\r\n")
-        )
+        length = b"%d\r\n" % sum(map(len, body))
+        head = b"".join((method, self._before_target, target, self._after_target, length, headers, b"\r\n"))
         if reuse and (connection := self._reuse()):
             reads, sent = connection.reads, monotonic()
             try:
@@ -85,7 +82,7 @@ class EngineClient:
     async def fetch(self, path: str, timeout: float, json: bytes = b"") -> Reply:
         """A whole exchange of the gateway's own: a POST if there is a body, otherwise a GET."""
         method, headers = (b"POST", b"content-type: application/json\r\n") if json else (b"GET", b"")
-        connection = await self.send(method, path.encode(), headers, json, timeout)
+        connection = await self.send(method, path.encode(), headers, [json], timeout)
         try:
             return Reply(connection.status, connection.headers, await connection.read_whole(_FETCH_LIMIT))
         finally:

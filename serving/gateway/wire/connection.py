@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol, cast
 
@@ -20,6 +20,8 @@ from serving.gateway.wire.shortcut import Shortcut, ends_between_events
 _IDLE_SECONDS = 4  # vLLM closes an idle connection after 5
 _SMALL_BYTES = 16384
 
+Pieces = Sequence[bytes | bytearray | memoryview]
+"""A request's body, in the parts that editing left, so that it is never copied."""
 Sink = Callable[[bytes], bool | None]
 """Takes a part of a body. True says that it holds nothing back, so what comes next may go round it."""
 
@@ -233,7 +235,7 @@ class Connection(asyncio.Protocol):
             self._silence.set(self._patience)
             self._transport.resume_reading()
 
-    async def exchange(self, head: bytes, body: bytes | bytearray, patience: float) -> None:
+    async def exchange(self, head: bytes, body: Pieces, patience: float) -> None:
         """Send a request and wait for the reply's status and headers."""
         self._busy, self.complete, self.status, self.headers = True, False, 0, []
         self._client.busy.add(self)
@@ -249,13 +251,9 @@ class Connection(asyncio.Protocol):
             self.release()
             raise
 
-    def _write(self, head: bytes, body: bytes | bytearray) -> None:
-        if self._transport.is_closing():
-            return
-        if len(body) < _SMALL_BYTES:
-            self._transport.write(head + body)
-        else:
-            self._transport.writelines((head, body))
+    def _write(self, head: bytes, body: Pieces) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines((head, *body))
 
     async def read(self) -> bytes:
         """The next bytes of the body; none at its end."""

@@ -9,22 +9,26 @@ from serving.gateway.wire.failures import UpstreamError
 _MAX_EVENT_BYTES = 64 * 2**20
 _RECENT_READS = 24
 RECENT_BYTES = 2048
+_MEASURED_BYTES = 65536
 _NEWLINE = ord("\n")
 _DATA = line_opening(b"data")
 _ERROR_NAME = line_opening(b"event:", rb" ?(?:error|response\.failed)")
 _ERROR_DATA = line_opening(b"data:", rb' ?\{"error"')
+_EVENT = re.compile(rb"^(?:event:.*\n)?data:.*\n\n", re.MULTILINE)
+_TEXTS = re.compile(rb'"(?:content|text|delta|reasoning(?:_content)?|thinking|arguments|partial_json)": ?"([^"]*)"')
 _SERVER_ERROR = re.compile(
     rb'data: ?\{(?:"error".*"code": ?50[0234]\b|"type": ?"error".*"type": ?"(?:api|internal|overloaded)_error")'
 )
 
 
 class EventStream:
-    __slots__ = ("_held", "_last", "_recent", "count")
+    __slots__ = ("_held", "_last", "_recent", "count", "size")
 
     def __init__(self) -> None:
         self._held = bytearray()
         self._last = b""
-        self.count = 0
+        self.count = self.size = 0
+        """The events that have passed, and their bytes."""
         self._recent: deque[bytes] = deque(maxlen=_RECENT_READS)
 
     def feed(self, data: bytes) -> bytes:
@@ -33,14 +37,15 @@ class EventStream:
             return data
         # Comments, such as keep-alives, say nothing of how far the reply has come.
         if data.startswith(b"data") or _DATA.search(data):
-            self.note(data, 1 if data.find(_NEWLINE) == len(data) - 2 else data.count(b"\n\n") or 1)
+            self.note(data, 1 if data.find(_NEWLINE) == len(data) - 2 else data.count(b"\n\n") or 1, len(data))
         return data
 
-    def note(self, events: bytes, count: int) -> None:
+    def note(self, events: bytes, count: int, size: int) -> None:
         """Whole events have passed. HTTP's framing may stand on lines of its own around them."""
         self._recent.append(self._last[-RECENT_BYTES:])
         self._last = events
         self.count += count
+        self.size += size
 
     @property
     def has_begun(self) -> bool:
@@ -65,6 +70,14 @@ class EventStream:
     def tail(self) -> bytes:
         """The latest events, which hold the usage and enough text to recognise a loop."""
         return b"".join([*self._recent, self._last])
+
+    def max_tokens(self) -> int:
+        """The most tokens that these events can carry: one for each byte that is not the JSON around their text."""
+        recent = self.tail()[-_MEASURED_BYTES:].replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        overheads = [
+            len(event) - sum(map(len, texts)) for event in _EVENT.findall(recent) if (texts := _TEXTS.findall(event))
+        ]
+        return max(self.count, self.size - self.count * min(overheads, default=0))
 
     def has_ended(self, last_event: re.Pattern[bytes]) -> bool:
         """Whether the client has been told how the reply turned out."""

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from serving.gateway.api.unasked import COUNTED, FINISHED
+from serving.gateway.api.stream_usage import COUNTED, FINISHED
 from serving.gateway.wire.events import RECENT_BYTES, EventStream
 
 # Only a chat's or a completion's chunk opens with its id, so this event is neither an error nor the last.
@@ -41,5 +41,5 @@ class Shortcut:
             return False
         if read.rfind(COUNTED) >= 0 or read.rfind(FINISHED) >= 0:
             return False
-        self._events.note(read, 1)
+        self._events.note(read, 1, size - start - 2)
         return True

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.gateway.api.affinity import PREFIX_BYTES, Affinity, affinity_of
-from serving.gateway.api.scanner import JsonScanner
+from serving.gateway.api.json_body import JsonBody
 from serving.gateway.fleet.routing import FOLLOW_UP_BOUND, Router
 from tests.gateway.harness import chat, model, patient
 
@@ -26,7 +26,7 @@ def targets(count):
 
 
 def affinity(**body):
-    return affinity_of(JsonScanner().scan(json.dumps(body).encode()))
+    return affinity_of(JsonBody(bytearray(json.dumps(body), "utf-8")).fields, b"")
 
 
 def turns(*texts, system=None):

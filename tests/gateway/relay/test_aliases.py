@@ -5,10 +5,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from serving.gateway.api.editing import with_fields
 
 from serving.catalog.documents import load_document
 from serving.errors import UsageError
-from serving.gateway.api.editing import with_fields
 from serving.gateway.config.schema import GatewayConfig
 from tests.gateway.fake_engine import answers
 from tests.gateway.harness import chat, model, patient, until

@@ -1,32 +1,29 @@
-"""One request: what came in, what is passed on, and the record that it leaves."""
+"""One request, however it arrived: what came in, which headers are passed on, and what became of it."""
 
+import asyncio
 import functools
 import random
 import re
 from binascii import hexlify
-from datetime import UTC, datetime
+from collections.abc import Awaitable
 from time import monotonic
+from typing import Protocol
 from urllib.parse import parse_qs, quote, unquote_to_bytes
-
-import msgspec
-from starlette.types import Scope
 
 from serving.gateway.accounts.callers import Caller
 from serving.gateway.api.refusals import Dialect, Headers
 from serving.gateway.api.routes import Route
 from serving.gateway.api.usage import Usage
-from serving.gateway.fleet.metrics import Metrics
-from serving.gateway.logs import log_struct
 from serving.gateway.wire.cycle import header_pairs
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
-_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-")
 # An allow-list keeps back keys and cookies, and the headers with which a caller could jump vLLM's queue.
 _FORWARDED = frozenset(
     b"content-type accept traceparent tracestate baggage anthropic-version anthropic-beta x-session-id".split()
 )
 _WITHHELD_PARAMETERS = (b"api_key", b"api-key", b"key", b"access_token", b"vllm_omni_warmup")
 MODEL_HEADER = b"x-patchbay-model"
+MAX_TOKENS_HEADER = b"x-patchbay-max-tokens"
 
 
 @functools.lru_cache(1024)
@@ -34,44 +31,45 @@ def _model_line(model: str) -> bytes:
     return b"%b: %b\r\n" % (MODEL_HEADER, quote(model, safe="/:@").encode())
 
 
-class _AccessLine(msgspec.Struct, gc=False):
-    time: datetime
-    level: str
-    event: str
-    request_id: str
-    trace_id: str | None
-    route: str
-    model: str
-    key: str
-    replica: str | None
-    attempts: int
-    status: int
-    error: str | None
-    seconds: float
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    estimated: bool
+def random_id() -> bytes:
+    """Unique, but no secret."""
+    return hexlify(random.getrandbits(128).to_bytes(16))
 
 
-class Call:
-    def __init__(self, scope: Scope) -> None:
+class BodySource(Protocol):
+    """Brings a request's body into memory, and accounts for it."""
+
+    def fetch(self) -> Awaitable[bytearray]: ...
+    def parsed(self) -> None: ...
+    def discard(self) -> None: ...
+
+
+class Request:
+    def __init__(self, path: str, query: bytes, headers: Headers) -> None:
         self.started = monotonic()
         self.ended = 0.0
-        self.path: str = scope["path"]
-        self.query: bytes = scope["query_string"]
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.path = path
+        self.query = query
+        self.headers = dict(headers)
         given = self.headers.get(b"x-request-id")
-        self.id = given if given and _REQUEST_ID.fullmatch(given) else hexlify(random.getrandbits(128).to_bytes(16))
+        self.id = given if given and _REQUEST_ID.fullmatch(given) else random_id()
         self.route: Route | None = None
-        self.key = self.model = ""
+        self.response_id: str | None = None
+        """The stored response that its path names."""
+        self.caller: Caller | None = None
+        self.body: BodySource | None = None
+        self.model = ""
         self.replica: str | None = None
         self.attempts = 0
+        self.max_tokens: int | None = None
+        """What a budget lowered its limit to."""
         self.status = 0
         self.error: str | None = None
         self.first_token: float | None = None
         self.usage: Usage | None = None
         self.estimated = False
-        self.caller: Caller | None = None
+        self.metering: asyncio.Task[None] | None = None
+        """Fetches its usage from the engine, which can take until after the client has gone."""
 
     @property
     def dialect(self) -> Dialect:
@@ -103,51 +101,11 @@ class Call:
             lines += b"request-id: %b\r\n" % self.id
         if self.replica:
             lines += _model_line(self.model)
+        if self.max_tokens:
+            lines += b"%b: %d\r\n" % (MAX_TOKENS_HEADER, self.max_tokens)
         if self.caller and self.caller.limited:
             lines += self.caller.header_lines()
         return lines
 
-    def engine_headers(self) -> Headers:
-        return header_pairs(self.engine_lines())
-
     def reply_headers(self) -> Headers:
         return header_pairs(self.reply_lines())
-
-    def record(self, metrics: Metrics, *, access_log: bool) -> None:
-        seconds, route = (self.ended or monotonic()) - self.started, self.route.path if self.route else ""
-        model, usage = self.model, self.usage
-        metrics.requests[route, model, self.key, self.status] += 1
-        if self.status == 200:
-            metrics.duration[model].observe(seconds)
-        if usage or self.status == 200:
-            metrics.traffic[model].note(usage, seconds, self.first_token)
-        if self.first_token is not None:
-            metrics.first_token[model].observe(self.first_token)
-        if self.attempts > 1:
-            metrics.retries[model,] += self.attempts - 1
-        if usage:
-            tokens = metrics.tokens[model, self.key]
-            tokens[0] += usage.prompt
-            tokens[1] += usage.completion
-            tokens[2] += usage.cached
-        if access_log:
-            trace = _TRACEPARENT.match(self.headers[b"traceparent"]) if b"traceparent" in self.headers else None
-            line = _AccessLine(
-                datetime.now(UTC),
-                "info",
-                "request",
-                self.id.decode(),
-                trace[1].decode() if trace else None,
-                route,
-                model,
-                self.key,
-                self.replica,
-                self.attempts,
-                self.status,
-                self.error,
-                int(seconds * 10_000 + 0.5) / 10_000,
-                usage.prompt if usage else None,
-                usage.completion if usage else None,
-                self.estimated,
-            )
-            log_struct(line)

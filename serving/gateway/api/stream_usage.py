@@ -1,12 +1,12 @@
 """Has an engine report a stream's usage, and keeps that from a client that did not ask for it."""
 
+import json
 import re
-from typing import Any
 
-import msgspec
-from msgspec import Raw
+from serving.gateway.api import values
+from serving.gateway.api.json_body import Fields
 
-ASK_FOR_USAGE = b'{"include_usage":true}'
+_ASK_FOR_USAGE = b'{"include_usage":true}'
 
 _EVENT = re.compile(rb"[^\n]*(?:\n(?!\r?\n)[^\n]*)*(?:\n\r?\n)?")
 # Inside a JSON string the quotes would be escaped, so generated text cannot pass for any of these.
@@ -17,17 +17,18 @@ COUNTED, FINISHED = b'"prompt_tokens"', b'"finish_reason":"'
 """The filter leaves alone an event that has neither."""
 
 
-def options_with_usage(options: Raw) -> bytes | None:
-    """`stream_options` that ask for usage. None if these already do, or if the engine is to refuse them."""
+def options_with_usage(fields: Fields) -> bytes | None:
+    """`stream_options` that ask for usage. None if the client's own already do."""
+    if not (given := values.mapping(fields, "stream_options")):
+        return _ASK_FOR_USAGE
     try:
-        given = msgspec.json.decode(options, type=dict[str, Any] | None) or {}
-        if msgspec.convert(given.get("include_usage"), bool | None, strict=False):
+        if values.BOOLEAN.validate_python(given.get("include_usage")):
             return None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
+    except ValueError:
+        raise values.invalid_field("stream_options.include_usage", "a boolean") from None
     # Without include_usage, vLLM would have ignored it.
     given.pop("continuous_usage_stats", None)
-    return msgspec.json.encode(given | {"include_usage": True})
+    return json.dumps(given | {"include_usage": True}).encode()
 
 
 def has_final_usage(events: bytes) -> bool:

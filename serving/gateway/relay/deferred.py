@@ -7,13 +7,13 @@ from collections.abc import Callable
 _SECONDS = 0.02
 
 
-class Chores:
+class DeferredCalls:
     def __init__(self) -> None:
         self._waiting: deque[tuple[Callable[..., None], tuple[object, ...]]] = deque()
         self._due = False
 
-    def add(self, chore: Callable[..., None], *arguments: object) -> None:
-        self._waiting.append((chore, arguments))
+    def add(self, function: Callable[..., None], *arguments: object) -> None:
+        self._waiting.append((function, arguments))
         if not self._due:
             self._due = True
             asyncio.get_running_loop().call_later(_SECONDS, self.finish)
@@ -21,5 +21,5 @@ class Chores:
     def finish(self) -> None:
         self._due = False
         while self._waiting:
-            chore, arguments = self._waiting.popleft()
-            chore(*arguments)
+            function, arguments = self._waiting.popleft()
+            function(*arguments)

@@ -1,0 +1,122 @@
+"""How much work a request asks for, as far as its body says.
+
+It ranks the request and sizes its reservation. Only an engine that reports no usage is billed by it.
+"""
+
+import re
+
+import msgspec
+
+from serving.gateway.api import values
+from serving.gateway.api.json_body import Fields
+from serving.gateway.api.prompts import list_shape
+from serving.gateway.api.routes import CHAT, COMPLETIONS, RESPONSES, Route
+
+DEFAULT_CONTEXT = 2**17
+"""Stands in for the `max_model_len` of an engine that does not give it."""
+UNBOUNDED = 2**48
+
+_BYTES_PER_TOKEN = 4
+_MAX_TEMPLATE_TOKENS = 128
+_MEDIA_TOKENS, _MAX_MEDIA_TOKENS, _MIN_MEDIA_BYTES_PER_TOKEN = 1000, 16384, 32
+_MAX_N = 2**20
+_DEFAULT_COMPLETION_TOKENS = 16
+_PROMPT_FIELDS = frozenset(("messages", "prompt", "input", "system", "instructions", "tools"))
+_POOLED_FIELDS = ("input", "documents", "items", "text_2", "data_2")
+_QUERY_FIELDS = ("query", "queries", "text_1", "data_1")
+_STARTS_OF_PROMPTS = b'"[{'
+
+_SAMPLED_FROM, _SAMPLES = 16384, 16
+_BASE64 = re.compile(rb"(?:[A-Za-z0-9+/]|\\/){64}")
+_MEDIA_KEY = re.compile(rb'"(?:[a-z_]*url|(?:file_)?data)"\s*:\s*"\Z')
+
+
+class Demand(msgspec.Struct, gc=False):
+    """Prompt tokens are those of all sequences. A sequence is one of a prompt's `n` replies."""
+
+    sequences: int = 1
+    prompt_tokens: int = 0
+    """The likely number."""
+    max_prompt_tokens: int = 0
+    """A tokenizer makes at most one token of a byte."""
+    max_tokens: int | None = 0
+    """For each sequence. None if only the context limits it."""
+    max_tokens_field: str = ""
+    streamed: bool = False
+    background: bool = False
+    hides_output: bool = False
+    """The engine may generate tokens that its stream never shows."""
+    beam_search: bool = False
+
+    def max_prompt(self, context: int | None) -> int:
+        if not context and self.max_prompt_tokens < UNBOUNDED:
+            return self.max_prompt_tokens
+        return min(self.max_prompt_tokens, self.sequences * (context or DEFAULT_CONTEXT))
+
+    def max_output(self, context: int | None) -> int:
+        """For each sequence."""
+        if self.max_tokens is None:
+            return context or DEFAULT_CONTEXT
+        return min(self.max_tokens, context or UNBOUNDED)
+
+
+def read_demand(route: Route, fields: Fields, body: bytes | bytearray) -> Demand:
+    if route.pools:
+        documents = max([_count_prompts(fields, name) for name in _POOLED_FIELDS])
+        # A query is scored with each document.
+        size = len(body) + (documents - 1) * sum([len(fields[name]) for name in _QUERY_FIELDS if name in fields])
+        return Demand(documents, *_prompt_tokens(body, size, size + documents * _MAX_TEMPLATE_TOKENS))
+    if not route.generates:
+        return Demand(streamed=values.boolean(fields, "stream"))
+    prompts = n = 1
+    if route is CHAT or route is COMPLETIONS:
+        n = min(max(values.integer(fields, "n") or 1, 1), _MAX_N)
+    if route is COMPLETIONS:
+        prompts = sum([_count_prompts(fields, name) for name in ("prompt", "prompt_embeds") if name in fields]) or 1
+    size = sum([len(fields[name]) for name in _PROMPT_FIELDS.intersection(fields)])
+    likely, most = _prompt_tokens(body, size, len(body) + prompts * _MAX_TEMPLATE_TOKENS)
+    demand = Demand(prompts * n, likely * n, most * n, *_max_tokens(route, fields), values.boolean(fields, "stream"))
+    demand.hides_output = "include_reasoning" in fields and not values.boolean(fields, "include_reasoning")
+    demand.beam_search = "use_beam_search" in fields and values.boolean(fields, "use_beam_search")
+    if route is RESPONSES:
+        demand.background = values.boolean(fields, "background")
+        if values.string(fields, "previous_response_id"):
+            demand.max_prompt_tokens = UNBOUNDED
+    return demand
+
+
+def _max_tokens(route: Route, fields: Fields) -> tuple[int | None, str]:
+    name = "max_output_tokens" if route is RESPONSES else "max_tokens"
+    if route is CHAT and values.integer(fields, "max_completion_tokens") is not None:
+        name = "max_completion_tokens"
+    if (given := values.integer(fields, name)) is None:
+        return _DEFAULT_COMPLETION_TOKENS if route is COMPLETIONS else None, name
+    return min(max(given, 1), UNBOUNDED), name
+
+
+def _count_prompts(fields: Fields, name: str) -> int:
+    """A list of token ids is one prompt."""
+    if (raw := fields.get(name)) is None:
+        return 1
+    items, first = list_shape(raw)
+    return items if items > 1 and first in _STARTS_OF_PROMPTS else 1
+
+
+def _prompt_tokens(body: bytes | bytearray, size: int, max_size: int) -> tuple[int, int]:
+    """The likely and the largest number of tokens. The length of base64 media says little of theirs."""
+    if len(body) < _SAMPLED_FROM:
+        return size // _BYTES_PER_TOKEN, max_size + _MAX_MEDIA_TOKENS * body.count(b"base64")
+    media = _media_sizes(body)
+    likely = max(size - sum(media), 0) // _BYTES_PER_TOKEN + _MEDIA_TOKENS * len(media)
+    return likely, max_size + sum([max(_MAX_MEDIA_TOKENS, each // _MIN_MEDIA_BYTES_PER_TOKEN) - each for each in media])
+
+
+def _media_sizes(body: bytes | bytearray) -> list[int]:
+    """Found by sampling. Media that no sample hits count as text."""
+    sizes, end, step = [], 0, len(body) // _SAMPLES
+    for at in range(step // 2, step * _SAMPLES, step):
+        if at >= end and _BASE64.match(body, at):
+            start, end = body.rfind(b'"', 0, at) + 1, body.find(b'"', at)
+            if _MEDIA_KEY.search(body, max(start - 64, 0), start):
+                sizes.append(end - start)
+    return sizes

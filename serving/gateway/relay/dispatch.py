@@ -1,0 +1,296 @@
+"""The path of every request, over HTTP or a WebSocket: admit, route, reserve, retry and bill. It knows no ASGI."""
+
+import asyncio
+from time import monotonic
+
+import msgspec
+
+from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.callers import Caller
+from serving.gateway.accounts.reservations import Reservations
+from serving.gateway.api import values
+from serving.gateway.api.affinity import Affinity, affinity_of
+from serving.gateway.api.answers import looks_degenerate
+from serving.gateway.api.demand import Demand
+from serving.gateway.api.json_body import MIB
+from serving.gateway.api.refusals import Refusal, out_of_descriptors
+from serving.gateway.api.routes import RESPONSES, Route
+from serving.gateway.fleet.destination import Destination
+from serving.gateway.fleet.pool import Pool
+from serving.gateway.fleet.rosters import Fleet
+from serving.gateway.relay.attempt import Attempt
+from serving.gateway.relay.attempts import Attempts, Failure
+from serving.gateway.relay.billing import Charge
+from serving.gateway.relay.containment import Containment
+from serving.gateway.relay.deferred import DeferredCalls
+from serving.gateway.relay.metering import Meters, metering_lines
+from serving.gateway.relay.records import record
+from serving.gateway.relay.replies import HttpAttempt
+from serving.gateway.relay.request import Request
+from serving.gateway.relay.rewrite import Payload, read_payload
+from serving.gateway.relay.sessions import SessionAttempt
+from serving.gateway.relay.sinks import SessionSink, Sink
+from serving.gateway.relay.stored import ResponseOwners, find_replica, not_found, not_stored
+from serving.gateway.wire.failures import ExhaustedError, StalledError, UnreachableError, UpstreamError
+
+_INSPECTED_BYTES = 64 * 1024
+_MAX_HOLD_SECONDS = 2
+
+
+def _refusal_for(error: UpstreamError) -> Refusal:
+    if isinstance(error, ExhaustedError):
+        return out_of_descriptors()
+    if isinstance(error, UnreachableError):
+        return Refusal(503, "model_unavailable", "No replica of the model can be reached.", retry_after=5)
+    status, code = (504, "engine_timeout") if isinstance(error, StalledError) else (502, "engine_failed")
+    return Refusal(status, code, f"The reply is incomplete: {error}. Try again in 5 s.", retry_after=5)
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, books: Books) -> None:
+        self.fleet = fleet
+        self.books = books
+        self.reservations = Reservations(books)
+        self.meters = Meters(books)
+        self.containment = Containment(fleet)
+        self.owners = ResponseOwners()
+        self.deferred = DeferredCalls()
+
+    async def dispatch(self, request: Request, sink: Sink) -> None:
+        """Serve a request whose route and caller are known. Raises `Refusal`. Cancelling it aborts the generation."""
+        assert request.route
+        assert request.caller
+        charge = Charge(self.books, self.reservations, request, request.caller)
+        await charge.admit()
+        try:
+            await _Handler(self, request, request.route, charge, sink).run()
+        finally:
+            if request.body:
+                request.body.discard()
+            if request.metering is None:
+                charge.close()
+
+    def record(self, request: Request) -> None:
+        """The client has had its reply, or its error."""
+        request.ended = monotonic()
+        if request.metering is None or request.metering.done():
+            self.deferred.add(self._record, request)
+        else:
+            request.metering.add_done_callback(lambda _: self._record(request))
+
+    def _record(self, request: Request) -> None:
+        record(request, self.fleet.metrics, access_log=self.fleet.config.access_log)
+
+    def watch_for_loops(self, pool: Pool, replica: Destination, tail: bytes, streamed: bool) -> None:
+        if pool.guarded and not replica.suspected and looks_degenerate(tail, streamed=streamed):
+            replica.doubt_answers()
+            self.fleet.metrics.degenerate_replies[pool.name,] += 1
+
+    async def close(self) -> None:
+        await self.meters.close()
+        self.deferred.finish()
+
+
+class _Handler(msgspec.Struct, gc=False):
+    """One request on its way to a replica."""
+
+    _dispatcher: Dispatcher
+    _request: Request
+    _route: Route
+    _charge: Charge
+    _sink: Sink
+    _payload: Payload = None  # type: ignore[assignment]
+    _affinity: Affinity | None = None
+    _only: Destination | None = None
+    _committed: bool = False
+    """The client has a part of a replica's reply, so no other replica can take over."""
+    _in_background: bool = False
+
+    async def run(self) -> None:
+        request, fleet, caller = self._request, self._dispatcher.fleet, self._charge.caller
+        if request.body:
+            pool, stored_id = self._read(await request.body.fetch(), caller)
+        else:
+            self._payload, stored_id = Payload(request.query_model(), Demand()), request.response_id
+            pool = None if stored_id else fleet.find(self._payload.model, caller)
+        try:
+            if stored_id or pool is None:
+                pool = await self._find_stored([pool] if pool else fleet.usable_by(caller), stored_id or "")
+            if pool.config.fallbacks and not self._only:
+                await self._fall_back([pool, *fleet.fallbacks(pool, caller)])
+            else:
+                await self._send_to(pool)
+        finally:
+            self._payload.discard()
+
+    def _read(self, raw: bytearray, caller: Caller) -> tuple[Pool | None, str | None]:
+        """The model's pool, and the stored response that the request continues. With that, the pool may be unknown."""
+        request, route, fleet = self._request, self._route, self._dispatcher.fleet
+        assert request.body
+        try:
+            limit = fleet.config.limits.body_mib * MIB
+            self._payload = payload = read_payload(request, route, raw, caller.cache_scope, limit)
+            fields = payload.json.fields if payload.json else {}
+            if route is RESPONSES and (previous := values.string(fields, "previous_response_id")):
+                return fleet.find(payload.model, caller) if payload.model else None, previous
+            pool = fleet.find(payload.model, caller)
+            if payload.demand.background and not pool.config.stored_responses:
+                raise not_stored(400)
+            if route.generates and len(pool.replicas) > 1 and pool.config.routing == "prefix":
+                self._affinity = affinity_of(fields, caller.cache_scope)
+            if pool.serving and not pool.serving[0].metered:
+                payload.shares_media()  # now, while the key is charged for the time
+            return pool, None
+        finally:
+            request.body.parsed()
+
+    async def _find_stored(self, pools: list[Pool], response_id: str) -> Pool:
+        if not (storing := [pool for pool in pools if pool.config.stored_responses]):
+            raise not_stored(400 if self._route.body else 404)
+        if not self._dispatcher.owners.owns(self._charge.caller, response_id):
+            raise not_found(response_id)
+        timeout = self._dispatcher.fleet.config.checks.health_timeout
+        pool, self._only = await find_replica(storing, response_id, timeout)
+        return pool
+
+    async def _fall_back(self, pools: list[Pool]) -> None:
+        refusals = []
+        for pool in pools:
+            try:
+                return await self._send_to(pool)
+            except Refusal as refusal:
+                if refusal.code != "model_unavailable" or self._committed:
+                    raise
+                refusals.append(refusal.with_traceback(None))
+                self._charge.release()
+            finally:
+                if pool is not pools[0] and self._committed:
+                    self._dispatcher.fleet.metrics.fallbacks[pools[0].name, pool.name] += 1
+        self._request.model, self._request.replica = pools[0].name, None
+        raise refusals[0]
+
+    async def _send_to(self, pool: Pool) -> None:
+        dispatcher, request, payload, caller = self._dispatcher, self._request, self._payload, self._charge.caller
+        timeouts = dispatcher.fleet.config.timeouts
+        request.model = pool.name
+        if not pool.serving:
+            await pool.learn_names(payload.model, timeouts.queue, caller.name)
+        payload.address(pool, request)
+        if self._route is RESPONSES and pool.config.stored_responses and caller.cache_scope:
+            payload.changes["request_id"] = msgspec.json.encode(dispatcher.owners.new_id(caller))
+        claim = await self._charge.reserve(pool, payload.demand, timeouts.reply)
+        attempts = Attempts(
+            dispatcher.containment,
+            pool,
+            claim,
+            route=request.path,
+            body=payload.original,
+            request_id=request.id.decode(),
+            key=caller.name,
+            affinity=self._affinity,
+            only=self._only,
+        )
+        try:
+            while True:
+                attempt = self._new_attempt(await attempts.start())
+                if (failure := await self._run(pool, attempt, attempts, claim.priority)) is None:
+                    return
+                if self._committed or not await attempts.may_retry(failure):
+                    break
+        finally:
+            if not self._in_background:
+                attempts.close()
+        if isinstance(failure, UpstreamError):
+            raise _refusal_for(failure)
+        self._committed = True
+        attempt.forward(failure)
+
+    def _new_attempt(self, replica: Destination) -> Attempt:
+        request, payload, config = self._request, self._payload, self._dispatcher.fleet.config
+        request.replica = replica.url
+        request.attempts += 1
+        if isinstance(self._sink, SessionSink):
+            return SessionAttempt(request, replica, self._sink, config, self._charge.count)
+        return HttpAttempt(
+            request, self._route, replica, self._sink, config.timeouts, payload.demand.streamed, payload.hides_usage
+        )
+
+    async def _open(self, pool: Pool, attempt: Attempt, priority: int) -> Failure | None:
+        charge, payload = self._charge, self._payload
+        limit, max_tokens = (
+            (charge.reservation.token_limit, charge.reservation.max_tokens) if charge.reservation else (0, 0)
+        )
+        lines = self._request.engine_lines()
+        if attempt.metered:
+            lines += metering_lines(attempt.usage_id, charge.caller.cache_scope, limit, payload.demand.sequences)
+        if self._route.generates:
+            lines += b"x-vllm-priority: %d\r\n" % priority
+        body = payload.body(metered=attempt.metered, max_tokens=max_tokens, context=pool.max_model_len)
+        return await attempt.open(lines, body)
+
+    async def _run(self, pool: Pool, attempt: Attempt, attempts: Attempts, priority: int) -> Failure | None:
+        """One attempt, after which the replica's place is given up. Returns how it failed."""
+        request, charge = self._request, self._charge
+        failure: Failure | None = None
+        abandoned = False
+        try:
+            if (failure := await self._open(pool, attempt, priority)) is None:
+                self._commit(pool, attempt, attempts)
+                await attempt.relay(hold_end=attempt.metered or charge.shared)
+        except UpstreamError as error:
+            failure = error.with_traceback(None)
+        except asyncio.CancelledError:
+            abandoned = True
+            attempt.finish()
+            raise
+        finally:
+            attempt.close()
+            self._end(pool, attempt, attempts, failure, abandoned=abandoned)
+        if self._committed:
+            try:
+                # The client's next request must meet limits that include this one.
+                if request.metering and not self._in_background:
+                    await asyncio.wait([request.metering], timeout=_MAX_HOLD_SECONDS)
+                if charge.shared:
+                    await charge.sync_limits()
+            finally:
+                attempt.finish()
+        return failure
+
+    def _commit(self, pool: Pool, attempt: Attempt, attempts: Attempts) -> None:
+        self._committed = True
+        if not attempt.has_ended:
+            attempts.seal()
+        self._payload.discard()
+        if self._request.body:
+            self._request.body.discard()
+        if self._route is RESPONSES and pool.config.stored_responses and (response_id := attempt.response_id()):
+            self._dispatcher.owners.note(self._charge.caller, response_id)
+
+    def _end(
+        self, pool: Pool, attempt: Attempt, attempts: Attempts, failure: Failure | None, *, abandoned: bool
+    ) -> None:
+        """Bill the attempt, unless it failed before the client had any of it, and give up its place."""
+        dispatcher, request, demand, committed = self._dispatcher, self._request, self._payload.demand, self._committed
+        if committed and attempt.ended_in_error:
+            request.status, request.error = 502, "engine_error_event"
+            failure = failure or UpstreamError("the engine sent an error event")
+        if committed and self._route.generates and attempt.status == 200:
+            # Also when the client has left, which is what people do on seeing `!!!!`.
+            tail = attempt.tail()[-_INSPECTED_BYTES:]
+            dispatcher.deferred.add(dispatcher.watch_for_loops, pool, attempt.replica, tail, demand.streamed)
+        if committed or abandoned:
+            self._charge.answered = attempt.has_ended and not failure
+            dispatcher.meters.bill(self._charge, attempt, demand, pool.max_model_len, abandoned=abandoned)
+        if demand.background and attempt.status == 200 and request.metering and not failure:
+            self._in_background = True
+            request.metering.add_done_callback(lambda _: _end_in_background(attempts))
+            return
+        attempts.end(failure, begun=committed, answered=attempt.has_ended)
+        if committed or abandoned:
+            self._charge.leave()
+
+
+def _end_in_background(attempts: Attempts) -> None:
+    attempts.end(None, begun=True, answered=False)
+    attempts.close()

@@ -1,0 +1,248 @@
+"""An attempt over HTTP: reads one replica's reply, and passes it to a sink."""
+
+import re
+from time import monotonic
+
+import msgspec
+
+from serving.gateway.api.refusals import Headers
+from serving.gateway.api.reply import Reply
+from serving.gateway.api.routes import RESPONSE_ID, Route
+from serving.gateway.api.stream_usage import UsageFilter, has_final_usage
+from serving.gateway.api.usage import Usage, find_usage
+from serving.gateway.config.schema import Timeouts
+from serving.gateway.fleet.destination import Destination
+from serving.gateway.relay.attempt import Attempt
+from serving.gateway.relay.metering import ENGINE_HEADER, USAGE_HEADER, parse_usage_header
+from serving.gateway.relay.request import Request
+from serving.gateway.relay.sinks import ReplySink
+from serving.gateway.wire.connection import Connection, Pieces
+from serving.gateway.wire.events import EventStream, opens_with_server_error
+from serving.gateway.wire.failures import UpstreamError
+
+# A reply up to this size is read whole before the client gets any of it, so it can still be retried if it breaks.
+_WHOLE_BYTES = 2**20
+_TAIL_BYTES = 8192
+# Comments wait for the first event, but not for so long that a proxy drops the connection that they keep alive.
+_HELD_COMMENT_SECONDS = 20
+_PLAYED_AS_IT_COMES = (b"audio/", b"application/octet-stream")
+_RETRY_AFTER = {429: b"1", 503: b"1", 500: b"5", 502: b"5", 504: b"5"}
+_OVER_BUDGET = re.compile(rb'"budget_exceeded"')
+_FIRST_ID = re.compile(rb'"id": ?"(%b)"' % RESPONSE_ID.pattern.encode())
+_WITHHELD = frozenset(
+    b"connection keep-alive transfer-encoding content-length trailer upgrade date server x-request-id".split()
+) | {USAGE_HEADER, ENGINE_HEADER}
+
+
+class HttpAttempt(Attempt):
+    _opening: Reply
+    _lines: bytes
+
+    def __init__(
+        self,
+        request: Request,
+        route: Route,
+        replica: Destination,
+        sink: ReplySink,
+        timeouts: Timeouts,
+        streamed: bool,
+        hides_usage: bool,
+    ) -> None:
+        super().__init__(request, replica)
+        self._route = route
+        self._sink = sink
+        self._stall = timeouts.stream_stall
+        self._timeout = timeouts.stream_stall if streamed else timeouts.reply
+        self._connection: Connection | None = None
+        self._filter = UsageFilter() if hides_usage else None
+        self._usage: Usage | None = None
+        self._tail = self._held = b""
+        self._hold_end = self._complete = False
+        self._size = 0
+        self._last_read = self.started
+        self.events: EventStream | None = None
+        self.whole = False
+
+    async def open(self, lines: bytes, body: Pieces) -> Reply | None:
+        request = self.request
+        self._connection = connection = await self.replica.send(
+            self._route.method.encode(), request.target(), lines, body, self._timeout, reuse=request.attempts == 1
+        )
+        self._read_headers(connection.headers)
+        if connection.complete and b"content-length" in dict(connection.headers):
+            first, self.whole = connection.take(), True
+        else:
+            first, self.whole = await self._read_opening(connection)
+        self._opening = reply = Reply(connection.status, connection.headers, first)
+        if reply.status in _RETRY_AFTER:
+            return None if reply.status == 429 and _OVER_BUDGET.search(first) else reply
+        return reply if self.events and opens_with_server_error(first) else None
+
+    def _read_headers(self, headers: Headers) -> None:
+        lines = b""
+        for header in headers:
+            if header[0] not in _WITHHELD:
+                lines += b"%b: %b\r\n" % header
+            elif header[0] == USAGE_HEADER:
+                self.metered_usage = parse_usage_header(header[1])
+        self._lines = lines
+
+    async def _read_opening(self, connection: Connection) -> tuple[bytes, bool]:
+        """The body so far, and whether that is all of it."""
+        fields = dict(connection.headers)
+        kind, length = fields.get(b"content-type", b""), fields.get(b"content-length")
+        connection.set_patience(self._stall)
+        if connection.status >= 400 or (length and int(length) <= _WHOLE_BYTES):
+            return await connection.read_whole(64 * _WHOLE_BYTES), True
+        if kind.startswith(b"text/event-stream"):
+            return await self._read_first_events(connection), False
+        if length or kind.startswith(_PLAYED_AS_IT_COMES):
+            return await connection.read(), False
+        body = bytearray()
+        while data := await connection.read():
+            body += data
+            if len(body) > _WHOLE_BYTES:
+                return bytes(body), False
+        if b"transfer-encoding" not in fields and kind.startswith(b"application/json"):
+            _check_whole_json(body)
+        return bytes(body), True
+
+    async def _read_first_events(self, connection: Connection) -> bytes:
+        events = self.events = EventStream()
+        held, deadline = bytearray(), monotonic() + _HELD_COMMENT_SECONDS
+        while data := await connection.read():
+            held += events.feed(data)
+            if events.has_begun or len(held) > _WHOLE_BYTES or (held and monotonic() >= deadline):
+                return bytes(held)
+        raise UpstreamError("the engine ended its stream before the first event")
+
+    def response_id(self) -> str | None:
+        """For /v1/responses, whose reply and whose first event open with it."""
+        found = _FIRST_ID.search(self._opening.body, 0, _TAIL_BYTES)
+        return found[1].decode() if found else None
+
+    async def relay(self, *, hold_end: bool) -> None:
+        connection, sink, events = self._connection, self._sink, self.events
+        self.status, first = self._opening.status, self._opening.body
+        if self.whole:
+            self._tail, self._size = first, len(first)
+            return
+        assert connection
+        self._opening = self._opening._replace(body=first[:_TAIL_BYTES])
+        self._hold_end, self._last_read = hold_end, monotonic()
+        if events:
+            if self._route.dialect == "anthropic":  # which gives the prompt's tokens first
+                self._usage = find_usage(first)
+            await sink.begin(self.status, self._lines + b"x-accel-buffering: no\r\n", self._pass(first), events)
+        else:
+            self._note_bytes(first)
+            await sink.begin(self.status, self._lines, first, None)
+        del first
+        sink.attach(connection)
+        try:
+            if events:
+                await connection.pour(self._write_events, sink.shortcut(events))
+            else:
+                await connection.pour(self._write_bytes)
+        except UpstreamError:
+            if not self.has_ended:
+                raise
+        else:
+            self._check_last_event()
+            self._complete = True
+        finally:
+            sink.attach(None)
+
+    def _pass(self, events: bytes) -> bytes:
+        """What the client gets of these events now."""
+        request = self.request
+        # Only the Responses API sends events before the prompt has been processed.
+        if request.first_token is None and (b".delta" if self._route.dialect == "responses" else b"data") in events:
+            request.first_token = monotonic() - request.started
+        if self._filter:
+            events = self._filter(events)
+        if self._hold_end and (self._held or self.has_ended):
+            self._held += events
+            return b""
+        return events
+
+    def _write_events(self, data: bytes) -> bool:
+        """Returns True once later events can skip parsing and go straight to the client."""
+        assert self.events
+        self._sink.write(self._pass(self.events.feed(data)))
+        return not (self.request.first_token is None or self._held or (self._filter and self._filter.finishing))
+
+    def _write_bytes(self, data: bytes) -> None:
+        self._note_bytes(data)
+        self._sink.write(data)
+
+    def _note_bytes(self, data: bytes) -> None:
+        # Megabytes of log-probabilities or scores can follow the usage.
+        seen, self._size = self._tail + data, self._size + len(data)
+        self._usage, self._tail = find_usage(seen) or self._usage, seen[-_TAIL_BYTES:]
+
+    def _check_last_event(self) -> None:
+        """The engine ended its reply in good order, which does not yet mean that the stream is whole."""
+        if events := self.events:
+            last_event = self._route.last_event
+            if last_event and not self.has_ended and not last_event.search(events.remainder):
+                raise UpstreamError("the engine ended its stream early")
+            self._held += self._filter(events.remainder) if self._filter else events.remainder
+
+    def close(self) -> None:
+        if connection := self._connection:
+            self._connection, self._last_read = None, max(self._last_read, connection.poured_at)
+            connection.release()
+
+    def finish(self) -> None:
+        if not self.status:
+            return
+        if not self.whole:
+            self._sink.write(self._held + self._filter.flush() if self._filter else self._held)
+        elif self.status == 200 and not self._filter:
+            self._sink.send(200, self._lines, self._tail)
+        else:
+            self.forward(self._opening)
+
+    def forward(self, error: Reply) -> None:
+        lines, body = self._lines, error.body
+        if error.status == 429 and _OVER_BUDGET.search(body):
+            lines += b"x-should-retry: false\r\n"
+        if error.status in _RETRY_AFTER and b"retry-after" not in dict(error.headers):
+            lines += b"retry-after: %b\r\n" % _RETRY_AFTER[error.status]
+        if self.ended_in_error:
+            self.request.status, self.request.error = 502, "engine_error_event"
+        if self._filter and body.startswith(b"data"):
+            body = self._filter(body) + self._filter.flush()
+        self._sink.send(error.status, lines, body)
+
+    @property
+    def has_ended(self) -> bool:
+        if self.whole or self._complete:
+            return True
+        return bool(self.events and self._route.last_event and self.events.has_ended(self._route.last_event))
+
+    @property
+    def ended_in_error(self) -> bool:
+        return self.events is not None and self.events.reports_error()
+
+    def tail(self) -> bytes:
+        return self.events.tail() if self.events else self._tail
+
+    def reported_usage(self) -> tuple[Usage | None, bool]:
+        tail = self.tail()
+        usage = find_usage(tail) or self._usage
+        if not self.events:
+            return usage, True
+        return usage, not self.ended_in_error and (self.has_ended or has_final_usage(tail))
+
+    def progress(self) -> tuple[int, float]:
+        return self.events.max_tokens() if self.events else self._size, self._last_read
+
+
+def _check_whole_json(body: bytearray) -> None:
+    """A reply that ends only by the closing of its connection does not show whether it was cut short."""
+    try:
+        msgspec.json.decode(body, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        raise UpstreamError("the engine closed the connection") from None

@@ -1,0 +1,145 @@
+"""An attempt over a WebSocket: connects to one replica, and relays a session message for message."""
+
+import contextlib
+import operator
+from collections.abc import Callable
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.frames import EXTERNAL_CLOSE_CODES, CloseCode
+
+from serving.gateway.api.json_body import MIB
+from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.reply import Reply
+from serving.gateway.api.usage import NO_USAGE, Usage, find_usage
+from serving.gateway.config.schema import GatewayConfig
+from serving.gateway.fleet.destination import Destination
+from serving.gateway.fleet.rosters import spawn
+from serving.gateway.relay.attempt import Attempt
+from serving.gateway.relay.metering import follow_usage
+from serving.gateway.relay.request import Request
+from serving.gateway.relay.sinks import SessionSink
+from serving.gateway.wire.client import tls_context
+from serving.gateway.wire.connection import Pieces
+from serving.gateway.wire.cycle import header_pairs
+from serving.gateway.wire.failures import ExhaustedError, GoneError, UnreachableError, UpstreamError
+from serving.gateway.wire.strangers import OUT_OF_DESCRIPTORS
+
+_UPDATE_SECONDS = 1
+
+
+def _can_be_sent(code: int) -> bool:
+    return code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000
+
+
+class SessionAttempt(Attempt):
+    """A session has no end to wait for, so `count` gets its running total as that grows."""
+
+    def __init__(
+        self,
+        request: Request,
+        replica: Destination,
+        sink: SessionSink,
+        config: GatewayConfig,
+        count: Callable[[Usage], None],
+    ) -> None:
+        super().__init__(request, replica)
+        self._sink = sink
+        self._config = config
+        self._count = count
+        self._engine: ClientConnection | None = None
+        self._usage = NO_USAGE
+        self._refusal: Refusal | None = None
+        self._closed = False
+
+    async def open(self, lines: bytes, body: Pieces) -> Reply | None:
+        try:
+            self._engine = await self._connect(lines)
+        except InvalidStatus as error:
+            if (status := error.response.status_code) >= 500:
+                raise UpstreamError(f"the engine answered {status}") from None
+            message = f"The engine of '{self.request.model}' does not serve {self.request.path}."
+            raise Refusal(404, "unknown_route", message) from None
+        except ConnectionRefusedError:
+            raise GoneError("the connection was refused") from None
+        except (OSError, WebSocketException) as error:
+            exhausted = isinstance(error, OSError) and error.errno in OUT_OF_DESCRIPTORS
+            raise (ExhaustedError if exhausted else UnreachableError)("the session did not start") from None
+        return None
+
+    def _connect(self, lines: bytes) -> connect:
+        config, replica, name = self._config, self.replica, self.replica.address.tls_name
+        headers = [(field.decode(), value.decode()) for field, value in header_pairs(lines) if value.isascii()]
+        if replica.engine_key:
+            headers.append(("authorization", f"Bearer {replica.engine_key}"))
+        return connect(
+            replica.url.replace("http", "ws", 1) + self.request.target().decode(errors="replace"),
+            additional_headers=headers,
+            proxy=None,
+            compression=None,
+            open_timeout=config.timeouts.connect + config.checks.health_timeout,
+            close_timeout=1,
+            max_size=int(config.limits.body_mib * MIB),
+            max_queue=4,
+            ssl=tls_context() if name else None,
+            server_hostname=name,
+        )
+
+    async def relay(self, *, hold_end: bool) -> None:
+        engine, self.status = self._engine, 101
+        assert engine
+        self._count(NO_USAGE)
+        await self._sink.accept()
+        tasks = [spawn(self._pass_to_engine(engine)), *([spawn(self._follow_usage())] if self.metered else [])]
+        try:
+            with contextlib.suppress(ConnectionClosed):
+                async for message in engine:
+                    self._note_usage(message)
+                    await self._sink.send(message)
+        finally:
+            for task in tasks:
+                task.cancel()
+        code = CloseCode.NORMAL_CLOSURE if engine.close_code == CloseCode.NO_STATUS_RCVD else engine.close_code or 0
+        if self._refusal:
+            raise self._refusal
+        if not _can_be_sent(code):
+            raise UpstreamError("the connection to the engine was lost")
+        self._closed = True
+        self._sink.close(code, engine.close_reason or "")
+
+    async def _pass_to_engine(self, engine: ClientConnection) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            try:
+                while not isinstance(message := await self._sink.receive(), int):
+                    await engine.send(message)
+                    del message
+                code = message
+            except Refusal as refusal:
+                self._refusal, code = refusal, 0
+            await engine.close(code if _can_be_sent(code) else CloseCode.GOING_AWAY)
+
+    async def _follow_usage(self) -> None:
+        with contextlib.suppress(UpstreamError):
+            await follow_usage(self.replica, self.usage_id, _UPDATE_SECONDS, self._count)
+
+    def _note_usage(self, message: str | bytes) -> None:
+        if isinstance(message, str) and '"usage":' in message and (usage := find_usage(message.encode())):
+            self._usage = Usage(*map(operator.add, usage, self._usage))
+            self._count(self._usage)
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.transport.abort()
+
+    def finish(self) -> None:
+        """Nothing of a session is held back."""
+
+    def forward(self, error: Reply) -> None:
+        raise AssertionError("A session that does not start raises its failure.")
+
+    def reported_usage(self) -> tuple[Usage | None, bool]:
+        return self._usage, True
+
+    @property
+    def has_ended(self) -> bool:
+        return self._closed
