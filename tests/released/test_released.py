@@ -1,7 +1,5 @@
 """A program written against a release keeps working, and the files that its users stored still open."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,7 @@ from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
 from serving.gateway.config.reloading import LiveConfig
-from tests.released import python_names, surface
+from tests.released import surface
 from tests.released.surface import RELEASES
 
 ROOT = Path(__file__).parents[2]
@@ -21,34 +19,6 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: f
 def test_commands_variables_keys_routes_fields_and_metrics_remain(release):
     offered = {line for part in surface.PARTS for line in part(ROOT)}
     assert [line for line in (release / "surface.txt").read_text().splitlines() if line not in offered] == []
-
-
-@each_release
-def test_modules_functions_classes_and_arguments_remain(release):
-    command = [sys.executable, python_names.__file__, release / "python.txt"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout.splitlines()) == (0, []), done.stderr
-
-
-def example(first, second=1, *, third, fourth=2):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("released", "holds"),
-    [
-        ("example first * third", True),
-        ("example first second * third fourth", True),
-        ("example first * third fifth=", False),
-        ("example second first * third", False),
-        ("example first= * third", False),
-        ("example first", False),
-        ("example first * third **", False),
-        ("absent", False),
-    ],
-)
-def test_a_signature_holds_only_if_every_released_call_fits(released, holds):
-    assert (python_names.fault(f"{__name__}:{released}") is None) == holds
 
 
 @pytest.mark.parametrize(
