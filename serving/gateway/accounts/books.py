@@ -152,6 +152,7 @@ class Books:
             self._started.set()
             await wait_for(self._due, _TICK_SECONDS)
         await self._finish()
+        self._spool.unlock()
         await saver
         await self.store.close()
 

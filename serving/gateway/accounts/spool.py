@@ -70,7 +70,7 @@ class Spool:
     def save(self, batches: list[Batch]) -> None:
         """They include all that were adopted and are not yet in the store."""
         if self._own_lock is None or not self._own.exists():
-            self._unlock()
+            self.unlock()
             self._own.mkdir(parents=True, exist_ok=True)
             self._own_lock = lock(self._own, wait=False)
         replace(self._own / _FORMAT_2, msgspec.json.encode(batches))
@@ -79,9 +79,9 @@ class Spool:
     def clear(self) -> None:
         self._release_adopted()
         shutil.rmtree(self._own, ignore_errors=True)
-        self._unlock()
+        self.unlock()
 
-    def _unlock(self) -> None:
+    def unlock(self) -> None:
         if self._own_lock is not None:
             os.close(self._own_lock)
         self._own_lock = None

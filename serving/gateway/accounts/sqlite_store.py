@@ -181,12 +181,12 @@ class SqliteStore:
             self._rescued = copy
         except sqlite3.Error:
             copy.close()  # The questions still restore what budgets have spent.
-        main, *logs = self._inodes
+        main, wal, index = self._inodes
         with locked(main.parent):
-            if _inode(main) != self._inodes[main]:
-                for log in logs:
-                    if _inode(log) == self._inodes[log]:
-                        log.unlink(missing_ok=True)  # SQLite would apply it to the file that has taken the place.
+            # What is left of the three files must not be applied to those that take the others' place.
+            for file in (index, wal) if _inode(main) != self._inodes[main] else (index,):
+                if _inode(file) == self._inodes[file]:
+                    file.unlink(missing_ok=True)
             connection.close()
         self._connection, self._reopened = None, True
 

@@ -10,9 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from serving.gateway.accounts import sqlite_store
 from serving.gateway.accounts.books import open_store
 from serving.gateway.accounts.periods import DAY, MONTH, cover
+from serving.gateway.accounts.query_limits import MAX_QUERIES_OF_A_KEY
 from serving.gateway.accounts.store import Batch
+from serving.gateway.api.refusals import Refusal
 from tests.gateway.harness import chat, model, patient
 from tests.terminal import patchbay
 
@@ -64,6 +67,42 @@ async def test_a_bad_query_is_named(gateway):
         answer = await gateway.get(f"/usage?{query}")
         assert (answer.status, cause in answer.error["message"]) == (400, True), answer.body
     assert (await gateway.usage("since=0001-01-01"))["rows"] == []
+
+
+async def test_one_keys_queries_hold_up_neither_other_keys_nor_writes(accounts):
+    gateway, release = await accounts(None, "ann", "bob"), asyncio.Event()
+    read = gateway.books.store.read
+
+    async def slow_for_ann(periods, keys):
+        if keys == ["ann"]:
+            await release.wait()
+        return await read(periods, keys)
+
+    gateway.books.store.read = slow_for_ann
+    queries = asyncio.gather(*(gateway.report("ann") for _ in range(60)), return_exceptions=True)
+    await gateway.spend("bob", 5)
+    assert await asyncio.wait_for(gateway.tokens("bob"), 30) == {"bob": 5}
+    release.set()
+    rejected = [each.status for each in await queries if isinstance(each, Refusal)]
+    assert rejected == [429] * (60 - MAX_QUERIES_OF_A_KEY)
+
+
+async def test_errors_tell_a_key_nothing_of_others(accounts, monkeypatch, tmp_path):
+    async def error(name, **query):
+        with pytest.raises(Refusal) as caught:
+            await gateway.report(name, **query)
+        return caught.value.status, str(caught.value)
+
+    gateway = await accounts(None, "ann", "bob", "cy")
+    for name in ("ann", "bob", "cy"):
+        await gateway.spend(name, 5)
+    assert await error("ann", key="bob") == await error("ann", key="nobody")
+    monkeypatch.setattr(sqlite_store, "MAX_ROWS", 2)
+    assert "too much to read" in (await error("boss"))[1]
+    assert await gateway.tokens("ann") == {"ann": 5}
+    (path := tmp_path / "hidden.db").write_text("not a database, " * 99)
+    gateway = await accounts(path, "ann")
+    assert ["hidden.db" in (await error(name))[1] for name in ("boss", "ann")] == [True, False]
 
 
 async def test_the_command_prints_a_table_json_and_inert_csv(team):

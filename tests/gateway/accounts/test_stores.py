@@ -19,11 +19,6 @@ pytestmark = pytest.mark.slow
 LIMITED = {"keys": {"a": {"key": "sk-a", "admin": True, "tokens-per-day": 10**9}}, "key": "sk-a"}
 
 
-@pytest.fixture(params=["sqlite", "valkey"])
-def place(request, tmp_path):
-    return tmp_path / "usage.db" if request.param == "sqlite" else request.getfixturevalue("valkey").url
-
-
 def exactly(requests):
     return [requests * count for count in (1, 11, 5, 7, 0, 0)]
 

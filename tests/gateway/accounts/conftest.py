@@ -1,0 +1,87 @@
+import asyncio
+
+import pytest
+
+from serving.gateway.accounts import allowances, books, ledger, reports
+from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.callers import Keyring
+from serving.gateway.api.usage import Usage
+from serving.gateway.config.schema import KeyConfig
+
+BUDGET = 10_000
+
+
+class Accounts:
+    """One gateway's accounts with no server around them. Each key has a budget, and `boss` is an admin."""
+
+    def __init__(self, place, names, numbered):
+        keyring = Keyring()
+        limits = {"tokens_per_day": BUDGET, "tokens_per_month": 10 * BUDGET}
+        keyring.replace({name: KeyConfig(key=(name,), admin=name == "boss", **limits) for name in ("boss", *names)})
+        self.callers = keyring.callers
+        self.books = Books(place, keyring, numbered)
+        self._keeper = asyncio.create_task(self.books.keep())
+
+    async def stop(self):
+        self.books.close()
+        await self._keeper
+
+    def count(self, name, tokens):
+        self.books.count(self.callers[name], "m", 1, Usage(prompt=0, completion=tokens, cached=0))
+
+    async def spend(self, name, tokens):
+        self.count(name, tokens)
+        await self.books.flush()
+
+    def spent(self, name):
+        """Of the month's budget, and of the day's."""
+        return [budget.limit - budget.left() for budget in self.callers[name].budgets]
+
+    def report(self, name="boss", **query):
+        return reports.usage_report(self.books, self.callers[name], query)
+
+    async def tokens(self, name="boss", by="key", **query):
+        rows = (await self.report(name, by=by, **query))["rows"]
+        return {row[by]: row["prompt_tokens"] + row["output_tokens"] for row in rows}
+
+
+@pytest.fixture
+def accounts(cleanup, monkeypatch, tmp_path):
+    """Start one: `await accounts(place, "ann", "bob")`. All share a home and a data folder."""
+    monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATCHBAY_DATA", str(tmp_path / "data"))
+
+    async def start(place=None, *names, numbered=None):
+        started = Accounts(place, names, numbered or {})
+        cleanup.push_async_callback(started.stop)
+        await started.books.flush()
+        return started
+
+    return start
+
+
+@pytest.fixture(params=["sqlite", pytest.param("valkey", marks=pytest.mark.slow)])
+def place(request, tmp_path):
+    return tmp_path / "usage.db" if request.param == "sqlite" else request.getfixturevalue("valkey").url
+
+
+class Clock:
+    """The wall clock of the accounts. It starts at 2026-12-31T22:30Z, the day of the released ledgers."""
+
+    now, uptime = 1798756200, 1000
+
+    def step(self, seconds):
+        self.now += seconds
+
+    def wait(self, seconds):
+        self.now, self.uptime = self.now + seconds, self.uptime + seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for module in (allowances, books, ledger, reports):
+        monkeypatch.setattr(module, "time", lambda: clock.now)
+    for module in (allowances, ledger):
+        monkeypatch.setattr(module, "monotonic", lambda: clock.uptime)
+    return clock

@@ -1,0 +1,51 @@
+"""Steps of the wall clock."""
+
+import random
+
+import pytest
+
+HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
+STEPS = [sign * size for size in (2 * HOUR, 13 * HOUR, 2 * DAY, YEAR) for sign in (1, -1)]
+NOW = "2026-12-31T22"
+
+
+async def test_after_any_wrong_steps_all_is_counted_in_the_right_hour(accounts, clock, place):
+    gateway, chance, total = await accounts(place, "ann"), random.Random(0), 0
+    for _ in range(12):
+        right = clock.now
+        for step in [*chance.sample(STEPS, chance.randint(1, 3)), 0]:
+            await gateway.spend("ann", tokens := chance.randint(1, 100))
+            total += tokens
+            clock.now = right + step
+        await gateway.books.flush()
+        assert gateway.spent("ann") == [total, total]
+    clock.wait(2 * YEAR)
+    assert await gateway.tokens(by="day", since="2025-01-01") == {NOW[:10]: total}
+    assert await gateway.tokens(by="hour", since="2026-12-30", until="2027-01-02") == {NOW: total}
+    assert gateway.books.warning is None
+
+
+@pytest.mark.parametrize("ahead", [13 * HOUR, YEAR])
+async def test_a_clock_that_started_ahead_neither_opens_a_budget_nor_keeps_it_shut(accounts, clock, ahead):
+    clock.step(ahead)
+    gateway = await accounts(None, "ann")
+    await gateway.spend("ann", 10_000)
+    clock.step(-ahead)
+    await gateway.spend("ann", 1)
+    assert gateway.spent("ann") == [10_001, 10_001]
+    assert gateway.callers["ann"].budgets[1].refusal().retry_after == 1.5 * HOUR
+    clock.wait(900)
+    assert await gateway.tokens(by="hour") == {NOW: 10_001}
+    assert gateway.spent("ann") == [10_001, 10_001]
+    clock.wait(ahead - 900)
+    await gateway.books.flush()
+    assert gateway.spent("ann") == [0, 0]
+
+
+async def test_a_clock_that_started_behind_leaves_the_past_in_the_past(accounts, clock):
+    clock.step(-YEAR)
+    gateway = await accounts(None, "ann")
+    await gateway.spend("ann", 100)
+    clock.step(YEAR)
+    await gateway.spend("ann", 1)
+    assert (gateway.spent("ann"), await gateway.tokens(by="hour")) == ([1, 1], {NOW: 1})
