@@ -47,6 +47,11 @@ def answers(status, body, **headers):
     return behave
 
 
+def has_counted(prompt, output, cached=0, *, final=True):
+    counts = {"prompt_tokens": prompt, "output_tokens": output, "cached_tokens": cached, "final": final}
+    return answers(200, json.dumps(counts).encode())
+
+
 def says(text, **more):
     async def behave(_):
         return completion(text, **more)
@@ -93,6 +98,11 @@ class FakeEngine:
         self.recording = True
         self._runner = None
 
+    def meter(self, counts):
+        """Act as Patchbay's middleware does. `counts` answers the question for any request's usage."""
+        self.pages["/health"] = answers(200, b"", **{"x-patchbay-engine": "1"})
+        self.pages["/patchbay/usage"] = counts
+
     async def start(self):
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, request_factory=_request)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
@@ -117,7 +127,8 @@ class FakeEngine:
         body = await request.read()
         if "x-request-id" not in request.headers:
             if request.method == "GET":
-                return await self.pages.get(request.path, answers(404, b"{}"))(request)
+                page = "/patchbay/usage" if request.path.startswith("/patchbay/usage/") else request.path
+                return await self.pages.get(page, answers(404, b"{}"))(request)
             self.probes.append(json.loads(body))
             return await self.probe(request)
         if self.recording:

@@ -185,8 +185,9 @@ class RunningGateway:
         """Requests; prompt, cached and output tokens; and the requests and tokens that are estimates."""
         return list((await self.usage(**options))["total"].values())
 
-    async def replicas(self, field):
-        return [replica[field] for entry in (await self.get("/status")).json["models"] for replica in entry["replicas"]]
+    async def replicas(self, field, **options):
+        models = (await self.get("/status", **options)).json["models"]
+        return [replica[field] for entry in models for replica in entry["replicas"]]
 
     async def reaches(self, field, *values, seconds=30):
         """Wait until the replicas, in order, have these values of a field."""

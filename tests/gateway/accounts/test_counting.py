@@ -1,16 +1,25 @@
-"""What the ledger counts of each kind of reply."""
+"""What the ledger counts of each kind of reply from an engine that is not metered."""
 
 import asyncio
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from serving.gateway.api.usage import find_usage
+from serving.gateway.wire.events import EventStream
 from tests.gateway.fake_engine import DONE, USAGE, answers, event, hangs, streams
-from tests.gateway.harness import chat, model, until
+from tests.gateway.harness import chat, model, patient, until
 
 FINISH = b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}\n\n'
 LAST = b'data: {"choices":[],"usage":%b,"system_fingerprint":"v1"}\n\n' % json.dumps(USAGE).encode()
+EVENTS = {
+    "chat": b'data: {"id":"c","choices":[{"index":0,"delta":{"content":%b}}]}\n\n',
+    "tool": b'data: {"id":"c","choices":[{"delta":{"tool_calls":[{"function":{"arguments":%b}}]}}]}\n\n',
+    "responses": b'event: response.output_text.delta\ndata: {"delta":%b,"item_id":"i"}\n\n',
+    "messages": b'event: content_block_delta\ndata: {"delta":{"type":"thinking_delta","thinking":%b}}\n\n',
+}
 ONE = [1, 11, 5, 7, 0, 0]
 
 
@@ -19,13 +28,14 @@ async def counted(gateway):
     return await gateway.used()
 
 
-@pytest.mark.parametrize("options", [{}, {"stream_options": None}, {"stream_options": {"include_usage": False}}])
-async def test_a_stream_that_asked_for_no_usage_is_counted_and_gets_none(gateway, engine, options):
+@pytest.mark.parametrize("options", [{}, {"stream_options": None}, {"stream_options": {"include_usage": "no"}}])
+@pytest.mark.parametrize("stream", [True, "yes"])
+async def test_a_stream_that_asked_for_no_usage_is_counted_and_gets_none(gateway, engine, stream, options):
     engine.behave = streams(event('"usage": {"prompt_tokens": 1}'), FINISH, LAST, DONE)
-    answer = await gateway.post(chat(stream=True, **options))
+    answer = await gateway.post(chat(stream=stream, **options))
     with_fingerprint = FINISH.replace(b"]}", b'],"system_fingerprint":"v1"}')
     assert answer.body == event('"usage": {"prompt_tokens": 1}') + with_fingerprint + DONE
-    assert json.loads(engine.received[0].body) == chat(stream=True, stream_options={"include_usage": True})
+    assert json.loads(engine.received[0].body) == chat(stream=stream, stream_options={"include_usage": True})
     assert await counted(gateway) == ONE
 
 
@@ -42,31 +52,73 @@ async def test_usage_that_an_engine_forces_into_each_chunk_is_kept_from_the_clie
     assert (await gateway.post(chat(stream=True))).body == event("a") + event("b") + DONE
 
 
-async def test_a_broken_stream_is_an_estimate(gateway, engine):
-    engine.behave = streams(event("a"), event("b") + event("c"), then="die")
-    body = json.dumps(chat("word " * 100, stream=True)).encode()
+async def test_a_broken_stream_counts_a_token_for_each_byte_of_its_prompt_and_text(gateway, engine):
+    engine.behave = streams(event("a"), event("b" * 500) + event("c"), then="die")
+    body = json.dumps(chat("a " * 1000, stream=True)).encode()
     assert (await gateway.post(body)).last_event["error"]["code"] == "engine_failed"
-    assert await counted(gateway) == [1, len(body) // 4, 0, 3, 1, len(body) // 4 + 3]
+    requests, prompt, _, output, estimated, _ = await counted(gateway)
+    assert (requests, output, estimated) == (1, 502, 1)
+    assert len(body) <= prompt < 1.1 * len(body)
     assert (await until(lambda: gateway.logged("request")))[0]["estimated"]
 
 
-@pytest.mark.parametrize(("pieces", "output", "estimates"), [((), 1, 1), ((FINISH + LAST,), 7, 0)])
-async def test_an_abandoned_stream_is_an_estimate_unless_its_count_had_come(gateway, engine, pieces, output, estimates):
-    engine.behave = streams(event("a") + b"".join(pieces), then="hang")
+@patient
+@given(st.lists(st.text(max_size=40), min_size=1, max_size=60), st.sampled_from(list(EVENTS)), st.booleans())
+def test_a_streams_events_bound_its_tokens(texts, api, escaped):
+    events = EventStream()
+    for text in texts:
+        events.feed(EVENTS[api] % json.dumps(text, ensure_ascii=escaped).encode())
+    assert sum(len(text.encode()) for text in texts) <= events.max_tokens()
+    assert events.max_tokens() <= max(len(texts), sum(len(json.dumps(text)) for text in texts))
+
+
+async def test_an_abandoned_stream_is_exact_if_its_count_had_come(gateway, engine):
+    engine.behave = streams(event("a") + FINISH + LAST, then="hang")
     async with gateway.open(chat(stream=True)) as reply:
         await reply.content.readline()
         reply.close()
-    requests, prompt, _, counted_output, estimated, _ = await counted(gateway)
-    assert (requests, counted_output, estimated) == (1, output, estimates)
-    assert prompt > 0
+    assert await counted(gateway) == ONE
 
 
-async def test_an_abandoned_wait_is_charged_its_prompt_and_base64_is_not_taken_for_text(gateway, engine):
-    engine.behave = hangs
-    request = asyncio.create_task(gateway.post(chat("data:image/png;base64," + "iVBO" * 250_000)))
+async def test_an_abandoned_stream_is_charged_for_what_the_engine_may_have_held_back(gateway, engine):
+    engine.behave = streams(event("a"), then="hang")
+    async with gateway.open(chat(stream=True, stream_interval=9999, max_tokens=300, n=2)) as reply:
+        await reply.content.readline()
+        await asyncio.sleep(0.2)
+        reply.close()
+    assert (await counted(gateway))[3:5] == [600, 1]
+
+
+@pytest.mark.parametrize("media", [True, False], ids=["image", "text"])
+async def test_an_abandoned_wait_is_charged_its_limit_and_only_media_is_not_taken_for_text(gateway, engine, media):
+    engine.behave, url = hangs, "data:image/png;base64," + "iVBO" * 250_000
+    content = [{"type": "image_url", "image_url": {"url": url}}] if media else url
+    request = asyncio.create_task(gateway.post(chat(content, max_tokens="5000")))
     await until(lambda: engine.active)
     request.cancel()
-    assert await counted(gateway) == [1, 1000, 0, 0, 1, 1000]
+    requests, prompt, _, output, estimated, _ = await counted(gateway)
+    assert (requests, output, estimated) == (1, 5000, 1)
+    assert 16384 < prompt < 40_000 if media else prompt > len(url)
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"), [({"status": "completed", "usage": USAGE}, ONE[3:5]), ({"status": "cancelled"}, [20, 1])]
+)
+async def test_a_background_response_is_counted_when_it_ends(serve, engine, ending, expected):
+    gateway = await serve(model(engine, stored_responses=True))
+    engine.behave = engine.pages["/v1/responses/resp_1"] = answers(200, b'{"id": "resp_1", "status": "queued"}')
+    answer = await gateway.post({"input": "Hi", "background": "on", "max_output_tokens": 20}, "/v1/responses")
+    assert (answer.json["status"], await gateway.replicas("load"), await gateway.used()) == ("queued", [1], [0] * 6)
+    engine.pages["/v1/responses/resp_1"] = answers(200, json.dumps(ending).encode())
+    assert (await counted(gateway))[3:5] == expected
+    await gateway.reaches("load", 0)
+
+
+@pytest.mark.parametrize("fields", [{"stream": "maybe"}, {"n": 1.5}, {"n": "0" * 3000 + "9"}, {"max_tokens": []}])
+async def test_a_value_that_cannot_be_read_does_not_reach_the_engine(gateway, engine, fields):
+    answer = await gateway.post(chat(**fields))
+    assert (answer.status, engine.received) == (400, [])
+    assert f"'{next(iter(fields))}' must be" in answer.error["message"]
 
 
 async def test_usage_is_found_ahead_of_megabytes(gateway, engine):

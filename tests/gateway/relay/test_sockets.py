@@ -8,7 +8,8 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from tests.gateway.harness import model, until
+from tests.gateway.fake_engine import has_counted
+from tests.gateway.harness import chat, model, until
 
 
 def session(gateway, target="/v1/realtime?model=m", key=None, **options):
@@ -78,6 +79,41 @@ async def test_a_session_ends_at_its_first_message_after_its_key_is_removed(serv
         assert await kept.recv() == "more"
         assert json.loads(await removed.recv())["error"]["code"] == "invalid_api_key"
         assert await closing_code(removed) == 1008
+
+
+async def test_a_session_is_charged_as_its_engine_counts_and_ends_with_its_budget(serve, engine):
+    engine.meter(has_counted(10, 20, final=False))
+    gateway = await serve(model(engine), keys={"a": {"key": "a", "tokens-per-day": 100}}, key="a")
+
+    async def has_used(*counts):
+        return await gateway.used() == [1, *counts, 0, 0]
+
+    async with session(gateway, key="a") as socket:
+        await until(lambda: has_used(10, 0, 20))
+        engine.meter(has_counted(10, 90, final=False))
+        await until(lambda: has_used(10, 0, 90))
+        engine.meter(has_counted(10, 95))
+        await socket.send("more")
+        assert json.loads(await socket.recv())["error"]["code"] == "budget_exceeded"
+    await until(lambda: has_used(10, 0, 95))
+    assert engine.received[0].headers["x-patchbay-token-limit"] == "100"
+
+
+async def test_unfinished_messages_are_charged_to_their_keys_buffers(serve, engine):
+    gateway = await serve(model(engine), keys={"a": "a", "b": "b"}, limits={"body-mib": 1, "buffered-mib": 2})
+    unfinished = b"\x82\xff" + (2**20).to_bytes(8) + bytes(4 + 900_000)
+    async with session(gateway, key="a") as first, session(gateway, key="a") as second:
+        for _ in range(4):
+            await first.send(bytes(900_000))
+            await first.recv()
+        async with session(gateway, key="a") as third:
+            sockets = first, second, third
+            for socket in sockets:
+                socket.transport.write(unfinished)
+            await until(lambda: any(socket.close_code for socket in sockets))
+            assert (await gateway.post(chat("word " * 8000), key="b")).status == 200
+            for socket in sockets:
+                socket.transport.abort()
 
 
 async def test_a_session_gets_time_to_drain(serve, engine):

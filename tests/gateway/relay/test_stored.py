@@ -1,5 +1,7 @@
 """Stored responses, which live in the memory of one replica."""
 
+import json
+
 from tests.gateway.fake_engine import answers, hangs
 from tests.gateway.harness import model
 
@@ -30,11 +32,30 @@ async def test_a_missing_response_is_told_from_a_silent_owner(serve, engine, twi
     assert (await gateway.post(follow_up(), RESPONSES)).status == 503
 
 
-async def test_a_key_cannot_read_the_responses_of_a_model_it_may_not_use(serve, engine, twin):
-    twin.pages[f"{RESPONSES}/resp_1"] = answers(200, b"{}")
+async def test_only_the_key_that_made_a_response_reaches_it_from_any_gateway_process(serve, engine):
+    keys = {name: {"key": name, "cache-group": "team"} for name in "ab"}
+    first, second = [await serve(model(engine, stored_responses=True), keys=keys) for _ in range(2)]
+    await first.post({"input": "Hi", "request_id": "resp_chosen"}, RESPONSES, key="a")
+    made = json.loads(engine.received[0].body)["request_id"]
+    engine.pages[f"{RESPONSES}/{made}"] = answers(200, b"{}")
+    for key, status in (("b", 404), ("a", 200)):
+        assert (await second.get(f"{RESPONSES}/{made}", key=key)).status == status
+        assert (await second.post(None, f"{RESPONSES}/{made}/cancel", key=key)).status == status
+        assert (await second.post(follow_up(previous=made), RESPONSES, key=key)).status == status
+    await second.post({"input": "Overwritten", "request_id": made}, RESPONSES, key="b")
+    assert json.loads(engine.received[-1].body)["request_id"] not in (made, "resp_chosen")
+    assert len(engine.received) == 5
+
+
+async def test_an_id_that_the_engine_chose_belongs_to_its_key_and_its_model(serve, engine, twin):
+    twin.behave = twin.pages[f"{RESPONSES}/resp_1"] = answers(200, b'{"id": "resp_1"}')
     models = {"m": model(engine, stored_responses=True), "secret": model(twin, stored_responses=True)}
-    gateway = await serve(models=models, keys={"a": {"key": "a", "models": "m"}, "b": "b"})
+    gateway = await serve(models=models, keys={"a": "a", "b": "b"})
+    await gateway.post({"model": "secret", "input": "Hi"}, RESPONSES, key="b")
     assert [(await gateway.get(f"{RESPONSES}/resp_1", key=key)).status for key in "ab"] == [404, 200]
+    async with gateway.reloading():
+        gateway.write_config(models, keys={"b": {"key": "b", "models": "m"}})
+    assert (await gateway.get(f"{RESPONSES}/resp_1", key="b")).status == 404
 
 
 async def test_storage_is_opt_in(gateway, engine):

@@ -1,0 +1,41 @@
+"""Each key has its own part of the engines' caches, unless it is in a group."""
+
+import json
+
+from tests.gateway.fake_engine import has_counted
+from tests.gateway.harness import CHAT, chat, model
+
+KEYS = {"a": "a", "team": "team", **{name: {"key": name, "cache-group": "team"} for name in "bc"}}
+IMAGE = [{"type": "image_url", "image_url": None, "uuid": "logo"}]
+
+
+async def test_no_salt_of_a_clients_leads_into_another_keys_scope(serve, engine):
+    gateway = await serve(model(engine), keys=KEYS)
+
+    async def salt(key, path=CHAT, **fields):
+        assert (await gateway.post(chat(**fields), path, key=key)).status == 200
+        return json.loads(engine.received[-1].body)["cache_salt"]
+
+    own = {key: await salt(key) for key in KEYS}
+    assert own["b"] == own["c"]
+    assert len(set(own.values())) == 3
+    for path in ("/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/rerank"):
+        assert await salt("a", path, cache_salt=None) == own["a"]
+    narrowed = [await salt(key, cache_salt=given) for key in "ab" for given in (*own.values(), "\ud800") if given]
+    assert len({*narrowed, *own.values()}) == 2 * 4 + 3
+    assert await salt("b", cache_salt="x") == await salt("c", cache_salt="x")
+    await gateway.post(b'{"cache_salt": "1", "cache\\u005fsalt": "%b"}' % own["b"].encode(), key="a")
+    assert json.loads(engine.received[-1].body)["cache_salt"] == await salt("a", cache_salt=own["b"])
+
+
+async def test_a_media_uuid_reaches_only_an_engine_that_scopes_it(serve, engine, twin):
+    twin.meter(has_counted(1, 1))
+    gateway = await serve(models={"stock": model(engine), "metered": model(twin)}, keys=KEYS)
+    refused = await gateway.post(chat(IMAGE, "stock"), key="a")
+    assert (refused.status, "'uuid'" in refused.error["message"], engine.received) == (400, True, [])
+    assert (await gateway.post(chat('{"uuid": "1"}', "stock"), key="a")).status == 200
+    for key in "abc":
+        assert (await gateway.post(chat(IMAGE, "metered"), key=key)).status == 200
+    first, second, third = [got.headers["x-patchbay-cache-scope"] for got in twin.received]
+    assert first != second == third
+    assert await gateway.replicas("load", key="a") == [0, 0]
