@@ -71,6 +71,8 @@ class Gateway:
         self._keyring.replace(self._settings.keys, required=self._settings.keys_required)
         self._books.review_keys()
         self._fleet.configure(self._settings.config)
+        for pool in self._fleet.pools.values():
+            pool.places.shared = sum(caller.may_use(pool.name) for caller in self._keyring.callers.values()) > 1
         self._browsers.configure(self._settings)
         self._cors = with_cors(self._serve, origins) if (origins := self._settings.origins) else None
 

@@ -18,7 +18,7 @@ import psutil
 from hypothesis import HealthCheck, settings
 from prometheus_client.parser import text_string_to_metric_families
 
-from serving.gateway.relay import containment
+from serving.gateway.relay import poison_requests
 from serving.gateway.server import run
 
 CHAT = "/v1/chat/completions"
@@ -39,7 +39,7 @@ def _serve(folder, port, environment):
     if limit := environment.get("DESCRIPTOR_LIMIT"):
         resource.setrlimit(resource.RLIMIT_NOFILE, (int(limit), int(limit)))
     if seconds := environment.get("TRIAL_SECONDS"):
-        containment._TRIAL_SECONDS = float(seconds)
+        poison_requests._TRIAL_SECONDS = float(seconds)
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     real_lookup = socket.getaddrinfo
 

@@ -1,33 +1,20 @@
 """One model's replicas: which of them may serve, and the queue for a place on one."""
 
 import asyncio
-from collections.abc import Collection
 from time import monotonic
-from typing import NamedTuple, cast
+from typing import cast
 
-from serving.gateway.api.affinity import Affinity
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.schema import ModelConfig
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.places import Places
+from serving.gateway.fleet.places import Place, Places
+from serving.gateway.fleet.queue import Queue, RoutingConstraints, Waiter
 from serving.gateway.fleet.replica import Replica, State
 from serving.gateway.fleet.routing import Router
 from serving.gateway.fleet.shares import Shares
 from serving.gateway.logs import log
 
 _RECOUNT_SECONDS = 1
-
-
-class Wish(NamedTuple):
-    """What a request asks of the replica that it gets."""
-
-    affinity: Affinity | None = None
-    avoid: Collection[Destination] = ()
-    only: Destination | None = None
-    suspect: bool = False
-    """A replica failed under it. Such requests are dealt out evenly, so that a second death tells them apart."""
-    rank: tuple[bool, float] = (False, 0.0)
-    """The lowest leaves the queue first, and among equals the earliest."""
 
 
 def _own(destination: Destination) -> Replica:
@@ -49,9 +36,7 @@ class Pool:
         self.rejections = 0
         """Requests that found no replica in service. A supervisor wakes the model for them."""
         self._router = Router()
-        self._suspects_router = Router()
-        self._queue: dict[asyncio.Future[Replica | Refusal], Wish] = {}
-        self._queued_at: dict[asyncio.Future[Replica | Refusal], float] = {}
+        self._queue = Queue()
         self._last_release = monotonic()
         self.expected = True
         """Its replicas may come back. Only a supervisor knows otherwise."""
@@ -70,8 +55,7 @@ class Pool:
 
     @property
     def longest_wait(self) -> float:
-        now = monotonic()
-        return now - next(iter(self._queued_at.values()), now)
+        return self._queue.longest_wait
 
     @property
     def idle(self) -> float:
@@ -102,7 +86,7 @@ class Pool:
     async def learn_names(self, model: str | None, timeout: float, key: str = "") -> None:
         """Wait for an engine that can say whether an alias is an adapter's name."""
         if not self.serving and model in self.config.aliases:
-            self.release(await self.acquire(Wish(), timeout))
+            await self.wait_until_serving(RoutingConstraints(key), timeout)
 
     def _state_of(self, replica: Replica) -> State:
         if replica.hold:
@@ -140,7 +124,8 @@ class Pool:
                 log("replica", level, model=self.name, replica=replica.url, state=state, problem=problem)
                 self.changed.set()
         self.serving = [replica for replica in self.replicas if replica.state == "serving"]
-        self._serve_queue(everyone=True)
+        self._reject_hopeless()
+        self._serve_queue()
 
     def eject(self, replica: Destination, problem: str, *, silent: bool = False) -> None:
         """It may come back as another process with other weights, so it has to pass the guard again."""
@@ -151,88 +136,105 @@ class Pool:
         replica.has_matched = False
         self.refresh()
 
-    def candidates(self, wish: Wish) -> list[Replica]:
-        if wish.only:
-            return [_own(wish.only)] if wish.only in self.serving and wish.only not in wish.avoid else []
-        return [replica for replica in self.serving if replica not in wish.avoid] if wish.avoid else self.serving
+    def candidates(self, constraints: RoutingConstraints) -> list[Replica]:
+        replicas = self.serving
+        if constraints.only:
+            replicas = [replica for replica in replicas if replica is constraints.only]
+        if constraints.avoid:
+            replicas = [replica for replica in replicas if (replica, replica.life) not in constraints.avoid]
+        return replicas
 
-    def take_place(self, wish: Wish) -> Replica | None:
-        """As `acquire`, if a place is free now."""
-        limit = self.config.replica_concurrency
-        if not (free := [replica for replica in self.candidates(wish) if replica.load < limit]):
+    def take_place(self, constraints: RoutingConstraints) -> Place | None:
+        """As `acquire`, if there is room now."""
+        key, sequences, (batch, _), affinity, _, _ = constraints
+        limit, free = self.config.replica_concurrency, self.candidates(constraints)
+        if not sequences:
+            return Place(free[0], key, 0, 0) if free else None
+        # The room that is kept from one key is not for batch work while that key waits.
+        if batch and (heads := self._queue.heads) and not heads[0].rank[0]:
+            return None
+        if not (free := self.places.with_room(free, self.serving, key, limit)):
             return None
         if len(free) == 1:
             chosen = free[0]
-        elif wish.suspect:
-            chosen = self._suspects_router.in_turn(free)
         elif self.config.routing == "round-robin":
             chosen = self._router.in_turn(free)
-        elif wish.affinity:
-            chosen = self._router.by_prefix(free, wish.affinity)
+        elif affinity:
+            chosen = self._router.by_prefix(free, affinity)
         else:
             chosen = self._router.least_loaded(free)
-        chosen.load += 1
-        return chosen
+        return self.places.take(chosen, self.serving, key, sequences, limit)
 
-    async def acquire(self, wish: Wish, timeout: float) -> Destination:
+    async def acquire(self, constraints: RoutingConstraints, timeout: float) -> Place:
         """A place on a replica, which the caller must `release`."""
-        if replica := self.take_place(wish):
-            return replica
-        if self._is_hopeless(wish):
+        if place := self.take_place(constraints):
+            return place
+        if self.is_hopeless(constraints):
             raise self.unavailable()
-        if len(self._queue) >= self.config.queue:
-            self._make_room(wish)
-        turn: asyncio.Future[Replica | Refusal] = asyncio.get_running_loop().create_future()
-        self._queue[turn], self._queued_at[turn] = wish, monotonic()
+        waiter = self._queue.add(constraints)
+        if len(self._queue) > self.config.queue:
+            self._answer(self._queue.first_to_reject, self._overloaded("its queue is full"))
         try:
-            await self._await_turn(turn, wish, timeout)
+            await self._await_turn(waiter, timeout)
         except asyncio.CancelledError:
-            if turn.done() and isinstance(outcome := turn.result(), Replica):
+            if waiter.outcome.done() and isinstance(outcome := waiter.outcome.result(), Place):
                 self.release(outcome)
             raise
         finally:
-            self._queue.pop(turn, None)
-            del self._queued_at[turn]
-        if not turn.done():
+            if not (answered := waiter.outcome.done()):
+                self._queue.remove(waiter)
+                self._serve_queue()
+        if not answered:
             raise self._overloaded(f"no place came free in {timeout:g} s") if self.serving else self.unavailable()
-        if isinstance(outcome := turn.result(), Refusal):
+        if isinstance(outcome := waiter.outcome.result(), Refusal):
             raise outcome
         return outcome
 
-    def _is_hopeless(self, wish: Wish) -> bool:
-        return not self.candidates(wish) and bool(wish.only or wish.avoid or not self.worth_waiting_for)
+    async def wait_until_serving(self, constraints: RoutingConstraints, timeout: float) -> None:
+        """Wait in the queue as `acquire` does, and take no place."""
+        await self.acquire(constraints._replace(sequences=0), timeout)
 
-    async def _await_turn(self, turn: asyncio.Future[Replica | Refusal], wish: Wish, timeout: float) -> None:
+    def is_hopeless(self, constraints: RoutingConstraints) -> bool:
+        """No replica can take the request, and it may not wait for one to start."""
+        if self.candidates(constraints):
+            return False
+        return bool(constraints.only or self.serving or not self.worth_waiting_for)
+
+    async def _await_turn(self, waiter: Waiter, timeout: float) -> None:
         """The time in which no replica serves counts against `wait`, and the rest against `timeout`."""
         left = {True: timeout, False: self.config.wait}
-        while not turn.done() and left[served := bool(self.candidates(wish))] > 0:
+        while not waiter.outcome.done() and left[served := bool(self.serving)] > 0:
             step = min(left[served], _RECOUNT_SECONDS)
-            await asyncio.wait([turn], timeout=step)
+            await asyncio.wait([waiter.outcome], timeout=step)
             left[served] -= step
 
-    def _make_room(self, wish: Wish) -> None:
-        """Of a full queue and a newcomer, the one that would be served last is refused."""
-        last = max(reversed(self._queue), key=lambda turn: self._queue[turn].rank, default=None)
-        refusal = self._overloaded("its queue is full")
-        if last is None or self._queue[last].rank <= wish.rank:
-            raise refusal
-        del self._queue[last]
-        last.set_result(refusal)
-
-    def release(self, replica: Destination) -> None:
-        _own(replica).load -= 1
+    def release(self, place: Place) -> None:
+        if place.sequences:
+            self.places.give_back(_own(place.replica), place)
         self._last_release = monotonic()
-        if self._queue:
-            self._serve_queue(everyone=False)
+        if self._queue.heads:
+            self._serve_queue()
 
-    def _serve_queue(self, *, everyone: bool) -> None:
-        for turn, wish in sorted(self._queue.items(), key=lambda entry: entry[1].rank):
-            replica = self.take_place(wish)
-            if replica or self._is_hopeless(wish):
-                del self._queue[turn]
-                turn.set_result(replica or self.unavailable())
-            if replica and not everyone:
-                return
+    def _answer(self, waiter: Waiter, outcome: Place | Refusal) -> None:
+        self._queue.remove(waiter)
+        waiter.outcome.set_result(outcome)
+
+    def _serve_queue(self) -> None:
+        # The next in a lane sorts after the one that was served, so those that were passed over stay in front.
+        heads, limit, at = self._queue.heads, self.config.replica_concurrency, 0
+        while at < len(heads) and any(self.places.free(replica, limit) for replica in self.serving):
+            if place := self.take_place(heads[at].constraints):
+                self._answer(heads[at], place)
+            else:
+                at += 1
+
+    def _reject_hopeless(self) -> None:
+        heads, at = self._queue.heads, 0
+        while at < len(heads):
+            if self.is_hopeless(heads[at].constraints):
+                self._answer(heads[at], self.unavailable())
+            else:
+                at += 1
 
     def _overloaded(self, reason: str) -> Refusal:
         return Refusal(503, "overloaded", f"The model '{self.name}' is overloaded: {reason}.", retry_after=1)

@@ -1,25 +1,32 @@
 """Ranks one model's requests, so that keys get it in proportion to their weights when it is full.
 
-This is start-time fair queueing. Each key has a level: the tokens that it has asked for, over its weight. A request
-ranks at its key's level, and a key that has been idle is lifted to near the level of the requests now being answered.
+This is start-time fair queueing. Each key has a level: the tokens that it has used lately or has asked for, over its
+weight. A request ranks at its key's level, and an idle key is lifted to near the level of the requests being answered.
 
-Levels fade, and one is held as the time at which it will have faded to a single token. So a rank is close to the
-time of day, stays small, and means much the same to an engine whichever gateway it came through.
+Use decays, and a rank is the time at which its level will have decayed to a single token. Ranks are in monotonic time.
+vLLM's priority is the rank as a time of day, so it means much the same to an engine whichever gateway it came through.
 """
 
 from math import exp, log
-from time import time
+from time import monotonic, time
 from typing import Protocol
 
 from serving.gateway.api.usage import Usage
 
-_FADING_SECONDS = 60
+MAX_SEQUENCES, MAX_TOKENS = 2**16, 2**32
+"""A larger request counts as this large."""
+
+_DECAY_SECONDS = 60
 # Replicas work through their queues at different speeds, so a newcomer starts a little ahead of the fastest.
 _HEAD_START_SECONDS = 3
 _OUTPUT_WEIGHT, _CACHED_WEIGHT = 2, 0.1
-_FIRST_EXPECTED_OUTPUT, _LEARNING_RATE = 64, 0.2
+_USUAL_OUTPUT, _LEARNING_RATE = 64, 0.2
 # vLLM's priority is a 32-bit number. Batch keys get its upper half, and the count wraps once in three years.
 _STEPS_A_SECOND, _BATCH = 10, 2**30
+_MAX_CLOCK_LAG_SECONDS = 600
+
+Rank = tuple[bool, float]
+"""Whether the key is a batch key, and a time. The lowest is served first."""
 
 
 class Sharer(Protocol):
@@ -29,61 +36,111 @@ class Sharer(Protocol):
 
 
 class _Share:
-    __slots__ = ("claims", "expected_output", "last_rank", "level")
+    """One key's account, in tokens."""
 
-    def __init__(self) -> None:
-        self.claims = 0
-        self.expected_output: float = _FIRST_EXPECTED_OUTPUT
-        self.level = self.last_rank = 0.0
+    __slots__ = ("claimed", "expected_output", "last_rank", "served", "updated", "used")
 
-    def add(self, tokens: float, now: float) -> None:
-        tokens += exp((self.level - now) / _FADING_SECONDS)
-        self.level = now + _FADING_SECONDS * log(tokens) if tokens > 1 else now
+    def __init__(self, now: float) -> None:
+        self.claimed = 0
+        """The estimates of its unsettled requests."""
+        self.used = 0.0
+        self.served = 0.0
+        """The part of `used` that engines have answered."""
+        self.updated = self.last_rank = now
+        self.expected_output: float = _USUAL_OUTPUT
+
+    def decay(self, now: float) -> None:
+        factor, self.updated = exp((self.updated - now) / _DECAY_SECONDS), now
+        self.used *= factor
+        self.served *= factor
+
+
+def _as_time(level: float, now: float) -> float:
+    return now + _DECAY_SECONDS * log(level) if level > 1 else now
 
 
 class Claim:
-    """One request's rank. It is charged a guess, which `settle` puts right."""
+    """One request's rank. Its key is charged an estimate, until `settle` replaces that with the cost."""
 
-    __slots__ = ("_answered", "_guess", "_made", "_share", "_weight", "rank")
+    __slots__ = ("_estimate", "_prompt_tokens", "_share", "_shares", "_weight", "key", "rank", "sequences", "started")
 
-    def __init__(self, share: _Share, answered: list[float], key: Sharer, prompt_tokens: int, sequences: int) -> None:
-        self._share, self._answered, self._weight = share, answered, key.weight
-        self._made = now = time()
-        self._guess = prompt_tokens + _OUTPUT_WEIGHT * share.expected_output * sequences
-        if share.level < now:
-            share.level = now
-        if share.level < (floor := answered[key.batch] - _HEAD_START_SECONDS):
-            share.level = floor
-        # A key's requests keep their order, whatever it has been refunded.
-        if not share.claims or share.last_rank < share.level:
-            share.last_rank = share.level
-        self.rank = key.batch, share.last_rank
-        share.claims += 1
-        share.add(self._guess / key.weight, now)
+    def __init__(
+        self, shares: "Shares", share: _Share, key: Sharer, prompt_tokens: int, sequences: int, now: float
+    ) -> None:
+        self._shares, self._share, self._weight = shares, share, key.weight
+        self._prompt_tokens = prompt_tokens = min(max(prompt_tokens, 0), MAX_TOKENS)
+        self.sequences = sequences = min(max(sequences, 1), MAX_SEQUENCES)
+        self.key = key.name
+        self.started = False
+        """It has been given a place on a replica."""
+        # vLLM gives all of a request's sequences one priority, so the request ranks as its last sequence would.
+        earlier = 0.0
+        if sequences > 1:
+            output = max(share.expected_output, _USUAL_OUTPUT)
+            earlier = (sequences - 1) * (prompt_tokens / sequences + _OUTPUT_WEIGHT * output)
+        self._estimate = int(earlier + prompt_tokens / sequences + _OUTPUT_WEIGHT * share.expected_output) + 1
+        rank = _as_time((share.used + share.claimed + earlier) / key.weight, now)
+        # A key's requests keep their order, even after one has cost less than its estimate.
+        if not share.claimed or share.last_rank < rank:
+            share.last_rank = rank
+        self.rank: Rank = key.batch, share.last_rank
+        share.claimed += self._estimate
 
     @property
     def priority(self) -> int:
-        batch, level = self.rank
-        return batch * _BATCH + int(level * _STEPS_A_SECOND) % _BATCH
+        batch, rank = self.rank
+        return batch * _BATCH + int((rank + self._shares.clock_offset) * _STEPS_A_SECOND) % _BATCH
 
     def settle(self, usage: Usage | None, *, answered: bool) -> None:
-        now, (batch, level) = time(), self.rank
-        cost = usage.prompt - (1 - _CACHED_WEIGHT) * usage.cached + _OUTPUT_WEIGHT * usage.completion if usage else 0
-        self._share.add((cost - self._guess * exp((self._made - now) / _FADING_SECONDS)) / self._weight, now)
-        self._share.claims -= 1
-        if usage and answered:
-            self._share.expected_output += _LEARNING_RATE * (usage.completion - self._share.expected_output)
-            if level > self._answered[batch]:
-                self._answered[batch] = level
+        """Call it once. A request that reached an engine and was not answered still costs its whole prompt."""
+        now, shares, share = monotonic(), self._shares, self._share
+        prompt, output, cached = usage or (0, 0, 0)
+        answered = answered and prompt > 0
+        if self.started and not answered:
+            prompt = max(prompt, self._prompt_tokens)
+        output = min(output, MAX_TOKENS)
+        cost = min(prompt, MAX_TOKENS) - (1 - _CACHED_WEIGHT) * min(cached, prompt, MAX_TOKENS)
+        cost += _OUTPUT_WEIGHT * output
+        share.decay(now)
+        share.used += cost
+        share.claimed -= self._estimate
+        shares.unsettled -= 1
+        if answered:
+            share.served += cost
+            share.expected_output += _LEARNING_RATE * (output / self.sequences - share.expected_output)
+            batch, rank = self.rank
+            # Work that a key has only asked for must not lift the others.
+            if rank > shares.answered[batch]:
+                rank = min(rank, _as_time(share.served / self._weight, now))
+                shares.answered[batch] = max(shares.answered[batch], rank)
 
 
 class Shares:
     def __init__(self) -> None:
+        now = monotonic()
         self._shares: dict[tuple[str, bool], _Share] = {}
-        self._answered = [0.0, 0.0]
-        """The highest level of a request that an engine has finished, for other keys and for batch keys."""
+        self.unsettled = 0
+        self.answered = [now, now]
+        """The highest rank of a request that an engine has finished, for other keys and for batch keys."""
+        self.clock_offset = time() - now
+        self._clock_agreed = now
 
     def claim(self, key: Sharer, prompt_tokens: int, sequences: int = 1) -> Claim:
+        """`prompt_tokens` is the total of all the sequences."""
+        now = monotonic()
+        self._follow_clock(now)
         if (share := self._shares.get(whose := (key.name, key.batch))) is None:
-            share = self._shares[whose] = _Share()
-        return Claim(share, self._answered, key, prompt_tokens, sequences)
+            share = self._shares[whose] = _Share(now)
+        share.decay(now)
+        floor = key.weight * exp((self.answered[key.batch] - _HEAD_START_SECONDS - now) / _DECAY_SECONDS)
+        share.used = max(share.used, floor - share.claimed)
+        self.unsettled += 1
+        return Claim(self, share, key, prompt_tokens, sequences, now)
+
+    def _follow_clock(self, now: float) -> None:
+        """A step of the clock would reorder the requests in vLLM's queue, so it is put off while there may be any."""
+        offset = time() - now
+        if abs(offset - self.clock_offset) < 1 / _STEPS_A_SECOND:
+            self._clock_agreed = now
+        elif not self.unsettled or now - self._clock_agreed > _MAX_CLOCK_LAG_SECONDS:
+            self.clock_offset, self._clock_agreed = offset, now

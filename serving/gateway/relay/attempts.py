@@ -1,15 +1,22 @@
 """The retry policy: which replica a request goes to next, and whether it goes anywhere after a failure."""
 
+from collections.abc import Sequence
+from time import monotonic
+
 from serving.gateway.api.affinity import Affinity
 from serving.gateway.api.reply import Reply
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.pool import Pool, Wish
+from serving.gateway.fleet.places import Place
+from serving.gateway.fleet.pool import Pool
+from serving.gateway.fleet.queue import RoutingConstraints
 from serving.gateway.fleet.shares import Claim
-from serving.gateway.relay.containment import Containment, Origin, Ticket
+from serving.gateway.relay.poison_requests import CRASHING_SECONDS, Buffer, Containment, CrashTracker
 from serving.gateway.wire.failures import GoneError, StaleError, UnreachableError, UpstreamError
 
 # A request that fails everywhere must not be handed to every replica in turn.
 MAX_DELIVERIES = 3
+# One that runs beside every crash that it takes to find a poison request needs more.
+MAX_DELIVERIES_WITH_RESTARTS = 5
 
 Failure = Reply | UpstreamError
 
@@ -22,8 +29,18 @@ def _was_turned_away(failure: Failure) -> bool:
 class Attempts:
     """One request's attempts on one model. Each `start` is followed by `end`, and the last by `close`."""
 
-    __slots__ = ("_containment", "_deliveries", "_pool", "_replica", "_ticket", "_wish", "count")
-    _replica: Destination
+    __slots__ = (
+        "_claim",
+        "_constraints",
+        "_containment",
+        "_deliveries",
+        "_life",
+        "_place",
+        "_pool",
+        "_tracker",
+        "count",
+    )
+    _place: Place
 
     def __init__(
         self,
@@ -32,7 +49,7 @@ class Attempts:
         claim: Claim,
         *,
         route: str,
-        body: bytes | bytearray | memoryview,
+        body: Buffer | Sequence[Buffer],
         request_id: str,
         key: str,
         affinity: Affinity | None = None,
@@ -42,74 +59,74 @@ class Attempts:
         """How many attempts have started."""
         self._containment = containment
         self._pool = pool
-        self._deliveries = 0
-        self._wish = Wish(affinity, (), only, False, claim.rank)
-        self._ticket = Ticket(containment, pool, Origin(route, key, request_id), body) if body else None
+        self._claim = claim
+        self._deliveries = self._life = 0
+        self._constraints = RoutingConstraints(claim.key, claim.sequences, claim.rank, affinity, only)
+        pieces = (body,) if isinstance(body, Buffer) else body
+        self._tracker = CrashTracker(containment, pool, key, route, request_id, pieces) if any(pieces) else None
 
     async def start(self) -> Destination:
         """A place on a replica. Raises `Refusal` if there is none to be had."""
         timeout = self._containment.fleet.config.timeouts.queue
-        self._replica = await (self._ticket or self._pool).acquire(self._wish, timeout)
+        self._place = await (self._tracker or self._pool).acquire(self._constraints, timeout)
+        self._claim.started = True
         self.count += 1
-        return self._replica
+        return self._place.replica
 
     def seal(self) -> None:
         """The reply has begun, so the body is no longer needed."""
-        if self._ticket:
-            self._ticket.seal()
+        if self._tracker:
+            self._tracker.seal()
 
     def end(self, failure: Failure | None, *, begun: bool, answered: bool) -> None:
         """Give up the place. With no failure and no reply begun, the client left first."""
-        replica = self._replica
         if failure is not None:
-            self._note_failure(failure)
-        if not self._ticket:
-            self._pool.release(replica)
+            self._note_failure(self._place.replica, failure)
+        if not self._tracker:
+            self._pool.release(self._place)
         elif failure is not None and _was_turned_away(failure):
-            self._ticket.release(replica, answered=False)
+            self._tracker.release(self._place, answered=False)
         elif failure is not None or not begun:
-            self._ticket.investigate(replica, failed=failure is not None)
+            self._tracker.investigate(self._place, failed=failure is not None)
         else:
-            self._ticket.release(replica, answered=answered)
+            self._tracker.release(self._place, answered=answered)
 
-    def _note_failure(self, failure: Failure) -> None:
+    def _note_failure(self, replica: Destination, failure: Failure) -> None:
         """A request can cause its own failure, so only a refused connection ejects. All else prompts a check."""
         self._deliveries += not isinstance(failure, UnreachableError)
+        self._life = replica.life
         if isinstance(failure, GoneError):
-            self._pool.eject(self._replica, str(failure))
+            self._pool.eject(replica, str(failure))
         elif isinstance(failure, Reply) and failure.status == 500:
-            self._replica.doubt_answers()
-        self._replica.doubt_health()
+            replica.doubt_answers()
+        replica.doubt_health()
 
     async def may_retry(self, failure: Failure) -> bool:
-        """Whether to `start` again. Raises `Refusal` if this failure was the request's second crash."""
-        pool, wish, suspect = self._pool, self._wish, not _was_turned_away(failure)
-        onward = wish._replace(avoid=[*wish.avoid, self._replica], suspect=wish.suspect or suspect)
+        """Whether to `start` again. Raises `Refusal` if the request has been found to crash engines."""
+        pool, constraints = self._pool, self._constraints
+        onward = constraints._replace(avoid=constraints.avoid | {(self._place.replica, self._life)})
         if self._deliveries < MAX_DELIVERIES:
             if pool.candidates(onward):
-                self._wish = onward
-                if suspect and self._ticket:
-                    await self._ticket.stagger()
+                self._constraints = onward
                 return True
             # With nowhere else to go, an engine that was only closing an idle connection gets a new one.
-            if isinstance(failure, StaleError) and pool.candidates(wish):
+            if isinstance(failure, StaleError) and pool.candidates(constraints):
                 return True
-            if await self._may_wait():
-                self._wish = onward._replace(avoid=())
-                return True
-        if self._ticket:
-            await self._ticket.await_verdict(self.count)
+        if self._deliveries < MAX_DELIVERIES_WITH_RESTARTS and await self._may_wait():
+            self._constraints = onward
+            return True
+        if self._tracker:
+            await self._tracker.await_verdict(self.count)
         return False
 
     async def _may_wait(self) -> bool:
         """Whether the last replica has crashed, and a restart is to be expected or has just happened."""
-        if self._wish.only or not self._pool.worth_waiting_for:
+        if self._constraints.only or not self._pool.worth_waiting_for:
             return False
-        life = self._replica.life
-        if self._ticket:
-            await self._ticket.await_inquests()
-        return not self._pool.serving or self._replica.life != life
+        proof_after = monotonic() + CRASHING_SECONDS
+        survived = await self._place.replica.survives(self._life, proof_after, proof_after + CRASHING_SECONDS)
+        return not survived or not self._pool.serving
 
     def close(self) -> None:
-        if self._ticket:
-            self._ticket.close()
+        if self._tracker:
+            self._tracker.close()

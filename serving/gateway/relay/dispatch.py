@@ -21,9 +21,9 @@ from serving.gateway.fleet.rosters import Fleet
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.attempts import Attempts, Failure
 from serving.gateway.relay.billing import Charge
-from serving.gateway.relay.containment import Containment
 from serving.gateway.relay.deferred import DeferredCalls
 from serving.gateway.relay.metering import Meters, metering_lines
+from serving.gateway.relay.poison_requests import Containment
 from serving.gateway.relay.records import record
 from serving.gateway.relay.replies import HttpAttempt
 from serving.gateway.relay.request import Request

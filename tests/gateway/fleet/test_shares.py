@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import random
 from collections import Counter
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ def tokens_served(monkeypatch, *keys, seconds=1200, counted_from=600):
     """An engine that runs 1,000 tokens a second by priority, for keys that each keep 20 requests waiting."""
     clock, waiting, arrivals, served = [0.0], [], itertools.count(), Counter()
     monkeypatch.setattr(shares, "time", lambda: 1.8e9 + clock[0])
+    monkeypatch.setattr(shares, "monotonic", lambda: clock[0])
     ranks, absent = shares.Shares(), list(keys)
 
     def send(sender):
@@ -54,6 +56,67 @@ def test_keys_get_tokens_by_their_weights(monkeypatch, other, share):
 def test_idleness_earns_no_credit(monkeypatch):
     served = tokens_served(monkeypatch, key("a"), key("b", since=600), seconds=660)
     assert served["b"] / served.total() == pytest.approx(0.5, abs=0.12)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(seconds=0.0, epoch=1.8e9)
+    monkeypatch.setattr(shares, "time", lambda: clock.epoch + clock.seconds)
+    monkeypatch.setattr(shares, "monotonic", lambda: clock.seconds)
+    return clock
+
+
+def test_many_sequences_rank_as_the_last_of_them_would_alone(clock):
+    apart, together = shares.Shares(), shares.Shares()
+    last = [apart.claim(key("a"), 30) for _ in range(200)][-1]
+    assert together.claim(key("a"), 30 * 200, 200).priority == pytest.approx(last.priority, abs=5)
+    assert together.claim(key("b"), 30).priority < last.priority - 1000
+
+
+@pytest.mark.parametrize("usage", [None, Usage(0, 0, 0), Usage(100, 0, 0)])
+def test_an_abandoned_request_costs_its_prompt_once_it_has_started(clock, usage):
+    ranks = shares.Shares()
+    for name, started in (("a", True), ("b", False)):
+        claim = ranks.claim(key(name), 50_000)
+        claim.started = started
+        claim.settle(usage, answered=False)
+    ranks.claim(key("c"), 50_000).settle(Usage(50_000, 0, 0), answered=True)
+    a, b, c = (ranks.claim(key(name), 1).priority for name in "abc")
+    assert b < a == c
+
+
+def test_work_that_was_only_asked_for_does_not_lift_other_keys(clock):
+    ranks = shares.Shares()
+    large = ranks.claim(key("a"), 2000, 200)
+    ranks.claim(key("a"), 10**9, 10**9)
+    ranks.claim(key("a"), 10).settle(Usage(10, 10, 0), answered=True)
+    assert ranks.claim(key("b"), 10).priority < large.priority
+
+
+@pytest.mark.parametrize("step", [-1.8e9, -13 * 3600, 13 * 3600, 1e10])
+def test_a_step_of_the_clock_keeps_the_order_and_gateways_agree_again(clock, step):
+    idle, busy = shares.Shares(), shares.Shares()
+    backlog = [busy.claim(key("heavy"), 1000) for _ in range(20)][-1].priority
+    clock.epoch += step
+    clock.seconds += 1
+    assert busy.claim(key("light"), 10).priority < backlog < busy.claim(key("heavy"), 10).priority
+    assert idle.claim(key("new"), 10).priority == shares.Shares().claim(key("new"), 10).priority
+    clock.seconds += 601
+    assert busy.claim(key("new"), 10).priority == shares.Shares().claim(key("new"), 10).priority
+
+
+def test_no_size_and_no_step_overflows(clock):
+    chance, ranks, claims = random.Random(1), shares.Shares(), []
+    sizes = [0, 1, 1000, 2**63, 10**400]
+    for _ in range(3000):
+        clock.epoch += chance.choice([0, 0, -1e9, 1e9])
+        clock.seconds += chance.choice([0, 0, 0, 1, 1e5])
+        sender = key(chance.choice("ab"), weight=chance.choice([0.001, 1, 1000]), batch=chance.random() < 0.5)
+        claims.append(claim := ranks.claim(sender, chance.choice([-1, *sizes]), chance.choice([-1, *sizes])))
+        assert 2**30 * sender.batch <= claim.priority < 2**30 * (sender.batch + 1)
+        if chance.random() < 0.9:
+            usage = Usage(*chance.choices(sizes, k=3))
+            claims.pop(chance.randrange(len(claims))).settle(usage, answered=chance.random() < 0.5)
 
 
 KEYS = {"heavy": "heavy", "light": "light", "batch": {"key": "batch", "batch": True}}

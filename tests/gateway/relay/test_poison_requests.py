@@ -8,7 +8,7 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from serving.gateway.relay.containment import REMEMBERED_BODIES, Records
+from serving.gateway.relay.crash_records import MAX_RECORDS, Crash, Records
 from tests.gateway.fake_engine import DONE, answers, begin_stream, completion, dies, event
 from tests.gateway.harness import chat, model, raw_request, until
 
@@ -169,24 +169,23 @@ async def test_an_answer_to_a_body_with_the_same_ends_does_not_excuse_a_fatal_on
     assert deaths(mortals) == 2
 
 
-async def test_the_innocent_are_dealt_out_and_only_those_beside_the_second_death_fail(fleet):
+async def test_suspects_run_apart_and_only_the_one_beside_the_second_crash_fails(fleet):
     seconds = 600
-    gateway, mortals = await fleet(work=lambda: seconds)
+    gateway, mortals = await fleet(3, work=lambda: seconds)
     first, *others = mortals
     for mortal in others:
         mortal.engine.pages["/health"] = answers(503, b"")
-    await gateway.reaches("state", "serving", "down", "down", "down")
+    await gateway.reaches("state", "serving", "down", "down")
     requests = [asyncio.create_task(gateway.post(chat("The same opening", seed=number))) for number in range(9)]
     await until(lambda: first.engine.active == 9)
     for mortal in others:
         mortal.engine.pages["/health"] = answers(200, b"")
-    await gateway.reaches("state", *["serving"] * 4)
+    await gateway.reaches("state", *["serving"] * 3)
     await first.engine.kill()
-    await until(lambda: [mortal.engine.active for mortal in others] == [3, 3, 3])
+    await until(lambda: [mortal.engine.active for mortal in others] == [1, 1])
     await others[0].engine.kill()
-    await until(lambda: sum(request.done() for request in requests) == 3)
-    assert {request.result().error["code"] for request in requests if request.done()} == {"request_contained"}
-    assert [len(mortal.engine.received) for mortal in others] == [3, 3, 3]
+    await until(lambda: others[1].engine.active == 8 and any(request.done() for request in requests))
+    assert [request.result().error["code"] for request in requests if request.done()] == ["request_contained"]
     for request in requests:
         request.cancel()
 
@@ -232,9 +231,9 @@ async def test_harmless_copies_reach_every_replica(fleet):
 
 
 def test_the_records_are_bounded_and_keep_a_body_that_comes_back():
-    records, kept = Records(), (("m", "/", 0, 0), b"kept")
-    records.open(*kept).charge("http://a", 0, 300)
-    for number in range(1, 2 * REMEMBERED_BODIES):
-        records.open(("m", "/", number, 0), b"").charge("http://a", 0, 300)
+    records, kept = Records(), (("m", "a", "/", 0, 0), b"kept")
+    records.open(*kept).add(Crash("http://a"), 0, 300)
+    for number in range(1, 2 * MAX_RECORDS):
+        records.open(("m", "a", "/", number, 0), b"").add(Crash("http://a"), 0, 300)
         assert number % 1000 or records.find(*kept)
-    assert len(records.sketches) == REMEMBERED_BODIES
+    assert len(records.fingerprints) == MAX_RECORDS

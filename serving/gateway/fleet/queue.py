@@ -1,0 +1,108 @@
+"""The requests that wait for a place on one model's replicas.
+
+Requests of one key that can go to the same replicas form a lane. If a lane's first request cannot start, none of the
+others can, so nothing here looks further.
+"""
+
+import asyncio
+import itertools
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+from serving.gateway.api.affinity import Affinity
+from serving.gateway.api.refusals import Refusal
+from serving.gateway.fleet.destination import Destination
+from serving.gateway.fleet.places import Place
+from serving.gateway.fleet.shares import Rank
+
+
+class RoutingConstraints(NamedTuple):
+    """Whose a request is, how large, and where it may go."""
+
+    key: str = ""
+    sequences: int = 1
+    """With none, it waits only until one of its replicas serves."""
+    rank: Rank = (False, 0.0)
+    affinity: Affinity | None = None
+    only: Destination | None = None
+    avoid: frozenset[tuple[Destination, int]] = frozenset()
+    """Replicas, each with the life in which it failed the request."""
+
+
+class Waiter(NamedTuple):
+    """Sorts by rank, and then by arrival."""
+
+    rank: Rank
+    number: int
+    constraints: RoutingConstraints
+    outcome: asyncio.Future[Place | Refusal]
+
+
+@dataclass(slots=True)
+class _Lane:
+    waiters: list[Waiter] = field(default_factory=list)
+    sequences: int = 0
+
+    @property
+    def backlog(self) -> tuple[bool, int, Waiter]:
+        return self.waiters[-1].rank[0], self.sequences, self.waiters[-1]
+
+
+def _lane_of(constraints: RoutingConstraints) -> tuple[object, ...]:
+    return constraints.key, not constraints.sequences, constraints.only, constraints.avoid
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.heads: list[Waiter] = []
+        """The first of each lane, in order."""
+        self._backlogs: list[tuple[bool, int, Waiter]] = []
+        self._lanes: dict[tuple[object, ...], _Lane] = {}
+        self._arrivals: dict[int, float] = {}
+        self._numbers = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._arrivals)
+
+    @property
+    def longest_wait(self) -> float:
+        now = monotonic()
+        return now - next(iter(self._arrivals.values()), now)
+
+    @property
+    def first_to_reject(self) -> Waiter:
+        """The last of the lane with most sequences, and a batch key's before any other."""
+        return self._backlogs[-1][-1]
+
+    def add(self, constraints: RoutingConstraints) -> Waiter:
+        waiter = Waiter(constraints.rank, next(self._numbers), constraints, asyncio.get_running_loop().create_future())
+        self._arrivals[waiter.number] = monotonic()
+        if lane := self._lanes.get(name := _lane_of(constraints)):
+            self._unlist(lane)
+        else:
+            lane = self._lanes[name] = _Lane()
+        insort(lane.waiters, waiter)
+        lane.sequences += constraints.sequences or 1
+        self._list(lane)
+        return waiter
+
+    def remove(self, waiter: Waiter) -> None:
+        del self._arrivals[waiter.number]
+        lane = self._lanes[name := _lane_of(waiter.constraints)]
+        self._unlist(lane)
+        del lane.waiters[bisect_left(lane.waiters, waiter)]
+        lane.sequences -= waiter.constraints.sequences or 1
+        if lane.waiters:
+            self._list(lane)
+        else:
+            del self._lanes[name]
+
+    def _list(self, lane: _Lane) -> None:
+        insort(self.heads, lane.waiters[0])
+        insort(self._backlogs, lane.backlog)
+
+    def _unlist(self, lane: _Lane) -> None:
+        del self.heads[bisect_left(self.heads, lane.waiters[0])]
+        del self._backlogs[bisect_left(self._backlogs, lane.backlog)]

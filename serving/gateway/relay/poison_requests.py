@@ -1,0 +1,353 @@
+"""Keeps a request that crashes engines from reaching a third replica, and lets the requests beside it be answered.
+
+Nobody can tell which of a replica's requests crashed it, so all that were cut off are suspects, and are retried apart.
+One that was the only suspect at a second crash is rejected for a while, which clears the others. So does an answer.
+Each key's bodies are tracked apart from every other key's, so a rejection says nothing of what another has sent.
+"""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from hashlib import sha256
+from time import monotonic
+from typing import cast
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from serving.gateway.api.refusals import Refusal
+from serving.gateway.fleet.destination import Destination
+from serving.gateway.fleet.places import Place
+from serving.gateway.fleet.pool import Pool
+from serving.gateway.fleet.queue import RoutingConstraints
+from serving.gateway.fleet.rosters import Fleet, spawn
+from serving.gateway.logs import log
+from serving.gateway.relay.crash_records import MAX_CRASHES, Crash, Fingerprint, Record, Records
+from serving.gateway.relay.isolation import Isolation, Turn
+
+Buffer = bytes | bytearray | memoryview
+
+# How long a new body's copies stay on two replicas, unless one is answered sooner.
+_TRIAL_SECONDS = 1.0
+# A crashing engine can drop its requests a moment before its /health says so.
+CRASHING_SECONDS = 0.5
+# How long suspects are kept apart: on other replicas, and after they have had to wait for a restart anyway.
+_FAILOVER_SECONDS, _RESTART_SECONDS = 20, 60
+_POLL_SECONDS = 0.05
+_FINGERPRINT_BYTES = 2048
+
+
+class _Copies(msgspec.Struct, gc=False):
+    """The requests in progress that have one fingerprint, and the replicas that they put at risk."""
+
+    holders: int = 0
+    unconfirmed: int = 0
+    """Attempts that have ended, on replicas that may yet turn out to have crashed."""
+    replicas: dict[Destination, int] = {}
+    trial_ends: float = math.inf
+    answered: bytes = b""
+    """The digest of a body that got its answer. Another with this fingerprint may differ in its middle."""
+    survived: bool = False
+
+    @property
+    def may_spread(self) -> bool:
+        if len(self.replicas) < MAX_CRASHES or self.survived:
+            return True
+        return not self.unconfirmed and monotonic() >= self.trial_ends
+
+    def leave(self, replica: Destination) -> None:
+        if left := self.replicas.pop(replica) - 1:
+            self.replicas[replica] = left
+
+
+class Containment:
+    """What all the trackers of one gateway share."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.records = Records()
+        self.copies: dict[Fingerprint, _Copies] = {}
+        self.crashes: WeakValueDictionary[tuple[Destination, int], Crash] = WeakValueDictionary()
+        self.isolations: defaultdict[str, Isolation] = defaultdict(Isolation)
+        self.tasks: set[asyncio.Task[None]] = set()
+
+
+class CrashTracker:
+    """Limits a request to two replicas until it is known not to crash them.
+
+    Each `acquire` is followed by `release` or `investigate`, and the last by `close`.
+    """
+
+    __slots__ = (
+        "_body",
+        "_constraints",
+        "_copies",
+        "_delivered",
+        "_digest",
+        "_failed_on",
+        "_fingerprint",
+        "_isolation",
+        "_owner",
+        "_pool",
+        "_request_id",
+        "_run_seconds",
+        "_turn",
+    )
+    _constraints: RoutingConstraints
+
+    def __init__(
+        self, owner: Containment, pool: Pool, key: str, path: str, request_id: str, body: Sequence[Buffer]
+    ) -> None:
+        self._owner = owner
+        self._pool = pool
+        self._isolation = owner.isolations[pool.name]
+        self._request_id = request_id
+        self._body = body
+        self._digest = b""
+        self._delivered = self._run_seconds = 0.0
+        self._turn: Turn | None = None
+        self._failed_on: tuple[tuple[Destination, int], ...] = ()
+        """The replicas, with their lives, that failed this request and may have crashed."""
+        size, ends = sum(map(len, body)), hash(bytes(body[0][:_FINGERPRINT_BYTES]))
+        if size > _FINGERPRINT_BYTES:
+            ends += hash(bytes(body[-1][-_FINGERPRINT_BYTES:]))
+        self._fingerprint = fingerprint = pool.name, key, path, size, ends
+        self._copies = owner.copies.get(fingerprint) or owner.copies.setdefault(fingerprint, _Copies())
+        self._copies.holders += 1
+
+    def seal(self) -> bytes:
+        """Hash the body and let go of it."""
+        if not self._digest:
+            digest = sha256()
+            for piece in self._body:
+                digest.update(piece)
+            self._digest, self._body = digest.digest(), ()
+        return self._digest
+
+    def _record(self) -> Record | None:
+        records = self._owner.records
+        return records.find(self._fingerprint, self.seal()) if self._fingerprint in records.fingerprints else None
+
+    @property
+    def identity(self) -> Hashable:
+        return self._fingerprint, self.seal()
+
+    @property
+    def suspicion(self) -> int:
+        """A failure counts only as a first crash, since the one after it may be the very crash in question."""
+        record = self._record()
+        return (record.suspicion if record else 0) or int(bool(self._failed_on))
+
+    @property
+    def run_seconds(self) -> float:
+        record = self._record()
+        return record.run_seconds if record else self._run_seconds
+
+    async def acquire(self, constraints: RoutingConstraints, timeout: float) -> Place:
+        """A place on a replica, such that those that have crashed and those at risk are never more than two."""
+        pool, copies, self._constraints = self._pool, self._copies, constraints
+        while True:
+            if self.suspicion:
+                if place := await self._acquire_turn(timeout):
+                    break
+                continue
+            place = pool.take_place(constraints) or await pool.acquire(constraints, timeout)
+            allowed = place.replica in copies.replicas or copies.may_spread
+            if allowed and not self._isolation.holds_new_requests and not self.suspicion:
+                break
+            pool.release(place)
+            await self._await_other_requests(timeout)
+        self._delivered = monotonic()
+        if self._turn:
+            self._turn.delivered_at = self._delivered
+        if copies.trial_ends == math.inf:
+            copies.trial_ends = self._delivered + _TRIAL_SECONDS
+        copies.replicas[place.replica] = copies.replicas.get(place.replica, 0) + 1
+        return place
+
+    async def _await_other_requests(self, timeout: float) -> None:
+        give_up = monotonic() + timeout
+        while not self.suspicion and self._pool.serving:
+            if self._copies.may_spread and not self._isolation.holds_new_requests:
+                return
+            if self._copies.unconfirmed and monotonic() >= give_up:
+                raise _undecided()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _acquire_turn(self, timeout: float) -> Place | None:
+        """None if the request's situation has changed meanwhile."""
+        pool, isolation, seconds = self._pool, self._isolation, _FAILOVER_SECONDS
+        self._reject_if_contained()
+        if not pool.candidates(self._constraints):
+            isolation.awaiting_restart += 1
+            try:
+                await pool.wait_until_serving(self._constraints, timeout)
+            finally:
+                isolation.awaiting_restart -= 1
+            isolation.restarted()
+            seconds = _RESTART_SECONDS
+        turn = isolation.request_turn(self, monotonic() + seconds)
+        try:
+            await asyncio.wait([turn.granted], timeout=seconds + max(timeout, pool.config.wait))
+            if not turn.granted.done():
+                raise _undecided()
+            if (replica := turn.granted.result()) and (place := await self._acquire_on(replica, timeout)):
+                self._turn = turn
+                return place
+            return None
+        finally:
+            if self._turn is not turn:
+                isolation.end(turn)
+
+    async def _acquire_on(self, replica: Destination, timeout: float) -> Place | None:
+        try:
+            place = await self._pool.acquire(self._constraints._replace(only=replica), timeout)
+        except Refusal as refusal:
+            if refusal.code == "model_unavailable":
+                return None
+            raise
+        if replica in (self.eligible_replicas() or ()):
+            return place
+        self._pool.release(place)
+        return None
+
+    def eligible_replicas(self) -> Sequence[Destination] | None:
+        replicas, copies, record = self._pool.candidates(self._constraints), self._copies, self._record()
+        if not replicas or not self.suspicion or (record and self._is_contained(record)):
+            return None
+        if record and _is_confined(record):
+            replicas = [replica for replica in replicas if replica.url in record.urls]
+        if (record and copies.replicas) or not copies.may_spread:
+            return [replica for replica in replicas if replica in copies.replicas]
+        return replicas
+
+    def _is_contained(self, record: Record) -> bool:
+        if record.fatal:
+            return monotonic() < record.blocked_until
+        if not _is_confined(record):
+            return False
+        pool = self._pool
+        return not any(each.url in record.urls for each in (pool.replicas if pool.worth_waiting_for else pool.serving))
+
+    def _reject_if_contained(self) -> None:
+        if not (record := self._record()) or not self._is_contained(record):
+            return
+        self._report(record)
+        self._owner.fleet.metrics.contained_requests[self._pool.name,] += 1
+        seconds = math.ceil(record.blocked_until - monotonic())
+        doubt = "" if record.fatal else " It may only have run beside the cause."
+        message = (
+            f"Engines of '{self._pool.name}' crashed twice while running this request, so the same body is rejected "
+            f"for now.{doubt} Try again in {seconds} s, or change the request."
+        )
+        raise Refusal(503, "request_contained", message, retry_after=seconds)
+
+    def _report(self, record: Record) -> None:
+        if record.reported:
+            return
+        record.reported = True
+        model, key, path, _, _ = self._fingerprint
+        self._owner.fleet.metrics.contained_bodies[model,] += 1
+        log(
+            "contained",
+            "warning",
+            request_id=self._request_id,
+            route=path,
+            model=model,
+            key=key,
+            replicas=record.urls[-MAX_CRASHES:],
+            seconds=round(record.blocked_until - monotonic()),
+        )
+
+    def release(self, place: Place, *, answered: bool) -> None:
+        copies = self._copies
+        self._pool.release(place)
+        copies.leave(place.replica)
+        if turn := self._turn:
+            self._turn = None
+            self._isolation.end(turn)
+        if answered:
+            copies.survived = True
+            if copies.holders > 1 and not copies.answered:
+                copies.answered = self.seal()
+            if self._fingerprint in self._owner.records.fingerprints:
+                self._owner.records.forget(self._fingerprint, self.seal())
+
+    def investigate(self, place: Place, *, failed: bool) -> None:
+        """The replica failed, or the client left before any reply. It stays at risk until its health is known."""
+        self._pool.release(place)
+        self.seal()
+        self._copies.holders += 1
+        self._copies.unconfirmed += 1
+        now, run = monotonic(), (place.replica, place.replica.life)
+        self._run_seconds = now - self._delivered
+        if failed:
+            self._failed_on += (run,)
+        task = spawn(self._confirm_crash(run, self._turn, now, self._run_seconds))
+        self._turn = None
+        self._owner.tasks.add(task)
+        task.add_done_callback(self._owner.tasks.discard)
+
+    async def _confirm_crash(self, run: tuple[Destination, int], turn: Turn | None, ended: float, ran: float) -> None:
+        (replica, life), checks, copies = run, self._owner.fleet.config.checks, self._copies
+        proof_after = ended + CRASHING_SECONDS
+        give_up = proof_after + (checks.health_timeout + checks.health_interval) * checks.health_failures
+        try:
+            if await replica.survives(life, proof_after, give_up):
+                copies.survived |= run in self._failed_on
+            elif copies.answered != self._digest:
+                self._add_crash(self._owner.crashes.get(run) or self._attribute_crash(run, ended), ran)
+        finally:
+            self._failed_on = tuple(each for each in self._failed_on if each != run)
+            copies.unconfirmed -= 1
+            copies.leave(replica)
+            if turn:
+                self._isolation.end(turn)
+            self._isolation.changed.set()
+            self.close()
+
+    def _attribute_crash(self, run: tuple[Destination, int], crashed_at: float) -> Crash:
+        """Decided at the first news of a crash, so that no other request is rejected for it meanwhile."""
+        crash = self._owner.crashes[run] = Crash(run[0].url)
+        suspects = cast(list[CrashTracker], self._isolation.likeliest(run[0], crashed_at))
+        suspects = [suspect for suspect in suspects if suspect._was_suspect_before(run)]
+        if len({suspect.identity for suspect in suspects}) == 1:
+            suspect = suspects[0]
+            crash.sole_suspect = self._owner.records.open(suspect._fingerprint, suspect.seal())
+            suspect._add_crash(crash, crashed_at - suspect._delivered)
+        return crash
+
+    def _was_suspect_before(self, run: tuple[Destination, int]) -> bool:
+        record = self._record()
+        return bool(record and record.suspicion) or any(each != run for each in self._failed_on)
+
+    def _add_crash(self, crash: Crash, run_seconds: float) -> None:
+        record = self._owner.records.open(self._fingerprint, self._digest)
+        record.add(crash, run_seconds, self._owner.fleet.config.checks.containment)
+        if record.fatal:
+            self._report(record)
+
+    async def await_verdict(self, attempts: int) -> None:
+        """Before a last failure is reported: if it was a second crash, the client should hear of the rejection."""
+        if attempts > 1 or self._record():
+            give_up = monotonic() + 2 * CRASHING_SECONDS
+            while self._copies.unconfirmed and monotonic() < give_up:
+                await asyncio.sleep(_POLL_SECONDS)
+            self._reject_if_contained()
+
+    def close(self) -> None:
+        self._body = ()
+        self._copies.holders -= 1
+        if not self._copies.holders:
+            del self._owner.copies[self._fingerprint]
+
+
+def _is_confined(record: Record) -> bool:
+    """Two replicas have crashed under it, so it may run only on those."""
+    return monotonic() < record.blocked_until and len(set(record.urls)) >= MAX_CRASHES and record.suspicion > 0
+
+
+def _undecided() -> Refusal:
+    message = "A replica failed under this request, and it is not yet known why. Try again in 5 s."
+    return Refusal(503, "model_unavailable", message, retry_after=5)
