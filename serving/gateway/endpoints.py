@@ -1,8 +1,10 @@
 """The routes that the gateway answers itself. Each shows a caller only what its key may see."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from hmac import compare_digest
+from typing import Any, NamedTuple
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -13,17 +15,33 @@ from starlette.types import Scope
 from serving.gateway.accounts.books import StoredBooks
 from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.accounts.reports import store_error, usage_report
+from serving.gateway.api.answers import Judgement
+from serving.gateway.api.counters import Drafted
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.reloading import LiveConfig
+from serving.gateway.config.schema import secret_from_environment
 from serving.gateway.console import add_console
 from serving.gateway.fleet.checks import drafted_by
+from serving.gateway.fleet.metrics import replica_names
 from serving.gateway.fleet.pool import Pool
+from serving.gateway.fleet.replica import Replica
 from serving.gateway.fleet.rosters import Fleet
+from serving.gateway.throttle import Throttle
 from serving.gateway.wire.strangers import Strangers
 
+METRICS_KEY_VARIABLE = "PATCHBAY_METRICS_KEY"
 _PATHS = ("/health", "/ready", "/metrics", "/status", "/usage", "/v1/models", "/ui")
 _FOLDERS = ("/v1/models/", "/ui/")
 _READ = ["GET", "HEAD"]
+_WITHHELD = "The gateway's log has the cause, and an admin key sees it."
+_DRAFT_READ_PAUSE = 0.5
+
+
+class _View(NamedTuple):
+    """What a caller may see. Callers with the same view get the same reports."""
+
+    models: tuple[str, ...]
+    admin: bool
 
 
 def is_endpoint(scope: Scope) -> bool:
@@ -49,6 +67,10 @@ class Endpoints:
         self._strangers = strangers
         self._flush_metrics = flush_metrics
         self._started = int(time.time())
+        self._metrics_key = secret_from_environment(METRICS_KEY_VARIABLE)
+        self._scrapes: defaultdict[_View, Throttle[bytes]] = defaultdict(Throttle)
+        self._statuses: defaultdict[_View, Throttle[bytes]] = defaultdict(Throttle)
+        self._draft_reads: defaultdict[str, Throttle[Drafted | None]] = defaultdict(lambda: Throttle(_DRAFT_READ_PAUSE))
 
     def add_to(self, api: FastAPI) -> None:
         api.add_api_route("/health", self._health, methods=_READ)
@@ -71,28 +93,60 @@ class Endpoints:
             raise Refusal(503, "model_unavailable", "No model can be served yet.", retry_after=5)
         return JSONResponse({"status": "ready"})
 
+    def _view(self, caller: Caller) -> _View:
+        return _View(tuple(pool.name for pool in self._fleet.usable_by(caller)), caller.admin)
+
+    def _pools(self, view: _View) -> list[Pool]:
+        return [self._fleet.pools[name] for name in view.models if name in self._fleet.pools]
+
+    def _scraper_view(self, request: Request) -> _View:
+        scheme, _, token = dict(request.headers.raw).get(b"authorization", b"").partition(b" ")
+        if (
+            self._metrics_key
+            and scheme.lower() == b"bearer"
+            and compare_digest(token.strip(), self._metrics_key.encode())
+        ):
+            return _View(tuple(self._fleet.pools), admin=True)
+        try:
+            return self._view(self._caller(request))
+        except Refusal:
+            if self._settings.config.protect_metrics:
+                raise
+            return _View(tuple(self._fleet.pools), admin=False)
+
     async def _metrics(self, request: Request) -> Response:
-        if self._settings.config.protect_metrics:
-            self._caller(request)
+        view = self._scraper_view(request)
+        text = await self._scrapes[view].run(lambda: self._render_metrics(view))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def _render_metrics(self, view: _View) -> bytes:
         self._flush_metrics()
         metrics = self._fleet.metrics
         metrics.dropped_connections = self._strangers.dropped
         metrics.store_up, metrics.unsent_requests = not self._books.problem, self._books.ledger.unsent_requests()
-        text = metrics.render(self._fleet.pools.values(), config_valid=self._settings.error is None)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return await metrics.render(self._pools(view), detailed=view.admin, config_valid=self._settings.error is None)
 
     async def _status(self, request: Request) -> Response:
+        caller = self._caller(request)
         if name := request.query_params.get("drafted"):
-            pool = self._fleet.find(name, self._caller(request))
-            counters = await drafted_by(pool, self._fleet.config.checks.health_timeout)
+            pool, timeout = self._fleet.find(name, caller), self._fleet.config.checks.health_timeout
+            counters = await self._draft_reads[pool.name].run(lambda: drafted_by(pool, timeout))
             return JSONResponse({"model": pool.name, "drafted": counters})
-        pools = self._fleet.usable_by(caller := self._caller(request))
+        view = self._view(caller)
+        report = await self._statuses[view].run(lambda: self._render_status(view, caller))
+        return Response(report, media_type="application/json")
+
+    async def _render_status(self, view: _View, caller: Caller) -> bytes:
         self._flush_metrics()
-        error = self._settings.error
-        if error and len(pools) < len(self._fleet.pools):
-            error = "The gateway's log has the cause."
-        models = [_describe(pool) | {"traffic": self._fleet.metrics.traffic[pool.name].summary()} for pool in pools]
-        return JSONResponse({"models": models, "config_error": error, "store_error": store_error(self._books, caller)})
+        traffic, error = self._fleet.metrics.traffic, self._settings.error
+        report = {
+            "models": [
+                _describe(pool, view.admin) | {"traffic": traffic[pool.name].summary()} for pool in self._pools(view)
+            ],
+            "config_error": error and (error if view.admin else _WITHHELD),
+            "store_error": store_error(self._books, caller),
+        }
+        return msgspec.json.encode(report)
 
     async def _usage(self, request: Request) -> Response:
         report = await usage_report(self._books, self._caller(request), request.query_params)
@@ -100,8 +154,8 @@ class Endpoints:
 
     async def _models(self, request: Request) -> Response:
         pools = self._fleet.usable_by(self._caller(request))
-        names = [name for pool in pools if pool.takes_requests for name in (pool.name, *pool.config.adapters)]
-        cards = [self._card(name, request) for name in names]
+        serving = [pool for pool in pools if pool.takes_requests]
+        cards = [self._card(name, pool, request) for pool in serving for name in (pool.name, *pool.config.adapters)]
         if "anthropic-version" not in request.headers:
             return JSONResponse({"object": "list", "data": cards})
         first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
@@ -113,34 +167,59 @@ class Endpoints:
         pool = self._fleet.find(name, self._caller(request))
         if not pool.takes_requests:
             raise pool.unavailable()
-        return JSONResponse(self._card(name if name in pool.config.adapters else pool.name, request))
+        return JSONResponse(self._card(name if name in pool.config.adapters else pool.name, pool, request))
 
-    def _card(self, name: str, request: Request) -> dict[str, Any]:
+    def _card(self, name: str, pool: Pool, request: Request) -> dict[str, Any]:
+        # A request can go to any serving replica. While none serves, their last reports stand.
+        length = min(filter(None, (each.max_model_len for each in pool.serving or pool.replicas)), default=None)
         if "anthropic-version" not in request.headers:
-            return {"id": name, "object": "model", "created": self._started, "owned_by": "patchbay"}
+            return {
+                "id": name,
+                "object": "model",
+                "created": self._started,
+                "owned_by": "patchbay",
+                "max_model_len": length,
+            }
         created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
-        return {"id": name, "type": "model", "display_name": name, "created_at": created}
+        return {"id": name, "type": "model", "display_name": name, "created_at": created, "max_input_tokens": length}
 
 
-def _describe(pool: Pool) -> dict[str, Any]:
+def _describe(pool: Pool, admin: bool) -> dict[str, Any]:
+    names = replica_names(pool)
+    describe_replica = _replica_in_full if admin else _replica_in_brief
+    # A recipe's checkpoint is an alias, and can be a folder.
+    aliases = [alias for alias in pool.config.aliases if admin or not alias.startswith(("/", "~", "."))]
     return {
         "name": pool.name,
-        "aliases": list(dict.fromkeys(pool.config.aliases)),
+        "aliases": list(dict.fromkeys(aliases)),
         "ready": bool(pool.serving),
         "guard": pool.config.guard if pool.guarded else "off",
         "queued": pool.queued,
-        "unresolved": pool.unresolved,
-        "replicas": [
-            {
-                "url": replica.url,
-                "state": replica.state,
-                "phase": replica.phase,
-                "commit": replica.commit,
-                "load": replica.load,
-                "problem": replica.problem,
-                "check": replica.verdict and replica.verdict._asdict(),
-                "quarantine_notice": replica.quarantine_notice,
-            }
-            for replica in pool.replicas
-        ],
+        "unresolved": pool.unresolved if admin else [],
+        "replicas": [describe_replica(replica, names[replica]) for replica in pool.replicas],
+    }
+
+
+def _replica_in_brief(replica: Replica, name: str) -> dict[str, Any]:
+    """With no address, and no text from an engine, a file or the operating system."""
+    return {
+        "name": name,
+        "url": name,
+        "state": replica.state,
+        "phase": replica.phase and replica.phase.partition(":")[0],
+        "commit": replica.commit,
+        "load": replica.load,
+        "problem": replica.problem and _WITHHELD,
+        "check": replica.verdict and Judgement(replica.verdict.outcome)._asdict(),
+        "quarantine_notice": replica.quarantine_notice and _WITHHELD,
+    }
+
+
+def _replica_in_full(replica: Replica, name: str) -> dict[str, Any]:
+    return _replica_in_brief(replica, name) | {
+        "url": replica.url,
+        "phase": replica.phase,
+        "problem": replica.problem,
+        "check": replica.verdict and replica.verdict._asdict(),
+        "quarantine_notice": replica.quarantine_notice,
     }

@@ -1,4 +1,4 @@
-"""The console and CORS, in Chromium."""
+"""The console, CORS and foreign pages, in Chromium."""
 
 import asyncio
 import os
@@ -10,8 +10,8 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
 from tests.deploy.tools import run
-from tests.gateway.fake_engine import DONE, USAGE, answers, event, says, streams
-from tests.gateway.harness import PARIS, chat, model, until
+from tests.gateway.fake_engine import DONE, USAGE, FakeEngine, answers, event, says, streams
+from tests.gateway.harness import PARIS, RunningGateway, chat, model, until
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,8 @@ def chromium():
         install = "apt-get install --yes --no-install-recommends -o DPkg::Lock::Timeout=600 chromium chromium-driver"
         run("sh", "-c", f"apt-get update; {install}")
     options = webdriver.ChromeOptions()
-    for flag in ("--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"):
+    names = "MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    for flag in ("--headless", "--no-sandbox", f"--host-resolver-rules={names}"):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
@@ -89,7 +90,8 @@ async def test_it_asks_for_a_key_and_shows_that_keys_view_as_text(serve, engine,
     assert await page.text("fleet") == ""
 
     await page.enter("key", "sk-a")
-    await page.shows("replicas", f"m{MARKUP}", "serving", "passed", "quarantined", f"got “{MARKUP}”")
+    await page.shows("replicas", f"m{MARKUP}", "serving", "passed", "quarantined", "replica-2")
+    assert engine.url not in await page.text("fleet") and "France" not in await page.text("fleet")
     await page.shows("by-key", f"k{MARKUP}", "18 tokens")
     await page.shows("latency", "p95")
     assert "other" not in await page.text("fleet") + await page.text("by-model")
@@ -99,6 +101,7 @@ async def test_it_asks_for_a_key_and_shows_that_keys_view_as_text(serve, engine,
     await page.enter("key", "sk-boss")
     await page.shows("by-key", "boss", f"k{MARKUP}")
     await page.shows("by-model", "other")
+    await page.shows("replicas", engine.url, f"got “{MARKUP}”")
     assert await page.run("return [document.title, document.getElementById('planted')]") == ["Patchbay", None]
     fetched = await page.run("return performance.getEntriesByType('resource').map((each) => each.name)")
     assert {url.startswith(f"{gateway.url}/") for url in fetched} == {True}
@@ -141,3 +144,73 @@ async def test_only_a_page_of_a_listed_origin_can_call(serve, engine, twin, page
         await page.open(site.url)
         assert await page.run(call, f"{gateway.url}/v1/chat/completions") == outcome
     assert len(engine.received) == 1
+
+
+EVERY_WAY_TO_CALL = """
+    const [gateway] = arguments, chat = `${gateway}/v1/chat/completions`, body = '{"model": "m"}';
+    const post = (options) => fetch(chat, { method: "POST", mode: "no-cors", body, ...options }).catch(() => {});
+    const frame = (properties) => Object.assign(document.createElement("iframe"), properties);
+    const socket = () => new Promise((done) => {
+        const session = new WebSocket(`${gateway.replace("http", "ws")}/v1/realtime`);
+        session.onopen = session.onerror = () => done(session.close());
+    });
+    const form = () => new Promise((done) => {
+        const target = document.body.appendChild(frame({ name: "target" }));
+        const element = Object.assign(document.createElement("form"), {
+            action: chat, method: "POST", enctype: "text/plain", target: "target",
+        });
+        element.append(Object.assign(document.createElement("input"), { name: '{"model": "m", "a": "', value: '"}' }));
+        target.onload = done;
+        document.body.appendChild(element).submit();
+    });
+    const sandboxed = () => new Promise((done) => {
+        addEventListener("message", done, { once: true });
+        const call = `fetch("${chat}", { method: "POST", mode: "no-cors", body: '${body}' })`;
+        const srcdoc = `<script>${call}.catch(() => {}).then(() => parent.postMessage("", "*"))</script>`;
+        document.body.append(frame({ sandbox: "allow-scripts", srcdoc }));
+    });
+    const posts = [{}, { body: new Blob([body]) }, { referrerPolicy: "no-referrer" }].map(post);
+    return Promise.all([...posts, form(), sandboxed(), socket()]).then((calls) => calls.length);
+"""
+
+
+async def test_a_foreign_page_cannot_use_a_gateway_with_no_keys(serve, engine, twin, page):
+    twin.pages["/"] = streams(b"<body></body>", content_type="text/html")
+    gateway = await serve(model(engine), allowed_hosts="llm.test")
+    # Browsers send Sec-Fetch-Site to the first address, and not to the second.
+    for target in (gateway.url, f"http://llm.test:{gateway.port}"):
+        for site in (twin.url, f"http://llm.test:{twin.port}"):
+            await page.open(site)
+            await page.run(EVERY_WAY_TO_CALL, target)
+    assert engine.received == []
+
+    # The same calls do arrive where any page is allowed.
+    permissive = await serve(model(engine), cors_origins="*")
+    calls = await page.run(EVERY_WAY_TO_CALL, permissive.url)
+    assert len(engine.received) == calls == 6
+
+
+async def test_a_page_whose_name_is_rebound_to_the_gateway_gets_nothing(engine, new_port, cleanup, tmp_path, page):
+    site = await FakeEngine(port := new_port()).start()
+    site.pages["/"] = streams(b"<body></body>", content_type="text/html")
+    await page.open(f"http://rebound.test:{port}")
+    await site.kill()
+    # From here on the page's own origin leads to the gateway, as after a change of its DNS record.
+    gateway = RunningGateway(tmp_path / "gateway", port)
+    gateway.write_config({"m": model(engine)}, allowed_hosts="llm.test")
+    cleanup.push_async_callback(gateway.stop)
+    await gateway.start()
+    read = """
+        const disguise = { referrerPolicy: "no-referrer", headers: { "user-agent": "curl", "accept-language": "" } };
+        const paths = ["/status", "/usage", "/metrics", "/v1/models"];
+        return Promise.all(paths.map(async (path) => (await fetch(path, disguise)).status));
+    """
+    assert await page.run(read) == [403] * 4
+    await page.run(EVERY_WAY_TO_CALL, f"http://rebound.test:{port}")
+    assert engine.received == []
+
+    engine.behave = streams(event("Hello back"), DONE)
+    await page.open(f"http://llm.test:{port}/ui")
+    await page.shows("model", "m")
+    await page.enter("prompt", "Hello")
+    await page.shows("messages", "Hello back")

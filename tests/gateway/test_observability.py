@@ -1,12 +1,10 @@
 """Metrics and logs."""
 
-import asyncio
 import json
 
 import pytest
 
 from serving.gateway.api.usage import Usage, find_usage
-from serving.stack.running_gateway import GatewayAddress
 from tests.gateway.fake_engine import DONE, USAGE, event, says, streams
 from tests.gateway.harness import chat, model, until
 
@@ -30,7 +28,9 @@ def test_usage_is_found_in_each_api(reply, usage):
 
 
 async def test_requests_tokens_and_first_tokens_are_counted(serve, engine):
-    gateway = await serve(model(engine, aliases="org/m"), keys={'the "A" team': "sk-a"}, key="sk-a")
+    gateway = await serve(
+        model(engine, aliases="org/m"), keys={'the "A" team': {"key": "sk-a", "admin": True}}, key="sk-a"
+    )
     await gateway.post(chat(model="org/m"))
     engine.behave = streams(event("a", usage=None), event("", usage=USAGE), DONE)
     await gateway.post(chat(stream=True))
@@ -50,7 +50,7 @@ async def test_a_responses_streams_first_token_is_its_first_delta(gateway, engin
 
 
 async def test_nothing_that_a_client_sends_reaches_labels_or_logs(serve, engine):
-    gateway = await serve(model(engine), keys={"team": "sk-private"}, key="sk-private")
+    gateway = await serve(model(engine), keys={"team": {"key": "sk-private", "admin": True}}, key="sk-private")
     engine.behave = says("private reply")
     trace = "0af7651916cd43dd8448eb211c80319c"
     served = await gateway.post(chat("private prompt"), headers={"traceparent": f"00-{trace}-b7ad6b7169203331-01"})
@@ -63,10 +63,3 @@ async def test_nothing_that_a_client_sends_reaches_labels_or_logs(serve, engine)
     assert "private" not in gateway.log + (await gateway.get("/metrics")).body.decode()
     expected = {"request_id": served.headers["x-request-id"], "trace_id": trace, "key": "team", "replica": engine.url}
     assert (expected | {"status": 200, "prompt_tokens": 11}).items() <= gateway.logged("request")[0].items()
-
-
-async def test_up_learns_what_is_served_with_no_key_that_may_use_it(serve, engine, new_port):
-    models = {"m": model(engine), "loading": {"replicas": [f"http://127.0.0.1:{new_port()}"]}}
-    gateway = await serve(models=models, keys={"a": {"key": "sk-a", "models": ["loading"]}})
-    address = GatewayAddress("127.0.0.1", gateway.port, None)
-    assert await until(lambda: asyncio.to_thread(address.models)) == {"m"}

@@ -20,14 +20,17 @@ def _note(replica: Any) -> str:
         return str(replica["problem"] or "")
     if check["outcome"] == "passed":
         return "known answers passed"
+    if not check["asked"] and not check["said"]:
+        return f"{check['outcome']}: an admin key sees the details"
     return replica.get("quarantine_notice") or Judgement(check["outcome"], check["asked"], check["said"]).describe()
 
 
-def _print(report: Any) -> None:
+def print_status(report: Any) -> None:
     for model in report["models"]:
         # Under Compose these are all the recipes that were not started.
         if not model["replicas"]:
-            typer.secho(f"{model['name']}: no replicas at {', '.join(model['unresolved']) or 'all'}", dim=True)
+            where = f" at {', '.join(model['unresolved'])}" if model["unresolved"] else ""
+            typer.secho(f"{model['name']}: no replicas{where}", dim=True)
             continue
         readiness = "ready" if model["ready"] else "not ready"
         name = typer.style(model["name"], bold=True)
@@ -58,7 +61,7 @@ def status(
     if as_json:
         typer.echo(json.dumps(report, indent=2))
     else:
-        _print(report)
+        print_status(report)
 
 
 def register(app: typer.Typer) -> None:

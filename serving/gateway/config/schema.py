@@ -1,6 +1,7 @@
 """The gateway's configuration file."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -61,6 +62,14 @@ def parse_store(place: str) -> str | Path:
 
 def _store_beside_config(place: str, info: ValidationInfo) -> str:
     return str(_beside_config(path, info)) if isinstance(path := parse_store(place), Path) else path
+
+
+def secret_from_environment(variable: str) -> str | None:
+    """None if the variable is unset or empty."""
+    try:
+        return check_secret(value) if (value := os.environ.get(variable, "").strip()) else None
+    except ValueError as error:
+        raise UsageError(f"{variable}: {error}.") from None
 
 
 def check_origin(origin: str) -> str:
@@ -138,7 +147,9 @@ class ModelConfig(Document):
         default=False, description="Serve stored responses, which the engines must have turned on too."
     )
     engine_key: Secret | None = Field(
-        default=None, repr=False, description="Sent to the engines as a bearer token, for vLLM's `--api-key`."
+        default=None,
+        repr=False,
+        description="Sent to the engines as a bearer token, for vLLM's `--api-key`. Default: `PATCHBAY_ENGINE_KEY`.",
     )
 
     @model_validator(mode="before")
@@ -228,13 +239,13 @@ class GatewayConfig(KeysFile):
         default=False, description="While there is no key at all, serve anyone, on any address."
     )
     protect_metrics: bool = Field(
-        default=False, description="`/metrics` needs a key. Without one it shows each model's totals."
+        default=False, description="`/metrics` needs a key. Otherwise anyone sees each model's name and totals."
     )
     store: Annotated[Name, AfterValidator(_store_beside_config)] | None = Field(
         default=None,
         repr=False,
         description="Where usage is kept: a SQLite file, or `valkey://HOST:PORT`. It is read at the start. Default: "
-        "`PATCHBAY_STORE`, or else a file under `PATCHBAY_HOME`.",
+        "`PATCHBAY_STORE`, or else a file in the data folder, `PATCHBAY_DATA`.",
     )
     cors_origins: Annotated[tuple[Annotated[str, AfterValidator(check_origin)], ...], BeforeValidator(as_list)] = Field(
         default=(),

@@ -25,7 +25,7 @@ function report(...problems) {
 }
 
 function refreshUsage() {
-  usageDue = Date.now() + USAGE_MILLISECONDS;
+  usageDue = performance.now() + USAGE_MILLISECONDS;
   showUsage().then(() => (usageProblem = ""), (error) => (usageProblem = error.message));
 }
 
@@ -38,7 +38,7 @@ async function refresh() {
     byId("forget").hidden = !key;
     showFleet(status.models);
     offerModels(status.models);
-    if (Date.now() >= usageDue) refreshUsage();
+    if (performance.now() >= usageDue) refreshUsage();
     report(
       status.config_error && `The last change was refused, and the old settings still apply: ${status.config_error}`,
       status.store_error && `The store is down, so limits are this gateway's own and usage waits: ${status.store_error}`,

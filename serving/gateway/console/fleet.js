@@ -8,7 +8,7 @@ let history = [];
 
 function verdict({ problem, check }) {
   if (problem || !check) return problem ?? "";
-  if (check.outcome === "passed") return "passed";
+  if (check.outcome === "passed" || !(check.asked || check.said)) return check.outcome;
   return check.asked ? `${check.outcome}: asked “${check.asked}”, got “${check.said}”` : `${check.outcome}: ${check.said}`;
 }
 

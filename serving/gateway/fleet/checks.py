@@ -107,7 +107,8 @@ class Watch:
                 cards = msgspec.json.decode(reply.body, type=_ModelList).data
                 replica.names = {card.id for card in cards}
                 # An adapter's card has no length of its own.
-                lengths = [card.max_model_len for card in cards if type(card.max_model_len) is int]
+                own = [card for card in cards if card.id == self._pool.name] or cards
+                lengths = [card.max_model_len for card in own if type(card.max_model_len) is int]
                 replica.max_model_len = min((length for length in lengths if length > 0), default=None)
 
     def _readmit(self) -> None:

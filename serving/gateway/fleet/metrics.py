@@ -3,10 +3,11 @@
 Every label's value comes from the configuration or from a fixed list, never from a request.
 """
 
+import asyncio
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from itertools import accumulate
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from itertools import accumulate, chain
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -15,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from serving.gateway.api.usage import Usage
 from serving.gateway.fleet.pool import Pool
-from serving.gateway.fleet.replica import State
+from serving.gateway.fleet.replica import Replica, State
 from serving.gateway.fleet.traffic import Traffic
 
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)
@@ -51,32 +52,82 @@ class Metrics:
         self.first_token: defaultdict[str, Histogram] = defaultdict(Histogram)
         self.duration: defaultdict[str, Histogram] = defaultdict(Histogram)
 
-    def render(self, pools: Collection[Pool], *, config_valid: bool) -> bytes:
-        registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(_Snapshot([*self._totals(), *_gauges(pools, config_valid)]))
-        return generate_latest(registry)
+    async def render(self, pools: Collection[Pool], *, detailed: bool, config_valid: bool) -> bytes:
+        """Unless `detailed`, the text has only these pools' models, and no key's name or replica's address."""
+        shown = None if detailed else {"", *(pool.name for pool in pools)}
+        families = [*self._model_families(shown), *self._gateway_families(config_valid), *_gauges(pools, detailed)]
+        # These two grow with the number of keys, so the event loop only copies them.
+        by_key = _key_families(self.requests.copy(), self.tokens.copy(), shown)
+        return await asyncio.to_thread(_exposition, chain(by_key, families))
 
-    def _totals(self) -> Iterator[Metric]:
-        yield _counter("requests", "Requests, by the status they ended with.", "route model key status", self.requests)
-        tokens = {
-            (*at, kind): row[place] for at, row in self.tokens.items() for place, kind in enumerate(Usage._fields)
-        }
-        yield _counter("tokens", "Tokens, as the ledger counts them.", "model key kind", tokens)
-        yield _counter("retries", "Requests sent on to another replica.", "model", self.retries)
-        yield _counter("fallbacks", "Requests that another model answered.", "model fallback", self.fallbacks)
+    def _model_families(self, shown: Set[str] | None) -> Iterator[Metric]:
+        def visible(counts: Mapping[Any, int], models: int = 1) -> Mapping[Any, int]:
+            return {at: n for at, n in counts.items() if shown is None or all(name in shown for name in at[:models])}
+
+        yield _counter("retries", "Requests sent on to another replica.", "model", visible(self.retries))
+        yield _counter(
+            "fallbacks", "Requests that another model answered.", "model fallback", visible(self.fallbacks, 2)
+        )
+        yield _counter("guard_checks", "Known-answer checks.", "model outcome", visible(self.guard_checks))
+        for name, meaning, counts in (
+            ("degenerate_replies", "Live replies that prompted a recheck.", self.degenerate_replies),
+            ("contained_bodies", "Bodies under which two replicas died.", self.contained_bodies),
+            ("contained_requests", "Requests refused for such a body.", self.contained_requests),
+        ):
+            yield _counter(name, meaning, "model", visible(counts))
+        for name, meaning, by_model in (
+            ("time_to_first_token_seconds", "From arrival to a stream's first token.", self.first_token),
+            ("request_duration_seconds", "From arrival to the end of a successful reply.", self.duration),
+        ):
+            yield _histogram(
+                name, meaning, {model: each for model, each in by_model.items() if shown is None or model in shown}
+            )
+
+    def _gateway_families(self, config_valid: bool) -> Iterator[Metric]:
         yield _gauge("store_up", "0 while the store of usage cannot be written.", "", {(): self.store_up})
         yield _gauge("unsent_requests", "Requests that the store has yet to count.", "", {(): self.unsent_requests})
-        yield _counter("guard_checks", "Known-answer checks.", "model outcome", self.guard_checks)
-        yield _counter("degenerate_replies", "Live replies that prompted a recheck.", "model", self.degenerate_replies)
-        yield _counter("contained_bodies", "Bodies under which two replicas died.", "model", self.contained_bodies)
-        yield _counter("contained_requests", "Requests refused for such a body.", "model", self.contained_requests)
         yield _counter(
             "dropped_connections", "Keyless connections dropped for room.", "", {(): self.dropped_connections}
         )
         yield _counter("config_reloads", "Changes to the configuration or keys.", "outcome", self.reloads)
-        yield _histogram("time_to_first_token_seconds", "From arrival to a stream's first token.", self.first_token)
-        yield _histogram("request_duration_seconds", "From arrival to the end of a successful reply.", self.duration)
+        yield _gauge("config_valid", "0 while the files on disk are being refused.", "", {(): config_valid})
+
+
+def replica_names(pool: Pool) -> dict[Replica, str]:
+    """Names that give no address away. They follow the addresses' order, so all gateways of a fleet agree on them."""
+    ordered = sorted(pool.replicas, key=lambda replica: replica.url)
+    return {replica: f"replica-{number}" for number, replica in enumerate(ordered, 1)}
+
+
+def _key_families(
+    requests: Mapping[tuple[str, str, str, int], int],
+    tokens: Mapping[tuple[str, str], list[int]],
+    shown: Set[str] | None,
+) -> Iterator[Metric]:
+    """By key, or if only some models are `shown`, summed over keys."""
+    request_counts: Counter[tuple[object, ...]] = Counter()
+    token_counts: Counter[tuple[str, ...]] = Counter()
+    for (route, model, key, status), count in requests.items():
+        if shown is None:
+            request_counts[route, model, key, status] = count
+        elif model in shown:
+            request_counts[route, model, status] += count
+    for (model, key), row in tokens.items():
+        for kind, count in zip(Usage._fields, row, strict=True):
+            if shown is None:
+                token_counts[model, key, kind] = count
+            elif model in shown:
+                token_counts[model, kind] += count
+    by = "model key" if shown is None else "model"
+    yield _counter("requests", "Requests, by the status they ended with.", f"route {by} status", request_counts)
+    yield _counter("tokens", "Tokens, as the ledger counts them.", f"{by} kind", token_counts)
+
+
+def _exposition(families: Iterable[Metric]) -> bytes:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Snapshot(list(families)))
+    return generate_latest(registry)
 
 
 class _Snapshot(Collector):
@@ -87,15 +138,18 @@ class _Snapshot(Collector):
         return self._families
 
 
-def _gauges(pools: Collection[Pool], config_valid: bool) -> Iterator[Metric]:
-    replicas = {(pool.name, replica.url): replica for pool in pools for replica in pool.replicas}
+def _gauges(pools: Collection[Pool], detailed: bool) -> Iterator[Metric]:
+    replicas = {
+        (pool.name, replica.url if detailed else name): replica
+        for pool in pools
+        for replica, name in replica_names(pool).items()
+    }
     states = {(*at, state): replica.state == state for at, replica in replicas.items() for state in get_args(State)}
     loads = {at: replica.load for at, replica in replicas.items()}
     yield _gauge("replica_state", "1 for the state that a replica is in.", "model replica state", states)
     yield _gauge("replica_load", "Requests in progress on a replica.", "model replica", loads)
     yield _gauge("serving_replicas", "Replicas that take traffic.", "model", {(p.name,): len(p.serving) for p in pools})
     yield _gauge("queued_requests", "Requests waiting for a place.", "model", {(p.name,): p.queued for p in pools})
-    yield _gauge("config_valid", "0 while the files on disk are being refused.", "", {(): config_valid})
 
 
 def _counter(name: str, meaning: str, labels: str, values: Mapping[Any, int]) -> Metric:

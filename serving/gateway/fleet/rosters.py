@@ -6,13 +6,15 @@ from collections.abc import Coroutine
 from typing import Protocol
 
 from serving.gateway.api.refusals import Refusal
-from serving.gateway.config.schema import GatewayConfig, ModelConfig
+from serving.gateway.config.schema import GatewayConfig, ModelConfig, secret_from_environment
 from serving.gateway.fleet.checks import Watch
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.replica import Replica
 from serving.gateway.logs import log
 from serving.gateway.wire.addresses import Address, discover
+
+ENGINE_KEY_VARIABLE = "PATCHBAY_ENGINE_KEY"
 
 
 class Rights(Protocol):
@@ -105,7 +107,8 @@ class _Roster:
             if replica.address not in wanted and not (handing_over and replica.state == "serving"):
                 self._remove(replica)
             for client in (replica.engine, replica.monitor):
-                client.key, client.connect_timeout = pool.config.engine_key, self._fleet.config.timeouts.connect
+                client.key = pool.config.engine_key or self._fleet.default_engine_key
+                client.connect_timeout = self._fleet.config.timeouts.connect
         pool.unresolved = sorted(str(name) for name, addresses in self._found.items() if not addresses)
         pool.refresh()
 
@@ -134,6 +137,7 @@ class Fleet:
     def __init__(self, config: GatewayConfig, metrics: Metrics) -> None:
         self.config = config
         self.metrics = metrics
+        self.default_engine_key = secret_from_environment(ENGINE_KEY_VARIABLE)
         self.pools: dict[str, Pool] = {}
         self._rosters: dict[str, _Roster] = {}
         self._owners: dict[str, list[str]] = {}
