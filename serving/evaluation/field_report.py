@@ -108,7 +108,7 @@ class FieldReport:
     def _evaluate(self, reference: Reference | None) -> str:
         """The verdict, or "malformed" where a malformed reply is why there is none."""
         launch, fields = self._launch, self._deployment.recipe.known_answers.request
-        server = Server(Address(launch.host, launch.port), model=launch.plan.name, chat_fields=fields)
+        server = Server(Address(launch.host, launch.port), launch.api_key, model=launch.plan.name, chat_fields=fields)
         subject = Subject(server, reference, has_draft=self._deployment.switched_on("speculative-config"))
         try:
             evaluation = evaluate(subject, lambda name, result: self._say("\n".join(part_lines(name, result))))

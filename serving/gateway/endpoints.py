@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Scope
 
-from serving.gateway.accounts.books import StoredBooks
+from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Caller, Keyring
-from serving.gateway.accounts.reports import store_error, usage_report
+from serving.gateway.accounts.reports import store_error, store_warning, usage_report
 from serving.gateway.api.answers import Judgement
 from serving.gateway.api.counters import Drafted
 from serving.gateway.api.refusals import Refusal
@@ -56,7 +56,7 @@ class Endpoints:
         settings: LiveConfig,
         fleet: Fleet,
         keyring: Keyring,
-        books: StoredBooks,
+        books: Books,
         strangers: Strangers,
         flush_metrics: Callable[[], None],
     ) -> None:
@@ -145,6 +145,7 @@ class Endpoints:
             ],
             "config_error": error and (error if view.admin else _WITHHELD),
             "store_error": store_error(self._books, caller),
+            "store_warning": store_warning(self._books, caller),
         }
         return msgspec.json.encode(report)
 

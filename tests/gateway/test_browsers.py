@@ -84,7 +84,7 @@ def test_one_setting_at_most_serves_the_console_behind_a_proxy():
 
 
 def test_a_bad_host_name_stops_the_start():
-    with pytest.raises(UsageError, match=r"PATCHBAY_ALLOWED_HOSTS: 'https://a\.example' is not a host name"):
+    with pytest.raises(UsageError, match=r"PATCHBAY_ALLOWED_HOSTS: .*host name"):
         BrowserGuard("127.0.0.1", {"PATCHBAY_ALLOWED_HOSTS": "https://a.example"})
 
 

@@ -48,6 +48,8 @@ def print_status(report: Any) -> None:
         )
     if problem := report.get("store_error"):
         typer.secho(f"The store is down, so limits are this gateway's own and usage waits: {problem}", fg="red")
+    if warning := report.get("store_warning"):
+        typer.secho(warning, fg="yellow")
 
 
 def status(

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from serving.catalog.documents import Document, key_error
+from serving.catalog.documents import Document, did_you_mean, key_error
 from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.catalog.references import Reference, load_reference
@@ -30,9 +30,17 @@ from serving.gateway.config.key_schema import check_secret as check_secret
 from serving.gateway.wire.addresses import Address, parse_address
 
 
+def _expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's method raises for a user that does not exist
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - Path's method raises for a long name, and quotes it
+
+
 def _beside_config(path: str | Path, info: ValidationInfo) -> Path:
     folder = Path(info.context["path"]).parent if info.context else Path()
-    return folder / Path(path).expanduser()
+    return folder / _expanded(path)
 
 
 def _read_reference(path: object, info: ValidationInfo) -> Reference | None:
@@ -41,6 +49,8 @@ def _read_reference(path: object, info: ValidationInfo) -> Reference | None:
         return None
     if not isinstance(path, str):
         raise ValueError("give the path of a file from `patchbay reference`, or off")
+    if not _is_file(_beside_config(path, info)):
+        raise ValueError("there is no such file. Give the path of one from `patchbay reference`, or off")
     try:
         return load_reference(_beside_config(path, info))
     except UsageError as error:
@@ -49,12 +59,14 @@ def _read_reference(path: object, info: ValidationInfo) -> Reference | None:
 
 def parse_store(place: str) -> str | Path:
     """A Valkey's URL, or the path of a SQLite file."""
-    if "://" not in (place := place.strip()):
-        return Path(place).expanduser()
+    # A mistyped URL must not pass for a path, which is shown whole, password included.
+    if not re.search(r"://|^(valkey|redis)s?(:|//)|:[^/]*@|@[^/]*:\d+(/\d*)?$", place := place.strip()):
+        return _expanded(place)
     with contextlib.suppress(ValueError):
         url = urlsplit(place)
         known = url.scheme in ("valkey", "valkeys", "redis", "rediss")
-        if known and url.hostname and url.port != 0 and re.fullmatch(r"/?\d*", url.path):
+        password_cut = "@" in url.query.partition("=")[0] + url.fragment
+        if known and not password_cut and url.hostname and url.port != 0 and re.fullmatch(r"/?\d*", url.path):
             return place
     # The value is not quoted, since it may hold a password.
     raise ValueError("give a file's path, or valkey://[[USER]:PASSWORD@]HOST[:PORT][/DB], with valkeys:// for TLS")
@@ -75,14 +87,14 @@ def secret_from_environment(variable: str) -> str | None:
 def check_origin(origin: str) -> str:
     origin = origin.strip().lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", origin, re.ASCII):
-        raise ValueError(f"{origin!r} is not an origin. Write one such as https://chat.example.com, or * for any")
+        raise ValueError("this is not an origin. Write one such as https://chat.example.com, or * for any")
     # A browser leaves out the default port.
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 def check_host(host: str) -> str:
     if not (match := re.fullmatch(r"(\*|[\w-]+(?:\.[\w-]+)*)\.?(:\d+)?", host.strip().lower(), re.ASCII)):
-        raise ValueError(f"{host!r} is not a host name. Write one such as llm.example.com, or * for any")
+        raise ValueError("this is not a host name. Write one such as llm.example.com, or * for any")
     return match[1]
 
 
@@ -133,7 +145,10 @@ class ModelConfig(Document):
         description="`prefix` keeps a conversation on one replica, and `round-robin` takes them in turn.",
     )
     replica_concurrency: int = Field(
-        default=512, gt=0, description="Requests that one gateway process has in progress on one replica."
+        default=512,
+        gt=0,
+        description="Sequences (prompts times `n`) that one gateway process has in progress on one replica. Some are "
+        "kept for other keys.",
     )
     queue: int = Field(default=256, ge=0, description="Requests that may wait for a place. Beyond that, 503.")
     wait: float = Field(
@@ -157,8 +172,11 @@ class ModelConfig(Document):
     def _fill_from_recipe(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict) or not isinstance(reference := data.get("recipe"), str):
             return data
-        if reference.lower() not in shipped_recipe_names() and (path := _beside_config(reference, info)).is_file():
-            reference = str(path)
+        if reference.lower() not in (shipped := shipped_recipe_names()):
+            if _is_file(path := _beside_config(reference, info)):
+                reference = str(path)
+            elif not _is_file(_expanded(reference)):
+                raise key_error("recipe", f"there is no such recipe or file. {suggest(reference, shipped)}")
         try:
             recipe = load_recipe(reference)
         except UsageError as error:
@@ -189,7 +207,8 @@ class Limits(Document):
         default=1024,
         gt=0,
         allow_inf_nan=False,
-        description="All bodies together. A body is held until its reply begins. Allow for it in a memory limit.",
+        description="All bodies together. A body is held until its reply begins. An eighth is kept for keys that hold "
+        "less. Allow for it, a sixteenth more, and three times `body-mib` in a memory limit.",
     )
 
 
@@ -225,7 +244,7 @@ class Checks(Document):
     guard_timeout: Seconds = Field(default=120, description="For one known-answer prompt.")
     containment: Seconds = Field(default=300, description="The first refusal of a body under which two replicas died.")
     dns_interval: Seconds = Field(default=5, description="Between lookups of a `dns+` name.")
-    reload_interval: Seconds = Field(default=1, description="Between looks at this file and the keys file.")
+    reload_interval: Seconds = Field(default=0.25, description="Between looks at this file and the keys file.")
 
 
 class GatewayConfig(KeysFile):
@@ -271,8 +290,10 @@ class GatewayConfig(KeysFile):
 
     @model_validator(mode="after")
     def _check_models_of_keys(self) -> Self:
-        if problems := self.unknown_models(self.keys):
-            raise key_error("keys", problems[0])
+        for name, key in self.keys.items():
+            if wrong := next((model for model in key.models or () if model not in self.models), None):
+                problem = f"this key lists a model that is not under 'models'.{did_you_mean(wrong, self.models)}"
+                raise key_error(("keys", name, "models"), problem)
         return self
 
     @model_validator(mode="after")
@@ -280,17 +301,9 @@ class GatewayConfig(KeysFile):
         for name, model in self.models.items():
             others = self.models.keys() - {name}
             if wrong := next((each for each in model.fallbacks if each not in others), None):
-                hint = suggest(wrong, others) if others else ""
-                raise key_error("models", f"'{name}' falls back to '{wrong}', which is not another model here. {hint}")
+                problem = f"one of these 'fallbacks' is not another model here.{did_you_mean(wrong, others)}"
+                raise key_error(("models", name, "fallbacks"), problem)
         return self
-
-    def unknown_models(self, keys: dict[str, KeyConfig]) -> list[str]:
-        return [
-            f"the key '{name}' lists '{model}', which is not under 'models'. {suggest(model, self.models)}"
-            for name, key in keys.items()
-            for model in key.models or ()
-            if model not in self.models
-        ]
 
     def owners(self) -> dict[str, list[str]]:
         """The models that answer to each name. A model's own name outranks any alias."""

@@ -42,6 +42,7 @@ async function refresh() {
     report(
       status.config_error && `The last change was refused, and the old settings still apply: ${status.config_error}`,
       status.store_error && `The store is down, so limits are this gateway's own and usage waits: ${status.store_error}`,
+      status.store_warning,
       usageProblem,
     );
   } catch (error) {

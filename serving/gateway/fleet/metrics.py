@@ -147,7 +147,7 @@ def _gauges(pools: Collection[Pool], detailed: bool) -> Iterator[Metric]:
     states = {(*at, state): replica.state == state for at, replica in replicas.items() for state in get_args(State)}
     loads = {at: replica.load for at, replica in replicas.items()}
     yield _gauge("replica_state", "1 for the state that a replica is in.", "model replica state", states)
-    yield _gauge("replica_load", "Requests in progress on a replica.", "model replica", loads)
+    yield _gauge("replica_load", "Sequences in progress on a replica: prompts times n.", "model replica", loads)
     yield _gauge("serving_replicas", "Replicas that take traffic.", "model", {(p.name,): len(p.serving) for p in pools})
     yield _gauge("queued_requests", "Requests waiting for a place.", "model", {(p.name,): p.queued for p in pools})
 
