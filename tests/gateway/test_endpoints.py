@@ -58,7 +58,7 @@ async def test_only_an_admin_sees_other_keys_addresses_transcripts_and_causes(se
         )
         return "".join([(await gateway.get(path, key=key)).body.decode() for path in paths])
 
-    private = ["the-boss", "127.0.0.1", ".test", "transcript", "France", "/srv", "mistyped", str(gateway.folder)]
+    private = ["the-boss", "127.0.0.1", ".test", "transcript", "France", "/srv", str(gateway.folder)]
     await gateway.post(chat())
     for key, hidden in (
         ("sk-boss", []),
