@@ -19,6 +19,7 @@ _MAX_UNCHECKED_BYTES = MIB
 # `json.loads` and `json.dumps` take up to 14 times a text's bytes, and 200 bytes for each value.
 _LENIENT_SHARE_OF_LIMIT = 1 / 5
 _LIMIT_BYTES_PER_LENIENT_VALUE = 256
+_MAX_FIELDS_LOCATED_LATE = 32
 _BLANKS_AT_ONCE = 4096
 
 _BOM = b"\xef\xbb\xbf"
@@ -52,7 +53,7 @@ def _name_too_long() -> Refusal:
 class JsonBody:
     """One JSON object, read as vLLM reads it. A body that is not standard JSON in UTF-8 is rewritten in place."""
 
-    __slots__ = ("_data", "_members", "fields")
+    __slots__ = ("_data", "_members", "_spans", "fields")
 
     def __init__(self, raw: bytearray, limit: float = 64 * MIB) -> None:
         """`limit` is the size limit for bodies. Parsing takes at most three times that much memory."""
@@ -67,6 +68,12 @@ class JsonBody:
         self.fields: Fields = dict(self._members)
         if len(self.fields) < len(self._members) and sum(name == "model" for name, _ in self._members) > 1:
             raise model_twice()
+        # Time spent here is charged to the key, and time spent in `edited` is not.
+        self._spans = self._locate() if len(self._members) > _MAX_FIELDS_LOCATED_LATE else None
+
+    def _locate(self) -> list[_Span]:
+        lengths = (len(value) for _, value in self._members)
+        return list(_spans(self._data, lambda _: next(lengths)))
 
     def edited(self, changes: Mapping[str, bytes]) -> Pieces:
         """The body with these JSON values. All other bytes stay as they came."""
@@ -75,9 +82,7 @@ class JsonBody:
             return [view]
         pieces: Pieces = []
         if not self.fields.keys().isdisjoint(changes):
-            lengths = (len(value) for _, value in self._members)
-            spans = _spans(self._data, lambda _: next(lengths))
-            for (name, old), (_, start, end) in zip(self._members, spans, strict=True):
+            for (name, old), (_, start, end) in zip(self._members, self._spans or self._locate(), strict=True):
                 if name in changes:
                     # Only the last of repeats counts. Giving each the value would let a body grow a thousandfold.
                     pieces += view[kept:start], changes[name] if old is self.fields[name] else b"null"

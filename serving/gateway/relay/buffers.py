@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
-from time import monotonic
+from time import monotonic, thread_time
 
 from starlette.types import Receive
 
@@ -17,8 +17,11 @@ from serving.gateway.wire.link import Link
 _RESERVED_SHARE = 1 / 8
 _OVERFLOW_SHARE = 1 / 16
 _MIN_OVERFLOW_BYTES = MIB / 4
-_MIN_PACED_SECONDS = 0.002
-_MIN_PACED_BYTES = 8192
+_MIN_PACED_SECONDS = 0.0005
+_RECENT_SECONDS = 1
+_MAX_SMALL_BYTES = 256 * 1024
+
+_Lane = tuple[str, bool]
 
 
 class BufferBudget:
@@ -62,22 +65,27 @@ class ParsePacer:
     """After a slow parse, a key's next body waits, so that slow parses take at most half of the event loop's time."""
 
     def __init__(self) -> None:
-        self._resume_at: dict[str, float] = {}
-        self._idle_until = 0.0
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._resume_at: dict[_Lane, float] = {}
+        self._turns: defaultdict[_Lane, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def wait(self, caller: Caller) -> None:
-        if self._resume_at.get(caller.name, 0) > monotonic():
-            async with self._turns[caller.name]:
-                while (pause := self._resume_at.get(caller.name, 0) - monotonic()) > 0:
+    async def wait(self, caller: Caller, size: int) -> None:
+        if (lane := _lane(caller, size)) in self._resume_at and self._resume_at[lane] > monotonic():
+            async with self._turns[lane]:
+                while (pause := self._resume_at.get(lane, 0) - monotonic()) > 0:
                     await asyncio.sleep(max(pause, 0.001))
 
-    def record(self, caller: Caller, seconds: float) -> None:
+    def record(self, caller: Caller, size: int, seconds: float) -> None:
         if seconds < _MIN_PACED_SECONDS:
             return
-        # The pauses add up, so that several keys together get no more time than one.
-        self._idle_until = max(self._idle_until + seconds, monotonic()) + seconds
-        self._resume_at[caller.name] = self._idle_until
+        now, lane = monotonic(), _lane(caller, size)
+        others = {other: at for other, at in self._resume_at.items() if other != lane and at > now - _RECENT_SECONDS}
+        # Each of the others gets a turn and a pause meanwhile, so several keys together get no more time than one.
+        self._resume_at = others | {lane: now + seconds * (1 + 2 * len(others))}
+
+
+def _lane(caller: Caller, size: int) -> _Lane:
+    """Small bodies do not wait for large ones, which matters where everyone shares a key."""
+    return caller.name, size > _MAX_SMALL_BYTES
 
 
 class Upload:
@@ -102,9 +110,8 @@ class Upload:
             self._charge(len(body), config.limits)
         else:
             body = await self._receive(int(headers.get(b"content-length", 0)), link, receive, config)
-        if len(body) >= _MIN_PACED_BYTES:
-            await self._buffers.pacer.wait(self._caller)
-        self._unparsed, self._parse_began = body, monotonic()
+        await self._buffers.pacer.wait(self._caller, len(body))
+        self._unparsed, self._parse_began = body, thread_time()
         return body
 
     async def _receive(self, declared: int, link: Link, receive: Receive, config: GatewayConfig) -> bytearray:
@@ -130,9 +137,9 @@ class Upload:
         self._charged += size
 
     def parsed(self) -> None:
-        """Charge the key for the time since `read` returned, and for the body's size if parsing has rewritten it."""
+        """Charge the key for the CPU time since `read` returned, and for the body's size if parsing has rewritten it."""
         if self._unparsed is not None:
-            self._buffers.pacer.record(self._caller, monotonic() - self._parse_began)
+            self._buffers.pacer.record(self._caller, self._charged, thread_time() - self._parse_began)
             if shrunk := self._charged - len(self._unparsed):
                 self._buffers.release(self._caller, shrunk)
                 self._charged -= shrunk
