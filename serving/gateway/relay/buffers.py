@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
-from time import monotonic, thread_time
+from time import monotonic
 
 from starlette.types import Receive
 
@@ -111,7 +111,7 @@ class Upload:
         else:
             body = await self._receive(int(headers.get(b"content-length", 0)), link, receive, config)
         await self._buffers.pacer.wait(self._caller, len(body))
-        self._unparsed, self._parse_began = body, thread_time()
+        self._unparsed, self._parse_began = body, monotonic()
         return body
 
     async def _receive(self, declared: int, link: Link, receive: Receive, config: GatewayConfig) -> bytearray:
@@ -137,9 +137,9 @@ class Upload:
         self._charged += size
 
     def parsed(self) -> None:
-        """Charge the key for the CPU time since `read` returned, and for the body's size if parsing has rewritten it."""
+        """Charge the key for the time since `read` returned, and for the body's size if parsing has rewritten it."""
         if self._unparsed is not None:
-            self._buffers.pacer.record(self._caller, self._charged, thread_time() - self._parse_began)
+            self._buffers.pacer.record(self._caller, self._charged, monotonic() - self._parse_began)
             if shrunk := self._charged - len(self._unparsed):
                 self._buffers.release(self._caller, shrunk)
                 self._charged -= shrunk

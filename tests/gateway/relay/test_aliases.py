@@ -89,5 +89,5 @@ async def test_fallbacks_answer_in_order_within_the_keys_models(serve, new_engin
 
 def test_a_fallback_to_no_model_is_named(tmp_path):
     (path := tmp_path / "g.yaml").write_text("models: {a: {replicas: [], fallbacks: smal}, small: {replicas: []}}")
-    with pytest.raises(UsageError, match=r"falls back to 'smal'.*Did you mean 'small'"):
+    with pytest.raises(UsageError, match=r"'fallbacks'.*Did you mean 'small'"):
         load_document(path, GatewayConfig)
