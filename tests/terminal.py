@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import psutil
+import yaml
 
 from serving.engine.ports import reserved_port
 
@@ -20,6 +21,13 @@ def patchbay(*arguments, env=None, **options):
     environment = os.environ | {"NO_COLOR": "1", "COLUMNS": "200"} | (env or {})
     command = [*PATCHBAY, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False, **options)
+
+
+def engine_of(log, model=None):
+    """The URL of a model's first replica and the headers that it needs, from a log that `patchbay up` names."""
+    models = yaml.safe_load(log.with_name("gateway.yaml").read_text())["models"]
+    entry = models[model or next(iter(models))]
+    return entry["replicas"][0], {"Authorization": f"Bearer {entry['engine-key']}"}
 
 
 class Stack:
@@ -55,11 +63,11 @@ class Stack:
     def engine_log(self, label):
         return Path(re.search(rf"Starting {label} on .*Log: (.+)", self.output)[1])
 
-    def engine_core(self, label=r"\S+"):
-        """The process that runs the model. A spare has none yet."""
-        log = self.engine_log(label)
+    def engine_core(self, model=None):
+        """The process that runs the model's first replica, or the first model's. A spare has none yet."""
+        port = engine_of(self.engine_log(r"\S+"), model)[0].rpartition(":")[2]
         cores = [each for each in self.descendants() if "EngineCore" in " ".join(each.cmdline())]
-        return next(core for core in cores if Path(f"/proc/{core.pid}/fd/1").readlink() == log)
+        return next(core for core in cores if port in core.parent().cmdline())
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)

@@ -61,7 +61,7 @@ def timed_start(engine, checkpoint, logs, flags=()):
                 time.sleep(_POLL_SECONDS)
                 now = time.perf_counter()
                 phases[phase], last = phases.get(phase, 0) + now - last, now
-                phase = start_phase("", process.log_lines()) or phase
+                phase = start_phase(process.log_lines()) or phase
             processes = psutil.Process(process.pid).children(recursive=True)
     # They hold the card until they are gone.
     assert not survivors(processes)

@@ -1,6 +1,7 @@
 """The `patchbay` command."""
 
 import importlib
+import os
 import pkgutil
 import sys
 from typing import Annotated
@@ -38,7 +39,15 @@ def build_app() -> typer.Typer:
     return app
 
 
+def _open_standard_descriptors() -> None:
+    """If the caller closed one, the next socket or file would take its number, and get what is printed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def main() -> None:
+    _open_standard_descriptors()
     try:
         build_app()(prog_name="patchbay")
     except PatchbayError as error:

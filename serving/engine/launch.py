@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from serving.catalog.flags import parse_flags
@@ -25,6 +25,12 @@ class Launch:
     port: int
     node_rank: int = 0
     leader: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    """The only key that it takes. It is passed in the environment, since anyone can read a command line."""
+
+    @property
+    def authorization(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
     @property
     def arguments(self) -> list[str]:
@@ -48,7 +54,8 @@ class Launch:
 
     def environment(self, python: Path, inherited: Mapping[str, str]) -> dict[str, str]:
         environment = interpreter_environment(python, {**inherited, **self.settings})
-        environment.pop("PATCHBAY_API_KEYS", None)
+        if self.api_key:
+            environment["VLLM_API_KEY"] = self.api_key
         if self.plan.gpu_count > 1:
             # vLLM's own way to start the core. The starter's is untried with workers.
             environment.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")

@@ -1,9 +1,9 @@
 """What a starting engine is doing."""
 
 import re
-import time
 from collections.abc import Sequence
 from pathlib import Path
+from time import monotonic
 
 from huggingface_hub import constants
 
@@ -16,17 +16,26 @@ _MARKS = {
 _STALE_SECONDS = 60
 
 
-def start_phase(checkpoint: str, log_lines: Sequence[str]) -> str | None:
+def start_phase(log_lines: Sequence[str]) -> str | None:
     """None if the end of the log does not say."""
-    marked = (phase for line in reversed(log_lines) for phase, mark in _MARKS.items() if mark.search(line))
-    phase = next(marked, None)
-    return "downloading" if phase == "loading" and _is_downloading(checkpoint) else phase
+    return next((phase for line in reversed(log_lines) for phase, mark in _MARKS.items() if mark.search(line)), None)
 
 
-def _is_downloading(checkpoint: str) -> bool:
-    """vLLM downloads in silence."""
-    blobs = Path(constants.HF_HUB_CACHE, "--".join(["models", *checkpoint.split("/")]), "blobs")
-    try:
-        return any(time.time() - part.stat().st_mtime < _STALE_SECONDS for part in blobs.glob("*.incomplete"))
-    except OSError:
-        return False
+class Download:
+    """vLLM downloads in silence, so a download is told by the growth of its files in the hub's cache."""
+
+    def __init__(self, checkpoint: str) -> None:
+        self._blobs = Path(constants.HF_HUB_CACHE, "--".join(["models", *checkpoint.split("/")]), "blobs")
+        self._sizes = self._measure()
+        self._active_until = 0.0
+
+    def is_active(self) -> bool:
+        if (sizes := self._measure()) != self._sizes:
+            self._sizes, self._active_until = sizes, monotonic() + _STALE_SECONDS
+        return bool(sizes) and monotonic() < self._active_until
+
+    def _measure(self) -> dict[Path, int]:
+        try:
+            return {part: part.stat().st_size for part in self._blobs.glob("*.incomplete")}
+        except OSError:
+            return {}

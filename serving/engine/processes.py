@@ -8,20 +8,27 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from serving.errors import EngineError
 
 _PR_SET_PDEATHSIG = 1
-_TAIL_BYTES = 64 * 1024
+TAIL_BYTES = 64 * 1024
+_KILL_SECONDS = 10
+_GATEWAY_SECRETS = ("PATCHBAY_API_KEYS", "PATCHBAY_STORE")
 # Its input closes when we die, however that happens. A loading engine ignores SIGTERM, and its workers get none.
-_UNDERTAKER = 'read _; for _ in 1 2 3 4 5; do sleep 1; kill -s 0 -- "-$1" || exit; done; kill -s KILL -- "-$1"'
+_WATCHDOG = 'read _; for _ in 1 2 3 4 5; do sleep 1; kill -s 0 -- "-$1" || exit; done; kill -s KILL -- "-$1"'
 _libc = ctypes.CDLL(None)
 
 
+class SpawnError(EngineError):
+    """A process could not be started."""
+
+
 def interpreter_environment(python: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """As if the interpreter's environment were activated: kernel compilers look for ninja on the PATH."""
-    return {**environment, "PATH": os.pathsep.join([str(python.parent), environment.get("PATH", os.defpath)])}
+    """Without the gateway's secrets, and as if activated: kernel compilers look for ninja on the PATH."""
+    kept = {name: value for name, value in environment.items() if not name.startswith(_GATEWAY_SECRETS)}
+    return kept | {"PATH": os.pathsep.join([str(python.parent), environment.get("PATH", os.defpath)])}
 
 
 def _end_with_parent() -> None:
@@ -45,28 +52,40 @@ class ProcessGroup:
     ) -> None:
         self.log = log
         self._killed = False
-        with log.open("wb") as output:
+        with self._open_output() as output:
             try:
-                self._process = subprocess.Popen(
-                    command,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                    preexec_fn=_end_with_parent,
-                    pass_fds=descriptors,
-                )
+                self._spawn(command, environment, output, descriptors)
             except OSError as error:
-                raise EngineError(f"Cannot run {command[0]}: {error.strerror}.") from None
-        self._undertaker = subprocess.Popen(
-            ["/bin/sh", "-c", _UNDERTAKER, "undertaker", str(self.pid)],
-            env={"PATH": os.defpath},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+                raise SpawnError(f"Cannot run {command[0]}: {error.strerror}.") from None
+
+    def _open_output(self) -> BinaryIO:
+        return self.log.open("wb")
+
+    def _spawn(
+        self, command: Sequence[str | Path], environment: Mapping[str, str], output: BinaryIO, inherited: Sequence[int]
+    ) -> None:
+        self._process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
+            preexec_fn=_end_with_parent,
+            pass_fds=inherited,
         )
+        try:
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(self.pid)],
+                env={"PATH": os.defpath},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except OSError:
+            self._kill_group()
+            raise
 
     @property
     def pid(self) -> int:
@@ -92,11 +111,16 @@ class ProcessGroup:
         # Only once: afterwards the id may belong to someone else.
         if not self._killed:
             self._killed = True
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            with self._undertaker:
-                self._undertaker.kill()
-            self._process.wait()
+            self._kill_group()
+            with self._watchdog:
+                self._watchdog.kill()
+
+    def _kill_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        # A process that is stuck in a driver or on a disk does not end even now.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_KILL_SECONDS)
 
     def wait_for_the_rest(self, timeout: float) -> None:
         """After `kill`. A process takes a while to give back a GPU's memory."""
@@ -104,14 +128,14 @@ class ProcessGroup:
         while (rest := [stat for stat in rest if _runs_in(self.pid, stat)]) and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def move_log(self, target: Path) -> None:
-        self.log = self.log.replace(target)
+    def _tail(self) -> bytes:
+        with self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - TAIL_BYTES))
+            return file.read()
 
     def log_lines(self) -> list[str]:
         """The last lines of the log, as far back as a failure's cause is likely to be."""
-        with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
-            return file.read().decode(errors="replace").splitlines()
+        return self._tail().decode(errors="replace").splitlines()
 
     def log_tail(self, lines: int = 25) -> str:
         return "\n".join(self.log_lines()[-lines:])

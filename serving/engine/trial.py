@@ -33,6 +33,14 @@ def running_engine(launch: Launch, python: Path, log: Path, say: Callable[[str],
 
 def post(launch: Launch, path: str, body: bytes, max_bytes: int | None = None) -> tuple[int, bytes]:
     try:
-        return ask(launch.host, launch.port, path, timeout=_REPLY_SECONDS, json=body, max_bytes=max_bytes)
+        return ask(
+            launch.host,
+            launch.port,
+            path,
+            timeout=_REPLY_SECONDS,
+            headers=launch.authorization,
+            json=body,
+            max_bytes=max_bytes,
+        )
     except NoAnswerError as error:
         raise EngineError(f"The engine gave no answer: {error}.") from None

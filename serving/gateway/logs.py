@@ -1,8 +1,8 @@
 """One JSON object a line on stderr. No caller passes a prompt, a reply to a user or a key."""
 
 import contextlib
+import json
 import logging
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -13,11 +13,19 @@ import msgspec
 
 _FLUSH_SECONDS = 0.1
 _SELDOM_SECONDS = 10
-_encode = msgspec.json.Encoder().encode
+_STDERR = 2
+_encoder = msgspec.json.Encoder(enc_hook=str)
 
 # Lines wait here for a thread to write them. If nobody reads stderr the oldest are lost, and serving goes on.
 _pending: deque[bytes] = deque(maxlen=20_000)
 _quiet_until: dict[str, float] = {}
+
+
+def _encode(line: object) -> bytes:
+    try:
+        return _encoder.encode(line)
+    except UnicodeEncodeError:  # A lone surrogate, as from bytes that are not UTF-8. JSON can hold it as an escape.
+        return json.dumps(msgspec.to_builtins(line, enc_hook=str), separators=(",", ":")).encode()
 
 
 def log(event: str, level: str = "info", **fields: object) -> None:
@@ -38,14 +46,13 @@ def log_seldom(event: str, **fields: object) -> None:
 
 def _flush() -> None:
     if lines := [_pending.popleft() for _ in range(len(_pending))]:
-        with contextlib.suppress(OSError), open(sys.stderr.fileno(), "wb", closefd=False) as stderr:
+        with contextlib.suppress(OSError), open(_STDERR, "wb", closefd=False) as stderr:
             stderr.write(b"\n".join([*lines, b""]))
 
 
 class _LibraryHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record).encode(errors="replace").decode()
-        log("message", record.levelname.lower(), logger=record.name, message=text)
+        log("message", record.levelname.lower(), logger=record.name, message=self.format(record))
 
 
 @contextlib.contextmanager

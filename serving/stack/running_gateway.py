@@ -13,7 +13,7 @@ _SERVING_METRIC = "patchbay_serving_replicas"
 class GatewayAddress:
     host: str
     port: int
-    api_key: str | None
+    api_key: str | None = None
 
     @property
     def url(self) -> str:

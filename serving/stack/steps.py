@@ -4,13 +4,15 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-Life = Literal["off", "starting", "up", "draining", "falling asleep", "asleep", "waking", "failed"]
+EngineState = Literal["off", "starting", "up", "draining", "falling asleep", "asleep", "waking", "failed"]
 
-# The pause before each restart in a row. One more death is a crash loop.
+# The pause before each restart in a row. One more crash of an engine is a crash loop.
 BACKOFF_SECONDS = (0, 2, 8, 30)
-_OFF_THE_CARD: tuple[Life, ...] = ("off", "asleep", "failed")
+# After this long without a crash, the next one counts as the first.
+BACKOFF_RESET_SECONDS = 600
+_OFF_THE_CARD: tuple[EngineState, ...] = ("off", "asleep", "failed")
 # vLLM measures a card's free memory in these, and fails if another engine changes it meanwhile.
-_MOVING_MEMORY: tuple[Life, ...] = ("starting", "falling asleep", "waking")
+_MOVING_MEMORY: tuple[EngineState, ...] = ("starting", "falling asleep", "waking")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,20 +29,28 @@ class Wanted:
 
 @dataclass(frozen=True)
 class SeenEngine:
-    life: Life = "off"
-    trouble: str | None = None
+    state: EngineState = "off"
+    failure: str | None = None
     """How it has just died, or why it has to be ended."""
     has_served: bool = False
-    deaths: int = 0
+    crashes: int = 0
     """In a row."""
     backing_off: bool = False
     drained: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
+class SeenGateway:
+    running: bool = True
+    failure: str | None = None
+    crashes: int = 0
+    backing_off: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Seen:
     engines: Mapping[str, SeenEngine]
-    gateway_exit_status: int | None = None
+    gateway: SeenGateway = SeenGateway()
     untried: Collection[str] = ()
     """The models whose first start is not over."""
     announced: Collection[str] = ()
@@ -53,7 +63,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Bury:
+class Reap:
     """End what remains of an engine. With no `pause` it stays down, and after the `last` there is nothing to watch."""
 
     label: str
@@ -67,8 +77,14 @@ class Announce:
 
 
 @dataclass(frozen=True)
-class LoseGateway:
-    exit_status: int
+class ReapGateway:
+    failure: str
+    pause: float
+
+
+@dataclass(frozen=True)
+class StartGateway:
+    pass
 
 
 @dataclass(frozen=True)
@@ -78,52 +94,59 @@ class Stop:
     labels: tuple[str, ...]
 
 
-Step = Move | Bury | Announce | LoseGateway | Stop
+Step = Move | Reap | Announce | ReapGateway | StartGateway | Stop
 
 
 def next_steps(wanted: Wanted, seen: Seen) -> list[Step]:
-    sound = {label: engine for label, engine in seen.engines.items() if not engine.trouble}
+    sound = {label: engine for label, engine in seen.engines.items() if not engine.failure}
     if wanted.stop:
         # One that is still loading has nothing to finish, and may not heed a signal for minutes.
-        return [Stop(tuple(label for label, engine in sound.items() if engine.life in ("up", "draining")))]
-    if seen.gateway_exit_status is not None:
-        return [LoseGateway(seen.gateway_exit_status)]
-    served = {wanted.engines[label] for label, engine in sound.items() if engine.has_served and engine.life != "failed"}
+        return [Stop(tuple(label for label, engine in sound.items() if engine.state in ("up", "draining")))]
+    served = {
+        wanted.engines[label] for label, engine in sound.items() if engine.has_served and engine.state != "failed"
+    }
     # A first start takes the card for minutes, so a model is not ready while a rival still has that before it.
     ready = (model for model in served if not any(rival in seen.untried for rival in wanted.rivals.get(model, ())))
     announcements = [Announce(model) for model in sorted(ready) if model not in seen.announced]
-    return [*_burials(seen), *_moves(wanted, seen), *announcements]
+    return [*_gateway_steps(seen.gateway), *_reaps(seen), *_moves(wanted, seen), *announcements]
 
 
-def _burials(seen: Seen) -> Iterator[Bury]:
-    left = {label for label, engine in seen.engines.items() if engine.life != "failed"}
+def _gateway_steps(gateway: SeenGateway) -> Iterator[ReapGateway | StartGateway]:
+    if gateway.failure:
+        yield ReapGateway(gateway.failure, BACKOFF_SECONDS[min(gateway.crashes, len(BACKOFF_SECONDS) - 1)])
+    elif not gateway.running and not gateway.backing_off:
+        yield StartGateway()
+
+
+def _reaps(seen: Seen) -> Iterator[Reap]:
+    left = {label for label, engine in seen.engines.items() if engine.state != "failed"}
     for label, engine in seen.engines.items():
-        if not engine.trouble:
+        if not engine.failure:
             continue
-        if engine.has_served and engine.deaths < len(BACKOFF_SECONDS):
-            yield Bury(label, BACKOFF_SECONDS[engine.deaths])
+        if engine.has_served and engine.crashes < len(BACKOFF_SECONDS):
+            yield Reap(label, BACKOFF_SECONDS[engine.crashes])
         else:
             left.remove(label)
-            yield Bury(label, None, last=not left)
+            yield Reap(label, None, last=not left)
 
 
 def _moves(wanted: Wanted, seen: Seen) -> Iterator[Move]:
-    moving = {label for label, engine in seen.engines.items() if engine.life in _MOVING_MEMORY}
-    on_a_card = {wanted.engines[label] for label, engine in seen.engines.items() if engine.life not in _OFF_THE_CARD}
+    moving = {label for label, engine in seen.engines.items() if engine.state in _MOVING_MEMORY}
+    on_a_card = {wanted.engines[label] for label, engine in seen.engines.items() if engine.state not in _OFF_THE_CARD}
     for label, engine in seen.engines.items():
         model = wanted.engines[label]
-        if engine.trouble:
+        if engine.failure:
             continue
-        if engine.life == "up" and model not in wanted.awake:
+        if engine.state == "up" and model not in wanted.awake:
             yield Move(label, "drain")
         if moving.intersection(wanted.neighbours.get(label, ())):
             continue
         has_turn = model in wanted.awake and on_a_card.isdisjoint(wanted.rivals.get(model, ()))
-        if engine.life == "draining" and engine.drained:
+        if engine.state == "draining" and engine.drained:
             yield Move(label, "sleep")
-        elif engine.life == "asleep" and has_turn:
+        elif engine.state == "asleep" and has_turn:
             yield Move(label, "wake")
-        elif engine.life == "off" and has_turn and not engine.backing_off:
+        elif engine.state == "off" and has_turn and not engine.backing_off:
             yield Move(label, "start")
         else:
             continue

@@ -3,30 +3,34 @@
 import contextlib
 import json
 import os
+import re
+import secrets
 import shlex
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import typer
 import yaml
 
 from serving.catalog.flags import parse_flags
+from serving.catalog.paths import home
 from serving.catalog.plan import LaunchPlan
 from serving.engine.checkpoints.pinning import pinned
 from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
 from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
-from serving.environments import store
 from serving.environments.building import engine_python
-from serving.errors import PatchbayError, UsageError
+from serving.errors import UsageError
 from serving.stack.fitting import reference_for
+from serving.stack.log_files import replace_file, warn_of_unwritable
+from serving.stack.output import warn
 from serving.stack.placement import Placement
 from serving.stack.running_gateway import GatewayAddress
 from serving.stack.sharing import can_sleep, check_host_memory, fit_for_sleep, rivals_of
-from serving.stack.supervised import Care
+from serving.stack.supervised import EnginePolicy
 from serving.stack.supervisor import Supervisor
 from serving.stack.turns import TurnRules
 
@@ -34,7 +38,7 @@ _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Upkeep:
+class SupervisorOptions:
     """The choices of `up` about restarts and turns. With no word on `spare`, engines on GPUs have one."""
 
     wait: float = 600
@@ -43,17 +47,21 @@ class Upkeep:
     spare: bool | None = None
     rules: TurnRules = field(default_factory=TurnRules)
 
-    def care_of(self, plan: LaunchPlan, *, has_rivals: bool) -> Care:
+    def policy_of(self, plan: LaunchPlan, *, has_rivals: bool) -> EnginePolicy:
         rests = has_rivals or self.rules.idle is not None
         spare = plan.gpu.card is not None if self.spare is None else self.spare
-        return Care(sleeps=rests and self.sleep and can_sleep(plan), spare=spare and plan.engine == "text")
+        return EnginePolicy(sleeps=rests and self.sleep and can_sleep(plan), spare=spare and plan.engine == "text")
 
 
-def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str, upkeep: Upkeep | None = None) -> None:
-    upkeep = upkeep or Upkeep()
-    rivals = rivals_of(placements, forced=upkeep.take_turns)
-    cares = {each.plan.name: upkeep.care_of(each.plan, has_rivals=each.plan.name in rivals) for each in placements}
-    sleepers = {name for name, care in cares.items() if care.sleeps}
+def run_stack(
+    placements: Sequence[Placement], host: str, port: int, guard: str, options: SupervisorOptions | None = None
+) -> None:
+    options = options or SupervisorOptions()
+    rivals = rivals_of(placements, forced=options.take_turns)
+    policies = {
+        each.plan.name: options.policy_of(each.plan, has_rivals=each.plan.name in rivals) for each in placements
+    }
+    sleepers = {name for name, policy in policies.items() if policy.sleeps}
     placements = [
         fit_for_sleep(each, len(sleepers.intersection(rivals.get(each.plan.name, ()))))
         if each.plan.name in sleepers
@@ -61,9 +69,10 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str,
         for each in placements
     ]
     check_host_memory([each for each in placements if each.plan.name in sleepers])
-    keys = [key.strip() for key in os.environ.get("PATCHBAY_API_KEYS", "").split(",") if key.strip()]
-    address = GatewayAddress(_WILDCARDS.get(host, host), port, keys[0] if keys else None)
-    folder = store.home() / "runs" / str(port)
+    address = GatewayAddress(_WILDCARDS.get(host, host), port)
+    folder = home() / "runs" / str(port)
+    if any("VLLM_API_KEY" in each for each in (os.environ, *(placement.plan.env for placement in placements))):
+        warn("VLLM_API_KEY is not used: the engines get a key of their own. Put clients' keys in PATCHBAY_API_KEYS.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(claimed_port(host, port))
         launches = {
@@ -77,25 +86,31 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str,
             check_launch(replicas[0])
         for name, replicas in launches.items():
             plan = pinned(replicas[0].plan, typer.echo)
-            launches[name] = [replace(launch, plan=plan) for launch in replicas]
-        config = folder / "gateway.yaml"
-        try:
-            supervisor = stack.enter_context(Supervisor(address, folder, typer.echo, rivals, upkeep.rules))
-            config.write_text(yaml.safe_dump(gateway_config(placements, launches, guard, upkeep.wait), sort_keys=False))
-        except OSError as error:
-            raise PatchbayError(
-                f"Cannot write in {folder}: {error.strerror}. PATCHBAY_HOME can name another place."
-            ) from None
-        gateway = [sys.executable, "-m", "serving.cli", "gateway", "--config", str(config)]
-        supervisor.start_gateway([*gateway, "--host", host, "--port", str(port)])
+            key = secrets.token_hex()
+            launches[name] = [replace(launch, plan=plan, api_key=key) for launch in replicas]
+        config = yaml.safe_dump(gateway_config(placements, launches, guard, options.wait), sort_keys=False).encode()
+        _write_copy(config, folder / "gateway.yaml")
+        supervisor = stack.enter_context(Supervisor(address, folder, typer.echo, rivals, options.rules))
+        supervisor.start_gateway(config, host)
         pythons = {each.recipe.name: engine_python(each.plan.engine, vllm=each.plan.vllm) for each in placements}
         for name, replicas in launches.items():
             for number, launch in enumerate(replicas, start=1):
                 label = name if len(replicas) == 1 else f"{name}-{number}"
-                supervisor.start_engine(label, launch, pythons[name], cares[name])
+                supervisor.start_engine(label, launch, pythons[name], policies[name])
         if rivals:
             typer.echo(f"{' and '.join(sorted(rivals))} take turns. Each is started once before any is ready.")
         supervisor.run(lambda model: typer.echo(f"\n{model} is ready. Try:\n\n{curl_line(address, model)}\n"))
+
+
+def _write_copy(config: bytes, path: Path) -> None:
+    """For the owner's tools, which find the engines and their keys in it."""
+    try:
+        # A new file, since someone may hold open an older one that everyone could read.
+        path.unlink(missing_ok=True)
+        replace_file(path, b"# A copy of what `patchbay up` gave its gateway. Edits have no effect.\n" + config)
+        path.parent.chmod(0o700)
+    except OSError as error:
+        warn_of_unwritable(path, error)
 
 
 def check_launch(launch: Launch) -> None:
@@ -125,7 +140,7 @@ def gateway_config(
             # What was confirmed for the recipe's checkpoint says nothing about another.
             answers["confirmed"] = False
         if guard == "enforce" and answers["prompts"] and placement.plan.value("load-format") == "dummy":
-            _warn(f"Random weights fail the known answers, so '{recipe.name}' will be served only with --guard warn.")
+            warn(f"Random weights fail the known answers, so '{recipe.name}' will be served only with --guard warn.")
         models[recipe.name] = {
             "replicas": [f"http://{launch.host}:{launch.port}" for launch in launches[recipe.name]],
             "aliases": [name for name in placement.plan.served_names if name != recipe.name and uses[name] == 1],
@@ -133,9 +148,11 @@ def gateway_config(
             "guard": guard,
             "wait": wait,
         }
+        if key := launches[recipe.name][0].api_key:
+            models[recipe.name]["engine-key"] = key
         if recipe.adapters:
             models[recipe.name]["adapters"] = list(recipe.adapters)
-        if reference_for(recipe, placement.plan, _warn):
+        if reference_for(recipe, placement.plan, warn):
             confirmed = not recipe.has_shipped_reference
             models[recipe.name] |= {"reference": str(recipe.reference), "reference-confirmed": confirmed}
     if not uses["default"]:
@@ -143,15 +160,20 @@ def gateway_config(
     return {"models": models}
 
 
-def _warn(text: str) -> None:
-    typer.echo(f"patchbay: warning: {text}", err=True)
-
-
 def curl_line(address: GatewayAddress, model: str) -> str:
     body = {"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
     words = ["curl", f"{address.url}/v1/chat/completions", "-H", "Content-Type: application/json"]
     line = shlex.join([*words, "-d", json.dumps(body)])
-    if address.api_key:
-        # The shell fills the key in, so that it is never printed.
-        return line + ' -H "Authorization: Bearer ${PATCHBAY_API_KEYS%%,*}"'
-    return line + (' -H "Authorization: Bearer YOUR_KEY"' if os.environ.get("PATCHBAY_API_KEYS_FILE") else "")
+    key = _key_expression()
+    return f'{line} -H "Authorization: Bearer {key}"' if key else line
+
+
+def _key_expression() -> str | None:
+    """The shell fills the key in, so that it is never printed."""
+    keys = os.environ.get("PATCHBAY_API_KEYS", "")
+    if re.fullmatch(r"[^\s#]\S*", keys.partition(",")[0]):
+        return "${PATCHBAY_API_KEYS%%,*}"
+    if keys.replace(",", "").strip():  # With spaces, line breaks or comments.
+        return "$(printenv PATCHBAY_API_KEYS | grep -v '^[[:space:]]*#' | grep -Eo '[^,[:space:]]+' | head -1)"
+    # A keys file may hold only hashes.
+    return "YOUR_KEY" if os.environ.get("PATCHBAY_API_KEYS_FILE") else None

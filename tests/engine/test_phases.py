@@ -2,7 +2,7 @@ import os
 
 from huggingface_hub import constants
 
-from serving.engine.phases import start_phase
+from serving.engine.phases import Download, start_phase
 
 # From a start of vLLM 0.35.0 on an H200.
 LOG = [
@@ -18,13 +18,17 @@ LOG = [
 
 def test_the_phase_is_that_of_the_latest_line_that_tells():
     lines, phases = zip(*LOG, strict=True)
-    assert tuple(start_phase("org/model", lines[: n + 1]) for n in range(len(LOG))) == phases
+    assert tuple(start_phase(lines[: n + 1]) for n in range(len(LOG))) == phases
 
 
 def test_a_growing_file_in_the_hubs_cache_is_a_download(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     (blobs := tmp_path / "models--org--model" / "blobs").mkdir(parents=True)
-    (blobs / "abc.123.incomplete").touch()
-    assert [start_phase(name, [LOG[1][0]]) for name in ("org/model", "org/other")] == ["downloading", "loading"]
-    os.utime(blobs / "abc.123.incomplete", (0, 0))
-    assert start_phase("org/model", [LOG[1][0]]) == "loading"
+    (part := blobs / "abc.123.incomplete").touch()
+    download, other = Download("org/model"), Download("org/other")
+    assert not download.is_active()
+    part.write_text("more")
+    os.utime(part, (0, 0))  # Its time is a wall clock's, which may have been stepped.
+    assert (download.is_active(), other.is_active()) == (True, False)
+    part.unlink()
+    assert not download.is_active()

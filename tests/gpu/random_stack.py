@@ -10,10 +10,9 @@ from pathlib import Path
 
 import openai
 import pytest
-import yaml
 
 from serving.engine.hardware import visible_devices
-from tests.terminal import PATCHBAY, running_stack
+from tests.terminal import PATCHBAY, engine_of, running_stack
 
 needs_hopper = [
     pytest.mark.gpu,
@@ -35,8 +34,8 @@ class Served:
     log: Path
 
     def _ask_engine(self, path, body=None):
-        (model,) = yaml.safe_load(self.log.with_name("gateway.yaml").read_text())["models"].values()
-        request = urllib.request.Request(model["replicas"][0] + path, body, {"Content-Type": "application/json"})
+        url, headers = engine_of(self.log)
+        request = urllib.request.Request(url + path, body, headers | {"Content-Type": "application/json"})
         with urllib.request.urlopen(request) as reply:
             return reply.read().decode()
 

@@ -39,13 +39,13 @@ def read_schemas(source):
     """vLLM's OpenAPI document, from an engine's address, a file, or the log that `patchbay up` names."""
     if (path := Path(source)).suffix == ".json" and path.is_file():
         return json.loads(path.read_text())
+    headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
     if path.is_file():
-        import yaml
+        from tests.terminal import engine_of
 
-        source = next(iter(yaml.safe_load(path.with_name("gateway.yaml").read_text())["models"].values()))["replicas"][
-            0
-        ]
-    with urllib.request.urlopen(f"{source.removesuffix('/openapi.json')}/openapi.json") as reply:
+        source, headers = engine_of(path)
+    request = urllib.request.Request(f"{source.removesuffix('/openapi.json')}/openapi.json", headers=headers)
+    with urllib.request.urlopen(request) as reply:
         return json.load(reply)
 
 
@@ -122,7 +122,8 @@ def main():
     parser.add_argument("--concurrency", type=int, default=48)
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="send these requests of the seed alone")
     parser.add_argument(
-        "--schemas", help="for a gateway: an engine's URL, its openapi.json, or the log that `up` names"
+        "--schemas",
+        help="for a gateway: the log that `up` names, an engine's URL with VLLM_API_KEY, or its openapi.json",
     )
     options = parser.parse_args()
     try:

@@ -9,12 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def _client(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=900)
+def _client(url, key="none"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=900)
 
 
-def answer(url, model, stream=False):
-    with _client(url) as client:
+def answer(url, model, stream=False, key="none"):
+    with _client(url, key) as client:
         reply = client.chat.completions.create(
             model=model, messages=QUESTION, max_tokens=12, temperature=0, stream=stream
         )

@@ -42,14 +42,22 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(body or {}).encode())
 
+    def has_key(self):
+        if not (has := self.headers["authorization"] == f"Bearer {os.environ['VLLM_API_KEY']}"):
+            self.reply(401)
+        return has
+
     def do_GET(self):
         if self.path == "/metrics":
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nvllm:generation_tokens_total 7\n")
             return
-        self.reply(503 if fails(f"dead core {os.getpid()}") else 200, {"data": []})
+        if self.path == "/health" or self.has_key():
+            self.reply(503 if fails(f"dead core {os.getpid()}") else 200, {"data": []})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if not self.has_key():
+            return
         if self.path.startswith("/patchbay/"):
             self.obey(self.path.rpartition("/")[2])
             return
@@ -90,7 +98,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200)
 
     def log_message(self, *_):
-        pass
+        # As a progress bar or a print would, this fails the request if the output cannot be written.
+        os.write(1, b"%d \xff\x00 %b\n" % (os.getpid(), self.path.encode()))
 
 
 if __name__ == "__main__":

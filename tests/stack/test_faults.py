@@ -3,18 +3,23 @@
 import contextlib
 import json
 import os
+import resource
+import shutil
 import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
+from serving.engine.asking import ask
 from tests.deploy.tools import eventually
 from tests.gateway.harness import PARIS
 from tests.stack.asking import answer
-from tests.terminal import patchbay, running_stack, survivors
+from tests.terminal import engine_of, patchbay, running_stack, survivors
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
@@ -55,10 +60,11 @@ def up(tmp_path, host_with):
     )
     python.chmod(0o755)
 
-    def start(models, *options, cards=1, ready=True):
+    def start(models, *options, cards=1, ready=True, env=None, shell=None):
         environment = os.environ | host_with(*["h200"] * cards, FAULTY_PYTHON=str(python), PATCHBAY_HOME=str(tmp_path))
         command = [sys.executable, "-m", "tests.stack.faulty_up", "up", *(model.recipe for model in models), *options]
-        stack = cleanup.enter_context(running_stack([*command, "--port", "{port}"], tmp_path, environment))
+        command = [*(["bash", "-c", shell, "bash"] if shell else []), *command, "--port", "{port}"]
+        stack = cleanup.enter_context(running_stack(command, tmp_path, environment | (env or {})))
         for model in models if ready else ():
             stack.wait_for(f"{model.folder.name} is ready", 60)
         return stack
@@ -82,7 +88,9 @@ def test_a_request_outlasts_the_restart_of_its_engine(up, a, fault):
     assert answer(stack.url, "a") == "Paris, says a"
     assert a.events[:2] + a.events[-2:] == ["start", "guard", "spare", "guard"]
     assert survivors([worker], 1) == []
-    assert stack.engine_log("a").with_suffix(".died.log").exists()
+    log, died = stack.engine_log("a"), stack.engine_log("a").with_suffix(".died.log")
+    eventually(lambda: died.exists() and b"%d \xff" % first in died.read_bytes(), "the crashed process's output", 30)
+    eventually(lambda: all(b"%d \xff" % pid in log.read_bytes() for pid in (first, a.pid)), "both in one log", 30)
 
 
 def test_a_crash_loop_stops_and_says_why_while_the_other_model_serves(up, a, b):
@@ -151,3 +159,87 @@ def test_an_idle_model_rests_until_it_is_asked_for(up, a, option, phase, back):
         assert [model.id for model in client.models.list()] == ["a"]
     assert answer(stack.url, "a") == "Paris, says a"
     assert back in a.events
+
+
+def gateway_of(stack):
+    return next(each for each in psutil.Process(stack.process.pid).children() if "gateway" in each.cmdline())
+
+
+def answers(stack, model):
+    with contextlib.suppress(openai.APIConnectionError, openai.InternalServerError):
+        return answer(stack.url, model) == f"Paris, says {model}"
+
+
+def test_a_request_that_cannot_wait_wakes_its_model_for_the_retry(up, a, b):
+    stack = up([a, b], "--wait", "0")
+    with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none") as client:
+        assert [model.id for model in client.models.list()] == ["a", "b"]
+    with pytest.raises(openai.InternalServerError, match="asleep"):
+        answer(stack.url, "b")
+    eventually(lambda: b.events[-2:] == ["wake", "guard"], "its wake", 30)
+    # Though it is idle, it does not yield to the next rejected request before it has served one.
+    assert not answers(stack, "a")
+    eventually(lambda: answers(stack, "b"), "the retry", 30)
+    assert b.events.count("wake") == 1
+
+
+def test_a_crashed_gateway_comes_back_without_its_folder_and_the_models_stay_loaded(up, a, b):
+    stack = up([a, b], "--turn", "0")
+    folder = stack.engine_log("a").parent
+    folder.rename(folder.with_name("moved"))
+    with contextlib.suppress(IsADirectoryError):
+        folder.touch()
+    gateway_of(stack).kill()
+    stack.wait_for("The gateway was killed", 30)
+    eventually(lambda: answers(stack, "a"), "the new gateway", 60)
+    assert answer(stack.url, "b") == "Paris, says b"
+    for model in (a, b):
+        assert not {"spare", "asked while asleep"} & set(model.events)
+        assert model.events.count("start") == 1
+
+
+def test_an_engine_restarts_once_the_host_can_start_it_again(up, a, tmp_path):
+    stack, first = up([a], "--no-spare"), a.pid
+    supervisor = psutil.Process(stack.process.pid)
+    limits = supervisor.rlimit(resource.RLIMIT_NOFILE)
+    (tmp_path / "python").rename(tmp_path / "away")
+    supervisor.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    os.kill(first, signal.SIGKILL)
+    stack.wait_for("Too many open files. Trying again", 30)
+    supervisor.rlimit(resource.RLIMIT_NOFILE, limits)
+    stack.wait_for("No such file or directory. Trying again", 30)
+    (tmp_path / "away").rename(tmp_path / "python")
+    assert answer(stack.url, "a") == "Paris, says a"
+    assert a.pid != first
+
+
+@pytest.mark.parametrize("shell", ['exec "$@" <&- >&- 2>&-', 'exec "$@" > >(head -c 1) 2>&1'], ids=["closed", "head"])
+def test_up_serves_and_restarts_with_no_output_and_a_full_disk(up, a, tmp_path, shell):
+    full = 'port=${@: -1}; mkdir -p "$PATCHBAY_HOME/runs/$port"; cd "$PATCHBAY_HOME/runs/$port"; '
+    full += 'mkdir gateway.yaml; ln -s /dev/full gateway.log; ln -s /dev/full engine-a.log; cd "$OLDPWD"; '
+    stack = up([a], ready=False, shell=full + shell)
+    eventually(lambda: answers(stack, "a"), "its start", 60)
+    shutil.rmtree(tmp_path / "runs", ignore_errors=True)
+    os.kill(first := a.pid, signal.SIGKILL)
+    eventually(lambda: answers(stack, "a") and a.pid != first, "its restart", 60)
+    stack.process.terminate()
+    assert stack.process.wait(30) == 0
+
+
+def test_an_engine_takes_only_the_gateways_key_and_gets_none_of_its_secrets(up, a, tmp_path):
+    secrets = {"PATCHBAY_API_KEYS": "# ours\n sk-one\nsk-two", "PATCHBAY_STORE": str(tmp_path / "usage.db")}
+    stack = up([a], env=secrets | {"VLLM_API_KEY": "sk-users"})
+    log, engine = stack.engine_log("a"), psutil.Process(a.pid)
+    url, own = engine_of(log)
+    keys = [{}, {"Authorization": "Bearer sk-one"}, {"Authorization": "Bearer sk-users"}, own]
+    port = int(url.rpartition(":")[2])
+    assert [ask("127.0.0.1", port, "/v1/models", timeout=30, headers=key)[0] for key in keys] == [401, 401, 401, 200]
+    assert not secrets.keys() & engine.environ().keys()
+    visible = stack.output + " ".join([*engine.cmdline(), *gateway_of(stack).cmdline()])
+    assert engine.environ()["VLLM_API_KEY"] not in visible and "sk-one" not in visible
+    assert "VLLM_API_KEY is not used" in stack.output
+    line = next(line for line in stack.output.splitlines() if line.startswith("curl "))
+    assert (
+        b"Paris" in subprocess.run(["sh", "-c", line], env=os.environ | secrets, capture_output=True, check=True).stdout
+    )
+    assert {path.stat().st_mode & 0o077 for path in (log.parent, *log.parent.iterdir())} == {0}

@@ -13,7 +13,7 @@ import pytest
 from serving.catalog.recipes import load_recipe
 from serving.engine.asking import ask
 from tests.stack.asking import answer
-from tests.terminal import PATCHBAY, running_stack, survivors
+from tests.terminal import PATCHBAY, engine_of, running_stack, survivors
 
 pytestmark = pytest.mark.slow
 
@@ -69,9 +69,12 @@ def test_the_sleep_routes_need_their_secret_and_the_gateway_has_none(stack):
     server = stack.engine_core("tuned").parent()
     port, secret = int(server.cmdline()[-1]), {"X-Patchbay-Secret": server.environ()["PATCHBAY_SLEEP_SECRET"]}
 
-    def post(port, path, headers=None):
-        return ask("127.0.0.1", port, path, timeout=60, headers=headers, json=b"{}")[0]
+    _, key = engine_of(stack.engine_log("tuned"), "tuned")
 
+    def post(port, path, headers=None):
+        return ask("127.0.0.1", port, path, timeout=60, headers=key | (headers or {}), json=b"{}")[0]
+
+    assert post(port, "/v1/completions", {"Authorization": "Bearer none"}) == 401
     assert {post(port, path) for path in ("/patchbay/sleep", "/sleep", "/collective_rpc")} == {404}
     assert post(int(stack.url.rpartition(":")[2]), "/patchbay/sleep", secret) == 404
     assert post(port, "/patchbay/sleep", secret) == 200

@@ -1,5 +1,6 @@
 """A spare, and the processes whose place it takes."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ import psutil
 import pytest
 
 from serving.engine.processes import ProcessGroup
-from serving.engine.spare import Spare
+from serving.stack.log_files import LogFile
+from serving.stack.spare import Spare
 from tests.deploy.tools import eventually
 
 # Giving this back takes a moment.
@@ -18,10 +20,11 @@ HEAVY = "import os, time; held = b'x' * 2**29; print(os.getpid(), flush=True); t
 @pytest.mark.parametrize(("written", "is_taken"), [("config.json", False), ("README.md", True)])
 def test_a_spare_is_not_taken_once_its_folder_has_another_config(tmp_path, written, is_taken):
     (tmp_path / "config.json").write_text("{}")
-    spare = Spare(["sleep", "600"], os.environ, tmp_path / "spare.log", str(tmp_path))
-    (tmp_path / written).write_text('{"rope_theta": 1}')
-    if process := spare.take(tmp_path / "engine.log"):
-        process.kill()
+    with contextlib.closing(LogFile(tmp_path / "engine.log")) as log:
+        spare = Spare(["sleep", "600"], os.environ, log, str(tmp_path))
+        (tmp_path / written).write_text('{"rope_theta": 1}')
+        if process := spare.take():
+            process.kill()
     assert bool(process) == is_taken
 
 

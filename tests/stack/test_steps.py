@@ -1,14 +1,26 @@
 import pytest
 
-from serving.stack.steps import Announce, Bury, LoseGateway, Move, Seen, SeenEngine, Stop, Wanted, next_steps
+from serving.stack.steps import (
+    Announce,
+    Move,
+    Reap,
+    ReapGateway,
+    Seen,
+    SeenEngine,
+    SeenGateway,
+    StartGateway,
+    Stop,
+    Wanted,
+    next_steps,
+)
 
 ENGINES = {"a-1": "a", "a-2": "a", "b": "b"}
-OFF, LOADING, CHECKING, FAILED = (SeenEngine(life) for life in ("off", "starting", "up", "failed"))
+OFF, LOADING, CHECKING, FAILED = (SeenEngine(state) for state in ("off", "starting", "up", "failed"))
 SERVING, DRAINING, FALLING, ASLEEP = (
-    SeenEngine(life, has_served=True) for life in ("up", "draining", "falling asleep", "asleep")
+    SeenEngine(state, has_served=True) for state in ("up", "draining", "falling asleep", "asleep")
 )
 DRAINED = SeenEngine("draining", has_served=True, drained=True)
-STILLBORN = SeenEngine("starting", trouble="exited with status 0")
+FAILED_START = SeenEngine("starting", failure="exited with status 0")
 APART = Wanted(engines=ENGINES, awake="ab")
 ONE_CARD = {"a-1": ["a-1", "b"], "b": ["a-1", "b"]}
 SIDE_BY_SIDE = Wanted(engines=ENGINES, awake="ab", neighbours=ONE_CARD)
@@ -19,8 +31,8 @@ def seen(*engines, announced="ab", **rest):
     return Seen(engines=dict(zip(ENGINES, engines, strict=True)), announced=announced, **rest)
 
 
-def dead(deaths):
-    return SeenEngine("up", "was killed", has_served=True, deaths=deaths)
+def dead(crashes):
+    return SeenEngine("up", "was killed", has_served=True, crashes=crashes)
 
 
 CASES = {
@@ -29,16 +41,26 @@ CASES = {
     "a model is announced once": (APART, seen(SERVING, SERVING, SERVING, announced="b"), [Announce("a")]),
     "one that the guard holds back is not": (APART, seen(CHECKING, LOADING, SERVING, announced=""), [Announce("b")]),
     "nor one whose rival has yet to start": (TURN_OF_B, seen(ASLEEP, ASLEEP, LOADING, announced="", untried="b"), []),
-    "a failed first start stays down": (APART, seen(STILLBORN, LOADING, LOADING), [Bury("a-1", None)]),
+    "a failed first start stays down": (APART, seen(FAILED_START, LOADING, LOADING), [Reap("a-1", None)]),
     "only the last failure ends it": (
         APART,
-        seen(STILLBORN, FAILED, STILLBORN),
-        [Bury("a-1", None), Bury("b", None, last=True)],
+        seen(FAILED_START, FAILED, FAILED_START),
+        [Reap("a-1", None), Reap("b", None, last=True)],
     ),
-    "the pause grows with each death": (APART, seen(dead(0), dead(3), FAILED), [Bury("a-1", 0), Bury("a-2", 30)]),
-    "a crash loop stops": (APART, seen(FAILED, FAILED, dead(4)), [Bury("b", None, last=True)]),
+    "the pause grows with each death": (APART, seen(dead(0), dead(3), FAILED), [Reap("a-1", 0), Reap("a-2", 30)]),
+    "a crash loop stops": (APART, seen(FAILED, FAILED, dead(4)), [Reap("b", None, last=True)]),
     "the pause is kept": (APART, seen(SeenEngine(backing_off=True), SERVING, SERVING), []),
-    "nothing starts without the gateway": (APART, seen(OFF, OFF, OFF, gateway_exit_status=0), [LoseGateway(0)]),
+    "the gateway is never given up": (
+        APART,
+        seen(SERVING, SERVING, SERVING, gateway=SeenGateway(failure="was killed", crashes=99)),
+        [ReapGateway("was killed", 30)],
+    ),
+    "it keeps its pause": (
+        APART,
+        seen(SERVING, SERVING, SERVING, gateway=SeenGateway(running=False, backing_off=True)),
+        [],
+    ),
+    "and starts again": (APART, seen(SERVING, SERVING, SERVING, gateway=SeenGateway(running=False)), [StartGateway()]),
     "one card has one start at a time": (SIDE_BY_SIDE, seen(OFF, SERVING, OFF), [Move("a-1", "start")]),
     "a turn ends with a drain": (TURN_OF_B, seen(SERVING, ASLEEP, ASLEEP), [Move("a-1", "drain")]),
     "replies finish before a sleep": (TURN_OF_B, seen(DRAINING, DRAINED, ASLEEP), [Move("a-2", "sleep")]),
@@ -56,4 +78,6 @@ def test_steps(case):
 
 def test_a_stop_waits_only_for_engines_that_may_have_requests():
     wanted = Wanted(engines=ENGINES, awake="ab", stop=True)
-    assert next_steps(wanted, seen(ASLEEP, DRAINING, dead(0), gateway_exit_status=1)) == [Stop(("a-2",))]
+    assert next_steps(wanted, seen(ASLEEP, DRAINING, dead(0), gateway=SeenGateway(failure="was killed"))) == [
+        Stop(("a-2",))
+    ]

@@ -57,10 +57,12 @@ def up(
 ) -> None:
     """Start engines and the gateway on this host, installing the engine first if needed."""
     from serving.engine.surprises import surprises
+    from serving.stack.output import unblock_standard_streams
     from serving.stack.placement import place
     from serving.stack.turns import TurnRules
-    from serving.stack.up import Upkeep, run_stack
+    from serving.stack.up import SupervisorOptions, run_stack
 
+    unblock_standard_streams()
     targets = recipes or ["demo"]
     if len(targets) > 1 and (checkpoint or revision):
         raise UsageError("--checkpoint and --revision go with one recipe. For several, write a recipe file for each.")
@@ -69,8 +71,10 @@ def up(
     placements = place(loaded, gpu, replicas, overrides)
     for placement in placements:
         warn_of(placement.plan, surprises(placement.recipe, placement.plan, gpu, overrides))
-    upkeep = Upkeep(wait=wait, take_turns=take_turns, sleep=sleep, spare=spare, rules=TurnRules(turn=turn, idle=idle))
-    run_stack(placements, host, port, guard, upkeep)
+    options = SupervisorOptions(
+        wait=wait, take_turns=take_turns, sleep=sleep, spare=spare, rules=TurnRules(turn=turn, idle=idle)
+    )
+    run_stack(placements, host, port, guard, options)
 
 
 def register(app: typer.Typer) -> None:

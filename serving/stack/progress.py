@@ -8,7 +8,7 @@ from serving.stack.running_gateway import GatewayAddress
 from serving.stack.supervised import SupervisedEngine
 
 
-class Commentary:
+class Progress:
     def __init__(self, say: Callable[[str], None], address: GatewayAddress) -> None:
         self._say, self._address = say, address
         self._said: dict[str, tuple[str, float]] = {}
@@ -17,7 +17,7 @@ class Commentary:
 
     def started(self, engine: SupervisedEngine) -> None:
         cards = ",".join(str(device.index) for device in engine.launch.devices)
-        self._say(f"Starting {engine.label} on {f'GPU {cards}' if cards else 'the CPU'}. Log: {engine.log}")
+        self._say(f"Starting {engine.label} on {f'GPU {cards}' if cards else 'the CPU'}. Log: {engine.log.path}")
         self._said[engine.label] = engine.phase, monotonic()
 
     def follow(self, engines: Iterable[SupervisedEngine]) -> None:
@@ -27,7 +27,7 @@ class Commentary:
             if engine.label not in self._said or engine.quarantine_notice:
                 continue
             phase, said_at = self._said.pop(engine.label)
-            if not engine.process or engine.life not in ("starting", "up"):
+            if not engine.process or engine.state not in ("starting", "up"):
                 continue
             if phase != engine.phase or monotonic() - said_at >= PROGRESS_SECONDS:
                 detail = "" if engine.phase in ("importing", "ready") or phase != engine.phase else self._detail(engine)
@@ -44,6 +44,6 @@ class Commentary:
             self._say(f"{engine.label} is quarantined, and gets no requests. Its check: {engine.quarantine_notice}")
 
     def _detail(self, engine: SupervisedEngine) -> str:
-        if engine.process and engine.life == "starting":
+        if engine.process and engine.state == "starting":
             return f". {latest_activity(engine.process.log_lines())}"
         return f". It is loaded, not in service yet. See `patchbay status --url {self._address.url}`."

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from serving.engine.processes import ProcessGroup
+from serving.stack.log_files import LogFile
+from serving.stack.logged_process import LoggedProcess
 
 _READ_EARLY = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 
@@ -19,15 +20,19 @@ def _state_of(checkpoint: str) -> set[tuple[str, int, int]] | None:
 
 
 class Spare:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path, checkpoint: str) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: LogFile, checkpoint: str) -> None:
         self._checkpoint, self._state = checkpoint, _state_of(checkpoint)
         theirs, self._go_ahead = os.pipe()
         try:
-            self._process = ProcessGroup(command, {**environment, "PATCHBAY_STANDBY_FD": str(theirs)}, log, [theirs])
+            waiting = {**environment, "PATCHBAY_STANDBY_FD": str(theirs)}
+            self._process = LoggedProcess(command, waiting, log, [theirs], standby=True)
+        except BaseException:
+            os.close(self._go_ahead)
+            raise
         finally:
             os.close(theirs)
 
-    def take(self, log: Path) -> ProcessGroup | None:
+    def take(self) -> LoggedProcess | None:
         """None if it has died while it waited, or if what it has read may not go with the weights any more."""
         if _state_of(self._checkpoint) != self._state:
             self.discard()
@@ -38,7 +43,7 @@ class Spare:
             self.discard()
             return None
         os.close(self._go_ahead)
-        self._process.move_log(log)
+        self._process.start_logging()
         return self._process
 
     def discard(self) -> None:

@@ -1,0 +1,87 @@
+"""A process that writes to a pipe, so that it never meets a full disk or holds a log that was rotated away."""
+
+import contextlib
+import fcntl
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import BinaryIO
+
+from serving.engine.processes import TAIL_BYTES, ProcessGroup
+from serving.stack.log_files import LogFile
+
+MAX_KEPT_BYTES = 2**20
+_READ_BYTES = 2**16
+_EOF_SECONDS = 1
+
+
+class LoggedProcess(ProcessGroup):
+    """With `standby`, its output reaches the log only after `start_logging`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: LogFile,
+        descriptors: Sequence[int] = (),
+        *,
+        standby: bool = False,
+    ) -> None:
+        self._file, self._standby = log, standby
+        self._recent, self._unlogged = bytearray(), bytearray()
+        self._lock = threading.Lock()
+        super().__init__(command, environment, log.path, descriptors)
+
+    def _open_output(self) -> BinaryIO:
+        ours, theirs = os.pipe()
+        # More room for what it writes while `up` is suspended. The user's quota of pipes may not allow it.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, MAX_KEPT_BYTES)
+        self._reader = threading.Thread(target=self._read, args=(ours,), daemon=True)
+        try:
+            self._reader.start()
+        except RuntimeError:
+            os.close(ours)
+            os.close(theirs)
+            raise
+        return os.fdopen(theirs, "wb")
+
+    def _read(self, pipe: int) -> None:
+        while data := os.read(pipe, _READ_BYTES):
+            with self._lock:
+                for kept in (self._recent, self._unlogged):
+                    kept.extend(data)
+                    del kept[:-MAX_KEPT_BYTES]
+                self._log_whole_lines()
+        os.close(pipe)
+        with self._lock:
+            if self._unlogged and not self._standby:
+                self._file.write(bytes(self._unlogged) + b"\n")
+
+    def _log_whole_lines(self) -> None:
+        """So that a rotation splits none. A progress bar ends its lines with a carriage return."""
+        if self._standby:
+            return
+        end = max(self._unlogged.rfind(b"\n"), self._unlogged.rfind(b"\r")) + 1
+        if len(self._unlogged) - end >= _READ_BYTES:
+            end = len(self._unlogged)
+        self._file.write(bytes(self._unlogged[:end]))
+        del self._unlogged[:end]
+
+    def start_logging(self) -> None:
+        with self._lock:
+            self._standby = False
+            self._log_whole_lines()
+
+    def kill(self) -> None:
+        super().kill()
+        # A child that has left the group may hold the pipe open.
+        self._reader.join(_EOF_SECONDS)
+
+    def recent_output(self) -> bytes:
+        with self._lock:
+            return bytes(self._recent)
+
+    def _tail(self) -> bytes:
+        with self._lock:
+            return bytes(self._recent[-TAIL_BYTES:])

@@ -1,0 +1,45 @@
+"""When an engine's crashes stop counting as consecutive, on a clock that the test moves."""
+
+import contextlib
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from serving.messages.supervision import ReplicaStatus
+from serving.stack import supervised
+from serving.stack.supervised import EnginePolicy, SupervisedEngine
+
+DAY = 86400
+
+
+@pytest.mark.parametrize(
+    ("starting", "serving", "stopped", "crashes"),
+    [(1, 1, 1, 2), (1, 601, 0, 0), (1, 1, DAY, 0), (1, 400, 400, 0), (590, 20, 0, 2)],
+)
+def test_ten_minutes_without_a_crash_reset_the_count_unless_they_were_a_start(
+    tmp_path, monkeypatch, starting, serving, stopped, crashes
+):
+    clock, process, launch = mock.Mock(return_value=DAY), mock.MagicMock(), mock.MagicMock()
+    process.recent_output.return_value, process.log_tail.return_value = b"", ""
+    launch.plan.checkpoint = "org/model"
+    monkeypatch.setattr(supervised, "monotonic", clock)
+    monkeypatch.setattr(supervised, "LoggedProcess", lambda *_: process)
+    monkeypatch.setattr(supervised, "fetch", lambda *_: b"")
+
+    def look_after(seconds, exit_status=None):
+        clock.return_value += seconds
+        process.poll.return_value = exit_status
+        return engine.look(ReplicaStatus("serving"))
+
+    with contextlib.closing(SupervisedEngine("a", launch, Path("python"), tmp_path, EnginePolicy())) as engine:
+        for _ in range(2):
+            engine.start()
+            look_after(0, exit_status=1)
+            engine.reap(pause=0)
+        engine.start()
+        look_after(starting)
+        look_after(serving)
+        engine.sleep()
+        assert look_after(0, exit_status=0).state == "off"
+        assert look_after(stopped).crashes == crashes
