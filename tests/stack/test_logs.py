@@ -6,6 +6,7 @@ import random
 import shutil
 import sys
 import threading
+import time
 
 import pytest
 
@@ -13,7 +14,13 @@ from serving.stack import log_files, output
 from serving.stack.log_files import LogFile
 from serving.stack.logged_process import LoggedProcess
 from serving.stack.output import BackgroundWriter
-from tests.deploy.tools import eventually
+
+
+def eventually(condition, what):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
 
 
 @pytest.fixture(autouse=True)
@@ -102,9 +109,11 @@ def test_a_blocked_log_stalls_no_process_and_takes_bounded_memory(tmp_path, monk
 
 
 def test_a_spare_writes_to_the_log_only_once_it_is_taken(tmp_path):
-    with contextlib.closing(LogFile(path := tmp_path / "a.log")) as log:
-        with LoggedProcess(["sh", "-c", "echo spare; sleep 600"], os.environ, log, standby=True) as process:
-            eventually(process.log_lines, "its output")
-            log.write(b"serving\n")
-            process.start_logging()
+    with (
+        contextlib.closing(LogFile(path := tmp_path / "a.log")) as log,
+        LoggedProcess(["sh", "-c", "echo spare; sleep 600"], os.environ, log, standby=True) as process,
+    ):
+        eventually(process.log_lines, "its output")
+        log.write(b"serving\n")
+        process.start_logging()
     assert path.read_bytes() == b"serving\nspare\n"
