@@ -54,6 +54,7 @@ class ScriptedEngine:
         seen.update(
             prompt=tokenizer.decode(request.prompt_token_ids),
             thinking_budget=params.thinking_token_budget,
+            media_keys=[(item.mm_hash, item.identifier) for item in request.mm_features or ()],
             grammar_allows=self.grammar_allows(request.sampling_params, said),
         )
         steps = [[token] for token in said] if params.output_kind == RequestOutputKind.DELTA else [said]

@@ -25,3 +25,19 @@ def test_a_uuid_stands_for_its_content_until_it_is_given_to_another(server, kind
     assert tokens(server, kind, large, "mine") == tokens(server, kind, large, None) > first
     with pytest.raises(openai.BadRequestError, match="has named other content too"):
         tokens(server, kind, None, "mine")
+
+
+def test_a_uuid_and_a_picture_have_other_cache_keys_in_another_scope(server):
+    def key(scope, url, uuid):
+        content = [{"type": "image_url", "image_url": url and {"url": url}, "uuid": uuid}]
+        messages, headers = [{"role": "user", "content": content}], {"x-patchbay-cache-scope": scope}
+        server.openai.chat.completions.create(model="m", messages=messages, extra_headers=headers)
+        return server.seen("media_keys")
+
+    server.play("qwen3-omni")
+    named = key("a", red_png(128), "scoped")
+    with pytest.raises(openai.BadRequestError, match="is not known"):
+        key("b", None, "scoped")
+    assert key("b", red_png(400), "scoped") != named
+    assert key("a", None, "scoped") == named
+    assert key("a", red_png(128), None) == key("a", red_png(128), None) != key("b", red_png(128), None)

@@ -1,0 +1,61 @@
+"""Who may reach an engine. vLLM itself asks for its API key only under /v1 and a few other prefixes."""
+
+import hmac
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serving.plugins.metering.replies import send_error
+
+_OPEN_PATHS = ("/health", "/ping", "/metrics")
+_MARK = (b"x-patchbay-engine", b"1")
+
+
+def route_path(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix((scope.get("root_path") or "").rstrip("/"))
+
+
+class AccessMiddleware:
+    """Asks for the API key, or without one rejects foreign web pages. It also marks every reply as an engine's."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str], origins: Sequence[str]) -> None:
+        self.app = app
+        self._keys = [key.encode() for key in keys]
+        self._origins = origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self.app(scope, receive, send)
+            return
+
+        async def send_marked(message: Message) -> None:
+            if message["type"] in ("http.response.start", "websocket.accept", "websocket.http.response.start"):
+                message["headers"] = [*(message.get("headers") or ()), _MARK]
+            await send(message)
+
+        headers = Headers(scope=scope)
+        if self._keys and not self._has_key(headers) and not self._needs_no_key(scope, headers):
+            await send_error(scope, receive, send_marked, 401, "invalid_api_key", "This engine needs its API key.")
+        elif not self._keys and self._is_foreign(headers):
+            message = "This engine takes no requests from other sites. --allowed-origins lists exceptions."
+            await send_error(scope, receive, send_marked, 403, "origin_not_allowed", message)
+        else:
+            await self.app(scope, receive, send_marked)
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
+        return scheme.lower() == b"bearer" and any(hmac.compare_digest(given, key) for key in self._keys)
+
+    def _needs_no_key(self, scope: Scope, headers: Headers) -> bool:
+        if scope.get("method") == "OPTIONS":
+            # A browser sends no key with a preflight, which vLLM's CORS middleware answers before any route.
+            return "origin" in headers and "access-control-request-method" in headers and not self._is_foreign(headers)
+        return scope.get("method") == "GET" and route_path(scope) in _OPEN_PATHS
+
+    def _is_foreign(self, headers: Headers) -> bool:
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins or "*" in self._origins:
+            return False
+        return origin.partition("://")[2].lower() != headers.get("host", "").lower()

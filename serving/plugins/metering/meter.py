@@ -1,0 +1,114 @@
+"""Counts the tokens of one HTTP request or WebSocket, and keeps them within its limit."""
+
+import asyncio
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class TokenLimitError(Exception):
+    """The prompts do not fit in the limit."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Reservation:
+    """The worst case of one vLLM request, held until all its sequences have finished."""
+
+    meter: "Meter"
+    request_id: str
+    params: list[Any] = field(default_factory=list)
+    """The parameters by whose identity it is found, kept so that no other object gets their address."""
+    tokens: int = 0
+    counted: int = 0
+    unfinished: int = 0
+
+    def observe(self, output: Any, is_prefilling: bool) -> None:
+        """Count an EngineCoreOutput as vLLM's own counters do. vllm-omni calls this from another thread."""
+        meter, tokens = self.meter, len(output.new_token_ids)
+        meter.output_tokens += tokens
+        if is_prefilling and (prefill := output.prefill_stats) is not None:
+            meter.prompt_tokens += prefill.num_prompt_tokens
+            meter.cached_tokens += prefill.num_cached_tokens
+            tokens += prefill.num_prompt_tokens
+        self.counted += tokens
+        if output.finish_reason is not None:
+            meter.finish_sequence(self)
+
+
+class Meter:
+    def __init__(self, limit: int | None = None, max_prompts: int | None = None) -> None:
+        self.limit = limit
+        self.prompt_tokens = self.output_tokens = self.cached_tokens = 0
+        self.refusal: str | None = None
+        self.closed = False
+        """No more requests are admitted."""
+        self.final = asyncio.Event()
+        self._unfinished: set[Reservation] = set()
+        self._reserved = 0
+        self._max_prompts = max_prompts
+        self._rendered = self._waiting_prompts = self._waiting_tokens = 0
+        self._sessions: dict[str, Reservation] = {}
+        self._lock = threading.Lock()
+
+    def expect(self, prompt_tokens: int) -> None:
+        """Note a rendered prompt. vLLM renders a whole list first, so room can be kept for those that come later."""
+        with self._lock:
+            self._rendered += 1
+            if self._max_prompts is None or self._rendered <= self._max_prompts:
+                self._waiting_prompts += 1
+                self._waiting_tokens += prompt_tokens
+
+    def check_expected(self) -> None:
+        """Refuse the rendered prompts if each cannot have one token of output."""
+        self._room_after(self._waiting_tokens + self._waiting_prompts)
+
+    def reserve(
+        self, request_id: str, prompt_tokens: int, max_tokens: int, n: int = 1, *, resumable: bool = False
+    ) -> tuple[Reservation, int]:
+        """Reserve `n` sequences, and return the `max_tokens` that each may have. Pooling has 0."""
+        with self._lock:
+            self._waiting_prompts = max(self._waiting_prompts - 1, 0)
+            self._waiting_tokens = max(self._waiting_tokens - prompt_tokens, 0) if self._waiting_prompts else 0
+            if self.limit is not None:
+                least = min(max_tokens, 1)
+                sequences = n * (1 + self._waiting_prompts)
+                room = self._room_after(n * (prompt_tokens + self._waiting_tokens) + sequences * least)
+                # The next chunk of a session's input can arrive while this one runs, so it keeps half.
+                max_tokens = min(max_tokens, least + room // (2 if resumable else sequences))
+            reservation = Reservation(self, request_id)
+            if resumable:
+                reservation = self._sessions.setdefault(request_id, reservation)
+            tokens = n * (prompt_tokens + max_tokens)
+            reservation.tokens += tokens
+            reservation.unfinished += n
+            self._reserved += tokens
+            self._unfinished.add(reservation)
+        return reservation, max_tokens
+
+    def finish_sequence(self, reservation: Reservation) -> None:
+        with self._lock:
+            reservation.unfinished -= 1
+            if reservation.unfinished == 0:
+                self._reserved -= reservation.tokens - reservation.counted
+                reservation.tokens = reservation.counted
+                self._unfinished.discard(reservation)
+
+    def close(self) -> list[str]:
+        """Admit no more, and return the ids of the requests that may still be running."""
+        with self._lock:
+            self.closed = True
+            request_ids = [reservation.request_id for reservation in {*self._unfinished, *self._sessions.values()}]
+            self._unfinished.clear()
+            self._sessions.clear()
+        return request_ids
+
+    def _room_after(self, needed: int) -> int:
+        if self.limit is None:
+            return 0
+        if (left := self.limit - self._reserved) < needed:
+            self.refusal = (
+                f"This request needs at least {self._reserved + needed} tokens, "
+                f"and the key's budget has {self.limit} left for it."
+            )
+            raise TokenLimitError(self.refusal)
+        return left - needed

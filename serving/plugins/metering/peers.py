@@ -1,0 +1,61 @@
+"""Finds a usage id among the API servers of one engine, which share a port. Data parallelism starts several."""
+
+import asyncio
+import contextlib
+import errno
+import json
+import os
+
+from serving.plugins.metering.records import Records, Usage
+
+
+class Peers:
+    def __init__(self, records: Records, count: int, parent: int | None = None) -> None:
+        self._records = records
+        # Abstract Unix sockets, which leave no file behind.
+        self._addresses = [f"\0patchbay-usage-{parent or os.getppid()}-{rank}" for rank in range(count)]
+        self.server: asyncio.Server | None = None
+
+    async def listen(self) -> None:
+        """Take the first address that no other server has."""
+        for address in self._addresses:
+            try:
+                self.server = await asyncio.start_unix_server(self._answer, address)
+                return
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE or address == self._addresses[-1]:
+                    raise
+
+    async def find(self, usage_id: str, wait: float) -> Usage | None:
+        """As `Records.find`. Raises OSError if no server knows the id and one could not be asked."""
+        if usage_id in self._records:
+            return await self._records.find(usage_id, wait)
+        questions = [asyncio.create_task(self._ask(address, usage_id, wait)) for address in self._addresses]
+        failure = None
+        try:
+            for question in asyncio.as_completed(questions):
+                if isinstance(answer := await question, OSError):
+                    failure = answer
+                elif answer:
+                    return answer
+        finally:
+            for task in questions:
+                task.cancel()
+        if failure:
+            raise failure
+        return None
+
+    async def _ask(self, address: str, usage_id: str, wait: float) -> Usage | OSError | None:
+        try:
+            reader, writer = await asyncio.open_unix_connection(address)
+            with contextlib.closing(writer):
+                writer.write(json.dumps([usage_id, wait]).encode() + b"\n")
+                line = await reader.readline()
+        except OSError as error:
+            return error
+        return json.loads(line) if line else ConnectionResetError("An API server gave no answer.")
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+            usage_id, wait = json.loads(await reader.readline())
+            writer.write(json.dumps(await self._records.find(usage_id, wait)).encode() + b"\n")

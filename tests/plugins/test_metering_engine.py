@@ -1,0 +1,212 @@
+"""The metering plugin in a real engine, held to vLLM's own counters. METERED_URL names a running one to test."""
+
+import http.client
+import json
+import os
+import re
+import secrets
+import time
+from urllib.parse import urlsplit
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+COUNTERS = ("prompt_tokens_total", "generation_tokens_total", "prompt_tokens_cached_total")
+HELLO = [{"role": "user", "content": "Count from one to a thousand."}]
+COMPLETIONS, CHAT, RESPONSES, MESSAGES = (
+    f"/v1/{name}" for name in ("completions", "chat/completions", "responses", "messages")
+)
+ENDLESS = {"max_tokens": 1500, "ignore_eos": True}
+ENDLESS_RESPONSE = {"input": "Count.", "max_output_tokens": 1500, "ignore_eos": True}
+
+
+class Call:
+    """One request, sent at once and read when asked."""
+
+    def __init__(self, url, path, body=None, **given):
+        self.url, self.id = url, secrets.token_hex(8)
+        headers = {f"x-patchbay-{name.replace('_', '-')}": value for name, value in given.items()}
+        headers |= {"x-patchbay-usage-id": self.id, "content-type": "application/json"}
+        headers["authorization"] = f"Bearer {os.environ.get('VLLM_API_KEY')}"
+        self.connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)
+        content = None if body is None else json.dumps({"model": "demo"} | body)
+        self.connection.request("GET" if body is None else "POST", path, content, headers)
+
+    def read(self):
+        with self.connection.getresponse() as reply:
+            self.status, self.headers, self.text = reply.status, reply.headers, reply.read().decode()
+        self.connection.close()
+        assert self.headers["x-patchbay-engine"] == "1"
+        return self
+
+    def json(self):
+        return json.loads(self.read().text)
+
+    def usage(self, wait):
+        return Call(self.url, f"/patchbay/usage/{self.id}?wait={wait}").json()
+
+    def counts(self):
+        usage = self.usage(120)
+        assert usage["final"]
+        return usage["prompt_tokens"], usage["output_tokens"], usage["cached_tokens"]
+
+    def wait_for_output(self):
+        for _ in range(1000):
+            if (usage := self.usage(0.1)).get("output_tokens"):
+                assert not usage["final"]
+                return
+        pytest.fail("Nothing was generated.")
+
+
+def metric(url, name):
+    text = Call(url, "/metrics").read().text
+    return sum(float(value) for value in re.findall(rf"^vllm:{name}{{.*}} (.+)$", text, re.MULTILINE))
+
+
+@pytest.fixture
+def url(request):
+    return os.environ.get("METERED_URL") or request.getfixturevalue("living")(1)[0].ready().url
+
+
+@pytest.fixture
+def counted(url):
+    """What vLLM has counted since the test began, once it is idle."""
+    before = [metric(url, name) for name in COUNTERS]
+
+    def since():
+        deadline = time.monotonic() + 15  # far less than an endless request takes
+        while metric(url, "num_requests_running"):
+            assert time.monotonic() < deadline, "The request is still running."
+            time.sleep(0.05)
+        return tuple(metric(url, name) - start for name, start in zip(COUNTERS, before, strict=True))
+
+    return since
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": ["One", "Two and " * 30], "n": 3, "max_tokens": 3}),
+        (COMPLETIONS, {"prompt": "One", "n": 2, "use_beam_search": True, "max_tokens": 3}),
+        (COMPLETIONS, {"prompt": "1, 2, 3, 4", "temperature": 0, "stop": "6", "stream": 1, "max_tokens": 20}),
+        (CHAT, {"messages": HELLO, "n": 2, "max_tokens": 3, "stream": True}),
+        (MESSAGES, {"messages": HELLO, "max_tokens": 3}),
+        (RESPONSES, {"input": "Hello", "max_output_tokens": 3}),
+        (RESPONSES, {"input": "Hello", "max_output_tokens": 3, "background": True}),
+        (RESPONSES, {"input": "Hello", "max_output_tokens": 3, "background": True, "stream": True}),
+    ],
+)
+def test_the_counts_are_vllms_own(url, counted, path, body):
+    call = Call(url, path, body).read()
+    assert call.status == 200
+    counts = call.counts()
+    assert counts == counted()
+    assert counts[1] > 0
+    unfinished = body.get("stream") or body.get("background")
+    assert call.headers["x-patchbay-usage"] == (None if unfinished else ",".join(map(str, counts)))
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": ["One", "Two"], "n": 2} | ENDLESS),
+        (COMPLETIONS, {"prompt": "One", "stream": True, "stream_interval": 10_000} | ENDLESS),
+        (COMPLETIONS, {"prompt": "One", "n": 2, "use_beam_search": True} | ENDLESS),
+        (CHAT, {"messages": HELLO, "n": 2, "stream": True} | ENDLESS),
+        ("/invocations", {"messages": HELLO} | ENDLESS),
+        (RESPONSES, ENDLESS_RESPONSE),
+        (RESPONSES, ENDLESS_RESPONSE | {"stream": True}),
+    ],
+)
+def test_an_abandoned_request_is_aborted_and_counted(url, counted, path, body):
+    call = Call(url, path, body)
+    call.wait_for_output()
+    call.connection.close()
+    counts = call.counts()
+    assert counts == counted()
+    assert counts[1] < 1000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_background_response_is_final_only_when_cancelled(url, counted, stream):
+    name = f"resp_{secrets.token_hex(8)}"
+    call = Call(url, RESPONSES, ENDLESS_RESPONSE | {"background": True, "stream": stream, "request_id": name})
+    call.wait_for_output()
+    call.connection.close()
+    assert not call.usage(0.3)["final"]
+    assert Call(url, f"{RESPONSES}/{name}/cancel", {}).json()["id"] == name
+    assert call.counts() == counted()
+
+
+@pytest.mark.parametrize(
+    ("body", "limit", "outputs"),
+    [
+        ({"prompt": [5] * 10, "min_tokens": 100} | ENDLESS, 14, [4]),
+        ({"prompt": [5] * 10, "n": 3} | ENDLESS, 41, [3, 3, 3]),
+        ({"prompt": [[5], [5] * 40, [5] * 4]} | ENDLESS, 54, [3, 3, 3]),
+        ({"prompt": [[5] * 40, [5]], "max_tokens": 2, "ignore_eos": True}, 45, [2, 2]),
+        ({"prompt": [5], "ignore_eos": True}, 1000, [16]),
+    ],
+)
+def test_output_is_shared_evenly_within_the_limit(url, counted, body, limit, outputs):
+    call = Call(url, COMPLETIONS, body | {"return_token_ids": True}, token_limit=limit)
+    assert [len(choice["token_ids"]) for choice in call.json()["choices"]] == outputs
+    assert sum(counted()[:2]) <= limit
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": [5] * 20, "stream": True}),
+        (COMPLETIONS, {"prompt": [5] * 4, "n": 5}),
+        (COMPLETIONS, {"prompt": [[5] * 12, [5] * 12]}),
+        (COMPLETIONS, {"prompt": [5] * 4, "n": 2, "use_beam_search": True} | ENDLESS),
+        (CHAT, {"messages": HELLO, "stream": True}),
+        (MESSAGES, {"messages": HELLO, "max_tokens": 3, "stream": True}),
+        (RESPONSES, {"input": "Hello", "stream": True}),
+        (RESPONSES, {"input": "Hello", "background": True}),
+    ],
+)
+def test_prompts_past_the_limit_get_429(url, counted, path, body):
+    call = Call(url, path, body, token_limit=20)
+    assert (call.json()["error"]["code"], call.status) == ("budget_exceeded", 429)
+    assert call.headers["x-patchbay-usage"] == ",".join(map(str, call.counts()))
+    assert call.counts() == counted()
+    assert sum(call.counts()[:2]) <= 20
+
+
+def test_a_stream_that_has_started_ends_with_the_refusal(url):
+    call = Call(url, COMPLETIONS, {"prompt": [5] * 4, "n": 5, "stream": True}, token_limit=20).read()
+    error, done = (event.removeprefix("data: ") for event in call.text.strip().split("\n\n"))
+    assert (json.loads(error)["error"]["code"], done) == ("budget_exceeded", "[DONE]")
+
+
+def test_counting_a_prompt_is_not_limited(url):
+    call = Call(url, "/v1/messages/count_tokens", {"messages": HELLO}, token_limit=1)
+    assert call.json()["input_tokens"] > 1
+    assert call.counts() == (0, 0, 0)
+
+
+def test_the_prefix_cache_is_shared_only_within_a_scope_and_a_salt(url):
+    prompt = secrets.token_hex(8) + " and so on" * 50
+
+    def cached(salt=None, **scope):
+        body = {"prompt": prompt, "max_tokens": 1, "cache_salt": salt}
+        return Call(url, COMPLETIONS, body, **scope).read().counts()[2] > 0
+
+    assert [cached(cache_scope="a"), cached(cache_scope="a"), cached(cache_scope="b")] == [False, True, False]
+    assert [cached(), cached("a")] == [False, False]
+    assert [cached("s", cache_scope=scope) for scope in "aab"] == [False, True, False]
+
+
+def test_a_request_whose_body_never_comes_is_final_at_zero(url):
+    call = Call(url, "/health").read()
+    call.id = secrets.token_hex(8)
+    assert call.usage(0.05)["error"]["code"] == "unknown_usage_id"
+    headers = {"x-patchbay-usage-id": call.id, "content-length": "100", "content-type": "application/json"}
+    headers["authorization"] = f"Bearer {os.environ.get('VLLM_API_KEY')}"
+    call.connection.request("POST", COMPLETIONS, headers=headers)
+    assert call.usage(0.5)["final"] is False
+    call.connection.close()
+    assert call.counts() == (0, 0, 0)
