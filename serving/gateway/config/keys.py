@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -70,11 +71,11 @@ def read_keys_text(path: Path) -> str:
     """A byte that is not UTF-8 is an error only where it is parsed, so a plain list's comments may have one."""
     try:
         path.stat()
-    except OSError as error:
+    except (OSError, ValueError) as error:
         # What names no file may be a key, given in place of the path.
-        folder = f" in {path.parent.absolute()}" if path.parent.is_dir() else ""
+        folder = f" in {path.parent.absolute()}" if os.path.isdir(path.parent) else ""  # noqa: PTH112 - never raises
         raise UsageError(
-            f"Cannot read the keys file{folder}: {error.strerror}. "
+            f"Cannot read the keys file{folder}: {getattr(error, 'strerror', error)}. "
             f"Check its path in 'keys-file', {KEYS_FILE_VARIABLE} or --file."
         ) from None
     return read_text(path, errors="surrogateescape")
