@@ -168,7 +168,7 @@ class _Composer(yaml.CSafeLoader):
 def compose(text: str) -> yaml.Node | None:
     """Raises a MarkedYAMLError that quotes nothing: libyaml's messages are fixed text."""
     # Blanks at the end of a line mean nothing, but YAML parsers refuse a tab there.
-    text = re.sub(r"(?<![ \t])[ \t]++(?=\r?$)", "", text, flags=re.MULTILINE)
+    text = "\n".join(line.rstrip(" \t") for line in text.replace("\r\n", "\n").split("\n"))
     if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
         mark = yaml.Mark("", 0, text.count("\n", 0, odd.start()), 0, None, 0)
         raise yaml.MarkedYAMLError(problem="remove the control character, and save as UTF-8", problem_mark=mark)

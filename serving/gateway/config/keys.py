@@ -177,5 +177,5 @@ def own_key(environment: Mapping[str, str]) -> str | None:
         return listed[0].key[0]
     keys = file_source(Path(path)).keys.values() if (path := environment.get(KEYS_FILE_VARIABLE)) else ()
     usable = (key for key in keys if key.key and not key.expired)
-    widest = max(usable, key=lambda key: (math.inf if key.models is None else len(key.models), key.admin), default=None)
+    widest = max(usable, key=lambda key: (key.admin, math.inf if key.models is None else len(key.models)), default=None)
     return widest.key[0] if widest else None

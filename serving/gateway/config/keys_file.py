@@ -90,8 +90,14 @@ def _without_key(path: Path, text: str, name: str) -> str:
         else:
             raise _no_such_key(path, text, name)
     edited, removed = without_entry(text, name)
-    # Taking out lines breaks the syntax if other entries refer to an anchor on them.
-    if removed and (_is_valid(path, edited) or _is_yaml(path, edited) or not _is_yaml(path, text)):
+    # Taking out lines can break the syntax only if they have an anchor, or are not a whole entry.
+    if removed and "&" not in removed and _is_yaml(path, f"keys:\n{removed}"):
+        return edited
+    if not _is_yaml(path, text):
+        if removed:
+            return edited
+        raise _no_such_key(path, text, name)
+    if removed and _is_yaml(path, edited):
         return edited
 
     def remove(entries: dict[str, Any]) -> dict[str, Any]:
@@ -99,8 +105,6 @@ def _without_key(path: Path, text: str, name: str) -> str:
             raise _no_such_key(path, text, name)
         return {other: entry for other, entry in entries.items() if other != name}
 
-    if not _is_yaml(path, text):
-        raise _no_such_key(path, text, name)
     return _rewritten(path, text, remove)
 
 

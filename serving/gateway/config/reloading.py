@@ -103,7 +103,8 @@ class LiveConfig:
         source = all_keys(inline, keys_file_of(config, self._environment), self._environment)
         for problem in unknown_models(source, config):
             log("keys", "warning", problem=problem)
-        keys = dict(source.keys)
+        # An unchanged key stays the same object, so that the event loop need not look at it again.
+        keys = {name: old if (old := self.keys.get(name)) and old == key else key for name, key in source.keys.items()}
         allowed = self._environment.get(ANONYMOUS_VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
         if keys or allowed or config.allow_anonymous:
             return keys

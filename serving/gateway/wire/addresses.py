@@ -40,13 +40,13 @@ def parse_address(url: object) -> Address:
     try:
         parts = urlsplit(url.removeprefix(_DNS))
         port = parts.port
-    except ValueError as error:
-        raise ValueError(f"'{url}' is not a URL: {error}") from None
+    except ValueError:
+        raise ValueError("this is not a URL. Write http://HOST:PORT, with a port up to 65535") from None
     if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
-        raise ValueError(f"'{url}' must begin with http://, https:// or dns+http://, and name a host")
+        raise ValueError("a replica's URL must begin with http://, https:// or dns+http://, and name a host")
     labels_fit = all(0 < len(label) < 64 for label in parts.hostname.removesuffix(".").split("."))
     if parts.query or parts.fragment or port == 0 or not labels_fit or not re.fullmatch(r"[!-~]+", url):
-        raise ValueError(f"'{url}' must have the form http://HOST:PORT, in ASCII and with no spaces or query")
+        raise ValueError("a replica's URL must have the form http://HOST:PORT, in ASCII and with no spaces or query")
     return Address(
         host=parts.hostname,
         port=port or _DEFAULT_PORTS[parts.scheme],

@@ -120,3 +120,5 @@ def test_status_finds_the_key_that_sees_most_in_the_keys_file(tmp_path):
     assert own_key({"PATCHBAY_API_KEYS_FILE": str(path)}) == "wide"
     assert own_key({"PATCHBAY_API_KEYS_FILE": str(path), "PATCHBAY_API_KEYS": "given,other"}) == "given"
     assert own_key({"PATCHBAY_API_KEYS_FILE": ""}) is None
+    path.write_text(path.read_text() + "  ops: {key: boss, admin: true, models: []}\n")
+    assert own_key({"PATCHBAY_API_KEYS_FILE": str(path)}) == "boss"
