@@ -117,7 +117,7 @@ def list_as_yaml(text: str) -> str:
     for line in text.splitlines():
         secrets, comment = split_line(line)
         if comment or not secrets:
-            lines.append(comment and "  " + yaml.reader.Reader.NON_PRINTABLE.sub("\ufffd", comment))
+            lines.append(yaml.reader.Reader.NON_PRINTABLE.sub("\ufffd", comment))
         for secret in secrets:
             if secret not in seen:
                 seen.add(secret)
