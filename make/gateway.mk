@@ -3,13 +3,16 @@ GATEWAY_PEERS := $(VENV)/gateway-peers
 MEASURED_PEERS := $(filter-out $(BENCH_FLAGS),vllm-router litellm)
 GATEWAY_SOAK_SECONDS ?= 300
 
-.PHONY: bench-gateway bench-fairness bench-usage soak-gateway
+.PHONY: bench-gateway bench-fairness bench-cache-timing bench-usage soak-gateway
 
 bench-gateway: $(MEASURED_PEERS:%=$(GATEWAY_PEERS)/%/.ready) | $(READY) ## Measure the gateway beside vllm-router and LiteLLM
 	$(BIN)/python -m benchmarks.gateway.compare --peers $(GATEWAY_PEERS) $(BENCH_FLAGS)
 
 bench-fairness: $(READY) ## Time a light key's first token on a saturated engine, beside first-come order
 	$(BIN)/python -m benchmarks.gateway.fairness $(BENCH_FLAGS)
+
+bench-cache-timing: $(READY) ## Time a guess at another key's prompt, beside the same guess within a cache group
+	$(BIN)/python -m benchmarks.gateway.cache_timing $(BENCH_FLAGS)
 
 bench-usage: $(READY) ## Time patchbay usage over a year of 1,000 keys
 	$(BIN)/python -m benchmarks.gateway.usage $(BENCH_FLAGS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import inspect
 import io
 import json
@@ -10,6 +11,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import time
 from dataclasses import dataclass
 
@@ -51,6 +53,11 @@ def _serve(folder, port, environment):
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         return [record for address in records.read_text().split() for record in real_lookup(address, *args, **kwargs)]
 
+    def count_blocks(*_):
+        gc.collect()
+        write_atomically(folder / "blocks", str(sys.getallocatedblocks()))
+
+    signal.signal(signal.SIGUSR1, count_blocks)
     socket.getaddrinfo = lookup
     run(folder / "gateway.yaml", "127.0.0.1", port)
 
@@ -150,6 +157,13 @@ class RunningGateway:
     @property
     def resident_mb(self):
         return psutil.Process(self.process.pid).memory_info().rss / 1e6
+
+    async def allocated_blocks(self):
+        """Python's live allocations. Unlike resident memory, they fall when objects are freed."""
+        (file := self.folder / "blocks").unlink(missing_ok=True)
+        os.kill(self.process.pid, signal.SIGUSR1)
+        await until(file.exists)
+        return int(file.read_text())
 
     def open(self, body=None, path=CHAT, *, method="POST", key=..., headers=None):
         key = self.key if key is ... else key

@@ -12,7 +12,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from tests.gateway.fake_engine import DONE, begin_stream, dies, event, hangs
+from tests.gateway.fake_engine import DONE, begin_stream, dies, event, hangs, has_counted
 from tests.gateway.harness import PARIS, chat, model, until
 
 pytestmark = pytest.mark.slow
@@ -20,23 +20,23 @@ pytestmark = pytest.mark.slow
 SECONDS = float(os.environ.get("PATCHBAY_SOAK_SECONDS", "60"))
 STREAMS, EVENTS, EVENT_SECONDS, STALL_SECONDS = 2000, 8, 2, 15
 FAULTS = {None: 88, "reset": 4, "stall": 4, "cut event": 4}
-RESTARTS = 5
+RESTARTS, REQUESTS = 5, 1000
 
 
 def events_of(tag):
     return [event(f"{tag} é {number}") for number in range(EVENTS)]
 
 
-def unreliable(injected):
+def unreliable(injected, faults=FAULTS, pause=EVENT_SECONDS):
     chance = random.Random(1)
 
     async def behave(request):
         events = events_of(json.loads(await request.read())["messages"][0]["content"])
-        [fault] = chance.choices(list(FAULTS), list(FAULTS.values()))
+        [fault] = chance.choices(list(faults), list(faults.values()))
         reply = await begin_stream(request)
         for piece in events[: chance.randrange(EVENTS)] if fault else events:
             await reply.write(piece)
-            await asyncio.sleep(EVENT_SECONDS * chance.uniform(0.5, 1.5))
+            await asyncio.sleep(pause * chance.uniform(0.5, 1.5))
         if fault is None:
             await reply.write(DONE)
             return reply
@@ -65,7 +65,7 @@ def ending_of(tag, answer):
     return "error event"
 
 
-async def test_every_stream_ends_cleanly_and_nothing_leaks(serve, new_engine):
+async def test_every_stream_ends_cleanly_and_frees_its_place(serve, new_engine):
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     engines = [await new_engine() for _ in range(4)]
@@ -115,10 +115,32 @@ async def test_every_stream_ends_cleanly_and_nothing_leaks(serve, new_engine):
     assert injected.keys() == {"reset", "stall", "cut event", "restart"}
     assert endings["whole"] > endings["error event"] > 0
     assert endings["contained"] < 0.01 * endings.total()
-    assert last < middle * 1.05
     await gateway.reaches("load", 0, 0, 0, 0)
     await gateway.reaches("state", *["serving"] * 4)
     await until(lambda: not any(engine.active for engine in engines))
     assert await gateway.metric("requests_total", route="/v1/chat/completions") == endings.total()
     await gateway.session.close()
     await until(lambda: process.num_fds() <= descriptors + 20)
+
+
+async def test_a_request_leaves_nothing_in_memory_however_it_ends(serve, engine, twin):
+    twin.meter(has_counted(5, 5))
+    engine.behave = twin.behave = unreliable(Counter(), {None: 8, "reset": 1, "cut event": 1}, pause=0)
+    engine.recording = twin.recording = False
+    gateway = await serve(model(engine, twin), keys={"a": {"key": "a", "tokens-per-day": 10**9}}, key="a")
+
+    async def client(tag):
+        for number in range(REQUESTS // 4):
+            async with gateway.open(chat(f"{tag} {number}", stream=True)) as reply:
+                await (reply.read() if number % 4 else reply.content.readline())
+                reply.close()
+
+    async def has_freed_them():
+        return await gateway.allocated_blocks() < before + REQUESTS // 2
+
+    # The first round fills what is bounded, such as the latest latencies.
+    await asyncio.gather(*map(client, "abcd"))
+    await asyncio.sleep(1)
+    before = await gateway.allocated_blocks()
+    await asyncio.gather(*map(client, "efgh"))
+    await until(has_freed_them, pause=0.5)

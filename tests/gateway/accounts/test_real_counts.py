@@ -2,26 +2,22 @@
 
 import asyncio
 import json
-from collections import Counter
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from serving.engine.asking import ask, fetch
+from serving.engine.asking import ask
 from serving.engine.ports import LOOPBACK
+from tests.gateway.accounts.odd_requests import KEYS, TEXT, assert_ledger_follows_counters, counters, since
 from tests.gateway.harness import CHAT, chat, model, until
 
 pytestmark = pytest.mark.slow
 
-# Longer than a cache block, so that a second request has cached tokens.
-TEXT = "The quick brown fox jumps over the dog. " * 5
 BODIES = {
     CHAT: chat(TEXT, "default", max_tokens=5),
     "/v1/completions": {"model": "default", "prompt": TEXT, "max_tokens": 5},
     "/v1/responses": {"model": "default", "input": TEXT, "max_output_tokens": 5},
     "/v1/messages": chat(TEXT, "default", max_tokens=5),
 }
-COUNTERS = ("prompt_tokens", "prompt_tokens_cached", "generation_tokens")
 
 
 @pytest.fixture
@@ -34,18 +30,6 @@ async def gateway(serve, demo):
     gateway = await serve(models={"demo": model(demo, aliases="default")}, checks={"health-timeout": 60})
     await gateway.reaches("state", "serving")
     return gateway
-
-
-def counters(engine):
-    totals = Counter()
-    for family in text_string_to_metric_families(fetch(LOOPBACK, engine.port, "/metrics").decode()):
-        for sample in family.samples:
-            totals[sample.name] += sample.value
-    return [int(totals[f"vllm:{name}_total"]) for name in COUNTERS]
-
-
-def since(before, engine):
-    return [now - then for now, then in zip(counters(engine), before, strict=True)]
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -74,16 +58,44 @@ async def test_a_stream_that_asked_for_no_usage_is_as_the_engine_would_send_it(g
     assert fields((await gateway.post(body, path)).body) == fields(direct) != []
 
 
-async def test_an_abandoned_stream_is_estimated_near_the_engines_count(gateway, demo):
-    before = counters(demo)
-    async with gateway.open(chat(TEXT, "demo", max_tokens=1000, ignore_eos=True, stream=True)) as reply:
-        for _ in range(20):
-            await reply.content.readuntil(b"\n\n")
+async def test_the_ledger_equals_the_engines_counters_however_requests_are_spelt_or_left(serve, demo):
+    gateway = await serve(models={"demo": model(demo)}, keys=KEYS, key="plain", checks={"health-timeout": 60})
+    await assert_ledger_follows_counters(gateway, demo, "demo")
+
+
+async def test_a_background_response_is_counted_whether_it_ends_or_is_cancelled(serve, demo):
+    gateway = await serve(models={"demo": model(demo, stored_responses=True)}, keys=KEYS, key="plain")
+    await gateway.reaches("state", "serving")
+    before, body = counters(demo), {"input": TEXT, "background": "yes", "ignore_eos": True}
+    await gateway.post(body | {"max_output_tokens": 6}, "/v1/responses")
+    async with gateway.open(body | {"max_output_tokens": 6, "stream": 1}, "/v1/responses") as reply:
+        await reply.content.readline()
         reply.close()
-    await until(lambda: gateway.metric("requests_total"))
-    requests, prompt, _, output, estimated, _ = await gateway.used()
-    true_prompt, _, true_output = since(before, demo)
-    print(f"\nEstimated {prompt} and {output}, where vLLM counted {true_prompt} and {true_output}")
-    assert (requests, estimated) == (1, 1)
-    assert prompt == pytest.approx(true_prompt, rel=0.3)
-    assert output == pytest.approx(true_output, rel=0.3)
+    made = (await gateway.post(body | {"max_output_tokens": 1500}, "/v1/responses")).json["id"]
+    await until(lambda: since(before, demo)[2] > 25)
+    assert (await gateway.post(None, f"/v1/responses/{made}/cancel", key="budget")).status == 404
+    assert (await gateway.post(None, f"/v1/responses/{made}/cancel")).status == 200
+    await gateway.reaches("load", 0)
+    assert await gateway.used() == [3, *since(before, demo), 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"n": "4", "ignore_eos": True}),
+        (CHAT, {"max_completion_tokens": 1500, "min_tokens": 1500, "stream": 1}),
+        ("/v1/completions", {"prompt": ["One", "Two"], "max_tokens": 1500, "ignore_eos": True}),
+        ("/v1/completions", {"prompt": "One", "max_tokens": 1500, "n": 2, "use_beam_search": True}),
+    ],
+    ids=["no limit", "min_tokens", "two prompts", "beam search"],
+)
+async def test_the_engine_holds_a_request_to_its_keys_budget(serve, demo, path, fields):
+    keys = {"a": {"key": "a", "tokens-per-day": 40 if "prompt" in fields else 50 * int(fields.get("n", 1))}}
+    gateway = await serve(models={"demo": model(demo)}, keys=keys, key="a", checks={"health-timeout": 60})
+    await gateway.reaches("state", "serving")
+    before, budget = counters(demo), keys["a"]["tokens-per-day"]
+    answer = await gateway.post(({} if "prompt" in fields else chat(model="demo")) | fields, path)
+    assert answer.status == 200 or "use_beam_search" in fields, answer.body
+    prompt, _, output = since(before, demo)
+    assert budget / 2 < prompt + output <= budget
+    assert (await gateway.used())[1:] == [*since(before, demo), 0, 0]

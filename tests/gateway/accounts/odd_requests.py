@@ -1,0 +1,104 @@
+"""Drawn requests on all four APIs, and the ledger beside a real engine's counters after each.
+
+PATCHBAY_TEST_SEED and PATCHBAY_TEST_REQUESTS choose another or a longer run.
+"""
+
+import asyncio
+import contextlib
+import os
+import random
+from collections import Counter
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from serving.engine.asking import fetch
+from serving.engine.ports import LOOPBACK
+from tests.gateway.harness import CHAT, chat, until
+
+SEED = int(os.environ.get("PATCHBAY_TEST_SEED", "1"))
+REQUESTS = int(os.environ.get("PATCHBAY_TEST_REQUESTS", "40"))
+PATHS = (CHAT, "/v1/completions", "/v1/responses", "/v1/messages")
+KEYS = {"plain": {"key": "plain", "admin": True}, "budget": {"key": "budget", "tokens-per-day": 10**7}}
+COUNTERS = ("prompt_tokens", "prompt_tokens_cached", "generation_tokens")
+# Longer than a cache block, so that a second request has cached tokens.
+TEXT = "The quick brown fox jumps over the dog. " * 5
+TRUE = [True, 1, 1.0, "true", "yes", "on", "1", "T"]
+FALSE = [False, 0, None, "false", "no", "off", "0"]
+
+
+def odd_request(draw, path, model):
+    """A body with values as a careless or a cunning client might spell them."""
+
+    def number(value):
+        return draw.choice([value, float(value), str(value), f" {value} ", f"0{value}", f"{value}.0"])
+
+    text = draw.choice(["Count to ten.", "Écris un poème.", TEXT])
+    body = {"model": model, "stream": draw.choice(draw.choice([TRUE, TRUE, FALSE]))}
+    if path == "/v1/completions":
+        body["prompt"] = draw.choice([text, [text], [text, "Hello", text], [5, 6, 7], [[5, 6], [7, 8, 9]]])
+    elif path == "/v1/responses":
+        body["input"] = text
+    else:
+        body["messages"] = chat(text)["messages"]
+    body["max_output_tokens" if path == "/v1/responses" else "max_tokens"] = number(draw.choice([1, 3, 8]))
+    extras = {
+        "n": number(draw.choice([1, 2, 3])),
+        "stream_interval": number(draw.choice([2, 9999])),
+        "stream_options": draw.choice(
+            [
+                None,
+                {},
+                {"include_usage": draw.choice(TRUE + FALSE), "continuous_usage_stats": draw.choice(TRUE + FALSE)},
+            ]
+        ),
+    }
+    return body | {name: value for name, value in extras.items() if draw.random() < 0.5}
+
+
+def counters(engine):
+    """Of a pipeline's stages, only the first makes text."""
+    totals = Counter()
+    for family in text_string_to_metric_families(fetch(LOOPBACK, engine.port, "/metrics").decode()):
+        for sample in family.samples:
+            if sample.labels.get("stage", "0") == "0":
+                totals[sample.name] += sample.value
+    return [int(totals[f"vllm:{name}_total"]) for name in COUNTERS]
+
+
+def since(before, engine):
+    return [now - then for now, then in zip(counters(engine), before, strict=True)]
+
+
+async def leave_early(request, engine, draw):
+    """At once, or when the engine has made a few tokens."""
+    enough = counters(engine)[2] + draw.choice([0, 3, 3, 10])
+    task = asyncio.create_task(request)
+    await asyncio.sleep(draw.uniform(0.01, 0.1))
+    await until(lambda: task.done() or counters(engine)[2] >= enough, 120)
+    return "left" if task.cancel() else task.result().status
+
+
+async def assert_ledger_follows_counters(gateway, engine, model, **fields):
+    """The gateway has KEYS, and an empty ledger."""
+    await gateway.reaches("state", "serving")
+    draw, before, endings = random.Random(SEED), counters(engine), Counter()
+
+    async def agrees():
+        return (await gateway.used())[1:] == [*since(before, engine), 0, 0]
+
+    for number in range(REQUESTS):
+        path, key = PATHS[number % len(PATHS)], draw.choice(list(KEYS))
+        body = odd_request(draw, path, model) | fields
+        if draw.random() < 0.35:
+            body |= {"max_output_tokens" if path == "/v1/responses" else "max_tokens": 1000, "ignore_eos": True}
+            endings[await leave_early(gateway.post(body, path, key=key), engine, draw)] += 1
+        else:
+            endings[(await gateway.post(body, path, key=key)).status] += 1
+        await gateway.reaches("load", 0)
+        with contextlib.suppress(AssertionError):
+            await until(agrees, 10)
+        assert await agrees(), (number, path, body, await gateway.used(), since(before, engine))
+    print(f"\n{dict(endings)}: the ledger has {await gateway.used()}, and vLLM {since(before, engine)}")
+    assert endings.keys() <= {200, 400, "left"}
+    assert endings[200] > REQUESTS / 3
+    assert endings["left"] > REQUESTS / 10
