@@ -1,0 +1,66 @@
+"""The ledger beside the counters of engines that only a GPU runs: speculative decoding, and vllm-omni's stages."""
+
+import asyncio
+import contextlib
+import os
+
+import pytest
+
+from tests.demo_engines import Engine
+from tests.gateway.accounts.odd_requests import KEYS, TEXT, assert_ledger_follows_counters, counters, since
+from tests.gateway.harness import chat, model
+from tests.gpu import random_models
+from tests.gpu.random_stack import SMALL, needs_hopper
+from tests.gpu.test_omni import STAGE_LIMITS
+from tests.gpu.test_serving import PICTURE
+from tests.terminal import PATCHBAY
+
+pytestmark = needs_hopper
+
+
+@pytest.fixture
+def behind_a_gateway(serve, new_port, tmp_path):
+    @contextlib.asynccontextmanager
+    async def start(recipe, folder, *flags):
+        port = new_port()
+        command = [*PATCHBAY, "serve", recipe, "--checkpoint", folder, "--port", port, "--", "--load-format", "dummy"]
+        engine = Engine(tmp_path / "engine.log", port, [*map(str, command), *map(str, flags)], os.environ)
+        with engine.process:
+            await asyncio.to_thread(engine.ready)
+            yield await serve(models={recipe: model(engine)}, keys=KEYS, key="plain"), engine
+
+    return start
+
+
+async def assert_caches_are_separate(gateway, **fields):
+    async def ask(key, content):
+        return await gateway.post(chat(content, None, max_tokens=2, **fields), key=key)
+
+    text = {"type": "text", "text": TEXT * 3}
+    content = [PICTURE | {"uuid": "logo"}, text]
+    replies = [await ask(key, content) for key in ("plain", "plain", "budget")]
+    assert [reply.status for reply in replies] == [200] * 3, replies
+    by_id = [{"type": "image_url", "image_url": None, "uuid": "only-plain"}, text]
+    assert (await ask("plain", [PICTURE | {"uuid": "only-plain"}, text])).status == 200
+    assert (await ask("budget", by_id)).status == 400
+    return [(reply.json["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0) for reply in replies]
+
+
+async def test_with_speculative_decoding(behind_a_gateway, tmp_path):
+    draft = ["--speculative-config.model", random_models.gemma_draft(tmp_path / "draft")]
+    weights = random_models.gemma(tmp_path / "weights")
+    async with behind_a_gateway("gemma-4-mtp", weights, *draft, *SMALL) as (gateway, engine):
+        await assert_ledger_follows_counters(gateway, engine, "gemma-4-mtp")
+        first, again, other = await assert_caches_are_separate(gateway)
+        assert first == other == 0 < again
+
+
+async def test_with_speech_stages(behind_a_gateway, tmp_path):
+    async with behind_a_gateway("qwen3-omni", random_models.qwen3_omni(tmp_path / "weights")) as (gateway, engine):
+        await assert_ledger_follows_counters(gateway, engine, "qwen3-omni", modalities=["text"])
+        before, used = counters(engine), await gateway.used()
+        spoken = chat(TEXT, None, modalities=["text", "audio"], sampling_params_list=STAGE_LIMITS)
+        assert (await gateway.post(spoken)).status == 200
+        more = [now - then for now, then in zip(await gateway.used(), used, strict=True)]
+        assert more == [1, *since(before, engine), 0, 0]
+        assert (await assert_caches_are_separate(gateway, modalities=["text"]))[2] == 0
