@@ -24,7 +24,7 @@ class Payload(msgspec.Struct, gc=False):
     demand: Demand
     json: JsonBody | None = None
     form: Form | None = None
-    original: bytes | bytearray = b""
+    original: bytearray | list[memoryview] | bytes = b""
     """What stays the same when a client sends the request again."""
     changes: dict[str, bytes] = {}
     _scoped: bool = False
@@ -76,7 +76,7 @@ class Payload(msgspec.Struct, gc=False):
 def read_payload(request: Request, route: Route, raw: bytearray, cache_scope: bytes, limit: float) -> Payload:
     if route.body == "multipart":
         form = Form(raw, request.headers.get(b"content-type", b""))
-        return Payload(form.model, Demand(), form=form, original=b"".join(form.without_boundary()))
+        return Payload(form.model, Demand(), form=form, original=form.without_boundary())
     request.headers.setdefault(b"content-type", b"application/json")
     body = JsonBody(raw, limit)
     fields = body.fields
