@@ -52,9 +52,9 @@ class Attempt(ABC):
     def has_ended(self) -> bool:
         """Whether the engine has said how the reply turned out."""
 
-    @property
-    def ended_in_error(self) -> bool:
-        return False
+    def error_event(self) -> tuple[int, str] | None:
+        """The status and the code under which to log a stream that the engine ended with an error."""
+        return None
 
     def progress(self) -> tuple[int, float]:
         """The most tokens that the client can have seen, and when the last arrived."""

@@ -222,7 +222,8 @@ class _Handler(msgspec.Struct, gc=False):
         )
         lines = self._request.engine_lines()
         if attempt.metered:
-            lines += metering_lines(attempt.usage_id, charge.caller.cache_scope, limit, payload.demand.sequences)
+            sequences = payload.demand.sequences if self._route.generates else 0
+            lines += metering_lines(attempt.usage_id, charge.caller.cache_scope, limit, sequences)
         if self._route.generates:
             lines += b"x-vllm-priority: %d\r\n" % priority
         body = payload.body(metered=attempt.metered, max_tokens=max_tokens, context=pool.max_model_len)
@@ -272,9 +273,10 @@ class _Handler(msgspec.Struct, gc=False):
     ) -> None:
         """Bill the attempt, unless it failed before the client had any of it, and give up its place."""
         dispatcher, request, demand, committed = self._dispatcher, self._request, self._payload.demand, self._committed
-        if committed and attempt.ended_in_error:
-            request.status, request.error = 502, "engine_error_event"
-            failure = failure or UpstreamError("the engine sent an error event")
+        if committed and (error := attempt.error_event()):
+            request.status, request.error = error
+            if request.status >= 500:
+                failure = failure or UpstreamError("the engine sent an error event")
         if committed and self._route.generates and attempt.status == 200:
             # Also when the client has left, which is what people do on seeing `!!!!`.
             tail = attempt.tail()[-_INSPECTED_BYTES:]

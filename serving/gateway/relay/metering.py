@@ -53,7 +53,9 @@ def metering_lines(usage_id: bytes, cache_scope: bytes, token_limit: int | None,
     if cache_scope:
         lines += b"x-patchbay-cache-scope: %b\r\n" % cache_scope
     if token_limit:
-        lines += b"x-patchbay-token-limit: %d\r\nx-patchbay-sequences: %d\r\n" % (token_limit, sequences)
+        lines += b"x-patchbay-token-limit: %d\r\n" % token_limit
+        if sequences:
+            lines += b"x-patchbay-sequences: %d\r\n" % sequences
     return lines
 
 

@@ -27,7 +27,7 @@ _TAIL_BYTES = 8192
 _HELD_COMMENT_SECONDS = 20
 _PLAYED_AS_IT_COMES = (b"audio/", b"application/octet-stream")
 _RETRY_AFTER = {429: b"1", 503: b"1", 500: b"5", 502: b"5", 504: b"5"}
-_OVER_BUDGET = re.compile(rb'"budget_exceeded"')
+_OVER_BUDGET = re.compile(rb'"code": ?"budget_exceeded"')
 _FIRST_ID = re.compile(rb'"id": ?"(%b)"' % RESPONSE_ID.pattern.encode())
 _WITHHELD = frozenset(
     b"connection keep-alive transfer-encoding content-length trailer upgrade date server x-request-id".split()
@@ -210,8 +210,8 @@ class HttpAttempt(Attempt):
             lines += b"x-should-retry: false\r\n"
         if error.status in _RETRY_AFTER and b"retry-after" not in dict(error.headers):
             lines += b"retry-after: %b\r\n" % _RETRY_AFTER[error.status]
-        if self.ended_in_error:
-            self.request.status, self.request.error = 502, "engine_error_event"
+        if logged := self.error_event():
+            self.request.status, self.request.error = logged
         if self._filter and body.startswith(b"data"):
             body = self._filter(body) + self._filter.flush()
         self._sink.send(error.status, lines, body)
@@ -222,9 +222,10 @@ class HttpAttempt(Attempt):
             return True
         return bool(self.events and self._route.last_event and self.events.has_ended(self._route.last_event))
 
-    @property
-    def ended_in_error(self) -> bool:
-        return self.events is not None and self.events.reports_error()
+    def error_event(self) -> tuple[int, str] | None:
+        if self.events is None or not self.events.reports_error():
+            return None
+        return (429, "budget_exceeded") if _OVER_BUDGET.search(self.tail()) else (502, "engine_error_event")
 
     def tail(self) -> bytes:
         return self.events.tail() if self.events else self._tail
@@ -234,7 +235,7 @@ class HttpAttempt(Attempt):
         usage = find_usage(tail) or self._usage
         if not self.events:
             return usage, True
-        return usage, not self.ended_in_error and (self.has_ended or has_final_usage(tail))
+        return usage, not self.events.reports_error() and (self.has_ended or has_final_usage(tail))
 
     def progress(self) -> tuple[int, float]:
         return self.events.max_tokens() if self.events else self._size, self._last_read

@@ -24,7 +24,7 @@ class Payload(msgspec.Struct, gc=False):
     demand: Demand
     json: JsonBody | None = None
     form: Form | None = None
-    original: bytearray | list[memoryview] | bytes = b""
+    original: bytearray | Pieces = ()
     """What stays the same when a client sends the request again."""
     changes: dict[str, bytes] = {}
     _scoped: bool = False
@@ -70,7 +70,7 @@ class Payload(msgspec.Struct, gc=False):
         return self.json.edited(self.changes)
 
     def discard(self) -> None:
-        self.json, self.form, self.original = None, None, b""
+        self.json, self.form, self.original = None, None, ()
 
 
 def read_payload(request: Request, route: Route, raw: bytearray, cache_scope: bytes, limit: float) -> Payload:

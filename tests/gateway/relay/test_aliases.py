@@ -5,10 +5,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from serving.gateway.api.json_body import JsonBody
 
 from serving.catalog.documents import load_document
 from serving.errors import UsageError
+from serving.gateway.api.json_body import JsonBody
 from serving.gateway.config.schema import GatewayConfig
 from tests.gateway.fake_engine import answers
 from tests.gateway.harness import chat, model, patient, until
@@ -16,7 +16,9 @@ from tests.gateway.harness import chat, model, patient, until
 ODD = '{ "a":{"model":"x"},"b" : "\\"model\\":\\"x\\"", "n":1.0e0,\n"mod\\u0065l"\t:  %s , "c":[1E400,"\\u00e9é"]}\n'
 FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\n%b\r\n--b--\r\n'
 VALUES = st.recursive(
-    st.none() | st.floats(allow_nan=False, allow_infinity=False) | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=4
+    st.none() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=4,
 )
 
 
