@@ -16,6 +16,7 @@ services:
     build: {context: ., dockerfile: docker/gateway.Dockerfile, args: {BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}"}}
     # END image
     pull_policy: never
+    entrypoint: [with-engine-key, PATCHBAY_ENGINE_KEY, patchbay, gateway, --host, 0.0.0.0]
     command: [--config, "${GATEWAY_CONFIG:-/etc/patchbay/gateway.yaml}"]
     ports: ["${BIND:-127.0.0.1}:${PORT:-8000}:8000"]
     environment:
@@ -25,12 +26,15 @@ services:
       PATCHBAY_ALLOW_ANONYMOUS: ${PATCHBAY_ALLOW_ANONYMOUS:-${BIND:+not-}${PATCHBAY_API_KEYS_FILE:+not-}true}
       PATCHBAY_STORE: ${PATCHBAY_STORE:-/data/usage.db}
       PATCHBAY_CORS_ORIGINS: ${PATCHBAY_CORS_ORIGINS:-}
+      PATCHBAY_ALLOWED_HOSTS: ${PATCHBAY_ALLOWED_HOSTS:-}
+      PATCHBAY_METRICS_KEY: ${PATCHBAY_METRICS_KEY:-}
     labels:
       # These make `up` replace the container when its configuration changes.
       patchbay.recipe: ${RECIPE:-}
       patchbay.checkpoint: ${CHECKPOINT:-} ${CHECKPOINT_NAME:-}
     configs: [{source: gateway, target: /etc/patchbay/gateway.yaml}]
-    volumes: [*config-folder, usage:/data]
+    # With --scale, all gateways keep usage and budgets in the one ledger on `usage`.
+    volumes: [*config-folder, usage:/data, engine-key:/var/lib/engine-key]
     networks: [default, store]
     depends_on: {valkey: {condition: service_started, required: false}} # so that it stops after the last counts
     # Healthy once a model is served, so that `up --wait` returns when a request would be answered.
@@ -40,7 +44,7 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
 
-  # Several gateways share limits, budgets and usage here, given PATCHBAY_STORE=valkey://valkey.
+  # Several gateways share rates and concurrency too here, given PATCHBAY_STORE=valkey://valkey.
   valkey:
     image: ${VALKEY_IMAGE:-docker.io/valkey/valkey:9.1}
     profiles: [valkey]
@@ -70,7 +74,7 @@ services:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${CHECKPOINT_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: [checkpoint]
     # Compose splits a command into words, and leaves these whole.
-    entrypoint: [patchbay, serve, "${CHECKPOINT:-/CHECKPOINT-is-not-set}"]
+    entrypoint: [with-engine-key, VLLM_API_KEY, patchbay, serve, "${CHECKPOINT:-/CHECKPOINT-is-not-set}"]
     command: '${CHECKPOINT_NAME:+"--name=${CHECKPOINT_NAME:-}"} ${CHECKPOINT_ARGS:-}'
     environment:
       - CUDA_VISIBLE_DEVICES${CHECKPOINT_GPUS:+=${CHECKPOINT_GPUS:-}}
@@ -204,6 +208,7 @@ networks:
 
 volumes:
   cache:
+  engine-key:
   no-weights:
   usage:
   valkey:

@@ -83,11 +83,12 @@ RUN --mount=from=release,source=/release,target=/mnt/release --mount=target=/mnt
     uv pip list --format freeze > /tmp/build/base.txt; \
     python3 /mnt/source/docker/constraints.py /tmp/build/base.txt /mnt/release/text.txt > /tmp/build/constraints.txt; \
     uv pip install --compile-bytecode --constraints /tmp/build/constraints.txt /mnt/source; \
-    install -m 755 /mnt/source/docker/patchbay-healthy /usr/local/bin/; \
+    install -m 755 /mnt/source/docker/patchbay-healthy /mnt/source/docker/with-engine-key /usr/local/bin/; \
     patchbay patches apply; \
     patchbay verify; \
     id 2000 >/dev/null 2>&1 || useradd --uid 2000 --gid 0 --no-create-home --home-dir /cache patchbay; \
     install -d -o 2000 -g 0 -m 775 /cache "${PWD}"; \
+    install -d -o 2000 -g 0 -m 770 /var/lib/engine-key; \
     rm -rf /tmp/build
 
 # Every cache is on one volume. HOME catches those that have no variable here, such as DeepGEMM's and TileLang's.

@@ -3,6 +3,8 @@
 
 x-engine: &engine
   pull_policy: never # it is built here, unless `up --pull missing` fetches it from REGISTRY
+  entrypoint: [with-engine-key, VLLM_API_KEY, patchbay, serve]
+  volumes: [engine-key:/var/lib/engine-key]
   init: true # as process 1, an engine that is still importing would ignore a stop
   restart: unless-stopped
   stop_grace_period: 135s # the engine takes up to 120 s to finish its streams

@@ -18,8 +18,9 @@ RUN set -eu; \
 COPY . source
 RUN set -eu; \
     uv pip install --compile-bytecode --no-deps ./source; \
-    install -m 755 source/docker/patchbay-healthy /usr/local/bin/; \
-    install -d -o 2000 -g 0 -m 775 /data
+    install -m 755 source/docker/patchbay-healthy source/docker/with-engine-key /usr/local/bin/; \
+    install -d -o 2000 -g 0 -m 775 /data; \
+    install -d -o 2000 -g 0 -m 770 /var/lib/engine-key
 
 ENV PATCHBAY_HOME=/data PATCHBAY_STORE=/data/usage.db
 VOLUME /data

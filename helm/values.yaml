@@ -66,6 +66,8 @@ hubToken:
 apiKeys: # default: one is generated, and kept across upgrades
   keys: {} # by name, as in the gateway's configuration
   existingSecret: "" # with the key `keys`, a keys file
+engineKey: # which engines require of the gateway. Default: one is generated, and kept
+  existingSecret: "" # with the key `key`
 
 check: # `patchbay check` on a CPU node, before an install or upgrade claims a GPU
   enabled: false
@@ -76,8 +78,12 @@ check: # `patchbay check` on a CPU node, before an install or upgrade claims a G
 gateway:
   replicas: 2
   config: {} # merged into the gateway's configuration
-  service: {type: ClusterIP, port: 8000}
-  resources: {requests: {cpu: 250m, memory: 256Mi}}
+  service:
+    type: ClusterIP
+    port: 8000
+    tls: "" # for a NodePort or a LoadBalancer: `external` if TLS ends in front of it, or `none`
+    annotations: {}
+  resources: {requests: {cpu: 250m, memory: 256Mi}} # a memory limit lowers the gateway's `buffered-mib` to fit
   spreadOver: [kubernetes.io/hostname]
   spreadStrictly: false
   priorityClassName: ""
@@ -89,11 +95,11 @@ gateway:
   initContainers: []
   podSpec: {}
 
-store: # the Valkey in which gateway pods share limits, budgets and usage. Default: each pod has its own, and loses them
+store: # the Valkey in which gateway pods share limits, budgets and usage. Default: the chart starts one
   url: "" # yours, as `valkey://:PASSWORD@HOST:PORT`
   existingSecret: "" # with the key `url`
   valkey:
-    enabled: false # start one
+    enabled: null # default: unless another store is given
     image: docker.io/valkey/valkey:9.1
     existingSecret: "" # with the key `password`, in letters and digits. Default: one is generated, and kept
     size: 8Gi
@@ -105,11 +111,17 @@ store: # the Valkey in which gateway pods share limits, budgets and usage. Defau
 networkPolicy:
   enabled: true
   gatewayFrom: [] # the peers that may reach the gateway. Default: any
-ingress: {enabled: false, host: "", className: "", tlsSecret: "", annotations: {}}
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  tlsSecret: "" # the host's certificate
+  tls: "" # with no `tlsSecret`: `controller` for its default certificate, `external` if TLS ends in front of it, or `none`
+  annotations: {}
 serviceMonitor:
   enabled: false
   labels: {}
-  endpoint: {} # merged into its endpoint, as for interval or authorization
+  endpoint: {} # merged into its endpoint, as for interval. An authorization replaces the generated metrics key
 prometheus: # the one that scrapes the gateway, for autoscaling and alerts
   url: "" # at which KEDA reaches it
   labels: {} # that it gives this release's gateways alone. Default: the ServiceMonitor's `namespace` and `service`

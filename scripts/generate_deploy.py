@@ -22,6 +22,7 @@ from serving.catalog.plan import Overrides, plan_launch, presets
 from serving.catalog.recipes import Recipe, load_recipe, shipped_recipe_names
 from serving.catalog.releases import vllm_release
 from serving.errors import DoesNotFitError
+from serving.gateway.config.schema import Limits
 
 Lines = Iterable[str]
 
@@ -163,6 +164,8 @@ def compose_answers() -> Lines:
 def chart_catalog() -> Lines:
     yield f"knownAnswers: {json.dumps(_common_answers())}"
     yield f"vllm: {json.dumps({variant: current_pin().vllm_versions(variant) for variant in VARIANTS})}"
+    limits = Limits()
+    yield f"gatewayLimits: {json.dumps({'bodyMib': limits.body_mib, 'bufferedMib': limits.buffered_mib})}"
     yield "gpus:"
     for name, gpu in _cards().items():
         # The label that NVIDIA's GPU Feature Discovery gives a node.

@@ -59,11 +59,29 @@ def verdict_on(url: str, config: GatewayConfig, model: str) -> str:
     return evaluation.verdict
 
 
+def wait_for_store(url: str, config: GatewayConfig, deadline: float) -> None:
+    key = next((key.key[0] for key in load_keys(config, {}).values() if key.key and not key.expired), None)
+    while True:
+        try:
+            urlopen(
+                Request(f"{url}/usage", headers={"authorization": f"Bearer {key}"} if key else {}), None, 60
+            ).close()
+        except HTTPError as error:
+            problem = f"{error.code} {error.read().decode()}"
+        else:
+            return
+        if time.monotonic() > deadline:
+            sys.exit(f"Usage and budgets are not being kept: {problem}")
+        time.sleep(5)
+
+
 def main(url: str, seconds: str, *models: str) -> None:
     config = load_document(Path("/config/_gateway.yaml"), GatewayConfig)
     deadline = time.monotonic() + float(seconds)
     for model in models:
         print(f"{model} answered {ask(url, config, model, deadline)!r}")
+    if models:
+        wait_for_store(url, config, min(deadline, time.monotonic() + 120))
     if faulty := [model for model in models if verdict_on(url, config, model) == "fail"]:
         sys.exit(f"The evaluation found a fault in {', '.join(faulty)}.")
 

@@ -5,6 +5,7 @@
 # BEGIN catalog: written by `make generate-deploy`
 knownAnswers: {"max-tokens": 256, "prompts": [{"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"}, {"ask": "What is the capital of Japan? Answer in one word.", "expect": "Tokyo"}, {"ask": "What is the capital of Italy? Answer in one word.", "expect": "Rome"}]}
 vllm: {"text": ["0.35.0", "0.30.0"], "omni": ["0.30.0"]}
+gatewayLimits: {"bodyMib": 64, "bufferedMib": 1024}
 gpus:
   b200:
     presets: b200

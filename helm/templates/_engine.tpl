@@ -142,6 +142,9 @@ containers:
       {{- include "patchbay.arguments" (list $root $engine $own) | nindent 6 }}
     env:
       {{- include "patchbay.engineEnv" (list $root $engine (include "patchbay.name" (list $root "hub-token"))) | nindent 6 }}
+      {{- if not (hasKey $engine.env "VLLM_API_KEY") }}
+      {{- include "patchbay.engineKeyEnv" (list $root "VLLM_API_KEY") | nindent 6 }}
+      {{- end }}
       {{- if and $spansNodes (not (hasKey $engine.env "VLLM_HOST_IP")) }}
       - {name: VLLM_HOST_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
       {{- end }}

@@ -21,6 +21,11 @@
   {{- $_ := set $models .model $model }}
 {{- end }}
 {{- $config := dict "models" $models "keys-file" "/keys/keys" "timeouts" (dict "drain" .Values.drainSeconds) }}
+{{- with include "patchbay.gatewayLimits" . }}{{ $_ := set $config "limits" (fromYaml .) }}{{ end }}
+{{- /* Unlike the Ingress, such a Service takes /metrics out of the cluster. */}}
+{{- if and (ne .Values.gateway.service.type "ClusterIP") (not (hasKey .Values.gateway.config "protect_metrics")) }}
+  {{- $_ := set $config "protect-metrics" true }}
+{{- end }}
 {{- /* The gateway follows this file as it changes, so its pods carry no digest of it. */}}
 apiVersion: v1
 kind: ConfigMap

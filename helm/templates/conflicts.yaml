@@ -14,8 +14,8 @@
 {{- if regexMatch "^(patchbay/|app.kubernetes.io/(name|instance|component|version|managed-by)$)" $name }}{{ fail (printf "%s: the chart sets %s itself" $where $name) }}{{ end }}
 {{- end }}{{ end }}
 {{- with .Values.store }}
-{{- if gt (len (compact (list .url .existingSecret .valkey.enabled))) 1 }}{{ fail "store: give one of url, existingSecret and valkey.enabled" }}{{ end }}
-{{- if and (or .url .existingSecret .valkey.enabled) (hasKey $.Values.gateway.config "store") }}{{ fail "store: give it, or gateway.config.store, not both" }}{{ end }}
+{{- if gt (len (compact (list .url .existingSecret (.valkey).enabled))) 1 }}{{ fail "store: give one of url, existingSecret and valkey.enabled" }}{{ end }}
+{{- if and (or .url .existingSecret (.valkey).enabled) (hasKey $.Values.gateway.config "store") }}{{ fail "store: give it, or gateway.config.store, not both" }}{{ end }}
 {{- /* Not in the schema, whose message would show the password. */}}
 {{- if and .url (not (regexMatch "^(valkey|redis)s?://\\S+$" .url)) }}{{ fail "store.url: write valkey://[[USER]:PASSWORD@]HOST[:PORT][/DB], with valkeys:// for TLS" }}{{ end }}
 {{- end }}

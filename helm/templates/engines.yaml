@@ -64,7 +64,7 @@ spec:
     matchLabels: {{- $selector | nindent 6 }}
 {{- if $.Values.networkPolicy.enabled }}
 ---
-{{- /* Engines take no keys, so only the gateway and their own other nodes may reach them. */}}
+{{- /* Only the gateway and their own other nodes may reach them. */}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

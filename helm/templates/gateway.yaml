@@ -1,7 +1,7 @@
 {{- define "patchbay.gatewayPod" -}}
 {{- $linger := include "patchbay.gatewayLinger" . -}}
 {{ include "patchbay.pod" . }}
-terminationGracePeriodSeconds: {{ add $linger .Values.drainSeconds 10 }}
+terminationGracePeriodSeconds: {{ add $linger .Values.drainSeconds (include "patchbay.flushSeconds" .) 10 }}
 {{- /* `helm upgrade --reuse-values` from a chart without this value leaves it out. */}}
 {{- $spreadOver := dig "spreadOver" (list "kubernetes.io/hostname") .Values.gateway }}
 {{ include "patchbay.spread" (list (include "patchbay.selector" (list . "gateway")) $spreadOver .Values.gateway.spreadStrictly) }}
@@ -11,6 +11,14 @@ containers:
     args: [--config, /config/_gateway.yaml]
     env:
       - {name: PATCHBAY_API_KEYS_FILE, value: /keys/keys} # for `patchbay status`
+      {{- /* Variables, since during an upgrade the older gateways read the new configuration too. */}}
+      {{- include "patchbay.engineKeyEnv" (list . "PATCHBAY_ENGINE_KEY") | nindent 6 }}
+      {{- if include "patchbay.hasMetricsKey" . }}
+      - {name: PATCHBAY_METRICS_KEY, valueFrom: {secretKeyRef: {name: {{ include "patchbay.name" (list . "metrics-key") }}, key: key}}}
+      {{- end }}
+      {{- if and .Values.ingress.enabled (not (hasPrefix "*" .Values.ingress.host)) }}
+      - {name: PATCHBAY_ALLOWED_HOSTS, value: {{ include "patchbay.literal" .Values.ingress.host }}} # for a keyless gateway
+      {{- end }}
       {{- include "patchbay.storeEnv" . | nindent 6 }}
     ports: [{name: http, containerPort: 8000}]
     resources: {{ toJson .Values.gateway.resources }}
@@ -38,7 +46,12 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   replicas: {{ int .Values.gateway.replicas }}
+  {{- if eq (include "patchbay.storeKind" .) "file" }}
+  {{- /* Two pods must never have the file open. */}}
+  strategy: {type: Recreate}
+  {{- else }}
   strategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 0, maxSurge: 1}}
+  {{- end }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:
@@ -52,11 +65,18 @@ spec:
       {{- end }}
     spec: {{- include "patchbay.podWithValues" (list (include "patchbay.gatewayPod" .) .Values.gateway "gateway") | nindent 6 }}
 ---
+{{- $service := .Values.gateway.service }}
+{{- if and (ne $service.type "ClusterIP") (not $service.tls) }}
+{{- fail (printf "gateway.service.tls: a %s serves plain HTTP outside the cluster, so API keys would travel in clear. Use an Ingress with TLS, or set this to `external` if TLS ends at a load balancer, or to `none`" $service.type) }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ $name }}
   labels: {{- $labels | nindent 4 }}
+  {{- with $service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   type: {{ .Values.gateway.service.type }}
   selector: {{- $selector | nindent 4 }}

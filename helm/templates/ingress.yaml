@@ -1,6 +1,11 @@
 {{- with .Values.ingress }}
 {{- if .enabled }}
 {{- $name := include "patchbay.name" (list $ "gateway") }}
+{{- $host := required "ingress.host: an Ingress needs a host name" .host }}
+{{- if and .tlsSecret .tls }}{{ fail "ingress: give tlsSecret or tls, not both" }}{{ end }}
+{{- if not (or .tlsSecret .tls) }}
+{{- fail "ingress.tlsSecret: without TLS, API keys would travel in clear. Name a certificate's Secret, or set ingress.tls to `controller` for the controller's default certificate, to `external` if TLS ends at a load balancer, or to `none`" }}
+{{- end }}
 {{- $annotations := dict }}
 {{- /* A buffer would hold a stream back, and the default limits cut long replies and refuse images. */}}
 {{- range $setting, $value := dict "buffering" "off" "request-buffering" "off" "read-timeout" "3600" "send-timeout" "3600" "body-size" "0" }}
@@ -17,10 +22,12 @@ spec:
   ingressClassName: {{ quote . }}
   {{- end }}
   {{- if .tlsSecret }}
-  tls: [{hosts: [{{ quote .host }}], secretName: {{ quote .tlsSecret }}}]
+  tls: [{hosts: [{{ quote $host }}], secretName: {{ quote .tlsSecret }}}]
+  {{- else if eq .tls "controller" }}
+  tls: [{hosts: [{{ quote $host }}]}]
   {{- end }}
   rules:
-    - host: {{ required "ingress.host: an Ingress needs a host name" .host | quote }}
+    - host: {{ quote $host }}
       http:
         paths:
           {{- /* Only the console and the routes that ask for a key: /metrics stays inside the cluster. */}}

@@ -9,6 +9,9 @@ spec:
   selector:
     matchLabels: {{- include "patchbay.selector" (list . "gateway") | nindent 6 }}
   {{- $endpoint := dict "port" "http" "path" "/metrics" }}
+  {{- if include "patchbay.hasMetricsKey" . }}
+  {{- $_ := set $endpoint "authorization" (dict "credentials" (dict "name" (include "patchbay.name" (list . "metrics-key")) "key" "key")) }}
+  {{- end }}
   {{- /* A request for a model at zero waits for the next scrape. */}}
   {{- range include "patchbay.engines" . | fromJsonArray }}{{ if .autoscaling }}{{ $_ := set $endpoint "interval" "10s" }}{{ end }}{{ end }}
   endpoints: [{{ mergeOverwrite $endpoint (.Values.serviceMonitor.endpoint | default dict) | toJson }}]

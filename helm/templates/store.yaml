@@ -3,20 +3,16 @@
 {{- $name := include "patchbay.name" (list . "usage-store") }}
 {{- $labels := include "patchbay.labels" (list . "store") }}
 {{- $selector := include "patchbay.selector" (list . "store") }}
-{{- if or $store.url (and $store.valkey.enabled (not $store.valkey.existingSecret)) }}
+{{- if $store.url }}
 apiVersion: v1
 kind: Secret
 metadata:
   name: {{ $name }}
   labels: {{- $labels | nindent 4 }}
 data:
-  {{- if $store.url }}
   url: {{ b64enc $store.url | quote }}
-  {{- else }}
-  password: {{ include "patchbay.kept" (list . "password" "usage-store") | default (randAlphaNum 40) | b64enc | quote }}
-  {{- end }}
 {{- end }}
-{{- if $store.valkey.enabled }}
+{{- if include "patchbay.startsValkey" . }}
 {{- /* A StatefulSet's claims are immutable, so a later size must not make the upgrade fail. */}}
 {{- $earlier := lookup "apps/v1" "StatefulSet" .Release.Namespace $name | dig "spec" "volumeClaimTemplates" list }}
 ---

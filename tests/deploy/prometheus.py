@@ -65,9 +65,10 @@ def expect(folder, series, results=(), rules=None, alerts=()):
 
 
 @contextlib.contextmanager
-def scraping(folder, url, labels):
+def scraping(folder, url, labels, token):
     """Run Prometheus on a gateway. Yields a function that asks as KEDA does, and gives the one value or None."""
     job = {"job_name": "gateway", "static_configs": [{"targets": [url.removeprefix("http://")], "labels": labels}]}
+    job["authorization"] = {"credentials": token}
     (folder / "prometheus.json").write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
     with reserved_port() as port:
         address = f"127.0.0.1:{port}"

@@ -7,7 +7,7 @@ from serving.catalog.documents import load_document
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
-from serving.gateway import app
+from serving.gateway import endpoints
 from serving.gateway.api import routes
 from serving.gateway.config.schema import GatewayConfig
 from tests.deploy.cluster import APPS, CHART, engine_pods, pods_of, rendered
@@ -30,7 +30,7 @@ def test_a_recipe_installs_upgrades_and_uninstalls_with_every_pod_admitted(names
     manifests, recipe = namespace.manifests("site"), load_recipe(name)
     plan = plan_launch(recipe, find_gpu("cpu" if recipe.cpu_only else "b200"))
     pods = [pod for manifest in manifests for pod in pods_of(manifest)]
-    assert len(pods) == (5 if plan.nodes > 1 else 4)  # the gateway, the check, the test and the engine's
+    assert len(pods) == (6 if plan.nodes > 1 else 5)  # the gateway, Valkey, the check, the test and the engine's
     for pod in pods:
         status, reply = namespace.admit(pod)
         assert status == 201, reply["message"]
@@ -77,8 +77,52 @@ def test_all_recipes_fit_in_one_release_with_the_longest_name(namespace, tmp_pat
 def test_the_ingress_has_every_route_and_not_the_metrics(namespace):
     [rule] = rendered(namespace, {"ingress": EVERY_OPTION["ingress"]})["Ingress", "site-gateway"]["spec"]["rules"]
     prefixes = tuple(f"{found['path']}/" for found in rule["http"]["paths"])
-    paths = {*routes._FIXED, *routes.WEBSOCKETS, *app._OWN_PATHS}
+    paths = {*routes._FIXED, *routes.WEBSOCKETS, *endpoints._PATHS}
     assert {path for path in paths if not f"{path}/".startswith(prefixes)} == {"/health", "/ready", "/metrics"}
+
+
+@pytest.mark.parametrize(
+    ("choice", "tls"),
+    [
+        ({"tlsSecret": "mine"}, [{"hosts": ["*.example.com"], "secretName": "mine"}]),
+        ({"tls": "controller"}, [{"hosts": ["*.example.com"]}]),
+        ({"tls": "external"}, None),
+    ],
+)
+def test_the_ingress_has_the_tls_that_was_chosen(namespace, choice, tls):
+    namespace.helm("install", "site", CHART, values={"ingress": {"enabled": True, "host": "*.example.com"} | choice})
+    assert namespace.list("ingresses", "apis/networking.k8s.io/v1")["site-gateway"]["spec"].get("tls") == tls
+
+
+def gateway_config(namespace, values, folder):
+    (file := folder / "gateway.yaml").write_text(
+        rendered(namespace, {"gateway": values})["ConfigMap", "site-config"]["data"]["_gateway.yaml"]
+    )
+    return load_document(file, GatewayConfig)
+
+
+def test_a_service_that_leaves_the_cluster_asks_for_a_key_on_metrics(namespace, tmp_path):
+    service = {"type": "LoadBalancer", "tls": "external", "annotations": {"example.com/certificate": "a: b"}}
+    found = rendered(namespace, {"gateway": {"service": service}})["Service", "site-gateway"]
+    assert found["metadata"]["annotations"] == service["annotations"]
+    assert gateway_config(namespace, {"service": service}, tmp_path).protect_metrics
+    assert not gateway_config(namespace, {}, tmp_path).protect_metrics
+
+
+@pytest.mark.parametrize(
+    ("memory", "limits", "buffered"),
+    [
+        ("2Gi", {}, 1024),
+        ("1Gi", {}, 640),
+        (2**30, {}, 640),
+        ("0.5Gi", {}, 128),
+        ("1G", {"body_mib": 16}, 761),
+        ("1Gi", {"buffered-mib": 200}, 200),
+    ],
+)
+def test_the_buffers_fit_in_the_gateways_memory_limit(namespace, tmp_path, memory, limits, buffered):
+    values = {"resources": {"limits": {"memory": memory}}, "config": {"limits": limits}}
+    assert gateway_config(namespace, values, tmp_path).limits.buffered_mib == buffered
 
 
 def test_policies_and_budgets_select_the_pods_that_they_mean(namespace):

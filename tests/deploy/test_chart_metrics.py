@@ -47,7 +47,7 @@ def start(serve, engine, manifests, cleanup):
         models = yaml.safe_load(manifests["ConfigMap", "site-config"]["data"]["_gateway.yaml"])["models"]
         for name, more in {"m": {"replicas": [engine.url]} | (m or {}), "idle": idle or {}, "parked": {}}.items():
             models[name] |= {"replicas": ["dns+http://nobody.test:8000"], "known-answers": PARIS} | more
-        return await serve(models=models, **settings)
+        return await serve(models=models, keys={"team": "secret"}, key="secret", **settings)
 
     return started
 
@@ -70,7 +70,8 @@ def send(cleanup):
 
 
 async def scrape(gateway):
-    return (await gateway.get("/metrics")).body.decode()
+    """With no key, which shows the least."""
+    return (await gateway.get("/metrics", key=None)).body.decode()
 
 
 async def steady(gateway, labels):
@@ -151,6 +152,16 @@ async def test_a_dead_engine_is_reported_with_the_requests_that_fail(start, engi
     before = await scrape(gateway)
     assert (await gateway.post(chat())).status == 503
     await fires(gateway, before, ModelDown="m", RequestsFailing="m")
+
+
+async def test_streams_that_break_after_their_200_are_reported(start, engine, fires):
+    error = b'data: {"error": {"message": "The engine died", "type": "InternalServerError", "code": 500}}\n\n'
+    engine.behave = streams(event("Hello"), error, DONE)
+    gateway = await start()
+    before = await scrape(gateway)
+    assert (await gateway.post(chat(stream=True))).status == 200
+    await gateway.counts(1, "requests_total")
+    await fires(gateway, before, RequestsFailing="m")
 
 
 async def test_wrong_answers_are_reported_while_another_replica_serves(start, engine, new_engine, fires):

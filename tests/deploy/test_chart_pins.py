@@ -91,5 +91,5 @@ def test_the_engine_shares_the_pins_and_not_the_token(namespace):
         assert (engine["volumeMounts"], token["mountPath"]) == (shared, str(cluster_pins.ACCOUNT))
         assert {"name": "PATCHBAY_PINS", "value": shared[-1]["mountPath"]} in engine["env"]
     alone = rendered(namespace, values(sharePins=False))
-    assert "Role" not in {kind for kind, _ in alone}
+    assert ("Role", "site-mine-pins") not in alone
     assert "initContainers" not in engine_pods(alone.values())[0]["spec"]

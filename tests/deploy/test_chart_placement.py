@@ -74,9 +74,10 @@ def test_an_upgrade_brings_the_plain_values_to_each_pod_that_needs_them(namespac
 
 def test_an_account_of_your_own_is_used_and_may_have_its_token(namespace):
     namespace.cluster.create(namespace.path("serviceaccounts"), {"metadata": {"name": "mine"}})
-    manifests = rendered(namespace, EVERY_POD | {"serviceAccount": {"name": "mine", "mountToken": True}})
-    assert "ServiceAccount" not in {kind for kind, _ in manifests}
-    for _, pod in pods_by_component(manifests.values()):
+    values = EVERY_POD | {"serviceAccount": {"name": "mine", "mountToken": True}}
+    namespace.helm("install", "site", CHART, "--no-hooks", values=values)
+    assert namespace.list("serviceaccounts").keys() == {"default", "mine"}
+    for _, pod in pods_by_component(namespace.manifests("site")):
         spec = namespace.admit(pod)[1]["spec"]
         assert spec["serviceAccountName"] == "mine"
         assert [name for name in names(spec["volumes"]) if name.startswith("kube-api-access")]

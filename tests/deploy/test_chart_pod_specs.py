@@ -12,7 +12,8 @@ pytestmark = pytest.mark.deploy
 def test_the_lists_of_a_pod_spec_are_added_to_the_charts(namespace):
     def pods(values):
         found = [pod for manifest in rendered(namespace, values).values() for pod in pods_of(manifest)]
-        return {pod["spec"]["containers"][0]["name"]: pod for pod in found}
+        named = {pod["spec"]["containers"][0]["name"]: pod for pod in found}
+        return {name: named[name] for name in ("engine", "gateway", "check", "test")}
 
     values = EVERY_OPTION | {"gpu": "h200", "recipes": {"gemma-4": {}}}
     plain = pods(values)

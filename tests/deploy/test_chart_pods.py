@@ -1,6 +1,7 @@
 """The chart's containers, with their rendered commands and configuration, under Docker."""
 
 import base64
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -28,7 +29,7 @@ def node(cpu_images, namespace, tmp_path):
 
 
 def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, node, valkey_image):
-    store = {"store": {"valkey": {"enabled": True, "image": valkey_image}}}
+    store = {"store": {"valkey": {"image": valkey_image}}}
     namespace.helm("install", "site", CHART, values=VALUES | store)
     workloads = [found for found in namespace.manifests("site") if found["kind"] in ("Deployment", "StatefulSet")]
     pods = {pod["metadata"]["name"]: pod for workload in workloads for pod in pods_of(workload)}
@@ -45,6 +46,10 @@ def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, no
     eventually(serves, "the demo")
     assert "Paris" in answer(url, "demo", key)
     assert curl(f"{url}/v1/models")[0] == 401
+    engine = f"http://{run('docker', 'port', containers['site-demo'], '8000').stdout.strip()}"
+    assert [curl(f"{engine}/v1/models", each)[0] for each in (None, key)] == [401, 401]
+    assert curl(f"{engine}/tokenize", body={"prompt": "a"})[0] == 401
+    assert curl(f"{engine}/health")[0] == 200
     assert "known answers passed" in run("docker", "exec", gateway, "patchbay", "status").stdout
     assert requests_counted(url, key) == 1
     twin = node.start(pods["site-gateway"])
@@ -63,14 +68,24 @@ def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, no
     assert "Paris" in node.logs["site-test"]
     assert "Verdict: " in node.logs["site-test"]
 
+    # As in a node's drain: the store stops, and then a gateway that has counts for it.
+    counted = requests_counted(url, key)
+    run("docker", "stop", containers["site-usage-store"])
+    assert "Paris" in answer(url, "demo", key)
+    run("docker", "kill", "--signal=TERM", gateway)
+    eventually(lambda: curl(f"{url}/health")[0] == 0, "the gateway to stop listening", 60)
+    run("docker", "start", containers["site-usage-store"])
+    assert run("docker", "wait", gateway).stdout.strip() == "0"
+
     # The gateway can only start with this configuration if it finds and reads the recipe.
-    values = VALUES | {"recipes": {"mine": {"file": OWN_RECIPE}}, "startupSeconds": 1}
+    values = VALUES | store | {"recipes": {"mine": {"file": OWN_RECIPE}}, "startupSeconds": 1}
     namespace.helm("upgrade", "site", CHART, values=values)
-    run("docker", "kill", *containers.values())
+    run("docker", "kill", containers["site-demo"])
     [pod] = pods_of(namespace.list("deployments", "apis/apps/v1")["site-gateway"] | {"kind": "Deployment"})
     replacement = node.start(pod)
     eventually(lambda: run("docker", "exec", replacement, "patchbay-healthy", check=False).returncode == 0, "a gateway")
-    assert "Nothing was used" in run("docker", "exec", replacement, "patchbay", "usage").stdout  # by its own file
+    url = f"http://{run('docker', 'port', replacement, '8000').stdout.strip()}"
+    assert eventually(lambda: requests_counted(url, key), "usage", 60) == counted + 1
     namespace.cluster.request("DELETE", f"{namespace.path('pods')}/site-test")
     assert node.helm("test", "site", check=False).returncode
     assert "mine: 503" in node.logs["site-test"]
@@ -83,12 +98,19 @@ def test_a_request_for_a_checkpoint_at_zero_reaches_kedas_query_and_is_answered(
     values = VALUES | {"recipes": {"small": entry}, "apiKeys": {"keys": {"a": "key"}}}
     values |= {"serviceMonitor": {"enabled": True}, "prometheus": {"url": "http://prometheus"}}
     namespace.helm("install", "site", CHART, values=values)
-    manifests = {found["kind"]: found for found in namespace.manifests("site")}
+    manifests = {each["kind"]: each for each in namespace.manifests("site") if "store" not in each["metadata"]["name"]}
     gateway = node.start(*pods_of(manifests["Deployment"]))
     url = f"http://{run('docker', 'port', gateway, '8000').stdout.strip()}"
     in_use = queries(manifests["ScaledObject"])["in-use"]
 
-    with scraping(tmp_path, url, target_labels(namespace)) as ask, ThreadPoolExecutor() as pool:
+    source = manifests["ServiceMonitor"]["spec"]["endpoints"][0]["authorization"]["credentials"]
+    token = base64.b64decode(namespace.list("secrets")[source["name"]]["data"][source["key"]]).decode()
+    assert curl(f"{url}/v1/models", token)[0] == 401
+    panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+    [by_key] = (panel["targets"][0]["expr"] for panel in panels if panel["title"] == "Requests by key")
+    by_key = by_key.replace("$job", "gateway").replace("$model", "small").replace("$__rate_interval", "1m")
+
+    with scraping(tmp_path, url, target_labels(namespace), token) as ask, ThreadPoolExecutor() as pool:
         eventually(lambda: ask(in_use) == 0, "a scrape", 120)
         assert listed_models(url, "key") == ["small"]
         reply = pool.submit(answer, url, checkpoint, "key")
@@ -98,6 +120,8 @@ def test_a_request_for_a_checkpoint_at_zero_reaches_kedas_query_and_is_answered(
         eventually(lambda: reply.done() or not inspect(engine)["State"]["Running"], "the answer")
         assert inspect(engine)["State"]["Running"], run("docker", "logs", "--tail=60", engine).output
         assert "Paris" in reply.result()
+        eventually(lambda: ask(f'count({by_key} and on (key) {{key="a"}})') == 1, "the panel to show the key", 60)
+    assert 'key="a"' not in curl(f"{url}/metrics")[1]
     assert "Paris" in answer(url, "small", "key")
     assert "known answers passed" in run("docker", "exec", gateway, "patchbay", "status").stdout
 

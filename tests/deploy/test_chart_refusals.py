@@ -4,10 +4,14 @@ import pytest
 
 from tests.deploy.cluster import CHART
 from tests.deploy.images import NEWEST, OLDER
+from tests.deploy.values import DATA_ON_A_CLAIM, LEDGER_ON_A_CLAIM
 
 pytestmark = pytest.mark.deploy
 
 SCRAPED = {"serviceMonitor": {"enabled": True}}
+INGRESS = {"enabled": True, "host": "llm.example.com"}
+BUFFERS = {"buffered-mib": 2000}
+FILE_IN_A_VARIABLE = {"name": "gateway", "env": [{"name": "PATCHBAY_STORE", "value": "/tmp/a.db"}]}
 
 
 @pytest.mark.parametrize(
@@ -33,9 +37,22 @@ SCRAPED = {"serviceMonitor": {"enabled": True}}
         ({"gpu": "h200", "recipes": {"qwen3-omni": {"vllm": "0.1.0"}}}, "the omni engine runs on vLLM"),
         ({"image": {"registry": "https://example.com"}}, "registry"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
+        ({"ingress": INGRESS}, "ingress.tlsSecret: without TLS"),
+        ({"ingress": INGRESS | {"tlsSecret": "a", "tls": "none"}}, "give tlsSecret or tls"),
+        ({"gateway": {"service": {"type": "NodePort"}}}, "gateway.service.tls: a NodePort serves plain HTTP"),
+        ({"gateway": {"service": {"type": "LoadBalancer"}}}, "gateway.service.tls: a LoadBalancer"),
+        ({"gateway": {"resources": {"limits": {"memory": "256Mi"}}}}, "Raise it to 512Mi"),
+        ({"gateway": {"resources": {"limits": {"memory": "1Gi"}}, "config": {"limits": BUFFERS}}}, "to 2384Mi"),
+        ({"store": {"valkey": {"enabled": False}}}, "store.valkey.enabled is false and no other store"),
+        ({"gateway": {"replicas": 1, "config": {"store": "/data/a.db"}}}, "/data/a.db is not on a persistentVolume"),
+        ({"gateway": {"replicas": 1, "config": {"store": "a.db"}}}, "/config/a.db is not on a persistentVolume"),
+        ({"gateway": LEDGER_ON_A_CLAIM | {"config": {"store": "/ledger/../data/a.db"}}}, "/data/a.db is not on a"),
+        ({"gateway": LEDGER_ON_A_CLAIM | {"replicas": 2}}, "gateway pods cannot share the file /ledger/usage.db"),
+        ({"gateway": DATA_ON_A_CLAIM | {"replicas": 2}}, "gateway pods cannot share the file /data/usage.db"),
+        ({"gateway": {"podSpec": {"containers": [FILE_IN_A_VARIABLE]}}}, "/tmp/a.db is not on a persistentVolume"),
         ({"apiKeys": {"keys": {"a": "b"}, "existingSecret": "c"}}, "apiKeys: give keys or existingSecret"),
         ({"store": {"url": "valkey://a", "valkey": {"enabled": True}}}, "store: give one of"),
-        ({"store": {"url": "valkey://a"}, "gateway": {"config": {"store": "/data/a"}}}, "or gateway.config.store"),
+        ({"store": {"url": "valkey://a"}, "gateway": {"config": {"store": "valkey://b"}}}, "or gateway.config.store"),
         ({"store": {"url": "host:6379"}}, "store.url: write valkey://"),
         ({"recipes": {"a": {"checkpoint": "https://huggingface.co/a/b"}}}, "is neither a hub id"),
         ({"recipes": {"a": {"checkpoint": "./models/a"}}}, "nor a folder's absolute path"),

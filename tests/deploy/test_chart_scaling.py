@@ -33,7 +33,8 @@ SCALED = MONITORED | {
 
 
 def replicas(namespace):
-    return {name: found["spec"]["replicas"] for name, found in namespace.list("statefulsets", APPS).items()}
+    engines = namespace.list("statefulsets", APPS).items()
+    return {name: found["spec"]["replicas"] for name, found in engines if name != "site-usage-store"}
 
 
 def test_every_field_is_one_that_the_operators_define(namespace):
@@ -89,7 +90,10 @@ def test_a_release_from_before_these_values_upgrades_with_reuse_values(namespace
 
     (older / "values.yaml").write_text(json.dumps(as_released(defaults)))
     assert "autoscaling" not in (older / "values.yaml").read_text()
-    namespace.helm("install", "site", older, values={"apiKeys": {"keys": {"a": "b"}}})
+    values = {"apiKeys": {"keys": {"a": "b"}}}
+    refusal = namespace.helm("install", "site", older, values=values, check=False)
+    assert "store.valkey is not set. --reuse-values leaves out" in refusal.stderr
+    namespace.helm("install", "site", older, values=values | {"store": {"url": "valkey://a"}})
     namespace.helm("upgrade", "site", CHART, "--reuse-values")
     reused = namespace.manifests("site")
     scale = ["--set=engines.autoscaling.enabled=true"]

@@ -126,7 +126,7 @@ def test_a_checkpoint_reaches_its_engine_and_the_gateway_as_it_was_written(docke
     assert project["services"].keys() == {"checkpoint", "gateway"}
     engine = project["services"]["checkpoint"]
     named = [f"--name={name}"] if name else []
-    assert [*engine["entrypoint"], *engine["command"]] == ["patchbay", "serve", checkpoint, *named, "--", "--x"]
+    assert [*engine["entrypoint"][2:], *engine["command"]] == ["patchbay", "serve", checkpoint, *named, "--", "--x"]
     assert engine["image"].endswith(f"patchbay:{VERSION}-b200")
     assert engine["environment"]["CUDA_VISIBLE_DEVICES"] == "1"
     (file := tmp_path / "gateway.yaml").write_text(project["configs"]["gateway"]["content"])
@@ -146,6 +146,50 @@ def test_plain_up_builds_and_answers(url):
     assert listed_models(url) == ["demo"]
     assert "Paris" in answer(url, "demo")
     assert "Paris" in answer(url, load_recipe("demo").checkpoint)
+
+
+def test_every_engine_starts_with_the_key_on_the_gateways_volume(docker):
+    found = services("--profile=*")
+    del found["valkey"]
+    for name, service in found.items():
+        variable = "PATCHBAY_ENGINE_KEY" if name == "gateway" else "VLLM_API_KEY"
+        assert service["entrypoint"][:2] == ["with-engine-key", variable]
+        assert ("engine-key", "/var/lib/engine-key") in [
+            (each["source"], each["target"]) for each in service["volumes"]
+        ]
+
+
+def test_the_engine_takes_only_the_gateways_key_and_nothing_shows_it(url):
+    up()
+    key = compose("exec", "gateway", "cat", "/var/lib/engine-key/key").stdout.strip()
+    [network] = inspect(f"{PROJECT}-demo-1")["NetworkSettings"]["Networks"].values()
+    engine = f"http://{network['IPAddress']}:8000"
+    assert [curl(f"{engine}/v1/models", each)[0] for each in (None, "other", key)] == [401, 401, 200]
+    for container in (f"{PROJECT}-demo-1", f"{PROJECT}-gateway-1"):
+        assert key not in "".join(run("docker", shows, container).output for shows in ("inspect", "logs", "top"))
+
+
+def test_scaled_gateways_share_a_budget_that_outlives_them(url, tmp_path):
+    def scaled():
+        compose("up", "--wait", "--wait-timeout=900", "--force-recreate", "--scale=gateway=2", "gateway", **settings)
+        ports = (compose("port", f"--index={number}", "gateway", "8000", **settings).stdout for number in (1, 2))
+        return [f"http://{port.strip()}" for port in ports]
+
+    def ask(gateway):
+        return curl(f"{gateway}/v1/completions", "small", {"model": "demo", "prompt": "Once", "ignore_eos": True})[0]
+
+    up()
+    (config := tmp_path / "config").mkdir(mode=0o755)
+    (config / "keys.yaml").write_text("keys: {small: {key: small, tokens-per-month: 10}}")
+    settings = {"PORT": "0", "CONFIG_DIR": str(config), "PATCHBAY_API_KEYS_FILE": "/config/keys.yaml"}
+    try:
+        first, second = scaled()
+        assert ask(first) == 200
+        assert requests_counted(first, "small") == 1
+        assert ask(second) == 429
+        assert [ask(each) for each in scaled()] == [429, 429]
+    finally:
+        compose("rm", "--stop", "--force", "gateway", **settings)
 
 
 def test_a_stream_survives_the_stop_of_its_engine(url):

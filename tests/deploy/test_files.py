@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -146,3 +147,10 @@ def test_bad_settings_are_named(images_script, action, settings, message):
     done = images_script(action, **settings)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+def test_containers_that_start_together_get_one_engine_key(tmp_path):
+    script = (ROOT / "docker/with-engine-key").read_text().replace("/var/lib/engine-key", str(tmp_path))
+    with ThreadPoolExecutor(6) as pool:
+        [key] = set(pool.map(lambda _: run("sh", "-c", script, "sh", "KEY", "printenv", "KEY").stdout, range(6)))
+    assert re.fullmatch(r"[0-9a-f]{64}\n", key)

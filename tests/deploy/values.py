@@ -10,3 +10,12 @@ EVERY_OPTION = {
     "dashboard": {"enabled": True},
     "networkPolicy": {"gatewayFrom": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]},
 }
+
+_CLAIM = {"persistentVolumeClaim": {"claimName": "usage"}}
+LEDGER_ON_A_CLAIM = {
+    "replicas": 1,
+    "config": {"store": "/ledger/usage.db"},
+    "extraVolumes": [{"name": "ledger"} | _CLAIM],
+    "extraVolumeMounts": [{"name": "ledger", "mountPath": "/ledger/"}],
+}
+DATA_ON_A_CLAIM = {"replicas": 1, "podSpec": {"volumes": [{"name": "gateway-data"} | _CLAIM]}}

@@ -1,0 +1,39 @@
+"""Gives a random value to each key of a Secret that has none. Arguments: SECRET/KEY..."""
+
+import json
+import os
+import secrets
+import ssl
+import sys
+from pathlib import Path
+from typing import Any
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
+
+ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+def request(method: str, name: str, body: object = None) -> Any:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    namespace, token = ((ACCOUNT / file).read_text().strip() for file in ("namespace", "token"))
+    url = f"{server}/api/v1/namespaces/{namespace}/secrets/{name}"
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/merge-patch+json"}
+    opener = build_opener(ProxyHandler({}), HTTPSHandler(context=ssl.create_default_context(cafile=ACCOUNT / "ca.crt")))
+    with opener.open(
+        Request(url, json.dumps(body).encode() if body else None, headers, method=method), None, 30
+    ) as got:
+        return json.load(got)
+
+
+def fill(name: str, key: str) -> None:
+    found = request("GET", name)
+    if key not in found.get("data", {}):
+        # With this version in it, the patch is rejected if another Job has written since, and the pod starts again.
+        metadata = {"resourceVersion": found["metadata"]["resourceVersion"]}
+        request("PATCH", name, {"metadata": metadata, "stringData": {key: secrets.token_hex(20)}})
+        print(f"Generated '{key}' in the Secret {name}.")
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        fill(*argument.split("/"))
