@@ -51,28 +51,22 @@ def _last_flush_seconds() -> int:
 
 
 class Books:
-    def __init__(
-        self,
-        place: str | Path | None = None,
-        keyring: Keyring | None = None,
-        numbered_names: Mapping[str, str] | None = None,
-    ) -> None:
+    def __init__(self, place: str | Path | None, keyring: Keyring, numbered_names: Mapping[str, str]) -> None:
         self.ledger = Ledger()
         self.store = open_store(place)
-        self.renames = Renames(numbered_names or {})
+        self.renames = Renames(numbered_names)
         self.queries = QueryLimits()
         self.consulted = False
         """A key with limits has to `consult` before it enters, and after it leaves."""
         self.problem: str | None = None
         self._warnings: dict[str, float] = {}
-        self._keyring = Keyring() if keyring is None else keyring
-        label = store_label(self.store.place, self.store.name)
+        self._keyring = keyring
+        label = store_label(place or default_ledger(), self.store.name)
         self._migration = Migration(home(), self.store, self._warn) if label == "default" else None
         format_1_spool = None if self._migration else home() / "unsent" / short_hash(self.store.name)
         self._spool = Spool(data_home() / "unsent" / label, self.ledger.writer, format_1_spool)
         self._snapshot_file = SnapshotFile(data_home(), label)
         self._snapshot, self._saved = Snapshot(), Snapshot()
-        self._follower: asyncio.Task[None] | None = None
         self._changed: set[Caller] = set()
         self._entering: Counter[Caller] = Counter()
         self._waiting: list[asyncio.Future[None]] = []
@@ -85,7 +79,10 @@ class Books:
     @property
     def warning(self) -> str | None:
         """What went wrong in the last day, though the store works."""
-        return " ".join(text for text, ends in list(self._warnings.items()) if ends > monotonic()) or None
+        texts = [text for text, ends in list(self._warnings.items()) if ends > monotonic()]
+        if self._migration and self._opened and not self._migration.complete.is_set():
+            texts.append("The history of earlier ledgers is still being merged.")
+        return " ".join(texts) or None
 
     def _warn(self, text: str) -> None:
         if self._warnings.get(text, -math.inf) < monotonic() + _WARNING_SECONDS - 60:
@@ -168,8 +165,8 @@ class Books:
         self.consulted = False
         self._closed.set()
         _wake(self._waiting)
-        if self._follower:
-            self._follower.cancel()
+        if self._migration:
+            self._migration.stop()
         # Where the last flush is given time, the data folder may not outlive the process.
         if (unsent := self.ledger.unsent()) and (not await self._save_unsent() or self._last_flush_seconds):
             log("usage_lost", "error", hours=[row for batch in unsent for row in batch.hours])
@@ -225,9 +222,8 @@ class Books:
         async with asyncio.timeout(_HUNG_SECONDS):
             self.renames = await self.renames.settle(self.store)
         self._snapshot.owners = self.renames.owners
-        if self._migration and not self._follower:
-            await self._migration.run()
-            self._follower = asyncio.create_task(self._migration.follow(self.review_keys))
+        if self._migration:
+            await self._migration.start(period_at(time(), DAY), self.review_keys)
         with contextlib.suppress(OSError):
             if not self._migration and not self._snapshot.store_id and (default := default_ledger()).exists():
                 advice = f"To add the default ledger's usage to this store, run: patchbay merge-usage {default}"
@@ -319,8 +315,3 @@ def _wake(waiting: list[asyncio.Future[None]]) -> None:
     for done in waiting:
         if not done.done():
             done.set_result(None)
-
-
-class StoredBooks(Books):
-    def __init__(self, store: Store, keyring: Keyring, _: Path) -> None:
-        super().__init__(store.place, keyring, {})

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import itertools
 import sqlite3
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from typing import TypeVar
 
 from serving.errors import PatchbayError
 from serving.gateway.accounts.files import short_hash
+from serving.gateway.accounts.periods import MONTH
 from serving.gateway.accounts.renames import NOTE, Renames
 from serving.gateway.accounts.spool import FORMAT_1, distinct, read_batches
 from serving.gateway.accounts.sqlite_store import reading
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 _ROWS_AT_ONCE = 1000
 _POLL_SECONDS = 1
+_START_SECONDS = 3
 
 
 class Unreadable(PatchbayError):
@@ -42,15 +44,18 @@ class _Source:
     rows: Iterator[Row]
 
 
-def _rows(connection: sqlite3.Connection | None, unsent: list[Batch]) -> Iterator[Row]:
+def _rows(connection: sqlite3.Connection | None, unsent: list[Batch], periods: Sequence[str]) -> Iterator[Row]:
     more = {row[:3]: row[3] for row in with_totals(row for batch in unsent for row in batch.hours)}
-    for period, key, model, *counts in connection.execute("SELECT * FROM usage") if connection else ():
+    where = f"WHERE period IN ({', '.join('?' * len(periods))})" if periods else ""
+    for period, key, model, *counts in (
+        connection.execute(f"SELECT * FROM usage {where}", periods) if connection else ()
+    ):
         add(counts, more.pop((period, key, model), []))
         yield period, key, model, [int(count) for count in counts]
-    yield from ((*place, counts) for place, counts in more.items())
+    yield from ((*place, counts) for place, counts in more.items() if not periods or place[0] in periods)
 
 
-def _opened(path: Path | None, spooled: list[Batch]) -> Generator[_Source, None, None]:
+def _opened(path: Path | None, spooled: list[Batch], periods: Sequence[str]) -> Generator[_Source, None, None]:
     """A ledger as it would be if it had taken its spool, so that nothing changes when it does."""
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(reading(path)) if path else None
@@ -61,12 +66,15 @@ def _opened(path: Path | None, spooled: list[Batch]) -> Generator[_Source, None,
         )
         unsent = [batch for batch in distinct(spooled) if batch.number > writers.get(batch.writer, 0)]
         writers |= {batch.writer: batch.number for batch in unsent}
-        yield _Source(writers, notes, _rows(connection if tables else None, unsent))
+        yield _Source(writers, notes, _rows(connection if tables else None, unsent, periods))
 
 
-async def merge_ledger(store: Store, path: Path | None, spooled: list[Batch]) -> bool:
-    """Returns whether it had anything new. Raises Unreadable for the ledger, and StoreError for the store."""
-    thread, opened = ThreadPoolExecutor(1), _opened(path, spooled)
+async def merge_ledger(store: Store, path: Path | None, spooled: list[Batch], periods: Sequence[str] = ()) -> bool:
+    """All of it, or only these periods. Returns whether it had anything new.
+
+    Raises Unreadable for the ledger, and StoreError for the store.
+    """
+    thread, opened = ThreadPoolExecutor(1), _opened(path, spooled, periods)
 
     async def read(work: Callable[[], T]) -> T:
         try:
@@ -91,7 +99,8 @@ async def merge_ledger(store: Store, path: Path | None, spooled: list[Batch]) ->
 
         while rows := await read(lambda: list(itertools.islice(source.rows, _ROWS_AT_ONCE))):
             await store.merge(name, [(row, target(row[1])) for row in rows])
-        await store.note(f"merged:{name}", version, replace=True)
+        if not periods:
+            await store.note(f"merged:{name}", version, replace=True)
         return True
     finally:
         thread.submit(opened.close)
@@ -119,6 +128,9 @@ class Migration:
     def __init__(self, home: Path, store: Store, warn: Callable[[str], None]) -> None:
         self._home, self._store, self._warn = home, store, warn
         self._merged: list[object] = []
+        self._task: asyncio.Task[None] | None = None
+        self.complete = asyncio.Event()
+        """Each ledger has been merged once."""
 
     def _list(self) -> tuple[list[Path], list[Path], list[object]]:
         own = Path(self._store.name).resolve()
@@ -151,31 +163,41 @@ class Migration:
             pairs.append((path, [batch for name in own for batch in folders.pop(name)]))
         return pairs + [(None, batches) for batches in folders.values()]
 
-    async def run(self) -> bool:
+    async def run(self, periods: Sequence[str] = ()) -> bool:
         """Returns whether anything was merged."""
         ledgers, spools, stamp = await asyncio.to_thread(self._list)
-        if stamp == self._merged:
-            return False
         merged = []
-        for path, spooled in await asyncio.to_thread(self._pair, ledgers, spools):
+        for path, spooled in await asyncio.to_thread(self._pair, ledgers, spools) if stamp != self._merged else ():
             try:
-                if await merge_ledger(self._store, path, spooled):
+                if await merge_ledger(self._store, path, spooled, periods):
                     merged.append(str(path or self._home / "unsent"))
             except Unreadable as error:
                 self._warn(f"{error} Its usage may be missing.")
-                await merge_ledger(self._store, None, spooled)
-        if merged and not self._merged:
-            log("ledgers_merged", sources=merged, into=self._store.name)
-        self._merged = stamp
+                await merge_ledger(self._store, None, spooled, periods)
+        if not periods:
+            if merged and not self.complete.is_set():
+                log("ledgers_merged", sources=merged, into=self._store.name)
+            self._merged = stamp
+            self.complete.set()
         return bool(merged)
 
-    async def follow(self, changed: Callable[[], None]) -> None:
-        """For as long as a gateway of an earlier version may be writing."""
-        took = 0.0
+    async def start(self, day: str, changed: Callable[[], None]) -> None:
+        """Returns once the store has all that budgets have spent. The history of a large ledger follows later."""
+        self._task = self._task or asyncio.create_task(self._follow(changed))
+        try:
+            await asyncio.wait_for(self.complete.wait(), _START_SECONDS)
+        except TimeoutError:
+            await self.run([day, day[:MONTH]])
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _follow(self, changed: Callable[[], None]) -> None:
+        """A gateway of an earlier version may still be writing."""
         while True:
-            await asyncio.sleep(max(_POLL_SECONDS, 10 * took))
             began = monotonic()
             with contextlib.suppress(StoreError):  # The exchanges report it.
                 if await self.run():
                     changed()
-            took = monotonic() - began
+            await asyncio.sleep(min(max(_POLL_SECONDS, 10 * (monotonic() - began)), 60))

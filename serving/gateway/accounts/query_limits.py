@@ -11,7 +11,8 @@ from serving.gateway.api.refusals import Refusal
 MAX_QUERIES_OF_A_KEY = 16
 _WORKERS = 2
 _SHARE_OF_TIME = 0.2
-_BURST_SECONDS = 1
+_BURST_SECONDS = 2
+_MAX_WAIT_SECONDS = 10
 
 
 class QueryLimits:
@@ -25,16 +26,27 @@ class QueryLimits:
 
     @contextlib.asynccontextmanager
     async def turn(self, key: str) -> AsyncIterator[None]:
-        if self._queries[key] >= MAX_QUERIES_OF_A_KEY:
-            message = f"This key may have {MAX_QUERIES_OF_A_KEY} usage queries in progress at once."
-            raise Refusal(429, "rate_limit_exceeded", message, retry_after=1)
+        if self._queries[key] >= MAX_QUERIES_OF_A_KEY or self._pause(key) > _MAX_WAIT_SECONDS:
+            raise self._too_many(key)
         self._queries[key] += 1
         try:
-            async with self._locks[key]:
-                await asyncio.sleep(max(0, self._rested_at.get(key, 0) - monotonic() - _BURST_SECONDS / _SHARE_OF_TIME))
+            async with contextlib.AsyncExitStack() as stack:
+                try:
+                    async with asyncio.timeout(_MAX_WAIT_SECONDS):
+                        await stack.enter_async_context(self._locks[key])
+                        await asyncio.sleep(self._pause(key))
+                except TimeoutError:
+                    raise self._too_many(key) from None
                 yield
         finally:
             self._queries[key] -= 1
+
+    def _pause(self, key: str) -> float:
+        return max(0, self._rested_at.get(key, 0) - monotonic() - _BURST_SECONDS / _SHARE_OF_TIME)
+
+    def _too_many(self, key: str) -> Refusal:
+        message = "This key has sent too many usage queries, or too large ones."
+        return Refusal(429, "rate_limit_exceeded", message, retry_after=self._pause(key))
 
     @contextlib.asynccontextmanager
     async def worker(self, key: str) -> AsyncIterator[None]:

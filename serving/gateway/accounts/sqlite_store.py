@@ -142,7 +142,6 @@ class SqliteStore:
     shared = False
 
     def __init__(self, path: Path) -> None:
-        self.place: str | Path = path
         self.name = str(path)
         self._path = path
         self._thread = ThreadPoolExecutor(1)

@@ -1,7 +1,6 @@
 """What a gateway and its store say to each other."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
@@ -113,7 +112,6 @@ class Answer(Struct):
 
 
 class Store(Protocol):
-    place: str | Path
     name: str
     """Its path or address, with no password."""
     shared: bool

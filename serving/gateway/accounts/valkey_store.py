@@ -44,7 +44,6 @@ class ValkeyStore:
 
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
-        self.place: str | Path = url
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._client: Any = Valkey.from_url(url, socket_timeout=_TIMEOUT_SECONDS)
         self._script = self._client.register_script(_SCRIPT)

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from serving.gateway.accounts import allowances, books, ledger, reports
+from serving.gateway.accounts import allowances, books, ledger, migration, reports
 from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Keyring
 from serving.gateway.api.usage import Usage
@@ -50,6 +50,8 @@ def accounts(cleanup, monkeypatch, tmp_path):
     """Start one: `await accounts(place, "ann", "bob")`. All share a home and a data folder."""
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATCHBAY_DATA", str(tmp_path / "data"))
+    monkeypatch.setattr(books, "_FLUSH_SECONDS", 60)
+    monkeypatch.setattr(migration, "_START_SECONDS", 60)
 
     async def start(place=None, *names, numbered=None):
         started = Accounts(place, names, numbered or {})

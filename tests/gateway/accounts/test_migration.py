@@ -100,6 +100,25 @@ async def test_an_earlier_gateway_may_go_on_writing_and_take_its_spool(accounts,
     assert await gateway.tokens() == ALL | {"team": 3010}
 
 
+async def test_budgets_do_not_wait_for_a_long_history(accounts, home, monkeypatch):
+    merge_ledger, release = migration.merge_ledger, asyncio.Event()
+
+    async def slow_for_history(store, path, spooled, periods):
+        if not periods:
+            await release.wait()
+        return await merge_ledger(store, path, spooled, periods)
+
+    monkeypatch.setattr(migration, "merge_ledger", slow_for_history)
+    monkeypatch.setattr(migration, "_START_SECONDS", 0.01)
+    gateway = await accounts(None, "team", "ann", numbered={"env-1": "ann"})
+    assert (gateway.spent("team"), gateway.spent("ann")) == ([3003, 3003], [703, 703])
+    assert "still being merged" in gateway.books.warning
+    release.set()
+    await until(lambda: not gateway.books.warning)
+    for by, period in {"hour": HOUR, "day": HOUR[:10]}.items():
+        assert await gateway.tokens(by=by) == {period: sum(ALL.values())}
+
+
 async def test_a_spool_is_merged_though_its_ledger_is_damaged(accounts, home):
     (home / LOCKED).write_bytes((home / LOCKED).read_bytes()[:5000])
     assert await (await accounts()).tokens() == {"team": 3003, "env-1": 401, "env-2": 41}
