@@ -4,6 +4,8 @@ import asyncio
 from time import monotonic
 from typing import cast
 
+from msgspec.structs import replace
+
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.schema import ModelConfig
 from serving.gateway.fleet.destination import Destination
@@ -146,12 +148,12 @@ class Pool:
 
     def take_place(self, constraints: RoutingConstraints) -> Place | None:
         """As `acquire`, if there is room now."""
-        key, sequences, (batch, _), affinity, _, _ = constraints
+        key, sequences, affinity = constraints.key, constraints.sequences, constraints.affinity
         limit, free = self.config.replica_concurrency, self.candidates(constraints)
         if not sequences:
             return Place(free[0], key, 0, 0) if free else None
         # The room that is kept from one key is not for batch work while that key waits.
-        if batch and (heads := self._queue.heads) and not heads[0].rank[0]:
+        if (heads := self._queue.heads) and constraints.rank[0] and not heads[0].rank[0]:
             return None
         if not (free := self.places.with_room(free, self.serving, key, limit)):
             return None
@@ -192,7 +194,7 @@ class Pool:
 
     async def wait_until_serving(self, constraints: RoutingConstraints, timeout: float) -> None:
         """Wait in the queue as `acquire` does, and take no place."""
-        await self.acquire(constraints._replace(sequences=0), timeout)
+        await self.acquire(replace(constraints, sequences=0), timeout)
 
     def is_hopeless(self, constraints: RoutingConstraints) -> bool:
         """No replica can take the request, and it may not wait for one to start."""

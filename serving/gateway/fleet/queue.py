@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
+import msgspec
+
 from serving.gateway.api.affinity import Affinity
 from serving.gateway.api.refusals import Refusal
 from serving.gateway.fleet.destination import Destination
@@ -18,7 +20,7 @@ from serving.gateway.fleet.places import Place
 from serving.gateway.fleet.shares import Rank
 
 
-class RoutingConstraints(NamedTuple):
+class RoutingConstraints(msgspec.Struct, gc=False):
     """Whose a request is, how large, and where it may go."""
 
     key: str = ""

@@ -68,9 +68,9 @@ class Claim:
         self, shares: "Shares", share: _Share, key: Sharer, prompt_tokens: int, sequences: int, now: float
     ) -> None:
         self._shares, self._share, self._weight = shares, share, key.weight
-        self._prompt_tokens = prompt_tokens = min(max(prompt_tokens, 0), MAX_TOKENS)
-        self.sequences = sequences = min(max(sequences, 1), MAX_SEQUENCES)
-        self.key = key.name
+        if not (0 <= prompt_tokens <= MAX_TOKENS and 1 <= sequences <= MAX_SEQUENCES):
+            prompt_tokens, sequences = min(max(prompt_tokens, 0), MAX_TOKENS), min(max(sequences, 1), MAX_SEQUENCES)
+        self.key, self.sequences, self._prompt_tokens = key.name, sequences, prompt_tokens
         self.started = False
         """It has been given a place on a replica."""
         # vLLM gives all of a request's sequences one priority, so the request ranks as its last sequence would.
@@ -98,9 +98,9 @@ class Claim:
         answered = answered and prompt > 0
         if self.started and not answered:
             prompt = max(prompt, self._prompt_tokens)
-        output = min(output, MAX_TOKENS)
-        cost = min(prompt, MAX_TOKENS) - (1 - _CACHED_WEIGHT) * min(cached, prompt, MAX_TOKENS)
-        cost += _OUTPUT_WEIGHT * output
+        if prompt + output > MAX_TOKENS or cached > prompt:
+            prompt, output, cached = min(prompt, MAX_TOKENS), min(output, MAX_TOKENS), min(cached, prompt, MAX_TOKENS)
+        cost = prompt - (1 - _CACHED_WEIGHT) * cached + _OUTPUT_WEIGHT * output
         share.decay(now)
         share.used += cost
         share.claimed -= self._estimate
@@ -110,9 +110,9 @@ class Claim:
             share.expected_output += _LEARNING_RATE * (output / self.sequences - share.expected_output)
             batch, rank = self.rank
             # Work that a key has only asked for must not lift the others.
-            if rank > shares.answered[batch]:
-                rank = min(rank, _as_time(share.served / self._weight, now))
-                shares.answered[batch] = max(shares.answered[batch], rank)
+            highest = shares.answered[batch]
+            if rank > highest and (served := _as_time(share.served / self._weight, now)) > highest:
+                shares.answered[batch] = rank if rank < served else served
 
 
 class Shares:
@@ -133,7 +133,8 @@ class Shares:
             share = self._shares[whose] = _Share(now)
         share.decay(now)
         floor = key.weight * exp((self.answered[key.batch] - _HEAD_START_SECONDS - now) / _DECAY_SECONDS)
-        share.used = max(share.used, floor - share.claimed)
+        if share.used + share.claimed < floor:
+            share.used = floor - share.claimed
         self.unsettled += 1
         return Claim(self, share, key, prompt_tokens, sequences, now)
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from time import monotonic
 
+from msgspec.structs import replace
+
 from serving.gateway.api.affinity import Affinity
 from serving.gateway.api.reply import Reply
 from serving.gateway.fleet.destination import Destination
@@ -104,7 +106,7 @@ class Attempts:
     async def may_retry(self, failure: Failure) -> bool:
         """Whether to `start` again. Raises `Refusal` if the request has been found to crash engines."""
         pool, constraints = self._pool, self._constraints
-        onward = constraints._replace(avoid=constraints.avoid | {(self._place.replica, self._life)})
+        onward = replace(constraints, avoid=constraints.avoid | {(self._place.replica, self._life)})
         if self._deliveries < MAX_DELIVERIES:
             if pool.candidates(onward):
                 self._constraints = onward

@@ -135,9 +135,10 @@ class CrashTracker:
 
     @property
     def suspicion(self) -> int:
-        """A failure counts only as a first crash, since the one after it may be the very crash in question."""
-        record = self._record()
-        return (record.suspicion if record else 0) or int(bool(self._failed_on))
+        """A failure that is not yet confirmed counts only as a first crash."""
+        if self._owner.records.fingerprints and (record := self._record()) and (crashes := record.suspicion):
+            return crashes
+        return 1 if self._failed_on else 0
 
     @property
     def run_seconds(self) -> float:
@@ -202,7 +203,7 @@ class CrashTracker:
 
     async def _acquire_on(self, replica: Destination, timeout: float) -> Place | None:
         try:
-            place = await self._pool.acquire(self._constraints._replace(only=replica), timeout)
+            place = await self._pool.acquire(msgspec.structs.replace(self._constraints, only=replica), timeout)
         except Refusal as refusal:
             if refusal.code == "model_unavailable":
                 return None
