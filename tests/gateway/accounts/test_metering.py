@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from serving.plugins.metering.replies import error_event
 from tests.gateway.fake_engine import DONE, answers, event, hangs, has_counted, streams
-from tests.gateway.harness import chat, model, until
+from tests.gateway.harness import CHAT, chat, model, until
 
 LAST = b'data: {"choices":[],"usage":{"prompt_tokens":11,"completion_tokens":7}}\n\n'
 
@@ -77,3 +78,10 @@ async def test_a_stream_that_ends_in_an_error_is_logged_as_failed_though_the_cli
         reply.close()
     [line] = await until(lambda: gateway.logged("request"))
     assert (line["status"], line["error"]) == (502, "engine_error_event")
+
+
+async def test_a_stream_that_ends_at_its_budget_is_not_logged_as_the_engines_fault(gateway, engine):
+    engine.behave = streams(event("a"), error_event(CHAT, 429, "budget_exceeded", "Spent."))
+    await gateway.post(chat(stream=True))
+    [line] = await until(lambda: gateway.logged("request"))
+    assert (line["status"], line["error"], line["completion_tokens"]) == (429, "budget_exceeded", 40)
