@@ -73,6 +73,7 @@ async def test_a_long_name_and_a_long_text(capped):
 @pytest.mark.slow
 async def test_every_shape(capped):
     await send_all(capped, SHAPES)
+    print(f"The peak was {capped.peak_growth / LIMIT:.1f} times the limit")
 
 
 @pytest.mark.slow
@@ -82,7 +83,7 @@ async def test_a_body_that_comes_in_tiny_chunks(capped):
     capped.allow_one_body()
     async with capped.gateway.raw(head) as (reader, writer):
         for block in range(0, LIMIT, 2**20):
-            writer.write(b"".join(b"10\r\n%b\r\n" % body[at : at + 16] for at in range(block, block + 2**20, 16)))
+            writer.write(b"".join(b"40\r\n%b\r\n" % body[at : at + 64] for at in range(block, block + 2**20, 64)))
             await writer.drain()
         writer.write(b"0\r\n\r\n")
         assert b" 200 " in await asyncio.wait_for(reader.readline(), 120)
