@@ -189,6 +189,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> str:
     if re.match(r"[ -]*\t", lines[line - 1]):
         return f"{line}: YAML takes spaces here, not a tab."
     start = error.context_mark.line + 1 if error.context_mark else line
+    if "\xa0" in "".join(lines[max(line - 2, 0) : line]):
+        return f"{line}: there is a no-break space on this line or the one above. YAML takes plain spaces."
     where = "here" if start >= line else f"from line {start} to here"
     return (
         f"{line}: this is not valid YAML ({error.context + ', ' if error.context else ''}{error.problem}). "

@@ -136,8 +136,9 @@ def test_a_variable_is_named_and_not_quoted(start, variable):
         ("a: NEW\n  b: NEW", r"keys:3: this key has the same value as the one at \S+keys:2\. Give each its own"),
         (f"{SECRETS[2]}: ann", "keys:2: .*this looks like a secret, where a name belongs"),
         ("a:\n  " + "- " * 100_000, "keys:3: this is nested too deeply"),
+        ("a: x\n  b:\xa0NEW", "keys:3: there is a no-break space"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_error_says_where_and_what_to_change(start, entries, problem):
     error, _ = start("models: {m: {replicas: []}}\nkeys-file: keys", f"keys:\n  {entries}\n")
