@@ -5,6 +5,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 from serving.engine.processes import TAIL_BYTES, ProcessGroup
@@ -13,6 +14,14 @@ from serving.stack.log_files import LogFile
 MAX_KEPT_BYTES = 2**20
 _READ_BYTES = 2**16
 _EOF_SECONDS = 1
+
+
+def _leave_removed_folder() -> None:
+    """vLLM cannot start its workers in a working folder that no longer exists."""
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        os.chdir("/")
 
 
 class LoggedProcess(ProcessGroup):
@@ -30,6 +39,7 @@ class LoggedProcess(ProcessGroup):
         self._file, self._standby = log, standby
         self._recent, self._unlogged = bytearray(), bytearray()
         self._lock = threading.Lock()
+        _leave_removed_folder()
         super().__init__(command, environment, log.path, descriptors)
 
     def _open_output(self) -> BinaryIO:

@@ -117,3 +117,12 @@ def test_a_spare_writes_to_the_log_only_once_it_is_taken(tmp_path):
         log.write(b"serving\n")
         process.start_logging()
     assert path.read_bytes() == b"serving\nspare\n"
+
+
+def test_a_process_starts_after_the_working_folder_is_removed(tmp_path, monkeypatch):
+    (folder := tmp_path / "work").mkdir()
+    monkeypatch.chdir(folder)
+    folder.rmdir()
+    command = [sys.executable, "-c", "import os; os.getcwd()"]
+    with contextlib.closing(LogFile(tmp_path / "a.log")) as log, LoggedProcess(command, os.environ, log) as process:
+        assert process.wait(60) == 0

@@ -1,6 +1,7 @@
 """`patchbay report`."""
 
 import os
+import secrets
 import time
 from pathlib import Path
 from typing import Annotated
@@ -58,7 +59,7 @@ def report(
     with reserved_port() as port:
         launch = Launch(plan=placement.plan, devices=placement.replicas[0], host=LOOPBACK, port=port)
         check_launch(launch)
-        launch = replace(launch, plan=pinned(launch.plan, typer.echo))
+        launch = replace(launch, plan=pinned(launch.plan, typer.echo), api_key=secrets.token_hex())
         status = FieldReport(deployment, launch, path, typer.echo).run(sweep=sweep)
     typer.echo(f"Wrote {path}, and sent nothing. It holds the engine's log, so read it before you share it.")
     raise typer.Exit(status)
