@@ -32,6 +32,8 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     broken: str | None = None
     """Why only a restart will help."""
     quarantine_notice: str | None = None
+    model_has_served: bool = False
+    """Even if only between two commands."""
 
 
 class ModelStatus(msgspec.Struct, frozen=True):

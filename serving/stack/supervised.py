@@ -79,6 +79,7 @@ class SupervisedEngine:
 
     def look(self, seen: ReplicaStatus) -> SeenEngine:
         self.quarantine_notice = seen.quarantine_notice
+        self.has_served |= self.state == "up" and seen.model_has_served
         if self.state != "starting" and monotonic() > self._backoff_reset_at:
             self.crashes = 0
         if self.process:
@@ -129,7 +130,7 @@ class SupervisedEngine:
 
     def _follow_checks(self, seen: ReplicaStatus, lasted: float) -> None:
         if seen.state == "serving":
-            self.has_served, self.phase = True, "ready"
+            self.phase = "ready"
         if self.checked_at is None and (seen.state in ("serving", "quarantined") or lasted > _CHECK_SECONDS):
             self.tried, self.checked_at = True, monotonic()
             if self.policy.spare and not self._spare:

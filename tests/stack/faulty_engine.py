@@ -67,6 +67,8 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(3600)
         if "x-request-id" not in self.headers:
             note("guard")
+            while fails("slow guard"):
+                time.sleep(0.01)
         text = "!" * 99 if fails("garble") else f"Paris, says {FOLDER.name}"
         if body.get("stream"):
             self.stream(text)

@@ -198,6 +198,18 @@ def test_a_crashed_gateway_comes_back_without_its_folder_and_the_models_stay_loa
         assert model.events.count("start") == 1
 
 
+def test_an_engine_that_crashes_before_up_has_seen_it_serve_is_restarted(up, a):
+    a.plant("slow guard")
+    stack = up([a], ready=False)
+    eventually(lambda: (a.folder / "events").exists() and "guard" in a.events, "its check", 60)
+    stack.process.send_signal(signal.SIGSTOP)
+    (a.folder / "slow guard").unlink()
+    eventually(lambda: answers(stack, "a"), "its first answer", 30)
+    os.kill(first := a.pid, signal.SIGKILL)
+    stack.process.send_signal(signal.SIGCONT)
+    eventually(lambda: answers(stack, "a") and a.pid != first, "its restart", 60)
+
+
 def test_an_engine_restarts_once_the_host_can_start_it_again(up, a, tmp_path):
     stack, first = up([a], "--no-spare"), a.pid
     supervisor = psutil.Process(stack.process.pid)

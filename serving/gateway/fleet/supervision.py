@@ -79,6 +79,7 @@ def _replica_statuses(fleet: Fleet) -> dict[str, ReplicaStatus]:
             bool(replica.load or replica.checks_running),
             _broken(replica, fleet.config.checks.hang),
             replica.quarantine_notice,
+            pool.has_served,
         )
         for pool in fleet.pools.values()
         for replica in pool.replicas
