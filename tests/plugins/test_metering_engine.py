@@ -1,14 +1,13 @@
 """The metering plugin in a real engine, held to vLLM's own counters. METERED_URL names a running one to test."""
 
-import http.client
 import json
 import os
-import re
 import secrets
 import time
-from urllib.parse import urlsplit
 
 import pytest
+
+from tests.plugins.metered_calls import Call, metric
 
 pytestmark = pytest.mark.slow
 
@@ -19,49 +18,6 @@ COMPLETIONS, CHAT, RESPONSES, MESSAGES = (
 )
 ENDLESS = {"max_tokens": 1500, "ignore_eos": True}
 ENDLESS_RESPONSE = {"input": "Count.", "max_output_tokens": 1500, "ignore_eos": True}
-
-
-class Call:
-    """One request, sent at once and read when asked."""
-
-    def __init__(self, url, path, body=None, **given):
-        self.url, self.id = url, secrets.token_hex(8)
-        headers = {f"x-patchbay-{name.replace('_', '-')}": value for name, value in given.items()}
-        headers |= {"x-patchbay-usage-id": self.id, "content-type": "application/json"}
-        headers["authorization"] = f"Bearer {os.environ.get('VLLM_API_KEY')}"
-        self.connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)
-        content = None if body is None else json.dumps({"model": "demo"} | body)
-        self.connection.request("GET" if body is None else "POST", path, content, headers)
-
-    def read(self):
-        with self.connection.getresponse() as reply:
-            self.status, self.headers, self.text = reply.status, reply.headers, reply.read().decode()
-        self.connection.close()
-        assert self.headers["x-patchbay-engine"] == "1"
-        return self
-
-    def json(self):
-        return json.loads(self.read().text)
-
-    def usage(self, wait):
-        return Call(self.url, f"/patchbay/usage/{self.id}?wait={wait}").json()
-
-    def counts(self):
-        usage = self.usage(120)
-        assert usage["final"]
-        return usage["prompt_tokens"], usage["output_tokens"], usage["cached_tokens"]
-
-    def wait_for_output(self):
-        for _ in range(1000):
-            if (usage := self.usage(0.1)).get("output_tokens"):
-                assert not usage["final"]
-                return
-        pytest.fail("Nothing was generated.")
-
-
-def metric(url, name):
-    text = Call(url, "/metrics").read().text
-    return sum(float(value) for value in re.findall(rf"^vllm:{name}{{.*}} (.+)$", text, re.MULTILINE))
 
 
 @pytest.fixture
@@ -198,6 +154,11 @@ def test_the_prefix_cache_is_shared_only_within_a_scope_and_a_salt(url):
     assert [cached(cache_scope="a"), cached(cache_scope="a"), cached(cache_scope="b")] == [False, True, False]
     assert [cached(), cached("a")] == [False, False]
     assert [cached("s", cache_scope=scope) for scope in "aab"] == [False, True, False]
+
+
+def test_a_scoped_request_keeps_to_its_schema(url):
+    body = {"prompt": "Two and two are", "structured_outputs": {"json": {"enum": [7]}}}
+    assert [Call(url, COMPLETIONS, body, cache_scope=scope).json()["choices"][0]["text"] for scope in "ab"] == ["7"] * 2
 
 
 def test_a_request_whose_body_never_comes_is_final_at_zero(url):

@@ -36,6 +36,8 @@ class Reservation:
 
 
 class Meter:
+    """`max_prompts` is the most prompts to keep room for, in case a route renders one twice."""
+
     def __init__(self, limit: int | None = None, max_prompts: int | None = None) -> None:
         self.limit = limit
         self.prompt_tokens = self.output_tokens = self.cached_tokens = 0

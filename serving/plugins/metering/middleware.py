@@ -19,8 +19,9 @@ _USAGE_PATH = "/patchbay/usage/"
 _ID = re.compile(r"[\w-]{1,128}", re.ASCII)
 _COUNT = re.compile(r"\d{1,30}", re.ASCII)
 _FORMATS = {"cache-scope": _ID, "usage-id": _ID, "token-limit": _COUNT, "sequences": _COUNT}
+_AUDIO = ("/transcriptions", "/translations")
 # These abort by the client's request id, or keep a query's embedding under it.
-_KEYED_BY_REQUEST_ID = ("/transcriptions", "/translations", "/score", "/rerank")
+_KEYED_BY_REQUEST_ID = (*_AUDIO, "/score", "/rerank")
 
 
 class MeteringMiddleware:
@@ -54,7 +55,9 @@ class MeteringMiddleware:
             current_exchange.set(None)
             await self.app(scope, receive, send)
             return
-        meter = Meter(*(int(given[name]) if name in given else None for name in ("token-limit", "sequences")))
+        limit, sequences = (int(given[name]) if name in given else None for name in ("token-limit", "sequences"))
+        # Long audio is cut into more prompts than the gateway can know of.
+        meter = Meter(limit, None if scope["path"].endswith(_AUDIO) else sequences)
         self._records.start(usage_id, meter)
         exchange = Exchange(scope, receive, send, meter, lambda: self._records.finish(usage_id))
         current_exchange.set(exchange)

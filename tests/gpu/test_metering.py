@@ -1,0 +1,48 @@
+"""The engine's counts by usage id against vLLM's own, where only a GPU can run it: omni, and speculative decoding."""
+
+import pytest
+
+from tests.gpu import random_models
+from tests.gpu.random_stack import needs_hopper, serving_random_weights
+from tests.plugins.metered_calls import Call, metric
+from tests.terminal import engine_of
+
+pytestmark = needs_hopper
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.mark.parametrize("recipe", ["qwen3-omni", "gemma-4-mtp"])
+def test_counts_and_limits_hold(recipe, tmp_path, monkeypatch):
+    body = {"model": recipe, "messages": [{"role": "user", "content": "Hello"}], "ignore_eos": True}
+    if recipe == "qwen3-omni":
+        folder, flags, body["modalities"] = random_models.qwen3_omni(tmp_path), [], ["text"]
+    else:
+        folder = random_models.gemma(tmp_path / "weights")
+        flags = ["--speculative-config.model", random_models.gemma_draft(tmp_path / "draft")]
+    with serving_random_weights(recipe, folder, *flags) as served:
+        url, headers = engine_of(served.log)
+        monkeypatch.setenv("VLLM_API_KEY", headers["Authorization"].removeprefix("Bearer "))
+
+        whole = Call(url, CHAT, body | {"max_tokens": 9}, cache_scope="a")
+        prompt = whole.json()["usage"]["prompt_tokens"]
+        assert whole.counts()[:2] == (prompt, 9)
+
+        limited = Call(url, CHAT, body | {"max_tokens": 99, "stream": True}, token_limit=prompt + 6, sequences=1)
+        assert limited.read().counts()[:2] == (prompt, 6)
+        assert Call(url, CHAT, body, token_limit=prompt - 1).read().status == 429
+
+        before = metric(url, "generation_tokens_total")
+        abandoned = Call(url, CHAT, body | {"max_tokens": 2000})
+        abandoned.wait_for_output()
+        abandoned.connection.close()
+        assert 0 < abandoned.counts()[1] < 2000
+
+        if recipe == "qwen3-omni":
+            # The talker's 30 tokens are not counted.
+            stages = [{"max_tokens": 8, "ignore_eos": True}, {"max_tokens": 30}, {"max_tokens": 65536}]
+            spoken = Call(url, CHAT, body | {"modalities": ["audio"], "sampling_params_list": stages})
+            assert spoken.read().counts()[:2] == (prompt, 8)
+        else:
+            assert metric(url, "generation_tokens_total") - before == abandoned.counts()[1]
+            assert metric(url, "spec_decode_num_draft_tokens_total") > 0
