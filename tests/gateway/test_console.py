@@ -175,17 +175,19 @@ EVERY_WAY_TO_CALL = """
 
 
 async def test_a_foreign_page_cannot_use_a_gateway_with_no_keys(serve, engine, twin, page):
-    twin.pages["/"] = streams(b"<body></body>", content_type="text/html")
+    twin.pages["/"] = engine.behave = streams(b"<body></body>", content_type="text/html")
     gateway = await serve(model(engine), allowed_hosts="llm.test")
     # Browsers send Sec-Fetch-Site to the first address, and not to the second.
-    for target in (gateway.url, f"http://llm.test:{gateway.port}"):
-        for site in (twin.url, f"http://llm.test:{twin.port}"):
-            await page.open(site)
-            await page.run(EVERY_WAY_TO_CALL, target)
+    for name in ("127.0.0.1", "llm.test"):
+        await page.open(f"http://{name}:{twin.port}")
+        await page.run(EVERY_WAY_TO_CALL, f"http://{name}:{gateway.port}")
+    await page.open(f"http://foreign.test:{twin.port}")
+    await page.run(EVERY_WAY_TO_CALL, gateway.url)
     assert engine.received == []
 
     # The same calls do arrive where any page is allowed.
     permissive = await serve(model(engine), cors_origins="*")
+    await page.open(f"http://foreign.test:{twin.port}")
     calls = await page.run(EVERY_WAY_TO_CALL, permissive.url)
     assert len(engine.received) == calls == 6
 
