@@ -31,7 +31,7 @@ class Pool:
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []
         self.unresolved: list[str] = []
-        self.seen_to_pass = False
+        self.seen_to_pass = self.has_served = False
         self.changed = asyncio.Event()
         self.shares = Shares()
         self.places = Places()
@@ -126,6 +126,7 @@ class Pool:
                 log("replica", level, model=self.name, replica=replica.url, state=state, problem=problem)
                 self.changed.set()
         self.serving = [replica for replica in self.replicas if replica.state == "serving"]
+        self.has_served |= bool(self.serving)
         self._reject_hopeless()
         self._serve_queue()
 
