@@ -10,7 +10,7 @@ from serving.gateway.api.usage import Usage
 from serving.gateway.config.schema import GatewayConfig
 from serving.gateway.fleet import pool, queue, replica, shares
 from serving.gateway.fleet.metrics import Metrics
-from serving.gateway.relay import attempts, crash_records, isolation, poison_requests
+from serving.gateway.relay import crash_records, isolation, poison_requests, retries
 from serving.gateway.wire.failures import GoneError, UpstreamError
 
 
@@ -27,7 +27,7 @@ def simulate(monkeypatch, coroutine):
     selector = _SkippingSelector()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
-    for module in (pool, queue, replica, shares, attempts, crash_records, isolation, poison_requests):
+    for module in (pool, queue, replica, shares, retries, crash_records, isolation, poison_requests):
         monkeypatch.setattr(module, "monotonic", loop.time)
     monkeypatch.setattr(pool, "log", lambda *_, **__: None)
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -89,7 +89,7 @@ class Model:
         """`ok`, or the error's code. A body that starts with `fatal` crashes its engine after `seconds`."""
         await asyncio.sleep(after)
         claim = self.pool.shares.claim(SimpleNamespace(name=key, weight=1, batch=batch), 10 * sequences, sequences)
-        tries = attempts.Attempts(
+        tries = retries.Attempts(
             self.containment, self.pool, claim, route="/", body=body.encode(), request_id="r", key=key, only=only
         )
         usage = None

@@ -19,7 +19,7 @@ from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.rosters import Fleet
 from serving.gateway.relay.attempt import Attempt
-from serving.gateway.relay.attempts import Attempts, Failure
+from serving.gateway.relay.retries import Attempts, Failure
 from serving.gateway.relay.billing import Charge
 from serving.gateway.relay.deferred import DeferredCalls
 from serving.gateway.relay.metering import Meters, metering_lines

@@ -1,4 +1,4 @@
-"""The ledgers and spools of release 0.1.0, which its own code wrote.
+"""The ledgers and spools of release 0.2.0, which its own code wrote.
 
 One ledger is still in its write-ahead log, after `kill -9`. The other was locked through two stops, so it has a
 spool in which one batch appears twice.
@@ -22,7 +22,7 @@ from serving.gateway.config.keys import derived_name
 from tests.gateway.harness import model, until
 from tests.terminal import patchbay
 
-RELEASED = Path(__file__).parents[2] / "released" / "0.1.0" / "home"
+RELEASED = Path(__file__).parents[2] / "released" / "0.2.0" / "home"
 KILLED, LOCKED = "usage/49faaab85abe.db", "usage/7efe4fa1b172.db"
 ALL = {"team": 3003, "env-1": 703, "env-2": 62}
 HOUR = "2026-12-31T21"
