@@ -19,7 +19,6 @@ from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.rosters import Fleet
 from serving.gateway.relay.attempt import Attempt
-from serving.gateway.relay.retries import Attempts, Failure
 from serving.gateway.relay.billing import Charge
 from serving.gateway.relay.deferred import DeferredCalls
 from serving.gateway.relay.metering import Meters, metering_lines
@@ -27,6 +26,7 @@ from serving.gateway.relay.poison_requests import Containment
 from serving.gateway.relay.records import record
 from serving.gateway.relay.replies import HttpAttempt
 from serving.gateway.relay.request import Request
+from serving.gateway.relay.retries import Attempts, Failure
 from serving.gateway.relay.rewrite import Payload, read_payload
 from serving.gateway.relay.sessions import SessionAttempt
 from serving.gateway.relay.sinks import SessionSink, Sink
