@@ -18,7 +18,7 @@ from serving.catalog.gpus import CPU, Gpu, all_gpus, find_gpu
 from serving.catalog.layouts import choose_layout, usable_layouts, why_unsupported
 from serving.catalog.paths import CONFIGS
 from serving.catalog.pin import current_pin
-from serving.catalog.plan import Overrides, plan_launch, presets
+from serving.catalog.plan import presets
 from serving.catalog.recipes import Recipe, load_recipe, shipped_recipe_names
 from serving.catalog.releases import vllm_release
 from serving.errors import DoesNotFitError
@@ -191,7 +191,7 @@ def _chart_recipe(recipe: Recipe) -> Lines:
     # Room for the weights and the compilers' caches, in coarse steps: a claim cannot shrink or, often, grow.
     size = next(size for size in _VOLUME_SIZES_GI if size > (recipe.weights_gb or 0) * 1.1 + 15)
     yield f"engine: {recipe.engine}"
-    yield f"vllm: {json.dumps(_release(recipe, map(find_gpu, placements)))}"
+    yield f"vllm: {json.dumps(current_pin().vllm_for(recipe.engine, recipe.vllm))}"
     yield f"cacheSize: {size}Gi"
     for key, by_gpu in (("gpus", placements), ("refusals", refusals)):
         yield f"{key}:" if by_gpu else f"{key}: {{}}"
@@ -217,18 +217,6 @@ def _placements(recipe: Recipe, gpu: Gpu) -> dict[str, Any]:
         "nodes": {count: nodes(count) for count in range(1, max(counts) + 1)},
         "wider": [nodes(count) for count in wider],
     }
-
-
-def _release(recipe: Recipe, gpus: Iterable[Gpu]) -> str | None:
-    """The release that `patchbay serve` takes, which is an older one if the recipe sets a dropped option."""
-    taken = {
-        plan_launch(recipe, gpu, Overrides(gpu_count=layout.count)).vllm
-        for gpu in gpus
-        for layout in usable_layouts(recipe, gpu)
-    }
-    if len(taken) > 1:
-        sys.exit(f"The layouts of '{recipe.name}' run on different vLLM releases. Name one in its `vllm` key.")
-    return next(iter(taken), None)
 
 
 def blocks() -> dict[str, dict[str, Lines]]:

@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.stack.stamped_logs import stamped_logs
+from serving.catalog.paths import home
 from serving.engine.asking import fetch
 from serving.engine.phases import start_phase
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
 from serving.environments.building import engine_python
-from serving.environments.store import home
 from tests.gpu.random_models import qwen3_thinker_text
 from tests.stack.asking import first_token_seconds
 from tests.terminal import PATCHBAY, running_stack, survivors

@@ -1,5 +1,4 @@
 # A vLLM release's locks and settings live in vllm-VERSION/ beside this file, and patches in patches/NAME-VERSION/.
 vllm: 0.35.0
-older-vllm: [0.30.0]  # a text recipe may stay on one of these
 vllm-omni: 0.30.0
-omni-vllm: 0.30.0     # the release that vllm-omni needs
+omni-vllm: 0.30.0  # the release that vllm-omni needs; a text recipe may also run on it

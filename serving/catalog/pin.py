@@ -1,5 +1,6 @@
 """The upstream releases that this distribution is built on."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from serving.catalog.paths import CONFIGS, PATCHES
 from serving.errors import UsageError
 
 Variant = Literal["text", "omni"]
+VERSION = re.compile(r"\d+\.\d+\.\d+[a-z0-9.]*")
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,15 @@ class Pin(Document):
 
     vllm: str
     vllm_omni: str
-    older_vllm: tuple[str, ...] = ()
-    omni_vllm: str | None = None
+    omni_vllm: str
+
+    @property
+    def older_vllm(self) -> tuple[str, ...]:
+        return self.vllm_versions()[1:]
 
     def vllm_versions(self, variant: Variant = "text") -> tuple[str, ...]:
         """The releases that this variant can be built on, its own first."""
-        return (self.omni_vllm or self.vllm,) if variant == "omni" else (self.vllm, *self.older_vllm)
+        return (self.omni_vllm,) if variant == "omni" else tuple(dict.fromkeys((self.vllm, self.omni_vllm)))
 
     def vllm_for(self, variant: Variant, vllm: str | None = None) -> str:
         versions = self.vllm_versions(variant)

@@ -2,14 +2,13 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 
 from pydantic import JsonValue
 
 from serving.catalog.documents import load_document
-from serving.catalog.dropped import translate
 from serving.catalog.flags import Flag, overlay, parse_flags, render
 from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import choose_layout
@@ -56,7 +55,7 @@ class LaunchPlan:
     revision: str | None
     flags: tuple[str, ...]
     env: Mapping[str, str]
-    vllm: str | None = None
+    vllm: str
     warnings: tuple[str, ...] = ()
     commit: str | None = None
     """What `revision` stands for on the hub, once the plan is pinned."""
@@ -89,25 +88,6 @@ def plan_launch(
     overrides = overrides or Overrides()
     chosen = overrides.vllm or recipe.vllm or (overrides.installed_vllm if recipe.engine == "text" else None)
     vllm = current_pin().vllm_for(recipe.engine, chosen and chosen.removeprefix("v"))
-    plan = _plan_on(vllm, recipe, gpu, overrides, available)
-    translation = translate(plan.flags, vllm)
-    if not translation.untranslated:
-        changed = f"For '{plan.name}' on vLLM {vllm}, {'; '.join(translation.changes)}."
-        return replace(plan, flags=tuple(translation.words), warnings=(changed,) if translation.changes else ())
-    older = max(translation.untranslated.values(), key=current_pin().vllm_versions().index)
-    gone = f"vLLM {vllm} has dropped {', '.join(translation.untranslated)}"
-    if overrides.vllm or recipe.vllm:
-        raise UsageError(f"{gone}. Run '{plan.name}' without that, or on vLLM {older}.")
-    if chosen:
-        raise UsageError(
-            f"{gone}, and no other release is installed here. Run '{plan.name}' without that, or use an image "
-            f"of vLLM {older}, whose tag ends in -vllm{older}."
-        )
-    plan = plan_launch(recipe, gpu, replace(overrides, vllm=older), available=available)
-    return replace(plan, warnings=(f"{gone}, so '{plan.name}' runs on vLLM {older}.", *plan.warnings))
-
-
-def _plan_on(vllm: str, recipe: Recipe, gpu: Gpu, overrides: Overrides, available: int | None) -> LaunchPlan:
     flags = parse_flags(overrides.flags)
     if overrides.checkpoint:
         # The recipe's size and revision describe its own checkpoint.
@@ -145,7 +125,13 @@ def _plan_on(vllm: str, recipe: Recipe, gpu: Gpu, overrides: Overrides, availabl
         flags=words,
         env=_environment(presets(gpu, vllm), own_env, overrides.environment),
         vllm=vllm,
+        warnings=tuple(_unused_settings(recipe, layout)),
     )
+
+
+def _unused_settings(recipe: Recipe, layout: Layout) -> Iterator[str]:
+    for vllm in dict.fromkeys([*recipe.unpinned_releases(), *layout.unpinned_releases()]):
+        yield f"Patchbay has no vLLM {vllm}, so the settings of '{recipe.name}' under `on-vllm: {vllm}` are not used."
 
 
 def _layout(recipe: Recipe, gpu: Gpu, count: int | None, flags: list[Flag], available: int | None, vllm: str) -> Layout:

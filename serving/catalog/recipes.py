@@ -20,7 +20,7 @@ from serving.catalog.documents import key_error, load_document
 from serving.catalog.gpus import CPU, all_gpus, find_gpu
 from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.paths import CONFIGS
-from serving.catalog.pin import Variant, current_pin
+from serving.catalog.pin import VERSION, Variant, current_pin
 from serving.catalog.settings import Options, Settings
 from serving.catalog.suggest import suggest
 from serving.errors import UsageError
@@ -67,14 +67,21 @@ class RecipeSettings(Settings):
         raise key_error("chat-template", f"there is no file '{template}' beside the recipe or among the shipped ones")
 
 
-def _known_vllm(version: str) -> str:
-    version, pinned = version.removeprefix("v"), current_pin().vllm_versions()
-    if version not in pinned:
-        raise ValueError(f"Patchbay has no vLLM {version}. It has {' and '.join(pinned)}")
+def _version(text: str) -> str:
+    if not VERSION.fullmatch(version := text.removeprefix("v")):
+        raise ValueError(f"'{text}' is not a vLLM version. Write it as {current_pin().vllm}")
     return version
 
 
-_VllmVersion = Annotated[str, AfterValidator(_known_vllm)]
+def _pinned_version(text: str) -> str:
+    version, pinned = text.removeprefix("v"), current_pin().vllm_versions()
+    if version not in pinned:
+        raise ValueError(f"Patchbay has no vLLM {version}. It has {' and '.join(pinned)}. Name one, or remove this key")
+    return version
+
+
+_Version = Annotated[str, AfterValidator(_version)]
+_PinnedVersion = Annotated[str, AfterValidator(_pinned_version)]
 
 
 class _RecipeLayer(RecipeSettings):
@@ -82,7 +89,7 @@ class _RecipeLayer(RecipeSettings):
         default_factory=dict,
         description="With `engine: omni`: each stage's settings by number, as in vllm-omni's `--stage-overrides`.",
     )
-    on_vllm: dict[_VllmVersion, RecipeSettings] = Field(
+    on_vllm: dict[_Version, RecipeSettings] = Field(
         default_factory=dict, description="More `options` and `env` for one vLLM release, by its version."
     )
 
@@ -99,6 +106,9 @@ class _RecipeLayer(RecipeSettings):
     def layers(self, vllm: str) -> list[Settings]:
         """These settings, then those for the release."""
         return [self, self.on_vllm[vllm]] if vllm in self.on_vllm else [self]
+
+    def unpinned_releases(self) -> list[str]:
+        return [vllm for vllm in self.on_vllm if vllm not in current_pin().vllm_versions()]
 
 
 class Layout(_RecipeLayer):
@@ -163,7 +173,7 @@ class Recipe(_RecipeLayer):
         default=None, description="The `model_type` in `config.json` that the recipe's template and parsers are for."
     )
     engine: Variant = Field(default="text", description="`text`, or `omni` to run under vllm-omni.")
-    vllm: _VllmVersion | None = Field(default=None, description="The vLLM release to stay on. Default: the newest.")
+    vllm: _PinnedVersion | None = Field(default=None, description="The vLLM release to stay on. Default: the newest.")
     weights_gb: float | None = Field(
         default=None,
         gt=0,

@@ -16,6 +16,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from serving.catalog.paths import home
 from serving.catalog.pin import Variant, current_pin
 from serving.environments import store
 from serving.environments.plugin_install import install_plugins, plugin_files
@@ -70,7 +71,7 @@ def tool_python(lock: Path, report: Report = _to_stderr) -> Path:
     """The interpreter of a program that only some commands need."""
 
     def build(target: Path) -> None:
-        report(f"Installing {lock.stem} under {store.home()}, once.")
+        report(f"Installing {lock.stem} under {home()}, once.")
         _create(target, ["sync", str(lock)], bytecode=False)
 
     return _python_of(store.build_once(f"{lock.stem}-{_digest(_lock_inputs(lock))}", build, report))
@@ -145,7 +146,7 @@ def _stock_environment(variant: Variant, vllm: str, report: Report, lock: Path |
     lock = lock or current_pin().lock_file(variant, vllm)
 
     def build(target: Path) -> None:
-        report(f"Installing vLLM {vllm} ({variant}) under {store.home()}: about 8 GB, once.")
+        report(f"Installing vLLM {vllm} ({variant}) under {home()}: about 8 GB, once.")
         _create(target, ["sync", str(lock)])
 
     return store.build_once(f"{variant}-stock-{vllm}-{_digest(_lock_inputs(lock))}", build, report)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from serving.catalog.paths import home as home
+from serving.catalog.paths import home
 from serving.errors import EngineError
 
 _UNFINISHED = ".unfinished"

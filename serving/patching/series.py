@@ -34,15 +34,7 @@ class Patch:
 
     @property
     def probes(self) -> list[str]:
-        return self._listed("Probe")
-
-    @property
-    def former_names(self) -> list[str]:
-        """The released patches that this one was, or has absorbed."""
-        return self._listed("Formerly")
-
-    def _listed(self, field: str) -> list[str]:
-        return self.fields.get(field, "").replace(",", " ").split()
+        return self.fields.get("Probe", "").replace(",", " ").split()
 
 
 def read_patch(path: Path) -> Patch:

@@ -18,7 +18,6 @@ class PatchState:
     patch: str
     state: Literal["applied", "not-applied", "applies", "conflicts", "not-needed", "left-out"]
     detail: str = ""
-    formerly: Sequence[str] = ()
 
 
 def need_of(patch: Patch, probes: Mapping[str, ProbeResult]) -> PatchState:

@@ -13,7 +13,7 @@ def states_on_installation(python: Path | None) -> list[PatchState]:
     python = python or chosen_python() or engine_python()
     pending = {name for change in pending_changes(python) for name in change.patches}
     return [
-        PatchState(patch.name, "not-applied" if patch.name in pending else "applied", formerly=patch.former_names)
+        PatchState(patch.name, "not-applied" if patch.name in pending else "applied")
         for upstream, _ in installed_upstreams(python)
         for patch in read_series(upstream.patch_folder)
     ]

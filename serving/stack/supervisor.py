@@ -50,11 +50,11 @@ class Supervisor:
         address: GatewayAddress,
         logs: Path,
         say: Callable[[str], None],
-        rivals: Mapping[str, Collection[str]] | None = None,
-        rules: TurnRules | None = None,
+        rivals: Mapping[str, Collection[str]],
+        rules: TurnRules,
     ) -> None:
         self._address, self._logs, self._say = address, logs, say
-        self._rivals, self._rules = rivals or {}, rules or TurnRules()
+        self._rivals, self._rules = rivals, rules
         self._gateway: SupervisedGateway | None = None
         self._engines: dict[str, SupervisedEngine] = {}
         self._awake: set[str] = set()
@@ -83,9 +83,9 @@ class Supervisor:
             time.sleep(_POLL_SECONDS)
         self._say(f"The gateway is at {self._address.url}. Its request log: {gateway.log.path}")
 
-    def start_engine(self, label: str, launch: Launch, python: Path, policy: EnginePolicy | None = None) -> None:
+    def start_engine(self, label: str, launch: Launch, python: Path, policy: EnginePolicy) -> None:
         """One that takes turns waits for `run`, which knows all its rivals."""
-        engine = SupervisedEngine(label, launch, python, self._logs, policy or EnginePolicy())
+        engine = SupervisedEngine(label, launch, python, self._logs, policy)
         self._engines[label] = self._cleanup.enter_context(contextlib.closing(engine))
         if not self._rivals:
             self._advance()

@@ -53,10 +53,7 @@ class SupervisorOptions:
         return EnginePolicy(sleeps=rests and self.sleep and can_sleep(plan), spare=spare and plan.engine == "text")
 
 
-def run_stack(
-    placements: Sequence[Placement], host: str, port: int, guard: str, options: SupervisorOptions | None = None
-) -> None:
-    options = options or SupervisorOptions()
+def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str, options: SupervisorOptions) -> None:
     rivals = rivals_of(placements, forced=options.take_turns)
     policies = {
         each.plan.name: options.policy_of(each.plan, has_rivals=each.plan.name in rivals) for each in placements
@@ -128,7 +125,7 @@ def check_launch(launch: Launch) -> None:
 
 
 def gateway_config(
-    placements: Sequence[Placement], launches: Mapping[str, Sequence[Launch]], guard: str, wait: float = 0
+    placements: Sequence[Placement], launches: Mapping[str, Sequence[Launch]], guard: str, wait: float
 ) -> dict[str, Any]:
     # Two recipes of one checkpoint cannot both answer to its id.
     uses = Counter(name for placement in placements for name in placement.plan.served_names)

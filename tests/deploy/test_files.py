@@ -41,7 +41,7 @@ def test_generating_follows_a_new_pin_and_a_recipe_that_stays_behind(tmp_path):
         shutil.copy(ROOT / file, tmp_path)
     engine = tmp_path / "configs/engine"
     pin = yaml.safe_load((engine / "pin.yaml").read_text())
-    moved = pin | {"vllm": "9.9.9", "older-vllm": [NEWEST, *pin["older-vllm"]]}
+    moved = pin | {"vllm": "9.9.9", "omni-vllm": NEWEST}
     (engine / "pin.yaml").write_text(yaml.safe_dump(moved))
     (engine / "vllm-9.9.9").mkdir()
     (engine / "vllm-9.9.9/release.yaml").write_text("base-image: mirror/next\ncuda: [13, 2]\nenv: {ONLY_NEXT: 1}\n")
@@ -86,8 +86,9 @@ def test_the_example_env_file_sets_only_what_compose_reads():
     assert set(offered) - set(read) == {"COMPOSE_PROFILES"}
 
 
-def test_the_dashboard_draws_only_metrics_that_the_gateway_has():
-    exposed = re.findall(r"^# TYPE (\w+)", Metrics().render([], config_valid=True).decode(), re.MULTILINE)
+async def test_the_dashboard_draws_only_metrics_that_the_gateway_has():
+    page = await Metrics().render([], config_valid=True, detailed=True)
+    exposed = re.findall(r"^# TYPE (\w+)", page.decode(), re.MULTILINE)
     panels = json.loads((ROOT / "helm/files/dashboard.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
     drawn = {name.removesuffix("_bucket") for name in re.findall(r"patchbay_\w+", queries)}

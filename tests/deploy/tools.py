@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from serving.environments import store
+from serving.catalog.paths import home
 
 ROOT = Path(__file__).parents[2]
-CACHE = store.home() / "deploy-tools"
+CACHE = home() / "deploy-tools"
 
 # Later releases of Compose refuse conda-forge's buildx, which reports no version.
 _CONDA_PACKAGES = {

@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from benchmarks.evaluation.faults import SHORT_PROMPTS, over_floor, under_load
+from serving.catalog.paths import home
 from serving.catalog.recipes import RECIPES
 from serving.catalog.references import errors_between, floor_of, load_reference
-from serving.environments.store import home
 from serving.evaluation.evaluating import PARTS, evaluate
 from serving.evaluation.parts import Subject
 from tests.gpu.bare_engines import (

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serving.environments.store import home
+from serving.catalog.paths import home
 from tests.exporters import manual
 from tests.gpu.random_stack import HOPPER_EXPERTS, SMALL, needs_hopper
 from tests.terminal import PATCHBAY, patchbay, running_stack

@@ -54,17 +54,10 @@ def test_status_tells_the_patched_engine_from_stock(patched_omni_python, stock_p
         assert [row["patch"] for row in json.loads(status.stdout)] == names
 
 
-@pytest.mark.parametrize(
-    ("released", "now"),
-    [
-        ("sweep-batched-triton", "decline-unbatched-triton"),
-        ("sweep-fp8-partial-block", "trim-fp8-partial-block-scales"),
-        ("sweep-mxfp4-marlin-width", "pad-mxfp4-to-marlin-tile"),
-        ("router-weight-marlin", "router-weight-modular"),
-    ],
-)
-def test_a_released_name_still_resolves(released, now):
-    assert patchbay("patches", "show", released).stdout.startswith(f"# vllm-{current_pin().vllm}/{now}.patch\n")
+def test_show_prints_a_patch_from_each_series_that_has_it():
+    printed = patchbay("patches", "show", "request-hooks").stdout
+    for vllm in current_pin().vllm_versions():
+        assert f"# vllm-{vllm}/request-hooks.patch\n" in printed
 
 
 @pytest.mark.parametrize(

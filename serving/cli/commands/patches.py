@@ -24,13 +24,7 @@ def list_patches(as_json: JsonOption = False) -> None:
     series = {up.patch_folder.name: read_series(up.patch_folder) for up in current_pin().all_upstreams()}
     if as_json:
         rows = [
-            {
-                "series": folder,
-                "name": patch.name,
-                "subject": patch.subject,
-                "header": patch.fields,
-                "formerly": patch.former_names,
-            }
+            {"series": folder, "name": patch.name, "subject": patch.subject, "header": patch.fields}
             for folder, patches in series.items()
             for patch in patches
         ]
@@ -40,7 +34,7 @@ def list_patches(as_json: JsonOption = False) -> None:
         typer.echo("\n".join([folder, *(f"  {patch.name:<36} {patch.subject}" for patch in patches)]))
 
 
-def show(name: Annotated[str, typer.Argument(help="A patch's name, now or in an earlier release.")]) -> None:
+def show(name: Annotated[str, typer.Argument(help="A patch's name.")]) -> None:
     """Print a patch, from each series that has it."""
     from serving.catalog.pin import current_pin
     from serving.catalog.suggest import suggest
@@ -49,8 +43,7 @@ def show(name: Annotated[str, typer.Argument(help="A patch's name, now or in an 
     files: dict[str, list[Path]] = {}
     for upstream in current_pin().all_upstreams():
         for patch in read_series(upstream.patch_folder):
-            for known in (patch.name, *patch.former_names):
-                files.setdefault(known, []).append(upstream.patch_folder / f"{patch.name}.patch")
+            files.setdefault(patch.name, []).append(upstream.patch_folder / f"{patch.name}.patch")
     if not (found := files.get(name.removesuffix(".patch"))):
         raise UsageError(f"There is no patch '{name}'. {suggest(name, files)}")
     typer.echo("\n".join(f"# {file.parent.name}/{file.name}\n{file.read_text()}" for file in found), nl=False)
@@ -136,11 +129,11 @@ def rebase(
     """Carry the series to another release, and write its lock and the pin. Exit 1: paused at a conflict."""
     from functools import partial
 
-    from serving.environments import store
+    from serving.catalog.paths import home
     from serving.repinning.move import Move
 
     vllm = vllm.removeprefix("v")
-    move = Move(vllm, store.home() / "rebase" / vllm, partial(typer.echo, err=True))
+    move = Move(vllm, home() / "rebase" / vllm, partial(typer.echo, err=True))
     if (go_on or abort) and not move.is_under_way:
         raise UsageError(f"No move to vLLM {vllm} is under way.")
     if abort:

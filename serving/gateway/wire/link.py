@@ -160,13 +160,13 @@ class LinkedProtocol(HttpToolsProtocol):
         self,
         *args: Any,
         timeouts: Callable[[], Patience],
-        strangers: Strangers | None = None,
-        admits: Callable[[Mapping[bytes, bytes]], bool] = lambda _: True,
+        strangers: Strangers,
+        admits: Callable[[Mapping[bytes, bytes]], bool],
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self._timeouts = timeouts
-        self._strangers = strangers or Strangers()
+        self._strangers = strangers
         self._admits = admits
         self._known = False
         self._keyless_bytes = 0

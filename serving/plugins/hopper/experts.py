@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from serving.plugins.hopper.layout import TILE, Projection
-from serving.plugins.hopper.runtime import Variant, compile_variants, load_variants, multiprocessors
+from serving.plugins.hopper.runtime import Variant, compile_variants, multiprocessors
 from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling, defines
 
@@ -76,10 +76,6 @@ def variants(schedules: Iterable[Schedule], activation: Activation) -> set[Varia
 
 def compile_matmuls(matmuls: Iterable[tuple[Tiling, Activation]]) -> None:
     compile_variants(_matmul(*pair) for pair in matmuls)
-
-
-def load_kernels(schedules: Iterable[Schedule], activation: Activation) -> None:
-    load_variants(variants(schedules, activation))
 
 
 def run_experts(
