@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants
 
-from tests.terminal import patchbay
+from testkit.terminal import patchbay
 
 
 class Downloads(BaseHTTPRequestHandler):

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.hopper import report
 from scripts import reference_tables
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 
@@ -23,20 +22,6 @@ def recipe_rows():
 def test_the_readme_lists_the_recipes_as_they_are():
     rows = "".join(recipe_rows())
     assert f"|\n{rows}\n" in (ROOT / "README.md").read_text(), f"The table's rows should be:\n{rows}"
-
-
-def test_the_performance_page_and_its_plot_show_the_records():
-    stale = [path.name for path, text in report.documents().items() if path.read_text() != text]
-    assert not stale, "Run python -m benchmarks.hopper.report"
-
-
-def test_the_readme_gives_the_recorded_speed():
-    layers, engines = report.records()
-    readme = (ROOT / "README.md").read_text()
-    for model in {row["model"] for row in engines}:
-        one, *others = report.ratios(engines, model)
-        assert f"| {one:.2f} times the speed on one stream, {min(others):.2f} to {max(others):.2f} on" in readme
-    assert f"| {report.mean_speedup(layers['experts']['cells']):.2f} times the faster" in readme
 
 
 def test_the_reference_tables_are_what_their_sources_give():

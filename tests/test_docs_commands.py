@@ -15,7 +15,7 @@ from serving.catalog.gpus import GpuFile, find_gpu
 from serving.catalog.recipes import Recipe, shipped_recipe_names
 from serving.cli.app import build_app
 from serving.gateway.config.schema import GatewayConfig, KeysFile
-from tests.terminal import patchbay
+from testkit.terminal import patchbay
 
 ROOT = Path(__file__).parents[1]
 TEXT = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))])

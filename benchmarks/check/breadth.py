@@ -14,9 +14,9 @@ from pathlib import Path
 from benchmarks.check.healthy import HEALTHY, Healthy
 from serving.preflight.report import Report
 from serving.preflight.text import render
-from tests.checkpoints.planted import FAULTS, Sample
-from tests.checkpoints.shards import size_of
-from tests.preflight.checking import Checks
+from testkit.checking import Checks
+from testkit.checkpoints.planted import FAULTS, Sample
+from testkit.checkpoints.shards import size_of
 
 RESULTS = ("right", "unknown", "wrong")
 NOT_SPLIT = r"norm|\.gate\.|router|q_a_proj|kv_a_proj"

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tests.checkpoints import formats
-from tests.checkpoints.planted import Sample
+from testkit.checkpoints import formats
+from testkit.checkpoints.planted import Sample
 
 FORMATS = {
     "BF16": None,

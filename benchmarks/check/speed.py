@@ -12,9 +12,9 @@ import psutil
 
 from serving.catalog.recipes import load_recipe
 from serving.environments.building import engine_python
-from tests.checkpoints.published import twin_of
-from tests.checkpoints.shards import write_checkpoint
-from tests.checkpoints.small import qwen3_moe
+from testkit.checkpoints.published import twin_of
+from testkit.checkpoints.shards import write_checkpoint
+from testkit.checkpoints.small import qwen3_moe
 
 SAMPLE_SECONDS = 0.5
 

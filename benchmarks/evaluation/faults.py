@@ -4,9 +4,7 @@ import argparse
 import contextlib
 import json
 import os
-import secrets
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -14,11 +12,12 @@ from serving.catalog.references import load_reference
 from serving.engine.ports import reserved_port
 from serving.evaluation.evaluating import PARTS, evaluate
 from serving.evaluation.parts import Subject
-from serving.evaluation.server import COMPLETIONS, Server, address_of
-from tests.demo_engines import CpuEngine
-from tests.terminal import patchbay
+from serving.evaluation.server import Server, address_of
+from testkit.engines.cpu import CpuEngine
+from testkit.evaluating import over_floor, under_load
+from testkit.terminal import patchbay
 
-# The part that should find each fault, and the fault as `tests/evaluation/planting.py` takes it.
+# The part that should find each fault, and the fault as `testkit/engines/planting.py` takes it.
 FAULTS = {
     "Layer 3's feed-forward block at half strength": ("texts", "weak_layer 3 0.5"),
     "Layer 12's": ("texts", "weak_layer 12 0.5"),
@@ -41,27 +40,6 @@ MODELS = {
     "demo": ("HuggingFaceTB/SmolLM2-135M-Instruct", "hermes", FAULTS),
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "granite", FAULTS | EXPERT_FAULTS),
 }
-SHORT_PROMPTS = ("Once upon a time", "The recipe", "In 1905")
-
-
-@contextlib.contextmanager
-def under_load(server, prompts=SHORT_PROMPTS, tokens=24):
-    done = threading.Event()
-
-    def keep_busy():
-        while not done.is_set():
-            server.post(COMPLETIONS, prompt=prompts, max_tokens=tokens, cache_salt=secrets.token_hex())
-
-    (thread := threading.Thread(target=keep_busy)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
-def over_floor(results):
-    return max(m.value / m.floor for result in results for m in result.measures if m.name.startswith("mean"))
 
 
 def sound_runs(subject, count):

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-from benchmarks.hopper.random_layer import whole_error
 from benchmarks.hopper.timing import microseconds, use_gpu
 from serving.plugins.hopper.step.attention import Attention
-from tests.gpu.step_cases import attention_batch
+from testkit.layers.attention_inputs import attention_batch
+from testkit.layers.random_layer import whole_error
 
 LAYERS = {
     "qwen3-omni, BF16": Attention(128, 32, 4, 128**-0.5),

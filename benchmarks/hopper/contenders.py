@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8
-from tests.gpu.random_models import gemma, gemma_draft, qwen3_thinker_text
-from tests.gpu.random_stack import FUSED_LAYERS
+from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8
+from testkit.checkpoints.random_models import gemma, gemma_draft, qwen3_thinker_text
+from testkit.engines.random_stack import FUSED_LAYERS
 
 MODELS = ("qwen3-omni", "gemma-4")
 NAMES = ("patchbay", "stock", "stock-fp8", "patchbay-mtp")

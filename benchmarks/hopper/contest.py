@@ -8,7 +8,7 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.hopper.engines import started
+from benchmarks.hopper.contenders import Contender
 from benchmarks.hopper.kernel_times import kernel_times, profiler_flags
 from benchmarks.hopper.record import Record
 from benchmarks.hopper.spread import distinct_share, spread
@@ -17,9 +17,15 @@ from serving.engine.asking import fetch
 from serving.engine.ports import LOOPBACK
 from serving.errors import EngineError
 from serving.gateway.api.counters import drafted
+from testkit.engines.random_engine import Engine, started
 
 WARM_UP_TOKENS = 12
 LEAST_DISTINCT = 0.5
+
+
+@dataclass(frozen=True)
+class ContenderEngine(Engine):
+    contender: Contender
 
 
 @dataclass
@@ -53,10 +59,13 @@ class Contest:
                     with self._or_without(engine):
                         self._profile(engine)
 
+    @contextlib.contextmanager
     def _started(self, contender):
         profiler = profiler_flags(self.logs / f"{contender}-traces") if contender.name in self.profiled else ()
         log = self.logs / f"{contender}.log"
-        return started(self.pythons[contender.name], contender, log, (*profiler, *self.flags))
+        flags = (*contender.flags, *profiler, *self.flags)
+        with started(self.pythons[contender.name], contender.checkpoint, contender.cache_gib, flags, log) as engine:
+            yield ContenderEngine(engine.process, engine.port, contender)
 
     def _fail(self, engine, reason):
         self.failures.append(f"{engine.contender} failed: {reason}. See {engine.process.log}.")

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from serving.evaluation.server import COMPLETIONS
-from tests.gpu.bare_engines import KERNELS, patched, server_of
+from testkit.engines.bare import KERNELS, patched, server_of
 
 BASELINE = "Marlin"
 INSTRUCTION = "Think step by step, and end with the final number."

@@ -18,14 +18,14 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from benchmarks.hopper.random_layer import SHAPES, RandomLayer, matrix_of, random_projection, relative_error
 from benchmarks.hopper.timing import microseconds, use_gpu
-from benchmarks.hopper.vllm_layers import vllm_experts, vllm_linear, weight_bytes
 from serving.in_engine.stand_ins.layers import building, engine_config
 from serving.in_engine.sweep.measure import spare_humming_unused_tiles
 from serving.plugins.hopper.paths import FEWEST_FOR_FP8
 from serving.plugins.hopper.precision import SWITCH
 from serving.plugins.hopper.vllm_linear import FEWEST_TOKENS_FOR_FP8
+from testkit.layers.random_layer import SHAPES, RandomLayer, matrix_of, random_projection, relative_error
+from testkit.layers.vllm_layers import vllm_experts, vllm_linear, weight_bytes
 
 MODELS = ("qwen3-omni", "gemma-4", "glm-5.3-tp8", "llama-4")
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)

@@ -9,12 +9,12 @@ from functools import partial
 
 import torch
 
-from benchmarks.hopper.random_layer import SHAPES, PackedLayer, relative_error
 from benchmarks.hopper.timing import microseconds, use_gpu
 from serving.plugins.hopper.experts import compile_matmuls
 from serving.plugins.hopper.paths import BOUND_BY_MEMORY
 from serving.plugins.hopper.schedules import Ladder, Schedule, write_table
 from serving.plugins.hopper.tiling import Activation, Tiling
+from testkit.layers.random_layer import SHAPES, PackedLayer, relative_error
 
 BATCHES = (1024, 2048, 8192)
 # Several routings in turn, so that L2 does not hold the weights.

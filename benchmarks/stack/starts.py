@@ -19,9 +19,9 @@ from serving.engine.phases import start_phase
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
 from serving.environments.building import engine_python
-from tests.gpu.random_models import qwen3_thinker_text
-from tests.stack.asking import first_token_seconds
-from tests.terminal import PATCHBAY, running_stack, survivors
+from testkit.asking import first_token_seconds
+from testkit.checkpoints.random_models import qwen3_thinker_text
+from testkit.terminal import PATCHBAY, running_stack, survivors
 
 RECORD = Path(__file__).with_name("starts.json")
 GPU = "h200"

@@ -12,9 +12,9 @@ from serving.catalog.recipes import Recipe, is_model_name, load_recipe, shipped_
 from serving.errors import EngineError
 from serving.messages.dry_load import Stage
 from serving.preflight.report import Finding, Report
-from tests.checkpoints.shards import write_checkpoint
-from tests.checkpoints.small import qwen3_moe
-from tests.terminal import patchbay
+from testkit.checkpoints.shards import write_checkpoint
+from testkit.checkpoints.small import qwen3_moe
+from testkit.terminal import patchbay
 
 FAMILIES = [recipe for recipe in map(load_recipe, shipped_recipe_names()) if recipe.model_type]
 

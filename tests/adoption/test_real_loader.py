@@ -13,8 +13,8 @@ from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import Recipe
 from serving.engine.checkpoints.downloads import Download, Reading
 from serving.engine.checkpoints.pinning import pinned
-from tests.checkpoints.frontends import write_tokenizer
-from tests.checkpoints.shards import write_shard
+from testkit.checkpoints.frontends import write_tokenizer
+from testkit.checkpoints.shards import write_shard
 
 pytestmark = pytest.mark.slow
 

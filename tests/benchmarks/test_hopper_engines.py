@@ -12,8 +12,8 @@ from benchmarks.hopper.record import Record
 from benchmarks.hopper.spread import summary
 from benchmarks.hopper.workloads import Workload
 from serving.catalog.gpus import find_gpu
-from tests.checkpoints.small import qwen3_moe
-from tests.gpu.random_models import _write_chatml
+from testkit.checkpoints.random_models import _write_chatml
+from testkit.checkpoints.small import qwen3_moe
 from tests.in_engine.observing import observe
 
 CPU_FLAGS = ("--enforce-eager", "--dtype", "float32", "--max-model-len", "2304", "--block-size", "32")

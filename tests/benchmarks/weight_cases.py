@@ -9,14 +9,14 @@ from unittest import mock
 import torch
 from vllm.model_executor.model_loader.utils import initialize_model
 
-from benchmarks.hopper.random_layer import matrix_of
-from benchmarks.hopper.random_weights import fill
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.router_weight_kernels import show_humming_a_card
 from serving.in_engine.stand_ins.gpu import StayOnCpu
 from serving.in_engine.stand_ins.layers import building, engine_config
-from tests.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8, MODELOPT_NVFP4
-from tests.gpu.random_models import gemma, qwen3_thinker_text
+from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8, MODELOPT_NVFP4
+from testkit.checkpoints.random_models import gemma, qwen3_thinker_text
+from testkit.layers.random_layer import matrix_of
+from testkit.layers.random_weights import fill
 
 NARROW = {"hidden_size": 256, "num_experts": 8, "vocab_size": 512}
 

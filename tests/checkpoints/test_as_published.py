@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints import configs, published
+from testkit.checkpoints import configs, published
 
 COPIES = Path(os.environ.get("PUBLISHED_CONFIGS") or Path(__file__).parents[3] / "shared" / "checkpoints")
 needs_copies = pytest.mark.skipif(not COPIES.exists(), reason="needs copies of the published configs")

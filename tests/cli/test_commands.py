@@ -9,7 +9,7 @@ import pytest
 
 from serving.engine.logs import first_error
 from serving.engine.ports import claimed_port, reserved_port
-from tests.terminal import PATCHBAY, patchbay, running_stack, survivors
+from testkit.terminal import PATCHBAY, patchbay, running_stack, survivors
 
 
 def test_help_needs_no_engine_and_imports_nothing_heavy():

@@ -11,7 +11,7 @@ from uv import find_uv_bin
 
 from serving.environments import store
 from serving.environments.building import environment_name
-from tests.terminal import running_stack, survivors
+from testkit.terminal import running_stack, survivors
 
 ROOT = Path(__file__).parents[2]
 

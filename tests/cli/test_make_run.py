@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from serving.catalog.recipes import load_recipe
+from testkit.terminal import patchbay, running_stack, survivors
 from tests.plugins.reference import greedy_tokens
-from tests.terminal import patchbay, running_stack, survivors
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINT = load_recipe("demo").checkpoint

@@ -11,7 +11,7 @@ from serving.catalog.paths import CONFIGS
 from serving.catalog.recipes import RECIPES, Recipe
 from serving.errors import UsageError
 from serving.gateway.config.schema import GatewayConfig, KeysFile
-from tests.terminal import patchbay
+from testkit.terminal import patchbay
 
 MODELS = {"recipe": Recipe, "gateway": GatewayConfig, "keys": KeysFile}
 RECIPE = "checkpoint: a/b\ngpus: {h200: {count: 1}}\n"

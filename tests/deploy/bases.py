@@ -9,11 +9,11 @@ import tomllib
 from datetime import timedelta
 from pathlib import Path
 
-import pytest
 from uv import find_uv_bin
 
 from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python, environment_name
+from testkit.tools import lacking
 from tests.deploy.images import REGISTRY, derive, in_image, inspect
 from tests.deploy.tools import program, run
 
@@ -53,7 +53,7 @@ def python_base():
     if _exists(PYTHON):
         return PYTHON
     if os.geteuid() != 0 or not (shutil.which("debootstrap") or shutil.which("apt-get")):
-        pytest.skip("making a base image takes root and debootstrap. PYTHON_BASE=python:3.12-slim names one to pull")
+        lacking("making a base image takes root and debootstrap. PYTHON_BASE=python:3.12-slim names one to pull")
     if not shutil.which("debootstrap"):
         run("apt-get", "update")
         run("apt-get", "install", "--yes", "debootstrap")
@@ -147,7 +147,7 @@ def valkey_substitute(base):
     """Stands in for Valkey's image: the real server, with that image's user and folder."""
     image, prefix = f"{REGISTRY}/patchbay:valkey", program("valkey-server").resolve().parents[1]
     if not (prefix / "conda-meta").is_dir():
-        pytest.skip("the Valkey on the PATH cannot be copied into an image")
+        lacking("the Valkey on the PATH cannot be copied into an image")
     dockerfile = f"""
         FROM {base}
         COPY bin/valkey-server bin/valkey-cli /opt/valkey/bin/

@@ -10,8 +10,9 @@ import urllib.request
 import yaml
 
 from serving.engine.ports import reserved_port
+from testkit.waiting import eventually
 from tests.deploy.definitions import definitions
-from tests.deploy.tools import ROOT, background, eventually, program, run
+from tests.deploy.tools import ROOT, background, program, run
 
 CHART = ROOT / "helm"
 APPS = "apis/apps/v1"

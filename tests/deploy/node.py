@@ -6,8 +6,9 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
+from testkit.waiting import eventually
 from tests.deploy.cluster import pods_of
-from tests.deploy.tools import eventually, run
+from tests.deploy.tools import run
 
 BATCH = "apis/batch/v1"
 

@@ -7,8 +7,9 @@ from urllib.parse import urlencode
 from prometheus_client.parser import text_string_to_metric_families
 
 from serving.engine.ports import reserved_port
+from testkit.waiting import eventually
 from tests.deploy.client import curl
-from tests.deploy.tools import background, eventually, program, run
+from tests.deploy.tools import background, program, run
 
 MINUTES = 30
 

@@ -10,12 +10,12 @@ from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.gateway import endpoints
 from serving.gateway.api import routes
 from serving.gateway.config.schema import GatewayConfig
+from testkit.terminal import patchbay
 from tests.deploy.cluster import APPS, CHART, engine_pods, pods_of, rendered
 from tests.deploy.images import VERSION, kind_of
 from tests.deploy.node import expand
 from tests.deploy.values import EVERY_OPTION
 from tests.released.surface import RELEASES
-from tests.terminal import patchbay
 
 pytestmark = pytest.mark.deploy
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from testkit.waiting import eventually
 from tests.deploy.cluster import CHART, engine_pods, pods_of, rendered
-from tests.deploy.tools import eventually
 
 pytestmark = pytest.mark.deploy
 

@@ -10,9 +10,10 @@ from serving.catalog.pin import current_pin
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.engine.ports import reserved_port
 from serving.gateway.config.schema import GatewayConfig
+from testkit.waiting import eventually
 from tests.deploy.client import answer, curl, listed_models, requests_counted, stream
 from tests.deploy.images import NEWEST, OLDER, REGISTRY, VERSION, inspect, kind_of, reference
-from tests.deploy.tools import eventually, run
+from tests.deploy.tools import run
 
 pytestmark = pytest.mark.deploy
 

@@ -5,12 +5,10 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-import pytest
-
 from serving.catalog.paths import home
+from testkit.tools import lacking
 
 ROOT = Path(__file__).parents[2]
 CACHE = home() / "deploy-tools"
@@ -47,14 +45,6 @@ def background(command, log):
             process.kill()
 
 
-def eventually(condition, what, timeout=900):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.5)
-    return result
-
-
 def program(name):
     """The program on the PATH, else conda-forge's or Debian's build of it."""
     if found := shutil.which(name):
@@ -69,7 +59,7 @@ def _from_debian(name):
     prefix = CACHE / _DEBIAN_PACKAGES[name]
     if not (prefix / "usr/bin" / name).exists():
         if not shutil.which("apt-get"):
-            pytest.skip(f"{name} is missing, and so is apt-get, which could fetch it")
+            lacking(f"{name} is missing, and so is apt-get, which could fetch it")
         prefix.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder:
             if run("apt-get", "download", prefix.name, cwd=folder, check=False).returncode:
@@ -83,7 +73,7 @@ def _from_conda_forge(name):
     prefix = CACHE / name
     if not (prefix / "bin" / name).exists():
         if not shutil.which("micromamba"):
-            pytest.skip(f"{name} is missing, and so is micromamba, which could install it")
+            lacking(f"{name} is missing, and so is micromamba, which could install it")
         run("micromamba", "create", "--quiet", "--yes", "-p", prefix, "-c", "conda-forge", _CONDA_PACKAGES[name])
     return prefix / "bin" / name
 
@@ -91,9 +81,9 @@ def _from_conda_forge(name):
 def docker_environment():
     """The variables under which `docker` has its compose and buildx plugins."""
     if not shutil.which("docker"):
-        pytest.skip("Docker is not installed")
+        lacking("Docker is not installed")
     if (info := run("docker", "info", check=False)).returncode:
-        pytest.skip(f"Docker's daemon does not answer: {info.stderr.strip()[:200]}")
+        lacking(f"Docker's daemon does not answer: {info.stderr.strip()[:200]}")
     if all(run("docker", plugin, "version", check=False).returncode == 0 for plugin in ("compose", "buildx")):
         return {}
     plugins = CACHE / "docker-config" / "cli-plugins"

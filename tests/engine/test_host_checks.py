@@ -20,7 +20,8 @@ from serving.engine.launch import Launch
 from serving.engine.ports import reserved_port
 from serving.environments.building import engine_python
 from serving.errors import EngineError
-from tests.terminal import patchbay
+from testkit.terminal import patchbay
+from testkit.tools import lacking
 
 COMPATIBLE = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
 IN_IMAGE = {"PATCHBAY_ENGINE_PYTHON": "python3"}
@@ -53,7 +54,7 @@ def libcuda(tmp_path):
         return {"LD_LIBRARY_PATH": str(tmp_path)}
 
     if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
+        lacking("needs a C compiler")
     return built
 
 

@@ -3,7 +3,7 @@ import sys
 
 import psutil
 
-from tests.terminal import survivors
+from testkit.terminal import survivors
 
 # As a loading engine, it ignores SIGTERM and has a worker.
 PARENT = """

@@ -19,7 +19,7 @@ from serving.evaluation.page import render_page
 from serving.evaluation.parts import Result, Subject
 from serving.evaluation.server import RefusedError, Server, address_of
 from serving.evaluation.text import closing_lines
-from tests.terminal import patchbay
+from testkit.terminal import patchbay
 
 FILE = load_recipe("demo").reference
 OSLO = '{"city": "Oslo"}'

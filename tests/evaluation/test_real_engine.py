@@ -10,7 +10,7 @@ from serving.evaluation.evaluating import PARTS
 from serving.evaluation.parts import Subject
 from serving.evaluation.server import Server, address_of
 from serving.evaluation.tasks import run_tasks
-from tests.terminal import patchbay
+from testkit.terminal import patchbay
 
 pytestmark = pytest.mark.slow
 

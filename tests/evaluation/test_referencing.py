@@ -9,11 +9,11 @@ import pytest
 from serving.catalog.recipes import load_recipe
 from serving.catalog.references import load_reference
 from serving.evaluation.texts import shipped_texts
-from tests.gpu import random_models
-from tests.terminal import PATCHBAY, patchbay, running_stack
+from testkit.checkpoints import random_models
+from testkit.terminal import PATCHBAY, patchbay, running_stack
 
 WRITE = """import sys, pathlib
-from tests.checkpoints import peaked
+from testkit.checkpoints import peaked
 layers = {"num_hidden_layers": 6, "hybrid_override_pattern": "*E*E*E", "max_position_embeddings": 128}
 peaked.write(pathlib.Path(sys.argv[1]), peaked.nemotron() | layers, peaked.modelopt_nvfp4)"""
 DATED_TEMPLATE = "{% if messages | length == 1 %}{{ strftime_now('%Y') }}{% endif %}" + random_models.CHATML

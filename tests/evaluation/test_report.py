@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from testkit.terminal import patchbay
 from tests.released.surface import RELEASES, fields
-from tests.terminal import patchbay
 
 SECRET = "hf_not_a_real_token"
 

@@ -1,7 +1,7 @@
 import pytest
 
+from testkit.checking import Checks
 from tests.exporters import manual
-from tests.preflight.checking import Checks
 
 
 @pytest.fixture(scope="session")

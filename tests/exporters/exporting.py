@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.checkpoints import peaked
+from testkit.checkpoints import peaked
 from tests.exporters.cases import EXPORTS, IMITATIONS, LAYERS
 from tests.exporters.following import export_as_the_manual_says
 from tests.exporters.reading import compare, matrices_of

@@ -5,8 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import configs, peaked, servable
-from tests.gpu import random_models
+from testkit.checkpoints import configs, peaked, random_models, servable
 
 WEIGHTS = "model.safetensors"
 

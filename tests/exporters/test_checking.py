@@ -5,7 +5,7 @@ import json
 import pytest
 
 from serving.preflight.checkpoint import open_checkpoint
-from tests.checkpoints.shards import write_checkpoint
+from testkit.checkpoints.shards import write_checkpoint
 from tests.exporters.cases import RECIPES
 
 pytestmark = pytest.mark.slow

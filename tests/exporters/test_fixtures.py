@@ -6,7 +6,7 @@ import re
 import pytest
 
 from serving.preflight.checkpoint import open_checkpoint
-from tests.checkpoints import published
+from testkit.checkpoints import published
 from tests.exporters.cases import EXPORTS, IMITATIONS, LAYERS
 
 pytestmark = pytest.mark.slow

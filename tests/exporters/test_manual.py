@@ -6,9 +6,9 @@ import re
 import pytest
 
 from serving.catalog.references import load_reference
+from testkit.terminal import patchbay
 from tests.exporters import manual
 from tests.exporters.cases import RECIPES
-from tests.terminal import patchbay
 
 # The tiny GLM has four heads, and its recipe has no layout for the RTX 5090. A check of Qwen3-Omni is slow.
 CHECKED = [

@@ -19,9 +19,9 @@ from serving.catalog.references import load_reference
 from serving.evaluation.parts import Subject
 from serving.evaluation.parts.template import template
 from serving.evaluation.server import Server, address_of
-from tests.demo_engines import START_SECONDS
+from testkit.checkpoints.random_models import CHATML
+from testkit.engines.cpu import START_SECONDS
 from tests.gateway.harness import chat, model, until
-from tests.gpu.random_models import CHATML
 
 pytestmark = pytest.mark.slow
 

@@ -5,11 +5,12 @@ import json
 
 import torch
 
-from benchmarks.hopper.random_layer import relative_error
 from serving.plugins.hopper.runtime import compile_variants
 from serving.plugins.hopper.step.cache import Cache
-from tests.gpu import step_reference as reference
-from tests.gpu.step_cases import ATTENTIONS, HEADS, attended, attention_batch, empty_cache, noise
+from testkit.layers import step_reference as reference
+from testkit.layers.attention_inputs import attention_batch, empty_cache, noise
+from testkit.layers.random_layer import relative_error
+from tests.gpu.step_cases import ATTENTIONS, HEADS, attended
 
 REQUESTS = [(1, 17), (1, 1040), (1, 5000)]
 PAGE_TOKENS, TOKENS = 16, 77

@@ -9,11 +9,11 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from benchmarks.hopper.random_layer import RandomLayer, Shape, matrix_of, random_projection, relative_error
-from benchmarks.hopper.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear, vllm_routed_experts
 from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.measure import spare_humming_unused_tiles
 from serving.plugins.hopper.precision import SWITCH
+from testkit.layers.random_layer import RandomLayer, Shape, matrix_of, random_projection, relative_error
+from testkit.layers.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear, vllm_routed_experts
 from tests.gpu.kernel_cases import SHAPES, fp8_errors, poisoned_output, softmax_choice
 
 

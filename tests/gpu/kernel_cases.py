@@ -5,7 +5,6 @@ import os
 
 import torch
 
-from benchmarks.hopper.random_layer import PackedLayer, Shape, relative_error, whole_error
 from serving.plugins.hopper import dense, dense_tiles, experts
 from serving.plugins.hopper.marlin_layout import unpack_marlin
 from serving.plugins.hopper.paths import BOUND_BY_MEMORY, IN_FP8
@@ -13,6 +12,7 @@ from serving.plugins.hopper.router import Router
 from serving.plugins.hopper.runtime import compile_variants
 from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling
+from testkit.layers.random_layer import PackedLayer, Shape, relative_error, whole_error
 
 NO_ALLOCATOR = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 SHAPES = {

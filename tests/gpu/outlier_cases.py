@@ -13,11 +13,11 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from benchmarks.hopper.random_layer import RandomLayer, Shape, activate, matrix_of, relative_error, whole_error
-from benchmarks.hopper.vllm_layers import vllm_experts, vllm_linear
 from serving.in_engine.stand_ins.layers import building
 from serving.plugins.hopper.precision import SWITCH
 from serving.plugins.hopper.tiling import Activation
+from testkit.layers.random_layer import RandomLayer, Shape, activate, matrix_of, relative_error, whole_error
+from testkit.layers.vllm_layers import vllm_experts, vllm_linear
 
 SHAPE, TOKENS = Shape(4, 704, 2816, 2, Activation.GELU_TANH), 1025
 CHANNELS, CHANNEL_GAIN, BLOCK_GAIN = [5, 700, 1411, 2800], 300, 400

@@ -12,7 +12,7 @@ from serving.engine.launch import Launch
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup
 from serving.environments.building import engine_python
-from tests.demo_engines import Engine
+from testkit.engines.cpu import Engine
 
 ROOT = Path(__file__).parents[2]
 # NCCL takes up to this many ranks of a tensor on one GPU. More use `HostCollectives`.

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.hopper.random_layer import random_projection
-from tests.checkpoints.formats import MODELOPT_NVFP4
-from tests.checkpoints.small import quantized_qwen3_moe
+from testkit.checkpoints.formats import MODELOPT_NVFP4
+from testkit.checkpoints.small import quantized_qwen3_moe
+from testkit.layers.random_layer import random_projection
 
 # Fused layers must share one global scale.
 GLOBAL_SCALE = 2e-4

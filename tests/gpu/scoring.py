@@ -13,8 +13,8 @@ from pathlib import Path
 from serving.environments.building import engine_python
 from serving.evaluation.server import Server, address_of
 from serving.plugins.hopper.precision import SWITCH
-from tests.gpu.bare_engines import started
-from tests.terminal import PATCHBAY
+from testkit.engines.bare import started
+from testkit.terminal import PATCHBAY
 
 ROOT = Path(__file__).parents[2]
 # Of the mean error, in noise floors. The means of 100 tokens with the same noise differ by about 12%. vLLM's unfused

@@ -4,12 +4,12 @@ import json
 
 import torch
 
-from benchmarks.hopper.random_layer import PackedLayer, Shape
 from serving.plugins.hopper import experts
 from serving.plugins.hopper.paths import BOUND_BY_MEMORY, IN_FP8
 from serving.plugins.hopper.runtime import compile_variants
 from serving.plugins.hopper.schedules import read_table
 from serving.plugins.hopper.tiling import Activation
+from testkit.layers.random_layer import PackedLayer, Shape
 from tests.gpu.kernel_cases import dense_cases, router_cases, run
 from tests.gpu.step_cases import step_cases
 

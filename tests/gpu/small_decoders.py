@@ -1,8 +1,8 @@
 """Small models of the families that have fused layers."""
 
-from tests.checkpoints import configs
-from tests.checkpoints.small import qwen3_moe
-from tests.gpu.random_models import nvfp4
+from testkit.checkpoints import configs
+from testkit.checkpoints.random_models import nvfp4
+from testkit.checkpoints.small import qwen3_moe
 
 WINDOW = 24
 MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [24, 20, 20], "mrope_interleaved": True}

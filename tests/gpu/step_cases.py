@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.hopper.random_layer import relative_error
 from serving.plugins.hopper.runtime import compile_variants
 from serving.plugins.hopper.step.attention import Attention
-from serving.plugins.hopper.step.cache import Cache
 from serving.plugins.hopper.step.heads import Heads
 from serving.plugins.hopper.step.norms import Norms
 from serving.plugins.hopper.step.unquantized import Unquantized
 from serving.plugins.hopper.tiling import Activation
-from tests.gpu import step_reference as reference
+from testkit.layers import step_reference as reference
+from testkit.layers.attention_inputs import attention_batch, empty_cache, noise
+from testkit.layers.random_layer import relative_error
 from tests.gpu.kernel_cases import poisoned_output
 
 NORMS = [
@@ -47,19 +47,6 @@ UNQUANTIZED = [
     Unquantized(4224, 2816, Activation.GELU_TANH),
     Unquantized(176, 2112, Activation.SILU),
 ]
-
-
-def noise(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16)
-
-
-def empty_cache(pages, heads, page_tokens, size, fp8, heads_first=False):
-    """Full of NaN, in either of vLLM's orders."""
-    shape = (pages, heads, page_tokens, 2 * size) if heads_first else (pages, page_tokens, heads, 2 * size)
-    storage = torch.full(shape, -1, dtype=torch.int8 if fp8 else torch.int16).view(
-        torch.uint8 if fp8 else torch.bfloat16
-    )
-    return Cache(storage if heads_first else storage.transpose(1, 2), torch.tensor(0.02), torch.tensor(0.05))
 
 
 def norm_cases():
@@ -97,24 +84,6 @@ def head_cases():
             yield f"{name}, {part}", _beyond_rounding(result, truth[:-1][kept], scale if kernel.fp8 else None)
         written = reference.cached(cache, torch.arange(9 * 32))[0].isfinite().flatten(1).any(1)
         yield f"{name}, stray writes", abs(int(written.sum() - kept.sum()))
-
-
-def attention_batch(kernel, requests, page_tokens, heads_first=False):
-    """Starts, lengths, queries with two rows of padding, the cache and the tables. Only what is seen is not NaN."""
-    counts, lengths = torch.tensor(requests, dtype=torch.int32).T.contiguous()
-    needed = [-(-length // page_tokens) for _, length in requests]
-    cache = empty_cache(1 + sum(needed), kernel.keys, page_tokens, kernel.size, kernel.fp8, heads_first)
-    pages = (1 + torch.randperm(sum(needed))).split(needed)
-    slots = []
-    for own, (count, length) in zip(pages, requests, strict=True):
-        seen = torch.arange(max(length - count + 1 - kernel.window, 0) if kernel.window else 0, length)
-        slots.append(own[seen // page_tokens] * page_tokens + seen % page_tokens)
-    slots = torch.cat(slots)
-    rows = reference.stored(noise(len(slots), kernel.keys, 2 * kernel.size), 0.03 if kernel.fp8 else None)
-    cache.pages[slots // page_tokens, :, slots % page_tokens] = rows.view(cache.pages.dtype)
-    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
-    tables = torch.nn.utils.rnn.pad_sequence(pages, batch_first=True).int()
-    return starts, lengths, noise(int(starts[-1]) + 2, kernel.queries, kernel.size), cache, tables
 
 
 def attended(kernel, starts, lengths, queries, cache, tables):

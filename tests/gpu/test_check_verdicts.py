@@ -15,11 +15,11 @@ from dataclasses import dataclass
 import openai
 import pytest
 
-from tests.checkpoints import formats, planted
-from tests.checkpoints.planted import Sample
-from tests.gpu.random_stack import needs_hopper
-from tests.preflight.checking import Checks
-from tests.terminal import PATCHBAY, running_stack
+from testkit.checking import Checks
+from testkit.checkpoints import formats, planted
+from testkit.checkpoints.planted import Sample
+from testkit.engines.random_stack import needs_hopper
+from testkit.terminal import PATCHBAY, running_stack
 
 pytestmark = needs_hopper
 

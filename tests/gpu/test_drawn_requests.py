@@ -1,7 +1,7 @@
 """Drawn requests on a GPU, whose sampler is not the CPU's, through the gateway."""
 
-from tests.gpu import random_models
-from tests.gpu.random_stack import SMALL, needs_hopper, serving_random_weights
+from testkit.checkpoints import random_models
+from testkit.engines.random_stack import SMALL, needs_hopper, serving_random_weights
 from tests.requests import fuzz
 
 pytestmark = needs_hopper

@@ -10,13 +10,12 @@ import statistics
 import pytest
 import yaml
 
-from benchmarks.evaluation.faults import SHORT_PROMPTS, over_floor, under_load
 from serving.catalog.paths import home
 from serving.catalog.recipes import RECIPES
 from serving.catalog.references import errors_between, floor_of, load_reference
 from serving.evaluation.evaluating import PARTS, evaluate
 from serving.evaluation.parts import Subject
-from tests.gpu.bare_engines import (
+from testkit.engines.bare import (
     FEW_MEDIA,
     KERNELS,
     SMALL,
@@ -26,7 +25,8 @@ from tests.gpu.bare_engines import (
     stock,
     write_checkpoint,
 )
-from tests.gpu.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper
+from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper
+from testkit.evaluating import SHORT_PROMPTS, over_floor, under_load
 
 pytestmark = needs_hopper
 

@@ -3,8 +3,9 @@
 import json
 import re
 
-from tests.gpu import random_models, scoring
-from tests.gpu.random_stack import FUSED_LAYERS, HOPPER_DENSE, needs_hopper
+from testkit.checkpoints import random_models
+from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_DENSE, needs_hopper
+from tests.gpu import scoring
 from tests.gpu.scoring import complete, in_parts, random_ids, rows_of
 from tests.gpu.test_hopper_experts import BF16_LIMIT, printed_json, run_cases
 from tests.gpu.test_model_values import UNCOMPILED, write_recipe

@@ -11,12 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.hopper.contenders import Contender
-from benchmarks.hopper.engines import started
 from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python
 from serving.plugins.hopper.precision import SWITCH
-from tests.gpu.random_stack import FUSED_LAYERS, needs_hopper
+from testkit.engines.random_engine import started
+from testkit.engines.random_stack import FUSED_LAYERS, needs_hopper
 from tests.gpu.small_decoders import gemma, qwen
 
 pytestmark = needs_hopper
@@ -58,8 +57,8 @@ def test_decoded_tokens_and_long_prompts_score_as_short_prompts_do(model, vllm, 
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setenv(SWITCH, "0")
     prompts = [random.Random(length).choices(range(1024), k=length) for length in LENGTHS]
-    contender, log = Contender(model, "patchbay", tmp_path, 0, 0.5, FLAGS + flags), tmp_path / "engine.log"
-    with started(engine_python(vllm=vllm), contender, log) as engine, ThreadPoolExecutor(len(prompts)) as pool:
+    python, log = engine_python(vllm=vllm), tmp_path / "engine.log"
+    with started(python, tmp_path, 0.5, FLAGS + flags, log) as engine, ThreadPoolExecutor(len(prompts)) as pool:
         engine.wait(time.monotonic() + 900)
         runs = {"together": list(pool.map(lambda prompt: complete(engine, prompt, NEW_TOKENS), prompts))}
         runs["alone"] = [complete(engine, prompt, NEW_TOKENS) for prompt in prompts]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu.random_stack import needs_hopper
+from testkit.engines.random_stack import needs_hopper
 
 pytestmark = needs_hopper
 

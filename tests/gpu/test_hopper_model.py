@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu.random_stack import HOPPER_DENSE, HOPPER_EXPERTS, SMALL, needs_hopper, serving_random_weights
+from testkit.engines.random_stack import HOPPER_DENSE, HOPPER_EXPERTS, SMALL, needs_hopper, serving_random_weights
 
 pytestmark = needs_hopper
 

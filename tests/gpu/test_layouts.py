@@ -15,10 +15,10 @@ from serving.evaluation.limits import limits_over
 from serving.evaluation.server import COMPLETIONS
 from serving.patching.applying import pinned_upstreams
 from serving.patching.series import read_series
-from tests.gpu.bare_engines import FEW_MEDIA, SMALL, make_reference, server_of, write_checkpoint
+from testkit.engines.bare import FEW_MEDIA, SMALL, make_reference, server_of, write_checkpoint
+from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
+from testkit.terminal import patchbay
 from tests.gpu.parallel_engines import MOST_SHARING_NCCL, parallel_engine
-from tests.gpu.random_stack import HOPPER_EXPERTS, needs_hopper
-from tests.terminal import patchbay
 
 pytestmark = needs_hopper
 

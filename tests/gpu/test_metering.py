@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.gpu import random_models
-from tests.gpu.random_stack import needs_hopper, serving_random_weights
+from testkit.checkpoints import random_models
+from testkit.engines.random_stack import needs_hopper, serving_random_weights
+from testkit.terminal import engine_of
 from tests.plugins.metered_calls import Call, metric
-from tests.terminal import engine_of
 
 pytestmark = needs_hopper
 

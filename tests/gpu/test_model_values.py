@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import yaml
 
 from serving.catalog.recipes import RECIPES
+from testkit.engines.bare import FEW_MEDIA, SMALL
+from testkit.engines.random_stack import FUSED_LAYERS, needs_hopper
 from tests.gpu import scoring
-from tests.gpu.bare_engines import FEW_MEDIA, SMALL
-from tests.gpu.random_stack import FUSED_LAYERS, needs_hopper
 from tests.gpu.scoring import chat, complete, in_parts, random_ids, random_text, rows_of
 from tests.gpu.small_decoders import kv_scales
 

@@ -7,8 +7,8 @@ import wave
 import anthropic
 
 from serving.evaluation.server import Server, address_of
-from tests.gpu import random_models
-from tests.gpu.random_stack import HOPPER_EXPERTS, needs_hopper, serving_random_weights
+from testkit.checkpoints import random_models
+from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper, serving_random_weights
 
 pytestmark = needs_hopper
 

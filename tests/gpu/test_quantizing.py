@@ -5,9 +5,9 @@ import json
 import pytest
 
 from serving.catalog.paths import home
+from testkit.engines.random_stack import HOPPER_EXPERTS, SMALL, needs_hopper
+from testkit.terminal import PATCHBAY, patchbay, running_stack
 from tests.exporters import manual
-from tests.gpu.random_stack import HOPPER_EXPERTS, SMALL, needs_hopper
-from tests.terminal import PATCHBAY, patchbay, running_stack
 
 pytestmark = needs_hopper
 

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from serving.catalog.recipes import RECIPES
-from tests.gpu import random_models
-from tests.gpu.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, SMALL, needs_hopper, serving_random_weights
+from testkit.checkpoints import random_models
+from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, SMALL, needs_hopper, serving_random_weights
 
 pytestmark = needs_hopper
 

@@ -11,10 +11,10 @@ from serving.catalog.references import load_reference
 from serving.evaluation.evaluating import evaluate
 from serving.evaluation.parts import Subject
 from serving.evaluation.server import Server, address_of
-from tests.gpu.random_stack import HOPPER_EXPERTS, needs_hopper
+from testkit.asking import answer, first_token_seconds, metric
+from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
+from testkit.terminal import PATCHBAY, running_stack, survivors
 from tests.gpu.test_evaluation import GRANITE, granite, shown  # noqa: F401
-from tests.stack.asking import answer, first_token_seconds, metric
-from tests.terminal import PATCHBAY, running_stack, survivors
 
 pytestmark = needs_hopper
 

@@ -13,10 +13,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from benchmarks.hopper.random_layer import random_projection
-from tests.checkpoints import configs, peaked
-from tests.checkpoints.small import qwen3_moe
-from tests.gpu import random_models
+from testkit.checkpoints import configs, peaked, random_models
+from testkit.checkpoints.small import qwen3_moe
+from testkit.layers.random_layer import random_projection
 from tests.gpu.small_decoders import kv_scales
 
 WEIGHTS = "model.safetensors"

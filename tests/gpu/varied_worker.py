@@ -5,7 +5,7 @@ import zlib
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 
-from benchmarks.hopper.in_worker import RandomLoader
+from testkit.engines.random_worker import RandomLoader
 
 
 @torch.no_grad()

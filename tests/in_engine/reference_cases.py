@@ -12,7 +12,7 @@ from serving.in_engine.reference.building import read_config, shards_of
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.streaming import Pass, StreamedModel
 from serving.in_engine.reference.weights import Weights
-from tests.checkpoints import peaked
+from testkit.checkpoints import peaked
 
 
 def modelopt_w4a16(weight):

@@ -16,8 +16,8 @@ from serving.patching.series import read_series, series_problems
 from serving.patching.workbench import export_workbench, open_workbench
 from serving.repinning.forecast import forecast
 from serving.verify.probing import ProbeResult
+from testkit.terminal import patchbay
 from tests.small_vllm import HEADER, SOURCES
-from tests.terminal import patchbay
 
 
 def git(folder, *arguments):

@@ -14,14 +14,14 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from benchmarks.hopper.random_layer import relative_error
-from benchmarks.hopper.random_weights import fill
 from serving.in_engine.probes import absent
 from serving.in_engine.stand_ins.layers import building, engine_config
 from serving.plugins.hopper.runtime import compile_kernel
 from serving.plugins.hopper.step.attention import Attention
 from serving.plugins.hopper.step.heads import Heads
 from serving.plugins.hopper.step.vllm_step import FUSED, NAME, run_step
+from testkit.layers.random_layer import relative_error
+from testkit.layers.random_weights import fill
 from tests.gpu import step_cases
 from tests.gpu.small_decoders import MROPE, WINDOW, gemma, qwen
 from tests.gpu.varied_worker import vary_gains

@@ -15,17 +15,6 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from benchmarks.hopper.random_layer import PackedLayer, RandomLayer, Shape, matrix_of, random_projection, relative_error
-from benchmarks.hopper.vllm_layers import (
-    COMPRESSED,
-    MODELOPT,
-    WEIGHT_ONLY,
-    vllm_experts,
-    vllm_head,
-    vllm_linear,
-    vllm_routed_experts,
-    weight_bytes,
-)
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.formats import config_for
 from serving.in_engine.stand_ins.gpu import B200, H200, become
@@ -36,6 +25,17 @@ from serving.plugins.hopper.router import Router
 from serving.plugins.hopper.runtime import compile_kernel
 from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling
+from testkit.layers.random_layer import PackedLayer, RandomLayer, Shape, matrix_of, random_projection, relative_error
+from testkit.layers.vllm_layers import (
+    COMPRESSED,
+    MODELOPT,
+    WEIGHT_ONLY,
+    vllm_experts,
+    vllm_head,
+    vllm_linear,
+    vllm_routed_experts,
+    weight_bytes,
+)
 from tests.gpu.kernel_cases import softmax_choice
 from tests.plugins import hopper_emulation
 

@@ -6,9 +6,9 @@ import torch
 from vllm import _custom_ops
 from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
 
-from benchmarks.hopper.random_layer import activate
 from serving.plugins.hopper import experts, few_tokens, runtime
 from serving.plugins.hopper.router import Router
+from testkit.layers.random_layer import activate
 from tests.gpu.kernel_cases import softmax_choice
 
 

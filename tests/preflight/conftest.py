@@ -1,7 +1,7 @@
 import pytest
 
-from tests.checkpoints.published import twin_of
-from tests.preflight.checking import Checks
+from testkit.checking import Checks
+from testkit.checkpoints.published import twin_of
 
 
 @pytest.fixture(scope="package")

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from serving.preflight.text import render
-from tests.checkpoints import formats, planted, popular
-from tests.checkpoints.planted import FAULTS, Sample
-from tests.checkpoints.shards import write_checkpoint
-from tests.checkpoints.small import quantized_qwen3_moe, qwen3_moe
+from testkit.checkpoints import formats, planted, popular
+from testkit.checkpoints.planted import FAULTS, Sample
+from testkit.checkpoints.shards import write_checkpoint
+from testkit.checkpoints.small import quantized_qwen3_moe, qwen3_moe
 
 DENSE, EXPERTS = ("small llama", formats.MODELOPT_NVFP4), ("small qwen3-moe", formats.COMPRESSED_FP8)
 # The deployment for each fault that has no place in the dense one.

@@ -13,8 +13,8 @@ from huggingface_hub import constants
 from serving.errors import UsageError
 from serving.preflight.checkpoint import open_checkpoint
 from serving.preflight.report import FindingError
-from tests.checkpoints.shards import write_checkpoint
-from tests.checkpoints.small import qwen3_moe
+from testkit.checkpoints.shards import write_checkpoint
+from testkit.checkpoints.small import qwen3_moe
 
 SHARD = "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"

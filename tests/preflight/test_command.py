@@ -9,9 +9,9 @@ import pytest
 
 from serving.preflight.report import Finding, Report
 from serving.preflight.text import render
-from tests.checkpoints.formats import MODELOPT_NVFP4
-from tests.checkpoints.shards import write_checkpoint
-from tests.checkpoints.small import quantized_qwen3_moe, qwen3_moe
+from testkit.checkpoints.formats import MODELOPT_NVFP4
+from testkit.checkpoints.shards import write_checkpoint
+from testkit.checkpoints.small import quantized_qwen3_moe, qwen3_moe
 
 
 def patchbay_check(*arguments, **env):

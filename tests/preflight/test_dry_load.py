@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from serving.catalog.pin import current_pin
-from tests.checkpoints import configs, formats, popular
-from tests.checkpoints.formats import MODELOPT_NVFP4
-from tests.checkpoints.shards import size_of, write_checkpoint
-from tests.checkpoints.small import quantized_qwen3_moe, qwen3_moe
+from testkit.checkpoints import configs, formats, popular
+from testkit.checkpoints.formats import MODELOPT_NVFP4
+from testkit.checkpoints.shards import size_of, write_checkpoint
+from testkit.checkpoints.small import quantized_qwen3_moe, qwen3_moe
 
 FORMATS = {name: value for name, value in vars(formats).items() if isinstance(value, formats.Format)}
 HEAD = "lm_head.weight"

@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 
-from tests.checkpoints.shards import write_checkpoint
-from tests.checkpoints.small import qwen3_moe
+from testkit.checkpoints.shards import write_checkpoint
+from testkit.checkpoints.small import qwen3_moe
 
 pytestmark = pytest.mark.slow
 

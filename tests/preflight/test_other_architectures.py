@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from serving.catalog.pin import current_pin
-from tests.checkpoints import formats, popular
-from tests.checkpoints.planted import Sample, processor_file_lost
-from tests.checkpoints.shards import size_of, write_checkpoint
+from testkit.checkpoints import formats, popular
+from testkit.checkpoints.planted import Sample, processor_file_lost
+from testkit.checkpoints.shards import size_of, write_checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from serving.catalog.pin import current_pin
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.preflight.checkpoint import open_checkpoint
 from serving.preflight.text import render
-from tests.checkpoints.shards import size_of
+from testkit.checkpoints.shards import size_of
 
 pytestmark = pytest.mark.slow
 

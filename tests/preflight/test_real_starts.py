@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu import random_models
+from testkit.checkpoints import random_models
 
 pytestmark = pytest.mark.slow
 

@@ -55,7 +55,7 @@ def test_patches_follow_a_renamed_file_and_the_pin_moves(release):
     assert rebase().exit_code == 0
 
     after = pin.current_pin()
-    assert after.vllm_versions() == (NEW, *before.vllm_versions())
+    assert after.vllm_versions() == (NEW, before.omni_vllm)
     assert after.upstreams("omni") == before.upstreams("omni")
     assert after.lock_file("text").read_text() == f"vllm[audio]=={NEW}\n"
     assert f"vllm-openai:v{NEW}\n" in (pin.release_folder(NEW) / "release.yaml").read_text()

@@ -11,8 +11,8 @@ from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import load_recipe
 from serving.environments.building import engine_python
-from tests.gpu import random_models
-from tests.terminal import running_stack
+from testkit.checkpoints import random_models
+from testkit.terminal import running_stack
 
 REQUEST_OPTIONS = ("--tool-call-parser", "--reasoning-parser", "--chat-template")
 # The traits by which vLLM knows GLM-5.3's template: an effort line, no switch, and a prompt that ends in <think>.

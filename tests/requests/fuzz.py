@@ -41,7 +41,7 @@ def read_schemas(source):
         return json.loads(path.read_text())
     headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
     if path.is_file():
-        from tests.terminal import engine_of
+        from testkit.terminal import engine_of
 
         source, headers = engine_of(path)
     request = urllib.request.Request(f"{source.removesuffix('/openapi.json')}/openapi.json", headers=headers)

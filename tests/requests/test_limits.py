@@ -10,8 +10,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from serving.catalog.recipes import load_recipe
+from testkit.terminal import PATCHBAY, running_stack
 from tests.requests import fuzz
-from tests.terminal import PATCHBAY, running_stack
 
 # One narrow layer of random weights, so that the time goes to the handling of requests.
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}

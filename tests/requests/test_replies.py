@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.checkpoints import configs
+from testkit.checkpoints import configs
 from tests.requests.pictures import red_png
 
 HELLO = {"model": "m", "max_tokens": 2000, "messages": [{"role": "user", "content": "Hello"}]}

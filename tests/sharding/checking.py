@@ -14,7 +14,7 @@ from serving.environments.building import engine_python
 from serving.messages.dry_load import LAYER_PARTITION
 from serving.preflight.overlays import PatchedViews
 from serving.preflight.session import _card
-from tests.checkpoints.published import BUILDERS
+from testkit.checkpoints.published import BUILDERS
 from tests.sharding.checkpoints import CONTEXT, small_checkpoint
 
 REPOSITORY = Path(__file__).parents[2]

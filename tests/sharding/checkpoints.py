@@ -9,7 +9,7 @@ import re
 from functools import cache
 from unittest import mock
 
-from tests.checkpoints import configs, formats, published
+from testkit.checkpoints import configs, formats, published
 
 HIDDEN, CONTEXT, EXPERTS = 256, 256, 8
 # Not a multiple of 8 x 64, so the last rank's part of the embedding is padded.

@@ -16,10 +16,10 @@ import psutil
 import pytest
 
 from serving.engine.asking import ask
-from tests.deploy.tools import eventually
+from testkit.asking import answer
+from testkit.terminal import engine_of, patchbay, running_stack, survivors
+from testkit.waiting import eventually
 from tests.gateway.harness import PARIS
-from tests.stack.asking import answer
-from tests.terminal import engine_of, patchbay, running_stack, survivors
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 

@@ -1,12 +1,12 @@
 """Logs under what operators and disks do to them."""
 
 import contextlib
+import functools
 import os
 import random
 import shutil
 import sys
 import threading
-import time
 
 import pytest
 
@@ -14,13 +14,9 @@ from serving.stack import log_files, output
 from serving.stack.log_files import LogFile
 from serving.stack.logged_process import LoggedProcess
 from serving.stack.output import BackgroundWriter
+from testkit import waiting
 
-
-def eventually(condition, what):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.005)
+eventually = functools.partial(waiting.eventually, timeout=30, pause=0.005)
 
 
 @pytest.fixture(autouse=True)

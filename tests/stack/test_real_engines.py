@@ -12,8 +12,8 @@ import pytest
 
 from serving.catalog.recipes import load_recipe
 from serving.engine.asking import ask
-from tests.stack.asking import answer
-from tests.terminal import PATCHBAY, engine_of, running_stack, survivors
+from testkit.asking import answer
+from testkit.terminal import PATCHBAY, engine_of, running_stack, survivors
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ import pytest
 from serving.engine.processes import ProcessGroup
 from serving.stack.log_files import LogFile
 from serving.stack.spare import Spare
-from tests.deploy.tools import eventually
+from testkit.waiting import eventually
 
 # Giving this back takes a moment.
 HEAVY = "import os, time; held = b'x' * 2**29; print(os.getpid(), flush=True); time.sleep(600)"

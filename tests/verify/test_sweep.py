@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.expert_sweep import report
 from serving.errors import EngineError
-from serving.messages.sweep import all_cases
 from serving.verify.sweep import Case, Status, SweepCell, render_cells, run_sweep
 
 
@@ -43,14 +41,3 @@ def test_the_terminal_tells_the_statuses_apart():
         "This host lacks cutlass for nvfp4.",
         "Expert layers against float32: 1 right, 2 wrong, 1 declined, 1 crashed, 1 not run.",
     ]
-
-
-def test_the_page_shows_a_record_of_every_case():
-    _, stock, patched = report.read_record()
-    assert [cell.case for cell in stock] == [cell.case for cell in patched] == all_cases()
-    assert report.PAGE.read_text() == report.page(), "run `make sweep-docs`"
-
-
-def test_a_record_is_written_as_it_is_read(tmp_path):
-    report.write_record(tmp_path / "record.csv", *report.read_record())
-    assert (tmp_path / "record.csv").read_text() == report.RECORD.read_text()

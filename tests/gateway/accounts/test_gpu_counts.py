@@ -6,14 +6,14 @@ import os
 
 import pytest
 
-from tests.demo_engines import Engine
+from testkit.checkpoints import random_models
+from testkit.engines.cpu import Engine
+from testkit.engines.random_stack import SMALL, needs_hopper
+from testkit.terminal import PATCHBAY
 from tests.gateway.accounts.odd_requests import KEYS, TEXT, assert_ledger_follows_counters, counters, since
 from tests.gateway.harness import chat, model
-from tests.gpu import random_models
-from tests.gpu.random_stack import SMALL, needs_hopper
 from tests.gpu.test_omni import STAGE_LIMITS
 from tests.gpu.test_serving import PICTURE
-from tests.terminal import PATCHBAY
 
 pytestmark = needs_hopper
 

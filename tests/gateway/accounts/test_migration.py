@@ -19,8 +19,8 @@ from serving.gateway.accounts.books import open_store
 from serving.gateway.accounts.files import short_hash
 from serving.gateway.accounts.store import Batch, StoreError
 from serving.gateway.config.keys import derived_name
+from testkit.terminal import patchbay
 from tests.gateway.harness import model, until
-from tests.terminal import patchbay
 
 RELEASED = Path(__file__).parents[2] / "released" / "0.2.0" / "home"
 KILLED, LOCKED = "usage/49faaab85abe.db", "usage/7efe4fa1b172.db"

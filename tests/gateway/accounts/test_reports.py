@@ -16,8 +16,8 @@ from serving.gateway.accounts.periods import DAY, MONTH, cover
 from serving.gateway.accounts.query_limits import MAX_QUERIES_OF_A_KEY
 from serving.gateway.accounts.store import Batch
 from serving.gateway.api.refusals import Refusal
+from testkit.terminal import patchbay
 from tests.gateway.harness import chat, model, patient
-from tests.terminal import patchbay
 
 FORMULA = '=HYPERLINK("x");+1\x1b[2J'
 KEYS = {"boss": {"key": "sk-boss", "admin": True}, "ann": "sk-ann", FORMULA: "sk-odd"}

@@ -13,9 +13,9 @@ from serving.engine.processes import interpreter_environment
 from serving.environments.building import engine_python
 from serving.evaluation.server import Server, address_of
 from serving.plugins.hopper.precision import SWITCH
-from tests.demo_engines import Engine
-from tests.gpu.random_stack import HOPPER_EXPERTS
-from tests.terminal import PATCHBAY, patchbay
+from testkit.engines.cpu import Engine
+from testkit.engines.random_stack import HOPPER_EXPERTS
+from testkit.terminal import PATCHBAY, patchbay
 
 SMALL = {"gpu-memory-utilization": 0.01, "kv-cache-memory-bytes": 2**29, "max-model-len": 4096, "max-num-seqs": 64}
 SMALL |= {"max-num-batched-tokens": 1024}
@@ -31,7 +31,7 @@ KERNELS = {
 
 
 def write_checkpoint(name, folder, module="servable", source=None):
-    command = [engine_python(), "-m", f"tests.checkpoints.{module}", name, folder, *filter(None, [source])]
+    command = [engine_python(), "-m", f"testkit.checkpoints.{module}", name, folder, *filter(None, [source])]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     return folder
 

@@ -2,8 +2,8 @@
 
 import json
 
-from tests.checkpoints import configs
-from tests.checkpoints.formats import MODELOPT_NVFP4
+from testkit.checkpoints import configs
+from testkit.checkpoints.formats import MODELOPT_NVFP4
 
 # Jinja drops a template's last line break, and Qwen3-Omni's talker counts on that token.
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

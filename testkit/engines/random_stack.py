@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from serving.engine.hardware import visible_devices
-from tests.terminal import PATCHBAY, engine_of, running_stack
+from testkit.terminal import PATCHBAY, engine_of, running_stack
 
 needs_hopper = [
     pytest.mark.gpu,

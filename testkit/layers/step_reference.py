@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.hopper.random_layer import activate
+from testkit.layers.random_layer import activate
 
 E4M3 = torch.float8_e4m3fn
 

@@ -12,7 +12,7 @@ from compressed_tensors.compressors import pack_fp4_to_uint8, pack_to_int32
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from tests.checkpoints import configs, formats
+from testkit.checkpoints import configs, formats
 
 VOCABULARY, HIDDEN, WINDOW = 1024, 256, 16
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

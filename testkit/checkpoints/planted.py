@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.checkpoints import popular
-from tests.checkpoints.frontends import write_frontend, write_tokenizer
-from tests.checkpoints.shards import write_checkpoint, write_shard
+from testkit.checkpoints import popular
+from testkit.checkpoints.frontends import write_frontend, write_tokenizer
+from testkit.checkpoints.shards import write_checkpoint, write_shard
 
 INDEX = "model.safetensors.index.json"
 _SCALE = r"\.(weight_scale|weight_scale_inv|scales)$"

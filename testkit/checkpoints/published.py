@@ -1,6 +1,6 @@
 """Header-only twins of published checkpoints. Tensor names come from Transformers' classes, never from vLLM.
 
-`python -m tests.checkpoints.published FOLDER [CHECKPOINT...]` writes them under FOLDER.
+`python -m testkit.checkpoints.published FOLDER [CHECKPOINT...]` writes them under FOLDER.
 """
 
 import json
@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 
 from serving.environments.building import chosen_python, engine_python
-from tests.checkpoints import configs
-from tests.checkpoints.formats import BLOCK_FP8, COMPRESSED_INT4, MODELOPT_FP8, MODELOPT_NVFP4
-from tests.checkpoints.shards import write_checkpoint
+from testkit.checkpoints import configs
+from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_INT4, MODELOPT_FP8, MODELOPT_NVFP4
+from testkit.checkpoints.shards import write_checkpoint
 
 GLM_LAYERS = 78
 

@@ -15,9 +15,8 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import peaked
-from tests.checkpoints.formats import MODELOPT_NVFP4
-from tests.gpu import random_models
+from testkit.checkpoints import peaked, random_models
+from testkit.checkpoints.formats import MODELOPT_NVFP4
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WEIGHTS = "model.safetensors"

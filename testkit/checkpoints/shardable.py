@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import configs, peaked
-from tests.checkpoints.servable import EMBEDDING_GAIN, FAMILIES, HIDDEN, WEIGHTS
-from tests.gpu import random_models
+from testkit.checkpoints import configs, peaked, random_models
+from testkit.checkpoints.servable import EMBEDDING_GAIN, FAMILIES, HIDDEN, WEIGHTS
 
 VOCABULARY = 2048
 # With six, an even pipeline starts its second stage on a layer that has no indexer, and the MTP layer has one.

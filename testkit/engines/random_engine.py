@@ -1,4 +1,4 @@
-"""An engine of the benchmark, started so that others can share its GPU."""
+"""An engine on random weights, started so that others can share its GPU."""
 
 import contextlib
 import json
@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.hopper.contenders import Contender
 from serving.engine.asking import ask, fetch
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
@@ -22,12 +21,11 @@ ENVIRONMENT = {
     "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
-RANDOM_WEIGHTS = ("--load-format", "dummy", "--worker-extension-cls", "benchmarks.hopper.in_worker.RouterWatch")
+RANDOM_WEIGHTS = ("--load-format", "dummy", "--worker-extension-cls", "testkit.engines.random_worker.RouterWatch")
 
 
 @dataclass(frozen=True)
 class Engine:
-    contender: Contender
     process: ProcessGroup
     port: int
 
@@ -48,15 +46,15 @@ class Engine:
 
 
 @contextlib.contextmanager
-def started(python, contender, log, flags=()):
-    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", contender.checkpoint, *RANDOM_WEIGHTS]
+def started(python, checkpoint, cache_gib, flags, log):
+    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, *RANDOM_WEIGHTS]
     # With a cache of fixed size, the share is only what must be free at the start.
-    command += ["--gpu-memory-utilization", "0.02", "--kv-cache-memory-bytes", str(int(contender.cache_gib * 2**30))]
-    command += [*contender.flags, *flags]
+    command += ["--gpu-memory-utilization", "0.02", "--kv-cache-memory-bytes", str(int(cache_gib * 2**30))]
+    command += flags
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
     environment = interpreter_environment(python, ENVIRONMENT | dict(os.environ) | {"PYTHONPATH": path})
     with (
         reserved_port() as port,
         ProcessGroup([*command, "--host", LOOPBACK, "--port", str(port)], environment, log) as process,
     ):
-        yield Engine(contender, process, port)
+        yield Engine(process, port)

@@ -11,7 +11,7 @@ from serving.preflight.check import Check, open_session
 from serving.preflight.deployment import Deployment, recipe_for
 from serving.preflight.session import Session
 from serving.preflight.text import render
-from tests.preflight.remedies import follow, printed_steps
+from testkit.remedies import follow, printed_steps
 
 
 class Checks(ExitStack):

@@ -7,9 +7,9 @@ import copy
 import re
 from functools import cache
 
-from tests.checkpoints import configs
-from tests.checkpoints.configs import decoder, family
-from tests.checkpoints.published import saved_by_transformers, unfused
+from testkit.checkpoints import configs
+from testkit.checkpoints.configs import decoder, family
+from testkit.checkpoints.published import saved_by_transformers, unfused
 
 LAYERS = 4
 _NEVER_QUANTIZED = (

@@ -4,7 +4,7 @@ from vllm.model_executor.layers.fused_moe.layer import MoERunner
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from benchmarks.hopper.random_weights import fill
+from testkit.layers.random_weights import fill
 
 
 @register_model_loader("dummy")
