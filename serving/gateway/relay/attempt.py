@@ -52,6 +52,10 @@ class Attempt(ABC):
     def has_ended(self) -> bool:
         """Whether the engine has said how the reply turned out."""
 
+    @property
+    def is_event_stream(self) -> bool:
+        return False
+
     def error_event(self) -> tuple[int, str] | None:
         """The status and the code under which to log a stream that the engine ended with an error."""
         return None

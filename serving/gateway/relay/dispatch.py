@@ -280,7 +280,7 @@ class _Handler(msgspec.Struct, gc=False):
         if committed and self._route.generates and attempt.status == 200:
             # Also when the client has left, which is what people do on seeing `!!!!`.
             tail = attempt.tail()[-_INSPECTED_BYTES:]
-            dispatcher.deferred.add(dispatcher.watch_for_loops, pool, attempt.replica, tail, demand.streamed)
+            dispatcher.deferred.add(dispatcher.watch_for_loops, pool, attempt.replica, tail, attempt.is_event_stream)
         if committed or abandoned:
             self._charge.answered = attempt.has_ended and not failure
             dispatcher.meters.bill(self._charge, attempt, demand, pool.max_model_len, abandoned=abandoned)

@@ -227,6 +227,10 @@ class HttpAttempt(Attempt):
             return None
         return (429, "budget_exceeded") if _OVER_BUDGET.search(self.tail()) else (502, "engine_error_event")
 
+    @property
+    def is_event_stream(self) -> bool:
+        return self.events is not None
+
     def tail(self) -> bytes:
         return self.events.tail() if self.events else self._tail
 
