@@ -3,8 +3,10 @@
 `python -m tests.released.surface CHECKOUT` prints that checkout's. It looks from outside, so it reads any release.
 """
 
+import ast
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -20,7 +22,7 @@ import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from serving.engine.ports import reserved_port
-from tests.terminal import PATCHBAY
+from testkit.terminal import PATCHBAY
 
 # What each release offered is in a folder named for its version.
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
@@ -33,7 +35,8 @@ ROUTES = (
     *(f"POST /v1/{path}" for path in ["chat/completions", "completions", "embeddings", "responses", "messages"]),
     *(f"POST /v1/{path}" for path in ("messages/count_tokens", "responses/resp_1/cancel")),
     *(f"POST /v1/audio/{path}" for path in ("speech", "transcriptions", "translations")),
-    *("POST /tokenize", "POST /detokenize"),
+    *("POST /tokenize", "POST /detokenize", "GET /usage", "GET /ui"),
+    *(f"POST /{path}" for path in ("pooling", "classify", "score", "v1/score", "rerank", "v1/rerank", "v2/rerank")),
 )
 COMMAND_TREE = """
 import typer.main
@@ -92,12 +95,20 @@ def command_line(checkout):
     yield from (f"recipe {path.stem}" for path in checkout.glob("configs/recipes/*.yaml"))
 
 
+def _strings(source):
+    """Those of a Python file, apart from its docstrings."""
+    nodes = list(ast.walk(ast.parse(source.read_bytes())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    return [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+
+
 def variables(checkout):
-    """Those that the code names. The tests of each feature show that they have their effect."""
-    sources = [*checkout.glob("serving/**/*.py"), *checkout.glob("docker/*Dockerfile"), checkout / "compose.yaml"]
-    for source in sources:
-        yield from (f"variable {name}" for name in re.findall(r"\bPATCHBAY_[A-Z_]+", source.read_text()))
-    yield from (f"compose {name}" for name in re.findall(r"\$\{(\w+)", (checkout / "compose.yaml").read_text()))
+    """Those that the manual shows and the code reads. The tests of each feature show that they have their effect."""
+    manual = "".join(page.read_text() for page in [checkout / "README.md", *checkout.glob("docs/**/*.md")])
+    read = {text for source in checkout.glob("serving/**/*.py") for text in _strings(source)}
+    yield from (f"variable {name}" for name in re.findall(r"\bPATCHBAY_\w+", manual) if name in read)
+    compose = re.sub(r"(?m)(^|\s)#.*", "", (checkout / "compose.yaml").read_text())
+    yield from (f"compose {name}" for name in re.findall(r"\$\{(\w+)", compose))
 
 
 def keys(checkout):
@@ -138,7 +149,8 @@ def _running_gateway(checkout):
         port = cleanup.enter_context(reserved_port())
         command = [*PATCHBAY, "gateway", "--config", config, "--port", str(port)]
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-        process = cleanup.enter_context(subprocess.Popen(command, cwd=checkout, **quiet))
+        env = os.environ | dict.fromkeys(("PATCHBAY_HOME", "PATCHBAY_DATA"), str(config.parent))
+        process = cleanup.enter_context(subprocess.Popen(command, cwd=checkout, env=env, **quiet))
         cleanup.callback(process.kill)
         client = cleanup.enter_context(httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False))
         deadline = time.monotonic() + 60
@@ -156,13 +168,14 @@ def gateway(checkout):
         for route in ROUTES:
             method, path = route.split()
             reply = client.request(method, path, json={"model": "m"} if method == "POST" else None)
-            if reply.status_code != 405 and "unknown_route" not in reply.text:
+            if reply.status_code != 405 and not reply.is_server_error and "unknown_route" not in reply.text:
                 yield f"route {route}"
         for dialect, headers in (("openai", {}), ("anthropic", {"anthropic-version": "2023-06-01"})):
             for path in ("/health", "/ready", "/status", "/v1/models", "/v1/models/absent"):
                 yield from (
                     f"json {dialect} {path} {name}" for name in fields(client.get(path, headers=headers).json())
                 )
+        yield from (f"json /usage {name}" for name in fields(client.get("/usage?by=key,model,day").json()))
         for family in text_string_to_metric_families(client.get("/metrics").text):
             if family.name.startswith("patchbay_"):
                 yield f"metric {family.name} {family.type}"

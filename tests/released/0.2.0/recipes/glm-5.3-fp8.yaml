@@ -1,0 +1,25 @@
+description: GLM-5.3 in block FP8, as published, with its MTP draft
+checkpoint: zai-org/GLM-5.3
+model-type: glm_moe_dsa
+weights-gb: 755.7
+options:
+  enable-auto-tool-choice: true
+  tool-call-parser: glm47
+  reasoning-parser: glm45
+  max-model-len: 262144
+  kv-cache-dtype: fp8
+  speculative-config: {method: mtp, num_speculative_tokens: 5}
+gpus:
+  h200:
+    count: 8
+    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+  b200: {count: 8, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}
+  rtx5090:
+    unsupported: eight cards would each need 94 GB for weights and have 32
+known-answers:
+  max-tokens: 1024
+  request: {reasoning_effort: low}   # the model cannot be told not to think
+  prompts:
+    - {ask: "What is the capital of France? Answer in one word.", expect: Paris}
+    - {ask: "What is 17 + 25? Answer with the number only.", expect: "42"}
+    - {ask: "Which planet is the largest in the solar system? Answer in one word.", expect: Jupiter}

@@ -1,0 +1,49 @@
+description: Qwen3-Omni 30B-A3B with an NVFP4 thinker; text and speech out
+checkpoint: YihongJin/Qwen3-Omni-30B-A3B-Instruct-NVFP4-W4A4-full-thinker-awqclip
+model-type: qwen3_omni_moe
+weights-gb: 27.5
+engine: omni
+options:
+  enable-auto-tool-choice: true
+  tool-call-parser: hermes
+  # Three engines load and compile in turn, which takes longer than vllm-omni's limits allow on a cold cache.
+  stage-init-timeout: 1800
+  init-timeout: 3600
+stages:
+  0: {max_model_len: 32768}   # the thinker; 1 is the talker and 2 makes the waveform
+env:
+  # On Blackwell, FlashInfer's CUTLASS kernels: its TRT-LLM ones are reported to fail on this checkpoint.
+  VLLM_FLASHINFER_MOE_BACKEND: throughput
+gpus:
+  h200:
+    - &two-cards
+      count: 2
+      verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+      stages:
+        0: {devices: "0", gpu_memory_utilization: 0.9}
+        1: {devices: "1", gpu_memory_utilization: 0.6}
+        2: {devices: "1", gpu_memory_utilization: 0.1}
+    - count: 1
+      verified: served text and speech from random weights with a few layers on an H200; passed the dry load on header-only fixtures at its real shapes
+      # Shares are of the whole card, so together they stay below 1.
+      stages: &one-card
+        0: {devices: "0", gpu_memory_utilization: 0.55, max_num_seqs: 16, max_num_batched_tokens: 8192}
+        1: {devices: "0", gpu_memory_utilization: 0.2, max_num_seqs: 16, max_num_batched_tokens: 8192}
+        2: {devices: "0", gpu_memory_utilization: 0.08, max_num_seqs: 16}
+  b200:
+    - *two-cards
+    - {count: 1, stages: *one-card, verified: *dry-load}
+  rtx5090:
+    # One card holds the thinker, but not the speech stages beside it.
+    - count: 2
+      verified: *dry-load
+      stages:
+        0: {devices: "0", gpu_memory_utilization: 0.9, max_num_seqs: 8, max_num_batched_tokens: 8192}
+        1: {devices: "1", gpu_memory_utilization: 0.6, max_num_seqs: 8, max_num_batched_tokens: 8192}
+        2: {devices: "1", gpu_memory_utilization: 0.2, max_num_seqs: 8}
+known-answers:
+  request: {modalities: [text]}
+  prompts:
+    - {ask: "What is the capital of France? Answer in one word.", expect: Paris}
+    - {ask: "What is 17 + 25? Answer with the number only.", expect: "42"}
+    - {ask: "Which planet is the largest in the solar system? Answer in one word.", expect: Jupiter}
