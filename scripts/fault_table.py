@@ -94,6 +94,17 @@ def page_with_table(verdicts: Verdicts) -> str:
     return with_block(PAGE, "make fixes-table", render(verdicts))
 
 
+def read_verdicts() -> Verdicts:
+    """Without those of releases that are no longer pinned."""
+    stored: Verdicts = json.loads(VERDICTS.read_text())
+    return {release: column for release, column in stored.items() if release in (*COLUMNS, *ONLY)}
+
+
+def write_verdicts(verdicts: Verdicts) -> None:
+    VERDICTS.write_text(json.dumps(verdicts, indent=1, sort_keys=True) + "\n")
+    PAGE.write_text(page_with_table(verdicts))
+
+
 def main() -> None:
     releases = [*OTHER_RELEASES, *PINNED, *PATCHED, PATCHBAY]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -106,7 +117,7 @@ def main() -> None:
     taken.add_argument("report", type=Path)
     arguments = parser.parse_args()
 
-    verdicts: Verdicts = json.loads(VERDICTS.read_text())
+    verdicts = read_verdicts()
     if arguments.command == "record":
         record(verdicts, arguments.release, json.loads(arguments.report.read_text()))
     if arguments.command == "measure":
@@ -116,8 +127,7 @@ def main() -> None:
         for release in dict.fromkeys(each for name in asked for each in (PATCHED if name == PATCHBAY else [name])):
             print(f"Probing {release}.", flush=True)
             record(verdicts, release, run_audit(pythons_of(release), ONLY.get(release), sweep=False).to_json())
-    VERDICTS.write_text(json.dumps(verdicts, indent=1, sort_keys=True) + "\n")
-    PAGE.write_text(page_with_table(verdicts))
+    write_verdicts(verdicts)
 
 
 if __name__ == "__main__":

@@ -60,10 +60,26 @@ new file mode 100644
 }
 
 
+def _add_distribution(site, package, version, sources):
+    info = site / f"{package}-0.dist-info"
+    info.mkdir()
+    (site / package).mkdir()
+    record = ""
+    for path, text in sources.items():
+        (site / path).write_text(text)
+        digest = base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
+        record += f"{path},sha256={digest},{len(text)}\n"
+    (info / "RECORD").write_text(record)
+    (info / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+
+
 @dataclass
 class SmallVllm:
     python: Path
     site: Path
+
+    def add_omni(self, version, sources):
+        _add_distribution(self.site, "vllm_omni", version, sources)
 
     def snapshot(self):
         files = (path for path in (self.site / "vllm").rglob("*") if path.is_file() and path.suffix != ".pyc")
@@ -90,16 +106,7 @@ def small_vllm(tmp_path):
     def install(version=None, sources=SOURCES, folder="venv"):
         venv.create(tmp_path / folder, symlinks=True, clear=True)
         site = next((tmp_path / folder).glob("lib/python*/site-packages"))
-        info = site / "vllm-0.dist-info"
-        info.mkdir()
-        (site / "vllm").mkdir()
-        record = ""
-        for path, text in sources.items():
-            (site / path).write_text(text)
-            digest = base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
-            record += f"{path},sha256={digest},{len(text)}\n"
-        (info / "RECORD").write_text(record)
-        (info / "METADATA").write_text(f"Name: vllm\nVersion: {version or pin.current_pin().vllm}\n")
+        _add_distribution(site, "vllm", version or pin.current_pin().vllm, sources)
         return SmallVllm(tmp_path / folder / "bin/python", site)
 
     return install

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from scripts import reference_tables
+from scripts.moving import pin_docs
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +28,11 @@ def test_the_readme_lists_the_recipes_as_they_are():
 def test_the_reference_tables_are_what_their_sources_give():
     stale = [path.name for path, text in reference_tables.documents().items() if path.read_text() != text]
     assert not stale, "Run make reference"
+
+
+def test_the_manual_states_the_current_pins():
+    stale = [path.name for path, text in pin_docs.documents().items() if path.read_text() != text]
+    assert not stale, "Run make move"
 
 
 def keys_in(schema):

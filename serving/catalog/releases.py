@@ -7,6 +7,7 @@ from serving.catalog.pin import release_folder
 from serving.catalog.settings import Settings
 
 RELEASE_FILE = "release.yaml"
+MISSING_NAMES_FILE = "missing-names"
 
 
 class Release(Settings):

@@ -19,8 +19,8 @@ class Conflict:
 
 def start_rebase(
     old: Installation, series_folder: Path, new: Installation, folder: Path, leave_out: Collection[str] = ()
-) -> Conflict | None:
-    """Make `folder` a workbench of `new`, and replay the series that was written for `old`."""
+) -> None:
+    """Make `folder` a workbench of `new`, and replay the series that was written for `old`, up to a conflict."""
     open_workbench(old, series_folder, folder)
     commits = git(folder, "rev-list", "--reverse", f"{BASE_TAG}..HEAD").split()
     steps = [f"pick {commit}\n" for commit in commits if patch_name(folder, commit) not in leave_out]
@@ -35,7 +35,6 @@ def start_rebase(
     todo.write_text("".join(steps) or "noop\n")
     git(folder, "-c", f"sequence.editor=cp {shlex.quote(str(todo))}", "rebase", "--interactive", "--empty=drop",
         "--onto", BASE_TAG, old_base, "patches", may_pause=True)  # fmt: skip
-    return _conflict(folder)
 
 
 def continue_rebase(folder: Path) -> Conflict | None:

@@ -16,7 +16,7 @@ from serving.verify.probing import ProbeResult
 @dataclass(frozen=True)
 class PatchState:
     patch: str
-    state: Literal["applied", "not-applied", "applies", "conflicts", "not-needed", "left-out"]
+    state: Literal["applied", "not-applied", "applies", "conflicts", "not-needed", "left-out", "lost"]
     detail: str = ""
 
 
@@ -28,8 +28,21 @@ def need_of(patch: Patch, probes: Mapping[str, ProbeResult]) -> PatchState:
         return PatchState(patch.name, "not-needed", "its probes find no fault")
     if not results and {probe.needs for probe in all_probes() if probe.name in patch.probes} == {"omni"}:
         return PatchState(patch.name, "not-needed", "it serves vllm-omni, which is not on this release")
-    fault = "the fault is still there" if Presence.PRESENT in verdicts else "no probe could tell if the fault remains"
-    return PatchState(patch.name, "applies", fault)
+    if Presence.PRESENT in verdicts:
+        return PatchState(patch.name, "applies", "the fault is still there")
+    causes = "".join(f"; {result.name}: {result.detail}" for result in results)
+    return PatchState(patch.name, "applies", f"no probe could tell if the fault remains{causes}")
+
+
+def outcome_of(patch: Patch, series: Sequence[Patch], probes: Mapping[str, ProbeResult]) -> PatchState:
+    """What became of a patch, now that `series` is the rebased one."""
+    need = need_of(patch, probes)
+    if need.state == "not-needed" or patch.name in {each.name for each in series}:
+        return need
+    unpatched = set(patch.probes) - {name for each in series for name in each.probes}
+    if any(probes[name].verdict in (Presence.PRESENT, Presence.COULD_NOT_RUN) for name in unpatched & probes.keys()):
+        return PatchState(patch.name, "lost", f"it was skipped or changes nothing here, and {need.detail}")
+    return PatchState(patch.name, "left-out", "another patch has its probes, or its code is gone")
 
 
 def forecast(installed: Installation, series: Sequence[Patch], probes: Mapping[str, ProbeResult]) -> list[PatchState]:

@@ -1,124 +1,117 @@
-"""Moves the text engine to another vLLM release. Nothing in the checkout changes until the whole series is carried."""
+"""Moves a pin to another release. Nothing in the checkout changes until every series is carried."""
 
-import dataclasses
-import json
-import re
+import hashlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from serving.catalog.pin import Upstream, current_pin, pin_file, release_folder
-from serving.catalog.releases import RELEASE_FILE
-from serving.environments.building import Report, compile_lock, engine_python, locked_python
+import msgspec
+
+from serving.catalog.paths import home
+from serving.catalog.pin import VERSION, Pin, Upstream, Variant, current_pin, pin_file, release_folder
+from serving.environments.building import Report, engine_python, locked_python
 from serving.errors import UsageError
 from serving.patching.installation import Installation, find_installation
-from serving.patching.rebase import Conflict, continue_rebase, start_rebase
-from serving.patching.series import SERIES_FILE, listed_files, read_series
-from serving.patching.workbench import export_workbench, is_rebasing
-from serving.repinning.forecast import PatchState, need_of
-from serving.verify.probing import run_probes
-
-_VERSION = re.compile(r"\d+(\.\d+)+[a-z0-9.]*")
+from serving.patching.rebase import continue_rebase, start_rebase
+from serving.patching.series import Patch, read_series
+from serving.patching.workbench import export_workbench
+from serving.repinning.forecast import PatchState, need_of, outcome_of
+from serving.repinning.pin_files import draft_release, replace_pin
+from serving.verify.probing import ProbeResult, run_probes
 
 
 @dataclass(frozen=True)
+class Pause:
+    patch: Patch
+    need: PatchState
+    files: list[Path]
+
+
+class _Progress(msgspec.Struct):
+    """`carried` has each series' old and new upstream. `probes` ran on the new stock release."""
+
+    carried: list[tuple[Upstream, Upstream]]
+    probes: dict[str, ProbeResult]
+
+
 class Move:
-    """`folder` holds the move while it is under way: the workbench, the new release's files and the probes' word."""
+    """Of the text pin to `vllm`, or with `vllm_omni` of the omni pin to both."""
 
-    vllm: str
-    folder: Path
-    report: Report
-
-    def __post_init__(self) -> None:
-        if not _VERSION.fullmatch(self.vllm):
-            raise UsageError(f"'{self.vllm}' is not a version. Write it as {current_pin().vllm}.")
-
-    @property
-    def workbench(self) -> Path:
-        return self.folder / "source"
+    def __init__(self, vllm: str, vllm_omni: str | None, report: Report) -> None:
+        for version in [vllm, vllm_omni] if vllm_omni else [vllm]:
+            if not VERSION.fullmatch(version):
+                raise UsageError(f"'{version}' is not a version. Write it as {current_pin().vllm}.")
+        self._vllm, self._report = vllm, report
+        self._variant: Variant = "omni" if vllm_omni else "text"
+        changes = {"omni_vllm": vllm, "vllm_omni": vllm_omni} if vllm_omni else {"vllm": vllm}
+        self.target: Pin = current_pin().model_copy(update=changes)
+        checkout = hashlib.sha256(bytes(pin_file())).hexdigest()[:8]
+        self._folder = home() / "rebase" / "-".join(filter(None, (vllm, vllm_omni, checkout)))
+        self._release, self._progress_file = self._folder / "release", self._folder / "progress.json"
 
     @property
     def is_under_way(self) -> bool:
-        return self._states_file.exists()
+        return self._progress_file.exists()
 
-    @property
-    def _states_file(self) -> Path:
-        return self.folder / "states.json"
-
-    @property
-    def _release(self) -> Path:
-        return self.folder / "release"
-
-    @property
-    def _series(self) -> Path:
-        return Upstream("vllm", self.vllm).patch_folder
-
-    def start(self, source: str | None = None) -> Conflict | None:
-        [old] = current_pin().upstreams("text", source)
-        if old.version == self.vllm or ((self._series / SERIES_FILE).exists() and listed_files(self._series)):
-            raise UsageError(f"vLLM {self.vllm} has a series already. `patchbay patches edit` changes it.")
+    def start(self, source: str | None = None) -> None:
+        """`source` is the pinned vLLM release whose series is carried. Default: the one that is replaced."""
+        pin, variant = current_pin(), self._variant
+        source = pin.vllm_for("text", source) if source else pin.vllm_for(variant)
+        olds = (Upstream("vllm", source), *pin.upstreams(variant)[1:])
+        pairs = zip(olds, self.target.upstreams(variant), strict=True)
+        carried = [(old, new) for old, new in pairs if new not in pin.all_upstreams()]
+        if not carried:
+            raise UsageError(f"vLLM {self._vllm} has a series already. `patchbay patches edit` changes it.")
         self.abandon()
-        self._write_release(old.version)
-        new_python = locked_python("text", self.vllm, self._release / "text.txt", self.report)
-        self.report(f"Running the probes on stock vLLM {self.vllm}.")
-        probes = {result.name: result for result in run_probes(new_python)}
-        states = [need_of(patch, probes) for patch in read_series(old.patch_folder)]
-        self.report(f"Rebasing the series of vLLM {old.version}.")
-        old_python = engine_python(vllm=old.version, stock=True, report=self.report)
-        unneeded = [state.patch for state in states if state.state == "not-needed"]
-        conflict = start_rebase(_vllm_in(old_python), old.patch_folder, _vllm_in(new_python), self.workbench, unneeded)
-        self._states_file.write_text(json.dumps([dataclasses.asdict(state) for state in states]))
-        return conflict
+        draft_release(self._release, variant, source, self.target, self._report)
+        python = locked_python(variant, self._vllm, self._release / f"{variant}.txt", self._report)
+        self._report(f"Running the probes on stock vLLM {self._vllm}.")
+        probes = {result.name: result for result in run_probes(python)}
+        for old, new in carried:
+            self._report(f"Rebasing the series of {old.name} {old.version}.")
+            needs = (need_of(patch, probes) for patch in read_series(old.patch_folder))
+            unneeded = [need.patch for need in needs if need.state == "not-needed"]
+            old_source, new_source = _stock(old, self._report), _installed(python, new.name)
+            start_rebase(old_source, old.patch_folder, new_source, self._folder / new.name, unneeded)
+        self._progress_file.write_bytes(msgspec.json.encode(_Progress(carried, probes)))
 
-    def go_on(self) -> Conflict | None:
-        return continue_rebase(self.workbench)
+    def go_on(self) -> Pause | None:
+        """Rebase as far as the next conflict that is not resolved."""
+        progress = self._progress()
+        for old, new in progress.carried:
+            if conflict := continue_rebase(self._folder / new.name):
+                patch = next(each for each in read_series(old.patch_folder) if each.name == conflict.patch)
+                files = [self._folder / new.name / file for file in conflict.files]
+                return Pause(patch, need_of(patch, progress.probes), files)
+        return None
 
     def abandon(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def states(self) -> list[PatchState]:
-        """What the probes said of each patch when the move began."""
-        return [PatchState(**fields) for fields in json.loads(self._states_file.read_text())]
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def finish(self) -> list[PatchState]:
-        """Write the series, the lock and the pin. Returns what became of each patch."""
-        assert not is_rebasing(self.workbench)
-        export_workbench(self.workbench, self._series)
-        shutil.copytree(self._release, release_folder(self.vllm), dirs_exist_ok=True)
-        _pin(self.vllm)
-        carried = {patch.name for patch in read_series(self._series)}
-        states = [
-            state
-            if state.patch in carried or state.state == "not-needed"
-            else PatchState(state.patch, "left-out", f"skipped, renamed, or changes nothing here; {state.detail}")
-            for state in self.states()
-        ]
+        """Write the series, the locks and the pin. Returns what became of each patch."""
+        progress = self._progress()
+        states: list[PatchState] = []
+        for old, new in progress.carried:
+            export_workbench(self._folder / new.name, new.patch_folder)
+            series = read_series(new.patch_folder)
+            states += (outcome_of(patch, series, progress.probes) for patch in read_series(old.patch_folder))
+        shutil.copytree(self._release, release_folder(self._vllm), dirs_exist_ok=True)
+        replace_pin(self.target)
         self.abandon()
         return states
 
-    def _write_release(self, source: str) -> None:
-        """Files that the release already has, such as a lock made beforehand, are kept."""
-        self._release.mkdir(parents=True)
-        settings = (release_folder(source) / RELEASE_FILE).read_text()
-        settings = re.sub(rf"(?m)^(base-image: .*){re.escape(source)}", rf"\g<1>{self.vllm}", settings)
-        (self._release / RELEASE_FILE).write_text(settings)
-        (self._release / "text.in").write_text(f"vllm[audio]=={self.vllm}\n")
-        if release_folder(self.vllm).exists():
-            shutil.copytree(release_folder(self.vllm), self._release, dirs_exist_ok=True)
-        if not (self._release / "text.txt").exists():
-            self.report(f"Locking vLLM {self.vllm}.")
-            compile_lock(self._release / "text.in", self._release / "text.txt")
+    def _progress(self) -> _Progress:
+        return msgspec.json.decode(self._progress_file.read_bytes(), type=_Progress)
 
 
-def _vllm_in(python: Path) -> Installation:
-    installed = find_installation(python, "vllm")
+def _stock(upstream: Upstream, report: Report) -> Installation:
+    if upstream.name == "vllm":
+        return _installed(engine_python(vllm=upstream.version, stock=True, report=report), upstream.name)
+    return _installed(engine_python("omni", stock=True, report=report), upstream.name)
+
+
+def _installed(python: Path, name: str) -> Installation:
+    installed = find_installation(python, name)
     assert installed is not None
     return installed
-
-
-def _pin(vllm: str) -> None:
-    """The release that it replaces stays, for the recipes that name it."""
-    older = ", ".join(version for version in current_pin().vllm_versions() if version != vllm)
-    text = re.sub(r"(?m)^vllm: \S+", f"vllm: {vllm}", pin_file().read_text())
-    pin_file().write_text(re.sub(r"(?m)^older-vllm: \[.*?\]", f"older-vllm: [{older}]", text))
-    current_pin.cache_clear()

@@ -26,6 +26,7 @@ def launches(variant, vllm):
                     yield name, {"arguments": launch.arguments, "env": list(launch.settings)}
 
 
+@pytest.mark.move
 @pytest.mark.parametrize(("variant", "vllm"), current_pin().engines())
 def test_upstreams_own_parser_accepts_every_command(variant, vllm):
     shipped = dict(launches(variant, vllm))

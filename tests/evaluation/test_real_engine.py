@@ -22,6 +22,7 @@ def engine(living):
     return living(1)[0].ready()
 
 
+@pytest.mark.move
 def test_a_sound_engine_passes(engine, tmp_path):
     done = patchbay("eval", "demo", "--url", f"{engine.url}/v1", "--json", "--html", tmp_path / "page.html")
     said = json.loads(done.stdout)

@@ -16,7 +16,13 @@ pytestmark = pytest.mark.slow
 
 RECIPES = [load_recipe(name) for name in shipped_recipe_names()]
 LAYOUTS = [
-    pytest.param(recipe, gpu, layout, id=f"{recipe.name}-{layout.count}x{gpu}")
+    pytest.param(
+        recipe,
+        gpu,
+        layout,
+        id=f"{recipe.name}-{layout.count}x{gpu}",
+        marks=[pytest.mark.move] * (gpu == "h200" and layout is layouts[0]),
+    )
     for recipe in RECIPES
     for gpu, layouts in recipe.gpus.items()
     for layout in layouts

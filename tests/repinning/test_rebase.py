@@ -1,5 +1,6 @@
 """`patchbay patches rebase`, with real git, from the three-file vLLM to a release that changed it."""
 
+import re
 import shutil
 
 import pytest
@@ -12,11 +13,15 @@ from serving.messages.probes import Presence
 from serving.patching.applying import apply_patches
 from serving.patching.series import read_series
 from serving.patching.workbench import git
-from serving.repinning import move
+from serving.repinning import move, pin_files
 from serving.verify.probing import ProbeResult
-from tests.small_vllm import SOURCES
+from tests.small_vllm import PATCHES, SOURCES
 
 NEW = "9.9.9"
+
+
+def keep_seed(wanted, lock):
+    lock.write_text(wanted.read_text() + lock.read_text())
 
 
 @pytest.fixture
@@ -24,14 +29,14 @@ def release(tmp_path, monkeypatch, series, small_vllm):
     """Makes the new release of these sources. Installing, locking and probing have tests of their own."""
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(pin, "CONFIGS", shutil.copytree(pin.CONFIGS, tmp_path / "configs"))
-    monkeypatch.setattr(move, "compile_lock", lambda wanted, lock: shutil.copy(wanted, lock))
+    monkeypatch.setattr(pin_files, "compile_lock", keep_seed)
     old = small_vllm()
-    monkeypatch.setattr(move, "engine_python", lambda **_: old.python)
+    monkeypatch.setattr(move, "engine_python", lambda *_, **__: old.python)
     (series / "router.patch").write_text((series / "router.patch").read_text().replace("a-probe", "router-probe"))
 
     def publish(sources, router=Presence.PRESENT):
         new = small_vllm(NEW, sources, "new")
-        probes = [ProbeResult("a-probe", Presence.PRESENT, ""), ProbeResult("router-probe", router, "")]
+        probes = [ProbeResult("a-probe", Presence.PRESENT, ""), ProbeResult("router-probe", router, "no Router")]
         monkeypatch.setattr(move, "locked_python", lambda *_: new.python)
         monkeypatch.setattr(move, "run_probes", lambda _: probes)
         return new
@@ -50,6 +55,7 @@ def carried():
 
 def test_patches_follow_a_renamed_file_and_the_pin_moves(release):
     before = pin.current_pin()
+    last_lock = before.lock_file("text").read_text()
     sources = {path.replace("router", "routing"): text for path, text in SOURCES.items()}
     new = release(sources | {"vllm/head.py": "import os\n\n" + SOURCES["vllm/head.py"]})
     assert rebase().exit_code == 0
@@ -57,7 +63,11 @@ def test_patches_follow_a_renamed_file_and_the_pin_moves(release):
     after = pin.current_pin()
     assert after.vllm_versions() == (NEW, before.omni_vllm)
     assert after.upstreams("omni") == before.upstreams("omni")
-    assert after.lock_file("text").read_text() == f"vllm[audio]=={NEW}\n"
+    assert after.lock_file("text").read_text() == f"vllm[audio]=={NEW}\n{last_lock}"
+    assert not pin.release_folder(before.vllm).exists()
+    assert not before.upstreams("text")[0].patch_folder.exists()
+    assert after.lock_file("omni").exists()
+    assert (rebase().exit_code, carried()) == (0, ["head", "router"]), "a second run changes nothing"
     assert f"vllm-openai:v{NEW}\n" in (pin.release_folder(NEW) / "release.yaml").read_text()
     apply_patches(new.python)
     assert new.snapshot()["vllm/routing.py"].count("x * 2") == 1
@@ -75,10 +85,11 @@ def test_a_patch_whose_probes_find_nothing_is_left_behind_though_it_would_confli
 def paused(release, tmp_path):
     new = release(SOURCES | {"vllm/router.py": SOURCES["vllm/router.py"].replace("x * 2", "2 * x")})
     result = rebase()
-    file = tmp_path / "home/rebase" / NEW / "source/vllm/router.py"
+    [file] = tmp_path.glob("home/rebase/*/vllm/vllm/router.py")
     assert result.exit_code == 1
     assert "conflicts    router" in result.stdout
     assert str(file) in result.stdout
+    assert "\nCause: " in result.stdout
     return new, file
 
 
@@ -97,10 +108,44 @@ def test_a_conflict_pauses_until_it_is_resolved(paused):
     assert new.snapshot()["vllm/router.py"] == "def route(x):\n    return 2 * x\n"
 
 
-def test_a_skipped_patch_is_reported_with_its_fault(paused):
-    git(paused[1].parents[1], "rebase", "--skip")
-    [line] = (line for line in rebase().stdout.splitlines() if line.startswith("left-out     router"))
-    assert "the fault is still there" in line
+@pytest.mark.parametrize(
+    ("verdict", "status", "said"),
+    [
+        (Presence.PRESENT, 1, "lost +router .*the fault is still there"),
+        (Presence.COULD_NOT_RUN, 1, "lost +router .*router-probe: no Router"),
+        (Presence.NOT_APPLICABLE, 0, "left-out +router"),
+    ],
+)
+def test_a_skipped_patch_is_lost_unless_its_code_is_gone(release, tmp_path, verdict, status, said):
+    release(SOURCES | {"vllm/router.py": "route = None\n"}, router=verdict)
+    assert rebase().exit_code == 1
+    git(next(tmp_path.glob("home/rebase/*/vllm")), "rebase", "--skip")
+    result = rebase()
+    assert (result.exit_code, carried()) == (status, ["head"])
+    assert re.search(said, result.stdout)
+
+
+def test_the_omni_pin_moves_with_both_of_its_series(release, series, small_vllm, monkeypatch):
+    before = pin.current_pin()
+    older, omni = (upstream.patch_folder for upstream in before.upstreams("omni"))
+    shutil.copytree(series, older, dirs_exist_ok=True)
+    (omni / "stage.patch").write_text(PATCHES["head.patch"].replace("vllm/", "vllm_omni/"))
+    (omni / "series").write_text("stage.patch\n")
+    old, new = small_vllm(before.omni_vllm, folder="old"), release(SOURCES | {"vllm/more.py": "x = 1\n"})
+    monkeypatch.setattr(move, "engine_python", lambda *_, **__: old.python)
+    old.add_omni(before.vllm_omni, {"vllm_omni/head.py": SOURCES["vllm/head.py"]})
+    new.add_omni("9.9.9rc1", {"vllm_omni/head.py": "import os\n\n" + SOURCES["vllm/head.py"]})
+    assert rebase("--vllm-omni", "9.9.9rc1").exit_code == 0
+
+    after = pin.current_pin()
+    assert (after.vllm_versions(), after.vllm_omni) == ((before.vllm, NEW), "9.9.9rc1")
+    assert after.lock_file("omni").read_text().startswith(f"vllm[audio]=={NEW}\nvllm-omni==9.9.9rc1\n")
+    assert after.lock_file("text", NEW).exists()
+    assert sorted(series.parent.iterdir()) == sorted(upstream.patch_folder for upstream in after.all_upstreams())
+    assert not pin.release_folder(before.omni_vllm).exists()
+    apply_patches(new.python)
+    assert "second = 3" in (new.site / "vllm_omni/head.py").read_text()
+    assert "first * second" in new.snapshot()["vllm/head.py"]
 
 
 def test_an_aborted_move_leaves_nothing(paused):
@@ -111,7 +156,7 @@ def test_an_aborted_move_leaves_nothing(paused):
 
 
 @pytest.mark.usefixtures("release")
-@pytest.mark.parametrize(("vllm", "cause"), [("../..", "not a version"), (pin.current_pin().vllm, "has a series")])
+@pytest.mark.parametrize(("vllm", "cause"), [("../..", "not a version"), (pin.current_pin().omni_vllm, "has a series")])
 def test_a_bad_target_is_refused_at_once(vllm, cause):
     with pytest.raises(UsageError, match=cause):
         rebase(vllm=vllm)

@@ -121,35 +121,42 @@ def export(folder: FolderArgument) -> None:
 
 
 def rebase(
-    vllm: Annotated[str, typer.Option(help="The vLLM release to move the text engine to.")],
+    vllm: Annotated[str, typer.Option(help="The vLLM release to move to.")],
+    vllm_omni: Annotated[str | None, typer.Option(help="Move the omni pin, to this vllm-omni release.")] = None,
     source: Annotated[str | None, typer.Option("--from", help="The series to carry. Default: the pin's.")] = None,
     go_on: Annotated[bool, typer.Option("--continue", help="Go on after a conflict, as a plain rerun does.")] = False,
     abort: Annotated[bool, typer.Option("--abort", help="Discard the move that is under way.")] = False,
 ) -> None:
-    """Carry the series to another release, and write its lock and the pin. Exit 1: paused at a conflict."""
+    """Carry the series to another release, and replace the pin. Exit 1: paused at a conflict, or a patch was lost."""
     from functools import partial
 
-    from serving.catalog.paths import home
+    from serving.catalog.pin import current_pin
     from serving.repinning.move import Move
 
     vllm = vllm.removeprefix("v")
-    move = Move(vllm, home() / "rebase" / vllm, partial(typer.echo, err=True))
+    move = Move(vllm, vllm_omni and vllm_omni.removeprefix("v"), partial(typer.echo, err=True))
     if (go_on or abort) and not move.is_under_way:
         raise UsageError(f"No move to vLLM {vllm} is under way.")
     if abort:
         move.abandon()
         typer.echo("The move is discarded. The checkout is unchanged.")
         return
-    is_new = not move.is_under_way
-    if conflict := move.start(source) if is_new else move.go_on():
-        if is_new:
-            _print_states([state for state in move.states() if state.state == "not-needed"])
-        _print_states([replace(s, state="conflicts") for s in move.states() if s.patch == conflict.patch])
-        typer.echo("".join(f"  {move.workbench / file}\n" for file in conflict.files), nl=False)
+    if move.target == current_pin():
+        typer.echo(f"vLLM {vllm} is pinned already.")
+        return
+    if not move.is_under_way:
+        move.start(source)
+    if pause := move.go_on():
+        _print_states([replace(pause.need, state="conflicts")])
+        typer.echo("".join(f"{name}: {pause.patch.fields.get(name)}\n" for name in ("Cause", "Drop-when")), nl=False)
+        typer.echo("".join(f"  {file}\n" for file in pause.files), nl=False)
         typer.echo("Resolve these and `git add` them, or `git rebase --skip` the patch. Then run this command again.")
         raise typer.Exit(1)
-    _print_states(move.finish())
-    typer.echo(f"Wrote the series, the lock and the pin of vLLM {vllm}. Next, run `patchbay verify`.")
+    _print_states(states := move.finish())
+    typer.echo(f"Wrote the series, the lock and the pin of vLLM {vllm}.")
+    if any(state.state == "lost" for state in states):
+        typer.echo("Write each lost patch again, with `patchbay patches edit`.")
+        raise typer.Exit(1)
 
 
 def register(app: typer.Typer) -> None:

@@ -111,7 +111,11 @@ async def test_running_out_of_descriptors_is_named_and_costs_no_replica_and_no_k
             await read_reply(clients[-1][0])
         for number, (_, writer) in enumerate(clients):
             writer.write(raw_request(chat(f"{number}")).replace(b"host: x", b"x-api-key: sk-a"))
-        status, body = await read_reply(clients[-1][0])
+        # Whichever requests get the last descriptors hang.
+        replies = [asyncio.create_task(read_reply(reader)) for reader, _ in clients]
+        status, body = await next(asyncio.as_completed(replies))
+        for reply in replies:
+            reply.cancel()
         assert (status, b"run out of file descriptors" in body) == (503, True)
         await asyncio.sleep(0.5)
     await until(lambda: gateway.logged("descriptors"))

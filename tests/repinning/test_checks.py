@@ -1,0 +1,33 @@
+"""What `make move` lists once the pin is written."""
+
+import pytest
+
+from scripts.moving import checks
+from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.messages.probes import Presence
+from serving.verify.probing import ProbeResult
+
+
+@pytest.mark.parametrize(
+    ("stock", "patched", "named", "said"),
+    [
+        ("present", "absent", True, None),
+        ("absent", "absent", False, None),
+        ("present", "present", False, "no patch in the series names it: why"),
+        ("present", "present", True, "its patch does not fix it: why"),
+        ("present", "could-not-run", True, "no verdict when patched: why"),
+        ("not-applicable", "not-applicable", False, "no verdict when patched: why"),
+        ("could-not-run", "absent", True, "no verdict on stock: why"),
+        ("absent", "absent", True, "Drop its patch"),
+    ],
+)
+def test_a_probe_must_find_its_fault_on_stock_alone(stock, patched, named, said):
+    before, after = ([ProbeResult("probe", Presence(verdict), "why")] for verdict in (stock, patched))
+    problems = list(checks.judge_probes(before, after, ["probe"] * named))
+    assert [said in problem for problem in problems] == [True] * bool(said)
+
+
+def test_a_setting_for_a_release_that_has_gone_is_listed(tmp_path):
+    (tmp_path / "mine.yaml").write_text("checkpoint: a/b\ngpus: {h200: {on-vllm: {0.1.0: {options: {seed: 1}}}}}")
+    [problem] = checks.check_recipes(map(load_recipe, [*shipped_recipe_names(), str(tmp_path / "mine.yaml")]))
+    assert problem.startswith("mine: `on-vllm: 0.1.0` no longer applies")

@@ -1,0 +1,75 @@
+"""The static check of the vLLM names that Patchbay uses."""
+
+import textwrap
+
+import pytest
+
+from scripts.moving import names
+from scripts.moving.defined_names import DefinedNames
+from scripts.moving.used_names import used_names
+from serving.catalog.pin import current_pin
+
+INSTALLED = {
+    "vllm/__init__.py": "",
+    "vllm/_C.abi3.so": "",
+    "vllm/envs.py": "variables = {'VLLM_KNOWN': 1}\ndef __getattr__(name): ...",
+    "vllm/config/__init__.py": "from .core import Config as Config\nfrom vllm.config.more import *",
+    "vllm/config/more.py": "from vllm.config import *\ntry:\n    LIMIT = 1\nexcept ImportError:\n    pass",
+    "vllm/config/core.py": """
+        from abc import ABC
+        from torch.nn import Module
+        class Base(ABC):
+            def inherited(self):
+                local = 1
+        class Config(Base):
+            field: int
+        class Layer(Module): ...
+        instance = Config()
+    """,
+}
+
+
+def write(folder, files):
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(textwrap.dedent(text))
+    return folder
+
+
+def test_names_are_followed_through_imports_and_bases(tmp_path):
+    defined = DefinedNames(write(tmp_path, INSTALLED))
+    there = ["_C.op", "envs.VLLM_KNOWN", "config.LIMIT", "config.Config.field", "config.Config.inherited"]
+    there += ["config.core.Layer.forward", "config.core.instance.anything"]
+    gone = ["gone", "_D", "envs.VLLM_GONE", "config.Gone", "config.Config.gone", "config.core.local"]
+    assert [name for name in there + gone if defined.has(f"vllm.{name}")] == there
+
+
+def test_imports_attributes_strings_and_settings_are_uses(tmp_path):
+    source = """
+        from vllm.engine import core
+        def first():
+            import vllm.config as settings
+            settings.Config.check(core.plan)
+            with mock.patch.object(core, "hook"), mock.patch("vllm.utils.helper"):
+                late = import_or_skip("vllm.late")
+                late.run(os.environ["VLLM_READ"], init_logger("vllm.patchbay").info)
+        def second(core):
+            core.of_an_argument, settings.of_another_function
+    """
+    files = {"serving/plugins/a.py": source, "configs/gpus/b.yaml": "env:\n  VLLM_SET: 1  # not VLLM_COMMENT"}
+    used = used_names(write(tmp_path, files))
+    assert {name.removeprefix("vllm.") for name in used} == {
+        *("engine.core", "engine.core.plan", "engine.core.hook", "utils.helper", "late", "late.run"),
+        *("config", "config.Config", "config.Config.check", "envs.VLLM_READ", "envs.VLLM_SET"),
+    }
+    assert (used["vllm.engine.core.plan"], used["vllm.envs.VLLM_SET"]) == (
+        "serving/plugins/a.py:5",
+        "configs/gpus/b.yaml:2",
+    )
+
+
+@pytest.mark.parametrize("vllm", current_pin().vllm_versions())
+def test_each_pin_has_every_name_that_it_is_not_known_to_lack(vllm):
+    missing = names.missing_names(vllm)
+    assert list(names.name_problems(vllm, missing)) == []
+    assert names.known_to_lack(vllm) - missing.keys() == set(), "These entries of missing-names are stale."
