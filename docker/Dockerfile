@@ -76,6 +76,8 @@ RUN --mount=from=release,source=/release,target=/mnt/release --mount=source=dock
 
 
 FROM ${VARIANT} AS engine
+# For the tests, which build many images: the one probe to run. Empty runs them all.
+ARG PROBE=
 ENV PATCHBAY_ENGINE_PYTHON=python3
 RUN --mount=from=release,source=/release,target=/mnt/release --mount=target=/mnt/source set -eu; \
     export HOME=/tmp/build XDG_CACHE_HOME=/tmp/build TMPDIR=/tmp/build; mkdir /tmp/build; \
@@ -85,7 +87,7 @@ RUN --mount=from=release,source=/release,target=/mnt/release --mount=target=/mnt
     uv pip install --compile-bytecode --constraints /tmp/build/constraints.txt /mnt/source; \
     install -m 755 /mnt/source/docker/patchbay-healthy /mnt/source/docker/with-engine-key /usr/local/bin/; \
     patchbay patches apply; \
-    patchbay verify; \
+    patchbay verify ${PROBE:+--probe "${PROBE}"}; \
     id 2000 >/dev/null 2>&1 || useradd --uid 2000 --gid 0 --no-create-home --home-dir /cache patchbay; \
     install -d -o 2000 -g 0 -m 775 /cache "${PWD}"; \
     install -d -o 2000 -g 0 -m 770 /var/lib/engine-key; \

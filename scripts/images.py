@@ -67,6 +67,8 @@ class Image:
             arguments["BASE"] = base
         if self.kind != GATEWAY:
             arguments |= self._engine_arguments(arguments.get("BASE"))
+            if probe := settings.get("PATCHBAY_TEST_PROBE"):
+                arguments["PROBE"] = probe
         file = "docker/gateway.Dockerfile" if self.kind == GATEWAY else "docker/Dockerfile"
         flags = (f"--build-arg={name}={value}" for name, value in arguments.items())
         return ["docker", "build", "--file", file, "--tag", self.reference(settings), *flags, "."]

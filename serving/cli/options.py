@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from serving.preflight.deployment import Deployment
 
 RecipeArgument = Annotated[str, typer.Argument(help="A recipe's name, or the path of a recipe file.")]
+ProbeOption = Annotated[
+    list[str] | None, typer.Option("--probe", metavar="NAME", help="Run only this probe, and no sweep. Repeatable.")
+]
 TargetArgument = Annotated[str, typer.Argument(metavar="RECIPE_OR_CHECKPOINT", help="A recipe, a hub id or a folder.")]
 SweepOption = Annotated[bool, typer.Option(help="With a GPU, also check every expert backend against float32.")]
 GpuOption = Annotated[

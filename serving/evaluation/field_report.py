@@ -7,7 +7,7 @@ import platform
 import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -51,7 +51,7 @@ class FieldReport:
         self._deployment, self._launch, self._path, self._say = deployment, launch, path, say
         self._fields: dict[str, Any] = {}
 
-    def run(self, *, sweep: bool) -> int:
+    def run(self, probes: Collection[str] | None, *, sweep: bool) -> int:
         """Returns the exit status, which means what that of `patchbay verify` does."""
         launch = self._launch
         reference = reference_for(self._deployment.recipe, launch.plan, self._say)
@@ -71,7 +71,7 @@ class FieldReport:
         self._say("Predicting the load.")
         self._record(check=Check(self._deployment).run().as_json())
         self._say("Running the probes. On a GPU, the sweep after them takes minutes.")
-        audit = run_audit(choose_pythons(python, omni=launch.plan.engine == "omni"), sweep=sweep)
+        audit = run_audit(choose_pythons(python, omni=launch.plan.engine == "omni"), probes, sweep=sweep)
         self._record(verify=audit.to_json())
         statuses = {audit.exit_code, self._try_engine(python, reference)}
 

@@ -13,6 +13,7 @@ from serving.engine.launch import Launch
 from serving.environments.building import engine_python
 
 RECIPES = [load_recipe(name) for name in shipped_recipe_names()]
+PINNED, *OTHERS = current_pin().engines()
 
 
 def launches(variant, vllm):
@@ -27,7 +28,7 @@ def launches(variant, vllm):
 
 
 @pytest.mark.move
-@pytest.mark.parametrize(("variant", "vllm"), current_pin().engines())
+@pytest.mark.parametrize(("variant", "vllm"), [PINNED, *(pytest.param(*e, marks=pytest.mark.slow) for e in OTHERS)])
 def test_upstreams_own_parser_accepts_every_command(variant, vllm):
     shipped = dict(launches(variant, vllm))
     good = next(iter(shipped.values()))

@@ -22,26 +22,30 @@ def uv(*arguments):
     subprocess.run([find_uv_bin(), *arguments, "--quiet"], check=True)
 
 
-def wheel(folder):
-    uv("build", ROOT, "--out-dir", folder)
-    return next(folder.glob("*.whl"))
+def installed(source, folder):
+    uv("venv", "--python", sys.executable, folder / "venv")
+    uv("pip", "install", "--python", folder / "venv/bin/python", source)
+    return folder / "venv/bin/patchbay"
 
 
-def git_url(_):
-    return f"git+{ROOT.as_uri()}"
+def test_an_install_from_git_has_its_series_recipes_and_templates(tmp_path):
+    program = installed(f"git+{ROOT.as_uri()}", tmp_path)
+    subprocess.run([program, "patches", "lint"], cwd=tmp_path, check=True)
+    command = [program, "serve", "gemma-4", "--gpu", "h200", "--dry-run"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}, text=True)
+    assert f"--chat-template {tmp_path}/venv/" in printed
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_patchbay_up_serves_from_an_install(source, tmp_path, stock_python):
-    uv("venv", "--python", sys.executable, tmp_path / "venv")
-    uv("pip", "install", "--python", tmp_path / "venv/bin/python", source(tmp_path / "dist"))
+def test_patchbay_up_serves_from_a_wheel(tmp_path, stock_python):
+    uv("build", ROOT, "--out-dir", tmp_path / "dist")
+    program = installed(next(tmp_path.glob("dist/*.whl")), tmp_path)
     # A home with the stock engine alone, so that the installed package has to patch it with its own data.
     stock = environment_name("text", stock=True)
     (tmp_path / "home/engines").mkdir(parents=True)
     (tmp_path / "home/engines" / stock).symlink_to(store.engines_folder() / stock)
     environment = os.environ | {"PATCHBAY_HOME": str(tmp_path / "home"), "PATCHBAY_API_KEYS": "first-key,second-key"}
 
-    command = [tmp_path / "venv/bin/patchbay", "up", "--port", "{port}"]
+    command = [program, "up", "--port", "{port}"]
     with running_stack(command, tmp_path, environment, cwd=tmp_path) as stack:
         stack.wait_for("demo is ready")
         with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="second-key") as client:

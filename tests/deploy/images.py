@@ -21,8 +21,10 @@ def reference(kind):
     return f"{REGISTRY}/patchbay:{VERSION}-{kind}"
 
 
-def make_image(check=True, **settings):
+def make_image(check=True, every_probe=True, **settings):
     settings = {"VARIANT": "text", "VLLM": "", "REGISTRY": REGISTRY} | settings
+    if not every_probe:
+        settings["PATCHBAY_TEST_PROBE"] = "head-prefix"
     return run("make", "image", *(f"{name}={value}" for name, value in settings.items()), check=check)
 
 

@@ -41,7 +41,7 @@ class Node:
                 options += [f"--network-alias={service}", f"--network-alias={service}.{namespace}.svc"]
         volumes = {volume["name"]: volume for volume in spec["volumes"]}
         options += [
-            self._mount(name, volumes[mount["name"]], mount, security["runAsUser"])
+            self._mount(pod["metadata"]["name"], name, volumes[mount["name"]], mount, security["runAsUser"])
             for mount in container["volumeMounts"]
         ]
         words = [expand(word, env) for word in [*container.get("command", ()), *container["args"]]]
@@ -63,13 +63,18 @@ class Node:
                 env[variable["name"]] = expand(variable["value"], env)
         return env
 
-    def _mount(self, name, volume, mount, user):
+    def _mount(self, pod_name, name, volume, mount, user):
         if "configMap" in volume:
             files = self._namespace.list("configmaps")[volume["configMap"]["name"]]["data"]
         elif "secret" in volume:
             files = self._secret(volume["secret"]["secretName"])
         elif volume.get("emptyDir", {}).get("medium") == "Memory":
             return f"--shm-size={volume['emptyDir']['sizeLimit'].removesuffix('i')}"
+        elif "persistentVolumeClaim" in volume and "store" in pod_name:
+            # It must outlive a restart of the container.
+            (folder := self._folder / f"{name}-{volume['name']}").mkdir()
+            folder.chmod(0o777)
+            return f"--volume={folder}:{mount['mountPath']}"
         else:
             return f"--tmpfs={mount['mountPath']}:exec,uid={user}"  # writable, as fsGroup makes it
         (folder := self._folder / f"{name}-{volume['name']}").mkdir(mode=0o755)

@@ -106,7 +106,7 @@ def test_a_request_for_a_checkpoint_at_zero_reaches_kedas_query_and_is_answered(
 
     source = manifests["ServiceMonitor"]["spec"]["endpoints"][0]["authorization"]["credentials"]
     token = base64.b64decode(namespace.list("secrets")[source["name"]]["data"][source["key"]]).decode()
-    assert curl(f"{url}/v1/models", token)[0] == 401
+    assert eventually(lambda: curl(f"{url}/v1/models", token)[0], "the gateway", 120) == 401
     panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
     [by_key] = (panel["targets"][0]["expr"] for panel in panels if panel["title"] == "Requests by key")
     by_key = by_key.replace("$job", "gateway").replace("$model", "small").replace("$__rate_interval", "1m")

@@ -46,7 +46,9 @@ def substitute(base):
 def build(substitute):
     @functools.cache
     def built(gpu, variant, vllm):
-        make_image(GPU=gpu, VARIANT=variant, VLLM=vllm if vllm != NEWEST else "", BASE=substitute(vllm))
+        # The cpu image runs every probe on the newest release.
+        every_probe, chosen = (variant, vllm) == ("text", OLDER), vllm if vllm != NEWEST else ""
+        make_image(every_probe=every_probe, GPU=gpu, VARIANT=variant, VLLM=chosen, BASE=substitute(vllm))
         return reference(kind_of(gpu, variant, vllm))
 
     return lambda gpu, variant="text", vllm=None: built(gpu, variant, current_pin().vllm_for(variant, vllm))
@@ -91,7 +93,7 @@ def test_the_cards_images_have_the_same_files(build):
 
 @pytest.mark.parametrize(("gpu", "variant", "vllm"), DISTINCT)
 def test_verify_runs_as_the_images_user(build, gpu, variant, vllm):
-    """The build has run every probe, as root."""
+    """The build has run it as root."""
     probe = "omni-forced-triton" if variant == "omni" else "router-weight-marlin"
     said = in_image(build(gpu, variant, vllm), "patchbay", "verify", "--probe", probe).stdout
     assert "absent" in said

@@ -11,7 +11,7 @@ SECRET = "hf_not_a_real_token"
 
 
 def report(folder, *arguments):
-    done = patchbay("report", *arguments, cwd=folder, env={"SOME_TOKEN": SECRET})
+    done = patchbay("report", "--probe=head-prefix", *arguments, cwd=folder, env={"SOME_TOKEN": SECRET})
     (path,) = folder.glob("patchbay-report-*.json")
     assert path.name in done.stdout
     assert SECRET not in path.read_text()
@@ -31,7 +31,7 @@ def test_a_wrong_answer_fails_a_report_that_holds_every_step(tmp_path):
     assert written["check"]["verdict"] == "pass"
     parts = {part["name"]: part["outcome"] for part in written["eval"]["parts"]}
     assert (written["eval"]["verdict"], parts["texts"], parts["decoding"]) == ("unknown", "unknown", "pass")
-    assert "absent" in {probe["verdict"] for probe in written["verify"]["probes"]}
+    assert [probe["verdict"] for probe in written["verify"]["probes"]] == ["absent"]
     assert "(hidden)" in written["command"]
     assert any("Application startup complete" in line for line in written["log"])
     # It holds the JSON of `check` and `verify` too.

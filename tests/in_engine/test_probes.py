@@ -1,5 +1,6 @@
 """The probes on real engines: clean with the patches, and each patch's fault found without them."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -8,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from serving.catalog.pin import current_pin
+from serving.environments.building import engine_python
 from serving.messages.probes import Presence
 from serving.patching.series import read_series
 from serving.verify.probe_list import all_probes
 from serving.verify.probing import run_probes_on
+from testkit.terminal import patchbay
 
 CPU_PROBES = [probe for probe in all_probes() if probe.needs != "gpu"]
 PATCHES = [patch for upstream in current_pin().all_upstreams() for patch in read_series(upstream.patch_folder)]
@@ -30,25 +33,21 @@ def files_of(python):
 
 
 @pytest.fixture(scope="module")
-def patched(patched_python, patched_omni_python, tmp_path_factory):
-    """The report, made with a bare environment whose variables would mislead a probe that heeded them."""
-    home = tmp_path_factory.mktemp("home")
-    environment = {
-        "HOME": str(home),
-        "PATH": str(home),
-        "PATCHBAY_HOME": str(patched_python.parents[3]),
-        "VLLM_USE_FLASHINFER_MOE_FP4": "1",
-        "VLLM_TARGET_DEVICE": "cpu",
-    }
-    command = [sys.executable, "-B", "-m", "serving.cli", "verify", "--json"]
-    run = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, check=False)
-    assert run.stdout, run.stderr
-    report = json.loads(run.stdout)
-    [older] = report["older"]
-    assert [each["versions"]["vllm"] for each in (report, older)] == [current_pin().vllm, current_pin().omni_vllm]
-    results = {("omni" if each["needs"] == "omni" else "text", each["name"]): each for each in report["probes"]}
-    results |= {("omni", each["name"]): each for each in older["probes"]}
-    return {"status": run.returncode, "results": results, "left behind": list(home.iterdir())}
+def patched(tmp_path_factory):
+    """Each engine's report, made with a bare environment whose variables would mislead a probe that heeded them."""
+
+    @functools.cache
+    def verified(variant):
+        home = tmp_path_factory.mktemp("home")
+        environment = {"HOME": str(home), "PATH": str(home)}
+        environment |= {"VLLM_USE_FLASHINFER_MOE_FP4": "1", "VLLM_TARGET_DEVICE": "cpu"}
+        command = [sys.executable, "-B", "-m", "serving.cli", "verify", "--json", "--python", engine_python(variant)]
+        run = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, check=False)
+        assert run.stdout, run.stderr
+        results = {each["name"]: each for each in json.loads(run.stdout)["probes"]}
+        return {"status": run.returncode, "results": results, "left behind": list(home.iterdir())}
+
+    return verified
 
 
 @pytest.fixture(scope="module")
@@ -62,19 +61,31 @@ def stock(stock_python, stock_omni_python):
     return {"results": results, "unchanged": files_of(stock_python) == before}
 
 
-@pytest.mark.parametrize(("variant", "name"), CASES)
+@pytest.mark.parametrize(
+    ("variant", "name"), [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] == "omni")) for case in CASES]
+)
 def test_the_patched_engine_is_clean(patched, variant, name):
-    result = patched["results"][variant, name]
+    result = patched(variant)["results"][name]
     assert result["verdict"] == "absent", result["detail"]
 
 
-def test_verify_exits_0_and_leaves_nothing_behind(patched):
-    assert patched["status"] == 0
-    assert patched["left behind"] == []
+@pytest.mark.parametrize("variant", ["text", pytest.param("omni", marks=pytest.mark.slow)])
+def test_verify_exits_0_and_leaves_nothing_behind(patched, variant):
+    assert patched(variant)["status"] == 0
+    assert patched(variant)["left behind"] == []
 
 
+@pytest.mark.slow
 def test_the_bf16_experts_of_qwen3_omni_stay_on_triton(patched):
-    assert "BF16 experts TRITON" in patched["results"]["omni", "omni-forced-triton"]["detail"]
+    assert "BF16 experts TRITON" in patched("omni")["results"]["omni-forced-triton"]["detail"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("patched_python", "patched_omni_python")
+def test_verify_covers_each_installed_release_by_default():
+    report = json.loads(patchbay("verify", "--json", "--probe", "head-prefix").stdout)
+    found = [(each["versions"]["vllm"], each["probes"][0]["verdict"]) for each in (report, *report["older"])]
+    assert found == [(vllm, "absent") for vllm in current_pin().vllm_versions()]
 
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)

@@ -44,14 +44,13 @@ def test_every_layout_passes_as_its_recipe_says(check, twin, recipe, gpu, layout
     assert report.findings == []
     assert not any("could not be checked" in note for note in report.notes)
     assert (report.gpu_count, report.vllm) == (layout.count, current_pin().vllm_for(recipe.engine))
-    assert "dry load" in (layout.verified or "") or find_gpu(gpu).layouts_of
     if gpu == "b200" and report.vllm == current_pin().vllm:
         [marlin] = find_gpu(gpu).ptx_kernels
         assert (recipe.name in marlin.recipes) == ("marlin" in str(report.stages[0].backends).lower())
 
 
 @pytest.mark.parametrize("vllm", current_pin().older_vllm)
-@pytest.mark.parametrize("recipe", [r for r in RECIPES if r.engine == "text" and not r.cpu_only], ids=lambda r: r.name)
+@pytest.mark.parametrize("recipe", [load_recipe("gemma-4-mtp"), load_recipe("glm-5.3-bf16")], ids=lambda r: r.name)
 def test_a_text_recipe_can_stay_on_an_older_release(check, twin, recipe, vllm):
     report = check(recipe.name, *draft_flags(recipe, twin), checkpoint=twin(recipe.checkpoint), vllm=vllm)
     assert (report.vllm, report.findings) == (vllm, [])

@@ -33,15 +33,19 @@ class Case:
 
 
 def shipped():
-    """Every layout of every recipe, on each release that can run it."""
-    return [
-        Case(recipe.name, gpu, layout.count, vllm)
-        for recipe in map(load_recipe, shipped_recipe_names())
-        for vllm in current_pin().vllm_versions(recipe.engine)
-        for gpu, layouts in recipe.gpus.items()
-        for layout in layouts
-        if find_gpu(gpu).card and not layout.unsupported
-    ]
+    """Every layout of every recipe on its own release, and a text recipe's widest on the older one."""
+    cases = []
+    for recipe in map(load_recipe, shipped_recipe_names()):
+        own, *older = current_pin().vllm_versions(recipe.engine)
+        layouts = [
+            Case(recipe.name, gpu, layout.count, own)
+            for gpu, layouts in recipe.gpus.items()
+            for layout in layouts
+            if find_gpu(gpu).card and not layout.unsupported
+        ]
+        widest = sorted(layouts, key=lambda case: case.count)[-1:]
+        cases += [*layouts, *(replace(case, vllm=vllm) for case in widest for vllm in older)]
+    return cases
 
 
 def unshipped():

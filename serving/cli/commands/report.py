@@ -12,6 +12,7 @@ from serving.cli.options import (
     CheckpointOption,
     GpuCountOption,
     GpuOption,
+    ProbeOption,
     RecipeArgument,
     RevisionOption,
     SweepOption,
@@ -31,6 +32,7 @@ def report(
     revision: RevisionOption = None,
     output: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: a new file in this folder.")] = None,
     sweep: SweepOption = True,
+    only: ProbeOption = None,
     vllm: VllmOption = None,
 ) -> None:
     """Try a recipe on this host's GPUs, and write a report to send back. Exit 0: right, 1: fault, 3: cannot tell."""
@@ -46,7 +48,9 @@ def report(
     from serving.preflight.deployment import Deployment
     from serving.stack.placement import place
     from serving.stack.up import check_launch
+    from serving.verify.probing import select_probes
 
+    select_probes(only)  # so that a misspelt name costs no start
     loaded = load_recipe(recipe)
     overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
     [placement] = place([loaded], gpu, 1, overrides)
@@ -60,7 +64,7 @@ def report(
         launch = Launch(plan=placement.plan, devices=placement.replicas[0], host=LOOPBACK, port=port)
         check_launch(launch)
         launch = replace(launch, plan=pinned(launch.plan, typer.echo), api_key=secrets.token_hex())
-        status = FieldReport(deployment, launch, path, typer.echo).run(sweep=sweep)
+        status = FieldReport(deployment, launch, path, typer.echo).run(only, sweep=sweep and not only)
     typer.echo(f"Wrote {path}, and sent nothing. It holds the engine's log, so read it before you share it.")
     raise typer.Exit(status)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from serving.cli.options import JsonOption, PythonOption, SweepOption, VllmOption
+from serving.cli.options import JsonOption, ProbeOption, PythonOption, SweepOption, VllmOption
 from serving.errors import EngineError
 
 if TYPE_CHECKING:
@@ -18,9 +18,7 @@ _STYLES = {"absent": "green", "present": "bold red", "could not run": "yellow"}
 def verify(
     python: PythonOption = None,
     as_json: JsonOption = False,
-    only: Annotated[
-        list[str] | None, typer.Option("--probe", metavar="NAME", help="Run only this probe, and no sweep. Repeatable.")
-    ] = None,
+    only: ProbeOption = None,
     omni: Annotated[bool, typer.Option("--omni", help="Install the omni engine if need be, to probe it too.")] = False,
     sweep: SweepOption = True,
     vllm: VllmOption = None,
