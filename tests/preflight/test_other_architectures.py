@@ -1,30 +1,17 @@
 """Sound checkpoints of architectures that no recipe uses must not be blamed for a gap in the stand-ins."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from serving.catalog.pin import current_pin
-from testkit.checkpoints import formats, popular
+from testkit.checkpoints import formats, popular, unusual
 from testkit.checkpoints.planted import Sample, processor_file_lost
 from testkit.checkpoints.shards import size_of, write_checkpoint
 
 pytestmark = pytest.mark.slow
 
-PUBLISHED = Path(__file__).parents[3] / "shared/checkpoints"
-needs_published_configs = pytest.mark.skipif(not PUBLISHED.exists(), reason="needs copies of published configs")
 OLDEST = min(current_pin().older_vllm)
-
-
-def published(name, layers, **changes):
-    config = json.loads((PUBLISHED / name / "config.json").read_text())
-    text = config.get("text_config", config)
-    each_layer = [
-        key for key, value in text.items() if isinstance(value, list) and len(value) == text["num_hidden_layers"]
-    ]
-    text |= {key: text[key][:layers] for key in each_layer} | {"num_hidden_layers": layers} | changes
-    return config
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "gemma2", "gpt-oss", "mixtral", "qwen3-next"])
@@ -78,21 +65,18 @@ def deepseek_v4_layer(experts):
     return {f"layers.0.{name}": entry for name, entry in layer.items()}
 
 
-@needs_published_configs
 @pytest.mark.parametrize("vllm", [None, OLDEST])
 def test_padded_sinks_and_signed_bytes_are_no_fault(check, tmp_path, vllm):
-    changes = {"compress_ratios": [0, 0], "num_hash_layers": 1, "n_routed_experts": 16}
-    config = published("deepseek-ai--DeepSeek-V4-Flash", 1, **changes)
+    config = unusual.deepseek_v4_flash()
     tensors = dict.fromkeys(("embed.weight", "head.weight"), ("BF16", (129280, 4096))) | deepseek_v4_layer(16)
     tensors |= {f"hc_head_{part}": ("F32", s) for part, s in {"fn": (4, 16384), "base": (4,), "scale": (1,)}.items()}
     folder = write_checkpoint(tmp_path, config, tensors | {"norm.weight": ("BF16", (4096,))})
     assert check(folder, "-tp", "2", "--kv-cache-dtype", "fp8", "--max-model-len", "8192", vllm=vllm).findings == []
 
 
-@needs_published_configs
 @pytest.mark.parametrize(("vllm", "said"), [(OLDEST, ["pe_dim must be 64 for fp8_ds_mla"]), (None, [])])
 def test_a_kernels_limit_holds_until_a_release_lifts_it(check, tmp_path, vllm, said):
-    (tmp_path / "config.json").write_text(json.dumps(published("zai-org--GLM-5.3-Flash", 4, n_routed_experts=16)))
+    (tmp_path / "config.json").write_text(json.dumps(unusual.glm_flash()))
     flags = ["--load-format", "dummy", "--max-model-len", "8192", "--max-num-seqs", "8", "--kv-cache-dtype", "fp8"]
     report = check(tmp_path, *flags, gpu="rtx5090", vllm=vllm, options={"remedy_seconds": 0})
     assert [finding.message.split('"')[1] for finding in report.findings] == said

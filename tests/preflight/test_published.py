@@ -1,5 +1,6 @@
 """Published checkpoints: small ones on the hub, and header-only twins of the large ones."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -28,7 +29,6 @@ LAYOUTS = [
     for layout in layouts
     if not layout.unsupported and gpu != "cpu"
 ]
-OMNI_INDEX = Path(__file__).parents[3] / "shared/checkpoints/Qwen--Qwen3-Omni-30B-A3B-Instruct"
 
 
 def draft_flags(recipe, twin):
@@ -62,12 +62,12 @@ def test_twin_has_the_published_size(twin, recipe):
     assert index["metadata"]["total_size"] / 1e9 == pytest.approx(recipe.weights_gb, rel=0.03)
 
 
-@pytest.mark.skipif(not OMNI_INDEX.exists(), reason="needs a copy of the published index")
 def test_omni_twin_has_the_published_tensors(twin, tmp_path):
-    index = json.loads((OMNI_INDEX / "model.safetensors.index.json").read_text())
+    """The figures are from the published model.safetensors.index.json."""
     tensors = open_checkpoint(twin("Qwen/Qwen3-Omni-30B-A3B-Instruct"), None, tmp_path).tensors
-    assert tensors.keys() == index["weight_map"].keys()
-    assert size_of({name: (t.dtype, t.shape) for name, t in tensors.items()}) == index["metadata"]["total_size"]
+    names = hashlib.sha256("\n".join(sorted(tensors)).encode()).hexdigest()[:16]
+    assert (len(tensors), names) == (28_010, "e25540b427070f95")
+    assert size_of({name: (t.dtype, t.shape) for name, t in tensors.items()}) == 70_519_637_090
 
 
 @pytest.mark.parametrize(
