@@ -279,7 +279,7 @@ def test_an_own_recipe_runs_offline_on_mounted_weights_and_keys_rotate_under_loa
     assert listed_models(url, "old-key") == ["mine"]
     status = compose("exec", "gateway", "patchbay", "status", env_file=env_file).stdout
     assert "mine: ready" in status
-    assert "gemma-4: no replicas at dns+http://gemma-4" in status
+    assert "gemma-4: no replicas" in status.splitlines()
     with ThreadPoolExecutor(2) as pool:
         load = [pool.submit(answer, url, "mine", "steady-key") for _ in range(6)]
         (staged := config / "next.txt").write_text("new-key\nsteady-key\n")
