@@ -11,6 +11,7 @@ from serving.evaluation.parts import Subject
 from serving.evaluation.server import Server, address_of
 from serving.evaluation.tasks import run_tasks
 from testkit.terminal import patchbay
+from tests.released.surface import RELEASES, fields
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +33,9 @@ def test_a_sound_engine_passes(engine, tmp_path):
     assert "from the prefix cache" in parts["long"]["summary"]
     assert parts["texts"]["measures"][0]["value"] < 0.001, "in float32, vLLM and Transformers agree"
     assert (tmp_path / "page.html").read_text().count("<polyline") == 2
+    for release in RELEASES:
+        released = json.loads((release / "report.json").read_text()).get("eval", {})
+        assert set(fields(released)) - set(fields(said)) == set()
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,9 @@ def test_a_wrong_answer_fails_a_report_that_holds_every_step(tmp_path):
     assert [probe["verdict"] for probe in written["verify"]["probes"]] == ["absent"]
     assert "(hidden)" in written["command"]
     assert any("Application startup complete" in line for line in written["log"])
-    # It holds the JSON of `check` and `verify` too.
+    # It holds the JSON of `check` and `verify` too. That of `eval` is whole only with a reference.
     for release in RELEASES:
-        released = json.loads((release / "report.json").read_text()) | {"environment": {}}
+        released = json.loads((release / "report.json").read_text()) | {"environment": {}, "eval": {}}
         assert set(fields(released)) - set(fields(written)) == set()
 
 

@@ -33,9 +33,8 @@ PATIENT = {"health-interval": 0.5, "health-timeout": 60, "hang": 600, "guard-tim
 @pytest.fixture
 def front(serve, cleanup):
     async def start(engines, states=("serving", "serving"), **settings):
-        gateway = await serve(
-            models={"demo": model(*engines, recipe="demo", **settings)}, keys={"a": "sk-a"}, key="sk-a", checks=PATIENT
-        )
+        models, keys = {"demo": model(*engines, recipe="demo", **settings)}, {"a": {"key": "sk-a", "admin": True}}
+        gateway = await serve(models=models, keys=keys, key="sk-a", checks=PATIENT)
 
         async def checked():
             for engine in engines:

@@ -67,7 +67,7 @@ async def test_a_background_response_is_counted_whether_it_ends_or_is_cancelled(
     gateway = await serve(models={"demo": model(demo, stored_responses=True)}, keys=KEYS, key="plain")
     await gateway.reaches("state", "serving")
     before, body = counters(demo), {"input": TEXT, "background": "yes", "ignore_eos": True}
-    await gateway.post(body | {"max_output_tokens": 6}, "/v1/responses")
+    short = (await gateway.post(body | {"max_output_tokens": 6}, "/v1/responses")).json["id"]
     async with gateway.open(body | {"max_output_tokens": 6, "stream": 1}, "/v1/responses") as reply:
         await reply.content.readline()
         reply.close()
@@ -76,7 +76,8 @@ async def test_a_background_response_is_counted_whether_it_ends_or_is_cancelled(
     assert (await gateway.post(None, f"/v1/responses/{made}/cancel", key="budget")).status == 404
     assert (await gateway.post(None, f"/v1/responses/{made}/cancel")).status == 200
     await gateway.reaches("load", 0)
-    assert await gateway.used() == [3, *since(before, demo), 0, 0]
+    assert (await gateway.get(f"/v1/responses/{short}")).json["usage"]["output_tokens"] == 6
+    assert await gateway.used() == [5, *since(before, demo), 0, 0]
 
 
 @pytest.mark.parametrize(
