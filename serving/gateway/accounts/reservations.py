@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-from typing import NamedTuple
+
+import msgspec
 
 from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Caller
@@ -16,7 +17,7 @@ _MIN_DEFAULT_MAX_TOKENS = 4096
 _POLL_SECONDS = 0.2
 
 
-class Reservation(NamedTuple):
+class Reservation(msgspec.Struct, frozen=True, gc=False):
     tokens: int
     token_limit: int
     """For prompt and output together, which a metered engine enforces."""

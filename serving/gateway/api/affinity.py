@@ -4,7 +4,6 @@ Only a conversation's opening counts: its system prompt, tools and first user me
 """
 
 import re
-from typing import NamedTuple
 from zlib import crc32
 
 import msgspec
@@ -24,7 +23,7 @@ _USER = Raw(b'"user"')
 _PART_VALUES = re.compile(rb'"(?:text|url|data|image_url)"\s*:\s*"([^"\\]*(?:\\.[^"\\]*)*)')
 
 
-class Affinity(NamedTuple):
+class Affinity(msgspec.Struct, frozen=True, gc=False):
     prefix: int
     """Equal for prompts whose openings agree in their first PREFIX_BYTES."""
     conversation: int

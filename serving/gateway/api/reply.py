@@ -1,11 +1,11 @@
 """An engine's reply, as the gateway holds it."""
 
-from typing import NamedTuple
+import msgspec
 
 from serving.gateway.api.refusals import Headers
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct, frozen=True, gc=False):
     status: int
     headers: Headers
     body: bytes

@@ -114,6 +114,8 @@ class _Handler(msgspec.Struct, gc=False):
             self._payload, stored_id = Payload(request.query_model(), Demand()), request.response_id
             pool = None if stored_id else fleet.find(self._payload.model, caller)
         try:
+            # Requests that are ready are all parsed before any is routed, which keeps the code in the CPU's caches.
+            await asyncio.sleep(0)
             if stored_id or pool is None:
                 pool = await self._find_stored([pool] if pool else fleet.usable_by(caller), stored_id or "")
             if pool.config.fallbacks and not self._only:

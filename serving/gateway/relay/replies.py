@@ -128,7 +128,7 @@ class HttpAttempt(Attempt):
             self._tail, self._size = first, len(first)
             return
         assert connection
-        self._opening = self._opening._replace(body=first[:_TAIL_BYTES])
+        self._opening = msgspec.structs.replace(self._opening, body=first[:_TAIL_BYTES])
         self._hold_end, self._last_read = hold_end, monotonic()
         if events:
             if self._route.dialect == "anthropic":  # which gives the prompt's tokens first

@@ -43,7 +43,9 @@ texts = st.builds(lambda text, times: text * times, st.text(min_size=1, max_size
 @given(st.none() | texts, texts, st.lists(texts, min_size=2, max_size=6), st.sampled_from(["messages", "input"]))
 def test_every_turn_of_a_conversation_hashes_alike(system, first, later, field):
     opening = affinity(**{field: turns(first, system=system)})
-    assert affinity(**{field: turns(first, *later, system=system)}) == opening._replace(follow_up=True)
+    assert affinity(**{field: turns(first, *later, system=system)}) == Affinity(
+        opening.prefix, opening.conversation, True
+    )
     assert not opening.follow_up
 
 
