@@ -1,6 +1,5 @@
 """The counts that the store has yet to acknowledge."""
 
-import operator
 import secrets
 from collections import Counter
 from collections.abc import Iterable
@@ -58,7 +57,7 @@ class Ledger:
 
     def _add(self, place: Place, counts: Counts) -> None:
         for table in (self._open, self._clocks[-1].counted):
-            table[place] = list(map(operator.add, table[place], counts)) if place in table else counts.copy()
+            add(table.setdefault(place, [0] * len(COUNTS)), counts)
 
     def check_clock(self) -> bool:
         """Move counts that a wrong clock put in the wrong hours. Returns whether there were any."""
