@@ -1,0 +1,33 @@
+"""Custom tools on /v1/responses: inside a namespace, and with a grammar."""
+
+from tests.upstream.in_engine.server import accepted, events
+
+TOOL = {"type": "custom", "name": "run", "description": "Runs one command"}
+NAMESPACE = {"type": "namespace", "name": "shell", "description": "A shell", "tools": [TOOL]}
+GRAMMAR = {"type": "grammar", "syntax": "regex", "definition": "ls|pwd"}
+CALLS = {
+    "glm-5.3": "shell__run<arg_key>input</arg_key><arg_value>ls</arg_value>",
+    "nemotron-3": "\n<function=shell__run>\n<parameter=input>\nls\n</parameter>\n</function>\n",
+}
+
+
+def _calls(server, call, stream):
+    says = f"A listing.</think><tool_call>{call}</tool_call>"
+    response = accepted(server.post("/responses", says, input="List the files", tools=[NAMESPACE], stream=stream))
+    if stream:
+        items = [event["item"] for event in events(response) if event["type"] == "response.output_item.done"]
+    else:
+        items = response.json()["output"]
+    fields = ("type", "namespace", "name", "input")
+    return [{field: item.get(field) for field in fields} for item in items if item["type"] != "reasoning"]
+
+
+def _seen(server, call):
+    seen = {"whole": _calls(server, call, stream=False), "streamed": _calls(server, call, stream=True)}
+    seen["namespace prompt"] = server.prompt()
+    response = server.post("/responses", input="List the files", tools=[TOOL | {"format": GRAMMAR}])
+    return seen | {"grammar status": response.status_code, "grammar prompt": server.prompt()}
+
+
+def observe(recipes):
+    return {recipe: _seen(recipes.server(recipe), call) for recipe, call in CALLS.items()}

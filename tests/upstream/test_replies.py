@@ -1,0 +1,36 @@
+"""Requests to vLLM's API server, under a recipe's command line."""
+
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.move]
+
+
+@pytest.mark.parametrize("delivery", ["whole", "streamed"])
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+@pytest.mark.parametrize("recipe", ["glm-5.3", "nemotron-3"])
+def test_hiding_the_reasoning_keeps_a_json_reply(observed, recipe, kind, delivery):
+    replies = observed("hidden_reasoning")[recipe][kind][delivery]
+    assert replies["shown"] == {"reasoning": "France, so Paris.", "content": '{"city": "Paris"}'}
+    assert replies["hidden"] == {"reasoning": "", "content": '{"city": "Paris"}'}
+
+
+@pytest.mark.parametrize("recipe", ["glm-5.3", "nemotron-3", "gemma-4"])
+def test_a_clients_token_ids_do_not_replace_its_messages(observed, recipe):
+    prompts = observed("client_token_ids")[recipe]
+    assert "From the messages" in prompts["without ids"]
+    assert prompts["with ids"] == prompts["without ids"]
+
+
+@pytest.mark.parametrize("delivery", ["whole", "streamed"])
+@pytest.mark.parametrize("recipe", ["glm-5.3", "nemotron-3"])
+def test_a_custom_tool_in_a_namespace_is_offered_and_called(observed, recipe, delivery):
+    seen = observed("custom_tools")[recipe]
+    assert seen[delivery] == [{"type": "custom_tool_call", "namespace": "shell", "name": "run", "input": "ls"}]
+    assert "Runs one command" in seen["namespace prompt"]
+
+
+@pytest.mark.parametrize("recipe", ["glm-5.3", "nemotron-3"])
+def test_a_custom_tools_grammar_reaches_the_prompt(observed, recipe):
+    seen = observed("custom_tools")[recipe]
+    assert seen["grammar status"] == 200
+    assert "ls|pwd" in seen["grammar prompt"]
