@@ -12,10 +12,10 @@ ARG VLLM_FROM=base
 ARG UNKNOWN_RELEASE=${BASE:+"shown by: patchbay verify"}
 
 # BEGIN bases: written by `make generate-deploy`
-FROM ${BASE:-vllm/vllm-openai:v0.35.0} AS text-vllm0.35.0
+FROM ${BASE:-vllm/vllm-openai:v0.36.0} AS text-vllm0.36.0
 ARG BASE
-LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.35.0}" \
-      patchbay.pin.vllm="0.35.0" patchbay.pin.vllm-omni=""
+LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.36.0}" \
+      patchbay.pin.vllm="0.36.0" patchbay.pin.vllm-omni=""
 FROM ${BASE:-vllm/vllm-openai:v0.30.0} AS text-vllm0.30.0
 ARG BASE
 LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.30.0}" \
@@ -24,9 +24,9 @@ FROM ${BASE:-vllm/vllm-openai:v0.30.0} AS omni-vllm0.30.0
 ARG BASE
 LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.30.0}" \
       patchbay.pin.vllm="0.30.0" patchbay.pin.vllm-omni="0.30.0"
-FROM text-vllm0.35.0 AS text-vllm
+FROM text-vllm0.36.0 AS text-vllm
 ARG UNKNOWN_RELEASE
-LABEL patchbay.pin.vllm="${UNKNOWN_RELEASE:-0.35.0}"
+LABEL patchbay.pin.vllm="${UNKNOWN_RELEASE:-0.36.0}"
 FROM omni-vllm0.30.0 AS omni-vllm
 # END bases
 
@@ -43,7 +43,7 @@ ARG VARIANT
 ARG VLLM_VERSION
 ARG VLLM_FROM
 # BEGIN releases: written by `make generate-deploy`
-ARG TEXT_RELEASES="0.35.0 0.30.0"
+ARG TEXT_RELEASES="0.36.0 0.30.0"
 ARG OMNI_RELEASES="0.30.0"
 # END releases
 RUN --mount=source=configs/engine,target=/mnt/engine --mount=source=docker/choose-release.sh,target=/mnt/choose.sh \

@@ -30,15 +30,15 @@ services:
   b200: &b200
     <<: *gpu-engine
     image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-b200
-    build: {<<: *build, args: {GPU: b200, VARIANT: text, BASE: "${BASE_0_35_0:-${BASE:-}}"}}
+    build: {<<: *build, args: {GPU: b200, VARIANT: text, BASE: "${BASE_0_36_0:-${BASE:-}}"}}
   b200-vllm: *b200
-  b200-vllm0.35.0: *b200
+  b200-vllm0.36.0: *b200
   B200: *b200
   B200-vllm: *b200
-  B200-vllm0.35.0: *b200
+  B200-vllm0.36.0: *b200
   NVIDIA B200: *b200
   NVIDIA B200-vllm: *b200
-  NVIDIA B200-vllm0.35.0: *b200
+  NVIDIA B200-vllm0.36.0: *b200
   b200-vllm0.30.0: &b200-vllm0_30_0
     <<: *gpu-engine
     image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-b200-vllm0.30.0
@@ -60,12 +60,12 @@ services:
   cpu: &cpu
     <<: *engine
     image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-cpu
-    build: {<<: *build, args: {GPU: cpu, VARIANT: text, VLLM_VERSION: "0.35.0", BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
+    build: {<<: *build, args: {GPU: cpu, VARIANT: text, VLLM_VERSION: "0.36.0", BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
   cpu-vllm: *cpu
-  cpu-vllm0.35.0: *cpu
+  cpu-vllm0.36.0: *cpu
   CPU: *cpu
   CPU-vllm: *cpu
-  CPU-vllm0.35.0: *cpu
+  CPU-vllm0.36.0: *cpu
   cpu-vllm0.30.0: &cpu-vllm0_30_0
     <<: *engine
     image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-cpu-vllm0.30.0
@@ -83,24 +83,24 @@ services:
   h200: &h200
     <<: *gpu-engine
     image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-h200
-    build: {<<: *build, args: {GPU: h200, VARIANT: text, BASE: "${BASE_0_35_0:-${BASE:-}}"}}
+    build: {<<: *build, args: {GPU: h200, VARIANT: text, BASE: "${BASE_0_36_0:-${BASE:-}}"}}
   h100: *h200
   h100-vllm: *h200
-  h100-vllm0.35.0: *h200
+  h100-vllm0.36.0: *h200
   H100: *h200
   H100-vllm: *h200
-  H100-vllm0.35.0: *h200
+  H100-vllm0.36.0: *h200
   NVIDIA H100: *h200
   NVIDIA H100-vllm: *h200
-  NVIDIA H100-vllm0.35.0: *h200
+  NVIDIA H100-vllm0.36.0: *h200
   h200-vllm: *h200
-  h200-vllm0.35.0: *h200
+  h200-vllm0.36.0: *h200
   H200: *h200
   H200-vllm: *h200
-  H200-vllm0.35.0: *h200
+  H200-vllm0.36.0: *h200
   NVIDIA H200: *h200
   NVIDIA H200-vllm: *h200
-  NVIDIA H200-vllm0.35.0: *h200
+  NVIDIA H200-vllm0.36.0: *h200
   h200-vllm0.30.0: &h200-vllm0_30_0
     <<: *gpu-engine
     image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-h200-vllm0.30.0
@@ -134,21 +134,21 @@ services:
   rtx5090: &rtx5090
     <<: *gpu-engine
     image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-rtx5090
-    build: {<<: *build, args: {GPU: rtx5090, VARIANT: text, BASE: "${BASE_0_35_0:-${BASE:-}}"}}
+    build: {<<: *build, args: {GPU: rtx5090, VARIANT: text, BASE: "${BASE_0_36_0:-${BASE:-}}"}}
   rtx5090-vllm: *rtx5090
-  rtx5090-vllm0.35.0: *rtx5090
+  rtx5090-vllm0.36.0: *rtx5090
   RTX5090: *rtx5090
   RTX5090-vllm: *rtx5090
-  RTX5090-vllm0.35.0: *rtx5090
+  RTX5090-vllm0.36.0: *rtx5090
   rtx 5090: *rtx5090
   rtx 5090-vllm: *rtx5090
-  rtx 5090-vllm0.35.0: *rtx5090
+  rtx 5090-vllm0.36.0: *rtx5090
   RTX 5090: *rtx5090
   RTX 5090-vllm: *rtx5090
-  RTX 5090-vllm0.35.0: *rtx5090
+  RTX 5090-vllm0.36.0: *rtx5090
   NVIDIA RTX 5090: *rtx5090
   NVIDIA RTX 5090-vllm: *rtx5090
-  NVIDIA RTX 5090-vllm0.35.0: *rtx5090
+  NVIDIA RTX 5090-vllm0.36.0: *rtx5090
   rtx5090-vllm0.30.0: &rtx5090-vllm0_30_0
     <<: *gpu-engine
     image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-rtx5090-vllm0.30.0

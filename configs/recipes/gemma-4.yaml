@@ -16,7 +16,7 @@ gpus:
       # That release would take FlashInfer, which compiles for many minutes on a host without its prebuilt kernels.
       0.30.0: {options: {attention-backend: TRITON_ATTN}}
       # Without a graph, a prompt of this size waits for Python.
-      0.35.0: {options: {compilation-config: {max_prefill_cudagraph_capture_tokens: 1024}}}
+      0.36.0: {options: {compilation-config: {max_prefill_cudagraph_capture_tokens: 1024}}}
     verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:
     - count: 1

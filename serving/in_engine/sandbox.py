@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 _CACHES = (
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
     "FLASHINFER_WORKSPACE_BASE",
     "HF_HOME",
     "HF_MODULES_CACHE",

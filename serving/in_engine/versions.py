@@ -61,25 +61,30 @@ def kv_cache_layers(worker: Any) -> dict[str, Any]:
     return dict(ask())
 
 
-def plan_kv_cache(config: Any, layers: list[dict[str, Any]], layouts: list[Any], room: list[int]) -> list[Any]:
-    """The engine core's planning. Each list has one entry for each rank, and so has the result."""
+def plan_kv_cache(
+    config: Any, layers: list[dict[str, Any]], layouts: list[Any], room: list[int]
+) -> tuple[Any, list[Any]]:
+    """The engine core's planning: the scheduler's plan, and each rank's. Each list has one entry for each rank."""
     from vllm.v1.engine import core
 
     every_layer = [layer for rank in layers for layer in rank.values()]
     if hasattr(core, "register_all_kvcache_specs"):
         core.register_all_kvcache_specs(config)
         core.resolve_kv_cache_layout(config, layouts, every_layer)
-        return list(core.get_kv_cache_configs(config, layers, room))
+        plans = core.get_kv_cache_configs(config, layers, room)
+        return core.generate_scheduler_kv_cache_config(plans), plans
     core.resolve_kv_cache_layout(config, layouts, every_layer)
     groups = core.get_global_kv_cache_groups(config, layers)
     config.adjust_dcp_kv_cache_interleave_size(groups)
-    plans = list(core.get_kv_cache_configs(config, layers, room, groups))
-    scheduled = core.generate_scheduler_kv_cache_config(plans)
+    # One rank of a pipeline may be planned alone.
+    stages = min(config.parallel_config.pipeline_parallel_size, len(layers))
+    with mock.patch.object(config.parallel_config, "pipeline_parallel_size", stages):
+        scheduled, plans = core.plan_kv_cache(config, layers, room, groups)
     block_size, hash_block_size = core.resolve_kv_cache_block_sizes(scheduled, config)
     alignment = core.resolve_cache_hit_alignment_tokens(scheduled, config, block_size, hash_block_size)
-    for plan in plans:
+    for plan in (scheduled, *plans):
         plan.hash_block_size, plan.cache_hit_alignment_tokens = hash_block_size, alignment
-    return plans
+    return scheduled, plans
 
 
 def memory_share(cache_config: Any) -> float:

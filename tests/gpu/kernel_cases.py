@@ -25,7 +25,6 @@ SHAPES = {
     "ten of 1024 experts": Shape(1024, 48, 192, 10),
 }
 SCHEDULES = {
-    "unsorted": Schedule(Tiling(8, 1, 1, 4, 4), Tiling(8, 2, 1, 4, 2), sort=False),
     "narrow": Schedule(Tiling(32, 2, 1, 2, 2), Tiling(32, 4, 1, 2, 1)),
     "wide": Schedule(Tiling(160, 2, 2, 1, 1), Tiling(160, 2, 2, 1, 1)),
     **{f"both, {schedule.up.tokens} wide": schedule for schedule in BOUND_BY_MEMORY.values()},

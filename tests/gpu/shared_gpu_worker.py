@@ -7,8 +7,6 @@ import torch.distributed as dist
 from vllm.distributed import get_tp_group
 from vllm.v1.worker import gpu_worker
 
-from serving.in_engine.starter import build_only_needed_gates
-
 
 class HostCollectives:
     """Tensor parallelism's collectives over Gloo.
@@ -44,7 +42,6 @@ class Worker(gpu_worker.Worker):
         flashinfer_all_reduce._fi_ar_workspace_failed = flashinfer_all_reduce._fi_ar_quant_workspace_failed = True
         gpu = int(os.environ["CUDA_VISIBLE_DEVICES"])
         self.parallel_config.assigned_physical_gpu_ids = [gpu] * self.parallel_config.local_world_size
-        build_only_needed_gates()
         super().init_device()
         if os.environ.get("VLLM_DISABLE_PYNCCL") == "1":
             group = get_tp_group()

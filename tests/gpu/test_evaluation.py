@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from serving.catalog.paths import home
-from serving.catalog.recipes import RECIPES
+from serving.catalog.recipes import RECIPES, load_recipe
 from serving.catalog.references import errors_between, floor_of, load_reference
 from serving.evaluation.evaluating import PARTS, evaluate
 from serving.evaluation.parts import Subject
@@ -43,6 +43,8 @@ def small_recipe(name, checkpoint):
     """The shipped recipe, without the draft and the speech stages, for which the checkpoint has no weights."""
     shipped = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
     options = {key: value for key, value in shipped["options"].items() if key != "speculative-config"}
+    layout = load_recipe(name).gpus["h200"][0]
+    options |= {key: value for key, value in layout.options.items() if key == "attention-config"}
     small = SMALL | (FEW_MEDIA if (checkpoint / "preprocessor_config.json").exists() else {})
     if shipped.get("engine") == "omni":
         stage = {key.replace("-", "_"): value for key, value in small.items()}

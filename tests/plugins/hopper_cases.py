@@ -16,7 +16,7 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.probes import absent
-from serving.in_engine.probes.formats import config_for
+from serving.in_engine.probes.formats import FORMATS, config_for
 from serving.in_engine.stand_ins.gpu import B200, H200, become
 from serving.in_engine.stand_ins.layers import TINY_MOE, building, engine_config, expert_layer, modelopt
 from serving.plugins.hopper import dense, dense_tiles, experts, few_tokens, layout, marlin_layout, runtime
@@ -118,6 +118,8 @@ def selections():
     """By case: the experts' class, and what the plugin logged."""
     switch_on()
     weight_only = TINY_MOE | {"quantization_config": modelopt("W4A16_NVFP4")}
+    pruning = {"moe_sparsity_config": {"method": "novice", "num_experts": [1]}}
+    pruned = TINY_MOE | {"quantization_config": FORMATS[COMPRESSED] | pruning}
     cases = {
         "ModelOpt": (H200, config_for(MODELOPT), {}),
         "weight-only": (H200, engine_config(weight_only), {}),
@@ -130,6 +132,7 @@ def selections():
         "bias": (H200, config_for(MODELOPT), {"has_bias": True}),
         "many experts": (H200, config_for(MODELOPT), {"num_experts": 1025}),
         "LoRA": (H200, config_for(MODELOPT, enable_lora=True), {}),
+        "pruned": (H200, engine_config(pruned), {}),
     }
     seen = {}
     for case, (gpu, config, options) in cases.items():

@@ -65,6 +65,7 @@ def test_it_stands_aside_silently(seen, case):
         ("bias", "bias"),
         ("many experts", "1024"),
         ("LoRA", "LoRA"),
+        ("pruned", "pruned"),
     ],
 )
 def test_what_it_does_not_cover_goes_to_a_stock_backend_with_one_line(seen, case, cause):

@@ -11,11 +11,12 @@ from serving.engine.launch import STARTER
 
 CORE = """
 import gc, json, os
+from vllm.launcher_hooks import hooks
 
 SETTING, IMPORTED_WITH_LATE = os.environ.get("SETTING"), "LATE" in set(os.environ)
 
 def run(status, **_):
-    gc.unfreeze()
+    hooks.unfreeze_heap()
     print("frozen" if gc.get_freeze_count() else "thawed")
     print(json.dumps({"setting": SETTING, "early": not IMPORTED_WITH_LATE, "late": os.environ["LATE"]}), flush=True)
     raise SystemExit(status)
@@ -23,14 +24,18 @@ def run(status, **_):
 SERVER = """
 import multiprocessing, os, socket, sys, types
 from starter import EarlyCore, stand_by
+from vllm.launcher_hooks import hooks
 
-EarlyCore(["core", *{later}])
+hooks.adopt_core = EarlyCore(["core", *{later}]).adopt
 import core
-context, name, keywords = multiprocessing.get_context("spawn"), "EngineCore", dict(status=7)
+context, name = multiprocessing.get_context("spawn"), "EngineCore"
+keywords = dict(status=7, vllm_config=types.SimpleNamespace(cache_config=types.SimpleNamespace()))
 os.environ["LATE"] = "yes"
 {change}
-process = context.Process(target=core.run, name=name, kwargs=keywords)
-process.start()
+hooks.before_engines()
+if not (process := hooks.adopt_core(name, core.run, keywords)):
+    process = context.Process(target=core.run, name=name, kwargs=keywords)
+    process.start()
 {after}
 # As vLLM reads the status: it works only for a child of its own.
 raise SystemExit(os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT).si_status)
@@ -38,7 +43,10 @@ raise SystemExit(os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT).si_st
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch):
+def command(tmp_path, monkeypatch, patched_python):
+    (tmp_path / "vllm").mkdir()
+    (hooks,) = patched_python.parents[1].glob("lib/*/site-packages/vllm/launcher_hooks.py")
+    (tmp_path / "vllm" / hooks.name).symlink_to(hooks)
     (tmp_path / "core.py").write_text(CORE)
     (tmp_path / "starter.py").symlink_to(STARTER)
     monkeypatch.chdir(tmp_path)
@@ -89,15 +97,15 @@ def test_a_server_that_fails_first_leaves_no_core_waiting(serve):
 
 @pytest.mark.parametrize(("sized_last", "heap"), [(True, "frozen"), (False, "thawed")])
 def test_the_heap_stays_frozen_only_where_the_cache_is_sized_last(serve, sized_last, heap):
-    cache = f"types.SimpleNamespace(enable_extensible_kv_cache={sized_last})"
-    assert serve(f"keywords['vllm_config'] = types.SimpleNamespace(cache_config={cache})").stdout.split()[0] == heap
+    change = f"keywords['vllm_config'].cache_config.enable_extensible_kv_cache = {sized_last}"
+    assert serve(change).stdout.split()[0] == heap
 
 
 @pytest.mark.parametrize("needed", [True, False])
 def test_a_spare_takes_the_port_and_starts_its_core_only_once_it_is_needed(command, needed):
     with socket.create_server(("127.0.0.1", 0)) as serving:
         address = serving.getsockname()
-        change = f"stand_by(0, {address[1]}); port = socket.socket(); port.bind({address}); print('prepared')"
+        change = f"stand_by(0); port = socket.socket(); hooks.bind(port, {address}); print('prepared')"
         words = command(change=change, after="print(port.getsockname())")
         spare = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert spare.stdout.readline() == "prepared\n"

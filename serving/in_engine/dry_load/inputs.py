@@ -1,6 +1,5 @@
 """What turns a request into tokens: the tokenizer, the chat template and the media processor. These run for real."""
 
-import importlib
 import re
 import traceback
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
-from vllm.renderers.hf import resolve_chat_template
+from vllm.renderers.hf import load_chat_template, resolve_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tokenizers.registry import tokenizer_args_from_config
 from vllm.v1.core.encoder_cache_manager import compute_mm_encoder_budget
@@ -73,7 +72,7 @@ def _renders_with_a_template(model: Any, tokenizer: Any) -> bool:
 
 
 def _template_problems(model: Any, tokenizer: Any, given: str | None) -> Iterator[Problem]:
-    loaded = importlib.import_module("vllm.entrypoints.llm").load_chat_template(given)
+    loaded = load_chat_template(given)
     if not (template := resolve_chat_template(tokenizer, loaded, None, model_config=model)):
         message = "The checkpoint has no chat template, so vLLM starts and refuses every chat request."
         yield Problem(kind="template", severity="warning", message=message)

@@ -28,12 +28,11 @@ def size_kv_cache(config: Any, ranks: list[Loaded], stage: Stage, card_memory: i
         return []
     stage.kv_bytes = _room(config, fullest, stage.budget)
     try:
-        plans = _plans(config, ranks, stage.budget)
+        plan, _ = _plans(config, ranks, stage.budget)
     except ValueError as error:
         if not _NO_ROOM.search(str(error)):
             raise
         return [_too_long(str(error), stage)]
-    plan = kv_cache_utils.generate_scheduler_kv_cache_config(plans)
     stage.kv_tokens, _ = kv_cache_utils.get_kv_cache_capacity(config, plan)
     stage.max_model_len = config.model_config.max_model_len
     return []
@@ -42,7 +41,7 @@ def size_kv_cache(config: Any, ranks: list[Loaded], stage: Stage, card_memory: i
 def plan_for_one_rank(config: Any, rank: Loaded, card_memory: int | None) -> Any:
     """None if the rank has no cache, or no room for one, which `size_kv_cache` reports."""
     try:
-        return _plans(config, [rank], _budget(config, [rank], card_memory))[0] if rank.kv_specs else None
+        return _plans(config, [rank], _budget(config, [rank], card_memory))[1][0] if rank.kv_specs else None
     except ValueError as error:
         if _NO_ROOM.search(str(error)):
             return None

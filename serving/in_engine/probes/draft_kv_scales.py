@@ -35,7 +35,11 @@ def draft_kv_scales() -> Finding:
     for model_config in (speculator.vllm_config.model_config, speculator.speculative_config.draft_model_config):
         model_config.hf_config.get_text_config.return_value = SimpleNamespace(layer_types=["full_attention"])
     model = mock.Mock(**{"model.layers": [mock.Mock(**{"self_attn.attn": draft})]})
-    Gemma4Speculator._setup_gemma4_kv_sharing(speculator, model, {_TARGET})
+    if hasattr(Gemma4Speculator, "_share_target_kv_scales"):
+        draft.kv_sharing_target_layer_name = _TARGET
+        Gemma4Speculator._share_target_kv_scales(speculator, model)
+    else:
+        Gemma4Speculator._setup_gemma4_kv_sharing(speculator, model, {_TARGET})
     assert draft.kv_sharing_target_layer_name == _TARGET
     if all(getattr(draft, name) == getattr(draft, f"{name}_float") == scale for name, scale in _SCALES.items()):
         return absent("the draft has the target's scales")

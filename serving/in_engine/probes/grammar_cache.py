@@ -16,6 +16,7 @@ def grammar_cache_salt() -> Finding:
 
     words = ["1", "2", "</s>"]
     tokenizer = mock.Mock(added_tokens_decoder={}, get_vocab=lambda: {word: n for n, word in enumerate(words)})
+    del tokenizer.xgrammar_tokenizer_info
     info = xgrammar.TokenizerInfo(words, stop_token_ids=[2])
     with mock.patch.object(xgrammar.TokenizerInfo, "from_huggingface", return_value=info):
         backend = XgrammarBackend(mock.Mock(speculative_config=None), tokenizer, len(words))

@@ -23,51 +23,23 @@ _TARGET = {
     "num_nextn_predict_layers": 1,
     "n_routed_experts": 2,
     "num_experts_per_tok": 1,
+    "index_topk": 128,
     "tie_word_embeddings": False,
     "quantization_config": modelopt("NVFP4", ignore=["lm_head", "model.layers.1.shared_head*"]),
 }
-# What the other drafts read from their configs, outside the decoder layer.
-_OTHER_FAMILIES = {
-    "hc_mult": 1,
-    "hc_eps": 1e-6,
-    "index_kpool": 1,
-    "index_topk": 128,
-    "is_moe": False,
-    "linear_attn_config": None,
-    "mla_nope": False,
-    "mla_use_nope": False,
-    "mla_use_output_gate": False,
-    "num_experts": 2,
-}
-_BULK = ("DecoderLayer", "Attention", "BailingMoeV25", "BailingMoeV3MoE")
+_BULK = ("DecoderLayer", "Attention")
 # The plan is tuned for this hidden size alone.
 _GLM = {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "hidden_size": 6144}
 _GLM_DRAFT = ("vllm.models.deepseek_v32.nvidia.mtp", "DeepseekV32MTP")
-_DRAFTS = (
-    _GLM_DRAFT,
-    ("vllm.model_executor.models.deepseek_mtp", "DeepSeekMTP"),
-    ("vllm.model_executor.models.glm4_moe_mtp", "Glm4MoeMTP"),
-    ("vllm.model_executor.models.glm4_moe_lite_mtp", "Glm4MoeLiteMTP"),
-    ("vllm.model_executor.models.glm_ocr_mtp", "GlmOcrMTP"),
-    ("vllm.model_executor.models.openpangu_mtp", "OpenPanguMTP"),
-    ("vllm.model_executor.models.bailing_moe_mtp", "BailingMoeV25MTPModel"),
-    ("vllm.model_executor.models.bailing_moe_v3_mtp", "BailingMoeV3MTPModel"),
-    ("vllm.model_executor.models.hy_v3_mtp", "HYV3MTP"),
-    ("vllm.models.hy_v4.nvidia.mtp", "HYV4MTP"),
-    ("vllm.models.glm5next.nvidia.mtp", "Glm5NextMTP"),
-    ("vllm.models.glm5next.common.mtp", "Glm5NextMTP"),
-    ("vllm.models.deepseek_v4.nvidia.mtp", "DeepSeekV4MTP"),
-    ("vllm.models.dots3_note.nvidia.mtp", "Dots3NoteMTP"),
-    ("vllm.models.kimi_k3.nvidia.mtp", "KimiK3MTP"),
-)
+_DRAFTS = (_GLM_DRAFT, ("vllm.model_executor.models.deepseek_mtp", "DeepSeekMTP"))
 
 
-@probe("mtp-draft-head", "An MTP draft allocates a head only to discard it, which aborts an NVFP4 load")
+@probe("mtp-draft-head", "GLM's MTP draft allocates a head only to discard it, which aborts an NVFP4 load")
 def mtp_draft_head() -> Finding:
     become(B200)
     return examine(
         _discarded_head,
-        {class_name: (module, class_name) for module, class_name in _DRAFTS if offers(module)},
+        {class_name: (module, class_name) for module, class_name in _DRAFTS},
         "no head is built, a shipped one is skipped, and each model runner attaches the target's",
     )
 
@@ -90,14 +62,13 @@ def _missing_plan(module_name: str, class_name: str) -> str | None:
 
 def _discarded_head(module_name: str, class_name: str) -> str | None:
     config = _mtp_config(_TARGET)
-    _add_what_other_families_read(config)
     runners = [_attach_as_runner_v1] if offers("vllm.v1.spec_decode.eagle") else []
     with building(config):
         for attach_head in (*runners, _attach_as_runner_v2):
             draft = _build_draft(module_name, class_name, config)
             if heads := [layer for layer in draft.modules() if isinstance(layer, ParallelLMHead)]:
                 return f"builds a {'BF16' if heads[0].weight.dtype == torch.bfloat16 else 'quantized'} head"
-            draft.load_weights(_checkpoint_with_a_head(class_name))
+            draft.load_weights(_checkpoint_with_a_head())
             target = _target()
             attach_head(draft, target, config)
             (layer,) = draft.model.layers.values()
@@ -108,13 +79,6 @@ def _discarded_head(module_name: str, class_name: str) -> str | None:
 
 def _mtp_config(hf_config: dict[str, Any]) -> Any:
     return engine_config(hf_config, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
-
-
-def _add_what_other_families_read(config: Any) -> None:
-    for model in (config.model_config, config.speculative_config.draft_model_config):
-        hf_config = model.hf_config
-        hf_config.update(_OTHER_FAMILIES)
-        hf_config.text_config = type(hf_config)(**hf_config.to_dict())
 
 
 def _build_draft(module_name: str, class_name: str, config: Any) -> Any:
@@ -132,10 +96,10 @@ def _no_redundant_experts(draft: Any, _example_layer: Any) -> None:
     draft.num_redundant_experts = 0
 
 
-def _checkpoint_with_a_head(class_name: str) -> list[tuple[str, Any]]:
+def _checkpoint_with_a_head() -> list[tuple[str, Any]]:
     """As DeepSeek-V3.2 ships it, with a scale as if it were quantized."""
     head = torch.ones(VOCABULARY, HIDDEN)
-    layer, name = ("mtp.0", "head") if class_name == "DeepSeekV4MTP" else ("model.layers.1", "shared_head.head")
+    layer, name = "model.layers.1", "shared_head.head"
     shipped = [(f"{layer}.{name}.weight", head), (f"{layer}.{name}.weight_scale", torch.ones(1))]
     return [(f"{layer}.enorm.weight", torch.ones(HIDDEN)), *shipped, ("lm_head.weight", head)]
 

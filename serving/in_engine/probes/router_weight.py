@@ -42,7 +42,7 @@ def modular() -> Finding:
         "CUTLASS W4A8": (gpu.H200, llama4("int4-fp8"), Kernels.cutlass),
         "FlashInfer CUTLASS": (gpu.H200, llama4("bf16", "flashinfer_cutlass"), Kernels.flashinfer),
         "CUTLASS NVFP4": (gpu.B200, llama4("nvfp4", "cutlass"), Kernels.cutlass),
-        "CUTLASS MXFP4": (gpu.B200, llama4("mxfp4"), Kernels.cutlass),
+        "CUTLASS MXFP4": (gpu.B200, llama4("mxfp4-mxfp4", "cutlass"), Kernels.cutlass),
     }
     return _examine(on_gpu, cases)
 

@@ -76,7 +76,7 @@ def marlin_mxfp4_single_shard() -> Finding:
 
 
 def _lost_in_repack(gated: bool) -> str | None:
-    with building(config_for("compressed-tensors MXFP4")) as config:
+    with building(config_for("compressed-tensors MXFP4", moe_backend="marlin")) as config:
         layer = expert_layer(config.quant_config, _WIDTH, gated=gated)
         if layer.w13_weight_packed.shape[1] != _WIDTH * (2 if gated else 1):
             return "w13 is allocated with two shards"

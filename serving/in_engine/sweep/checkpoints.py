@@ -127,6 +127,7 @@ def _int4_settings(case: Case, activations: Quantization | None = None) -> Quant
 _CT = "compressed-tensors"
 _FP8_TENSOR = _compressed("float-quantized", _fp8_scheme("tensor"), _fp8_scheme("tensor"))
 _FP8_CHANNEL = _compressed("float-quantized", _fp8_scheme("channel"), _fp8_scheme("token"))
+_MXFP4 = _four_bit_scheme("float", 32)
 FP8_BLOCK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
 
 FORMATS = {
@@ -137,5 +138,8 @@ FORMATS = {
     "nvfp4": Format("modelopt_fp4", lambda _: modelopt("NVFP4"), _nvfp4, _FP8_MAX * _FP4_VALUES[-1]),
     "int4": Format(_CT, _int4_settings, _int4),
     "int4-fp8": Format(_CT, lambda case: _int4_settings(case, _fp8_scheme("token")), _int4),
-    "mxfp4": Format(_CT, lambda _: _compressed("mxfp4-pack-quantized", _four_bit_scheme("float", 32)), _mxfp4),
+    "mxfp4": Format(_CT, lambda _: _compressed("mxfp4-pack-quantized", _MXFP4), _mxfp4),
+    "mxfp4-mxfp4": Format(
+        _CT, lambda _: _compressed("mxfp4-pack-quantized", _MXFP4, _MXFP4 | {"dynamic": True}), _mxfp4
+    ),
 }

@@ -52,9 +52,9 @@ class Experts:
 class _Routing:
     ids: Tensor
     most_tiles: int
-    sorted_pairs: Tensor | None = None
-    tiles: Tensor | None = None
-    counts: Tensor | None = None
+    sorted_pairs: Tensor
+    tiles: Tensor
+    counts: Tensor
 
 
 @cache
@@ -94,14 +94,14 @@ def run_experts(
     activated = hidden.new_empty(ids.numel(), experts.down.weights.shape[2] * TILE)
     by_pair = hidden.new_empty(ids.numel(), hidden.shape[1])
 
-    routing = _route(experts, ids, schedule.up) if schedule.sort else _Routing(ids, ids.numel())
+    routing = _route(experts, ids, schedule.up)
     if schedule.up.both:
         _project_both(experts, schedule.up, routing, hidden, activated, by_pair)
     else:
         source, scales = _quantize(hidden, None) if schedule.up.fp8 else (hidden, None)
-        _project(experts, experts.up, experts.activation, schedule.up, routing, source, scales, activated)
+        _project(experts.up, experts.activation, schedule.up, routing, source, scales, activated)
         source, factors = _quantize(activated, factors) if schedule.down.fp8 else (activated, factors)
-        _project(experts, experts.down, Activation.NONE, schedule.down, routing, source, None, by_pair)
+        _project(experts.down, Activation.NONE, schedule.down, routing, source, None, by_pair)
     groups = hidden.shape[1] // 8
     grid = (tokens, -(-groups // _COMBINE_THREADS))
     _COMBINE.launch(grid, *experts.choices(ids), by_pair, factors, output, top_k, groups)
@@ -134,7 +134,6 @@ def _grid(tiling: Tiling, routing: _Routing, *projections: Projection) -> tuple[
 
 
 def _project(
-    experts: Experts,
     projection: Projection,
     activation: Activation,
     tiling: Tiling,
@@ -143,12 +142,10 @@ def _project(
     source_scales: Tensor | None,
     target: Tensor,
 ) -> None:
-    pairs = routing.ids.numel()
     _matmul(tiling, activation).launch(
         _grid(tiling, routing, projection),
-        *experts.choices(routing.ids),
         *(source, *projection.operands(target), source_scales),
-        *(routing.sorted_pairs, routing.tiles, routing.counts, pairs, pairs // len(source)),
+        *(routing.sorted_pairs, routing.tiles, routing.counts, routing.ids.numel() // len(source)),
     )
 
 

@@ -13,11 +13,10 @@ TABLE = Path(__file__).with_name("schedules.json")
 
 @dataclass(frozen=True)
 class Schedule:
-    """Both tilings take the same number of tokens. Unsorted, each pair reads its expert's weights for itself."""
+    """Both tilings take the same number of tokens."""
 
     up: Tiling
     down: Tiling
-    sort: bool = True
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ def read_table(path: Path = TABLE) -> list[Ladder]:
     shapes: dict[tuple[int, int, bool], dict[float, Schedule]] = {}
     for row in json.loads(path.read_text()):
         rungs = shapes.setdefault((row["width"], row["hidden"], row["gated"]), {})
-        rungs[row["tokens"]] = Schedule(Tiling(*row["up"]), Tiling(*row["down"]), row["sort"])
+        rungs[row["tokens"]] = Schedule(Tiling(*row["up"]), Tiling(*row["down"]))
     return [Ladder(*shape, rungs) for shape, rungs in shapes.items()]
 
 
 def write_table(ladders: list[Ladder], path: Path = TABLE) -> None:
     rows = [
         {"width": ladder.width, "hidden": ladder.hidden, "gated": ladder.gated, "tokens": tokens}
-        | {"up": astuple(schedule.up)[:5], "down": astuple(schedule.down)[:5], "sort": schedule.sort}
+        | {"up": astuple(schedule.up)[:5], "down": astuple(schedule.down)[:5]}
         for ladder in ladders
         for tokens, schedule in ladder.rungs.items()
     ]

@@ -30,6 +30,9 @@ def _uncovered(config: Any) -> str | None:
         return f"{config.in_dtype} activations"
     if config.has_bias:
         return "a bias"
+    if getattr(config, "require_partial_expert_execution", False):
+        # vLLM adds their outputs in a method that the fused layers bypass.
+        return "experts that were pruned to constants"
     if config.swiglu_limit is not None or config.swiglu_alpha not in (None, 1) or config.swiglu_beta not in (None, 0):
         return "a clamped or shifted SwiGLU"
     if config.num_local_experts > experts.MOST_EXPERTS:

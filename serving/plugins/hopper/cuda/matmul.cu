@@ -12,21 +12,19 @@ constexpr bool MOVES_REGISTERS = BLOCKS_PER_SM == 1 && (GROUPS == 2 || (GROUPS =
 constexpr int LOADER_REGISTERS = 56, MULTIPLIER_REGISTERS = GROUPS == 2 ? 224 : 152;
 
 struct Problem : Projection {
-  Choices choices;
   const int* input_scales;
   const int* sorted;
-  const int4* tiles;  // null: every pair is a tile of its own, and nothing was sorted
+  const int4* tiles;
   const int* tile_count;
-  int pairs, pairs_per_row;
+  int pairs_per_row;
 };
 
 DEVICE Tile load_tile(const Problem& p, int index) {
-  if (!p.tiles) return {p.choices.local(p.choices.id(index)), index, 1, 0};
   const int4 tile = load(p.tiles + index);
   return {tile.x, tile.y, tile.z, 0};
 }
 
-DEVICE int pair_at(const Problem& p, int position) { return p.tiles ? load(p.sorted + position) : position; }
+DEVICE int pair_at(const Problem& p, int position) { return load(p.sorted + position); }
 
 // Calls work(tile, first slab) for this block's items. Neighbouring blocks share a tile, so L2 serves its tokens.
 template <class Work>
@@ -34,11 +32,11 @@ DEVICE void for_each_item(const Problem& p, Work work) {
   const u32 per_tile = p.items_per_tile();
   // The table has room for a tile for each block, so this need not wait for the count.
   Tile next = load_tile(p, blockIdx.x / per_tile);
-  const u32 items = (p.tiles ? load(p.tile_count) : p.pairs) * per_tile;
+  const u32 items = load(p.tile_count) * per_tile;
   for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
     const Tile tile = next;
     if (item + gridDim.x < items) next = load_tile(p, (item + gridDim.x) / per_tile);
-    if (tile.expert >= 0) work(tile, int(item % per_tile) * SLABS);
+    work(tile, int(item % per_tile) * SLABS);
   }
 }
 
@@ -94,11 +92,10 @@ DEVICE void consume(const Problem& p, Ring ring, int group, int thread) {
 }
 
 extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS_PER_SM)
-matmul(const int* ids, const int* expert_map, int id_stride, int global_experts, const u8* input, const u8* weights,
-       const float* global_scales, u8* output, int slabs, int chunks, const int* input_scales, const int* sorted,
-       const int4* tiles, const int* tile_count, int pairs, int pairs_per_row) {
-  const Problem p{{input, weights, global_scales, output, slabs, chunks}, {ids, expert_map, id_stride, global_experts},
-                  input_scales, sorted, tiles, tile_count, pairs, pairs_per_row};
+matmul(const u8* input, const u8* weights, const float* global_scales, u8* output, int slabs, int chunks,
+       const int* input_scales, const int* sorted, const int4* tiles, const int* tile_count, int pairs_per_row) {
+  const Problem p{{input, weights, global_scales, output, slabs, chunks}, input_scales, sorted, tiles, tile_count,
+                  pairs_per_row};
   Ring ring = make_ring();
   __syncthreads();
   // The down projection starts only after this wait, so it may read the routing and stream weights at once.

@@ -1,2 +1,0 @@
-base-image: vllm/vllm-openai:v0.35.0
-cuda: [13, 2]
