@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.hopper.power import require_full_power
-from benchmarks.hopper.workloads import WORKMODELS[model].loads, Workload, run
+from benchmarks.hopper.workloads import WORKLOADS, Workload, run
 from benchmarks.stack.starts import recipe_for
 from serving.engine.ports import reserved_port
 from testkit.checkpoints import random_models
@@ -40,7 +40,7 @@ class Model:
 
     @property
     def loads(self):
-        short = {title: each for title, each in WORKMODELS[model].loads.items() if each.streams <= 32 and each.output > 1}
+        short = {title: each for title, each in WORKLOADS.items() if each.streams <= 32 and each.output > 1}
         return short | {
             f"{self.long_streams} streams, 8,000 in, 256 out": Workload(self.long_streams, 8000, 256),
             "8 prompts of 8,000": Workload(8, 8000, 1),
@@ -79,7 +79,11 @@ def serving(model, variants, logs):
     with contextlib.suppress(FileExistsError):
         (extensions / "testkit").symlink_to(ROOT / "testkit")
     environment = ENVIRONMENT | dict(os.environ) | {"PYTHONPATH": str(extensions)}
-    flags = [*MODELS[model].weights, "--gpu-memory-utilization=0.02", f"--kv-cache-memory-bytes={MODELS[model].cache_gib}G"]
+    flags = [
+        *MODELS[model].weights,
+        "--gpu-memory-utilization=0.02",
+        f"--kv-cache-memory-bytes={MODELS[model].cache_gib}G",
+    ]
     begun = time.perf_counter()
 
     def timed(engine):
