@@ -52,7 +52,7 @@ MODELS = {
     "qwen": Model(random_models.qwen3_thinker_text, 4, 4, RANDOM_WEIGHTS),
     "gemma-4": Model(random_models.gemma, 5, 4, RANDOM_WEIGHTS),
     "llama-4": Model(random_models.llama, 3, 32),
-    "nemotron-3": Model(random_models.nemotron, 8, 16),
+    "nemotron-3": Model(random_models.nemotron, 14, 16),  # a Mamba state for each of 1,024 sequences
 }
 
 
@@ -97,7 +97,9 @@ def serving(model, variants, logs):
             port = stack.enter_context(reserved_port())
             words = [*variant.command, "serve", *recipe, "--port", port, "--", *flags, *variant.flags]
             log = logs / f"{model}-{variant.name}-{port}.log"
-            engines[variant.name] = Engine(log, port, list(map(str, words)), environment)
+            # Two releases would overwrite each other's record of a model's class, which takes ten seconds to make.
+            own = {"VLLM_CACHE_ROOT": str(FOLDER / f"cache-{variant.name}")}
+            engines[variant.name] = Engine(log, port, list(map(str, words)), environment | own)
             stack.enter_context(engines[variant.name].process)
         times = dict(zip(engines, threads.map(timed, engines.values()), strict=True))
         yield {name: engine.port for name, engine in engines.items()}, times

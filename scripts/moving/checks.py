@@ -24,6 +24,7 @@ def check_names(vllm: str) -> Iterator[str]:
     missing = names.missing_names(vllm)
     names.drop_stale_entries(vllm, missing)
     yield from names.name_problems(vllm, missing)
+    yield from names.patch_problems(vllm)
 
 
 def check_recipes(recipes: Iterable[Recipe]) -> Iterator[str]:

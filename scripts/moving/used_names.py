@@ -9,8 +9,8 @@ _DOTTED = re.compile(r"vllm(_omni)?(\.\w+)+")
 _VARIABLE = re.compile(r"VLLM_\w*[A-Z0-9]")
 _IMPORTS_VLLM = re.compile(r"^\s*(from|import) vllm", re.MULTILINE)
 _NAME_AN_ATTRIBUTE = ("getattr", "setattr", "hasattr", "patch.object")
-# Strings that only look like such names: Patchbay's logger, and an expert backend.
-_OTHER_STRINGS = ("vllm.patchbay", "VLLM_CUTLASS")
+# Strings that only look like such names: Patchbay's logger, its entry point groups, and an expert backend.
+_OTHER_STRINGS = ("vllm.patchbay", "vllm.nvfp4_", "VLLM_CUTLASS")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
@@ -18,13 +18,18 @@ def used_names(root: Path) -> dict[str, str]:
     """Each dotted name, with one place that uses it. A variable is named as an attribute of `vllm.envs`."""
     places: dict[str, str] = {}
     for source in _sources(root):
-        for name, line in _uses(ast.parse(source.read_bytes()), {}):
+        for name, line in uses_in(ast.parse(source.read_bytes())):
             places.setdefault(name, f"{source.relative_to(root)}:{line}")
     for settings in sorted(root.glob("configs/**/*.yaml")):
         for line, text in enumerate(settings.read_text().splitlines(), 1):
             for variable in _VARIABLE.findall(text.partition("#")[0]):
                 places.setdefault(f"vllm.envs.{variable}", f"{settings.relative_to(root)}:{line}")
     return places
+
+
+def uses_in(module: ast.Module) -> Iterator[tuple[str, int]]:
+    """Each dotted name, with its line."""
+    return _uses(module, {})
 
 
 def _sources(root: Path) -> Iterator[Path]:

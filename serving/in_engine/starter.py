@@ -74,7 +74,7 @@ def _variables_read() -> Iterator[set[str]]:
     read: set[str] = set()
     plain: Any = type(os.environ)
 
-    class Recording(plain):  # type: ignore[misc]
+    class Recording(plain):
         def __getitem__(self, name: str) -> Any:
             read.add(name)
             return super().__getitem__(name)

@@ -25,9 +25,10 @@ FILE = load_recipe("demo").reference
 OSLO = '{"city": "Oslo"}'
 
 
-def said(body, content="", arguments=None, finish=None):
+def said(body, content="", arguments=None, finish=None, reasoning=None):
     calls = [{"index": 0, "function": {"name": "get_weather", "arguments": arguments}}] if arguments else []
-    choice = {"delta" if body.get("stream") else "message": {"content": content, "tool_calls": calls}, "token_ids": [1]}
+    message = {"content": content, "reasoning": reasoning, "tool_calls": calls}
+    choice = {"delta" if body.get("stream") else "message": message, "token_ids": [1]}
     reply = {"choices": [choice | {"finish_reason": finish or ("tool_calls" if calls else "stop")}]}
     return [reply] if body.get("stream") else reply
 
@@ -64,6 +65,15 @@ def test_only_the_servers_share_of_a_structured_answer_is_judged(faking, part, a
     result = PARTS[part].run(faking(lambda _, body: answer(body)))
     assert result.outcome == outcome
     assert words in result.summary
+
+
+@pytest.mark.parametrize("part", ["schemas", "tools"])
+@pytest.mark.parametrize(("written", "outcome"), [("Hm.<|im_end|>", "unknown"), (f"Hm.</think>{OSLO}", "fail")])
+def test_a_reply_that_is_only_a_thought_fails_if_its_tokens_hold_the_answer(faking, part, written, outcome):
+    def answer(path, body):
+        return {"prompt": written} if path == "/detokenize" else said(body, reasoning="Hm.")
+
+    assert PARTS[part].run(faking(answer)).outcome == outcome
 
 
 @pytest.mark.parametrize("part", ["image", "sound"])

@@ -46,7 +46,7 @@ def test_agrees_with_the_real_start(check_start, name):
         f"({weights / start['weights_gib'] - 1:+.1%}) | {real_reserve:.2f} | {reserve:.2f} "
         f"| {start['kv_tokens']:,} | {tokens:,} ({tokens / start['kv_tokens'] - 1:+.1%}) |"
     )
-    assert (backends["experts"], backends["attention"]) == (start["experts"].split(", "), [start["attention"]])
+    assert [", ".join(backends[role]) for role in ("experts", "attention")] == [start["experts"], start["attention"]]
     assert [kernel for kernel in backends["linear"] if kernel != "unquantized"] == start["linear"]
     assert weights == pytest.approx(start["weights_gib"], rel=0.02)
     assert tokens == pytest.approx(start["kv_tokens"], rel=0.1)

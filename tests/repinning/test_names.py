@@ -6,6 +6,7 @@ import pytest
 
 from scripts.moving import names
 from scripts.moving.defined_names import DefinedNames
+from scripts.moving.patched_names import unresolved_names
 from scripts.moving.used_names import used_names
 from serving.catalog.pin import current_pin
 
@@ -73,3 +74,20 @@ def test_each_pin_has_every_name_that_it_is_not_known_to_lack(vllm):
     missing = names.missing_names(vllm)
     assert list(names.name_problems(vllm, missing)) == []
     assert names.known_to_lack(vllm) - missing.keys() == set(), "These entries of missing-names are stale."
+
+
+def test_a_patched_file_is_held_only_to_the_names_that_its_patches_brought(tmp_path):
+    stock = {"vllm/__init__.py": "", "vllm/utils.py": "kept = 1", "vllm/router.py": "upstreams_own_mistake\n"}
+    added = "def route():\n    from vllm.utils import kept, moved\n    logger.info(kept, moved)\n"
+    patched = stock | {"vllm/router.py": stock["vllm/router.py"] + added, "vllm/new.py": "import vllm.gone"}
+    folders = write(tmp_path / "patched", patched), write(tmp_path / "stock", stock)
+    assert sorted(unresolved_names(*folders, ["vllm/new.py", "vllm/router.py"])) == [
+        "vllm/new.py:1, as patched: there is no vllm.gone",
+        "vllm/router.py:4, as patched: Undefined name `logger`",
+        "vllm/router.py:4, as patched: there is no vllm.utils.moved",
+    ]
+
+
+@pytest.mark.parametrize("vllm", current_pin().vllm_versions())
+def test_each_pin_has_every_name_that_its_patches_use(vllm):
+    assert list(names.patch_problems(vllm)) == []

@@ -1,4 +1,4 @@
-"""FlashInfer's own view of the card, and the one compiled kernel with which it rearranges weights."""
+"""FlashInfer's own view of the card, and the compiled kernels with which it rearranges weights."""
 
 import importlib.util
 import math
@@ -15,11 +15,13 @@ def install() -> None:
     if not importlib.util.find_spec("flashinfer"):
         return
     from flashinfer import block_scale_interleave, utils
+    from flashinfer.fused_moe import interleave_moe_weights_for_sm90_mixed_gemm
     from flashinfer.jit.core import JitSpec
 
     JitSpec.build_and_load = _refuse_to_compile
     _replace(utils.get_compute_capability, constant(torch.cuda.get_device_capability()))
     _replace(block_scale_interleave, _interleaved_scales)
+    _replace(interleave_moe_weights_for_sm90_mixed_gemm, lambda weight, *_: torch.empty_like(weight))
 
 
 def _replace(original: object, stand_in: object) -> None:
