@@ -85,7 +85,7 @@ def test_requests_that_outgrow_the_cache_resume_where_they_were(moe):
 
 @slow
 def test_log_probabilities_of_prompt_and_reply_match_transformers(moe):
-    choices = complete(moe, PROMPTS, echo=True, logprobs=1).choices
+    choices = complete(moe, PROMPTS, echo=True, logprobs=1, return_token_ids=False).choices
     for choice, reference in zip(choices, (moe.long, moe.short), strict=True):
         assert choice.logprobs.token_logprobs[1:] == pytest.approx(reference["logprobs"], abs=1e-3)
 

@@ -14,6 +14,8 @@ from testkit.terminal import PATCHBAY, running_stack
 from tests.requests import fuzz
 
 # One narrow layer of random weights, so that the time goes to the handling of requests.
+pytestmark = pytest.mark.move
+
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY |= {"num_key_value_heads": 2, "head_dim": 32}
 OPTIONS = {"load-format": "dummy", "max-model-len": 1024, "enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
@@ -104,6 +106,22 @@ def test_a_penalty_beyond_float32_leaves_the_masks_in_force(engine, penalty):
 def test_a_grammar_that_no_allowed_token_fits_is_the_clients_fault(engine):
     with pytest.raises(openai.BadRequestError, match="no token fits"):
         complete(engine, structured_outputs={"choice": ["red"]}, allowed_token_ids=[500])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop": ["\n", "END"]},
+        {"bad_words": ["red"], "stop_token_ids": [500], "min_tokens": 1},
+        {"logit_bias": {"500": 1}, "allowed_token_ids": [500, 600], "seed": 1, "n": 2},
+        {"structured_outputs": {"choice": ["red", "green"]}},
+    ],
+    ids=" ".join,
+)
+def test_the_checks_before_a_stream_take_what_a_whole_reply_may_ask_for(engine, fields):
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "extra_body": fields}
+    for stream in (complete(engine, True, **fields), engine.client.chat.completions.create(stream=True, **chat)):
+        assert [choice for chunk in stream for choice in chunk.choices][-1].finish_reason in ("stop", "length")
 
 
 async def test_no_drawn_request_gets_an_internal_error(engine):

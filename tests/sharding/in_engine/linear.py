@@ -46,8 +46,8 @@ _READERS = {
     "unquantized|DequantLinearMethod": _unquantized,
     "(FlashInferCutlass|FlashInferCuteDsl|Cutlass)NvFp4LinearKernel": _cutlass_nvfp4,
     "(Marlin|Hopper)NvFp4LinearKernel": _marlin_nvfp4,
-    "(Cutlass|FlashInfer|.*Torch)FP8ScaledMMLinearKernel": _fp8,
-    ".*Fp8.*BlockScaled(MM)?Kernel": _block_fp8,
+    "(Cutlass|FlashInfer|.*Torch)(FP8ScaledMM|Fp8)LinearKernel": _fp8,
+    ".*Fp8.*Block(Scaled|ScaledMM|Linear)Kernel": _block_fp8,
     "MacheteLinearKernel": _machete,
     "MarlinLinearKernel": _marlin_int4,
 }
