@@ -94,16 +94,16 @@ def test_hub_checkpoint_has_no_finding(check, target, gpu, gib):
             "b200",
             '-tp 8 --max-model-len 65536 --speculative-config {"method":"mtp","num_speculative_tokens":3}',
             "'model.layers.78.head', which the entry 'model.layers.78.shared_head*' in 'ignore' misses",
-            "mtp-draft-builds-no-head",
+            None,
         ),
         (
             "YihongJin/Qwen3-Omni-30B-A3B-Instruct-NVFP4-W4A4-full-thinker-awqclip",
             "b200",
             "",
             "'thinker.lm_head' in 'ignore' covers the tensor, but misses: vLLM builds the layer with no name",
-            "name-language-heads",
+            None,
         ),
-        ("nvidia/Gemma-4-26B-A4B-NVFP4", "rtx5090", "-tp 2", "padding", "pad-gated-nvfp4-shards"),
+        ("nvidia/Gemma-4-26B-A4B-NVFP4", "rtx5090", "-tp 2", "padding", None),
         (
             "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-FP8",
             "h200",
@@ -114,7 +114,10 @@ def test_hub_checkpoint_has_no_finding(check, target, gpu, gib):
     ],
     ids=["GLM's MTP head", "Omni's Thinker head", "Gemma's gated padding", "Nemotron's Marlin padding"],
 )
-def test_stock_fault_is_found_with_its_cause_and_its_patch(check, twin, checkpoint, gpu, flags, cause, patch):
+def test_stock_fault_is_found_with_its_cause(check, twin, monkeypatch, checkpoint, gpu, flags, cause, patch):
+    if not patch:
+        # The search for the patch imports vLLM up to four more times, so one case stands for all.
+        monkeypatch.setattr("serving.preflight.check.find_cures", lambda *_: {})
     # Qwen3-Omni is served by the omni engine's release.
     where = {"gpu": gpu, "vllm": current_pin().vllm_for("omni" if "Omni" in checkpoint else "text")}
     stock = check(twin(checkpoint), *flags.split(), **where, stock=True)

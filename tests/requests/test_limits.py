@@ -13,9 +13,9 @@ from serving.catalog.recipes import load_recipe
 from testkit.terminal import PATCHBAY, running_stack
 from tests.requests import fuzz
 
-# One narrow layer of random weights, so that the time goes to the handling of requests.
 pytestmark = pytest.mark.move
 
+# One narrow layer of random weights, so that the time goes to the handling of requests.
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY |= {"num_key_value_heads": 2, "head_dim": 32}
 OPTIONS = {"load-format": "dummy", "max-model-len": 1024, "enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
