@@ -1,5 +1,6 @@
 """The counts that the store has yet to acknowledge."""
 
+import operator
 import secrets
 from collections import Counter
 from collections.abc import Iterable
@@ -57,7 +58,7 @@ class Ledger:
 
     def _add(self, place: Place, counts: Counts) -> None:
         for table in (self._open, self._clocks[-1].counted):
-            add(table.setdefault(place, [0] * len(COUNTS)), counts)
+            table[place] = list(map(operator.add, table[place], counts)) if place in table else counts.copy()
 
     def check_clock(self) -> bool:
         """Move counts that a wrong clock put in the wrong hours. Returns whether there were any."""

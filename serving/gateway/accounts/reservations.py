@@ -55,8 +55,12 @@ def plan_reservation(caller: Caller, demand: Demand, context: int | None) -> Res
 
 
 def _fits(caller: Caller, more: int) -> bool:
+    """As of the last `plan_reservation`, or word from the store."""
     held = caller.reserved + caller.reserved_elsewhere + more
-    return all(held <= budget.left() for budget in caller.budgets)
+    for budget in caller.budgets:  # noqa: SIM110 - a generator costs more
+        if held > budget.level:
+            return False
+    return True
 
 
 class _Queue:

@@ -110,6 +110,7 @@ class Watch:
                 own = [card for card in cards if card.id == self._pool.name] or cards
                 lengths = [card.max_model_len for card in own if type(card.max_model_len) is int]
                 replica.max_model_len = min((length for length in lengths if length > 0), default=None)
+        self._pool.update_max_model_len()
 
     def _readmit(self) -> None:
         if self._replica.healthy:

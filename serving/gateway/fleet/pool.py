@@ -31,6 +31,8 @@ class Pool:
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []
         self.unresolved: list[str] = []
+        self.max_model_len: int | None = None
+        """The longest context that a replica has reported."""
         self.seen_to_pass = self.has_served = False
         self.changed = asyncio.Event()
         self.shares = Shares()
@@ -73,10 +75,8 @@ class Pool:
         resting = self.expected and any(replica.hold in ("draining", "asleep") for replica in self.replicas)
         return bool(self.serving) or resting or self.worth_waiting_for
 
-    @property
-    def max_model_len(self) -> int | None:
-        """The longest context that a replica has reported."""
-        return max(filter(None, [replica.max_model_len for replica in self.replicas]), default=None)
+    def update_max_model_len(self) -> None:
+        self.max_model_len = max(filter(None, [replica.max_model_len for replica in self.replicas]), default=None)
 
     def engines_know(self, model: str) -> bool:
         """An alias that an engine lists, or might, can be an adapter's name, so it has to reach the engine."""
@@ -127,6 +127,7 @@ class Pool:
                 self.changed.set()
         self.serving = [replica for replica in self.replicas if replica.state == "serving"]
         self.has_served |= bool(self.serving)
+        self.update_max_model_len()
         self._reject_hopeless()
         self._serve_queue()
 

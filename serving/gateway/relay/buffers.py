@@ -66,6 +66,8 @@ class ParsePacer:
 
     def __init__(self) -> None:
         self._resume_at: dict[_Lane, float] = {}
+        self.paused_until = 0.0
+        """From then on, no key has to wait."""
         self._turns: defaultdict[_Lane, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def wait(self, caller: Caller, size: int) -> None:
@@ -81,6 +83,7 @@ class ParsePacer:
         others = {other: at for other, at in self._resume_at.items() if other != lane and at > now - _RECENT_SECONDS}
         # Each of the others gets a turn and a pause meanwhile, so several keys together get no more time than one.
         self._resume_at = others | {lane: now + seconds * (1 + 2 * len(others))}
+        self.paused_until = max(self._resume_at.values())
 
 
 def _lane(caller: Caller, size: int) -> _Lane:
@@ -110,7 +113,8 @@ class Upload:
             self._charge(len(body), config.limits)
         else:
             body = await self._receive(int(headers.get(b"content-length", 0)), link, receive, config)
-        await self._buffers.pacer.wait(self._caller, len(body))
+        if self._buffers.pacer.paused_until > monotonic():
+            await self._buffers.pacer.wait(self._caller, len(body))
         self._unparsed, self._parse_began = body, monotonic()
         return body
 

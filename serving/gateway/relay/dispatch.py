@@ -185,12 +185,12 @@ class _Handler(msgspec.Struct, gc=False):
             dispatcher.containment,
             pool,
             claim,
-            route=request.path,
-            body=payload.original,
-            request_id=request.id.decode(),
-            key=caller.name,
-            affinity=self._affinity,
-            only=self._only,
+            request.path,
+            payload.original,
+            request.id.decode(),
+            caller.name,
+            self._affinity,
+            self._only,
         )
         try:
             while True:

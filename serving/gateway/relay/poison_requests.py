@@ -13,6 +13,7 @@ from hashlib import sha256
 from time import monotonic
 from typing import cast
 from weakref import WeakValueDictionary
+from zlib import crc32
 
 import msgspec
 
@@ -109,9 +110,9 @@ class CrashTracker:
         self._turn: Turn | None = None
         self._failed_on: tuple[tuple[Destination, int], ...] = ()
         """The replicas, with their lives, that failed this request and may have crashed."""
-        size, ends = sum(map(len, body)), hash(bytes(body[0][:_FINGERPRINT_BYTES]))
+        size, ends = sum(map(len, body)), crc32(body[0][:_FINGERPRINT_BYTES])
         if size > _FINGERPRINT_BYTES:
-            ends += hash(bytes(body[-1][-_FINGERPRINT_BYTES:]))
+            ends = crc32(body[-1][-_FINGERPRINT_BYTES:], ends)
         self._fingerprint = fingerprint = pool.name, key, path, size, ends
         self._copies = owner.copies.get(fingerprint) or owner.copies.setdefault(fingerprint, _Copies())
         self._copies.holders += 1

@@ -68,8 +68,7 @@ class HttpAttempt(Attempt):
         self._connection = connection = await self.replica.send(
             self._route.method.encode(), request.target(), lines, body, self._timeout, reuse=request.attempts == 1
         )
-        self._read_headers(connection.headers)
-        if connection.complete and b"content-length" in dict(connection.headers):
+        if self._read_headers(connection.headers) and connection.complete:
             first, self.whole = connection.take(), True
         else:
             first, self.whole = await self._read_opening(connection)
@@ -78,14 +77,18 @@ class HttpAttempt(Attempt):
             return None if reply.status == 429 and _OVER_BUDGET.search(first) else reply
         return reply if self.events and opens_with_server_error(first) else None
 
-    def _read_headers(self, headers: Headers) -> None:
-        lines = b""
-        for header in headers:
-            if header[0] not in _WITHHELD:
-                lines += b"%b: %b\r\n" % header
-            elif header[0] == USAGE_HEADER:
-                self.metered_usage = parse_usage_header(header[1])
+    def _read_headers(self, headers: Headers) -> bool:
+        """Returns whether they give the body's length."""
+        lines, has_length = b"", False
+        for name, value in headers:
+            if name not in _WITHHELD:
+                lines += name + b": " + value + b"\r\n"
+            elif name == USAGE_HEADER:
+                self.metered_usage = parse_usage_header(value)
+            elif name == b"content-length":
+                has_length = True
         self._lines = lines
+        return has_length
 
     async def _read_opening(self, connection: Connection) -> tuple[bytes, bool]:
         """The body so far, and whether that is all of it."""

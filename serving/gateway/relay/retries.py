@@ -49,7 +49,6 @@ class Attempts:
         containment: Containment,
         pool: Pool,
         claim: Claim,
-        *,
         route: str,
         body: Buffer | Sequence[Buffer],
         request_id: str,

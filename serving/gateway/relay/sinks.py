@@ -1,13 +1,13 @@
 """Where `dispatch` puts a reply. Whoever made the sink ends the reply, or reports the `Refusal` that was raised."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 from serving.gateway.wire.connection import Connection
 from serving.gateway.wire.events import EventStream
 from serving.gateway.wire.shortcut import Shortcut
 
 
-class ReplySink(ABC):
+class ReplySink:
     """Takes the reply to an HTTP request. `lines` are the engine's header lines."""
 
     __slots__ = ()
@@ -32,7 +32,7 @@ class ReplySink(ABC):
         """A way for plain events to skip parsing and `write`."""
 
 
-class SessionSink(ABC):
+class SessionSink:
     """The client's end of a WebSocket session."""
 
     __slots__ = ()

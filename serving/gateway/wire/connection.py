@@ -252,7 +252,11 @@ class Connection(asyncio.Protocol):
             raise
 
     def _write(self, head: bytes, body: Pieces) -> None:
-        if not self._transport.is_closing():
+        if self._transport.is_closing():
+            return
+        if sum(map(len, body)) <= _SMALL_BYTES:  # A copy costs less than a vectored write.
+            self._transport.write(b"".join((head, *body)))
+        else:
             self._transport.writelines((head, *body))
 
     async def read(self) -> bytes:
