@@ -112,6 +112,9 @@ class Server:
     def tokenize(self, text: str) -> list[int]:
         return self.post("/tokenize", replies.Tokenized, prompt=text)["tokens"]
 
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self.post("/detokenize", replies.Detokenized, tokens=tokens)["prompt"]
+
     def score(self, texts: Sequence[Sequence[int]], **fields: Any) -> list[Scored]:
         body, scores = self._post(COMPLETIONS, scoring_request(texts) | fields), None
         with contextlib.suppress(RecursionError):

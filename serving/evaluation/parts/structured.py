@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from serving.evaluation.parts import Result, Subject
-from serving.evaluation.replies import Chat, Choice, Detokenized, MalformedReplyError, Message
+from serving.evaluation.replies import Chat, Choice, MalformedReplyError, Message
 from serving.evaluation.server import CHAT, RefusedError, Server
 from serving.evaluation.texts import shipped_texts
 
@@ -56,11 +56,10 @@ def _ask(server: Server, way: str, messages: list[dict[str, Any]], **fields: Any
             said.finish = "length"
         if not (said.finish == "length" and said.thought):
             break
-    if said.thought and said.tokens and not (said.content or said.calls):
-        # No grammar binds a thought, so a model may end there. An answer among its tokens was lost by the server.
-        written = server.post("/detokenize", Detokenized, tokens=said.tokens)["prompt"]
-        if "city" not in written:
-            said.finish = "length"
+    # No grammar binds a thought, so a model may end there. An answer among its tokens was lost by the server.
+    only_thought = said.thought and said.tokens and not (said.content or said.calls)
+    if only_thought and "city" not in server.detokenize(said.tokens):
+        said.finish = "length"
     return said
 
 

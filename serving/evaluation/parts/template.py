@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from serving.catalog.references import Reference
 from serving.errors import CouldNotTellError
 from serving.evaluation.parts import Result, Subject
-from serving.evaluation.replies import Detokenized, RenderedChat
+from serving.evaluation.replies import RenderedChat
 from serving.evaluation.server import RefusedError, Server
 
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 8, 200
@@ -16,7 +16,7 @@ def require_same_vocabulary(server: Server, reference: Reference) -> None:
     """With another, every part would fail for no fault of the weights."""
     first = reference.texts[0]
     try:
-        said = _text_of(server, first.ids)
+        said = server.detokenize(first.ids)
     except RefusedError as error:
         if error.status != 400:
             raise
@@ -48,9 +48,5 @@ def template(subject: Subject) -> Result:
 def _differs(server: Server, what: str, got: Sequence[int], right: Sequence[int]) -> Result:
     pairs = enumerate(zip(got, right, strict=False))
     at = next((place for place, (one, other) in pairs if one != other), min(len(got), len(right)))
-    has, needs = (_text_of(server, ids[at : at + _SHOWN_TOKENS])[:_SHOWN_CHARACTERS] for ids in (got, right))
+    has, needs = (server.detokenize(ids[at : at + _SHOWN_TOKENS])[:_SHOWN_CHARACTERS] for ids in (got, right))
     return Result("fail", f"From token {at} of {what}, the server has {has!r} and the reference {needs!r}.")
-
-
-def _text_of(server: Server, ids: Sequence[int]) -> str:
-    return server.post("/detokenize", Detokenized, tokens=ids)["prompt"]

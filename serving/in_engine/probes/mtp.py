@@ -99,8 +99,8 @@ def _no_redundant_experts(draft: Any, _example_layer: Any) -> None:
 def _checkpoint_with_a_head() -> list[tuple[str, Any]]:
     """As DeepSeek-V3.2 ships it, with a scale as if it were quantized."""
     head = torch.ones(VOCABULARY, HIDDEN)
-    layer, name = "model.layers.1", "shared_head.head"
-    shipped = [(f"{layer}.{name}.weight", head), (f"{layer}.{name}.weight_scale", torch.ones(1))]
+    layer = "model.layers.1"
+    shipped = [(f"{layer}.shared_head.head.weight", head), (f"{layer}.shared_head.head.weight_scale", torch.ones(1))]
     return [(f"{layer}.enorm.weight", torch.ones(HIDDEN)), *shipped, ("lm_head.weight", head)]
 
 
