@@ -6,7 +6,7 @@ import shlex
 import struct
 from pathlib import Path
 
-from serving.preflight.text import render
+from serving.preflight.terminal import render
 
 _STEPS = re.compile(r"^  This passes the check:\n((?:    .*\n)+)", re.MULTILINE)
 _QUOTED = r'"(?:[^"\\]|\\.)*"'

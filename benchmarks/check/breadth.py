@@ -13,9 +13,9 @@ from pathlib import Path
 
 from benchmarks.check.healthy import HEALTHY, Healthy
 from serving.preflight.report import Report
-from serving.preflight.text import render
-from testkit.checking import Checks
-from testkit.checkpoints.planted import FAULTS, Sample
+from serving.preflight.terminal import render
+from testkit.check_runner import CheckRunner
+from testkit.checkpoints.faults import FAULTS, SampleDeployment
 from testkit.checkpoints.shards import size_of
 
 RESULTS = ("right", "unknown", "wrong")
@@ -34,7 +34,7 @@ class Trial:
     def __str__(self) -> str:
         return f"{self.plant.__name__} in {self.healthy}" if self.plant else str(self.healthy)
 
-    def run(self, checks: Checks, vllm: str | None) -> Report:
+    def run(self, checks: CheckRunner, vllm: str | None) -> Report:
         sample = self.healthy.sample()
         cause = self.plant and self.plant(sample)
         with tempfile.TemporaryDirectory() as scratch:
@@ -55,7 +55,7 @@ class Trial:
         return report
 
 
-def share_of_one_gpu(sample: Sample, count: int, expert_tile: tuple[int, int] | None) -> float:
+def share_of_one_gpu(sample: SampleDeployment, count: int, expert_tile: tuple[int, int] | None) -> float:
     """By the headers. Both ends of a pipeline hold a tied embedding."""
     held_whole = "embed_tokens" if "-pp" in sample.flags else NOT_SPLIT
     whole = size_of({name: entry for name, entry in sample.tensors.items() if re.search(held_whole, name)})
@@ -63,7 +63,7 @@ def share_of_one_gpu(sample: Sample, count: int, expert_tile: tuple[int, int] | 
     return whole + (size_of(sample.tensors) + padding - whole) / count
 
 
-def padding_of_experts(sample: Sample, tile: tuple[int, int]) -> float:
+def padding_of_experts(sample: SampleDeployment, tile: tuple[int, int]) -> float:
     sizes = (sample.text["intermediate_size"], sample.text["hidden_size"])
     growth = math.prod(math.ceil(size / step) * step / size for size, step in zip(sizes, tile, strict=True))
     return (growth - 1) * size_of({name: entry for name, entry in sample.tensors.items() if ".experts." in name})
@@ -119,7 +119,7 @@ def main() -> None:
     trials = [*map(Trial, HEALTHY), *planted(options.each, options.seed)]
     trials = [trial for trial in trials if options.only.search(str(trial))]
     for gpu in sorted({trial.healthy.gpu for trial in trials}):
-        with Checks() as checks:
+        with CheckRunner() as checks:
             for trial in (trial for trial in trials if trial.healthy.gpu == gpu):
                 report = trial.run(checks, options.vllm)
                 print(f"{trial.result}: {trial}", file=sys.stderr)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from testkit.checkpoints import formats
-from testkit.checkpoints.planted import Sample
+from testkit.checkpoints.faults import SampleDeployment
 
 FORMATS = {
     "BF16": None,
@@ -40,8 +40,8 @@ class Healthy:
     def __str__(self) -> str:
         return f"{self.architecture} in {self.storage} on {self.gpu} {self.flags}".strip()
 
-    def sample(self) -> Sample:
-        return Sample.of(self.architecture, FORMATS[self.storage], self.gpu, self.flags, self.kept)
+    def sample(self) -> SampleDeployment:
+        return SampleDeployment.of(self.architecture, FORMATS[self.storage], self.gpu, self.flags, self.kept)
 
 
 HEALTHY = [

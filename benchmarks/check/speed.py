@@ -12,9 +12,9 @@ import psutil
 
 from serving.catalog.recipes import load_recipe
 from serving.environments.building import engine_python
-from testkit.checkpoints.published import twin_of
+from testkit.checkpoints.published_headers import header_only_copy
 from testkit.checkpoints.shards import write_checkpoint
-from testkit.checkpoints.small import qwen3_moe
+from testkit.checkpoints.tiny_qwen import qwen3_moe
 
 SAMPLE_SECONDS = 0.5
 
@@ -51,7 +51,7 @@ def main() -> None:
     engine_python()
     with tempfile.TemporaryDirectory() as scratch:
         tiny = write_checkpoint(Path(scratch, "tiny"), *qwen3_moe())
-        glm = twin_of(load_recipe("glm-5.3").checkpoint, Path(scratch))
+        glm = header_only_copy(load_recipe("glm-5.3").checkpoint, Path(scratch))
         print("| Check | Verdict | Wall | CPU | Peak memory |\n|---|---|---|---|---|")
         measure("A tiny model on 1 x b200", tiny, "--gpu", "b200")
         measure("GLM-5.3 NVFP4 with its draft on 8 x b200", "glm-5.3", "--gpu", "b200", "--checkpoint", glm)

@@ -19,7 +19,7 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from benchmarks.hopper.timing import microseconds, use_gpu
-from serving.in_engine.stand_ins.layers import building, engine_config
+from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.sweep.measure import spare_humming_unused_tiles
 from serving.plugins.hopper.paths import FEWEST_FOR_FP8
 from serving.plugins.hopper.precision import SWITCH
@@ -105,7 +105,7 @@ def dense_cells(model):
 def main(target):
     os.environ[SWITCH] = "0"
     config = engine_config(max_num_batched_tokens=max(TOKENS))
-    with building(config), set_forward_context(None, config), torch.no_grad():
+    with worker_context(config), set_forward_context(None, config), torch.no_grad():
         use_gpu()
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         limits = hardware_limits()

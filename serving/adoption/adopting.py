@@ -23,7 +23,7 @@ from serving.engine.checkpoints.revisions import current_commit, save_pin
 from serving.engine.hardware import choose_gpu
 from serving.errors import EngineError, UsageError
 from serving.preflight.check import Check
-from serving.preflight.checkpoint import Checkpoint, is_local, open_checkpoint
+from serving.preflight.checkpoints.reader import Checkpoint, is_local, open_checkpoint
 from serving.preflight.deployment import Deployment, is_recipe, recipe_for
 from serving.preflight.report import FindingError, Report
 

@@ -8,7 +8,7 @@ from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import USABLE_SHARE
 from serving.engine.host_memory import available_memory
 from serving.errors import DoesNotFitError, EngineError
-from serving.preflight.headers import Tensor
+from serving.preflight.checkpoints.headers import Tensor
 from serving.preflight.report import Finding, Report
 
 # More GPUs are taken for a context below this, and not for one above.

@@ -13,9 +13,9 @@ from serving.environments.building import engine_python
 from serving.errors import CouldNotTellError, UsageError
 from serving.evaluation.texts import shipped_texts
 from serving.messages.reference import PROGRESS_FILE, Conversation, Progress, Request, Result
-from serving.preflight.checkpoint import is_local
+from serving.preflight.checkpoints.hub import download
+from serving.preflight.checkpoints.reader import is_local
 from serving.preflight.deployment import Deployment
-from serving.preflight.hub import download
 from serving.preflight.report import FindingError
 from serving.stack.fitting import fp8_prefill_of, target_of
 

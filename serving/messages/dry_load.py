@@ -44,7 +44,7 @@ Kind = Literal[
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     name: str
     capability: tuple[int, int]
     memory: int
@@ -73,7 +73,7 @@ class SessionRequest(TypedDict):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class DryLoadJob:
     """One `vllm serve`: the words after it, and the variables to set.
 
     `folders` has a local folder for each tokenizer and adapter that the words name. A `sketch` has neither weights nor
@@ -89,7 +89,7 @@ class Job:
 
 
 @dataclass(kw_only=True)
-class Layer:
+class LayerInfo:
     """`name` is its place in the model. `lookup_name` is what vLLM compares with the ignore list."""
 
     name: str
@@ -108,7 +108,7 @@ class Problem:
     subject: str | None = None
     suggestion: str | None = None
     tensor: str | None = None
-    layer: Layer | None = None
+    layer: LayerInfo | None = None
     raised_at: str | None = None
     files: list[str] = field(default_factory=list)
     stage: int | None = None
@@ -137,7 +137,7 @@ class Stage:
 
 
 @dataclass(kw_only=True)
-class Outcome:
+class DryLoadResult:
     stages: list[Stage] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from serving.environments.building import chosen_python, chosen_vllm, engine_python
 from serving.errors import DoesNotFitError, EngineError, PatchError, UsageError
-from serving.messages.dry_load import REMEDY_SECONDS, Job, Outcome
+from serving.messages.dry_load import REMEDY_SECONDS, DryLoadJob, DryLoadResult
 from serving.patching.diffs import ConflictError
-from serving.preflight.advice import grouped
-from serving.preflight.checkpoint import Checkpoint, open_checkpoint, open_companion
-from serving.preflight.cures import find_cures
+from serving.preflight.checkpoints.reader import Checkpoint, open_checkpoint, open_companion
 from serving.preflight.deployment import Deployment
+from serving.preflight.diagnosis.advice import grouped
 from serving.preflight.findings import findings_of, tell_of_missing_tokenizer
-from serving.preflight.overlays import PatchedViews
+from serving.preflight.remedies.overlays import PatchOverlays
+from serving.preflight.remedies.patch_attribution import find_cures
+from serving.preflight.remedies.search import Trials
 from serving.preflight.report import Finding, FindingError, Report
 from serving.preflight.session import Engine, Session
-from serving.preflight.trials import Trials
 
 OpenSession = Callable[[Engine, Deployment, Sequence[str]], AbstractContextManager[Session]]
 
@@ -119,14 +119,14 @@ class Check:
         if self._stock and (python := chosen_python()) and chosen_vllm() == vllm:
             # An image has only its patched engine, so the stock one is a view of it with the patches undone.
             return Engine(
-                python=python, variant=variant, stock=True, overlay=PatchedViews(python).write(scratch / "stock", [])
+                python=python, variant=variant, stock=True, overlay=PatchOverlays(python).write(scratch / "stock", [])
             )
         return Engine(python=engine_python(variant, vllm=vllm, stock=self._stock), variant=variant, stock=self._stock)
 
-    def _cures(self, engine: Engine, job: Job, outcome: Outcome, scratch: Path) -> dict[str, str]:
-        views, deadline = PatchedViews(engine.python), time.monotonic() + self._remedy_seconds
+    def _cures(self, engine: Engine, job: DryLoadJob, outcome: DryLoadResult, scratch: Path) -> dict[str, str]:
+        views, deadline = PatchOverlays(engine.python), time.monotonic() + self._remedy_seconds
 
-        def load_with(names: Collection[str]) -> Outcome | None:
+        def load_with(names: Collection[str]) -> DryLoadResult | None:
             if (left := deadline - time.monotonic()) <= 0:
                 self._report.notes.append("Not every patch was tried in the time that --remedy-seconds allows.")
                 return None

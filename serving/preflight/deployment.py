@@ -13,8 +13,8 @@ from serving.catalog.gpus import Gpu, all_gpus
 from serving.catalog.plan import LaunchPlan, Overrides, engine_defaults, plan_launch
 from serving.catalog.recipes import Recipe, load_recipe, names_a_recipe
 from serving.catalog.sources import adapter_path, draft_of, last_value, last_values
-from serving.messages.dry_load import Job
-from serving.preflight.checkpoint import is_local
+from serving.messages.dry_load import DryLoadJob
+from serving.preflight.checkpoints.reader import is_local
 from serving.preflight.edits import Edit
 
 _LONGEST_EDIT = 160
@@ -100,7 +100,7 @@ class Deployment:
             self, overrides=replace(self.overrides, flags=flags, gpu_count=gpu_count or self.overrides.gpu_count)
         )
 
-    def job(self, folders: Mapping[str, Path]) -> Job:
+    def job(self, folders: Mapping[str, Path]) -> DryLoadJob:
         """`folders` has a local folder for each checkpoint, tokenizer and adapter that the plan names."""
         words = list(self.plan.flags)
         if self.draft:
@@ -111,7 +111,7 @@ class Deployment:
                 else word.replace(json.dumps(name), json.dumps(folder)).replace(f"={name}", f"={folder}")
                 for word in words
             ]
-        return Job(
+        return DryLoadJob(
             arguments=[str(folders[self.plan.checkpoint]), *words],
             env=dict(self.plan.env),
             trust_remote_code=self.switched_on("trust-remote-code"),

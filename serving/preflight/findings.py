@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from serving.messages.dry_load import Outcome, Severity
-from serving.preflight.advice import advise, advise_on_cause, likeness
-from serving.preflight.alternatives import first_fault
+from serving.messages.dry_load import DryLoadResult, Severity
 from serving.preflight.cause import NEW_EXPORT, Cause
-from serving.preflight.causes import unheld_message
-from serving.preflight.checkpoint import Checkpoint
-from serving.preflight.cures import WHOLE_SERIES
+from serving.preflight.checkpoints.reader import Checkpoint
 from serving.preflight.deployment import Deployment
-from serving.preflight.experts import uneven_experts
+from serving.preflight.diagnosis.advice import advise, advise_on_cause, likeness
+from serving.preflight.diagnosis.expert_consistency import uneven_experts
+from serving.preflight.diagnosis.root_causes import unheld_message
+from serving.preflight.remedies.candidates import first_fault
+from serving.preflight.remedies.patch_attribution import WHOLE_SERIES
+from serving.preflight.remedies.search import Search
 from serving.preflight.report import Finding
-from serving.preflight.trials import Search
 
 
-def tell_of_missing_tokenizer(deployment: Deployment, checkpoints: Mapping[str, Checkpoint], outcome: Outcome) -> None:
+def tell_of_missing_tokenizer(
+    deployment: Deployment, checkpoints: Mapping[str, Checkpoint], outcome: DryLoadResult
+) -> None:
     """Says so plainly, in place of what the libraries make of it."""
     source = checkpoints[deployment.value("tokenizer") or deployment.plan.checkpoint]
     if source.is_sketch and not deployment.switched_on("skip-tokenizer-init"):
@@ -26,7 +28,7 @@ def tell_of_missing_tokenizer(deployment: Deployment, checkpoints: Mapping[str, 
 
 
 def findings_of(
-    outcome: Outcome, causes: Sequence[Cause], checkpoint: Checkpoint, search: Search, cures: Mapping[str, str]
+    outcome: DryLoadResult, causes: Sequence[Cause], checkpoint: Checkpoint, search: Search, cures: Mapping[str, str]
 ) -> list[Finding]:
     # This rule names the missing tensors, which says more than the parameters that they leave unfilled.
     uneven = list(uneven_experts(checkpoint.tensors))
@@ -50,7 +52,7 @@ def findings_of(
 
 
 def _told(
-    outcome: Outcome, causes: Sequence[Cause], checkpoint: Checkpoint, experts_named: bool
+    outcome: DryLoadResult, causes: Sequence[Cause], checkpoint: Checkpoint, experts_named: bool
 ) -> Iterator[tuple[int, Finding]]:
     """Each finding, with the id of the problem that it stands for."""
     by_symptom = {id(symptom): cause for cause in causes for symptom in cause.symptoms}

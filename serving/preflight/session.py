@@ -17,7 +17,7 @@ from serving.catalog.gpus import Gpu
 from serving.catalog.paths import PACKAGE
 from serving.catalog.pin import Variant
 from serving.engine.processes import ProcessGroup, interpreter_environment
-from serving.messages.dry_load import Card, Job, Outcome, Problem, SessionRequest
+from serving.messages.dry_load import DryLoadJob, DryLoadResult, GpuSpec, Problem, SessionRequest
 
 _LONGEST_LOAD_SECONDS = 900
 
@@ -38,7 +38,7 @@ class Session:
         scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="patchbay-")))
         self._jobs, self._outcomes = (self._pipe(scratch / name) for name in ("jobs", "outcomes"))
         request: SessionRequest = {
-            "card": msgspec.to_builtins(_card(gpu)),
+            "card": msgspec.to_builtins(gpu_spec(gpu)),
             "omni": engine.variant == "omni",
             "stock": engine.stock,
             "without": list(without),
@@ -66,7 +66,7 @@ class Session:
         self._stack.callback(os.close, descriptor)
         return descriptor
 
-    def load(self, job: Job) -> Outcome:
+    def load(self, job: DryLoadJob) -> DryLoadResult:
         unsent, received = msgspec.json.encode(job) + b"\n", b""
         deadline = time.monotonic() + _LONGEST_LOAD_SECONDS
         while not received.endswith(b"\n"):
@@ -81,17 +81,17 @@ class Session:
                 unsent = unsent[os.write(self._jobs, unsent) :]
             if readable:
                 received += os.read(self._outcomes, 1 << 16)
-        return msgspec.json.decode(received, type=Outcome)
+        return msgspec.json.decode(received, type=DryLoadResult)
 
     def log(self) -> str:
         return self._process.log.read_text(errors="replace")
 
 
-def _card(gpu: Gpu) -> Card | None:
+def gpu_spec(gpu: Gpu) -> GpuSpec | None:
     if not (card := gpu.card):
         return None
-    return Card(card.device_name, card.capability, card.memory_mib << 20, card.multiprocessors)
+    return GpuSpec(card.device_name, card.capability, card.memory_mib << 20, card.multiprocessors)
 
 
-def _no_answer(reason: str) -> Outcome:
-    return Outcome(problems=[Problem(kind="not-simulated", severity="unknown", message=reason)])
+def _no_answer(reason: str) -> DryLoadResult:
+    return DryLoadResult(problems=[Problem(kind="not-simulated", severity="unknown", message=reason)])

@@ -110,10 +110,10 @@ def llama(folder, layers=4):
 def nemotron(folder):
     """Full size."""
     config = nvfp4(configs.nemotron(), "*.conv1d", *(f"*.{name}_proj" for name in "qkvo"))
-    return _write_chatml(folder, config)
+    return write_chatml(folder, config)
 
 
-def _write_chatml(folder, config):
+def write_chatml(folder, config):
     marks = _numbered(1000, "<|im_start|> <|im_end|>")
     words = _numbered(1010, "<think> </think> <tool_call> </tool_call>")
     return _write(folder, config, config["vocab_size"], marks, words, eos_token="<|im_end|>", chat_template=CHATML)
@@ -125,7 +125,7 @@ def qwen3_thinker_text(folder, storage=MODELOPT_NVFP4):
     shape = text | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16"}
     shape["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6}
     routers = [f"model.layers.{number}.mlp.gate" for number in range(shape["num_hidden_layers"])]
-    return _write_chatml(folder, storage.apply(shape, {}, "", ["lm_head", *routers])[0])
+    return write_chatml(folder, storage.apply(shape, {}, "", ["lm_head", *routers])[0])
 
 
 def glm(folder, sparse_attention=True):
@@ -136,7 +136,7 @@ def glm(folder, sparse_attention=True):
         config |= {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe"}
         config |= {"num_key_value_heads": 8, "head_dim": 128}
     kept = ("*.self_attn*", "*.shared_experts*", "*.mlp.gate", "*.eh_proj", "*.shared_head*", "model.layers.4.mlp*")
-    return _write_chatml(folder, nvfp4(config, *kept))
+    return write_chatml(folder, nvfp4(config, *kept))
 
 
 def qwen3_omni(folder):

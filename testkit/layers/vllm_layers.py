@@ -6,8 +6,8 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from serving.in_engine.fake_gpu.layers import expert_layer, modelopt, quant_config
 from serving.in_engine.probes.formats import FORMATS
-from serving.in_engine.stand_ins.layers import expert_layer, modelopt, quant_config
 
 MODELOPT, COMPRESSED = "ModelOpt NVFP4", "compressed-tensors NVFP4"
 WEIGHT_ONLY = "ModelOpt NVFP4, weights only"

@@ -13,7 +13,7 @@ from serving.errors import EngineError
 from serving.messages.dry_load import Stage
 from serving.preflight.report import Finding, Report
 from testkit.checkpoints.shards import write_checkpoint
-from testkit.checkpoints.small import qwen3_moe
+from testkit.checkpoints.tiny_qwen import qwen3_moe
 from testkit.terminal import patchbay
 
 FAMILIES = [recipe for recipe in map(load_recipe, shipped_recipe_names()) if recipe.model_type]

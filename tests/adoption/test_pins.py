@@ -20,7 +20,7 @@ from serving.engine.checkpoints.hub import Hub
 from serving.engine.checkpoints.pinning import pinned
 from serving.engine.checkpoints.revisions import save_pin
 from serving.errors import EngineError, UsageError
-from serving.preflight.hub import Repository, download
+from serving.preflight.checkpoints.hub import Repository, download
 
 MODEL = {"config.json": {}, "model.safetensors": "weights"}
 RECIPE = {"name": "mine", "checkpoint": "org/model", "gpus": {"h200": {}}}

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from serving.cli.app import build_app
 from serving.engine.checkpoints.weight_files import needed_files
 from testkit.checkpoints.shards import write_checkpoint, write_shard
-from testkit.checkpoints.small import qwen3_moe
+from testkit.checkpoints.tiny_qwen import qwen3_moe
 
 LAST_SHARD = "model-00002-of-00002.safetensors"
 HF = ["model-1.safetensors", "model-2.safetensors"]

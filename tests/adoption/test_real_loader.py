@@ -13,7 +13,7 @@ from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import Recipe
 from serving.engine.checkpoints.downloads import Download, Reading
 from serving.engine.checkpoints.pinning import pinned
-from testkit.checkpoints.frontends import write_tokenizer
+from testkit.checkpoints.preprocessors import write_tokenizer
 from testkit.checkpoints.shards import write_shard
 
 pytestmark = pytest.mark.slow

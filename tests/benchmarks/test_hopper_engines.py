@@ -12,8 +12,8 @@ from benchmarks.hopper.record import Record
 from benchmarks.hopper.spread import summary
 from benchmarks.hopper.workloads import Workload
 from serving.catalog.gpus import find_gpu
-from testkit.checkpoints.random_models import _write_chatml
-from testkit.checkpoints.small import qwen3_moe
+from testkit.checkpoints.random_models import write_chatml
+from testkit.checkpoints.tiny_qwen import qwen3_moe
 from tests.in_engine.observing import observe
 
 CPU_FLAGS = ("--enforce-eager", "--dtype", "float32", "--max-model-len", "2304", "--block-size", "32")
@@ -69,7 +69,7 @@ def test_a_contest_measures_a_real_engine_and_goes_on_without_a_broken_one(patch
     monkeypatch.setattr(workloads, "TOKENS", range(2000, 8192))
     shape = {"hidden_size": 128, "head_dim": 32, "moe_intermediate_size": 32, "num_hidden_layers": 3}
     config, _ = qwen3_moe(**shape, vocab_size=8192, num_experts=128, num_experts_per_tok=8)
-    sound = Contender("small", "patchbay", _write_chatml(tmp_path / "small", config), 0, 0.25, CPU_FLAGS)
+    sound = Contender("small", "patchbay", write_chatml(tmp_path / "small", config), 0, 0.25, CPU_FLAGS)
     record = Record(tmp_path / "engines.json")
     loads = {"many": Workload(64, 8, 32), "long": Workload(2, 1000, 1)}
     contest = Contest({"patchbay": patched_python, "stock": tmp_path / "python"}, record, tmp_path, 2, 900)

@@ -9,10 +9,10 @@ from unittest import mock
 import torch
 from vllm.model_executor.model_loader.utils import initialize_model
 
+from serving.in_engine.fake_gpu.cuda_platform import CudaToCpuMode
+from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.router_weight_kernels import show_humming_a_card
-from serving.in_engine.stand_ins.gpu import StayOnCpu
-from serving.in_engine.stand_ins.layers import building, engine_config
 from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8, MODELOPT_NVFP4
 from testkit.checkpoints.random_models import gemma, qwen3_thinker_text
 from testkit.layers.random_layer import matrix_of
@@ -40,7 +40,7 @@ def _filled(folder):
     show_humming_a_card()
     # Gemma imports the compiler's passes, which need the compiled kernels.
     sys.modules["vllm.compilation.backends"] = mock.MagicMock()
-    with building(engine_config(config)) as engine, StayOnCpu():
+    with worker_context(engine_config(config)) as engine, CudaToCpuMode():
         model = initialize_model(engine)
     for parameter in model.parameters():
         if parameter.ndim > 1 and parameter.is_floating_point():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from testkit.checkpoints import configs, published
+from testkit.checkpoints import configs, published_headers
 
 COPIES = Path(os.environ.get("PUBLISHED_CONFIGS") or Path(__file__).parents[3] / "shared" / "checkpoints")
 needs_copies = pytest.mark.skipif(not COPIES.exists(), reason="needs copies of the published configs")
@@ -65,7 +65,7 @@ def test_configs_differ_in_no_setting_that_is_read(stock_python):
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["nvidia/Gemma-4-26B-A4B-NVFP4", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4"])
 def test_the_same_layers_and_kv_cache_are_quantized(checkpoint):
-    ours = published.BUILDERS[checkpoint]()[0]["quantization_config"]
+    ours = published_headers.BUILDERS[checkpoint]()[0]["quantization_config"]
     theirs = copy_of(checkpoint.replace("/", "--"), "hf_quant_config.json")["quantization"]
     assert sorted(ours["ignore"]) == sorted(theirs["exclude_modules"])
     assert (ours["quant_algo"], ours["group_size"]) == (theirs["quant_algo"], theirs["group_size"])
@@ -74,7 +74,7 @@ def test_the_same_layers_and_kv_cache_are_quantized(checkpoint):
 
 @pytest.mark.slow
 def test_only_the_bias_of_glms_routers_is_f32():
-    _, tensors = published.glm_bf16()
+    _, tensors = published_headers.glm_bf16()
     assert {name.split(".", 3)[3] for name, (dtype, _) in tensors.items() if dtype != "BF16"} == {
         "mlp.gate.e_score_correction_bias"
     }

@@ -13,15 +13,15 @@ from testkit.checkpoints import random_models
 from testkit.terminal import PATCHBAY, patchbay, running_stack
 
 WRITE = """import sys, pathlib
-from testkit.checkpoints import peaked
+from testkit.checkpoints import random_weights
 layers = {"num_hidden_layers": 6, "hybrid_override_pattern": "*E*E*E", "max_position_embeddings": 128}
-peaked.write(pathlib.Path(sys.argv[1]), peaked.nemotron() | layers, peaked.modelopt_nvfp4)"""
+random_weights.write(pathlib.Path(sys.argv[1]), random_weights.nemotron() | layers, random_weights.modelopt_nvfp4)"""
 DATED_TEMPLATE = "{% if messages | length == 1 %}{{ strftime_now('%Y') }}{% endif %}" + random_models.CHATML
 
 
 @pytest.mark.slow
 def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path, pytestconfig):
-    folder, output = random_models._write_chatml(tmp_path / "small", {"vocab_size": 1024}), tmp_path / "small.json"
+    folder, output = random_models.write_chatml(tmp_path / "small", {"vocab_size": 1024}), tmp_path / "small.json"
     subprocess.run([patched_python, "-c", WRITE, folder], cwd=pytestconfig.rootpath, check=True)
     arguments = ["reference", folder, "--gpu", "b200", "--output", output, "--", "--chat-template", DATED_TEMPLATE]
     with running_stack([*PATCHBAY, *arguments], tmp_path) as first:
@@ -45,7 +45,7 @@ def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path
 
 @pytest.mark.slow
 def test_a_hopper_floor_has_fp8_prefill_only_if_the_recipe_switches_it_on(patched_python, tmp_path, pytestconfig):
-    folder = random_models._write_chatml(tmp_path / "small", {"vocab_size": 1024})
+    folder = random_models.write_chatml(tmp_path / "small", {"vocab_size": 1024})
     subprocess.run([patched_python, "-c", WRITE, folder], cwd=pytestconfig.rootpath, check=True)
 
     def made(**env):

@@ -1,6 +1,6 @@
 import pytest
 
-from testkit.checking import Checks
+from testkit.check_runner import CheckRunner
 from tests.exporters import manual
 
 
@@ -15,5 +15,5 @@ def exports(tmp_path_factory):
 @pytest.fixture(scope="package")
 def check():
     # So that no verdict depends on how busy the machine is.
-    with Checks(remedy_seconds=900) as checks:
+    with CheckRunner(remedy_seconds=900) as checks:
         yield checks

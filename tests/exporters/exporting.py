@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from testkit.checkpoints import peaked
+from testkit.checkpoints import random_weights
 from tests.exporters.cases import EXPORTS, IMITATIONS, LAYERS
 from tests.exporters.following import export_as_the_manual_says
 from tests.exporters.reading import compare, matrices_of
@@ -21,8 +21,8 @@ def write_all(root):
         tuned = write_source(family, root / family / "tuned", with_processor=True)
         export_as_the_manual_says(tuned, root / family / "manual")
     for family, storage in IMITATIONS:
-        peaked.write(
-            root / family / f"fixture-{storage}", settings_of(family), getattr(peaked, storage), LAYERS[family]
+        random_weights.write(
+            root / family / f"fixture-{storage}", settings_of(family), getattr(random_weights, storage), LAYERS[family]
         )
     # llm-compressor comes last, since it changes how Transformers loads experts for the rest of the process.
     for family, storage in sorted(EXPORTS, key=lambda case: case[1].startswith("compressed")):

@@ -5,19 +5,19 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from testkit.checkpoints import configs, peaked, random_models, servable
+from testkit.checkpoints import configs, random_models, random_weights, servable_models
 
 WEIGHTS = "model.safetensors"
 
 
 def settings_of(family):
-    config = getattr(peaked, family)()
+    config = getattr(random_weights, family)()
     if family == "glm":
         # The last layer becomes the MTP layer, which has an indexer of its own.
         config["indexer_types"][-1] = "full"
     if family == "qwen3_omni":
         # The speech stages have experts too, which must stay in BF16.
-        talker = config["talker_config"] | {"thinker_hidden_size": peaked.HIDDEN, "accept_hidden_layer": 1}
+        talker = config["talker_config"] | {"thinker_hidden_size": random_weights.HIDDEN, "accept_hidden_layer": 1}
         narrow = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
         narrow |= {"num_attention_heads": 2, "num_key_value_heads": 2}
         talker["text_config"] |= narrow | {"num_experts": 8}
@@ -38,14 +38,14 @@ def write_source(family, folder, *, with_processor=False):
         ours, theirs = (each.get("thinker_config", each)["text_config"] for each in (config, full_size))
         ours["vocab_size"] = theirs["vocab_size"]
     else:
-        random_models._write_chatml(folder, {"vocab_size": peaked.VOCABULARY})
-    (_write_with_mtp_layer if family == "glm" else peaked.write)(folder, config)
+        random_models.write_chatml(folder, {"vocab_size": random_weights.VOCABULARY})
+    (_write_with_mtp_layer if family == "glm" else random_weights.write)(folder, config)
     return folder
 
 
 def _write_with_mtp_layer(folder, config):
     """Transformers has no MTP layer, so the last decoder layer becomes its body."""
-    peaked.write(folder, config)
+    random_weights.write(folder, config)
     last, hidden = config["num_hidden_layers"] - 1, config["hidden_size"]
     own = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), (hidden,)) | {"eh_proj": (hidden, 2 * hidden)}
     own = {f"model.layers.{last}.{name}.weight": torch.randn(shape).bfloat16() for name, shape in own.items()}
@@ -57,8 +57,15 @@ def _write_with_mtp_layer(folder, config):
 
 def write_servable(folder):
     """A Nemotron-3 whose heads have the real sizes, for which the GPU's kernels are built."""
-    config = configs.nemotron() | servable.NARROW | servable.FEW_EXPERTS | {"vocab_size": peaked.VOCABULARY}
+    config = (
+        configs.nemotron()
+        | servable_models.NARROW
+        | servable_models.FEW_EXPERTS
+        | {"vocab_size": random_weights.VOCABULARY}
+    )
     config |= {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*EM", "mamba_num_heads": 16, "n_groups": 2}
     config |= {"n_routed_experts": 32, "moe_shared_expert_intermediate_size": 512}
-    peaked.write(random_models._write_chatml(folder, config), config, embedding_gain=servable.EMBEDDING_GAIN)
+    random_weights.write(
+        random_models.write_chatml(folder, config), config, embedding_gain=servable_models.EMBEDDING_GAIN
+    )
     return folder

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serving.preflight.checkpoint import open_checkpoint
+from serving.preflight.checkpoints.reader import open_checkpoint
 from testkit.checkpoints.shards import write_checkpoint
 from tests.exporters.cases import RECIPES
 

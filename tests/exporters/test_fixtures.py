@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from serving.preflight.checkpoint import open_checkpoint
-from testkit.checkpoints import published
+from serving.preflight.checkpoints.reader import open_checkpoint
+from testkit.checkpoints import published_headers
 from tests.exporters.cases import EXPORTS, IMITATIONS, LAYERS
 
 pytestmark = pytest.mark.slow
@@ -87,7 +87,7 @@ def test_block_scales_that_do_not_match_their_blocks_are_refused(exports):
 )
 def test_a_header_only_checkpoint_is_built_as_the_export_is(exports, monkeypatch, checkpoint, family, storage):
     source = exports / family / "bf16"
-    monkeypatch.setattr(published, "_bf16", lambda _: (read(source, "config.json"), tensors_of(source)))
-    monkeypatch.setattr(published, "GLM_LAYERS", MTP_LAYER)
-    _, built = published.BUILDERS[checkpoint]()
+    monkeypatch.setattr(published_headers, "_bf16", lambda _: (read(source, "config.json"), tensors_of(source)))
+    monkeypatch.setattr(published_headers, "GLM_LAYERS", MTP_LAYER)
+    _, built = published_headers.BUILDERS[checkpoint]()
     assert built == tensors_of(exports / family / storage)

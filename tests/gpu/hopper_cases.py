@@ -9,7 +9,7 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from serving.in_engine.stand_ins.layers import building
+from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.sweep.measure import spare_humming_unused_tiles
 from serving.plugins.hopper.precision import SWITCH
 from testkit.layers.random_layer import RandomLayer, Shape, matrix_of, random_projection, relative_error
@@ -80,7 +80,7 @@ def unequal_scale_cases():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    with building() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
+    with worker_context() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         with mock.patch.dict(os.environ, {SWITCH: "0"}):
             errors = dict(itertools.chain(vllm_cases(), routed_cases()))

@@ -13,7 +13,7 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from serving.in_engine.stand_ins.layers import building
+from serving.in_engine.fake_gpu.layers import worker_context
 from serving.plugins.hopper.precision import SWITCH
 from serving.plugins.hopper.tiling import Activation
 from testkit.layers.random_layer import RandomLayer, Shape, activate, matrix_of, relative_error, whole_error
@@ -101,6 +101,6 @@ def outlier_cases():
 if __name__ == "__main__":
     torch.manual_seed(0)
     os.environ[SWITCH] = "1"
-    with building() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
+    with worker_context() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         print(json.dumps(dict(outlier_cases())))

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from testkit.checkpoints.formats import MODELOPT_NVFP4
-from testkit.checkpoints.small import quantized_qwen3_moe
+from testkit.checkpoints.tiny_qwen import quantized_qwen3_moe
 from testkit.layers.random_layer import random_projection
 
 # Fused layers must share one global scale.

@@ -2,7 +2,7 @@
 
 from testkit.checkpoints import configs
 from testkit.checkpoints.random_models import nvfp4
-from testkit.checkpoints.small import qwen3_moe
+from testkit.checkpoints.tiny_qwen import qwen3_moe
 
 WINDOW = 24
 MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [24, 20, 20], "mrope_interleaved": True}

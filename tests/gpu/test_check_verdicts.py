@@ -15,9 +15,9 @@ from dataclasses import dataclass
 import openai
 import pytest
 
-from testkit.checking import Checks
-from testkit.checkpoints import formats, planted
-from testkit.checkpoints.planted import Sample
+from testkit.check_runner import CheckRunner
+from testkit.checkpoints import faults, formats
+from testkit.checkpoints.faults import SampleDeployment
 from testkit.engines.random_stack import needs_hopper
 from testkit.terminal import PATCHBAY, running_stack
 
@@ -52,24 +52,24 @@ CASES = {
     "mistral-fp8": Case("mistral", formats.COMPRESSED_FP8),
     "qwen2-awq": Case("qwen2", formats.AWQ),
     "phi3-gptq": Case("phi3", formats.GPTQ),
-    "granite-lora": Case("granite", change=planted.with_adapter),
+    "granite-lora": Case("granite", change=faults.with_adapter),
     "mixtral": Case("mixtral", flags=TRITON),
-    "llama-prefix": Case("llama", change=planted.repeated_prefix, stops_with="no module or parameter named"),
+    "llama-prefix": Case("llama", change=faults.repeated_prefix, stops_with="no module or parameter named"),
     "mistral-no-settings": Case(
-        "mistral", formats.COMPRESSED_FP8, change=planted.quantization_config_lost, stops_with="weight_scale"
+        "mistral", formats.COMPRESSED_FP8, change=faults.quantization_config_lost, stops_with="weight_scale"
     ),
-    "qwen2-vocabulary": Case("qwen2", change=planted.stale_vocab_size, stops_with="org_vocab_size"),
-    "qwen3-lora-rank": Case("qwen3", change=planted.adapter_rank_over_the_limit, stops_with="max_lora_rank 16"),
+    "qwen2-vocabulary": Case("qwen2", change=faults.stale_vocab_size, stops_with="org_vocab_size"),
+    "qwen3-lora-rank": Case("qwen3", change=faults.adapter_rank_over_the_limit, stops_with="max_lora_rank 16"),
     "granite-context": Case("granite", change=context_beyond_a_small_cache, stops_with="KV cache is needed"),
     "mixtral-ignore-list": Case(
-        "mixtral", formats.COMPRESSED_FP8, TRITON, planted.quantized_layer_ignored, "o_proj.weight_scale"
+        "mixtral", formats.COMPRESSED_FP8, TRITON, faults.quantized_layer_ignored, "o_proj.weight_scale"
     ),
 }
 
 
 def write_case(case, folder, gpu):
     """Returns a recipe for the checkpoint, and the flags."""
-    sample = Sample.of(f"small {case.architecture}", case.storage, flags=case.flags)
+    sample = SampleDeployment.of(f"small {case.architecture}", case.storage, flags=case.flags)
     sample.flags[:0] = FLAGS
     if case.change:
         case.change(sample)
@@ -119,7 +119,7 @@ def starts(written):
 
 @pytest.fixture(scope="module")
 def check():
-    with Checks() as checks:
+    with CheckRunner() as checks:
         yield checks
 
 

@@ -119,7 +119,7 @@ def assert_the_draft_changes_nothing(drafting, plain, reference):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_layout_passes_eval(case, tmp_path):
-    checkpoint = write_checkpoint(case.recipe, tmp_path / "checkpoint", "shardable")
+    checkpoint = write_checkpoint(case.recipe, tmp_path / "checkpoint", "shardable_models")
     recipe = write_recipe(case, tmp_path, checkpoint)
     has_draft = "speculative-config" in load_recipe(case.recipe).options
     with contextlib.ExitStack() as stack:
@@ -153,7 +153,7 @@ def vllm_without(patch_name, folder):
 
 
 def test_llama_4_fails_on_two_ranks_without_its_patch(tmp_path):
-    checkpoint = write_checkpoint("llama-4", tmp_path / "checkpoint", "shardable")
+    checkpoint = write_checkpoint("llama-4", tmp_path / "checkpoint", "shardable_models")
     recipe = write_recipe(Case("llama-4", 2), tmp_path, checkpoint)
     with parallel_engine(tmp_path, recipe, [vllm_without("shard-fused-gate-up-scales", tmp_path / "path")]) as engine:
         make_reference(recipe, tmp_path / "reference.json")

@@ -13,8 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from testkit.checkpoints import configs, peaked, random_models
-from testkit.checkpoints.small import qwen3_moe
+from testkit.checkpoints import configs, random_models, random_weights
+from testkit.checkpoints.tiny_qwen import qwen3_moe
 from testkit.layers.random_layer import random_projection
 from tests.gpu.small_decoders import kv_scales
 
@@ -32,7 +32,7 @@ PARTS = """{% for part in m.content %}{% if 'image' in part.type %}<|vision_star
 
 def _drawn(folder, config, layers, embedding_gain):
     """The tensors. The layers that match are NVFP4."""
-    peaked.write(folder, config, peaked.modelopt_nvfp4, layers, embedding_gain)
+    random_weights.write(folder, config, random_weights.modelopt_nvfp4, layers, embedding_gain)
     return {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
 
 
@@ -131,7 +131,7 @@ def qwen(folder):
     """With an FP8 cache and its scales. Gemma normalizes what attention adds, which would hide the values' scale."""
     shape = {"num_hidden_layers": 3, "num_key_value_heads": 1, "num_experts_per_tok": 4, "rope_parameters": SMALL_BASE}
     config, _ = qwen3_moe(**shape, **EXPERTS, norm_topk_prob=True)
-    random_models._write_chatml(folder, config)
+    random_models.write_chatml(folder, config)
     tensors = _drawn(folder, config, r"_proj", embedding_gain=5)
     _sharpen_attention(tensors)
     _save(folder, _with_kv_scales(random_models.nvfp4(config, "*.mlp.gate"), tensors, "model", 3), tensors)
@@ -167,8 +167,8 @@ def head(folder):
     rows, hidden = 248320, 2048
     shape = configs.decoder(1, hidden, 8, 8, 128, intermediate_size=256, max_position_embeddings=4096)
     config = configs.family("Qwen3ForCausalLM", "qwen3", **shape, vocab_size=VOCABULARY, tie_word_embeddings=False)
-    random_models._write_chatml(folder, config | {"vocab_size": rows})
-    peaked.write(folder, config, embedding_gain=10)
+    random_models.write_chatml(folder, config | {"vocab_size": rows})
+    random_weights.write(folder, config, embedding_gain=10)
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
     tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][torch.arange(rows) % VOCABULARY]
     values, scales, global_scale = (each[0] for each in random_projection(1, rows, hidden))

@@ -7,22 +7,22 @@ import sys
 
 import torch
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, H200, RTX5090, set_capability
+from serving.in_engine.fake_gpu.kernels import install_weight_kernels
+from serving.in_engine.fake_gpu.layers import (
+    HIDDEN,
+    TINY_MOE,
+    engine_config,
+    expert_layer,
+    load_shard,
+    modelopt,
+    worker_context,
+)
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.backend_choice import nvfp4_backend_variables
 from serving.in_engine.probes.formats import config_for
 from serving.in_engine.reference import UnsupportedError
 from serving.in_engine.reference.formats import dequantize
-from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, become
-from serving.in_engine.stand_ins.kernels import install_weight_kernels
-from serving.in_engine.stand_ins.layers import (
-    HIDDEN,
-    TINY_MOE,
-    building,
-    engine_config,
-    expert_layer,
-    load_shard,
-    modelopt,
-)
 
 # GPU, format, backend, width, gated: layers that stock vLLM prepares correctly.
 UNCONCERNED = [
@@ -49,8 +49,8 @@ def prepared_weights():
     install_weight_kernels()
     digests = {}
     for gpu, format, backend, width, gated in UNCONCERNED:
-        become(gpu)
-        with building(config_for(format, moe_backend=backend)) as config:
+        set_capability(gpu)
+        with worker_context(config_for(format, moe_backend=backend)) as config:
             layer = expert_layer(config.quant_config, width, gated=gated)
             torch.manual_seed(0)
             for parameter in layer.parameters():
@@ -65,9 +65,9 @@ def prepared_weights():
 
 def nan_scales():
     """Per case, what the engine and the reference model make of three NaN scales over blocks of these codes."""
-    become(B200)
+    set_capability(B200)
     outcomes = {}
-    with building(config_for("ModelOpt NVFP4", moe_backend="cutlass")) as config:
+    with worker_context(config_for("ModelOpt NVFP4", moe_backend="cutlass")) as config:
         for case, last_byte in {"zeros": 0x88, "one low code": 0x01, "one high code": 0x10}.items():
             layer = expert_layer(config.quant_config, 128)
             for parameter in layer.parameters():
@@ -93,7 +93,7 @@ def flashinfer_required_on_hopper():
     os.environ["VLLM_USE_FLASHINFER_MOE_FP4"] = "1"
     outcomes = {}
     for algorithm in ("NVFP4", "W4A16_NVFP4"):
-        with building(engine_config(TINY_MOE | {"quantization_config": modelopt(algorithm)})) as config:
+        with worker_context(engine_config(TINY_MOE | {"quantization_config": modelopt(algorithm)})) as config:
             try:
                 outcomes[algorithm] = expert_layer(config.quant_config, 128).quant_method.nvfp4_backend.name
             except NotImplementedError as error:
@@ -110,7 +110,7 @@ def backend_probe_without_flashinfer():
 
 
 def odd_scales_at_an_uneven_split():
-    with building(config_for("ModelOpt NVFP4")) as config:
+    with worker_context(config_for("ModelOpt NVFP4")) as config:
         layer = expert_layer(config.quant_config, 704, tp_size=8)
     try:
         load_shard(layer, "w13_weight_scale", "w1", torch.ones(700, HIDDEN // 16).to(torch.float8_e4m3fn))

@@ -12,30 +12,33 @@ from serving.in_engine.reference.building import read_config, shards_of
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.streaming import Pass, StreamedModel
 from serving.in_engine.reference.weights import Weights
-from testkit.checkpoints import peaked
+from testkit.checkpoints import random_weights
 
 
 def modelopt_w4a16(weight):
-    stored, meant = peaked.modelopt_nvfp4(weight)
+    stored, meant = random_weights.modelopt_nvfp4(weight)
     return {name: tensor for name, tensor in stored.items() if name != "input_scale"}, meant
 
 
 PROJECTIONS = r"_proj(\.weight)?$"
 CASES = {
-    "gemma-bf16": (peaked.gemma,),
-    "gemma-nvfp4": (peaked.gemma, peaked.modelopt_nvfp4),
-    "gemma-w4a16": (peaked.gemma, modelopt_w4a16),
-    "llama-bf16": (peaked.llama,),
-    "llama-nvfp4": (peaked.llama, peaked.modelopt_nvfp4, r"feed_forward.*_proj"),
-    "llama-fp8": (peaked.llama, peaked.modelopt_fp8, r"feed_forward.*_proj"),
-    "llama-int4": (peaked.llama, peaked.compressed_int4, r"feed_forward.*_proj"),
-    "glm-block-fp8": (peaked.glm, peaked.block_fp8, r"(?<!weights)_proj"),
-    "glm-bf16": (peaked.glm,),
+    "gemma-bf16": (random_weights.gemma,),
+    "gemma-nvfp4": (random_weights.gemma, random_weights.modelopt_nvfp4),
+    "gemma-w4a16": (random_weights.gemma, modelopt_w4a16),
+    "llama-bf16": (random_weights.llama,),
+    "llama-nvfp4": (random_weights.llama, random_weights.modelopt_nvfp4, r"feed_forward.*_proj"),
+    "llama-fp8": (random_weights.llama, random_weights.modelopt_fp8, r"feed_forward.*_proj"),
+    "llama-int4": (random_weights.llama, random_weights.compressed_int4, r"feed_forward.*_proj"),
+    "glm-block-fp8": (random_weights.glm, random_weights.block_fp8, r"(?<!weights)_proj"),
+    "glm-bf16": (random_weights.glm,),
     # It attends to every token, so that the indexer's noise does not hide that of the experts.
-    "glm-nvfp4": (lambda: peaked.glm() | {"index_topk": 4 * peaked.WINDOW}, peaked.compressed_nvfp4),
-    "nemotron-nvfp4": (peaked.nemotron, peaked.modelopt_nvfp4, PROJECTIONS),
-    "nemotron-fp8": (peaked.nemotron, peaked.compressed_fp8, PROJECTIONS),
-    "omni-nvfp4": (peaked.qwen3_omni, peaked.modelopt_nvfp4, r"^thinker\.model.*_proj"),
+    "glm-nvfp4": (
+        lambda: random_weights.glm() | {"index_topk": 4 * random_weights.WINDOW},
+        random_weights.compressed_nvfp4,
+    ),
+    "nemotron-nvfp4": (random_weights.nemotron, random_weights.modelopt_nvfp4, PROJECTIONS),
+    "nemotron-fp8": (random_weights.nemotron, random_weights.compressed_fp8, PROJECTIONS),
+    "omni-nvfp4": (random_weights.qwen3_omni, random_weights.modelopt_nvfp4, r"^thinker\.model.*_proj"),
 }
 CARDS = {
     "exact": Rounding(),
@@ -45,7 +48,9 @@ CARDS = {
     "fp8-cache": Rounding(torch.bfloat16, 0, fp8_cache=True),
     "blackwell": Rounding(torch.bfloat16, 100, fp8_prefill=True),
 }
-IDS = torch.randint(peaked.VOCABULARY, (2, 3 * peaked.WINDOW), generator=torch.Generator().manual_seed(0))
+IDS = torch.randint(
+    random_weights.VOCABULARY, (2, 3 * random_weights.WINDOW), generator=torch.Generator().manual_seed(0)
+)
 POSITIONS = torch.arange(IDS.numel()).view(IDS.shape)[:, :-1].flatten()
 
 
@@ -58,7 +63,7 @@ def streamed(folder):
 
 
 def errors(folder, settings, *storage):
-    whole = peaked.write(folder, settings(), *storage)
+    whole = random_weights.write(folder, settings(), *storage)
     logprobs = getattr(whole, "thinker", whole)(input_ids=IDS).logits[:, :-1].log_softmax(-1)
     right = logprobs.gather(2, IDS[:, 1:, None]).flatten()
     found = {name: float((got - right).abs().mean()) for name, got in streamed(folder).items()}

@@ -18,8 +18,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from serving.in_engine.fake_gpu.layers import call_with_supported_args, engine_config
 from serving.in_engine.probes import absent
-from serving.in_engine.stand_ins.layers import call_with_known, engine_config
 
 # Each group's block size and window, and the blocks that they share.
 LAYOUTS = {"full": ([(16, None)], 32), "as Gemma's": ([(16, 40), (16, 40), (32, None)], 56)}
@@ -84,7 +84,9 @@ def _history(layout, caching, ahead):
         if len(pending) > ahead:
             planned, names, sampled = pending.popleft()
             places, tokens = {name: n for n, name in enumerate(names)}, [[draw.randrange(9)] * one for one in sampled]
-            output = call_with_known(ModelRunnerOutput, req_ids=names, req_id_to_index=places, sampled_token_ids=tokens)
+            output = call_with_supported_args(
+                ModelRunnerOutput, req_ids=names, req_id_to_index=places, sampled_token_ids=tokens
+            )
             scheduler.update_from_output(planned, output)
     return {
         "digest": digest.hexdigest(),

@@ -14,8 +14,8 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.probes import absent
-from serving.in_engine.stand_ins.layers import building, engine_config
 from serving.plugins.hopper.runtime import compile_kernel
 from serving.plugins.hopper.step.attention import Attention
 from serving.plugins.hopper.step.heads import Heads
@@ -103,7 +103,7 @@ def differences():
     }
     seen = {}
     for case, config in cases.items():
-        with building(config), _calls(Heads, "prepare") as prepare, _calls(Attention, "attend") as attend:
+        with worker_context(config), _calls(Heads, "prepare") as prepare, _calls(Attention, "attend") as attend:
             decoder = _decoder(config)
             # So that the prompts take vLLM's router, and the next token Patchbay's.
             with mock.patch.object(vllm_routed, "MOST_TOKENS", 2):
@@ -117,7 +117,7 @@ def differences():
 def steps_taken():
     """By graph mode, with graphs for up to 8 tokens: whether 2 tokens and 38 took the fused layers."""
     _switch_on()
-    with building(_config(qwen(IN_BF16))) as config:
+    with worker_context(_config(qwen(IN_BF16))) as config:
         decoder, seen = _decoder(config), {}
         _prompts_and_a_token(config, decoder)
         config.compilation_config.max_cudagraph_capture_size = 8
@@ -149,7 +149,7 @@ def refusals():
     vllm_linear.unpack_marlin, seen = mock.Mock(), {}
     for case, (hf_config, options) in cases.items():
         os.environ["VLLM_DISABLED_KERNELS"] = NAME if case == "switched off" else ""
-        with building(_config(hf_config, **options)) as config:
+        with worker_context(_config(hf_config, **options)) as config:
             decoder = _decoder(config)
             with mock.patch.object(logging.getLogger("vllm.patchbay"), "handle") as handle:
                 run_step(decoder, None, None)

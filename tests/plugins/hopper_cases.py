@@ -15,10 +15,10 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, H200, set_capability
+from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config, expert_layer, modelopt, worker_context
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.formats import FORMATS, config_for
-from serving.in_engine.stand_ins.gpu import B200, H200, become
-from serving.in_engine.stand_ins.layers import TINY_MOE, building, engine_config, expert_layer, modelopt
 from serving.plugins.hopper import dense, dense_tiles, experts, few_tokens, layout, marlin_layout, runtime
 from serving.plugins.hopper.precision import SWITCH
 from serving.plugins.hopper.router import Router
@@ -42,7 +42,7 @@ from tests.plugins import hopper_emulation
 
 def switch_on():
     os.environ["VLLM_PLUGINS"] = "patchbay_hopper"
-    become(H200)
+    set_capability(H200)
     hopper_emulation.install()
     torch.manual_seed(0)
 
@@ -136,8 +136,8 @@ def selections():
     }
     seen = {}
     for case, (gpu, config, options) in cases.items():
-        become(gpu)
-        with building(config), mock.patch.object(logging.getLogger("vllm.patchbay"), "handle") as handle:
+        set_capability(gpu)
+        with worker_context(config), mock.patch.object(logging.getLogger("vllm.patchbay"), "handle") as handle:
             # Two layers, which must give one line.
             _, layer = (expert_layer(config.quant_config, 64, **options) for _ in range(2))
         lines = [call.args[0].getMessage() for call in handle.call_args_list]
@@ -156,7 +156,7 @@ SHAPES = {
 def expert_errors():
     switch_on()
     errors = {}
-    with building() as config, set_forward_context(None, config):
+    with worker_context() as config, set_forward_context(None, config):
         init_workspace_manager(torch.device("cpu"))
         for name, shape in SHAPES.items():
             for format in (MODELOPT, COMPRESSED):
@@ -177,7 +177,7 @@ def paths_taken():
     """By checkpoint and switch, for 1, 100 and 1,000 tokens."""
     switch_on()
     layer, seen = RandomLayer(SHAPES["gated"]), {}
-    with building() as config, set_forward_context(None, config):
+    with worker_context() as config, set_forward_context(None, config):
         init_workspace_manager(torch.device("cpu"))
         for format, switch in itertools.product((MODELOPT, COMPRESSED, WEIGHT_ONLY), ("", "0", "1", "yes")):
             with mock.patch.dict(os.environ, {SWITCH: switch}):
@@ -201,7 +201,7 @@ def routed_layers():
         "biased": {"e_score_correction_bias": torch.zeros(4, dtype=torch.float32)},
         "own function": {"custom_routing_function": print},
     }
-    with building() as config:
+    with worker_context() as config:
         init_workspace_manager(torch.device("cpu"))
         for case, options in cases.items():
             runner = vllm_routed_experts(layer, gate, **options)
@@ -214,7 +214,7 @@ def routed_layers():
 
 def memory_against_marlin():
     switch_on()
-    with building():
+    with worker_context():
         layers = [RandomLayer(Shape(2, width, 256, 1)) for width in (176, 704, 768)]
         ratios = [weight_bytes(vllm_experts(layer)) / weight_bytes(vllm_experts(layer, "marlin")) for layer in layers]
     return absent(json.dumps(ratios))
@@ -224,7 +224,7 @@ def nan_scale():
     switch_on()
     layer = RandomLayer(SHAPES["gated"])
     layer.down[1].view(torch.uint8)[1, 2, 3] = 127
-    with building():
+    with worker_context():
         try:
             vllm_experts(layer, format=COMPRESSED)
         except ValueError as error:
@@ -244,7 +244,7 @@ def dense_layers():
     unpack = plugin.unpack_marlin
     plugin.unpack_marlin = lambda *tensors: unpack(*tensors[:3], tensors[3].float()).bfloat16()
     seen = {}
-    with building():
+    with worker_context():
         for rows, columns, format in ((128, 192, MODELOPT), (200, 176, MODELOPT), (192, 64, COMPRESSED)):
             projection = random_projection(1, rows, columns)
             linear = vllm_linear(projection, format=format)
@@ -274,7 +274,7 @@ def heads():
     plugin.apply_fp4_marlin_linear, marlin_utils.get_marlin_workspace = kernels.marlin, lambda _: None
     kernels.unpack.side_effect = lambda *tensors: tensors[3]
     kernels.fp8.return_value = kernels.tiles.return_value = kernels.marlin.return_value = torch.zeros(3000, 512)
-    with building():
+    with worker_context():
         for columns in (256, 192):
             head = vllm_head(random_projection(1, 512, columns))
             head.quant_method.apply(head, torch.randn(3000, columns))

@@ -22,7 +22,7 @@ from vllm_omni.entrypoints.async_omni import AsyncOmni
 from vllm_omni.entrypoints.openai.api_server import build_openai_app
 from vllm_omni.outputs.output_processor import MultimodalOutputProcessor
 
-from serving.in_engine.stand_ins.layers import engine_config
+from serving.in_engine.fake_gpu.layers import engine_config
 from tests.catalog.parse_in_engine import serve_parser
 
 config = engine_config()

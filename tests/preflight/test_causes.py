@@ -6,46 +6,46 @@ from pathlib import Path
 
 import pytest
 
-from serving.preflight.text import render
-from testkit.checkpoints import formats, planted, popular
-from testkit.checkpoints.planted import FAULTS, Sample
+from serving.preflight.terminal import render
+from testkit.checkpoints import architectures, faults, formats
+from testkit.checkpoints.faults import FAULTS, SampleDeployment
 from testkit.checkpoints.shards import write_checkpoint
-from testkit.checkpoints.small import quantized_qwen3_moe, qwen3_moe
+from testkit.checkpoints.tiny_qwen import quantized_qwen3_moe, qwen3_moe
 
 DENSE, EXPERTS = ("small llama", formats.MODELOPT_NVFP4), ("small qwen3-moe", formats.COMPRESSED_FP8)
 # The deployment for each fault that has no place in the dense one.
 HOSTS = {
-    **dict.fromkeys((planted.experts_not_ignored, planted.missing_expert, planted.backend_of_another_card), EXPERTS),
-    **dict.fromkeys((planted.vision_tower_not_ignored, planted.draft_not_ignored), ("qwen3.5", formats.BLOCK_FP8)),
-    **dict.fromkeys((planted.media_item_beyond_the_batch, planted.processor_file_lost), ("llava",)),
-    planted.context_beyond_the_cache: ("llama",),
-    planted.latent_width_without_a_kernel: ("deepseek-v2",),
-    planted.more_sequences_than_mamba_states: ("falcon-h1",),
-    planted.quantized_router: ("small mixtral", formats.COMPRESSED_FP8),
-    planted.stacked_experts_transposed: ("qwen3-vl-moe",),
+    **dict.fromkeys((faults.experts_not_ignored, faults.missing_expert, faults.backend_of_another_gpu), EXPERTS),
+    **dict.fromkeys((faults.vision_tower_not_ignored, faults.draft_not_ignored), ("qwen3.5", formats.BLOCK_FP8)),
+    **dict.fromkeys((faults.media_item_beyond_the_batch, faults.processor_file_lost), ("llava",)),
+    faults.context_beyond_the_cache: ("llama",),
+    faults.latent_width_without_a_kernel: ("deepseek-v2",),
+    faults.more_sequences_than_mamba_states: ("falcon-h1",),
+    faults.quantized_router: ("small mixtral", formats.COMPRESSED_FP8),
+    faults.stacked_experts_transposed: ("qwen3-vl-moe",),
 }
 # No change to the settings, the names or the command cures these.
 NOT_CURED = {
-    planted.adapter_for_another_model,
-    planted.latent_width_without_a_kernel,
-    planted.missing_expert,
-    planted.missing_projection,
-    planted.quantization_config_lost,
-    planted.quantized_router,
-    planted.scale_in_no_shard,
-    planted.stacked_experts_transposed,
-    planted.template_that_does_not_compile,
-    planted.tensor_of_another_size,
-    planted.tokenizer_file_lost,
-    planted.tokenizer_of_another_model,
-    planted.truncated_shard,
+    faults.adapter_for_another_model,
+    faults.latent_width_without_a_kernel,
+    faults.missing_expert,
+    faults.missing_projection,
+    faults.quantization_config_lost,
+    faults.quantized_router,
+    faults.scale_in_no_shard,
+    faults.stacked_experts_transposed,
+    faults.template_that_does_not_compile,
+    faults.tensor_of_another_size,
+    faults.tokenizer_file_lost,
+    faults.tokenizer_of_another_model,
+    faults.truncated_shard,
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("plant", FAULTS, ids=lambda plant: plant.__name__)
 def test_planted_fault(check, tmp_path, plant):
-    sample = Sample.of(*HOSTS.get(plant, DENSE))
+    sample = SampleDeployment.of(*HOSTS.get(plant, DENSE))
     cause = plant(sample)
     # A large vocabulary takes seconds to load.
     with_frontend = FAULTS[plant] in ("media", "processor", "template", "tokenizer")
@@ -58,7 +58,7 @@ def test_planted_fault(check, tmp_path, plant):
 
 @pytest.mark.slow
 def test_stacked_experts_that_the_list_lacks(check, tmp_path):
-    config, tensors = formats.COMPRESSED_INT4.apply(*popular.in_bf16("llama4"), r"shared_expert\.")
+    config, tensors = formats.COMPRESSED_INT4.apply(*architectures.in_bf16("llama4"), r"shared_expert\.")
     config["quantization_config"]["ignore"] = ["re:.*(lm_head|self_attn|router|vision_model|multi_modal_projector)"]
     [finding] = check(write_checkpoint(tmp_path, config, tensors), "--max-model-len", "8192").findings
     assert "lacks the experts" in finding.message and len(finding.changes) == 1
@@ -66,16 +66,16 @@ def test_stacked_experts_that_the_list_lacks(check, tmp_path):
 
 @pytest.mark.slow
 def test_a_plain_tensor_that_a_fused_packed_layer_has_no_parameter_for(check, tmp_path):
-    sample = Sample.of("small qwen3", formats.COMPRESSED_NVFP4)
-    part = planted.attention_not_ignored(sample)
+    sample = SampleDeployment.of("small qwen3", formats.COMPRESSED_NVFP4)
+    part = faults.attention_not_ignored(sample)
     [finding] = check(tmp_path, *sample.write(tmp_path), gpu="b200").findings
     assert finding.kind == "ignore-list" and part in finding.message and finding.changes
 
 
 @pytest.mark.slow
 def test_an_adapter_that_fits_has_no_finding(check, tmp_path):
-    sample = Sample.of(*DENSE)
-    assert planted.with_adapter(sample)
+    sample = SampleDeployment.of(*DENSE)
+    assert faults.with_adapter(sample)
     report = check(tmp_path, *sample.write(tmp_path))
     assert (report.findings, report.notes) == ([], [])
 

@@ -11,10 +11,10 @@ import pytest
 from huggingface_hub import constants
 
 from serving.errors import UsageError
-from serving.preflight.checkpoint import open_checkpoint
+from serving.preflight.checkpoints.reader import open_checkpoint
 from serving.preflight.report import FindingError
 from testkit.checkpoints.shards import write_checkpoint
-from testkit.checkpoints.small import qwen3_moe
+from testkit.checkpoints.tiny_qwen import qwen3_moe
 
 SHARD = "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -108,7 +108,7 @@ def waits(monkeypatch):
     slept = []
     clock = SimpleNamespace(sleep=lambda seconds: seconds and slept.append(seconds), time=lambda: 0)
     clock.monotonic = lambda: sum(slept)
-    monkeypatch.setattr("serving.preflight.hub.time", clock)
+    monkeypatch.setattr("serving.preflight.checkpoints.hub.time", clock)
     return slept
 
 
@@ -241,7 +241,7 @@ def test_rate_limit_is_waited_out(hub, tmp_path, waits, limited, limit):
 
 @pytest.mark.parametrize(("seconds", "waited"), [(5, [5, 5, 5]), (3600, [])])
 def test_rate_limit_that_lasts(hub, tmp_path, waits, monkeypatch, seconds, waited):
-    monkeypatch.setattr("serving.preflight.hub.get_token", lambda: None)
+    monkeypatch.setattr("serving.preflight.checkpoints.hub.get_token", lambda: None)
     hub.limits = [{"Retry-After": seconds}] * 10
     [finding] = findings_of("org/model", tmp_path)
     assert finding.severity == "unknown" and f"a wait of {seconds} s" in finding.message

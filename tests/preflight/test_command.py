@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from serving.preflight.report import Finding, Report
-from serving.preflight.text import render
+from serving.preflight.terminal import render
 from testkit.checkpoints.formats import MODELOPT_NVFP4
 from testkit.checkpoints.shards import write_checkpoint
-from testkit.checkpoints.small import quantized_qwen3_moe, qwen3_moe
+from testkit.checkpoints.tiny_qwen import quantized_qwen3_moe, qwen3_moe
 
 
 def patchbay_check(*arguments, **env):

@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from serving.catalog.pin import current_pin
-from testkit.checkpoints import configs, formats, popular
+from testkit.checkpoints import architectures, configs, formats
 from testkit.checkpoints.formats import MODELOPT_NVFP4
 from testkit.checkpoints.shards import size_of, write_checkpoint
-from testkit.checkpoints.small import quantized_qwen3_moe, qwen3_moe
+from testkit.checkpoints.tiny_qwen import quantized_qwen3_moe, qwen3_moe
 
 FORMATS = {name: value for name, value in vars(formats).items() if isinstance(value, formats.Format)}
 HEAD = "lm_head.weight"
@@ -134,7 +134,7 @@ def test_tensor_with_no_home(check, tmp_path):
     ],
 )
 def test_tensor_on_which_a_loader_crashes(check, tmp_path, stray, vllm):
-    config, tensors = popular.in_bf16("llama4")
+    config, tensors = architectures.in_bf16("llama4")
     folder = write_checkpoint(tmp_path, config, tensors | {stray: ("BF16", (8,))})
     finding = fault(check(folder, "--max-model-len", "8192", vllm=vllm))
     assert (finding.kind, finding.tensor) == ("unused-tensor", stray)

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from testkit.checkpoints.shards import write_checkpoint
-from testkit.checkpoints.small import qwen3_moe
+from testkit.checkpoints.tiny_qwen import qwen3_moe
 
 pytestmark = pytest.mark.slow
 

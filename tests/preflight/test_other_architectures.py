@@ -5,8 +5,8 @@ import json
 import pytest
 
 from serving.catalog.pin import current_pin
-from testkit.checkpoints import formats, popular, unusual
-from testkit.checkpoints.planted import Sample, processor_file_lost
+from testkit.checkpoints import architectures, formats, unusual_attention
+from testkit.checkpoints.faults import SampleDeployment, processor_file_lost
 from testkit.checkpoints.shards import size_of, write_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -16,20 +16,20 @@ OLDEST = min(current_pin().older_vllm)
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "gemma2", "gpt-oss", "mixtral", "qwen3-next"])
 def test_as_transformers_would_save_it(check, tmp_path, name):
-    assert check(write_checkpoint(tmp_path, *popular.in_bf16(name)), "-tp", "2").findings == []
+    assert check(write_checkpoint(tmp_path, *architectures.in_bf16(name)), "-tp", "2").findings == []
 
 
 @pytest.mark.parametrize(("gpu", "vllm"), [("b200", None), ("h200", None), ("h200", OLDEST)])
 def test_experts_that_a_backend_repacks_are_weighed(check, tmp_path, gpu, vllm):
     """FlashInfer pads them on a B200. On the older release, Triton's backend takes them out of the parameters."""
-    config, tensors = popular.exported("gpt-oss", formats.COMPRESSED_MXFP4)
+    config, tensors = architectures.exported("gpt-oss", formats.COMPRESSED_MXFP4)
     report = check(write_checkpoint(tmp_path, config, tensors), "--max-model-len", "4096", gpu=gpu, vllm=vllm)
     assert report.findings == []
     assert 1 <= report.weights_per_gpu / size_of(tensors) < 1.06
 
 
 def test_work_buffers_are_told_from_the_weights(check, tmp_path):
-    config, tensors = popular.in_bf16("deepseek-v3.2")
+    config, tensors = architectures.in_bf16("deepseek-v3.2")
     [stage] = check(write_checkpoint(tmp_path, config, tensors), gpu="b200").stages
     assert stage.work_buffers > 2**30
     assert stage.weights - stage.work_buffers == pytest.approx(size_of(tensors), rel=0.01)
@@ -37,7 +37,7 @@ def test_work_buffers_are_told_from_the_weights(check, tmp_path):
 
 @pytest.mark.parametrize("vllm", [None, OLDEST])
 def test_the_workspace_of_a_backend_that_was_not_chosen_is_a_work_buffer(check, tmp_path, vllm):
-    config, tensors = popular.in_bf16("deepseek-v2")
+    config, tensors = architectures.in_bf16("deepseek-v2")
     [stage] = check(write_checkpoint(tmp_path, config, tensors), gpu="b200", vllm=vllm).stages
     assert "CUTLASS_MLA" not in stage.backends["attention"]
     assert stage.weights - stage.work_buffers == pytest.approx(size_of(tensors), rel=0.01)
@@ -67,7 +67,7 @@ def deepseek_v4_layer(experts):
 
 @pytest.mark.parametrize("vllm", [None, OLDEST])
 def test_padded_sinks_and_signed_bytes_are_no_fault(check, tmp_path, vllm):
-    config = unusual.deepseek_v4_flash()
+    config = unusual_attention.deepseek_v4_flash()
     tensors = dict.fromkeys(("embed.weight", "head.weight"), ("BF16", (129280, 4096))) | deepseek_v4_layer(16)
     tensors |= {f"hc_head_{part}": ("F32", s) for part, s in {"fn": (4, 16384), "base": (4,), "scale": (1,)}.items()}
     folder = write_checkpoint(tmp_path, config, tensors | {"norm.weight": ("BF16", (4096,))})
@@ -76,28 +76,28 @@ def test_padded_sinks_and_signed_bytes_are_no_fault(check, tmp_path, vllm):
 
 @pytest.mark.parametrize(("vllm", "said"), [(OLDEST, ["pe_dim must be 64 for fp8_ds_mla"]), (None, [])])
 def test_a_kernels_limit_holds_until_a_release_lifts_it(check, tmp_path, vllm, said):
-    (tmp_path / "config.json").write_text(json.dumps(unusual.glm_flash()))
+    (tmp_path / "config.json").write_text(json.dumps(unusual_attention.glm_flash()))
     flags = ["--load-format", "dummy", "--max-model-len", "8192", "--max-num-seqs", "8", "--kv-cache-dtype", "fp8"]
     report = check(tmp_path, *flags, gpu="rtx5090", vllm=vllm, options={"remedy_seconds": 0})
     assert [finding.message.split('"')[1] for finding in report.findings] == said
 
 
 def test_too_many_heads_with_sinks_get_a_second_gpu(check, tmp_path):
-    sample = Sample.of("gpt-oss", flags="--load-format dummy --max-model-len 4096")
+    sample = SampleDeployment.of("gpt-oss", flags="--load-format dummy --max-model-len 4096")
     sample.config["num_attention_heads"] = 128
     [finding] = check(tmp_path, *sample.write(tmp_path, with_frontend=False)).findings
     assert finding.kind == "kernel" and "--tensor-parallel-size 2" in finding.command
 
 
 def test_one_of_gemmas_videos_is_larger_than_a_small_batch(check, tmp_path):
-    folder = write_checkpoint(tmp_path, *popular.in_bf16("gemma4"))
+    folder = write_checkpoint(tmp_path, *architectures.in_bf16("gemma4"))
     [finding] = check(folder, "--max-model-len", "8192", "--max-num-batched-tokens", "2048").findings
     assert "2,496 tokens" in finding.message and finding.command.endswith("--max-num-batched-tokens 2560")
 
 
 @pytest.mark.parametrize("vllm", [None, OLDEST])
 def test_gemma_needs_its_processor_although_its_config_sizes_the_media(check, tmp_path, vllm):
-    sample = Sample.of("gemma4", flags="--max-model-len 8192")
+    sample = SampleDeployment.of("gemma4", flags="--max-model-len 8192")
     assert processor_file_lost(sample)
     [finding] = check(tmp_path, *sample.write(tmp_path), vllm=vllm).findings
     assert (finding.kind, finding.severity) == ("processor", "fault")

@@ -9,8 +9,8 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.pin import current_pin
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
-from serving.preflight.checkpoint import open_checkpoint
-from serving.preflight.text import render
+from serving.preflight.checkpoints.reader import open_checkpoint
+from serving.preflight.terminal import render
 from testkit.checkpoints.shards import size_of
 
 pytestmark = pytest.mark.slow

@@ -35,7 +35,7 @@ QWEN_TEMPLATE = (
 def small_text_model(folder):
     """For GLM and Nemotron, whose attention the CPU platform refuses. No request's handling depends on it."""
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
-    return random_models._write_chatml(folder, config | {"vocab_size": 1024})
+    return random_models.write_chatml(folder, config | {"vocab_size": 1024})
 
 
 FOLDERS = {

@@ -12,9 +12,9 @@ from serving.catalog.plan import presets
 from serving.engine.processes import interpreter_environment
 from serving.environments.building import engine_python
 from serving.messages.dry_load import LAYER_PARTITION
-from serving.preflight.overlays import PatchedViews
-from serving.preflight.session import _card
-from testkit.checkpoints.published import BUILDERS
+from serving.preflight.remedies.overlays import PatchOverlays
+from serving.preflight.session import gpu_spec
+from testkit.checkpoints.published_headers import BUILDERS
 from tests.sharding.checkpoints import CONTEXT, small_checkpoint
 
 REPOSITORY = Path(__file__).parents[2]
@@ -64,12 +64,16 @@ class Checks:
     def _run(self, cases):
         plan, without = self._plans[cases[0]], cases[0].without_patch
         python = engine_python(plan.engine, vllm=plan.vllm)
-        request = {"card": asdict(_card(plan.gpu)), "omni": plan.engine == "omni", "jobs": list(map(self._job, cases))}
+        request = {
+            "card": asdict(gpu_spec(plan.gpu)),
+            "omni": plan.engine == "omni",
+            "jobs": list(map(self._job, cases)),
+        }
         with tempfile.TemporaryDirectory() as scratch:
             asked, answered, paths = Path(scratch, "request"), Path(scratch, "answer"), [REPOSITORY]
             asked.write_text(json.dumps(request))
             if without:
-                views = PatchedViews(python)
+                views = PatchOverlays(python)
                 paths.append(views.write(Path(scratch, "overlay"), {patch.name for patch in views.patches} - {without}))
             env = interpreter_environment(python, os.environ | presets(plan.gpu, plan.vllm))
             env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TMPDIR": scratch, "VLLM_LOGGING_LEVEL": "ERROR"}

@@ -9,7 +9,7 @@ import re
 from functools import cache
 from unittest import mock
 
-from testkit.checkpoints import configs, formats, published
+from testkit.checkpoints import configs, formats, published_headers
 
 HIDDEN, CONTEXT, EXPERTS = 256, 256, 8
 # Not a multiple of 8 x 64, so the last rank's part of the embedding is padded.
@@ -89,25 +89,27 @@ def _shrunk(build):
     """What one of `published`'s builders makes of the small configs."""
     with (
         mock.patch.multiple(configs, **FAMILIES),
-        mock.patch.multiple(published, GLM_LAYERS=GLM_LAYERS, _families=_families),
+        mock.patch.multiple(published_headers, GLM_LAYERS=GLM_LAYERS, _families=_families),
     ):
         return build()
 
 
-_families = cache(published._families.__wrapped__)
+_families = cache(published_headers._families.__wrapped__)
 
 
 def _in_format(family, storage):
     """Every projection of the language model is quantized."""
-    config, tensors = published.glm_bf16() if family == "glm" else published._bf16(family)
+    config, tensors = published_headers.glm_bf16() if family == "glm" else published_headers._bf16(family)
     if storage == "bf16":
         return config, tensors
     stored = getattr(formats, storage.upper())
     stacked = {}
     if family == "llama" and storage.startswith("modelopt"):
-        stacked = {name: entry for name, entry in published.llama_modelopt(stored)[1].items() if ".experts." in name}
+        stacked = {
+            name: entry for name, entry in published_headers.llama_modelopt(stored)[1].items() if ".experts." in name
+        }
         tensors = {name: entry for name, entry in tensors.items() if ".experts." not in name}
-    tensors = published.unfused(tensors, inputs_first=family == "llama")
+    tensors = published_headers.unfused(tensors, inputs_first=family == "llama")
     layers = [name.removesuffix(".weight") for name, (_, shape) in tensors.items() if len(shape) == 2]
     ignore = ["lm_head", *(layer for layer in layers if not re.search(_PROJECTIONS, layer))]
     config, tensors = stored.apply(config, tensors, _PROJECTIONS, ignore)
@@ -130,5 +132,5 @@ def _with_kv_cache_scales(config, tensors):
 def small_checkpoint(name):
     """`name` is a published checkpoint's, or FAMILY:FORMAT with `bf16` or a format of `formats.py` in lower case."""
     family, _, storage = name.partition(":")
-    build = (lambda: _in_format(family, storage)) if storage else published.BUILDERS[name]
+    build = (lambda: _in_format(family, storage)) if storage else published_headers.BUILDERS[name]
     return _with_kv_cache_scales(*copy.deepcopy(_shrunk(build)))

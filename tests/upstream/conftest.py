@@ -14,7 +14,7 @@ from tests.requests.conftest import GLM_TEMPLATE, NEMOTRON_TEMPLATE
 
 
 def _text_model(folder, config, template):
-    random_models._write_chatml(folder, config | {"vocab_size": 1024, "eos_token_id": 1001})
+    random_models.write_chatml(folder, config | {"vocab_size": 1024, "eos_token_id": 1001})
     (folder / "chat_template.jinja").write_text(template)
     return folder
 

@@ -58,7 +58,7 @@ def check(
     from serving.environments.building import chosen_vllm
     from serving.preflight.check import Check
     from serving.preflight.report import EXIT_CODES
-    from serving.preflight.text import printable, render
+    from serving.preflight.terminal import printable, render
 
     flags = vllm_flags(context) + ["--trust-remote-code"] * trust_remote_code
     overrides = Overrides(

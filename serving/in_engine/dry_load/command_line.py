@@ -15,7 +15,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 
-from serving.in_engine.stand_ins.meta import StandInGapError
+from serving.in_engine.fake_gpu.meta import StandInGapError
 from serving.messages.dry_load import Problem
 
 # Set by upstream's images, read by vllm-omni without being declared, or made by Kubernetes for a Service.

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from serving.in_engine.fake_gpu.meta import StandInGapError
 from serving.in_engine.forks import Lost, each_in_a_fork
-from serving.in_engine.stand_ins.meta import StandInGapError
 
 T = TypeVar("T")
 

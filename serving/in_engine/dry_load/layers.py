@@ -14,8 +14,8 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from serving.in_engine.stand_ins.meta.contents import contents_of, uncounted
-from serving.messages.dry_load import Layer
+from serving.in_engine.fake_gpu.meta.contents import contents_of, uncounted
+from serving.messages.dry_load import LayerInfo
 
 # As far as layer.quant_method.w13_precision_config.weight_scale.storage.data, and a level to spare.
 _WRAPPER_DEPTH = 6
@@ -37,9 +37,9 @@ def is_quantized(module: nn.Module) -> bool:
     return method is not None and "Unquantized" not in type(method).__name__
 
 
-def describe(name: str, module: nn.Module) -> Layer:
+def describe(name: str, module: nn.Module) -> LayerInfo:
     known = (getattr(module, attribute, None) for attribute in ("lookup_name", "prefix", "layer_name"))
-    return Layer(
+    return LayerInfo(
         name=name,
         lookup_name=next((lookup for lookup in known if isinstance(lookup, str)), None),
         quantized=is_quantized(module),

@@ -7,11 +7,11 @@ from unittest import mock
 
 from vllm import envs
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, H200, RTX5090, Capability, set_capability
+from serving.in_engine.fake_gpu.layers import expert_layer, worker_context
 from serving.in_engine.probes import Finding, absent, examine, present, probe, raised_in
 from serving.in_engine.probes.formats import config_for
 from serving.in_engine.probes.omni_stages import default_stages, qwen3_omni_folder
-from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, Capability, become
-from serving.in_engine.stand_ins.layers import building, expert_layer
 
 _WIDTH = 256
 _REFUSED = "a refusal"
@@ -39,8 +39,8 @@ def nvfp4_backend_variables() -> Finding:
 
 
 def _wrong_backend(gpu: Capability, variables: dict[str, str], wanted: str, flag: str = "auto") -> str | None:
-    become(gpu)
-    with building(config_for("ModelOpt NVFP4", moe_backend=flag)) as config:
+    set_capability(gpu)
+    with worker_context(config_for("ModelOpt NVFP4", moe_backend=flag)) as config:
         bf16_backend = _bf16_backend() if flag == "auto" else None
         with mock.patch.dict(os.environ, variables):
             if (chosen := _nvfp4_backend(config.quant_config)) != wanted:
@@ -66,9 +66,9 @@ def _bf16_backend() -> str:
 
 @probe("omni-forced-triton", "vllm-omni forces Triton on Qwen3-Omni's experts, which NVFP4 ones reject", needs="omni")
 def omni_forced_triton() -> Finding:
-    become(B200)
+    set_capability(B200)
     config = _thinker_stage_config()
-    with building(config):
+    with worker_context(config):
         nvfp4, bf16 = _nvfp4_backend(config.quant_config), _bf16_backend()
     if nvfp4 == _REFUSED and config.kernel_config.moe_backend == "triton":
         return present("The Thinker's stage sets moe_backend to triton, and its NVFP4 experts refuse that")

@@ -1,7 +1,7 @@
 """--moe-backend batched_triton on one GPU, where no all-to-all batches the tokens."""
 
+from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.probes import Finding, absent, present, probe
-from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.layer import Layer
 from serving.in_engine.sweep.measure import is_refusal
 from serving.messages.sweep import Case
@@ -9,7 +9,7 @@ from serving.messages.sweep import Case
 
 @probe("batched-triton-choice", "--moe-backend batched_triton is accepted on CUDA, then fails after loading")
 def choice() -> Finding:
-    with building():
+    with worker_context():
         try:
             layer = Layer(Case("bf16", "batched_triton"))
         except ValueError as error:

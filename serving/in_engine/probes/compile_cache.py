@@ -11,15 +11,15 @@ from vllm.compilation import decorators
 from vllm.config import CompilationMode
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.layers import building
 
 
 @probe("compile-cache-kernels", "A model compiled around one linear kernel is reused on another's weights")
 def compile_cache_kernels() -> Finding:
-    become(B200)
+    set_capability(B200)
     os.environ.update(VLLM_CACHE_ROOT=tempfile.mkdtemp(), VLLM_USE_AOT_COMPILE="1", VLLM_DISABLE_COMPILE_CACHE="0")
     # The compiler needs a GPU's libraries, and the look-up does not need the compiler.
     sys.modules["vllm.compilation.backends"] = mock.Mock(model_tag="backbone")
@@ -28,7 +28,7 @@ def compile_cache_kernels() -> Finding:
 
 
 def _shared_entry(format: str) -> str | None:
-    with building(config_for(format)) as config:
+    with worker_context(config_for(format)) as config:
         config.compilation_config.mode = CompilationMode.VLLM_COMPILE
         first, entry = _kernel_and_entry(config)
         if _kernel_and_entry(config) != (first, entry):

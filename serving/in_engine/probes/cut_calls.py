@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from typing import Any
 from unittest import mock
 
+from serving.in_engine.fake_gpu.layers import call_with_supported_args, engine_config
 from serving.in_engine.probes import Finding, examine, import_or_skip, probe
-from serving.in_engine.stand_ins.layers import call_with_known, engine_config
 
 _CALL = ("<tool_call>", '{"name": "delete", "arguments": {"path": "old"}}', "</tool_call>")
 _TOOL = {"type": "function", "function": {"name": "delete", "parameters": {"type": "object", "properties": {}}}}
@@ -44,7 +44,9 @@ def _server(chat: Any, tokenizer: Any) -> Any:
     engine = mock.Mock(vllm_config=config, model_config=config.model_config, renderer=renderer, request_states={})
     options = {"request_logger": None, "chat_template": None, "chat_template_content_format": "auto"}
     tools = {"enable_auto_tools": True, "tool_parser": "hermes"}
-    online = call_with_known(OnlineRenderer, model_config=config.model_config, renderer=renderer, **options, **tools)
+    online = call_with_supported_args(
+        OnlineRenderer, model_config=config.model_config, renderer=renderer, **options, **tools
+    )
     if "chat_template" not in inspect.signature(OnlineRenderer).parameters:
         options = {"request_logger": None}
     return chat(engine, mock.Mock(), "assistant", online_renderer=online, **options, **tools)

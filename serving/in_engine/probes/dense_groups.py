@@ -5,17 +5,17 @@ from unittest import mock
 
 import torch
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import HIDDEN, worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.layers import HIDDEN, building
 
 _GEMMA_MLP_WIDTH = 2112
 
 
 @probe("dense-split-groups", "Tensor parallelism cuts through a dense layer's scale groups, so it loads wrong scales")
 def dense_split_groups() -> Finding:
-    become(B200)
+    set_capability(B200)
     cases = {
         f"{format} at TP{ranks}": (format, group, ranks)
         for format, group in {"compressed-tensors NVFP4": 16, "compressed-tensors MXFP4": 32}.items()
@@ -35,7 +35,7 @@ def _wrong_scales(format: str, group: int, ranks: int) -> str | None:
     }
     stored = torch.arange(groups).remainder(64).to(torch.uint8).expand(HIDDEN, groups)
     with (
-        building(config_for(format)) as config,
+        worker_context(config_for(format)) as config,
         mock.patch.multiple(linear, **place),
         mock.patch.multiple(parameter, **place),
     ):

@@ -2,9 +2,9 @@
 
 import torch
 
+from serving.in_engine.fake_gpu.layers import HIDDEN, worker_context
 from serving.in_engine.probes import Finding, absent, present, probe, raised_in
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.layers import HIDDEN, building
 
 # Of Nemotron-3 Nano's in_proj at TP8.
 _ROWS = 1288
@@ -15,7 +15,7 @@ def fp8_channel_padding() -> Finding:
     from vllm.model_executor.layers.linear import ColumnParallelLinear
 
     scales = torch.arange(1.0, _ROWS + 1)
-    with building(config_for("compressed-tensors FP8", linear_backend="cutlass")) as config:
+    with worker_context(config_for("compressed-tensors FP8", linear_backend="cutlass")) as config:
         layer = ColumnParallelLinear(HIDDEN, _ROWS, bias=False, quant_config=config.quant_config, prefix="in_proj")
         layer.weight_scale.weight_loader(layer.weight_scale, scales[:, None])
         try:

@@ -5,18 +5,18 @@ from unittest import mock
 
 import torch
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.kernels import install_weight_kernels
+from serving.in_engine.fake_gpu.layers import expert_layer, worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.kernels import install_weight_kernels
-from serving.in_engine.stand_ins.layers import building, expert_layer
 
 _OWN_SCALE, _OTHER_RANKS_SCALE = 1.0, 4.0
 
 
 @probe("dispatched-input-scales", "With data and expert parallelism, ranks quantize and dequantize with other scales")
 def dispatched_input_scales() -> Finding:
-    become(B200)
+    set_capability(B200)
     install_weight_kernels()
     backends = {"ModelOpt FP8": "triton", "Quark FP8": "triton", "compressed-tensors NVFP4": "flashinfer_cutlass"}
     cases = {format: (format, backend) for format, backend in backends.items()}
@@ -26,7 +26,7 @@ def dispatched_input_scales() -> Finding:
 def _own_scale(format: str, backend: str) -> str | None:
     from vllm.distributed import parallel_state
 
-    with building(config_for(format, moe_backend=backend)) as config:
+    with worker_context(config_for(format, moe_backend=backend)) as config:
         layer = expert_layer(config.quant_config, 128)
         for parameter in layer.parameters():
             parameter.data.fill_(_OWN_SCALE)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 from serving.in_engine import versions
+from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.probes import Finding, absent, not_applicable, present, probe
-from serving.in_engine.stand_ins.layers import building, engine_config
 
 _SPECULATOR = "vllm.v1.worker.gpu.spec_decode.gemma4.speculator"
 _TARGET = "model.layers.0.self_attn.attn"
@@ -23,7 +23,7 @@ def draft_kv_scales() -> Finding:
     from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
     from vllm.v1.worker.gpu.spec_decode.gemma4.speculator import Gemma4Speculator
 
-    with building(engine_config(kv_cache_dtype="fp8")) as config:
+    with worker_context(engine_config(kv_cache_dtype="fp8")) as config:
         target, draft = (
             Attention(1, 128, 1.0, cache_config=config.cache_config, prefix=name, attn_backend=TritonAttentionBackend)
             for name in (_TARGET, "draft")

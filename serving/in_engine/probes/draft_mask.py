@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
+from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.probes import Finding, absent, present, probe
-from serving.in_engine.stand_ins.layers import building, engine_config
 
 # Gemma-4's widest heads, which only FlashAttention 4 takes.
 HEAD, PAGE = 512, 64
@@ -28,7 +28,7 @@ def draft_image_mask() -> Finding:
     from vllm.model_executor.layers.attention import Attention
 
     with (
-        building(engine_config(kv_cache_dtype="fp8")) as config,
+        worker_context(engine_config(kv_cache_dtype="fp8")) as config,
         mock.patch.object(flash_attn, "get_flash_attn_version", return_value=4),
         mock.patch.object(flash_attn, "flash_attn_supports_kv_cache_dtype", return_value=True),
         mock.patch.object(flash_attn, "_make_mm_prefix_mask_mod"),

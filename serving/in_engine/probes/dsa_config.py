@@ -6,10 +6,10 @@ from unittest import mock
 import torch
 from vllm.model_executor.layers.attention import MLAAttention
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import HIDDEN, VOCABULARY, engine_config, worker_context
+from serving.in_engine.fake_gpu.stub_modules import StubModule
 from serving.in_engine.probes import Finding, examine, import_or_skip, probe
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.hollow import Hollow
-from serving.in_engine.stand_ins.layers import HIDDEN, VOCABULARY, building, engine_config
 
 _SHARED = {
     "vocab_size": VOCABULARY,
@@ -37,7 +37,7 @@ _DEEPSEEK = _SHARED | {"architectures": ["DeepseekV32ForCausalLM"], "model_type"
 
 @probe("dsa-config-defaults", "GLM attends to the wrong tokens, or routes wrongly, if its config omits a key")
 def dsa_config_defaults() -> Finding:
-    become(B200)
+    set_capability(B200)
     cases = {
         "GLM": (_wrong_layers, _GLM, True),
         "DeepSeek-V3.2": (_wrong_layers, _DEEPSEEK, False),
@@ -51,7 +51,7 @@ def dsa_config_defaults() -> Finding:
 
 def _wrong_layers(hf_config: dict[str, Any], interleaved: bool) -> str | None:
     config = engine_config(hf_config, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
-    with building(config):
+    with worker_context(config):
         second = _decoder_layer(config, config.model_config.hf_config, 1)
         draft = _decoder_layer(config, config.speculative_config.draft_model_config.hf_config, 2)
     faults: dict[str, bool] = {}
@@ -82,7 +82,7 @@ def _decoder_layer(config: Any, hf_config: Any, number: int) -> Any:
         return model.DeepseekV32DecoderLayer(config, f"{hf_config.model_type}.layers.{number}", config=hf_config)
 
 
-class _NoIndexer(Hollow):
+class _NoIndexer(StubModule):
     k_cache = mock.Mock()
 
 

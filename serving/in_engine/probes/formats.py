@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from serving.in_engine.stand_ins.layers import TINY_MOE, engine_config, modelopt
+from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config, modelopt
 
 
 def _compressed_tensors(layout: str, weights: dict[str, Any], inputs: dict[str, Any] | None) -> dict[str, Any]:

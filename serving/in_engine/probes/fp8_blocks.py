@@ -2,8 +2,8 @@
 
 import torch
 
+from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, load_shard, quant_config, worker_context
 from serving.in_engine.probes import Finding, judge, not_applicable, probe, raised_in
-from serving.in_engine.stand_ins.layers import HIDDEN, building, expert_layer, load_shard, quant_config
 from serving.in_engine.sweep.checkpoints import BLOCK, FP8_BLOCK
 
 WIDTH = 704  # Gemma-4's: five blocks and a half
@@ -11,7 +11,7 @@ WIDTH = 704  # Gemma-4's: five blocks and a half
 
 @probe("fp8-partial-block", "Block FP8 experts fail to load if their width is not a multiple of the block")
 def partial_block() -> Finding:
-    with building():
+    with worker_context():
         try:
             faults = {f"TP{ranks}": _misplaced_scales(ranks) for ranks in (1, 2)}
         except ValueError as error:

@@ -9,11 +9,11 @@ import torch
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.models import llama4
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import HIDDEN, TINY_MOE, engine_config, worker_context
 from serving.in_engine.probes import Finding, examine, probe, raised_in
 from serving.in_engine.probes.formats import FORMATS
 from serving.in_engine.probes.split_blocks import Storage, expert_output
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.layers import HIDDEN, TINY_MOE, building, engine_config
 
 _EXPERTS = 4
 _NVFP4 = Storage("weight", 4, 16)
@@ -22,14 +22,14 @@ _SOUND = "the ranks' outputs add up to the whole experts'"
 
 @probe("fused-gate-up-scales", "Under tensor parallelism, Llama 4's NVFP4 experts load other ranks' block scales")
 def fused_gate_up_scales() -> Finding:
-    become(B200)
+    set_capability(B200)
     cases = {"TP1": (1, 256), "TP2": (2, 256), "TP4": (4, 256), "TP8": (8, 256), "TP8 with padding": (8, 704)}
     return examine(_wrong_sum, cases, _SOUND)
 
 
 @probe("stacked-expert-scales", "Under expert parallelism, Llama 4's NVFP4 experts fail to load their block scales")
 def stacked_expert_scales() -> Finding:
-    become(B200)
+    set_capability(B200)
     cases = {"EP2": (2, 128), "EP3": (3, 96), "EP4": (4, 128)}
     return examine(partial(_wrong_sum, expert_parallel=True), cases, _SOUND)
 
@@ -51,7 +51,7 @@ def _wrong_sum(ranks: int, width: int, *, expert_parallel: bool = False) -> str 
     }
     wanted = torch.stack([output(*expert) for expert in zip(w13, w2, strict=True)])
     total = torch.zeros_like(wanted)
-    with building(_llama4_config(width, expert_parallel)) as config:
+    with worker_context(_llama4_config(width, expert_parallel)) as config:
         for rank in range(ranks):
             model = _model_with_sharded_experts(config, rank, ranks)
             try:

@@ -3,10 +3,10 @@
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.utils import configure_quant_config
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import HIDDEN, TINY_MOE, engine_config, modelopt, worker_context
+from serving.in_engine.fake_gpu.stub_modules import stubbed_layers
 from serving.in_engine.probes import Finding, examine, import_or_skip, probe
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.hollow import hollowed
-from serving.in_engine.stand_ins.layers import HIDDEN, TINY_MOE, building, engine_config, modelopt
 
 _SOUND = "an ignored head stays BF16"
 
@@ -23,12 +23,15 @@ def omni_head_prefix() -> Finding:
 
 
 def _packed_head(module_name: str) -> str | None:
-    become(B200)
+    set_capability(B200)
     module = import_or_skip(module_name)
     model_class = module.Qwen3MoeLLMForCausalLM
     config = engine_config(TINY_MOE | {"quantization_config": modelopt("NVFP4", ignore=["lm_head"])})
     configure_quant_config(config.quant_config, model_class)
-    with building(config), hollowed(module, lambda cls: cls.__module__ == module_name and cls is not model_class):
+    with (
+        worker_context(config),
+        stubbed_layers(module, lambda cls: cls.__module__ == module_name and cls is not model_class),
+    ):
         model = model_class(vllm_config=config)
     (head,) = (layer for layer in model.modules() if isinstance(layer, ParallelLMHead))
     columns = head.weight.shape[1]

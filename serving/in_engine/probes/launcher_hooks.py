@@ -5,8 +5,8 @@ from typing import Any
 from unittest import mock
 
 from serving.in_engine import versions
+from serving.in_engine.fake_gpu.layers import call_with_supported_args, engine_config
 from serving.in_engine.probes import Finding, examine, present, probe
-from serving.in_engine.stand_ins.layers import call_with_known, engine_config
 
 
 @probe("launcher-hooks", "A launcher cannot start the core early, or keep a spare engine (start time only)")
@@ -54,7 +54,7 @@ def _core(hooks: Any) -> bool:
         mock.patch.object(utils, "shutdown"),
         mock.patch("multiprocessing.process.BaseProcess.start") as spawn,
     ):
-        manager = call_with_known(
+        manager = call_with_supported_args(
             utils.CoreEngineProcManager,
             local_engine_count=1,
             start_index=0,

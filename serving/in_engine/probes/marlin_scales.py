@@ -2,10 +2,10 @@
 
 import torch
 
+from serving.in_engine.fake_gpu.kernels import install_weight_kernels
+from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, load_shard, worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.kernels import install_weight_kernels
-from serving.in_engine.stand_ins.layers import HIDDEN, building, expert_layer, load_shard
 
 _GROUP = 32
 
@@ -26,7 +26,7 @@ def _misordered(format: str, name: str, width: int) -> str | None:
     torch.manual_seed(0)
     shapes = {"w1": (HIDDEN, width), "w3": (HIDDEN, width), "w2": (width, HIDDEN)}
     scales = {shard: torch.rand(inputs // _GROUP, outputs).bfloat16() for shard, (inputs, outputs) in shapes.items()}
-    with building(config_for(format, moe_backend="marlin")) as config:
+    with worker_context(config_for(format, moe_backend="marlin")) as config:
         layer = expert_layer(config.quant_config, width)
         for shard, stored in scales.items():
             fused = "w2" if shard == "w2" else "w13"

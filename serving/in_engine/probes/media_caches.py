@@ -3,8 +3,8 @@
 from typing import Any
 from unittest import mock
 
+from serving.in_engine.fake_gpu.layers import engine_config
 from serving.in_engine.probes import Finding, judge, probe
-from serving.in_engine.stand_ins.layers import engine_config
 
 
 @probe("media-uuid", "Two pictures with the same `uuid` are taken for the same picture")

@@ -26,13 +26,15 @@ def _refusal(fields: dict[str, Any]) -> str | None:
     from vllm.exceptions import VLLMValidationError
     from vllm.renderers.hf import HfRenderer
 
-    from serving.in_engine.stand_ins.layers import call_with_known, engine_config
+    from serving.in_engine.fake_gpu.layers import call_with_supported_args, engine_config
 
     config = engine_config()
     renderer = HfRenderer(config, None)
     renderer.render_cmpl_async = mock.Mock(side_effect=_AdmittedError)
     options = {"request_logger": None, "chat_template": None, "chat_template_content_format": "auto"}
-    server = call_with_known(online.OnlineRenderer, model_config=config.model_config, renderer=renderer, **options)
+    server = call_with_supported_args(
+        online.OnlineRenderer, model_config=config.model_config, renderer=renderer, **options
+    )
     request = SimpleNamespace(build_tok_params=lambda _: None, **fields)
     try:
         asyncio.run(server.preprocess_cmpl(request, ["Hello"]))

@@ -7,10 +7,10 @@ from unittest import mock
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, B300, set_capability
+from serving.in_engine.fake_gpu.layers import HIDDEN, VOCABULARY, engine_config, modelopt, worker_context
+from serving.in_engine.fake_gpu.stub_modules import StubModule, stubbed_layers
 from serving.in_engine.probes import Finding, NotInThisReleaseError, examine, import_or_skip, probe
-from serving.in_engine.stand_ins.gpu import B200, B300, become
-from serving.in_engine.stand_ins.hollow import Hollow, hollowed
-from serving.in_engine.stand_ins.layers import HIDDEN, VOCABULARY, building, engine_config, modelopt
 from serving.in_engine.versions import offers
 
 # DeepSeek-V3's config, which every release of transformers can read.
@@ -36,7 +36,7 @@ _DRAFTS = (_GLM_DRAFT, ("vllm.model_executor.models.deepseek_mtp", "DeepSeekMTP"
 
 @probe("mtp-draft-head", "GLM's MTP draft allocates a head only to discard it, which aborts an NVFP4 load")
 def mtp_draft_head() -> Finding:
-    become(B200)
+    set_capability(B200)
     return examine(
         _discarded_head,
         {class_name: (module, class_name) for module, class_name in _DRAFTS},
@@ -46,14 +46,14 @@ def mtp_draft_head() -> Finding:
 
 @probe("mtp-eh-proj-plan", "GLM's draft never builds its low-latency eh_proj plan on SM103 (speed only)")
 def mtp_eh_proj_plan() -> Finding:
-    become(B300)
+    set_capability(B300)
     return examine(_missing_plan, {_GLM_DRAFT[1]: _GLM_DRAFT}, "eh_proj has its plan")
 
 
 def _missing_plan(module_name: str, class_name: str) -> str | None:
     import_or_skip(module_name)
     config = _mtp_config(_TARGET | _GLM)
-    with building(config):
+    with worker_context(config):
         (layer,) = _build_draft(module_name, class_name, config).model.layers.values()
     if not hasattr(layer, "_eh_plan"):
         raise NotInThisReleaseError("_eh_plan")
@@ -63,7 +63,7 @@ def _missing_plan(module_name: str, class_name: str) -> str | None:
 def _discarded_head(module_name: str, class_name: str) -> str | None:
     config = _mtp_config(_TARGET)
     runners = [_attach_as_runner_v1] if offers("vllm.v1.spec_decode.eagle") else []
-    with building(config):
+    with worker_context(config):
         for attach_head in (*runners, _attach_as_runner_v2):
             draft = _build_draft(module_name, class_name, config)
             if heads := [layer for layer in draft.modules() if isinstance(layer, ParallelLMHead)]:
@@ -86,7 +86,7 @@ def _build_draft(module_name: str, class_name: str, config: Any) -> Any:
     draft_class = getattr(module, class_name)
     config.compilation_config.static_forward_context.clear()
     with (
-        hollowed(module, lambda cls: cls.__name__.endswith(_BULK)),
+        stubbed_layers(module, lambda cls: cls.__name__.endswith(_BULK)),
         mock.patch.object(draft_class, "extract_moe_parameters", _no_redundant_experts, create=True),
     ):
         return draft_class(vllm_config=config)
@@ -105,8 +105,8 @@ def _checkpoint_with_a_head() -> list[tuple[str, Any]]:
 
 
 def _target() -> Any:
-    target = Hollow()
-    target.model = Hollow()
+    target = StubModule()
+    target.model = StubModule()
     target.model.embed_tokens = torch.nn.Embedding(VOCABULARY, HIDDEN)
     target.lm_head = ParallelLMHead(VOCABULARY, HIDDEN)
     return target

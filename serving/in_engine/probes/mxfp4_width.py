@@ -2,9 +2,9 @@
 
 import torch
 
+from serving.in_engine.fake_gpu.layers import load_shard, worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.router_weight_kernels import replace
-from serving.in_engine.stand_ins.layers import building, load_shard
 from serving.in_engine.sweep.layer import Layer
 from serving.messages.sweep import UNALIGNED_WIDTH, Case
 
@@ -13,7 +13,7 @@ MARLIN_TILE = 64
 
 @probe("mxfp4-marlin-width", "MXFP4 experts reach Marlin at a width that its kernels refuse")
 def marlin_width() -> Finding:
-    with building():
+    with worker_context():
         return examine(_unfit, {"gated": (True,), "non-gated": (False,)}, "each shard is padded with zeros to the tile")
 
 

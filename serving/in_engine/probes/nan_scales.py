@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.layers import HIDDEN, building, expert_layer
 
 _WIDTH = 128
 _NAN_BYTES = (0x7F, 0xFF)
@@ -19,7 +19,7 @@ _MODELOPT = "ModelOpt NVFP4"
 
 @probe("nan-block-scales", "A NaN block scale is refused as 'never loaded', or reaches the kernel")
 def nan_block_scales() -> Finding:
-    become(B200)
+    set_capability(B200)
     cases: dict[str, tuple[Any, ...]] = {
         f"{format} {scales}": (_mishandled_nan, format, scales)
         for format in (_MODELOPT, "compressed-tensors NVFP4", "Quark NVFP4")
@@ -56,7 +56,7 @@ def _refusal(layer: Any) -> str | None:
 
 def _mishandled_nan(format: str, scales: str) -> str | None:
     weight = scales.removesuffix("_scale") + ("_packed" if format.startswith("compressed-tensors") else "")
-    with building(config_for(format, moe_backend="cutlass")) as config:
+    with worker_context(config_for(format, moe_backend="cutlass")) as config:
         harmless, damaged = (_layer_of_ones(config.quant_config, experts=scales != "weight_scale") for _ in range(2))
         for layer, codes in ((harmless, _ZEROS), (damaged, _OVERWRITTEN)):
             # The second block of two rows.
@@ -76,7 +76,7 @@ def _mishandled_nan(format: str, scales: str) -> str | None:
 
 
 def _unloaded_shard() -> str | None:
-    with building(config_for(_MODELOPT)) as config:
+    with worker_context(config_for(_MODELOPT)) as config:
         layer = _linear(config.quant_config)
         layer.input_scale.data.fill_(1)
         layer.weight_scale_2.data.fill_(1)

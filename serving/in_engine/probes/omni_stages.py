@@ -4,10 +4,10 @@ import threading
 from typing import Any
 from unittest import mock
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import checkpoint_folder
 from serving.in_engine.probes import Finding, judge, probe
 from serving.in_engine.probes.formats import FORMATS
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.layers import checkpoint_folder
 
 
 def qwen3_omni_folder() -> str:
@@ -32,7 +32,7 @@ def default_stages(folder: str, **flags: Any) -> Any:
 
 @probe("omni-drain", "vllm-omni refuses --shutdown-timeout, and cuts off replies when it stops", needs="omni")
 def omni_drain() -> Finding:
-    become(B200)
+    set_capability(B200)
     return judge({"the flag": _refusal_of_the_flag(), "a request in progress": _cut_off()}, "is honoured")
 
 

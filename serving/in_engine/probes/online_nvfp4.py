@@ -5,14 +5,14 @@ from unittest import mock
 
 import torch
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, CudaToCpuMode, set_capability
+from serving.in_engine.fake_gpu.layers import engine_config, expert_layer, worker_context
 from serving.in_engine.probes import Finding, examine, import_or_skip, probe
-from serving.in_engine.stand_ins.gpu import B200, StayOnCpu, become
-from serving.in_engine.stand_ins.layers import building, engine_config, expert_layer
 
 
 @probe("online-nvfp4-rounding", "Online NVFP4 rounds scaled weights to BF16 before it quantizes them")
 def online_nvfp4_rounding() -> Finding:
-    become(B200)
+    set_capability(B200)
     return examine(_rounded_first, {"nvfp4_per_token": ()}, "the quantizer gets the exact weights")
 
 
@@ -26,12 +26,12 @@ def _rounded_first() -> str | None:
         return torch.zeros(rows, columns // 2, dtype=torch.uint8), torch.zeros(rows, columns // 16)
 
     torch.manual_seed(0)
-    with building(engine_config(quantization="nvfp4_per_token")) as config:
+    with worker_context(engine_config(quantization="nvfp4_per_token")) as config:
         layer = expert_layer(config.quant_config, 128)
         weights = {name: torch.randn(getattr(layer, name).shape) for name in ("w13_weight", "w2_weight")}
         for name, weight in weights.items():
             setattr(layer, name, torch.nn.Parameter(weight.clone(), requires_grad=False))
-        with mock.patch.object(online, "scaled_fp4_quant", record), StayOnCpu():
+        with mock.patch.object(online, "scaled_fp4_quant", record), CudaToCpuMode():
             layer.quant_method._quantize_weights(layer)
     exact = [weight.float() / getattr(layer, f"{name}_scale_2")[:, None, None] for name, weight in weights.items()]
     wanted = torch.cat([scaled.flatten() for scaled in exact])

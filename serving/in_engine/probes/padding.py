@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, H200, RTX5090, Capability, set_capability
+from serving.in_engine.fake_gpu.kernels import MarlinTileError, install_weight_kernels
+from serving.in_engine.fake_gpu.layers import expert_layer, worker_context
 from serving.in_engine.probes import Finding, NotInThisReleaseError, examine, probe, raised_in
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.gpu import B200, H200, RTX5090, Capability, become
-from serving.in_engine.stand_ins.kernels import MarlinTileError, install_weight_kernels
-from serving.in_engine.stand_ins.layers import building, expert_layer
 
 _GEMMA_WIDTH = 704
 _NEMOTRON_WIDTH = 1856
@@ -65,9 +65,9 @@ def _marlin_padding(widths: dict[str, int]) -> Finding:
 
 
 def _wrong_padding(gpu: Capability, format: str, backend: str, width: int, gated: bool) -> str | None:
-    become(gpu)
+    set_capability(gpu)
     install_weight_kernels()
-    with building(config_for(format, moe_backend=backend)) as config:
+    with worker_context(config_for(format, moe_backend=backend)) as config:
         padded = expert_layer(config.quant_config, width, gated=gated)
         checkpoint = _fill_at_random(padded)
         if refusal := _refusal_to_prepare(padded):

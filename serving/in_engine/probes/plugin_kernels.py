@@ -5,9 +5,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from serving.in_engine.fake_gpu.layers import expert_layer, worker_context
 from serving.in_engine.probes import Finding, examine, import_or_skip, probe
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.layers import building, expert_layer
 
 
 @probe("nvfp4-plugins", "NVFP4 experts cannot use a plugin's kernels, such as those for Hopper (speed only)")
@@ -20,7 +20,7 @@ def nvfp4_plugins() -> Finding:
 def _wrong_kernels(backend: str, wanted: str) -> str | None:
     marlin = import_or_skip("vllm.model_executor.layers.fused_moe.experts.marlin_moe").MarlinExperts
     globals()["OfferedExperts"] = type("OfferedExperts", (marlin,), {})
-    with building(config_for("ModelOpt NVFP4", moe_backend=backend)) as config:
+    with worker_context(config_for("ModelOpt NVFP4", moe_backend=backend)) as config:
         chosen = expert_layer(config.quant_config, 256).quant_method.experts_cls.__name__
     return None if chosen == wanted else f"gives {chosen}"
 

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from serving.in_engine.fake_gpu.layers import engine_config
 from serving.in_engine.probes import Finding, judge, probe
-from serving.in_engine.stand_ins.layers import engine_config
 
 _scope = ContextVar("scope", default="")
 _counted: list[int] = []

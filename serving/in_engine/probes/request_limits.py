@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config
 from serving.in_engine.probes import Finding, examine, import_or_skip, judge, probe
-from serving.in_engine.stand_ins.layers import TINY_MOE, engine_config
 
 VOCABULARY = 4096
 HELLO = [{"role": "user", "content": "Hello"}]

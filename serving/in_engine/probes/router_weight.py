@@ -8,10 +8,10 @@ from unittest import mock
 import torch
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from serving.in_engine.fake_gpu import cuda_platform
+from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.router_weight_kernels import Kernels, show_humming_a_card
-from serving.in_engine.stand_ins import gpu
-from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.layer import Layer, relative_error
 from serving.messages.sweep import Case
 
@@ -32,17 +32,17 @@ def marlin() -> Finding:
 
 @probe("router-weight-modular", "CUTLASS and FlashInfer apply Llama 4's router weight again after prepare()")
 def modular() -> Finding:
-    def on_gpu(capability: gpu.Capability, case: Case, stand_in: StandIn) -> str | None:
-        gpu.become(capability)
+    def on_gpu(capability: cuda_platform.Capability, case: Case, stand_in: StandIn) -> str | None:
+        cuda_platform.set_capability(capability)
         return _fault(case, stand_in)
 
     torch.ops._C.mxfp4_experts_quant_supported = lambda capability: capability >= 100
     cases = {
-        "CUTLASS FP8": (gpu.H200, llama4("fp8-channel", "cutlass"), Kernels.cutlass),
-        "CUTLASS W4A8": (gpu.H200, llama4("int4-fp8"), Kernels.cutlass),
-        "FlashInfer CUTLASS": (gpu.H200, llama4("bf16", "flashinfer_cutlass"), Kernels.flashinfer),
-        "CUTLASS NVFP4": (gpu.B200, llama4("nvfp4", "cutlass"), Kernels.cutlass),
-        "CUTLASS MXFP4": (gpu.B200, llama4("mxfp4-mxfp4", "cutlass"), Kernels.cutlass),
+        "CUTLASS FP8": (cuda_platform.H200, llama4("fp8-channel", "cutlass"), Kernels.cutlass),
+        "CUTLASS W4A8": (cuda_platform.H200, llama4("int4-fp8"), Kernels.cutlass),
+        "FlashInfer CUTLASS": (cuda_platform.H200, llama4("bf16", "flashinfer_cutlass"), Kernels.flashinfer),
+        "CUTLASS NVFP4": (cuda_platform.B200, llama4("nvfp4", "cutlass"), Kernels.cutlass),
+        "CUTLASS MXFP4": (cuda_platform.B200, llama4("mxfp4-mxfp4", "cutlass"), Kernels.cutlass),
     }
     return _examine(on_gpu, cases)
 
@@ -69,7 +69,7 @@ def lora() -> Finding:
 
 
 def _examine(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]]) -> Finding:
-    with building(), torch.no_grad():
+    with worker_context(), torch.no_grad():
         init_workspace_manager(torch.device("cpu"))
         torch.manual_seed(0)
         return examine(check, cases, "the layer matches float32 with the router weight on its input")

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from serving.in_engine.stand_ins.meta import humming as humming_stand_in
+from serving.in_engine.fake_gpu.meta import humming as humming_stand_in
 from serving.in_engine.sweep.layer import Layer
 
 _CARD = SimpleNamespace(

@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
+from serving.in_engine.fake_gpu.layers import HIDDEN, call_with_supported_args
 from serving.in_engine.probes import Finding, examine, import_or_skip, probe
-from serving.in_engine.stand_ins.layers import HIDDEN, call_with_known
 
 _CLASSES = {
     "batched": "BatchedPrepareAndFinalize",
@@ -48,7 +48,7 @@ def _overwrites(name: str) -> str | None:
     module.get_local_sizes = lambda: [_TOKENS]
     hidden_states = torch.ones(_TOKENS, HIDDEN, dtype=torch.bfloat16)
     with contextlib.suppress(_DispatchReachedError):
-        call_with_known(getattr(module, _CLASSES[name]), **_SIZES).prepare(
+        call_with_supported_args(getattr(module, _CLASSES[name]), **_SIZES).prepare(
             a1=hidden_states,
             topk_weights=torch.full((_TOKENS, 1), 0.5),
             topk_ids=torch.zeros(_TOKENS, 1, dtype=torch.int32),

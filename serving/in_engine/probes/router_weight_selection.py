@@ -3,10 +3,10 @@
 import inspect
 import os
 
+from serving.in_engine.fake_gpu import cuda_platform
+from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.probes import Finding, absent, judge, present, probe
 from serving.in_engine.probes.router_weight import llama4
-from serving.in_engine.stand_ins import gpu
-from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.layer import Layer
 from serving.in_engine.sweep.measure import is_refusal
 
@@ -22,9 +22,9 @@ _TRTLLM_KERNELS = {
 @probe("router-weight-selection", "Llama 4 is given kernels that cannot put the router weight on the input")
 def selection() -> Finding:
     os.environ["VLLM_USE_FLASHINFER_MOE_INT4"] = "1"
-    with building():
+    with worker_context():
         faults = {"two experts per token": _accepts_two_experts_per_token()}
-        gpu.become(gpu.B200)
+        cuda_platform.set_capability(cuda_platform.B200)
         faults |= {f"{format} on B200": _cannot_scale_its_input(format) for format in _TRTLLM_KERNELS}
     return judge(faults, "a kernel that cannot scale its input is not selected")
 
@@ -56,7 +56,7 @@ def _cannot_scale_its_input(format: str) -> str | None:
 
 @probe("router-weight-marlin-choice", "INT4 Llama 4 is kept off Marlin because its router weight is on the input")
 def marlin_choice() -> Finding:
-    with building():
+    with worker_context():
         on_input, on_output = (
             _choice(Layer(llama4("int4"), apply_router_weight_on_input=side)) for side in (True, False)
         )

@@ -45,12 +45,12 @@ def _install_stand_in(*, omni: bool = False) -> None:
     # Compiling for the CPU would take a C++ compiler.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", VLLM_PLUGINS="")
     gc.disable()  # saves a fifth of the import time
-    from serving.in_engine.stand_ins import gpu
+    from serving.in_engine.fake_gpu import cuda_platform
 
-    gpu.install()
+    cuda_platform.install()
     if omni:
-        gpu.install_omni()
-    from serving.in_engine.stand_ins.layers import TINY_MOE, engine_config, modelopt
+        cuda_platform.install_omni()
+    from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config, modelopt
 
     engine_config(TINY_MOE | {"quantization_config": modelopt("NVFP4")})  # the first one imports much more
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from serving.in_engine.fake_gpu.layers import engine_config
 from serving.in_engine.probes import Finding, absent, present, probe
-from serving.in_engine.stand_ins.layers import engine_config
 from serving.in_engine.versions import one_layer_kv_cache
 
 BLOCK = 16

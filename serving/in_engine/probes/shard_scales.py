@@ -6,11 +6,11 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, RTX5090, Capability, set_capability
+from serving.in_engine.fake_gpu.kernels import install_weight_kernels
+from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.gpu import B200, RTX5090, Capability, become
-from serving.in_engine.stand_ins.kernels import install_weight_kernels
-from serving.in_engine.stand_ins.layers import HIDDEN, building, expert_layer
 
 _MODELOPT, _COMPRESSED = "ModelOpt NVFP4", "compressed-tensors NVFP4"
 # Each format's names for the global scales of weights and of inputs.
@@ -77,9 +77,9 @@ def _global_scales(layer: Any) -> tuple[Any, Any]:
 
 
 def _wrong_experts(gpu: Capability, format: str, backend: str, loads_up: bool = True) -> str | None:
-    become(gpu)
+    set_capability(gpu)
     install_weight_kernels()
-    with building(config_for(format, moe_backend=backend)):
+    with worker_context(config_for(format, moe_backend=backend)):
         layer, equal = _prepared_experts(format, _UP if loads_up else None), _prepared_experts(format, _GATE)
     for name in ("w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale"):
         if not torch.equal(getattr(layer, name).float(), getattr(equal, name).float()):
@@ -96,9 +96,9 @@ def _wrong_experts(gpu: Capability, format: str, backend: str, loads_up: bool = 
 
 def _wrong_clamped_experts(format: str) -> str | None:
     """A clamp sees up's own values, so the down projection cannot make up for them."""
-    become(RTX5090)
+    set_capability(RTX5090)
     install_weight_kernels()
-    with building(config_for(format, moe_backend="flashinfer_cutlass")):
+    with worker_context(config_for(format, moe_backend="flashinfer_cutlass")):
         layers = [_prepared_experts(format, up, swiglu_limit=7.0) for up in (_UP, _GATE)]
     got, equal = (layer.w13_weight_scale.float().flatten(1) * _global_scales(layer)[0][:, None] for layer in layers)
     # This backend keeps up's rows before the gate's.
@@ -121,8 +121,8 @@ class _PlainKernel:
 
 
 def _prepared_linear(format: str, weights: tuple[float, ...], inputs: tuple[float, ...]) -> Any:
-    become(B200)
-    with building(config_for(format)) as config:
+    set_capability(B200)
+    with worker_context(config_for(format)) as config:
         layer = MergedColumnParallelLinear(HIDDEN, [128, 64, 64], quant_config=config.quant_config, prefix="qkv")
         getattr(layer, "scheme", layer.quant_method).kernel = _PlainKernel()
         layer.weight_scale.data.fill_(1)

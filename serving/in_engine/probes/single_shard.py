@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from serving.in_engine.fake_gpu.kernels import install_weight_kernels
+from serving.in_engine.fake_gpu.layers import HIDDEN, engine_config, expert_layer, worker_context
 from serving.in_engine.probes import Finding, examine, probe, raised_in
 from serving.in_engine.probes.formats import FORMATS, config_for
-from serving.in_engine.stand_ins.kernels import install_weight_kernels
-from serving.in_engine.stand_ins.layers import HIDDEN, building, engine_config, expert_layer
 
 _WIDTH = 256
 _NEMOTRON_WIDTH = 1856
@@ -28,7 +28,7 @@ def w13_allocation() -> Finding:
 
 
 def _doubled(make_config: Callable[[], Any]) -> str | None:
-    with building(make_config()) as config:
+    with worker_context(make_config()) as config:
         gated, single = (_w13_sizes(config.quant_config, gated) for gated in (True, False))
     return "w13 has two shards" if any(size * 2 != gated[name] for name, size in single.items()) else None
 
@@ -50,7 +50,7 @@ def w13_block_padding() -> Finding:
 def _misplaced_padding() -> str | None:
     torch.manual_seed(0)
     up = torch.randn(_NEMOTRON_WIDTH, HIDDEN, dtype=torch.bfloat16)
-    with building(engine_config(quantization="fp8_per_block", moe_backend="triton")) as config:
+    with worker_context(engine_config(quantization="fp8_per_block", moe_backend="triton")) as config:
         layer = expert_layer(config.quant_config, _NEMOTRON_WIDTH, gated=False, num_experts=1)
         for name in ("w13_weight", "w2_weight"):
             # As memory that nothing has cleared.
@@ -76,7 +76,7 @@ def marlin_mxfp4_single_shard() -> Finding:
 
 
 def _lost_in_repack(gated: bool) -> str | None:
-    with building(config_for("compressed-tensors MXFP4", moe_backend="marlin")) as config:
+    with worker_context(config_for("compressed-tensors MXFP4", moe_backend="marlin")) as config:
         layer = expert_layer(config.quant_config, _WIDTH, gated=gated)
         if layer.w13_weight_packed.shape[1] != _WIDTH * (2 if gated else 1):
             return "w13 is allocated with two shards"

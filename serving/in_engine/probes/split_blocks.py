@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, load_shard, worker_context
 from serving.in_engine.probes import Finding, examine, probe
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.stand_ins.gpu import B200, become
-from serving.in_engine.stand_ins.layers import HIDDEN, building, expert_layer, load_shard
 
 _RANKS = 8
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -45,7 +45,7 @@ class Storage:
 
 @probe("nvfp4-split-blocks", "Tensor parallelism cuts through NVFP4 scale blocks, so experts load wrong scales")
 def nvfp4_split_blocks() -> Finding:
-    become(B200)
+    set_capability(B200)
     cases = {
         "Gemma-4 at TP8": ("ModelOpt NVFP4", Storage("weight", 4, 16)),
         "Gemma-4 from compressed-tensors": ("compressed-tensors NVFP4", Storage("weight_packed", 4, 16)),
@@ -72,7 +72,7 @@ def _wrong_sum(format: str, storage: Storage, width: int = 704, gated: bool = Tr
     w13 = torch.cat([storage.dequantize(*shard) for shard in shards.values()])
     wanted = expert_output(inputs, w13, storage.dequantize(*down), gated)
     total = torch.zeros_like(wanted)
-    with building(config_for(format)) as config:
+    with worker_context(config_for(format)) as config:
         for rank in range(_RANKS):
             layer = expert_layer(config.quant_config, width, gated=gated, tp_size=_RANKS)
             layer.moe_config.moe_parallel_config.tp_rank = rank

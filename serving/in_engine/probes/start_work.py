@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
+from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.probes import Finding, absent, examine, probe
-from serving.in_engine.stand_ins.layers import building, engine_config
 
 _LARGEST_GRAPH = 512
 _SPACED_GRAPHS = 23
@@ -23,7 +23,7 @@ def _wrong_warm_up(logits: Any, calls_them: bool) -> str | None:
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.warmup import kernel_warmup
 
-    with building(), mock.patch.multiple(ll_bf16, is_available=lambda: True, ll_bf16_gemm_kernel=mock.Mock()):
+    with worker_context(), mock.patch.multiple(ll_bf16, is_available=lambda: True, ll_bf16_gemm_kernel=mock.Mock()):
         gate = GateLinear(256, 8, out_dtype=logits, params_dtype=torch.bfloat16)
         assert gate.allow_ll_bf16_gemm == calls_them
         kernel_warmup._warmup_ll_bf16_router_gemm(gate)

@@ -2,8 +2,8 @@
 
 import torch
 
+from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, load_shard, quant_config, worker_context
 from serving.in_engine.probes import Finding, judge, probe, raised_in
-from serving.in_engine.stand_ins.layers import HIDDEN, building, expert_layer, load_shard, quant_config
 
 WIDTH = 256
 GROUP = 128
@@ -11,7 +11,7 @@ GROUP = 128
 
 @probe("wna16-zero-points", "The WNA16 loader assumes 4 bits, so asymmetric INT8 experts fail to load")
 def wna16_zero_points() -> Finding:
-    with building():
+    with worker_context():
         faults = {f"INT{bits}": _misplaced_zero_points(bits) for bits in (4, 8)}
     return judge(faults, "the gate's and the up projection's zero points are in their own rows")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from serving.in_engine.stand_ins.layers import modelopt, quant_config
+from serving.in_engine.fake_gpu.layers import modelopt, quant_config
 from serving.messages.sweep import Case
 
 _FP8_MAX = 448

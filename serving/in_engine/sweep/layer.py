@@ -9,7 +9,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.llama4 import Llama4MoE
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from serving.in_engine.stand_ins.layers import expert_layer, load_shard
+from serving.in_engine.fake_gpu.layers import expert_layer, load_shard
 from serving.in_engine.sweep.checkpoints import FORMATS
 from serving.messages.sweep import Case
 

@@ -11,8 +11,8 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.forks import describe_crash
-from serving.in_engine.stand_ins.layers import building
 from serving.in_engine.sweep.layer import Layer, relative_error
 from serving.in_engine.sweep.pool import Measure
 from serving.messages.sweep import Case, Status, SweepCell
@@ -31,7 +31,7 @@ def measuring() -> Iterator[Measure]:
     torch.set_float32_matmul_precision("highest")
     _check_gpu()
     spare_humming_unused_tiles(BATCH_ROWS)
-    with building(), torch.no_grad():
+    with worker_context(), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         yield measure
 

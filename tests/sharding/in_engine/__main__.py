@@ -11,21 +11,21 @@ import time
 from functools import partial
 from pathlib import Path
 
+from serving.in_engine.fake_gpu.meta import driver, host
 from serving.in_engine.forks import Lost, each_in_a_fork
-from serving.in_engine.stand_ins.meta import driver, host
-from serving.messages.dry_load import Card
+from serving.messages.dry_load import GpuSpec
 
 
 def main(request):
     gc.disable()  # collecting would copy the imports' pages in every fork
-    card = Card(**request["card"])
+    card = GpuSpec(**request["card"])
     host.install(Path(tempfile.mkdtemp()), without=())
     driver.load_empty_libcuda()
     driver.install(card)
-    from serving.in_engine.dry_load.deployment import Deployments
+    from serving.in_engine.dry_load.loader import DryLoader
     from tests.sharding.in_engine.deployment import check
 
-    command_line = Deployments(card, omni=request["omni"]).command_line
+    command_line = DryLoader(card, omni=request["omni"]).command_line
     return [_in_a_fork(partial(check, command_line, job)) for job in request["jobs"]]
 
 

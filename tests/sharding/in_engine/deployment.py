@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from serving.in_engine.stand_ins.meta import frontend
+from serving.in_engine.fake_gpu.meta import frontend
 from tests.sharding.in_engine import checkpoint, kernels, planted
 from tests.sharding.in_engine.comparison import Comparison
 from tests.sharding.in_engine.ranks import load_rank

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.multimodal.encoder_budget import MultiModalBudget
 
-from serving.in_engine.stand_ins.meta import cluster, constant
+from serving.in_engine.fake_gpu.meta import constant, distributed
 from tests.sharding.in_engine import experts, linear
 from tests.sharding.in_engine.device import OnCpu
 
@@ -33,7 +33,7 @@ def load_rank(config, rank):
         mock.patch.object(MultiModalBudget, "__init__", constant(None)),
         OnCpu(),
     ):
-        cluster.start_worker(config, rank).load_model()
+        distributed.start_worker(config, rank).load_model()
     parallel_state.destroy_model_parallel()
     parallel_state.destroy_distributed_environment()
     _KEPT_ALIVE.append(loaded)

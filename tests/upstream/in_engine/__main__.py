@@ -28,9 +28,9 @@ def _install_stand_in():
     # With an empty list of devices vLLM keeps Triton, which the Mamba layers import. The Hopper plugin needs a GPU.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", VLLM_PLUGINS="")
     gc.disable()  # the imports are faster
-    from serving.in_engine.stand_ins import gpu
+    from serving.in_engine.fake_gpu import cuda_platform
 
-    gpu.install()
+    cuda_platform.install()
 
 
 def main(launches):

@@ -5,7 +5,7 @@ import copy
 import torch
 from vllm.model_executor.models.gemma4 import Gemma4Attention
 
-from serving.in_engine.stand_ins.layers import building
+from serving.in_engine.fake_gpu.layers import worker_context
 
 FACTOR, HEAD, POSITIONS = 8, 512, 128
 
@@ -14,7 +14,7 @@ def _rotated(text_config, positions, **rope):
     config = copy.deepcopy(text_config)
     config.rope_parameters["full_attention"] |= rope
     prefix = f"model.layers.{config.layer_types.index('full_attention')}.self_attn"
-    with building():
+    with worker_context():
         attention = Gemma4Attention(config, HEAD, 1, 1, HEAD, POSITIONS, prefix=prefix)
     return attention.rotary_emb.forward_native(positions, torch.ones(len(positions), HEAD))[0]
 

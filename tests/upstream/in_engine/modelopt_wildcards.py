@@ -2,7 +2,7 @@
 
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
-from serving.in_engine.stand_ins.layers import HIDDEN, building, engine_config, modelopt, quant_config
+from serving.in_engine.fake_gpu.layers import HIDDEN, engine_config, modelopt, quant_config, worker_context
 
 EXCLUDED = {
     "q, k and v": [f"*.self_attn.{name}_proj" for name in "qkv"],
@@ -20,5 +20,5 @@ def _weight_type(wildcards):
 
 
 def observe(_):
-    with building(engine_config(linear_backend="marlin")):
+    with worker_context(engine_config(linear_backend="marlin")):
         return {name: _weight_type(wildcards) for name, wildcards in EXCLUDED.items()}

@@ -13,14 +13,14 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
-from serving.in_engine.stand_ins.layers import building
+from serving.in_engine.fake_gpu.layers import worker_context
 
 UNIT = 16
 BLOCKS = 256  # enough that none is used twice
 
 
 def _scheduler(config):
-    with building(config), torch.device("meta"):
+    with worker_context(config), torch.device("meta"):
         initialize_model(config)
         current_platform.update_block_size_for_backend(config)
         layers = get_kv_cache_layer_configs(config)

@@ -3,7 +3,7 @@
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 
-from serving.in_engine.stand_ins.layers import inspecting_in_process
+from serving.in_engine.fake_gpu.layers import in_process_inspection
 from tests.catalog.parse_in_engine import serve_parser
 from tests.upstream.in_engine.server import Server
 
@@ -14,7 +14,7 @@ class Recipes:
 
     def config(self, recipe, *options):
         arguments = AsyncEngineArgs.from_cli_args(self._arguments(recipe, *options))
-        with inspecting_in_process():
+        with in_process_inspection():
             return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
     def server(self, recipe):

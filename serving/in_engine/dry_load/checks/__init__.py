@@ -1,0 +1,1 @@
+"""Checks for failures that appear only after the weights have loaded."""

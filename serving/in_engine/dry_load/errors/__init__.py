@@ -1,0 +1,1 @@
+"""Decides whether an exception is a fault of the deployment or a limit of the fake GPU."""

@@ -1,0 +1,1 @@
+"""Estimates how GPU memory divides into weights, reserve and KV cache."""

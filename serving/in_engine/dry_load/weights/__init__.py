@@ -1,0 +1,1 @@
+"""Loads tensors from safetensors headers, and audits what vLLM does with them."""

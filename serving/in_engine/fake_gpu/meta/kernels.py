@@ -1,0 +1,57 @@
+"""The compiled kernels that rearrange weights. Only the shape of each result is worked out."""
+
+import math
+from typing import Any
+
+import torch
+
+from serving.in_engine.fake_gpu.meta import StandInGapError, constant, flashinfer, humming
+from serving.in_engine.fake_gpu.meta.contents import with_made_up_shape
+
+_MARLIN_TILE = {"size_k": 16, "size_n": 64}
+
+
+class KernelRefusalError(RuntimeError):
+    """The real kernel checks its arguments and would refuse these."""
+
+
+def call(operator: Any, args: Any, kwargs: Any) -> Any:
+    if operator.namespace == "aten":
+        return operator(*args, **kwargs)
+    name, schema = operator._opname, operator._schema
+    if name == "get_cuda_view_from_cpu_tensor":
+        return args[0]
+    if name in ("gptq_marlin_repack", "awq_marlin_repack"):
+        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False))
+        for size, tile in _MARLIN_TILE.items():
+            if given[size] % tile:
+                raise KernelRefusalError(f"Marlin needs {size} to be a multiple of {tile}, but it is {given[size]}")
+    if not schema.returns:
+        return None
+    try:
+        return operator(*args, **kwargs)
+    except NotImplementedError:
+        raise StandInGapError(f"the kernel {name} has no stand-in") from None
+
+
+def install() -> None:
+    import triton.runtime
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    from serving.in_engine import versions
+    from serving.plugins.hopper import runtime
+
+    runtime.compile_variants = runtime._loaded = constant(None)
+    for launcher in (triton.runtime.JITFunction, triton.runtime.Autotuner):
+        launcher.run = constant(None)
+    fp8_utils.transform_sf_into_required_layout = _deep_gemm_scales
+    versions.assume_cuda_toolkit()
+    humming.install()
+    flashinfer.install()
+
+
+def _deep_gemm_scales(sf: torch.Tensor, mn: int, disable_ue8m0_cast: bool = False, **_: Any) -> torch.Tensor:
+    """On Blackwell, DeepGEMM gives each row its own scales and packs four into a word. Hopper keeps them."""
+    if disable_ue8m0_cast or torch.cuda.get_device_capability()[0] < 10 or sf.dtype is torch.int32:
+        return sf
+    return with_made_up_shape(sf.new_empty((*sf.shape[:-2], mn, math.ceil(sf.shape[-1] / 4)), dtype=torch.int32))
