@@ -5,7 +5,7 @@ import json
 import random
 from typing import Any
 
-from benchmarks.gateway.contenders import MODEL
+from benchmarks.gateway.processes import MODEL
 
 SENTENCES = [
     "The expert layer routes each token to eight of its weights, then adds their outputs. ",

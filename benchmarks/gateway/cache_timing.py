@@ -11,7 +11,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from benchmarks.gateway.contenders import free_port
+from benchmarks.gateway.processes import free_port
 from serving.engine.asking import fetch
 from serving.engine.processes import ProcessGroup
 

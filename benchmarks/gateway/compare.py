@@ -16,7 +16,7 @@ import aiohttp
 import uvloop
 
 from benchmarks.gateway.bodies import chat
-from benchmarks.gateway.contenders import BASELINE, KEY, Contender, free_port, started
+from benchmarks.gateway.processes import BASELINE, KEY, Contender, free_port, started
 from serving.engine.processes import ProcessGroup
 
 NAMES = ("patchbay", "vllm-router", "litellm")

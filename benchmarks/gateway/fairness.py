@@ -14,7 +14,7 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.gateway.contenders import free_port, gateway_running
+from benchmarks.gateway.processes import free_port, gateway_running
 from serving.engine.processes import ProcessGroup
 
 PLACES, HEAVY_CLIENTS, TOKENS = 4, 32, 16

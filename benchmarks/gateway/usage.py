@@ -11,7 +11,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from benchmarks.gateway.contenders import free_port, gateway_running
+from benchmarks.gateway.processes import free_port, gateway_running
 from serving.gateway.accounts.books import open_store
 from serving.gateway.accounts.store import Batch
 from serving.gateway.config.schema import parse_store

@@ -16,7 +16,7 @@ from benchmarks.hopper.workloads import WORKLOADS, run
 from serving.engine.asking import fetch
 from serving.engine.ports import LOOPBACK
 from serving.errors import EngineError
-from serving.gateway.api.counters import drafted
+from serving.gateway.api.counters import spec_decode_counters
 from testkit.engines.random_engine import Engine, started
 
 WARM_UP_TOKENS = 12
@@ -96,8 +96,8 @@ class Contest:
                     said[name] = last.outputs
         for engine in _running(engines):
             if engine.contender.drafts:
-                counts = drafted([fetch(LOOPBACK, engine.port, "/metrics") or b""])
-                self.record.add(model, next(iter(self.workloads)), engine.contender.name, drafted=counts)
+                counts = spec_decode_counters([fetch(LOOPBACK, engine.port, "/metrics") or b""])
+                self.record.add(model, next(iter(self.workloads)), engine.contender.name, spec_decode_counters=counts)
                 if not (counts and counts["proposed"]):
                     self._fail(engine, "its draft proposed no token")
             if outputs := said.get(name := engine.contender.name):

@@ -26,8 +26,8 @@ from serving.evaluation.evaluating import evaluate, unevaluated
 from serving.evaluation.parts import Subject
 from serving.evaluation.server import Server
 from serving.evaluation.text import part_lines
-from serving.gateway.api.answers import Judgement, chat_request, judge
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.answers import GuardVerdict, chat_request, judge
+from serving.gateway.api.response import EngineResponse
 from serving.gateway.api.routes import CHAT
 from serving.gateway.wire.addresses import Address
 from serving.patching.installation import find_installation
@@ -127,7 +127,7 @@ class FieldReport:
         for prompt in known.prompts:
             request = chat_request(self._launch.plan.name, known, prompt.ask)
             status, body = post(self._launch, CHAT.path, request, replies.MAX_REPLY_BYTES)
-            verdicts.append(verdict := judge_known_answer(prompt, Reply(status, [], body)))
+            verdicts.append(verdict := judge_known_answer(prompt, EngineResponse(status, [], body)))
             self._say(f"{verdict.outcome}: asked {verdict.asked!r}, got {verdict.said!r}")
             self._record(answers=[each._asdict() for each in verdicts])
         return {verdict.outcome for verdict in verdicts}
@@ -149,13 +149,13 @@ class FieldReport:
         return sorted({part for part in parts if len(part) >= _SHORTEST_SECRET}, key=len, reverse=True)
 
 
-def judge_known_answer(prompt: KnownAnswer, reply: Reply) -> Judgement:
+def judge_known_answer(prompt: KnownAnswer, reply: EngineResponse) -> GuardVerdict:
     """To the guard a malformed reply is wrong. To a report it says nothing about the model."""
     try:
         if reply.status == 200:
             replies.decode(CHAT.path, replies.check_size(CHAT.path, reply.body), replies.Chat)
     except replies.MalformedReplyError as error:
-        return Judgement("inconclusive", prompt.ask, str(error))
+        return GuardVerdict("inconclusive", prompt.ask, str(error))
     return judge(prompt, reply)
 
 

@@ -12,7 +12,7 @@ from serving.errors import CouldNotTellError, UsageError
 from serving.evaluation import replies
 from serving.evaluation.replies import MalformedReplyError
 from serving.gateway.api import routes
-from serving.gateway.api.scoring import Scored, read_scores, scoring_request
+from serving.gateway.api.scoring import ScoredText, read_scores, scoring_request
 from serving.gateway.config.keys import KEYS_VARIABLE
 from serving.gateway.wire.addresses import Address, parse_address
 
@@ -115,7 +115,7 @@ class Server:
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self.post("/detokenize", replies.Detokenized, tokens=tokens)["prompt"]
 
-    def score(self, texts: Sequence[Sequence[int]], **fields: Any) -> list[Scored]:
+    def score(self, texts: Sequence[Sequence[int]], **fields: Any) -> list[ScoredText]:
         body, scores = self._post(COMPLETIONS, scoring_request(texts) | fields), None
         with contextlib.suppress(RecursionError):
             scores = read_scores(body, texts)

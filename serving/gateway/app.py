@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Keyring
-from serving.gateway.api.refusals import Refusal
-from serving.gateway.browsers import BrowserGuard, with_cors
+from serving.gateway.api.errors import ApiError
+from serving.gateway.browser_guard import BrowserGuard, with_cors
 from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.endpoints import Endpoints, is_endpoint
 from serving.gateway.fleet.metrics import Metrics
@@ -21,8 +21,8 @@ from serving.gateway.fleet.supervision import follow_orders
 from serving.gateway.relay.buffers import BufferBudget
 from serving.gateway.relay.dispatch import Dispatcher
 from serving.gateway.relay.http import HttpRelay, request_from
-from serving.gateway.relay.sockets import SocketRelay
-from serving.gateway.wire.strangers import Strangers
+from serving.gateway.relay.websocket import SocketRelay
+from serving.gateway.wire.unauthenticated import Strangers
 from serving.messages.supervision import SUPERVISOR_FD
 
 _SETTLE_SECONDS = 2
@@ -40,7 +40,7 @@ class Gateway:
         self._socket_relay = SocketRelay(self._dispatcher, self._keyring, buffers)
         self._browsers = BrowserGuard(host, os.environ)
         self._cors: ASGIApp | None = None
-        self._api = FastAPI(openapi_url=None, lifespan=self._lifespan, exception_handlers={Refusal: _refuse})
+        self._api = FastAPI(openapi_url=None, lifespan=self._lifespan, exception_handlers={ApiError: _refuse})
         endpoints = Endpoints(
             settings, self._fleet, self._keyring, self._books, self.strangers, self._dispatcher.deferred.finish
         )
@@ -101,17 +101,17 @@ class Gateway:
         await keeper
 
 
-def _error_response(refusal: Refusal, scope: Scope) -> Response:
+def _error_response(refusal: ApiError, scope: Scope) -> Response:
     request = request_from(scope)
     headers = {name.decode(): value.decode() for name, value in refusal.headers() + request.reply_headers()}
     return Response(refusal.body(request.dialect), refusal.status, headers)
 
 
-async def _refuse(request: Request, refusal: Refusal) -> Response:
+async def _refuse(request: Request, refusal: ApiError) -> Response:
     return _error_response(refusal, request.scope)
 
 
-async def _reject(refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+async def _reject(refusal: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
     """Answer a request or a WebSocket's handshake that reaches no route."""
     link = scope["state"]["link"]
     if scope["type"] == "websocket":

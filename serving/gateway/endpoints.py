@@ -15,9 +15,9 @@ from starlette.types import Scope
 from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.accounts.reports import store_error, store_warning, usage_report
-from serving.gateway.api.answers import Judgement
-from serving.gateway.api.counters import Drafted
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.answers import GuardVerdict
+from serving.gateway.api.counters import SpecDecodeCounters
+from serving.gateway.api.errors import ApiError
 from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.config.schema import secret_from_environment
 from serving.gateway.console import add_console
@@ -27,7 +27,7 @@ from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.replica import Replica
 from serving.gateway.fleet.rosters import Fleet
 from serving.gateway.throttle import Throttle
-from serving.gateway.wire.strangers import Strangers
+from serving.gateway.wire.unauthenticated import Strangers
 
 METRICS_KEY_VARIABLE = "PATCHBAY_METRICS_KEY"
 _PATHS = ("/health", "/ready", "/metrics", "/status", "/usage", "/v1/models", "/ui")
@@ -70,7 +70,9 @@ class Endpoints:
         self._metrics_key = secret_from_environment(METRICS_KEY_VARIABLE)
         self._scrapes: defaultdict[_View, Throttle[bytes]] = defaultdict(Throttle)
         self._statuses: defaultdict[_View, Throttle[bytes]] = defaultdict(Throttle)
-        self._draft_reads: defaultdict[str, Throttle[Drafted | None]] = defaultdict(lambda: Throttle(_DRAFT_READ_PAUSE))
+        self._draft_reads: defaultdict[str, Throttle[SpecDecodeCounters | None]] = defaultdict(
+            lambda: Throttle(_DRAFT_READ_PAUSE)
+        )
 
     def add_to(self, api: FastAPI) -> None:
         api.add_api_route("/health", self._health, methods=_READ)
@@ -90,7 +92,7 @@ class Endpoints:
 
     async def _ready(self) -> Response:
         if not any(pool.takes_requests for pool in self._fleet.pools.values()):
-            raise Refusal(503, "model_unavailable", "No model can be served yet.", retry_after=5)
+            raise ApiError(503, "model_unavailable", "No model can be served yet.", retry_after=5)
         return JSONResponse({"status": "ready"})
 
     def _view(self, caller: Caller) -> _View:
@@ -109,7 +111,7 @@ class Endpoints:
             return _View(tuple(self._fleet.pools), admin=True)
         try:
             return self._view(self._caller(request))
-        except Refusal:
+        except ApiError:
             if self._settings.config.protect_metrics:
                 raise
             return _View(tuple(self._fleet.pools), admin=False)
@@ -211,7 +213,7 @@ def _replica_in_brief(replica: Replica, name: str) -> dict[str, Any]:
         "commit": replica.commit,
         "load": replica.load,
         "problem": replica.problem and _WITHHELD,
-        "check": replica.verdict and Judgement(replica.verdict.outcome)._asdict(),
+        "check": replica.verdict and GuardVerdict(replica.verdict.outcome)._asdict(),
         "quarantine_notice": replica.quarantine_notice and _WITHHELD,
     }
 

@@ -37,7 +37,7 @@ def log_struct(line: msgspec.Struct) -> None:
     _pending.append(_encode(line))
 
 
-def log_seldom(event: str, **fields: object) -> None:
+def log_rate_limited(event: str, **fields: object) -> None:
     """A warning about something that can happen thousands of times a second."""
     if (now := monotonic()) >= _quiet_until.get(event, 0):
         _quiet_until[event] = now + _SELDOM_SECONDS

@@ -9,7 +9,7 @@ import yaml
 from tests.deploy.cluster import rendered
 from tests.deploy.prometheus import continued, expect, queries, replayed, target_labels
 from tests.gateway import conftest as gateway_fixtures
-from tests.gateway.fake_engine import DONE, answers, event, hangs, says, streams
+from tests.gateway.fake_engine import DONE, event, hangs, responds, says, streams
 from tests.gateway.harness import PARIS, chat, until
 
 pytestmark = pytest.mark.deploy
@@ -81,7 +81,7 @@ async def steady(gateway, labels):
 async def test_load_is_what_waits_and_runs_on_every_gateway_of_the_release(
     namespace, manifests, start, send, engine, tmp_path
 ):
-    engine.behave, series = hangs, {}
+    engine.handler, series = hangs, {}
     for count, labels in [(5, {}), (1, {"pod": "b"}), (7, {"release": "other"})]:
         gateway = await start(m={"replica-concurrency": 2}, timeouts={"queue": 600})
         await send(gateway, "m", count)
@@ -102,7 +102,7 @@ async def test_a_request_between_two_scrapes_counts_as_use_and_a_missed_scrape_d
     scrapes = 3 * [await scrape(gateway)]
     for number in (1, 2):
         assert (await gateway.post(chat(model="idle"))).status == status
-        await gateway.counts(number, "requests_total")
+        await gateway.wait_for_metric(number, "requests_total")
         scrapes += 5 * [await scrape(gateway)]
     scrapes += [None, *4 * scrapes[-1:], None, None, None]
     load, in_use = queries(manifests["ScaledObject", "site-idle"]).values()
@@ -132,12 +132,12 @@ def fires(namespace, manifests, tmp_path):
 async def test_nothing_fires_for_quick_answers_rare_errors_and_models_at_zero(start, engine, fires):
     gateway = await start()
     before = await scrape(gateway)
-    engine.behave = streams(event("Hello"), DONE)
+    engine.handler = streams(event("Hello"), DONE)
     await asyncio.gather(*(gateway.post(chat(stream=True)) for _ in range(30)))
     for status in (500, 400, 400, 400):
-        engine.behave = answers(status, b"{}")
+        engine.handler = responds(status, b"{}")
         await gateway.post(chat())
-    await gateway.counts(34, "requests_total")
+    await gateway.wait_for_metric(34, "requests_total")
     await fires(gateway, before)
 
 
@@ -148,7 +148,7 @@ async def test_another_releases_gateway_does_not_hide_that_ours_is_down(namespac
 async def test_a_dead_engine_is_reported_with_the_requests_that_fail(start, engine, fires):
     gateway = await start()
     await engine.kill()
-    await gateway.reaches("state", "down")
+    await gateway.wait_for_replicas("state", "down")
     before = await scrape(gateway)
     assert (await gateway.post(chat())).status == 503
     await fires(gateway, before, ModelDown="m", RequestsFailing="m")
@@ -156,11 +156,11 @@ async def test_a_dead_engine_is_reported_with_the_requests_that_fail(start, engi
 
 async def test_streams_that_break_after_their_200_are_reported(start, engine, fires):
     error = b'data: {"error": {"message": "The engine died", "type": "InternalServerError", "code": 500}}\n\n'
-    engine.behave = streams(event("Hello"), error, DONE)
+    engine.handler = streams(event("Hello"), error, DONE)
     gateway = await start()
     before = await scrape(gateway)
     assert (await gateway.post(chat(stream=True))).status == 200
-    await gateway.counts(1, "requests_total")
+    await gateway.wait_for_metric(1, "requests_total")
     await fires(gateway, before, RequestsFailing="m")
 
 
@@ -168,12 +168,12 @@ async def test_wrong_answers_are_reported_while_another_replica_serves(start, en
     wrong = await new_engine()
     wrong.probe = says("Berlin")
     gateway = await start(m={"replicas": [engine.url, wrong.url], "known-answers": PARIS})
-    await gateway.reaches("state", "serving", "quarantined")
+    await gateway.wait_for_replicas("state", "serving", "quarantined")
     await fires(gateway, ReplicaQuarantined="m")
 
 
 async def test_a_full_model_and_one_that_does_not_wake_are_told_apart(start, send, engine, fires):
-    engine.behave = hangs
+    engine.handler = hangs
     gateway = await start(m={"replica-concurrency": 1}, timeouts={"queue": 600})
     await send(gateway, "m", 2)
     await send(gateway, "idle", 1)
@@ -181,14 +181,14 @@ async def test_a_full_model_and_one_that_does_not_wake_are_told_apart(start, sen
 
 
 async def test_a_slow_first_token_is_reported(start, engine, fires):
-    engine.behave = streams(due := asyncio.Event(), event("Hello"), DONE)
+    engine.handler = streams(due := asyncio.Event(), event("Hello"), DONE)
     gateway = await start()
     before = await scrape(gateway)
     reply = asyncio.create_task(gateway.post(chat(stream=True)))
     await until(lambda: engine.active)
     asyncio.get_running_loop().call_later(2.55, due.set)
     await reply
-    await gateway.counts(1, "time_to_first_token_seconds_count")
+    await gateway.wait_for_metric(1, "time_to_first_token_seconds_count")
     await fires(gateway, before, FirstTokenSlow="m")
 
 

@@ -18,7 +18,7 @@ from serving.evaluation.parts import Result, Subject, decoding, forced
 from serving.evaluation.parts.template import require_same_vocabulary
 from serving.evaluation.server import CHAT, Server, address_of
 from serving.evaluation.text import part_lines
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.response import EngineResponse
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,7 @@ def start(subject):
 def known_answer(subject):
     prompt = KnownAnswer(ask="What is the capital of France?", expect=("Paris",))
     body = subject.server._post(CHAT, {"messages": [{"role": "user", "content": prompt.ask}], "temperature": 0})
-    judged = judge_known_answer(prompt, Reply(200, [], body))
+    judged = judge_known_answer(prompt, EngineResponse(200, [], body))
     return Result({"passed": "pass", "inconclusive": "unknown"}.get(judged.outcome, "fail"), repr(judged.said))
 
 

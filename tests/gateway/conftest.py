@@ -36,7 +36,7 @@ async def engine(new_engine):
 
 
 @pytest.fixture
-async def twin(new_engine):
+async def second_engine(new_engine):
     return await new_engine()
 
 

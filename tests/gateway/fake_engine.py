@@ -35,21 +35,21 @@ def streams(*pieces, then="end", content_type="text/event-stream"):
         for piece in pieces:
             await (piece.wait() if isinstance(piece, asyncio.Event) else reply.write(piece))
             await asyncio.sleep(0.02)
-        return reply if then == "end" else await {"die": dies, "hang": hangs}[then](request)
+        return reply if then == "end" else await {"die": disconnects, "hang": hangs}[then](request)
 
     return behave
 
 
-def answers(status, body, **headers):
+def responds(status, body, **headers):
     async def behave(_):
         return web.Response(status=status, body=body, content_type="application/json", headers=headers)
 
     return behave
 
 
-def has_counted(prompt, output, cached=0, *, final=True):
+def reports_usage(prompt, output, cached=0, *, final=True):
     counts = {"prompt_tokens": prompt, "output_tokens": output, "cached_tokens": cached, "final": final}
-    return answers(200, json.dumps(counts).encode())
+    return responds(200, json.dumps(counts).encode())
 
 
 def says(text, **more):
@@ -67,7 +67,7 @@ def waits_for(release):
     return behave
 
 
-async def dies(request):
+async def disconnects(request):
     request.transport.abort()
     return web.Response()
 
@@ -89,9 +89,9 @@ class FakeEngine:
     def __init__(self, port, host="127.0.0.1"):
         self.host, self.port = host, port
         self.url = f"http://{host}:{self.port}"
-        self.behave = says("Hello")
+        self.handler = says("Hello")
         self.probe = says("Paris")
-        self.pages = {"/health": answers(200, b"")}
+        self.pages = {"/health": responds(200, b"")}
         self.received = []
         self.probes = []
         self.active = 0
@@ -100,7 +100,7 @@ class FakeEngine:
 
     def meter(self, counts):
         """Act as Patchbay's middleware does. `counts` answers the question for any request's usage."""
-        self.pages["/health"] = answers(200, b"", **{"x-patchbay-engine": "1"})
+        self.pages["/health"] = responds(200, b"", **{"x-patchbay-engine": "1"})
         self.pages["/patchbay/usage"] = counts
 
     async def start(self):
@@ -128,7 +128,7 @@ class FakeEngine:
         if "x-request-id" not in request.headers:
             if request.method == "GET":
                 page = "/patchbay/usage" if request.path.startswith("/patchbay/usage/") else request.path
-                return await self.pages.get(page, answers(404, b"{}"))(request)
+                return await self.pages.get(page, responds(404, b"{}"))(request)
             self.probes.append(json.loads(body))
             return await self.probe(request)
         if self.recording:
@@ -136,7 +136,7 @@ class FakeEngine:
             self.received.append(Received(request.raw_path, headers, body))
         self.active += 1
         try:
-            return await (self._echo if "upgrade" in request.headers else self.behave)(request)
+            return await (self._echo if "upgrade" in request.headers else self.handler)(request)
         except ConnectionResetError:
             return web.Response()
         finally:

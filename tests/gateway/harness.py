@@ -20,14 +20,14 @@ import psutil
 from hypothesis import HealthCheck, settings
 from prometheus_client.parser import text_string_to_metric_families
 
-from serving.gateway.relay import poison_requests
+from serving.gateway.relay.poison_requests import tracker
 from serving.gateway.server import run
 
 CHAT = "/v1/chat/completions"
 PARIS = {"confirmed": True, "prompts": [{"ask": "What is the capital of France?", "expect": "Paris"}]}
 QUICK_CHECKS = {"health-interval": 0.1, "guard-recheck": 0.1, "dns-interval": 0.05, "reload-interval": 0.05}
 
-patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None, derandomize=True)
+hypothesis_settings = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None, derandomize=True)
 
 # Forking from a process that has done the imports starts a gateway in milliseconds.
 _processes = multiprocessing.get_context("forkserver")
@@ -41,7 +41,7 @@ def _serve(folder, port, environment):
     if limit := environment.get("DESCRIPTOR_LIMIT"):
         resource.setrlimit(resource.RLIMIT_NOFILE, (int(limit), int(limit)))
     if seconds := environment.get("TRIAL_SECONDS"):
-        poison_requests._TRIAL_SECONDS = float(seconds)
+        tracker._TRIAL_SECONDS = float(seconds)
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     real_lookup = socket.getaddrinfo
 
@@ -203,7 +203,7 @@ class RunningGateway:
         models = (await self.get("/status", **options)).json["models"]
         return [replica[field] for entry in models for replica in entry["replicas"]]
 
-    async def reaches(self, field, *values, seconds=30):
+    async def wait_for_replicas(self, field, *values, seconds=30):
         """Wait until the replicas, in order, have these values of a field."""
         seen = None
 
@@ -221,9 +221,9 @@ class RunningGateway:
         samples = [sample for family in families for sample in family.samples if sample.name == f"patchbay_{name}"]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
-    async def counts(self, least, name, **labels):
+    async def wait_for_metric(self, minimum, name, **labels):
         async def reached():
-            return await self.metric(name, **labels) >= least
+            return await self.metric(name, **labels) >= minimum
 
         await until(reached)
 
@@ -232,7 +232,7 @@ class RunningGateway:
         """Wait, after the block, until the gateway has looked at the changed files."""
         before = await self.metric("config_reloads_total")
         yield
-        await self.counts(before + 1, "config_reloads_total")
+        await self.wait_for_metric(before + 1, "config_reloads_total")
 
     @contextlib.asynccontextmanager
     async def under_load(self, clients=4, body=None):

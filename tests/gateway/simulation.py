@@ -5,13 +5,14 @@ import selectors
 from collections import Counter
 from types import SimpleNamespace
 
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from serving.gateway.api.usage import Usage
 from serving.gateway.config.schema import GatewayConfig
 from serving.gateway.fleet import pool, queue, replica, shares
 from serving.gateway.fleet.metrics import Metrics
-from serving.gateway.relay import crash_records, isolation, poison_requests, retries
-from serving.gateway.wire.failures import GoneError, UpstreamError
+from serving.gateway.relay import retries
+from serving.gateway.relay.poison_requests import history, isolation, tracker
+from serving.gateway.wire.errors import ConnectRefusedError, UpstreamError
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -27,7 +28,7 @@ def simulate(monkeypatch, coroutine):
     selector = _SkippingSelector()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
-    for module in (pool, queue, replica, shares, retries, crash_records, isolation, poison_requests):
+    for module in (pool, queue, replica, shares, retries, history, isolation, tracker):
         monkeypatch.setattr(module, "monotonic", loop.time)
     monkeypatch.setattr(pool, "log", lambda *_, **__: None)
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -48,7 +49,7 @@ class Model:
         self.pool = pool.Pool("m", config.models["m"])
         self.pool.places.shared = shared
         self.pool.replicas = [replica.Replica(address) for address in self.pool.config.replicas]
-        self.containment = poison_requests.Containment(SimpleNamespace(config=config, metrics=Metrics()))
+        self.containment = tracker.Containment(SimpleNamespace(config=config, metrics=Metrics()))
         self.restart = restart
         self.crashes = []
         self.running = Counter()
@@ -79,7 +80,7 @@ class Model:
 
     async def _run(self, engine, seconds, fatal):
         if (crashed := self._crashed[engine]).done():
-            return GoneError("connection refused")
+            return ConnectRefusedError("connection refused")
         await asyncio.wait([crashed], timeout=seconds)
         if fatal:
             self.crash(engine)
@@ -107,7 +108,7 @@ class Model:
                     return "ok"
                 if not await tries.may_retry(failure):
                     return "engine_failed"
-        except Refusal as refusal:
+        except ApiError as refusal:
             return refusal.code
         finally:
             tries.close()

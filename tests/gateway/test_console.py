@@ -11,7 +11,7 @@ from selenium.webdriver.common.keys import Keys
 
 from testkit.tools import lacking
 from tests.deploy.tools import run
-from tests.gateway.fake_engine import DONE, USAGE, FakeEngine, answers, event, says, streams
+from tests.gateway.fake_engine import DONE, USAGE, FakeEngine, event, responds, says, streams
 from tests.gateway.harness import PARIS, RunningGateway, chat, model, until
 
 pytestmark = pytest.mark.slow
@@ -77,9 +77,9 @@ def page(chromium):
     assert faults == []
 
 
-async def test_it_asks_for_a_key_and_shows_that_keys_view_as_text(serve, engine, twin, page):
-    twin.probe = says(MARKUP)
-    models = {f"m{MARKUP}": model(engine, twin, known_answers=PARIS), "other": model(engine)}
+async def test_it_asks_for_a_key_and_shows_that_keys_view_as_text(serve, engine, second_engine, page):
+    second_engine.probe = says(MARKUP)
+    models = {f"m{MARKUP}": model(engine, second_engine, known_answers=PARIS), "other": model(engine)}
     keys = {f"k{MARKUP}": {"key": "sk-a", "models": [f"m{MARKUP}"]}, "boss": {"key": "sk-boss", "admin": True}}
     gateway = await serve(models=models, keys=keys)
     for key, name in zip(("sk-a", "sk-boss"), models, strict=True):
@@ -109,7 +109,7 @@ async def test_it_asks_for_a_key_and_shows_that_keys_view_as_text(serve, engine,
 
 
 async def test_the_chat_streams_text_stops_and_shows_an_error(gateway, engine, page):
-    engine.behave = streams(event(MARKUP), go_on := asyncio.Event(), event(" and the rest", usage=USAGE), DONE)
+    engine.handler = streams(event(MARKUP), go_on := asyncio.Event(), event(" and the rest", usage=USAGE), DONE)
     await page.open(f"{gateway.url}/ui")
     await page.shows("model", "m")
     await page.enter("prompt", "Hello <i>")
@@ -119,7 +119,7 @@ async def test_the_chat_streams_text_stops_and_shows_an_error(gateway, engine, p
     await page.shows("send", "Send")
     assert await page.run("return document.querySelector('#messages img, #messages i')") is None
 
-    engine.behave = streams(event("Endless"), then="hang")
+    engine.handler = streams(event("Endless"), then="hang")
     await page.enter("prompt", "More")
     await page.shows("messages", "Endless")
     assert b"and the rest" in engine.received[1].body
@@ -127,21 +127,21 @@ async def test_the_chat_streams_text_stops_and_shows_an_error(gateway, engine, p
     await until(lambda: not engine.active)
     await page.shows("messages", "Stopped.")
 
-    engine.behave = answers(400, b'{"error": {"message": "It is too long."}}')
+    engine.handler = responds(400, b'{"error": {"message": "It is too long."}}')
     await page.enter("prompt", "Again")
     await page.shows("messages", "It is too long.")
 
 
-async def test_only_a_page_of_a_listed_origin_can_call(serve, engine, twin, page):
-    engine.pages["/"] = twin.pages["/"] = answers(200, b"{}")
-    engine.behave = streams(event("Hello"), DONE)
+async def test_only_a_page_of_a_listed_origin_can_call(serve, engine, second_engine, page):
+    engine.pages["/"] = second_engine.pages["/"] = responds(200, b"{}")
+    engine.handler = streams(event("Hello"), DONE)
     gateway = await serve(model(engine), keys={"a": "sk-a"}, cors_origins=[engine.url])
     call = """
         const headers = { authorization: "Bearer sk-a", "content-type": "application/json" };
         return fetch(arguments[0], { method: "POST", headers, body: '{"stream": true}' })
             .then(async (reply) => reply.headers.get("x-patchbay-model") + await reply.text(), (error) => error.name);
     """
-    for site, outcome in ((engine, f"m{(event('Hello') + DONE).decode()}"), (twin, "TypeError")):
+    for site, outcome in ((engine, f"m{(event('Hello') + DONE).decode()}"), (second_engine, "TypeError")):
         await page.open(site.url)
         assert await page.run(call, f"{gateway.url}/v1/chat/completions") == outcome
     assert len(engine.received) == 1
@@ -175,20 +175,20 @@ EVERY_WAY_TO_CALL = """
 """
 
 
-async def test_a_foreign_page_cannot_use_a_gateway_with_no_keys(serve, engine, twin, page):
-    twin.pages["/"] = engine.behave = streams(b"<body></body>", content_type="text/html")
+async def test_a_foreign_page_cannot_use_a_gateway_with_no_keys(serve, engine, second_engine, page):
+    second_engine.pages["/"] = engine.handler = streams(b"<body></body>", content_type="text/html")
     gateway = await serve(model(engine), allowed_hosts="llm.test")
     # Browsers send Sec-Fetch-Site to the first address, and not to the second.
     for name in ("127.0.0.1", "llm.test"):
-        await page.open(f"http://{name}:{twin.port}")
+        await page.open(f"http://{name}:{second_engine.port}")
         await page.run(EVERY_WAY_TO_CALL, f"http://{name}:{gateway.port}")
-    await page.open(f"http://foreign.test:{twin.port}")
+    await page.open(f"http://foreign.test:{second_engine.port}")
     await page.run(EVERY_WAY_TO_CALL, gateway.url)
     assert engine.received == []
 
     # The same calls do arrive where any page is allowed.
     permissive = await serve(model(engine), cors_origins="*")
-    await page.open(f"http://foreign.test:{twin.port}")
+    await page.open(f"http://foreign.test:{second_engine.port}")
     calls = await page.run(EVERY_WAY_TO_CALL, permissive.url)
     assert len(engine.received) == calls == 6
 
@@ -212,7 +212,7 @@ async def test_a_page_whose_name_is_rebound_to_the_gateway_gets_nothing(engine, 
     await page.run(EVERY_WAY_TO_CALL, f"http://rebound.test:{port}")
     assert engine.received == []
 
-    engine.behave = streams(event("Hello back"), DONE)
+    engine.handler = streams(event("Hello back"), DONE)
     await page.open(f"http://llm.test:{port}/ui")
     await page.shows("model", "m")
     await page.enter("prompt", "Hello")

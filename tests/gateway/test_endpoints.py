@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from serving.cli.commands.status import print_status
 from serving.gateway.throttle import Throttle
-from tests.gateway.fake_engine import answers, says
+from tests.gateway.fake_engine import responds, says
 from tests.gateway.harness import PARIS, chat, model, until
 
 KEYS = {
@@ -19,7 +19,7 @@ KEYS = {
 
 
 def lists(*cards):
-    return answers(200, json.dumps({"data": cards}).encode())
+    return responds(200, json.dumps({"data": cards}).encode())
 
 
 def samples(answer):
@@ -33,15 +33,15 @@ def shape(value):
     return [shape(each) for each in value] if isinstance(value, list) else type(value)
 
 
-async def test_only_an_admin_sees_other_keys_addresses_transcripts_and_causes(serve, engine, twin, capsys):
-    twin.probe = says("A private transcript")
-    replicas = [engine.url, twin.url, "http://absent.test:8000", "dns+http://nowhere.test:8000"]
+async def test_only_an_admin_sees_other_keys_addresses_transcripts_and_causes(serve, engine, second_engine, capsys):
+    second_engine.probe = says("A private transcript")
+    replicas = [engine.url, second_engine.url, "http://absent.test:8000", "dns+http://nowhere.test:8000"]
     models = {
         "m": {"replicas": replicas, "known_answers": PARIS, "aliases": ["default", "/srv/weights"]},
         "hidden-model": {"replicas": [], "fallbacks": ["m"]},
     }
     gateway = await serve(models=models, keys=KEYS, key="sk-boss")
-    await gateway.reaches("state", "serving", "quarantined", "down")
+    await gateway.wait_for_replicas("state", "serving", "quarantined", "down")
     for key, name in (("sk-lawyer", "hidden-model"), ("sk-lawyer", "m"), ("sk-intern", "m")):
         assert (await gateway.post(chat(model=name), key=key)).status == 200
     async with gateway.reloading():
@@ -108,32 +108,34 @@ async def test_other_scrapes_get_the_same_series_summed_over_keys(serve, engine)
     assert (await gateway.get("/status")).status == (await gateway.post(chat())).status == 401
 
 
-async def test_models_give_the_least_context_of_the_serving_replicas(serve, engine, twin, new_engine):
+async def test_models_give_the_least_context_of_the_serving_replicas(serve, engine, second_engine, new_engine):
     silent = await new_engine()
     engine.pages["/v1/models"] = lists({"id": "m", "max_model_len": 4096}, {"id": "sql", "max_model_len": None})
-    twin.pages["/v1/models"] = lists({"id": "another", "max_model_len": 16}, {"id": "m", "max_model_len": 2048})
+    second_engine.pages["/v1/models"] = lists(
+        {"id": "another", "max_model_len": 16}, {"id": "m", "max_model_len": 2048}
+    )
     silent.pages["/v1/models"] = lists({"id": "m", "max_model_len": "long"})
-    gateway = await serve(models={"m": model(engine, twin, silent, adapters="sql"), "unknown": model(silent)})
-    await gateway.reaches("state", *["serving"] * 4)
+    gateway = await serve(models={"m": model(engine, second_engine, silent, adapters="sql"), "unknown": model(silent)})
+    await gateway.wait_for_replicas("state", *["serving"] * 4)
 
     async def lengths():
         return [card["max_model_len"] for card in (await gateway.get("/v1/models")).json["data"]]
 
     assert await lengths() == [2048, 2048, None]
     assert (await gateway.get("/v1/models/sql", headers={"anthropic-version": "1"})).json["max_input_tokens"] == 2048
-    await twin.kill()
-    await gateway.reaches("state", "serving", "down", "serving", "serving")
+    await second_engine.kill()
+    await gateway.wait_for_replicas("state", "serving", "down", "serving", "serving")
     assert await lengths() == [4096, 4096, None]
-    twin.pages["/v1/models"] = lists({"id": "m", "max_model_len": 1024})
-    await twin.start()
-    await gateway.reaches("state", *["serving"] * 4)
+    second_engine.pages["/v1/models"] = lists({"id": "m", "max_model_len": 1024})
+    await second_engine.start()
+    await gateway.wait_for_replicas("state", *["serving"] * 4)
     assert await lengths() == [1024, 1024, None]
 
 
-async def test_the_engine_key_defaults_to_the_variable(serve, engine, twin):
-    models = {"m": model(engine), "own": model(twin, engine_key="sk-own")}
+async def test_the_engine_key_defaults_to_the_variable(serve, engine, second_engine):
+    models = {"m": model(engine), "own": model(second_engine, engine_key="sk-own")}
     gateway = await serve(models=models, environment={"PATCHBAY_ENGINE_KEY": " sk-shared\n"})
-    for name, backend, key in (("m", engine, "sk-shared"), ("own", twin, "sk-own")):
+    for name, backend, key in (("m", engine, "sk-shared"), ("own", second_engine, "sk-own")):
         await gateway.post(chat(model=name))
         assert backend.received[0].headers["authorization"] == f"Bearer {key}"
 
@@ -144,7 +146,7 @@ async def test_a_flood_of_draft_queries_reads_an_engine_a_few_times(gateway, eng
     async def page(request):
         reads.append(request)
         await release.wait()
-        return await answers(200, b"vllm:spec_decode_num_draft_tokens_total 5.0\n")(request)
+        return await responds(200, b"vllm:spec_decode_num_draft_tokens_total 5.0\n")(request)
 
     engine.pages["/metrics"] = page
     flood = asyncio.gather(*(gateway.get("/status?drafted=m") for _ in range(50)))

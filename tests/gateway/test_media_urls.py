@@ -11,7 +11,7 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import load_recipe
-from tests.gateway.fake_engine import answers
+from tests.gateway.fake_engine import responds
 
 pytestmark = pytest.mark.slow
 
@@ -38,8 +38,8 @@ async def test_only_data_urls_and_listed_domains_load(engine, patched_omni_pytho
 
     (tmp_path / "pixel.ppm").write_bytes(PIXEL)
     for name, plan in plans.items():
-        engine.pages[f"/{name}/image"] = engine.pages[f"/{name}/elsewhere"] = page(answers(200, PIXEL))
-        engine.pages[f"/{name}/redirect"] = page(answers(302, b"", location=f"/{name}/elsewhere"))
+        engine.pages[f"/{name}/image"] = engine.pages[f"/{name}/elsewhere"] = page(responds(200, PIXEL))
+        engine.pages[f"/{name}/redirect"] = page(responds(302, b"", location=f"/{name}/elsewhere"))
         data = f"data:image/x-portable-pixmap;base64,{base64.b64encode(PIXEL).decode()}"
         urls = [data, f"{engine.url}/{name}/image", f"{engine.url}/{name}/redirect", (tmp_path / "pixel.ppm").as_uri()]
         cases[name] = {"arguments": plan.arguments, "urls": urls}

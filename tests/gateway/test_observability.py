@@ -32,7 +32,7 @@ async def test_requests_tokens_and_first_tokens_are_counted(serve, engine):
         model(engine, aliases="org/m"), keys={'the "A" team': {"key": "sk-a", "admin": True}}, key="sk-a"
     )
     await gateway.post(chat(model="org/m"))
-    engine.behave = streams(event("a", usage=None), event("", usage=USAGE), DONE)
+    engine.handler = streams(event("a", usage=None), event("", usage=USAGE), DONE)
     await gateway.post(chat(stream=True))
     labels = {"model": "m", "key": 'the "A" team'}
     assert await gateway.metric("requests_total", route="/v1/chat/completions", status="200", **labels) == 2
@@ -44,14 +44,14 @@ async def test_requests_tokens_and_first_tokens_are_counted(serve, engine):
 
 async def test_a_responses_streams_first_token_is_its_first_delta(gateway, engine):
     created, delta = (b"event: response.%b\ndata: {}\n\n" % name for name in (b"created", b"output_text.delta"))
-    for expected, engine.behave in enumerate([streams(created), streams(created, delta)]):
+    for expected, engine.handler in enumerate([streams(created), streams(created, delta)]):
         await gateway.post({"model": "m", "input": "Hi", "stream": True}, "/v1/responses")
         assert await gateway.metric("time_to_first_token_seconds_count") == expected
 
 
 async def test_nothing_that_a_client_sends_reaches_labels_or_logs(serve, engine):
     gateway = await serve(model(engine), keys={"team": {"key": "sk-private", "admin": True}}, key="sk-private")
-    engine.behave = says("private reply")
+    engine.handler = says("private reply")
     trace = "0af7651916cd43dd8448eb211c80319c"
     served = await gateway.post(chat("private prompt"), headers={"traceparent": f"00-{trace}-b7ad6b7169203331-01"})
     await gateway.post(chat(model="private-model"))

@@ -148,7 +148,7 @@ async def test_a_replica_with_a_weakened_layer_is_quarantined_while_it_still_say
         assert (sound["outcome"], drifted["outcome"]) == ("passed", "drifted")
         async with openai.AsyncOpenAI(base_url=f"{weak.url}/v1", api_key="none") as direct:
             assert "Paris" in (await direct.chat.completions.create(**FRANCE, temperature=0)).choices[0].message.content
-    await gateway.reaches("state", "serving", "serving", seconds=120)
+    await gateway.wait_for_replicas("state", "serving", "serving", seconds=120)
 
 
 async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, living):
@@ -178,8 +178,8 @@ async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, livi
     print(f"\nEndings: {dict(endings)}; retried on the twin: {retries:g}")
     assert endings["whole"] + endings["error event"] == 24, endings
     assert retries > 0
-    await gateway.reaches("state", "serving", "down")
-    await gateway.reaches("load", 0, 0)
+    await gateway.wait_for_replicas("state", "serving", "down")
+    await gateway.wait_for_replicas("load", 0, 0)
 
 
 def corrupted_checkpoint(folder):

@@ -12,7 +12,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from tests.gateway.fake_engine import DONE, begin_stream, dies, event, hangs, has_counted
+from tests.gateway.fake_engine import DONE, begin_stream, disconnects, event, hangs, reports_usage
 from tests.gateway.harness import PARIS, chat, model, until
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,7 @@ def unreliable(injected, faults=FAULTS, pause=EVENT_SECONDS):
         injected[fault] += 1
         if fault == "cut event":
             await reply.write(events[0][: chance.randrange(1, len(events[0]))])
-        return await (hangs if fault == "stall" else dies)(request)
+        return await (hangs if fault == "stall" else disconnects)(request)
 
     return behave
 
@@ -72,7 +72,7 @@ async def test_every_stream_ends_cleanly_and_frees_its_place(serve, new_engine):
     injected, endings, samples = Counter(), Counter(), []
     behave = unreliable(injected)
     for engine in engines:
-        engine.behave, engine.recording = behave, False
+        engine.handler, engine.recording = behave, False
     gateway = await serve(
         model(*engines, known_answers=PARIS, replica_concurrency=STREAMS),
         keys={"soak": {"key": "sk-soak", "concurrency": STREAMS + 100}},
@@ -115,19 +115,19 @@ async def test_every_stream_ends_cleanly_and_frees_its_place(serve, new_engine):
     assert injected.keys() == {"reset", "stall", "cut event", "restart"}
     assert endings["whole"] > endings["error event"] > 0
     assert endings["contained"] < 0.01 * endings.total()
-    await gateway.reaches("load", 0, 0, 0, 0)
-    await gateway.reaches("state", *["serving"] * 4)
+    await gateway.wait_for_replicas("load", 0, 0, 0, 0)
+    await gateway.wait_for_replicas("state", *["serving"] * 4)
     await until(lambda: not any(engine.active for engine in engines))
     assert await gateway.metric("requests_total", route="/v1/chat/completions") == endings.total()
     await gateway.session.close()
     await until(lambda: process.num_fds() <= descriptors + 20)
 
 
-async def test_a_request_leaves_nothing_in_memory_however_it_ends(serve, engine, twin):
-    twin.meter(has_counted(5, 5))
-    engine.behave = twin.behave = unreliable(Counter(), {None: 8, "reset": 1, "cut event": 1}, pause=0)
-    engine.recording = twin.recording = False
-    gateway = await serve(model(engine, twin), keys={"a": {"key": "a", "tokens-per-day": 10**9}}, key="a")
+async def test_a_request_leaves_nothing_in_memory_however_it_ends(serve, engine, second_engine):
+    second_engine.meter(reports_usage(5, 5))
+    engine.handler = second_engine.handler = unreliable(Counter(), {None: 8, "reset": 1, "cut event": 1}, pause=0)
+    engine.recording = second_engine.recording = False
+    gateway = await serve(model(engine, second_engine), keys={"a": {"key": "a", "tokens-per-day": 10**9}}, key="a")
 
     async def client(tag):
         for number in range(REQUESTS // 4):

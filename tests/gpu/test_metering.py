@@ -5,7 +5,7 @@ import pytest
 from testkit.checkpoints import random_models
 from testkit.engines.random_stack import needs_hopper, serving_random_weights
 from testkit.terminal import engine_of
-from tests.plugins.metered_calls import Call, metric
+from tests.plugins.metered_client import Call, metric
 
 pytestmark = needs_hopper
 

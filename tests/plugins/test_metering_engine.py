@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.plugins.metered_calls import Call, metric
+from tests.plugins.metered_client import Call, metric
 
 pytestmark = pytest.mark.slow
 

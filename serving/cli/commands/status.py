@@ -11,7 +11,7 @@ _COLOURS = {"serving": "green", "quarantined": "red", "down": "red"}
 
 
 def _note(replica: Any) -> str:
-    from serving.gateway.api.answers import Judgement
+    from serving.gateway.api.answers import GuardVerdict
 
     check = replica["check"]
     if replica["state"] not in ("serving", "quarantined") and replica.get("phase") not in (None, "ready"):
@@ -22,7 +22,7 @@ def _note(replica: Any) -> str:
         return "known answers passed"
     if not check["asked"] and not check["said"]:
         return f"{check['outcome']}: an admin key sees the details"
-    return replica.get("quarantine_notice") or Judgement(check["outcome"], check["asked"], check["said"]).describe()
+    return replica.get("quarantine_notice") or GuardVerdict(check["outcome"], check["asked"], check["said"]).describe()
 
 
 def print_status(report: Any) -> None:

@@ -8,7 +8,7 @@ from serving.evaluation.limits import limit_for_few, limits_over
 from serving.evaluation.parts import Measure, Result, Subject, measured
 from serving.evaluation.replies import NextToken
 from serving.evaluation.server import COMPLETIONS
-from serving.gateway.api.scoring import paired
+from serving.gateway.api.scoring import pair_with_reference
 
 _NAMES = ("mean error", f"{PERCENTILE}th percentile", "share with another top token")
 _CACHED_PLACES = 24
@@ -16,7 +16,7 @@ _CACHED_PLACES = 24
 
 def texts(subject: Subject) -> Result:
     reference = subject.needed_reference()
-    pairs = paired(reference.texts, subject.server.score([text.ids for text in reference.texts]))
+    pairs = pair_with_reference(reference.texts, subject.server.score([text.ids for text in reference.texts]))
     errors = gaps(pairs)
     return measured(f"{len(errors):,} tokens of {len(pairs)} texts.", _measures(pairs, reference.floor), errors)
 
@@ -24,7 +24,7 @@ def texts(subject: Subject) -> Result:
 def long_text(subject: Subject) -> Result:
     reference, salt = subject.needed_reference(), secrets.token_hex()
     long = reference.long
-    pairs = paired([long], subject.server.score([long.ids], cache_salt=salt))
+    pairs = pair_with_reference([long], subject.server.score([long.ids], cache_salt=salt))
     # One text's floor can be low by chance.
     floor = Errors(*map(max, floor_of([long]), reference.floor))
     measures, summary = _measures(pairs, floor), f"The last {len(long.exact.logprobs)} of {len(long.ids):,} tokens"

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from time import monotonic, time
 
 from serving.gateway.accounts.periods import DAY, MAX_CLOCK_DRIFT_SECONDS, end_of, period_at, start_of
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 
 _PAUSE_SECONDS = 0.5
 
@@ -40,11 +40,11 @@ class Rate:
     def header_lines(self) -> bytes:
         return _header_lines(self.unit, self.limit, self.level, (self.limit - self.level) * 60 / self.limit)
 
-    def refusal(self) -> Refusal:
+    def refusal(self) -> ApiError:
         seconds = (1 - self.level) * 60 / self.limit
         verb = "make" if self.unit == "requests" else "use"
         message = f"This key may {verb} {self.limit} {self.unit} a minute. Try again in {math.ceil(seconds)} s."
-        return Refusal(429, "rate_limit_exceeded", message, retry_after=seconds)
+        return ApiError(429, "rate_limit_exceeded", message, retry_after=seconds)
 
 
 class Budget:
@@ -119,9 +119,9 @@ class Budget:
     def resets_at(self) -> str:
         return f"{datetime.fromtimestamp(self._ends, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
-    def refusal(self) -> Refusal:
+    def refusal(self) -> ApiError:
         message = f"This key has used its budget of {self.limit} tokens a {self.span}. It resets at {self.resets_at}."
-        return Refusal(429, "budget_exceeded", message, retry_after=self.seconds_to_reset())
+        return ApiError(429, "budget_exceeded", message, retry_after=self.seconds_to_reset())
 
 
 @functools.lru_cache(4096)

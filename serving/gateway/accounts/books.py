@@ -25,7 +25,7 @@ from serving.gateway.accounts.sqlite_store import SqliteStore
 from serving.gateway.accounts.store import Answer, Question, Store
 from serving.gateway.api.usage import Usage
 from serving.gateway.logs import log
-from serving.gateway.wire.deadline import wait_for
+from serving.gateway.wire.deadline import wait_for_event
 
 FLUSH_VARIABLE = "PATCHBAY_FLUSH_SECONDS"
 _TICK_SECONDS = 0.5
@@ -147,7 +147,7 @@ class Books:
         while not self._closing:
             await self._take_turn()
             self._started.set()
-            await wait_for(self._due, _TICK_SECONDS)
+            await wait_for_event(self._due, _TICK_SECONDS)
         await self._finish()
         self._spool.unlock()
         await saver

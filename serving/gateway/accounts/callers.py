@@ -8,7 +8,7 @@ from time import time
 from serving.gateway.accounts.allowances import Budget, Rate
 from serving.gateway.accounts.periods import DAY, MONTH
 from serving.gateway.accounts.store import MAX_TOKENS, Question, Standing
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from serving.gateway.config.schema import KeyConfig
 
 RATE_LIMIT_HEADERS = [
@@ -70,7 +70,7 @@ class Caller:
         self.check_tokens()
         if self._concurrency and self.active + self.active_elsewhere >= self._concurrency:
             message = f"This key may have {self._concurrency} requests in progress at once."
-            raise Refusal(429, "concurrency_limit_exceeded", message, retry_after=1)
+            raise ApiError(429, "concurrency_limit_exceeded", message, retry_after=1)
         if spent:
             raise self._requests.refusal()
         if self._requests.limit:
@@ -137,7 +137,7 @@ class Keyring:
     def admits(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> bool:
         try:
             self.identify(headers, others)
-        except Refusal:
+        except ApiError:
             return False
         return True
 
@@ -157,7 +157,7 @@ class Keyring:
                     return caller
                 expired = True
         if expired:
-            raise Refusal(401, "expired_api_key", "The API key has expired.")
+            raise ApiError(401, "expired_api_key", "The API key has expired.")
         if any(offered):
-            raise Refusal(401, "invalid_api_key", "The API key is not valid.")
-        raise Refusal(401, "missing_api_key", "Send an API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
+            raise ApiError(401, "invalid_api_key", "The API key is not valid.")
+        raise ApiError(401, "missing_api_key", "Send an API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from time import monotonic
 
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 
 MAX_QUERIES_OF_A_KEY = 16
 _WORKERS = 2
@@ -44,9 +44,9 @@ class QueryLimits:
     def _pause(self, key: str) -> float:
         return max(0, self._rested_at.get(key, 0) - monotonic() - _BURST_SECONDS / _SHARE_OF_TIME)
 
-    def _too_many(self, key: str) -> Refusal:
+    def _too_many(self, key: str) -> ApiError:
         message = "This key has sent too many usage queries, or too large ones."
-        return Refusal(429, "rate_limit_exceeded", message, retry_after=self._pause(key))
+        return ApiError(429, "rate_limit_exceeded", message, retry_after=self._pause(key))
 
     @contextlib.asynccontextmanager
     async def worker(self, key: str) -> AsyncIterator[None]:

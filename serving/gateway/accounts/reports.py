@@ -13,7 +13,7 @@ from serving.gateway.accounts.callers import Caller
 from serving.gateway.accounts.periods import DAY, HOUR, MONTH, cover
 from serving.gateway.accounts.renames import Renames
 from serving.gateway.accounts.store import COUNTS, EVERYONE, FORMAT, Counts, Row, StoreError, TooLarge, billed
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 
 _TIMES = {"month": MONTH, "day": DAY, "hour": HOUR}
 _GROUPS = ("key", "model", *_TIMES)
@@ -25,8 +25,8 @@ _ASK_FOR_LESS = "Ask for fewer days, a longer period, or one key."
 _SEE_LOG = "The gateway's log has the cause"
 
 
-def _bad(message: str) -> Refusal:
-    return Refusal(400, "invalid_query", message)
+def _bad(message: str) -> ApiError:
+    return ApiError(400, "invalid_query", message)
 
 
 def _day(name: str, text: str, today: date) -> date:
@@ -61,7 +61,7 @@ class Query:
             raise _bad(f"'since' is {since}, which is after {until}, the last day asked for in UTC.")
         key = given.get("key") or None
         if not caller.admin and key not in (None, caller.name):
-            raise Refusal(403, "admin_key_required", "Only an admin key sees the usage of other keys.")
+            raise ApiError(403, "admin_key_required", "Only an admin key sees the usage of other keys.")
         return cls(by, since, until, key if caller.admin else caller.name, given.get("model") or None)
 
     @property
@@ -119,7 +119,7 @@ async def usage_report(books: Books, caller: Caller, given: Mapping[str, str]) -
     except StoreError as error:
         cause = f"{books.store.name}: {error}" if caller.admin else _SEE_LOG
         message = f"The store of usage cannot be read. {cause}. Requests are still served and counted."
-        raise Refusal(503, "store_unavailable", message, retry_after=5) from None
+        raise ApiError(503, "store_unavailable", message, retry_after=5) from None
     budgets = [
         {"period": each.span, "tokens": each.limit, "left": max(0, each.left()), "resets": each.resets_at}
         for each in caller.budgets

@@ -8,8 +8,8 @@ import msgspec
 from serving.gateway.accounts.books import Books
 from serving.gateway.accounts.callers import Caller
 from serving.gateway.api.demand import Demand
-from serving.gateway.api.refusals import Refusal
-from serving.gateway.wire.deadline import wait_for
+from serving.gateway.api.errors import ApiError
+from serving.gateway.wire.deadline import wait_for_event
 
 # A request that sets no limit gets a part of what is left, so that the key's next requests need not wait for it.
 _PARTS_WHEN_ALONE, _PARTS = 2, 16
@@ -26,7 +26,7 @@ class Reservation(msgspec.Struct, frozen=True, gc=False):
 
 
 def plan_reservation(caller: Caller, demand: Demand, context: int | None) -> Reservation:
-    """Raises `Refusal` if the request does not fit a budget even with no other in progress."""
+    """Raises `ApiError` if the request does not fit a budget even with no other in progress."""
     budget = caller.budgets[0]
     left = int(budget.left())
     for other in caller.budgets[1:]:
@@ -41,7 +41,7 @@ def plan_reservation(caller: Caller, demand: Demand, context: int | None) -> Res
             f"This request needs about {demand.prompt_tokens + sequences} tokens before any reply, and this key has "
             f"{left} left of its budget of {budget.limit} a {budget.span}. It resets at {budget.resets_at}."
         )
-        raise Refusal(429, "budget_exceeded", message, retry_after=budget.seconds_to_reset())
+        raise ApiError(429, "budget_exceeded", message, retry_after=budget.seconds_to_reset())
     granted = min(wanted, affordable)
     if demand.max_tokens is None:
         parts = _PARTS if caller.reserved or caller.reserved_elsewhere else _PARTS_WHEN_ALONE
@@ -88,13 +88,13 @@ class Reservations:
                 while caller.budgets:  # A reload can remove them.
                     if reservation := await self._try(caller, demand, context):
                         return reservation
-                    await wait_for(queue.released, _POLL_SECONDS * random.uniform(0.5, 1.5))
+                    await wait_for_event(queue.released, _POLL_SECONDS * random.uniform(0.5, 1.5))
                     if self._books.consulted:
                         await self._books.consult(caller, entering=False)
                 return None
         except TimeoutError:
             message = "This key's requests in progress hold the rest of its budget. Try again when they have ended."
-            raise Refusal(429, "rate_limit_exceeded", message, retry_after=5) from None
+            raise ApiError(429, "rate_limit_exceeded", message, retry_after=5) from None
         finally:
             queue.length -= 1
             if not queue.length:

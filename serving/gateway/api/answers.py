@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from serving.catalog.known_answers import KnownAnswer, KnownAnswers
-from serving.gateway.api.loops import ends_in_a_loop, holds_a_loop
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.repetition import ends_in_a_loop, holds_a_loop
+from serving.gateway.api.response import EngineResponse
 
 Outcome = Literal["passed", "wrong", "degenerate", "drifted", "inconclusive"]
 
@@ -20,7 +20,7 @@ _BACKSLASH = ord("\\")
 _JOINING = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
 
 
-class Judgement(NamedTuple):
+class GuardVerdict(NamedTuple):
     outcome: Outcome
     asked: str = ""
     said: str = ""
@@ -90,24 +90,24 @@ def _holds_whole(said: str, expected: str) -> bool:
     return bool(re.search(before + re.escape(expected.casefold()) + after, said.casefold()))
 
 
-def _choices(reply: Reply) -> list[_Choice] | None:
+def _choices(reply: EngineResponse) -> list[_Choice] | None:
     try:
         return msgspec.json.decode(reply.body, type=_Completion).choices
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
 
 
-def is_cut_off(reply: Reply) -> bool:
+def is_truncated(reply: EngineResponse) -> bool:
     return any(choice.finish_reason == "length" for choice in _choices(reply) or ())
 
 
-def is_rejection(reply: Reply) -> bool:
+def is_rejection(reply: EngineResponse) -> bool:
     return 400 <= reply.status < 500 and reply.status not in _BUSY
 
 
-def judge(prompt: KnownAnswer, reply: Reply) -> Judgement:
-    def judged(outcome: Outcome, said: str) -> Judgement:
-        return Judgement(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
+def judge(prompt: KnownAnswer, reply: EngineResponse) -> GuardVerdict:
+    def judged(outcome: Outcome, said: str) -> GuardVerdict:
+        return GuardVerdict(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
 
     raw = reply.summary()
     if reply.status != 200:
@@ -121,7 +121,7 @@ def judge(prompt: KnownAnswer, reply: Reply) -> Judgement:
     said = answer or thinking
     if not said and any(message.tool_calls for message in messages):
         return judged("wrong", raw)
-    if holds_a_loop(said, cut_short=is_cut_off(reply)):
+    if holds_a_loop(said, cut_short=is_truncated(reply)):
         return judged("degenerate", said)
     if any(_holds_whole(said, expected) for expected in prompt.expect):
         return judged("passed", said)

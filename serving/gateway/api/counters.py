@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 
-class Drafted(TypedDict):
+class SpecDecodeCounters(TypedDict):
     proposed: float
     accepted: float
 
 
-def drafted(pages: Sequence[bytes]) -> Drafted | None:
+def spec_decode_counters(pages: Sequence[bytes]) -> SpecDecodeCounters | None:
     """The tokens that these engines' drafts have proposed and had accepted. None if they count none."""
 
     def values(kind: bytes) -> list[float]:
@@ -18,4 +18,4 @@ def drafted(pages: Sequence[bytes]) -> Drafted | None:
         return [float(value) for page in pages for value in re.findall(pattern, page, re.MULTILINE)]
 
     proposed = values(b"draft")
-    return Drafted(proposed=sum(proposed), accepted=sum(values(b"accepted"))) if proposed else None
+    return SpecDecodeCounters(proposed=sum(proposed), accepted=sum(values(b"accepted"))) if proposed else None

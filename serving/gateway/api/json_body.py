@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 
 MIB = 2**20
 MAX_FIELDS = 1024
@@ -34,19 +34,19 @@ _Span = tuple[str, int, int]
 """A field's name, and where its value starts and ends."""
 
 
-def invalid_body(message: str) -> Refusal:
-    return Refusal(400, "invalid_body", message)
+def invalid_body(message: str) -> ApiError:
+    return ApiError(400, "invalid_body", message)
 
 
-def model_twice() -> Refusal:
+def model_twice() -> ApiError:
     return invalid_body("The body gives 'model' more than once.")
 
 
-def _too_many_fields() -> Refusal:
+def _too_many_fields() -> ApiError:
     return invalid_body(f"The body has more than {MAX_FIELDS} top-level fields.")
 
 
-def _name_too_long() -> Refusal:
+def _name_too_long() -> ApiError:
     return invalid_body(f"A field's name is longer than {MAX_FIELD_NAME} characters.")
 
 

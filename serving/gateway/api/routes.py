@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from serving.gateway.api.refusals import Dialect, Refusal
+from serving.gateway.api.errors import ApiError, Dialect
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,13 +70,13 @@ def find_route(method: str, path: str) -> tuple[Route, str | None]:
             raise unknown_route(path)
         route, response_id = _CANCEL if match[2] else _RETRIEVE, match[1]
     if method != route.method:
-        raise Refusal(405, "method_not_allowed", f"{route.path} takes {route.method}, not {method}.")
+        raise ApiError(405, "method_not_allowed", f"{route.path} takes {route.method}, not {method}.")
     return route, response_id
 
 
-def unknown_route(path: str) -> Refusal:
+def unknown_route(path: str) -> ApiError:
     if path in WEBSOCKETS:
-        return Refusal(426, "upgrade_required", f"{path} is a WebSocket route.")
+        return ApiError(426, "upgrade_required", f"{path} is a WebSocket route.")
     near = next((known for known in (f"/v1{path}", path.removeprefix("/v1"), path.rstrip("/")) if known in _FIXED), "")
     hint = f" Did you mean {near}?" if near else ""
-    return Refusal(404, "unknown_route", f"The gateway does not serve {path[:200]}.{hint}")
+    return ApiError(404, "unknown_route", f"The gateway does not serve {path[:200]}.{hint}")

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import msgspec
 
 from serving.catalog.references import Passage, Reference, Scores, floor_of, gaps
-from serving.gateway.api.answers import Judgement
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.answers import GuardVerdict
+from serving.gateway.api.response import EngineResponse
 
 _ASKED = "to score the reference's texts"
 _GUARD_TEXTS = 2
@@ -34,12 +34,12 @@ class _Completion(msgspec.Struct):
     choices: list[_Choice]
 
 
-class Scored(Scores):
+class ScoredText(Scores):
     best: tuple[float, ...]
     """The log-probability of each likeliest token."""
 
 
-def paired(passages: Sequence[Passage], scores: Sequence[Scores]) -> list[tuple[Scores, Scores]]:
+def pair_with_reference(passages: Sequence[Passage], scores: Sequence[Scores]) -> list[tuple[Scores, Scores]]:
     """Each passage's exact scores, beside the server's for the same last tokens."""
     pairs = []
     for passage, got in zip(passages, scores, strict=True):
@@ -53,7 +53,7 @@ def scoring_request(texts: Sequence[Sequence[int]]) -> dict[str, Any]:
     return {"prompt": texts, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 1, "cache_salt": secrets.token_hex()}
 
 
-def read_scores(reply: bytes, texts: Sequence[Sequence[int]]) -> list[Scored] | None:
+def read_scores(reply: bytes, texts: Sequence[Sequence[int]]) -> list[ScoredText] | None:
     """Of every token but a text's first. None if the reply lacks any."""
     try:
         choices = sorted(msgspec.json.decode(reply, type=_Completion).choices, key=lambda choice: choice.index)
@@ -62,11 +62,11 @@ def read_scores(reply: bytes, texts: Sequence[Sequence[int]]) -> list[Scored] | 
         return None
 
 
-def _scores(choice: _Choice, ids: Sequence[int]) -> Scored:
+def _scores(choice: _Choice, ids: Sequence[int]) -> ScoredText:
     places = [{token: each.logprob for token, each in (place or {}).items()} for place in choice.prompt_logprobs[1:]]
     logprobs = tuple(place[token] for place, token in zip(places, ids[1:], strict=True))
     top = tuple(max(place, key=place.__getitem__) for place in places)
-    return Scored(logprobs=logprobs, top=top, best=tuple(max(place.values()) for place in places))
+    return ScoredText(logprobs=logprobs, top=top, best=tuple(max(place.values()) for place in places))
 
 
 def _guarded_texts(reference: Reference) -> Sequence[Passage]:
@@ -77,16 +77,16 @@ def drift_request(model: str, reference: Reference) -> bytes:
     return msgspec.json.encode({"model": model} | scoring_request([text.ids for text in _guarded_texts(reference)]))
 
 
-def unscored(cause: str) -> Judgement:
-    return Judgement("inconclusive", _ASKED, f"no scores: {cause}")
+def scoring_failed(cause: str) -> GuardVerdict:
+    return GuardVerdict("inconclusive", _ASKED, f"no scores: {cause}")
 
 
-def judge_drift(reference: Reference, reply: Reply) -> Judgement:
+def judge_drift(reference: Reference, reply: EngineResponse) -> GuardVerdict:
     texts = _guarded_texts(reference)
     if reply.status != 200 or not (scores := read_scores(reply.body, [text.ids for text in texts])):
-        return unscored(reply.summary())
-    error = statistics.fmean(gaps(paired(texts, scores)))
+        return scoring_failed(reply.summary())
+    error = statistics.fmean(gaps(pair_with_reference(texts, scores)))
     limit = _GUARD_MARGIN * max(reference.floor.mean, floor_of(texts).mean)
-    return Judgement(
+    return GuardVerdict(
         "passed" if error <= limit else "drifted", _ASKED, f"an error of {error:.3f}; the limit is {limit:.3f}"
     )

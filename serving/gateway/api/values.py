@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 from pydantic import TypeAdapter
 
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 
 _MAX_BYTES = 2048
 _TRUE, _FALSE = Raw(b"true"), Raw(b"false")
@@ -19,8 +19,8 @@ _STRING: TypeAdapter[str | None] = TypeAdapter(str | None)
 _OBJECT: TypeAdapter[dict[str, Any] | None] = TypeAdapter(dict[str, Any] | None)
 
 
-def invalid_field(name: str, kind: str) -> Refusal:
-    return Refusal(400, "invalid_body", f"'{name}' must be {kind}.")
+def invalid_field(name: str, kind: str) -> ApiError:
+    return ApiError(400, "invalid_body", f"'{name}' must be {kind}.")
 
 
 def _read(raw: Raw, name: str, adapter: TypeAdapter[_T], kind: str) -> _T:

@@ -23,8 +23,8 @@ from serving.gateway.config.keys import (
 from serving.gateway.config.revocation import Listing
 from serving.gateway.config.schema import GatewayConfig, KeyConfig, check_origin, parse_store
 from serving.gateway.logs import log
-from serving.gateway.wire.deadline import wait_for
-from serving.gateway.wire.strangers import OUT_OF_DESCRIPTORS
+from serving.gateway.wire.deadline import wait_for_event
+from serving.gateway.wire.unauthenticated import OUT_OF_DESCRIPTORS
 
 ANONYMOUS_VARIABLE = "PATCHBAY_ALLOW_ANONYMOUS"
 STORE_VARIABLE = "PATCHBAY_STORE"
@@ -175,7 +175,7 @@ class LiveConfig:
 
     async def follow(self, apply: Callable[[], None]) -> None:
         while True:
-            forced = await wait_for(self.reload_due, self.config.checks.reload_interval)
+            forced = await wait_for_event(self.reload_due, self.config.checks.reload_interval)
             with contextlib.suppress(OSError):  # With no descriptor to read them, the files are looked at next time.
                 files = self._read_files()
                 if files == self._seen and not forced:

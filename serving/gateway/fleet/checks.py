@@ -10,19 +10,19 @@ from typing import Any
 import msgspec
 
 from serving.catalog.references import Reference
-from serving.gateway.api.answers import Judgement, chat_request
-from serving.gateway.api.counters import Drafted, drafted
+from serving.gateway.api.answers import GuardVerdict, chat_request
+from serving.gateway.api.counters import SpecDecodeCounters, spec_decode_counters
 from serving.gateway.api.routes import CHAT, COMPLETIONS
-from serving.gateway.api.scoring import drift_request, judge_drift, unscored
+from serving.gateway.api.scoring import drift_request, judge_drift, scoring_failed
 from serving.gateway.config.schema import Checks
 from serving.gateway.fleet.known_answers import KnownAnswerCheck
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.replica import Replica
 from serving.gateway.logs import log
-from serving.gateway.wire.connection import Connection
-from serving.gateway.wire.deadline import wait_for
-from serving.gateway.wire.failures import ExhaustedError, GoneError, UpstreamError
+from serving.gateway.wire.deadline import wait_for_event
+from serving.gateway.wire.errors import ConnectRefusedError, OutOfDescriptorsError, UpstreamError
+from serving.gateway.wire.upstream_connection import UpstreamConnection
 
 _SHORTEST_PAUSE = 0.05
 _NAMES_SECONDS = 30
@@ -39,13 +39,13 @@ class _ModelList(msgspec.Struct):
     data: list[_ModelCard]
 
 
-async def drafted_by(pool: Pool, timeout: float) -> Drafted | None:
+async def drafted_by(pool: Pool, timeout: float) -> SpecDecodeCounters | None:
     """For `patchbay eval`, since clients cannot reach an engine's /metrics."""
     try:
         replies = await asyncio.gather(*(replica.ask("/metrics", timeout) for replica in pool.serving))
     except UpstreamError:
         raise pool.unavailable() from None
-    return drafted([reply.body for reply in replies])
+    return spec_decode_counters([reply.body for reply in replies])
 
 
 class Watch:
@@ -64,13 +64,13 @@ class Watch:
         while True:
             while replica.hold:
                 failures, heard = 0, monotonic()
-                await wait_for(replica.health_due, self._checks().health_interval)
+                await wait_for_event(replica.health_due, self._checks().health_interval)
             checks, reads, sent = self._checks(), replica.engine.reads, monotonic()
             try:
                 reply = await replica.monitor.fetch("/health", checks.health_timeout)
-            except ExhaustedError:
+            except OutOfDescriptorsError:
                 pass
-            except GoneError as error:
+            except ConnectRefusedError as error:
                 # A draining engine stops listening and still finishes its streams, so they are left alone.
                 pool.eject(replica, str(error))
             except UpstreamError as error:
@@ -80,7 +80,7 @@ class Watch:
                     pool.eject(replica, f"/health failed: {error}", silent=True)
                 # With nowhere else to go, its requests wait longer in case it recovers.
                 if failures >= checks.health_failures and (pool.serving or monotonic() - heard >= checks.hang):
-                    replica.engine.abandon("the engine stopped responding")
+                    replica.engine.abort_all("the engine stopped responding")
             else:
                 failures, heard = 0, monotonic()
                 if reply.status != 200:
@@ -94,7 +94,7 @@ class Watch:
                         replica.responding = True
                         self._readmit()
             await asyncio.sleep(_SHORTEST_PAUSE)
-            await wait_for(replica.health_due, checks.health_interval - _SHORTEST_PAUSE)
+            await wait_for_event(replica.health_due, checks.health_interval - _SHORTEST_PAUSE)
 
     async def _read_models(self) -> None:
         """Learn the engine's model names and context length. If it fails to answer, the next health check retries."""
@@ -136,7 +136,7 @@ class Watch:
                     break
                 await asyncio.sleep(self._checks().health_interval)
 
-    def _still_waiting(self, reads: dict[Connection, int]) -> dict[Connection, int]:
+    def _still_waiting(self, reads: dict[UpstreamConnection, int]) -> dict[UpstreamConnection, int]:
         busy = self._replica.engine.busy
         return {each: count for each, count in reads.items() if each in busy and each.reads == count}
 
@@ -156,13 +156,13 @@ class Watch:
             replica.hung = True
             # Without counters it may only be saturated. It gets no new work, and keeps what it has.
             if counters:
-                replica.engine.abandon("the engine stopped generating")
+                replica.engine.abort_all("the engine stopped generating")
 
     async def _generates(self) -> bool:
         request = chat_request(self._pool.name, self._pool.config.known_answers, "Hi", max_tokens=1)
         try:
             await self._replica.monitor.fetch(CHAT.path, self._checks().hang, request)
-        except ExhaustedError:
+        except OutOfDescriptorsError:
             return not self._replica.hung
         except UpstreamError:
             return False
@@ -181,7 +181,7 @@ class Watch:
         settled = False
         while True:
             checks = self._checks()
-            due = await wait_for(replica.guard_due, min(checks.guard_recheck, checks.guard_interval) / 4)
+            due = await wait_for_event(replica.guard_due, min(checks.guard_recheck, checks.guard_interval) / 4)
             # However many replies look degenerate, a replica is checked at most once in each guard-recheck.
             soon = replica.suspected or not settled
             wait = min(checks.guard_recheck, checks.guard_interval) if soon else checks.guard_interval
@@ -217,7 +217,7 @@ class Watch:
         pool.refresh()
         return judgement.outcome != "inconclusive" and replica.state == "serving"
 
-    def _with_drift(self, judgement: Judgement, drift: Judgement) -> Judgement:
+    def _with_drift(self, judgement: GuardVerdict, drift: GuardVerdict) -> GuardVerdict:
         pool, replica = self._pool, self._replica
         replica.has_matched |= drift.outcome == "passed"
         if drift.outcome == "inconclusive":
@@ -232,14 +232,14 @@ class Watch:
             return judgement
         return drift
 
-    async def _score(self, reference: Reference) -> Judgement:
+    async def _score(self, reference: Reference) -> GuardVerdict:
         # Rounding depends on the batch that a request lands in, so one miss proves nothing.
         for _ in range(2):
             request = drift_request(self._pool.name, reference)
             try:
                 reply = await self._replica.engine.fetch(COMPLETIONS.path, self._checks().guard_timeout, request)
             except UpstreamError as error:
-                return unscored(str(error))
+                return scoring_failed(str(error))
             if (judgement := judge_drift(reference, reply)).outcome != "drifted":
                 break
         return judgement

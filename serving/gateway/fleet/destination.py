@@ -3,9 +3,9 @@
 from collections.abc import Awaitable
 from typing import Protocol
 
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.response import EngineResponse
 from serving.gateway.wire.addresses import Address
-from serving.gateway.wire.connection import Connection, Pieces
+from serving.gateway.wire.upstream_connection import Pieces, UpstreamConnection
 
 
 class Destination(Protocol):
@@ -27,11 +27,11 @@ class Destination(Protocol):
         """Numbers the stretch of service in which it took its latest requests."""
 
     def send(
-        self, method: bytes, target: bytes, headers: bytes, body: Pieces, patience: float, *, reuse: bool
-    ) -> Awaitable[Connection]:
+        self, method: bytes, target: bytes, headers: bytes, body: Pieces, timeout: float, *, reuse: bool
+    ) -> Awaitable[UpstreamConnection]:
         """Deliver a client's request, once."""
 
-    async def ask(self, path: str, timeout: float) -> Reply:
+    async def ask(self, path: str, timeout: float) -> EngineResponse:
         """A GET that does not pass for progress on requests."""
 
     def doubt_health(self) -> None:

@@ -3,18 +3,25 @@
 from typing import NamedTuple
 
 from serving.catalog.known_answers import KnownAnswer, KnownAnswers
-from serving.gateway.api.answers import Judgement, chat_request, completion_request, is_cut_off, is_rejection, judge
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.answers import (
+    GuardVerdict,
+    chat_request,
+    completion_request,
+    is_rejection,
+    is_truncated,
+    judge,
+)
+from serving.gateway.api.response import EngineResponse
 from serving.gateway.api.routes import CHAT, COMPLETIONS
 from serving.gateway.config.schema import Checks
 from serving.gateway.fleet.replica import Replica
-from serving.gateway.wire.failures import StalledError, UpstreamError
+from serving.gateway.wire.errors import ReadTimeoutError, UpstreamError
 
 _REASONING_TOKENS = 2048
 
 
 class Result(NamedTuple):
-    judgement: Judgement
+    judgement: GuardVerdict
     """That of the worst reply."""
     right: int
     wrong: int
@@ -28,7 +35,7 @@ class KnownAnswerCheck:
         self._replica, self._model, self._answers, self._checks = replica, model, answers, checks
 
     async def run(self) -> Result:
-        worst, right, wrong, unanswered = Judgement("passed"), 0, 0, len(self._answers.prompts)
+        worst, right, wrong, unanswered = GuardVerdict("passed"), 0, 0, len(self._answers.prompts)
         for prompt in self._answers.prompts:
             missed = False
             try:
@@ -39,7 +46,7 @@ class KnownAnswerCheck:
                     latest = judge(prompt, reply)
                 missed &= not is_rejection(reply)
             except UpstreamError as error:
-                latest = Judgement("inconclusive", prompt.ask, str(error))
+                latest = GuardVerdict("inconclusive", prompt.ask, str(error))
             unanswered -= missed or latest.outcome != "inconclusive"
             right += latest.outcome == "passed"
             wrong += missed and latest.outcome != "passed"
@@ -49,12 +56,12 @@ class KnownAnswerCheck:
                 break
         return Result(worst, right, wrong, unanswered)
 
-    def _second_limit(self, first: Judgement, reply: Reply) -> int:
+    def _second_limit(self, first: GuardVerdict, reply: EngineResponse) -> int:
         """A reasoning model may need more tokens, unless the limit is confirmed to be enough."""
-        needs_more = first.outcome == "wrong" and is_cut_off(reply) and not self._answers.confirmed
+        needs_more = first.outcome == "wrong" and is_truncated(reply) and not self._answers.confirmed
         return max(self._answers.max_tokens, _REASONING_TOKENS if needs_more else 0)
 
-    async def _ask(self, prompt: KnownAnswer, max_tokens: int) -> Reply:
+    async def _ask(self, prompt: KnownAnswer, max_tokens: int) -> EngineResponse:
         model, answers = self._model, self._answers
         reply = await self._post(CHAT.path, chat_request(model, answers, prompt.ask, max_tokens=max_tokens))
         if reply.status != 400 or answers.confirmed:
@@ -64,9 +71,9 @@ class KnownAnswerCheck:
         # The limit may exceed the engine's context. Without one, vLLM stops at the end of the context.
         return await self._post(CHAT.path, chat_request(model, answers, prompt.ask, max_tokens=None))
 
-    async def _post(self, path: str, request: bytes) -> Reply:
+    async def _post(self, path: str, request: bytes) -> EngineResponse:
         replica, checks = self._replica, self._checks
         reply = await replica.engine.fetch(path, checks.guard_timeout, request)
         if reply.status == 500 and (await replica.monitor.fetch("/health", checks.health_timeout)).status != 200:
-            raise StalledError("the engine is going down")
+            raise ReadTimeoutError("the engine is going down")
         return reply

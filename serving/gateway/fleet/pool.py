@@ -6,7 +6,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from serving.gateway.config.schema import ModelConfig
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.places import Place, Places
@@ -190,7 +190,7 @@ class Pool:
                 self._serve_queue()
         if not answered:
             raise self._overloaded(f"no place came free in {timeout:g} s") if self.serving else self.unavailable()
-        if isinstance(outcome := waiter.outcome.result(), Refusal):
+        if isinstance(outcome := waiter.outcome.result(), ApiError):
             raise outcome
         return outcome
 
@@ -219,7 +219,7 @@ class Pool:
         if self._queue.heads:
             self._serve_queue()
 
-    def _answer(self, waiter: Waiter, outcome: Place | Refusal) -> None:
+    def _answer(self, waiter: Waiter, outcome: Place | ApiError) -> None:
         self._queue.remove(waiter)
         waiter.outcome.set_result(outcome)
 
@@ -240,10 +240,10 @@ class Pool:
             else:
                 at += 1
 
-    def _overloaded(self, reason: str) -> Refusal:
-        return Refusal(503, "overloaded", f"The model '{self.name}' is overloaded: {reason}.", retry_after=1)
+    def _overloaded(self, reason: str) -> ApiError:
+        return ApiError(503, "overloaded", f"The model '{self.name}' is overloaded: {reason}.", retry_after=1)
 
-    def unavailable(self) -> Refusal:
+    def unavailable(self) -> ApiError:
         self.rejections += 1
         states = {replica.state for replica in self.replicas}
         if "serving" in states:
@@ -256,4 +256,4 @@ class Pool:
             reason = "it gave wrong answers to known prompts and is quarantined"
         else:
             reason = "it is still loading, or its engines are down"
-        return Refusal(503, "model_unavailable", f"The model '{self.name}' is unavailable: {reason}.", retry_after=5)
+        return ApiError(503, "model_unavailable", f"The model '{self.name}' is unavailable: {reason}.", retry_after=5)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from serving.gateway.api.affinity import Affinity
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.places import Place
 from serving.gateway.fleet.shares import Rank
@@ -39,7 +39,7 @@ class Waiter(NamedTuple):
     rank: Rank
     number: int
     constraints: RoutingConstraints
-    outcome: asyncio.Future[Place | Refusal]
+    outcome: asyncio.Future[Place | ApiError]
 
 
 @dataclass(slots=True)

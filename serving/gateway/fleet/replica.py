@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Iterator
 from time import monotonic
 from typing import Literal
 
-from serving.gateway.api.answers import Judgement
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.answers import GuardVerdict
+from serving.gateway.api.response import EngineResponse
 from serving.gateway.wire.addresses import Address
-from serving.gateway.wire.client import EngineClient
-from serving.gateway.wire.connection import Connection, Pieces
+from serving.gateway.wire.engine_client import EngineClient
+from serving.gateway.wire.upstream_connection import Pieces, UpstreamConnection
 from serving.messages.supervision import Hold
 
 State = Literal["starting", "checking", "serving", "quarantined", "down", "draining", "asleep"]
@@ -36,7 +36,7 @@ class Replica:
         self.responding = False
         self.hung = False
         self.problem: str | None = None
-        self.verdict: Judgement | None = None
+        self.verdict: GuardVerdict | None = None
         self.health_due = asyncio.Event()
         self.guard_due = asyncio.Event()
         # A user's reply can set this, which brings the next known-answer check forward and does nothing else.
@@ -83,11 +83,11 @@ class Replica:
         return self.ejections - (not self.healthy)
 
     def send(
-        self, method: bytes, target: bytes, headers: bytes, body: Pieces, patience: float, *, reuse: bool
-    ) -> Awaitable[Connection]:
-        return self.engine.send_once(method, target, headers, body, patience, reuse=reuse)
+        self, method: bytes, target: bytes, headers: bytes, body: Pieces, timeout: float, *, reuse: bool
+    ) -> Awaitable[UpstreamConnection]:
+        return self.engine.send_once(method, target, headers, body, timeout, reuse=reuse)
 
-    async def ask(self, path: str, timeout: float) -> Reply:
+    async def ask(self, path: str, timeout: float) -> EngineResponse:
         return await self.monitor.fetch(path, timeout)
 
     def set_hold(self, hold: Hold | None) -> None:

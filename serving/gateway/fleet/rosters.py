@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Coroutine
 from typing import Protocol
 
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from serving.gateway.config.schema import GatewayConfig, ModelConfig, secret_from_environment
 from serving.gateway.fleet.checks import Watch
 from serving.gateway.fleet.metrics import Metrics
@@ -121,8 +121,8 @@ class _Roster:
         self._pool.replicas.remove(replica)
         for task in self._watches.pop(replica):
             task.cancel()
-        replica.engine.retire()
-        replica.monitor.retire()
+        replica.engine.stop_pooling()
+        replica.monitor.stop_pooling()
         log("replica", model=self._pool.name, replica=replica.url, state="removed")
 
     def close(self) -> None:
@@ -183,9 +183,9 @@ class Fleet:
             return self.pools[names[0]]
         choices = ", ".join(names or [pool.name for pool in self.usable_by(caller)]) or "none"
         if model is None:
-            raise Refusal(400, "model_required", f"The request names no model. Models you can use: {choices}.")
+            raise ApiError(400, "model_required", f"The request names no model. Models you can use: {choices}.")
         if names:
-            raise Refusal(400, "model_ambiguous", f"Several models answer to '{model}'. Name one of: {choices}.")
+            raise ApiError(400, "model_ambiguous", f"Several models answer to '{model}'. Name one of: {choices}.")
         # A model that the key may not use gets the same answer as one that does not exist.
         message = f"The model '{model[:200]}' does not exist. Models you can use: {choices}."
-        raise Refusal(404, "model_not_found", message)
+        raise ApiError(404, "model_not_found", message)

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from time import monotonic
 
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.response import EngineResponse
 from serving.gateway.api.usage import Usage
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.relay.request import Request, random_id
-from serving.gateway.wire.connection import Pieces
+from serving.gateway.wire.upstream_connection import Pieces
 
 
 class Attempt(ABC):
@@ -25,7 +25,7 @@ class Attempt(ABC):
         """The final counts, if they came with the reply's headers."""
 
     @abstractmethod
-    async def open(self, lines: bytes, body: Pieces) -> Reply | None:
+    async def open(self, lines: bytes, body: Pieces) -> EngineResponse | None:
         """Returns an error that another replica might not give."""
 
     @abstractmethod
@@ -40,7 +40,7 @@ class Attempt(ABC):
     def finish(self) -> None: ...
 
     @abstractmethod
-    def forward(self, error: Reply) -> None:
+    def forward(self, error: EngineResponse) -> None:
         """Pass on what `open` returned, since no other replica will be tried."""
 
     @abstractmethod

@@ -8,11 +8,11 @@ from time import monotonic
 from starlette.types import Receive
 
 from serving.gateway.accounts.callers import Caller
+from serving.gateway.api.errors import ApiError, client_left
 from serving.gateway.api.json_body import MIB
-from serving.gateway.api.refusals import Refusal, client_left
 from serving.gateway.config.schema import GatewayConfig, Limits
+from serving.gateway.wire.client_connection import Link
 from serving.gateway.wire.cycle import cycle_behind
-from serving.gateway.wire.link import Link
 
 _RESERVED_SHARE = 1 / 8
 _OVERFLOW_SHARE = 1 / 16
@@ -48,7 +48,7 @@ class BufferBudget:
             keep_free = overflow
         if total + overflow - self.used - size < min(held + size, keep_free):
             whose = " of this key" if caller.cache_scope and held > received else ""
-            raise Refusal(503, "overloaded", f"The gateway is holding too many request bodies{whose}.", retry_after=1)
+            raise ApiError(503, "overloaded", f"The gateway is holding too many request bodies{whose}.", retry_after=1)
 
     def charge(self, caller: Caller, size: int, limits: Limits, *, received: int = 0) -> None:
         self.check(caller, size, limits, received=received)
@@ -108,7 +108,7 @@ class Upload:
     ) -> bytearray:
         """Returns when it is the key's turn to have a body parsed. Call `parsed` before the next `await`."""
         if (encoding := headers.get(b"content-encoding")) is not None and encoding.lower() != b"identity":
-            raise Refusal(415, "compressed_body", "Send the body uncompressed.")
+            raise ApiError(415, "compressed_body", "Send the body uncompressed.")
         if (cycle := cycle_behind(receive)) and (body := cycle.take_whole_body()) is not None:
             self._charge(len(body), config.limits)
         else:
@@ -158,4 +158,4 @@ class Upload:
 
 def _check_size(size: int, limits: Limits) -> None:
     if size > limits.body_mib * MIB:
-        raise Refusal(413, "body_too_large", f"The body is larger than the limit of {limits.body_mib:g} MiB.")
+        raise ApiError(413, "body_too_large", f"The body is larger than the limit of {limits.body_mib:g} MiB.")

@@ -12,8 +12,8 @@ from serving.gateway.api import values
 from serving.gateway.api.affinity import Affinity, affinity_of
 from serving.gateway.api.answers import looks_degenerate
 from serving.gateway.api.demand import Demand
+from serving.gateway.api.errors import ApiError, out_of_descriptors
 from serving.gateway.api.json_body import MIB
-from serving.gateway.api.refusals import Refusal, out_of_descriptors
 from serving.gateway.api.routes import RESPONSES, Route
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool
@@ -21,29 +21,29 @@ from serving.gateway.fleet.rosters import Fleet
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.billing import Charge
 from serving.gateway.relay.deferred import DeferredCalls
+from serving.gateway.relay.http_attempt import HttpAttempt
 from serving.gateway.relay.metering import Meters, metering_lines
-from serving.gateway.relay.poison_requests import Containment
-from serving.gateway.relay.records import record
-from serving.gateway.relay.replies import HttpAttempt
+from serving.gateway.relay.observability import record
+from serving.gateway.relay.poison_requests.tracker import Containment
 from serving.gateway.relay.request import Request
 from serving.gateway.relay.retries import Attempts, Failure
 from serving.gateway.relay.rewrite import Payload, read_payload
-from serving.gateway.relay.sessions import SessionAttempt
 from serving.gateway.relay.sinks import SessionSink, Sink
-from serving.gateway.relay.stored import ResponseOwners, find_replica, not_found, not_stored
-from serving.gateway.wire.failures import ExhaustedError, StalledError, UnreachableError, UpstreamError
+from serving.gateway.relay.stored_responses import ResponseOwners, find_replica, not_found, not_stored
+from serving.gateway.relay.websocket_attempt import SessionAttempt
+from serving.gateway.wire.errors import OutOfDescriptorsError, ReadTimeoutError, UnreachableError, UpstreamError
 
 _INSPECTED_BYTES = 64 * 1024
 _MAX_HOLD_SECONDS = 2
 
 
-def _refusal_for(error: UpstreamError) -> Refusal:
-    if isinstance(error, ExhaustedError):
+def _refusal_for(error: UpstreamError) -> ApiError:
+    if isinstance(error, OutOfDescriptorsError):
         return out_of_descriptors()
     if isinstance(error, UnreachableError):
-        return Refusal(503, "model_unavailable", "No replica of the model can be reached.", retry_after=5)
-    status, code = (504, "engine_timeout") if isinstance(error, StalledError) else (502, "engine_failed")
-    return Refusal(status, code, f"The reply is incomplete: {error}. Try again in 5 s.", retry_after=5)
+        return ApiError(503, "model_unavailable", "No replica of the model can be reached.", retry_after=5)
+    status, code = (504, "engine_timeout") if isinstance(error, ReadTimeoutError) else (502, "engine_failed")
+    return ApiError(status, code, f"The reply is incomplete: {error}. Try again in 5 s.", retry_after=5)
 
 
 class Dispatcher:
@@ -57,7 +57,7 @@ class Dispatcher:
         self.deferred = DeferredCalls()
 
     async def dispatch(self, request: Request, sink: Sink) -> None:
-        """Serve a request whose route and caller are known. Raises `Refusal`. Cancelling it aborts the generation."""
+        """Serve a request whose route and caller are known. Raises `ApiError`. Cancelling it aborts the generation."""
         assert request.route
         assert request.caller
         charge = Charge(self.books, self.reservations, request, request.caller)
@@ -160,7 +160,7 @@ class _Handler(msgspec.Struct, gc=False):
         for pool in pools:
             try:
                 return await self._send_to(pool)
-            except Refusal as refusal:
+            except ApiError as refusal:
                 if refusal.code != "model_unavailable" or self._committed:
                     raise
                 refusals.append(refusal.with_traceback(None))

@@ -7,18 +7,18 @@ from collections.abc import Awaitable
 from starlette.types import Receive, Scope, Send
 
 from serving.gateway.accounts.callers import Caller, Keyring
-from serving.gateway.api.refusals import CLIENT_LEFT, Refusal, shutting_down
+from serving.gateway.api.errors import CLIENT_LEFT, ApiError, shutting_down
 from serving.gateway.api.routes import find_route
 from serving.gateway.config.schema import GatewayConfig
 from serving.gateway.relay.buffers import BufferBudget, Upload
 from serving.gateway.relay.dispatch import Dispatcher
 from serving.gateway.relay.request import Request
 from serving.gateway.relay.sinks import ReplySink
-from serving.gateway.wire.connection import Connection
+from serving.gateway.wire.client_connection import Link
 from serving.gateway.wire.cycle import cycle_behind, header_lines, header_pairs
-from serving.gateway.wire.events import EventStream
-from serving.gateway.wire.link import Link
-from serving.gateway.wire.shortcut import Shortcut
+from serving.gateway.wire.sse import EventStream
+from serving.gateway.wire.sse_passthrough import Shortcut
+from serving.gateway.wire.upstream_connection import UpstreamConnection
 
 
 def request_from(scope: Scope) -> Request:
@@ -48,14 +48,14 @@ class HttpRelay:
             finally:
                 request.body = None
                 link.end_request()
-        except Refusal as refusal:
+        except ApiError as refusal:
             client.refuse(refusal)
         except asyncio.CancelledError:
             # Besides the link, only the server cancels a request, when the time to drain is up.
             client.refuse(link.interruption or shutting_down())
         except Exception:
             logging.exception("Request %s failed", request.id.decode())
-            client.refuse(Refusal(500, "internal_error", "The gateway failed. Its log has the cause."))
+            client.refuse(ApiError(500, "internal_error", "The gateway failed. Its log has the cause."))
         link.interruption = None
         dispatcher.record(request)
         await client.finish()
@@ -109,7 +109,7 @@ class _Client(ReplySink):
         if self._streaming:
             self._link.write_chunk(data)
 
-    def attach(self, upstream: Connection | None) -> None:
+    def attach(self, upstream: UpstreamConnection | None) -> None:
         if upstream:
             self._link.draw_from(upstream)
         else:
@@ -118,7 +118,7 @@ class _Client(ReplySink):
     def shortcut(self, events: EventStream) -> Shortcut:
         return self._link.shortcut(events)
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: ApiError) -> None:
         request, events = self._request, self._events
         last_event = request.route and request.route.last_event
         # The reply is complete. Clients hang up as soon as they have read a stream's last event.

@@ -17,7 +17,7 @@ from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.rosters import spawn
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.billing import Charge
-from serving.gateway.wire.failures import UpstreamError
+from serving.gateway.wire.errors import UpstreamError
 
 USAGE_HEADER, ENGINE_HEADER = b"x-patchbay-usage", b"x-patchbay-engine"
 MAX_TOKENS_PER_SECOND = 2000

@@ -11,7 +11,7 @@ from typing import Protocol
 from urllib.parse import parse_qs, quote, unquote_to_bytes
 
 from serving.gateway.accounts.callers import Caller
-from serving.gateway.api.refusals import Dialect, Headers
+from serving.gateway.api.errors import Dialect, Headers
 from serving.gateway.api.routes import Route
 from serving.gateway.api.usage import Usage
 from serving.gateway.wire.cycle import header_pairs

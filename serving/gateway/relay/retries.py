@@ -6,26 +6,26 @@ from time import monotonic
 from msgspec.structs import replace
 
 from serving.gateway.api.affinity import Affinity
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.response import EngineResponse
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.places import Place
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.queue import RoutingConstraints
 from serving.gateway.fleet.shares import Claim
-from serving.gateway.relay.poison_requests import CRASHING_SECONDS, Buffer, Containment, CrashTracker
-from serving.gateway.wire.failures import GoneError, StaleError, UnreachableError, UpstreamError
+from serving.gateway.relay.poison_requests.tracker import CRASHING_SECONDS, Buffer, Containment, CrashTracker
+from serving.gateway.wire.errors import ConnectRefusedError, StaleConnectionError, UnreachableError, UpstreamError
 
 # A request that fails everywhere must not be handed to every replica in turn.
 MAX_DELIVERIES = 3
 # One that runs beside every crash that it takes to find a poison request needs more.
 MAX_DELIVERIES_WITH_RESTARTS = 5
 
-Failure = Reply | UpstreamError
+Failure = EngineResponse | UpstreamError
 
 
 def _was_turned_away(failure: Failure) -> bool:
     """The engine did not run the request, so the request cannot have harmed it."""
-    return failure.status == 429 if isinstance(failure, Reply) else isinstance(failure, UnreachableError)
+    return failure.status == 429 if isinstance(failure, EngineResponse) else isinstance(failure, UnreachableError)
 
 
 class Attempts:
@@ -96,9 +96,9 @@ class Attempts:
         """A request can cause its own failure, so only a refused connection ejects. All else prompts a check."""
         self._deliveries += not isinstance(failure, UnreachableError)
         self._life = replica.life
-        if isinstance(failure, GoneError):
+        if isinstance(failure, ConnectRefusedError):
             self._pool.eject(replica, str(failure))
-        elif isinstance(failure, Reply) and failure.status == 500:
+        elif isinstance(failure, EngineResponse) and failure.status == 500:
             replica.doubt_answers()
         replica.doubt_health()
 
@@ -111,7 +111,7 @@ class Attempts:
                 self._constraints = onward
                 return True
             # With nowhere else to go, an engine that was only closing an idle connection gets a new one.
-            if isinstance(failure, StaleError) and pool.candidates(constraints):
+            if isinstance(failure, StaleConnectionError) and pool.candidates(constraints):
                 return True
         if self._deliveries < MAX_DELIVERIES_WITH_RESTARTS and await self._may_wait():
             self._constraints = onward

@@ -6,15 +6,15 @@ import msgspec
 
 from serving.gateway.api import values
 from serving.gateway.api.demand import Demand, read_demand
+from serving.gateway.api.errors import ApiError
 from serving.gateway.api.form import Form, query_with_model
 from serving.gateway.api.json_body import JsonBody, name_field
 from serving.gateway.api.prompts import has_media_uuid
-from serving.gateway.api.refusals import Refusal
 from serving.gateway.api.routes import CHAT, COMPLETIONS, Route
 from serving.gateway.api.stream_usage import options_with_usage
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.relay.request import Request
-from serving.gateway.wire.connection import Pieces
+from serving.gateway.wire.upstream_connection import Pieces
 
 
 class Payload(msgspec.Struct, gc=False):
@@ -58,7 +58,7 @@ class Payload(msgspec.Struct, gc=False):
             return self.json.edited(self.changes)
         if self.shares_media():
             message = "This model's engine cannot keep one key's media from another's. Send media without 'uuid'."
-            raise Refusal(400, "invalid_body", message)
+            raise ApiError(400, "invalid_body", message)
         demand = self.demand
         # vLLM rejects a limit that does not fit beside the prompt. The context then limits the reply nearly as well.
         if max_tokens and not (

@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 
-from serving.gateway.wire.connection import Connection
-from serving.gateway.wire.events import EventStream
-from serving.gateway.wire.shortcut import Shortcut
+from serving.gateway.wire.sse import EventStream
+from serving.gateway.wire.sse_passthrough import Shortcut
+from serving.gateway.wire.upstream_connection import UpstreamConnection
 
 
 class ReplySink:
@@ -24,7 +24,7 @@ class ReplySink:
     def write(self, data: bytes) -> None: ...
 
     @abstractmethod
-    def attach(self, upstream: Connection | None) -> None:
+    def attach(self, upstream: UpstreamConnection | None) -> None:
         """The connection to pause while the sink is full."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ import logging
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from serving.gateway.api.refusals import Headers
+from serving.gateway.api.errors import Headers
 
 _CHUNKED = b"transfer-encoding: chunked\r\n"
 

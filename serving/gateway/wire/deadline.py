@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 
-async def wait_for(event: asyncio.Event, seconds: float) -> bool:
+async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
     """Sleep until the event is set or the time is up, and clear the event."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):

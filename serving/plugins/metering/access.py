@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serving.plugins.metering.replies import send_error
+from serving.plugins.metering.errors import send_error
 
 _OPEN_PATHS = ("/health", "/ping", "/metrics")
 _MARK = (b"x-patchbay-engine", b"1")

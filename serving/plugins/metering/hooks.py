@@ -14,9 +14,9 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
 from serving.plugins.metering.access import AccessMiddleware
-from serving.plugins.metering.exchange import cache_scope, current_exchange
 from serving.plugins.metering.meter import Reservation, TokenLimitError
 from serving.plugins.metering.middleware import MeteringMiddleware
+from serving.plugins.metering.request import cache_scope, current_exchange
 
 # These start a stream, or answer for a background response, before they add their request.
 _GENERATING = ("/completions", "/responses", "/messages")

@@ -8,11 +8,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serving.plugins.metering.access import route_path
-from serving.plugins.metering.exchange import Exchange, cache_scope, current_exchange
+from serving.plugins.metering.errors import send_error
 from serving.plugins.metering.meter import Meter
 from serving.plugins.metering.peers import Peers
 from serving.plugins.metering.records import Records
-from serving.plugins.metering.replies import send_error
+from serving.plugins.metering.request import Exchange, cache_scope, current_exchange
 
 MAX_WAIT_SECONDS = 300.0
 _USAGE_PATH = "/patchbay/usage/"

@@ -80,7 +80,7 @@ async def leave_early(request, engine, draw):
 
 async def assert_ledger_follows_counters(gateway, engine, model, **fields):
     """The gateway has KEYS, and an empty ledger."""
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     draw, before, endings = random.Random(SEED), counters(engine), Counter()
 
     async def agrees():
@@ -94,7 +94,7 @@ async def assert_ledger_follows_counters(gateway, engine, model, **fields):
             endings[await leave_early(gateway.post(body, path, key=key), engine, draw)] += 1
         else:
             endings[(await gateway.post(body, path, key=key)).status] += 1
-        await gateway.reaches("load", 0)
+        await gateway.wait_for_replicas("load", 0)
         with contextlib.suppress(AssertionError):
             await until(agrees, 10)
         assert await agrees(), (number, path, body, await gateway.used(), since(before, engine))

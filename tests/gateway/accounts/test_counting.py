@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.gateway.api.usage import find_usage
-from serving.gateway.wire.events import EventStream
-from tests.gateway.fake_engine import DONE, USAGE, answers, event, hangs, streams
-from tests.gateway.harness import chat, model, patient, until
+from serving.gateway.wire.sse import EventStream
+from tests.gateway.fake_engine import DONE, USAGE, event, hangs, responds, streams
+from tests.gateway.harness import chat, hypothesis_settings, model, until
 
 FINISH = b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}\n\n'
 LAST = b'data: {"choices":[],"usage":%b,"system_fingerprint":"v1"}\n\n' % json.dumps(USAGE).encode()
@@ -31,7 +31,7 @@ async def counted(gateway):
 @pytest.mark.parametrize("options", [{}, {"stream_options": None}, {"stream_options": {"include_usage": "no"}}])
 @pytest.mark.parametrize("stream", [True, "yes"])
 async def test_a_stream_that_asked_for_no_usage_is_counted_and_gets_none(gateway, engine, stream, options):
-    engine.behave = streams(event('"usage": {"prompt_tokens": 1}'), FINISH, LAST, DONE)
+    engine.handler = streams(event('"usage": {"prompt_tokens": 1}'), FINISH, LAST, DONE)
     answer = await gateway.post(chat(stream=stream, **options))
     with_fingerprint = FINISH.replace(b"]}", b'],"system_fingerprint":"v1"}')
     assert answer.body == event('"usage": {"prompt_tokens": 1}') + with_fingerprint + DONE
@@ -40,7 +40,7 @@ async def test_a_stream_that_asked_for_no_usage_is_counted_and_gets_none(gateway
 
 
 async def test_a_stream_that_asked_for_usage_passes_as_it_is(gateway, engine):
-    engine.behave = streams(event("a"), FINISH + LAST + DONE)
+    engine.handler = streams(event("a"), FINISH + LAST + DONE)
     body = json.dumps(chat(stream=True, stream_options={"include_usage": True})).encode()
     assert (await gateway.post(body)).body == event("a") + FINISH + LAST + DONE
     assert engine.received[0].body == body
@@ -48,12 +48,12 @@ async def test_a_stream_that_asked_for_usage_passes_as_it_is(gateway, engine):
 
 
 async def test_usage_that_an_engine_forces_into_each_chunk_is_kept_from_the_client(gateway, engine):
-    engine.behave = streams(event("a", usage=USAGE), event("b", usage=USAGE), LAST, DONE)
+    engine.handler = streams(event("a", usage=USAGE), event("b", usage=USAGE), LAST, DONE)
     assert (await gateway.post(chat(stream=True))).body == event("a") + event("b") + DONE
 
 
 async def test_a_broken_stream_counts_a_token_for_each_byte_of_its_prompt_and_text(gateway, engine):
-    engine.behave = streams(event("a"), event("b" * 500) + event("c"), then="die")
+    engine.handler = streams(event("a"), event("b" * 500) + event("c"), then="die")
     body = json.dumps(chat("a " * 1000, stream=True)).encode()
     assert (await gateway.post(body)).last_event["error"]["code"] == "engine_failed"
     requests, prompt, _, output, estimated, _ = await counted(gateway)
@@ -62,7 +62,7 @@ async def test_a_broken_stream_counts_a_token_for_each_byte_of_its_prompt_and_te
     assert (await until(lambda: gateway.logged("request")))[0]["estimated"]
 
 
-@patient
+@hypothesis_settings
 @given(st.lists(st.text(max_size=40), min_size=1, max_size=60), st.sampled_from(list(EVENTS)), st.booleans())
 def test_a_streams_events_bound_its_tokens(texts, api, escaped):
     events = EventStream()
@@ -73,7 +73,7 @@ def test_a_streams_events_bound_its_tokens(texts, api, escaped):
 
 
 async def test_an_abandoned_stream_is_exact_if_its_count_had_come(gateway, engine):
-    engine.behave = streams(event("a") + FINISH + LAST, then="hang")
+    engine.handler = streams(event("a") + FINISH + LAST, then="hang")
     async with gateway.open(chat(stream=True)) as reply:
         await reply.content.readline()
         reply.close()
@@ -81,7 +81,7 @@ async def test_an_abandoned_stream_is_exact_if_its_count_had_come(gateway, engin
 
 
 async def test_an_abandoned_stream_is_charged_for_what_the_engine_may_have_held_back(gateway, engine):
-    engine.behave = streams(event("a"), then="hang")
+    engine.handler = streams(event("a"), then="hang")
     async with gateway.open(chat(stream=True, stream_interval=9999, max_tokens=300, n=2)) as reply:
         await reply.content.readline()
         await asyncio.sleep(0.2)
@@ -91,7 +91,7 @@ async def test_an_abandoned_stream_is_charged_for_what_the_engine_may_have_held_
 
 @pytest.mark.parametrize("media", [True, False], ids=["image", "text"])
 async def test_an_abandoned_wait_is_charged_its_limit_and_only_media_is_not_taken_for_text(gateway, engine, media):
-    engine.behave, url = hangs, "data:image/png;base64," + "iVBO" * 250_000
+    engine.handler, url = hangs, "data:image/png;base64," + "iVBO" * 250_000
     content = [{"type": "image_url", "image_url": {"url": url}}] if media else url
     request = asyncio.create_task(gateway.post(chat(content, max_tokens="5000")))
     await until(lambda: engine.active)
@@ -106,12 +106,12 @@ async def test_an_abandoned_wait_is_charged_its_limit_and_only_media_is_not_take
 )
 async def test_a_background_response_is_counted_when_it_ends(serve, engine, ending, expected):
     gateway = await serve(model(engine, stored_responses=True))
-    engine.behave = engine.pages["/v1/responses/resp_1"] = answers(200, b'{"id": "resp_1", "status": "queued"}')
+    engine.handler = engine.pages["/v1/responses/resp_1"] = responds(200, b'{"id": "resp_1", "status": "queued"}')
     answer = await gateway.post({"input": "Hi", "background": "on", "max_output_tokens": 20}, "/v1/responses")
     assert (answer.json["status"], await gateway.replicas("load"), await gateway.used()) == ("queued", [1], [0] * 6)
-    engine.pages["/v1/responses/resp_1"] = answers(200, json.dumps(ending).encode())
+    engine.pages["/v1/responses/resp_1"] = responds(200, json.dumps(ending).encode())
     assert (await counted(gateway))[3:5] == expected
-    await gateway.reaches("load", 0)
+    await gateway.wait_for_replicas("load", 0)
 
 
 @pytest.mark.parametrize("fields", [{"stream": "maybe"}, {"n": 1.5}, {"n": "0" * 3000 + "9"}, {"max_tokens": []}])
@@ -122,28 +122,28 @@ async def test_a_value_that_cannot_be_read_does_not_reach_the_engine(gateway, en
 
 
 async def test_usage_is_found_ahead_of_megabytes(gateway, engine):
-    engine.behave = answers(200, json.dumps({"usage": USAGE, "prompt_token_ids": [12345] * 300_000}).encode())
+    engine.handler = responds(200, json.dumps({"usage": USAGE, "prompt_token_ids": [12345] * 300_000}).encode())
     await gateway.post(chat())
     assert await counted(gateway) == ONE
 
 
-async def test_a_retry_counts_once_and_a_refusal_not_at_all(serve, engine, twin):
-    gateway = await serve(model(engine, twin, routing="round-robin"))
-    engine.behave = answers(503, b"{}")
+async def test_a_retry_counts_once_and_a_refusal_not_at_all(serve, engine, second_engine):
+    gateway = await serve(model(engine, second_engine, routing="round-robin"))
+    engine.handler = responds(503, b"{}")
     assert [(await gateway.post(chat())).status for _ in range(2)] == [200, 200]
-    engine.behave = twin.behave = answers(400, b"{}")
+    engine.handler = second_engine.handler = responds(400, b"{}")
     assert [(await gateway.post(chat(model=name))).status for name in ("m", "other")] == [400, 404]
     assert await gateway.metric("retries_total")
     assert await gateway.used() == [2 * count for count in ONE]
 
 
 async def test_every_route_is_counted(gateway, engine):
-    engine.behave = answers(200, b'{"usage":{"prompt_tokens":9,"total_tokens":9}}')
+    engine.handler = responds(200, b'{"usage":{"prompt_tokens":9,"total_tokens":9}}')
     pooling = ["/v1/embeddings", "/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"]
     for path in pooling:
         assert (await gateway.post({"model": "m", "priority": -5}, path)).status == 200
     assert [(each.target, json.loads(each.body)["priority"]) for each in engine.received] == [(p, 0) for p in pooling]
-    engine.behave = answers(200, b"{}")
+    engine.handler = responds(200, b"{}")
     await gateway.post({"model": "m"}, "/tokenize")
     async with gateway.session.ws_connect("/v1/realtime") as session:
         await session.send_json({"type": "response.done", "usage": {"input_tokens": 100, "output_tokens": 20}})

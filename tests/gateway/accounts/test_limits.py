@@ -51,7 +51,7 @@ async def test_replies_carry_what_is_left_and_tokens_a_minute_run_out(limited):
 
 
 async def test_a_limit_that_is_set_during_a_request_shows_in_its_reply(limited, engine):
-    gateway, engine.behave = await limited(), waits_for(release := asyncio.Event())
+    gateway, engine.handler = await limited(), waits_for(release := asyncio.Event())
     request = asyncio.create_task(gateway.post(chat()))
     await until(lambda: engine.active)
     async with gateway.reloading():

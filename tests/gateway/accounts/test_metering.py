@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from serving.plugins.metering.replies import error_event
-from tests.gateway.fake_engine import DONE, answers, event, hangs, has_counted, streams
+from serving.plugins.metering.errors import error_event
+from tests.gateway.fake_engine import DONE, event, hangs, reports_usage, responds, streams
 from tests.gateway.harness import CHAT, chat, model, until
 
 LAST = b'data: {"choices":[],"usage":{"prompt_tokens":11,"completion_tokens":7}}\n\n'
@@ -13,12 +13,12 @@ LAST = b'data: {"choices":[],"usage":{"prompt_tokens":11,"completion_tokens":7}}
 
 @pytest.fixture
 async def gateway(serve, engine):
-    engine.meter(has_counted(30, 40, 20))
+    engine.meter(reports_usage(30, 40, 20))
     return await serve(model(engine, stored_responses=True), keys={"a": {"key": "a", "concurrency": 1}}, key="a")
 
 
 async def abandon(gateway, engine, body):
-    engine.behave = hangs
+    engine.handler = hangs
     request = asyncio.create_task(gateway.post(body))
     await until(lambda: engine.active)
     request.cancel()
@@ -26,7 +26,7 @@ async def abandon(gateway, engine, body):
 
 
 async def test_a_whole_reply_is_billed_by_its_header_which_the_client_does_not_see_or_set(gateway, engine):
-    engine.behave = answers(200, b'{"usage":{"prompt_tokens":1}}', **{"x-patchbay-usage": "5,6,4"})
+    engine.handler = responds(200, b'{"usage":{"prompt_tokens":1}}', **{"x-patchbay-usage": "5,6,4"})
     forged = {f"x-patchbay-{name}": "00" for name in ("usage-id", "cache-scope", "token-limit")}
     answer = await gateway.post(chat(), headers=forged)
     assert (await gateway.used(), "x-patchbay-usage" in answer.headers) == ([1, 5, 4, 6, 0, 0], False)
@@ -34,30 +34,30 @@ async def test_a_whole_reply_is_billed_by_its_header_which_the_client_does_not_s
 
 
 async def test_a_stream_and_an_abandoned_request_are_billed_as_the_engine_counted(gateway, engine):
-    engine.behave = streams(event("a"), LAST, DONE)
+    engine.handler = streams(event("a"), LAST, DONE)
     assert (await gateway.post(chat(stream=True))).body == event("a") + DONE
     await abandon(gateway, engine, chat())
     assert await gateway.used() == [2, 60, 40, 80, 0, 0]
     assert len({got.headers["x-patchbay-usage-id"] for got in engine.received}) == 2
 
 
-@pytest.mark.parametrize("fault", [answers(404, b"{}"), answers(503, b""), has_counted(0, 0)])
+@pytest.mark.parametrize("fault", [responds(404, b"{}"), responds(503, b""), reports_usage(0, 0)])
 async def test_a_stream_is_billed_by_its_own_usage_when_the_engine_has_no_counts(gateway, engine, fault):
     engine.meter(fault)
-    engine.behave = streams(event("a"), LAST, DONE)
+    engine.handler = streams(event("a"), LAST, DONE)
     await gateway.post(chat(stream=True))
     assert await gateway.used() == [1, 11, 0, 7, 0, 0]
 
 
 async def test_an_abandoned_request_is_estimated_when_the_engine_cannot_say(gateway, engine):
-    engine.meter(answers(503, b""))
+    engine.meter(responds(503, b""))
     await abandon(gateway, engine, chat(max_tokens=700))
     assert (await gateway.used())[3:5] == [700, 1]
 
 
 async def test_a_background_response_holds_its_place_and_a_stop_does_not_lose_it(gateway, engine):
-    engine.meter(has_counted(30, 40, final=False))
-    engine.behave = answers(200, b'{"id": "resp_1", "status": "queued"}')
+    engine.meter(reports_usage(30, 40, final=False))
+    engine.handler = responds(200, b'{"id": "resp_1", "status": "queued"}')
     await gateway.post({"input": "Hi", "background": True, "max_output_tokens": 900}, "/v1/responses")
     assert (await gateway.post(chat())).error["code"] == "concurrency_limit_exceeded"
     await gateway.restart()
@@ -69,10 +69,10 @@ async def test_a_background_response_holds_its_place_and_a_stop_does_not_lose_it
 @pytest.mark.parametrize("metered", [True, False])
 async def test_a_stream_that_ends_in_an_error_is_logged_as_failed_though_the_client_hangs_up(serve, engine, metered):
     if metered:
-        engine.meter(has_counted(3, 1))
+        engine.meter(reports_usage(3, 1))
     gateway = await serve(model(engine))
     error = b'data: {"error": {"message": "The core died", "code": 500}}\n\n'
-    engine.behave = streams(event("a"), error, DONE, then="end" if metered else "hang")
+    engine.handler = streams(event("a"), error, DONE, then="end" if metered else "hang")
     async with gateway.open(chat(stream=True)) as reply:
         await reply.content.readuntil(b"The core died")
         reply.close()
@@ -81,7 +81,7 @@ async def test_a_stream_that_ends_in_an_error_is_logged_as_failed_though_the_cli
 
 
 async def test_a_stream_that_ends_at_its_budget_is_not_logged_as_the_engines_fault(gateway, engine):
-    engine.behave = streams(event("a"), error_event(CHAT, 429, "budget_exceeded", "Spent."))
+    engine.handler = streams(event("a"), error_event(CHAT, 429, "budget_exceeded", "Spent."))
     await gateway.post(chat(stream=True))
     [line] = await until(lambda: gateway.logged("request"))
     assert (line["status"], line["error"], line["completion_tokens"]) == (429, "budget_exceeded", 40)

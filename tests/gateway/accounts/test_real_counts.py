@@ -28,7 +28,7 @@ async def demo(living):
 @pytest.fixture
 async def gateway(serve, demo):
     gateway = await serve(models={"demo": model(demo, aliases="default")}, checks={"health-timeout": 60})
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     return gateway
 
 
@@ -65,7 +65,7 @@ async def test_the_ledger_equals_the_engines_counters_however_requests_are_spelt
 
 async def test_a_background_response_is_counted_whether_it_ends_or_is_cancelled(serve, demo):
     gateway = await serve(models={"demo": model(demo, stored_responses=True)}, keys=KEYS, key="plain")
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     before, body = counters(demo), {"input": TEXT, "background": "yes", "ignore_eos": True}
     short = (await gateway.post(body | {"max_output_tokens": 6}, "/v1/responses")).json["id"]
     async with gateway.open(body | {"max_output_tokens": 6, "stream": 1}, "/v1/responses") as reply:
@@ -75,7 +75,7 @@ async def test_a_background_response_is_counted_whether_it_ends_or_is_cancelled(
     await until(lambda: since(before, demo)[2] > 25)
     assert (await gateway.post(None, f"/v1/responses/{made}/cancel", key="budget")).status == 404
     assert (await gateway.post(None, f"/v1/responses/{made}/cancel")).status == 200
-    await gateway.reaches("load", 0)
+    await gateway.wait_for_replicas("load", 0)
     assert (await gateway.get(f"/v1/responses/{short}")).json["usage"]["output_tokens"] == 6
     assert await gateway.used() == [5, *since(before, demo), 0, 0]
 
@@ -93,7 +93,7 @@ async def test_a_background_response_is_counted_whether_it_ends_or_is_cancelled(
 async def test_the_engine_holds_a_request_to_its_keys_budget(serve, demo, path, fields):
     keys = {"a": {"key": "a", "tokens-per-day": 40 if "prompt" in fields else 50 * int(fields.get("n", 1))}}
     gateway = await serve(models={"demo": model(demo)}, keys=keys, key="a", checks={"health-timeout": 60})
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     before, budget = counters(demo), keys["a"]["tokens-per-day"]
     answer = await gateway.post(({} if "prompt" in fields else chat(model="demo")) | fields, path)
     assert answer.status == 200 or "use_beam_search" in fields, answer.body

@@ -15,9 +15,9 @@ from serving.gateway.accounts.books import open_store
 from serving.gateway.accounts.periods import DAY, MONTH, cover
 from serving.gateway.accounts.query_limits import MAX_QUERIES_OF_A_KEY
 from serving.gateway.accounts.store import Batch
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from testkit.terminal import patchbay
-from tests.gateway.harness import chat, model, patient
+from tests.gateway.harness import chat, hypothesis_settings, model
 
 FORMULA = '=HYPERLINK("x");+1\x1b[2J'
 KEYS = {"boss": {"key": "sk-boss", "admin": True}, "ann": "sk-ann", FORMULA: "sk-odd"}
@@ -83,13 +83,13 @@ async def test_one_keys_queries_hold_up_neither_other_keys_nor_writes(accounts):
     await gateway.spend("bob", 5)
     assert await asyncio.wait_for(gateway.tokens("bob"), 30) == {"bob": 5}
     release.set()
-    rejected = [each.status for each in await queries if isinstance(each, Refusal)]
+    rejected = [each.status for each in await queries if isinstance(each, ApiError)]
     assert rejected == [429] * (60 - MAX_QUERIES_OF_A_KEY)
 
 
 async def test_errors_tell_a_key_nothing_of_others(accounts, monkeypatch, tmp_path):
     async def error(name, **query):
-        with pytest.raises(Refusal) as caught:
+        with pytest.raises(ApiError) as caught:
             await gateway.report(name, **query)
         return caught.value.status, str(caught.value)
 
@@ -119,7 +119,7 @@ async def test_the_command_prints_a_table_json_and_inert_csv(team):
     assert (bad.returncode, "'by' takes" in bad.stderr) == (2, True)
 
 
-@patient
+@hypothesis_settings
 @given(st.dates(date(2026, 1, 1), date(2029, 1, 1)), st.integers(0, 400), st.sampled_from([MONTH, DAY]))
 def test_periods_cover_each_day_once(first, length, coarsest):
     periods = set(listed := list(cover(first, first + timedelta(days=length), coarsest)))

@@ -7,14 +7,14 @@ import random
 import pytest
 from aiohttp import web
 
-from tests.gateway.fake_engine import answers, has_counted, waits_for
+from tests.gateway.fake_engine import reports_usage, responds, waits_for
 from tests.gateway.harness import CHAT, chat, model, until
 
 CONTEXT = 2000
 
 
 def has_context(engine, tokens):
-    engine.pages["/v1/models"] = answers(200, json.dumps({"data": [{"id": "m", "max_model_len": tokens}]}).encode())
+    engine.pages["/v1/models"] = responds(200, json.dumps({"data": [{"id": "m", "max_model_len": tokens}]}).encode())
 
 
 async def generates_all_that_it_may(request):
@@ -51,7 +51,7 @@ def any_request(draw):
 @pytest.mark.parametrize("gateways", [1, 2])
 async def test_requests_at_once_spend_their_budget_and_little_more(serve, engine, valkey, gateways):
     has_context(engine, CONTEXT)
-    engine.behave, draw = generates_all_that_it_may, random.Random(gateways)
+    engine.handler, draw = generates_all_that_it_may, random.Random(gateways)
     budgets = {"small": 100, "middle": 3000, "large": 20_000}
     keys = {name: {"key": name, "tokens-per-day": budget} for name, budget in budgets.items()}
     store = {"store": valkey.url} if gateways > 1 else {}
@@ -67,9 +67,9 @@ async def test_requests_at_once_spend_their_budget_and_little_more(serve, engine
 
 async def test_requests_with_no_limit_share_a_budget_and_none_is_rejected(serve, engine):
     has_context(engine, 262_144)
-    engine.meter(has_counted(10, 10))
+    engine.meter(reports_usage(10, 10))
     gateway = await serve(model(engine), keys={"a": {"key": "a", "tokens-per-day": 300_000}}, key="a")
-    engine.behave = waits_for(release := asyncio.Event())
+    engine.handler = waits_for(release := asyncio.Event())
     requests = asyncio.gather(*(gateway.post(chat(str(number))) for number in range(30)))
     await until(lambda: engine.active >= 8)
     await asyncio.sleep(0.2)
@@ -95,9 +95,9 @@ async def test_a_reservation_is_freed_however_its_request_ends(serve, engine):
     keys = {"a": {"key": "a", "tokens-per-day": 1000}}
     gateway = await serve(model(engine), keys=keys, key="a", timeouts={"reply": 5})
     for status in (400, 503):
-        engine.behave = answers(status, b"{}")
+        engine.handler = responds(status, b"{}")
         assert (await gateway.post(chat())).status == status
-    engine.behave = waits_for(release := asyncio.Event())
+    engine.handler = waits_for(release := asyncio.Event())
     running = asyncio.create_task(gateway.post(chat()))
     await until(lambda: engine.active)
     async with gateway.raw(b"POST /v1/completions HTTP/1.1\r\nx-api-key: a\r\ncontent-length: 2\r\n\r\n{}"):
@@ -106,8 +106,12 @@ async def test_a_reservation_is_freed_however_its_request_ends(serve, engine):
     assert [(await running).status, (await gateway.post(chat())).status, len(engine.received)] == [200, 200, 4]
 
 
-async def test_an_engines_rejection_for_the_budget_is_not_retried(serve, engine, twin):
-    engine.behave = twin.behave = answers(429, b'{"error": {"code": "budget_exceeded"}}')
-    gateway = await serve(model(engine, twin))
+async def test_an_engines_rejection_for_the_budget_is_not_retried(serve, engine, second_engine):
+    engine.handler = second_engine.handler = responds(429, b'{"error": {"code": "budget_exceeded"}}')
+    gateway = await serve(model(engine, second_engine))
     answer = await gateway.post(chat())
-    assert (answer.status, answer.headers["x-should-retry"], len(engine.received + twin.received)) == (429, "false", 1)
+    assert (answer.status, answer.headers["x-should-retry"], len(engine.received + second_engine.received)) == (
+        429,
+        "false",
+        1,
+    )

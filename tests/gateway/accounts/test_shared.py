@@ -58,7 +58,7 @@ async def test_a_rate_holds_within_a_tenth(three, limit):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_budget_is_overshot_by_no_more_than_the_requests_in_flight(three, engine, stream):
-    engine.behave = STREAM if stream else says("Hello")
+    engine.handler = STREAM if stream else says("Hello")
     gateways = await three(tokens_per_month=200 * TOKENS)
     served = await press(gateways, lambda statuses: statuses[429] > 100, stream=stream)
     print(f"\nStreamed: {stream}. {served} requests on a budget for 200, from {CLIENTS} clients")
@@ -67,7 +67,7 @@ async def test_a_budget_is_overshot_by_no_more_than_the_requests_in_flight(three
 
 
 async def test_a_stream_has_given_up_its_place_when_its_last_event_comes(three, engine):
-    engine.behave = STREAM
+    engine.handler = STREAM
     for gateway, other in itertools.permutations(await three(concurrency=1), 2):
         async with gateway.open(chat(stream=True)) as reply:
             assert reply.status == 200
@@ -76,14 +76,14 @@ async def test_a_stream_has_given_up_its_place_when_its_last_event_comes(three, 
 
 
 async def test_places_are_shared_and_a_dead_gateway_gives_its_up(three, engine):
-    engine.behave = waits_for(release := asyncio.Event())
+    engine.handler = waits_for(release := asyncio.Event())
     first, second, third = await three(concurrency=2)
     held = [asyncio.create_task(gateway.post(chat())) for gateway in (first, second)]
     await until(lambda: engine.active == 2)
     await asyncio.sleep(6)  # Longer than a lease.
     assert (await third.post(chat())).error["code"] == "concurrency_limit_exceeded"
     first.process.kill()
-    engine.behave = says("Hello")
+    engine.handler = says("Hello")
 
     async def admitted():
         return (await third.post(chat())).status == 200

@@ -52,7 +52,7 @@ async def test_a_clean_stop_loses_no_count_and_keeps_no_text(serve, engine, plac
     gateway = await serve(model(engine), store=str(place), timeouts={"drain": 0.05}, **LIMITED)
     for _ in range(5):
         await gateway.post(chat("A secret question"))
-    engine.behave = streams(event("A secret answer"), then="hang")
+    engine.handler = streams(event("A secret answer"), then="hang")
     async with gateway.open(chat(stream=True)) as reply:
         gateway.process.terminate()
         assert b"shutting_down" in await reply.read()

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from serving.gateway.api.errors import ApiError
 from serving.gateway.api.form import Form
-from serving.gateway.api.refusals import Refusal
-from tests.gateway.harness import patient
+from tests.gateway.harness import hypothesis_settings
 
 
 def model_of(body, content_type):
@@ -32,24 +32,24 @@ contents = st.binary(max_size=30) | st.sampled_from([b"\r\n--X", b"--Xy", b'name
 model_heads = st.sampled_from([b'name="model"', b"name=model", b"NAME=model", b"name*=utf-8''mod%65l"])
 
 
-@patient
+@hypothesis_settings
 @given(st.lists(st.tuples(file_heads, contents.filter(lambda c: not c.startswith(b"--Xy")))), model_heads, st.data())
 def test_a_forms_model_is_found_anywhere_and_only_once(parts, head, data):
     assert model_of(form(parts), FORM) is None
     parts.insert(data.draw(st.integers(0, len(parts))), (head, "modèle".encode()))
     assert model_of(form(parts), FORM) == "modèle"
-    with pytest.raises(Refusal, match="more than once"):
+    with pytest.raises(ApiError, match="more than once"):
         model_of(form([*parts, (b'name="model"', b"other")]), FORM)
-    with pytest.raises(Refusal, match="cut short"):
+    with pytest.raises(ApiError, match="cut short"):
         model_of(form(parts)[: data.draw(st.integers(0, len(form(parts)) - 1))], FORM)
 
 
-@patient
+@hypothesis_settings
 @given(st.lists(st.sampled_from([b"name", b"boundary", b"*", b"*0", b"=", b"; ", b'"', b"''", b"%", b"\xff", b"\0"])))
 @example([b"name*=a; name*0=b; boundary*=a; boundary*0=b"])
 def test_odd_form_headers_are_read_or_refused(pieces):
     for body, content_type in [(form([(b"".join(pieces), b"m")]), FORM), (form([]), FORM + b"; " + b"".join(pieces))]:
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(ApiError):
             assert model_of(body, content_type) is None
 
 
@@ -66,5 +66,5 @@ def test_only_the_model_changes_and_the_boundary_does_not_tell_forms_apart():
 
 def test_a_header_of_endless_parameters_is_rejected():
     for body, content_type in [(form([(b'name="' + b";" * 4000, b"")]), FORM), (form([]), FORM + b";" * 60_000)]:
-        with pytest.raises(Refusal, match="too many parameters"):
+        with pytest.raises(ApiError, match="too many parameters"):
             model_of(body, content_type)

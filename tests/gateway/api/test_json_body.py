@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from serving.gateway.api.affinity import affinity_of
+from serving.gateway.api.errors import ApiError
 from serving.gateway.api.json_body import MAX_FIELD_NAME, MAX_FIELDS, MIB, JsonBody, is_true, name_field
 from serving.gateway.api.prompts import MAX_EXACT_ITEMS, has_media_uuid, list_shape
-from serving.gateway.api.refusals import Refusal
-from tests.gateway.harness import patient
+from tests.gateway.harness import hypothesis_settings
 
 # A body of more than 1 MiB is split in another way.
 small_and_large = pytest.mark.parametrize("padding", [b"", b" " * MIB], ids=["small", "large"])
@@ -54,12 +54,12 @@ def loaded(body):
 
 
 @small_and_large
-@patient
+@hypothesis_settings
 @given(objects(), st.dictionaries(st.sampled_from(["model", "stream", "cache_salt"]), values))
 def test_a_body_is_read_and_edited_as_the_engine_will_read_it(padding, case, changes):
     pairs, text = case
     if [name for name, _ in pairs].count("model") > 1:
-        with pytest.raises(Refusal, match="more than once"):
+        with pytest.raises(ApiError, match="more than once"):
             parsed(text + padding)
         return
     body, expected = parsed(text + padding), json.loads(text)
@@ -72,7 +72,7 @@ def test_a_body_is_read_and_edited_as_the_engine_will_read_it(padding, case, cha
 
 
 @small_and_large
-@patient
+@hypothesis_settings
 @given(objects(), st.integers(0), st.integers(0, 3), st.text('{}[]",:\\ 0N', max_size=2))
 @example(([], rb'{"\ud800\udc00":null}'), 11, 1, "")
 def test_a_damaged_body_is_rejected_if_the_engine_would_reject_it(padding, case, position, removed, inserted):
@@ -84,7 +84,7 @@ def test_a_damaged_body_is_rejected_if_the_engine_would_reject_it(padding, case,
     except ValueError:
         expected = None
     if not isinstance(expected, dict):
-        with pytest.raises(Refusal):
+        with pytest.raises(ApiError):
             parsed(text)
     elif [name for name, _ in json.loads(text, object_pairs_hook=list)].count("model") < 2:
         assert loaded(parsed(text)) == expected
@@ -98,9 +98,9 @@ def test_the_limits_on_fields_and_names_are_exact(padding):
 
     assert len(body(dict.fromkeys(range(MAX_FIELDS))).fields) == MAX_FIELDS
     assert b"".join(body({"😀" * MAX_FIELD_NAME: 0, "n": 1}).edited({"n": b"2"})).rstrip().endswith(b'"n": 2}')
-    with pytest.raises(Refusal, match="top-level fields"):
+    with pytest.raises(ApiError, match="top-level fields"):
         body(dict.fromkeys(range(MAX_FIELDS + 1)))
-    with pytest.raises(Refusal, match="name is longer"):
+    with pytest.raises(ApiError, match="name is longer"):
         body({"x" * (MAX_FIELD_NAME + 1): 0})
 
 
@@ -113,7 +113,7 @@ def test_whatever_pythons_parser_takes_goes_on_with_the_same_meaning(encoding, o
     assert affinity_of(body.fields)
     sent = b"".join(body.edited({"model": b'"m"', "n": b"1"})).decode(errors="surrogatepass")
     assert json.dumps(json.loads(sent)) == json.dumps(expected | {"model": "m", "n": 1})
-    with pytest.raises(Refusal, match="more than once"):
+    with pytest.raises(ApiError, match="more than once"):
         parsed(text.replace('"odd"', '"model"').encode(encoding, "surrogatepass"))
 
 
@@ -125,7 +125,7 @@ def test_a_long_conversation_that_javascript_cut_inside_an_emoji_is_accepted_and
     body = parsed(request)
     assert json.loads(b"".join(body.edited({}))) == request
     assert affinity_of(body.fields) == affinity_of(parsed({"messages": opening + turn}).fields)
-    with pytest.raises(Refusal, match=r"surrogate.* at most 3\.2 MiB"):
+    with pytest.raises(ApiError, match=r"surrogate.* at most 3\.2 MiB"):
         JsonBody(bytearray(json.dumps(request).encode()), limit=16 * MIB)
 
 
@@ -136,7 +136,7 @@ def test_equal_prompts_have_no_affinity_across_cache_scopes():
     assert ours.conversation != theirs.conversation
 
 
-@patient
+@hypothesis_settings
 @given(
     st.lists(st.text('a",[\\')) | st.lists(st.integers()) | st.lists(st.lists(st.integers())),
     st.sampled_from([None, 1]),

@@ -26,8 +26,8 @@ async def test_metrics_can_need_a_key(serve, engine):
     assert [(await gateway.get("/metrics", key=key)).status for key in (None, "sk-team")] == [401, 200]
 
 
-async def test_a_key_sees_and_reaches_only_its_models(serve, engine, twin):
-    models = {"open": model(engine), "secret": model(twin, aliases="org/secret")}
+async def test_a_key_sees_and_reaches_only_its_models(serve, engine, second_engine):
+    models = {"open": model(engine), "secret": model(second_engine, aliases="org/secret")}
     gateway = await serve(models=models, keys=KEYS, key="sk-team")
     for name in ("secret", "org/secret", "absent"):
         answer = await gateway.post(chat(model=name))
@@ -36,7 +36,7 @@ async def test_a_key_sees_and_reaches_only_its_models(serve, engine, twin):
         assert (await gateway.post(body)).error["message"] == "The body gives 'model' more than once."
     assert [card["id"] for card in (await gateway.get("/v1/models")).json["data"]] == ["open"]
     assert b"secret" not in (await gateway.get("/status")).body
-    assert engine.received == twin.received == []
+    assert engine.received == second_engine.received == []
     assert (await gateway.post(chat(model="secret"), key="sk-admin")).status == 200
 
 
@@ -49,14 +49,14 @@ async def test_a_rate_limit_says_when_to_return_and_spares_other_keys(serve, eng
 
 async def test_a_concurrency_limit_frees_its_place_when_the_client_leaves(serve, engine):
     gateway = await serve(model(engine), keys={"a": {"key": "a", "concurrency": 1}}, key="a")
-    normal, engine.behave = engine.behave, hangs
+    normal, engine.handler = engine.handler, hangs
     first = asyncio.create_task(gateway.post(chat()))
     await until(lambda: engine.active)
     refused = await gateway.post(chat())
     assert (refused.status, refused.headers["retry-after"]) == (429, "1")
     first.cancel()
     await until(lambda: not engine.active)
-    engine.behave = normal
+    engine.handler = normal
     assert (await gateway.post(chat())).status == 200
 
 
@@ -94,12 +94,12 @@ async def test_a_body_of_undeclared_length_is_refused_at_the_limit(serve, engine
 
 async def test_all_bodies_together_have_a_limit(serve, engine):
     gateway = await serve(model(engine), limits={"body-mib": 1, "buffered-mib": 1})
-    normal, engine.behave, large = engine.behave, hangs, chat("x" * 700_000)
+    normal, engine.handler, large = engine.handler, hangs, chat("x" * 700_000)
     async with gateway.raw(raw_request(large)):
         await until(lambda: engine.active)
         assert (await gateway.post(large)).error["code"] == "overloaded"
     await until(lambda: not engine.active)
-    engine.behave = normal
+    engine.handler = normal
     assert (await gateway.post(large)).status == 200
 
 
@@ -110,7 +110,7 @@ async def test_stalled_and_dripping_uploads_are_ended(serve, engine):
     async with gateway.raw(raw_request(b"{", length=10_000)) as (reader, writer):
         reply = asyncio.create_task(reader.readline())
         await until(lambda: reply.done() or writer.write(b" "), seconds=20)
-    await gateway.counts(2, "requests_total", status="408")
+    await gateway.wait_for_metric(2, "requests_total", status="408")
     await asyncio.gather(reply, return_exceptions=True)
     async with gateway.raw(b"POST /v1/chat/completions HTTP/1.1\r\nhost: ") as (reader, _):
         assert await asyncio.wait_for(reader.read(), 30) == b""

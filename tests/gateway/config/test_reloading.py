@@ -8,33 +8,33 @@ from tests.gateway.fake_engine import DONE, event, says, streams
 from tests.gateway.harness import PARIS, chat, model, until, write_atomically
 
 
-async def test_swapping_every_replica_drops_no_request(serve, engine, twin):
+async def test_swapping_every_replica_drops_no_request(serve, engine, second_engine):
     async def slowly(request):
         await asyncio.sleep(0.3)
         return await says("Paris")(request)
 
-    twin.probe = slowly
+    second_engine.probe = slowly
     gateway = await serve(model(engine))
     async with gateway.under_load() as statuses:
-        gateway.write_config({"m": model(twin, known_answers=PARIS)})
-        await gateway.reaches("url", twin.url)
+        gateway.write_config({"m": model(second_engine, known_answers=PARIS)})
+        await gateway.wait_for_replicas("url", second_engine.url)
     assert set(statuses) == {200}
-    assert twin.received
+    assert second_engine.received
 
 
 async def test_turning_the_guard_on_drops_no_request(gateway, engine):
     async with gateway.under_load() as statuses:
         gateway.write_config({"m": model(engine, known_answers=PARIS)})
-        await gateway.counts(1, "guard_checks_total", outcome="passed")
+        await gateway.wait_for_metric(1, "guard_checks_total", outcome="passed")
     assert set(statuses) == {200}
 
 
-async def test_a_stream_outlives_its_model(gateway, engine, twin):
+async def test_a_stream_outlives_its_model(gateway, engine, second_engine):
     finish = asyncio.Event()
-    engine.behave = streams(event("a"), finish, DONE)
+    engine.handler = streams(event("a"), finish, DONE)
     async with gateway.open(chat(stream=True)) as reply:
         async with gateway.reloading():
-            gateway.write_config({"other": model(twin)})
+            gateway.write_config({"other": model(second_engine)})
         assert (await gateway.post(chat())).status == 404
         finish.set()
         assert await reply.read() == event("a") + DONE
@@ -120,16 +120,16 @@ async def test_replicas_follow_dns(serve, engine, new_engine):
 
     records = gateway.folder / "engines.test"
     write_atomically(records, "127.0.0.1")
-    await gateway.reaches("state", "serving", "down")
+    await gateway.wait_for_replicas("state", "serving", "down")
     async with gateway.under_load() as statuses:
         write_atomically(records, "127.0.0.2")
-        await gateway.reaches("url", second.url, "http://absent.test:8000")
+        await gateway.wait_for_replicas("url", second.url, "http://absent.test:8000")
         await until(lambda: second.received)
         records.unlink()
         await asyncio.sleep(0.3)
     assert set(statuses) == {200}
     await second.kill()
-    await gateway.reaches("url", "http://absent.test:8000")
+    await gateway.wait_for_replicas("url", "http://absent.test:8000")
 
 
 async def test_a_replica_can_be_named_by_host(serve, engine):

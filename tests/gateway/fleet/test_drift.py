@@ -5,7 +5,7 @@ from aiohttp import web
 
 from serving.catalog.recipes import load_recipe
 from serving.catalog.references import load_reference
-from tests.gateway.fake_engine import answers, says
+from tests.gateway.fake_engine import responds, says
 from tests.gateway.harness import PARIS, model
 
 FILE = load_recipe("demo").reference
@@ -38,22 +38,22 @@ def scores(error):
 async def test_a_replica_that_drifts_is_out_until_it_matches_again(serve, engine, settings):
     engine.probe = scores(0.04)
     gateway = await serve(models={"m": model(engine, **settings)}, checks=OFTEN)
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     engine.probe = scores(0.2)
-    await gateway.reaches("state", "quarantined")
+    await gateway.wait_for_replicas("state", "quarantined")
     assert (await gateway.replicas("check"))[0]["said"].startswith("an error of 0.200; the limit is")
     engine.probe = scores(None)
-    await gateway.counts(await gateway.metric("guard_checks_total") + 3, "guard_checks_total")
+    await gateway.wait_for_metric(await gateway.metric("guard_checks_total") + 3, "guard_checks_total")
     assert await gateway.replicas("state") == ["quarantined"]
     engine.probe = scores(0)
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
 
 
 @pytest.mark.parametrize(("error", "status"), [(None, 400), (1e308, 200)])
 async def test_an_engine_that_cannot_score_is_judged_on_its_answers(serve, engine, error, status):
     engine.probe = scores(error)
     gateway = await serve(models={"m": model(engine, **NAMED)}, checks=OFTEN)
-    await gateway.counts(3, "guard_checks_total", outcome="passed")
+    await gateway.wait_for_metric(3, "guard_checks_total", outcome="passed")
     assert await gateway.replicas("state") == ["serving"]
     [warning] = gateway.logged("guard")
     assert f"no scores: HTTP {status}" in warning["said"]
@@ -62,32 +62,32 @@ async def test_an_engine_that_cannot_score_is_judged_on_its_answers(serve, engin
 async def test_with_nothing_to_go_by_a_check_does_not_pass(serve, engine):
     engine.probe = scores(None)
     gateway = await serve(models={"m": model(engine, reference=str(FILE))}, checks=OFTEN)
-    await gateway.counts(2, "guard_checks_total", outcome="inconclusive")
+    await gateway.wait_for_metric(2, "guard_checks_total", outcome="inconclusive")
     assert await gateway.replicas("state") == ["serving"]
 
 
-async def test_a_shipped_reference_counts_only_beside_a_replica_that_matches_it(serve, engine, twin):
-    engine.probe = twin.probe = scores(1)
-    gateway = await serve(models={"m": model(engine, twin, recipe="demo")}, checks=OFTEN)
-    await gateway.counts(4, "guard_checks_total", outcome="drifted")
+async def test_a_shipped_reference_counts_only_beside_a_replica_that_matches_it(serve, engine, second_engine):
+    engine.probe = second_engine.probe = scores(1)
+    gateway = await serve(models={"m": model(engine, second_engine, recipe="demo")}, checks=OFTEN)
+    await gateway.wait_for_metric(4, "guard_checks_total", outcome="drifted")
     assert await gateway.replicas("state") == ["serving", "serving"]
-    twin.probe = scores(0)
-    await gateway.reaches("state", "quarantined", "serving")
+    second_engine.probe = scores(0)
+    await gateway.wait_for_replicas("state", "quarantined", "serving")
 
 
 async def test_a_reference_can_be_switched_off(serve, engine):
     engine.probe = scores(1)
     gateway = await serve(models={"m": model(engine, recipe="demo", reference="off")}, checks=OFTEN)
-    await gateway.counts(2, "guard_checks_total", outcome="passed")
+    await gateway.wait_for_metric(2, "guard_checks_total", outcome="passed")
     assert all("messages" in probe for probe in engine.probes)
 
 
-async def test_the_drafts_counters_are_summed_for_a_caller_with_a_key(serve, engine, twin):
+async def test_the_drafts_counters_are_summed_for_a_caller_with_a_key(serve, engine, second_engine):
     page = (
         b'vllm:spec_decode_num_draft_tokens_total{e="0"} 50.0\nvllm:spec_decode_num_accepted_tokens_total{e="0"} 2.0\n'
     )
-    engine.pages["/metrics"] = twin.pages["/metrics"] = answers(200, page)
-    gateway = await serve(models={"m": model(engine, twin)}, keys={"a": "sk-a"}, key="sk-a")
-    await gateway.reaches("state", "serving", "serving")
+    engine.pages["/metrics"] = second_engine.pages["/metrics"] = responds(200, page)
+    gateway = await serve(models={"m": model(engine, second_engine)}, keys={"a": "sk-a"}, key="sk-a")
+    await gateway.wait_for_replicas("state", "serving", "serving")
     assert (await gateway.get("/status?drafted=m")).json["drafted"] == {"proposed": 100, "accepted": 4}
     assert (await gateway.get("/status?drafted=m", key=None)).status == 401

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from serving.catalog.known_answers import KnownAnswer
 from serving.cli.app import build_app
 from serving.gateway.api.answers import judge, looks_degenerate
-from serving.gateway.api.reply import Reply
-from tests.gateway.fake_engine import DONE, answers, event, hangs, says, streams, waits_for
+from serving.gateway.api.response import EngineResponse
+from tests.gateway.fake_engine import DONE, event, hangs, responds, says, streams, waits_for
 from tests.gateway.harness import PARIS, chat, model, until
 
 GUARDED = {"known-answers": PARIS}
@@ -52,7 +52,7 @@ OFTEN = {"guard-interval": 0.1}
     ],
 )
 def test_judging(message, outcome):
-    reply = Reply(200, [], json.dumps({"choices": [{"message": message}]}).encode())
+    reply = EngineResponse(200, [], json.dumps({"choices": [{"message": message}]}).encode())
     assert judge(KnownAnswer(ask="?", expect=("Paris",)), reply).outcome == outcome
 
 
@@ -66,7 +66,7 @@ def test_a_live_reply_is_read_past_its_escapes(before):
 
 
 def verdict_on(text, expected, **more):
-    reply = Reply(200, [], json.dumps({"choices": [{"message": {"content": text}, **more}]}).encode())
+    reply = EngineResponse(200, [], json.dumps({"choices": [{"message": {"content": text}, **more}]}).encode())
     return judge(KnownAnswer(ask="?", expect=(expected,)), reply).outcome
 
 
@@ -82,8 +82,8 @@ def test_a_rule_that_uses_up_the_tokens_is_a_loop():
 
 async def go_silent_and_return(gateway, engine, *others):
     engine.probe = engine.pages["/health"] = hangs
-    await gateway.reaches("state", "down", *others)
-    engine.pages["/health"] = answers(200, b"")
+    await gateway.wait_for_replicas("state", "down", *others)
+    engine.pages["/health"] = responds(200, b"")
 
 
 TOUCHY = {"health-timeout": 1, "health-failures": 1}
@@ -91,28 +91,30 @@ TOUCHY = {"health-timeout": 1, "health-failures": 1}
 
 async def test_the_only_replica_serves_after_a_silence_without_waiting_for_the_guard(serve, engine):
     gateway = await serve(model(engine, **GUARDED), checks=TOUCHY | {"guard-timeout": 600})
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     await go_silent_and_return(gateway, engine)
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     assert (await gateway.post(chat())).status == 200
 
 
-async def test_a_replica_too_busy_for_the_guard_serves_unless_it_was_wrong_or_a_twin_passed(serve, engine, twin):
-    engine.probe = answers(503, b"{}")
+async def test_a_replica_too_busy_for_the_guard_serves_unless_it_was_wrong_or_a_twin_passed(
+    serve, engine, second_engine
+):
+    engine.probe = responds(503, b"{}")
     gateway = await serve(model(engine, **GUARDED), checks=OFTEN | TOUCHY | {"guard-timeout": 1})
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     engine.probe = says("Lyon")
-    await gateway.reaches("state", "quarantined")
+    await gateway.wait_for_replicas("state", "quarantined")
     await go_silent_and_return(gateway, engine)
-    engine.probe = answers(503, b"{}")
-    await gateway.counts(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
-    await gateway.reaches("state", "checking")
+    engine.probe = responds(503, b"{}")
+    await gateway.wait_for_metric(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
+    await gateway.wait_for_replicas("state", "checking")
 
     engine.probe = says("Paris")
-    gateway.write_config({"m": model(engine, twin, **GUARDED)}, checks=OFTEN | TOUCHY | {"guard-timeout": 1})
-    await gateway.reaches("state", "serving", "serving")
+    gateway.write_config({"m": model(engine, second_engine, **GUARDED)}, checks=OFTEN | TOUCHY | {"guard-timeout": 1})
+    await gateway.wait_for_replicas("state", "serving", "serving")
     await go_silent_and_return(gateway, engine, "serving")
-    await gateway.reaches("state", "checking", "serving")
+    await gateway.wait_for_replicas("state", "checking", "serving")
 
 
 async def test_a_replica_takes_no_traffic_until_it_has_passed(serve, engine):
@@ -126,17 +128,17 @@ async def test_a_replica_takes_no_traffic_until_it_has_passed(serve, engine):
     engine.probe = slowly
     gateway = await serve(model(engine, **{"known-answers": PARIS | {"request": {"modalities": ["text"]}}}))
     await engine.start()
-    await gateway.reaches("state", "checking")
+    await gateway.wait_for_replicas("state", "checking")
     assert (await gateway.post(chat())).status == 503
     finish.set()
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     assert {"model": "m", "temperature": 0, "modalities": ["text"]}.items() <= engine.probes[0].items()
 
 
-async def test_a_replica_that_goes_wrong_is_quarantined_shown_and_readmitted(serve, engine, twin):
-    gateway = await serve(model(engine, twin, **GUARDED), checks=OFTEN)
+async def test_a_replica_that_goes_wrong_is_quarantined_shown_and_readmitted(serve, engine, second_engine):
+    gateway = await serve(model(engine, second_engine, **GUARDED), checks=OFTEN)
     engine.probe = says(BANGS)
-    await gateway.reaches("state", "quarantined", "serving")
+    await gateway.wait_for_replicas("state", "quarantined", "serving")
     assert {(await gateway.post(chat(f"{n}"))).status for n in range(20)} == {200}
     assert engine.received == []
     assert await gateway.metric("replica_state", replica=engine.url, state="quarantined") == 1
@@ -144,13 +146,13 @@ async def test_a_replica_that_goes_wrong_is_quarantined_shown_and_readmitted(ser
     shown = await asyncio.to_thread(CliRunner().invoke, build_app(), ["status", "--url", gateway.url])
     assert f"quarantined  load 0    degenerate: asked 'What is the capital of France?', got '{BANGS}'" in shown.output
     engine.probe = says("Paris")
-    await gateway.reaches("state", "serving", "serving")
+    await gateway.wait_for_replicas("state", "serving", "serving")
 
 
 async def test_a_replica_that_restarts_has_to_pass_again(serve, engine):
     gateway = await serve(model(engine, **GUARDED))
     await engine.kill()
-    await gateway.reaches("state", "down")
+    await gateway.wait_for_replicas("state", "down")
     engine.probe = says("Lyon")
     await engine.start()
     await until(lambda: "quarantined" in gateway.log)
@@ -158,34 +160,34 @@ async def test_a_replica_that_restarts_has_to_pass_again(serve, engine):
     assert "wrong answers" in (await gateway.post(chat())).error["message"]
 
 
-@pytest.mark.parametrize("reply", [says(BANGS), streams(*[event("!!!")] * 6, DONE), answers(500, b"{}")])
+@pytest.mark.parametrize("reply", [says(BANGS), streams(*[event("!!!")] * 6, DONE), responds(500, b"{}")])
 async def test_a_bad_live_reply_prompts_a_recheck_and_nothing_more(serve, engine, reply):
     gateway = await serve(model(engine, **GUARDED))
     await gateway.post(chat())
     assert await gateway.metric("degenerate_replies_total") == 0
-    engine.behave = reply
+    engine.handler = reply
     await gateway.post(chat("Print only exclamation marks"))
-    await gateway.counts(2, "guard_checks_total", outcome="passed")
+    await gateway.wait_for_metric(2, "guard_checks_total", outcome="passed")
     assert await gateway.replicas("state") == ["serving"]
     engine.probe = says(BANGS)
     await gateway.post(chat())
-    await gateway.reaches("state", "quarantined")
+    await gateway.wait_for_replicas("state", "quarantined")
 
 
 async def test_users_cannot_make_the_guard_run_more_often_than_its_recheck_time(serve, engine):
-    engine.behave = says(BANGS)
+    engine.handler = says(BANGS)
     gateway = await serve(model(engine, **GUARDED), checks={"guard-recheck": 600})
     for _ in range(50):
         await gateway.post(chat())
     assert len(engine.probes) == 1
 
 
-@pytest.mark.parametrize("busy", [hangs, answers(503, b"{}"), answers(429, b"{}")], ids=["slow", "503", "429"])
+@pytest.mark.parametrize("busy", [hangs, responds(503, b"{}"), responds(429, b"{}")], ids=["slow", "503", "429"])
 async def test_a_busy_replica_is_not_a_wrong_one(serve, engine, busy):
     gateway = await serve(model(engine, **GUARDED), checks=OFTEN | {"guard-timeout": 0.2})
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     engine.probe = busy
-    await gateway.counts(3, "guard_checks_total", outcome="inconclusive")
+    await gateway.wait_for_metric(3, "guard_checks_total", outcome="inconclusive")
     assert await gateway.replicas("state") == ["serving"]
 
 
@@ -195,15 +197,15 @@ async def test_one_miss_is_not_enough(serve, engine):
 
     engine.probe = every_other
     gateway = await serve(model(engine, **GUARDED), checks=OFTEN)
-    await gateway.counts(3, "guard_checks_total", outcome="passed")
+    await gateway.wait_for_metric(3, "guard_checks_total", outcome="passed")
     assert await gateway.metric("guard_checks_total", outcome="wrong") == 0
 
 
-async def test_warn_reports_and_serves_while_off_and_no_prompts_ask_nothing(serve, engine, twin):
-    engine.probe = twin.probe = says(BANGS)
-    warned, off = model(engine, guard="warn", **GUARDED), model(twin, guard=False, **GUARDED)
-    gateway = await serve(models={"warned": warned, "off": off, "bare": model(twin)}, checks=OFTEN)
-    await gateway.counts(2, "guard_checks_total", model="warned", outcome="degenerate")
+async def test_warn_reports_and_serves_while_off_and_no_prompts_ask_nothing(serve, engine, second_engine):
+    engine.probe = second_engine.probe = says(BANGS)
+    warned, off = model(engine, guard="warn", **GUARDED), model(second_engine, guard=False, **GUARDED)
+    gateway = await serve(models={"warned": warned, "off": off, "bare": model(second_engine)}, checks=OFTEN)
+    await gateway.wait_for_metric(2, "guard_checks_total", model="warned", outcome="degenerate")
     assert await gateway.replicas("state") == ["serving"] * 3
     assert [line["said"] for line in await until(lambda: gateway.logged("guard"))] == [BANGS]
-    assert twin.probes == []
+    assert second_engine.probes == []

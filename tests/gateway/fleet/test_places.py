@@ -123,16 +123,16 @@ async def test_sessions_leave_room_once_another_key_may_use_the_model(serve, eng
     models = {"m": model(engine, replica_concurrency=4, queue=0), "other": model(engine)}
     keys = {"a": "sk-a", "b": {"key": "sk-b", "models": "other"}}
     gateway = await serve(models=models, keys=keys, key="sk-a")
-    engine.behave = hangs
+    engine.handler = hangs
     for _ in range(3):
         opening = gateway.session.ws_connect("/v1/realtime?model=m", headers={"authorization": "Bearer sk-a"})
         await cleanup.enter_async_context(await opening)
     fourth = asyncio.create_task(gateway.post(chat()))
     await until(lambda: engine.active == 4)
     fourth.cancel()
-    await gateway.reaches("load", 3, 0)
+    await gateway.wait_for_replicas("load", 3, 0)
     async with gateway.reloading():
         gateway.write_config(models, keys=keys | {"b": "sk-b"})
-    engine.behave = says("Hello")
+    engine.handler = says("Hello")
     assert (await gateway.post(chat())).error["code"] == "overloaded"
     assert (await gateway.post(chat(), key="sk-b")).status == 200

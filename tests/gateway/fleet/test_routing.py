@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from serving.gateway.api.affinity import PREFIX_BYTES, Affinity, affinity_of
 from serving.gateway.api.json_body import JsonBody
 from serving.gateway.fleet.routing import FOLLOW_UP_BOUND, Router
-from tests.gateway.harness import chat, model, patient
+from tests.gateway.harness import chat, hypothesis_settings, model
 
 
 @dataclass
@@ -39,7 +39,7 @@ affinities = st.builds(Affinity, hashes, hashes, st.booleans())
 texts = st.builds(lambda text, times: text * times, st.text(min_size=1, max_size=20), st.sampled_from([1, 50, 500]))
 
 
-@patient
+@hypothesis_settings
 @given(st.none() | texts, texts, st.lists(texts, min_size=2, max_size=6), st.sampled_from(["messages", "input"]))
 def test_every_turn_of_a_conversation_hashes_alike(system, first, later, field):
     opening = affinity(**{field: turns(first, system=system)})
@@ -83,7 +83,7 @@ def test_the_billing_block_that_vllm_strips_does_not_move_a_conversation(rules):
         assert affinity(system=blocks[:1], messages=turns("Hi")) == affinity(messages=turns("Hi"))
 
 
-@patient
+@hypothesis_settings
 @given(affinities, st.integers(2, 9).flatmap(lambda count: st.permutations(targets(count))))
 def test_routers_agree_and_a_lost_replica_moves_only_its_own_share(wish, replicas):
     chosen = Router().by_prefix(replicas, wish)
@@ -93,7 +93,7 @@ def test_routers_agree_and_a_lost_replica_moves_only_its_own_share(wish, replica
             assert Router().by_prefix([replica for replica in replicas if replica is not lost], wish) is chosen
 
 
-@patient
+@hypothesis_settings
 @given(
     st.integers(1, 9), st.lists(st.builds(Affinity, st.integers(0, 2), st.integers(0, 30), st.booleans()), min_size=30)
 )
@@ -123,18 +123,22 @@ def test_a_popular_system_prompt_spreads_and_its_conversations_stay_put():
         replica.load += 1
 
 
-async def test_two_gateway_processes_keep_each_conversation_on_one_replica(serve, engine, twin):
-    gateways = [await serve(model(engine, twin)), await serve(model(twin, engine))]
+async def test_two_gateway_processes_keep_each_conversation_on_one_replica(serve, engine, second_engine):
+    gateways = [await serve(model(engine, second_engine)), await serve(model(second_engine, engine))]
     for number in range(30):
         for turn, gateway in enumerate(gateways):
             await gateway.post({"model": "m", "messages": turns(f"Topic {number}", *["a", "b"] * turn)})
-    first, second = ({json.loads(got.body)["messages"][0]["content"] for got in e.received} for e in (engine, twin))
+    first, second = (
+        {json.loads(got.body)["messages"][0]["content"] for got in e.received} for e in (engine, second_engine)
+    )
     assert (bool(first and second), first & second) == (True, set())
 
 
-async def test_round_robin_and_routes_without_a_cache_take_turns(serve, engine, twin):
-    gateway = await serve(models={"m": model(engine, twin, routing="round-robin"), "e": model(engine, twin)})
+async def test_round_robin_and_routes_without_a_cache_take_turns(serve, engine, second_engine):
+    gateway = await serve(
+        models={"m": model(engine, second_engine, routing="round-robin"), "e": model(engine, second_engine)}
+    )
     for _ in range(4):
         await gateway.post(chat())
         await gateway.post({"model": "e", "input": "Hi"}, "/v1/embeddings")
-    assert (len(engine.received), len(twin.received)) == (4, 4)
+    assert (len(engine.received), len(second_engine.received)) == (4, 4)

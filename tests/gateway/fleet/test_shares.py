@@ -124,11 +124,11 @@ KEYS = {"heavy": "heavy", "light": "light", "batch": {"key": "batch", "batch": T
 
 async def test_a_full_queue_makes_room_for_a_light_key_and_batch_goes_last(serve, engine):
     gateway = await serve(model(engine, replica_concurrency=1, queue=4), keys=KEYS, timeouts={"queue": 60})
-    engine.behave, requests = waits_for(release := asyncio.Event()), []
+    engine.handler, requests = waits_for(release := asyncio.Event()), []
     for queued, name in enumerate(["heavy", "batch", "batch", "heavy", "heavy"]):
         requests.append(asyncio.create_task(gateway.post(chat(name), key=name)))
         await until(lambda: engine.active)
-        await gateway.counts(queued, "queued_requests")
+        await gateway.wait_for_metric(queued, "queued_requests")
     light = asyncio.create_task(gateway.post(chat("light"), key="light"))
     assert (await requests.pop(2)).error["code"] == "overloaded"
     release.set()
@@ -139,7 +139,7 @@ async def test_a_full_queue_makes_room_for_a_light_key_and_batch_goes_last(serve
 
 async def test_the_engine_gets_the_gateways_priority_and_an_idle_one_serves_batch(serve, engine):
     gateway = await serve(model(engine), keys=KEYS)
-    engine.behave = waits_for(release := asyncio.Event())
+    engine.handler = waits_for(release := asyncio.Event())
     pushy, requests = {"headers": {"x-vllm-priority": "-9"}}, []
     for name in ["batch", "heavy", "heavy", "light"]:
         requests.append(asyncio.create_task(gateway.post(chat(priority=-9), key=name, **pushy)))

@@ -11,7 +11,7 @@ from serving.adoption.families import inherited
 from serving.catalog.gpus import find_gpu
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.cli.app import build_app
-from tests.gateway.fake_engine import answers, hangs, says
+from tests.gateway.fake_engine import hangs, responds, says
 from tests.gateway.fleet.test_drift import FILE, scores
 from tests.gateway.harness import chat, model, until
 
@@ -56,7 +56,7 @@ async def test_every_recipe_and_adopted_checkpoint_withholds_a_replica_that_is_a
     for name, family in {"of-a-family": load_recipe("llama-4"), "of-none": None}.items():
         models[name] = model(engine, **{"known-answers": inherited(family, {}, find_gpu("h200"), 1)["known-answers"]})
     gateway = await serve(models=models)
-    await gateway.reaches("state", *["quarantined"] * len(models))
+    await gateway.wait_for_replicas("state", *["quarantined"] * len(models))
     assert {(await gateway.post(chat() | {"model": name})).status for name in models} == {503}
     assert engine.received == []
 
@@ -74,31 +74,31 @@ async def test_the_majority_decides(serve, engine):
     gateway = await serve(model(engine, **GEMMA), checks=OFTEN)
     for one, two in zip(RIGHT, itertools.combinations(RIGHT, 2), strict=True):
         engine.probe = knows(*two)
-        await gateway.reaches("state", "serving")
+        await gateway.wait_for_replicas("state", "serving")
         engine.probe = knows(one)
-        await gateway.reaches("state", "quarantined")
+        await gateway.wait_for_replicas("state", "quarantined")
 
 
 async def test_one_odd_answer_from_a_busy_replica_is_no_majority(serve, engine):
     async def busy_after_the_first(request):
-        return await (says(NONSENSE) if "France" in await request.text() else answers(503, b"{}"))(request)
+        return await (says(NONSENSE) if "France" in await request.text() else responds(503, b"{}"))(request)
 
     engine.probe = knows("17 + 25", "planet")
     gateway = await serve(model(engine, **GEMMA), checks=OFTEN)
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     engine.probe = busy_after_the_first
-    await gateway.counts(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
+    await gateway.wait_for_metric(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
     assert await gateway.replicas("state") == ["serving"]
 
 
-async def test_one_wrong_answer_is_enough_once_a_replica_has_passed(serve, engine, twin):
-    engine.probe, twin.probe = knows("France", "planet"), says("!" * 16)
-    gateway = await serve(model(engine, twin, **GEMMA), checks=OFTEN)
-    await gateway.reaches("state", "serving", "quarantined")
-    twin.probe = knows(*RIGHT)
-    await gateway.reaches("state", "quarantined", "serving")
-    await twin.kill()
-    await gateway.reaches("state", "quarantined", "down")
+async def test_one_wrong_answer_is_enough_once_a_replica_has_passed(serve, engine, second_engine):
+    engine.probe, second_engine.probe = knows("France", "planet"), says("!" * 16)
+    gateway = await serve(model(engine, second_engine, **GEMMA), checks=OFTEN)
+    await gateway.wait_for_replicas("state", "serving", "quarantined")
+    second_engine.probe = knows(*RIGHT)
+    await gateway.wait_for_replicas("state", "quarantined", "serving")
+    await second_engine.kill()
+    await gateway.wait_for_replicas("state", "quarantined", "down")
 
 
 @pytest.mark.parametrize(
@@ -111,28 +111,30 @@ async def test_one_wrong_answer_is_enough_once_a_replica_has_passed(serve, engin
         pytest.param(hangs, "inconclusive", "serving", id="only times out"),
         pytest.param(base_model(" Paris, 42, Jupiter"), "passed", "serving", id="sound base model"),
         pytest.param(base_model(NONSENSE), "wrong", "quarantined", id="broken base model"),
-        pytest.param(answers(404, b"{}"), "wrong", "serving", id="embedding model"),
-        pytest.param(answers(500, b"{}"), "wrong", "quarantined", id="server errors"),
-        pytest.param(answers(200, b"<html>"), "wrong", "quarantined", id="not JSON"),
+        pytest.param(responds(404, b"{}"), "wrong", "serving", id="embedding model"),
+        pytest.param(responds(500, b"{}"), "wrong", "quarantined", id="server errors"),
+        pytest.param(responds(200, b"<html>"), "wrong", "quarantined", id="not JSON"),
     ],
 )
 async def test_other_kinds_of_model_and_of_fault(serve, engine, probe, outcome, state):
     engine.probe = probe
     gateway = await serve(model(engine, **GEMMA), checks=OFTEN | {"guard-timeout": 0.5})
-    await gateway.counts(1, "guard_checks_total", outcome=outcome)
+    await gateway.wait_for_metric(1, "guard_checks_total", outcome=outcome)
     assert await gateway.replicas("state") == [state]
 
 
-@pytest.mark.parametrize(("probe", "state"), [(answers(400, b"{}"), "quarantined"), (answers(503, b"{}"), "checking")])
+@pytest.mark.parametrize(
+    ("probe", "state"), [(responds(400, b"{}"), "quarantined"), (responds(503, b"{}"), "checking")]
+)
 async def test_a_restart_without_a_right_answer_does_not_clear_a_replica(serve, engine, probe, state):
     engine.probe = says(NONSENSE)
     gateway = await serve(model(engine, **GEMMA), checks=OFTEN)
-    await gateway.reaches("state", "quarantined")
+    await gateway.wait_for_replicas("state", "quarantined")
     await engine.kill()
-    await gateway.reaches("state", "down")
+    await gateway.wait_for_replicas("state", "down")
     engine.probe = probe
     await engine.start()
-    await gateway.counts(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
+    await gateway.wait_for_metric(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
     assert await gateway.replicas("state") == [state]
 
 
@@ -143,6 +145,6 @@ async def test_an_unconfirmed_reference_does_not_hide_wrong_answers(serve, engin
 
     engine.probe = replica(knows("France", "planet"), scores(1))
     gateway = await serve(model(engine, **GEMMA, reference=str(FILE), reference_confirmed=False), checks=OFTEN)
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     engine.probe = replica(says(NONSENSE), scores(error))
-    await gateway.reaches("state", "quarantined")
+    await gateway.wait_for_replicas("state", "quarantined")

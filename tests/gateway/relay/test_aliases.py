@@ -10,8 +10,8 @@ from serving.catalog.documents import load_document
 from serving.errors import UsageError
 from serving.gateway.api.json_body import JsonBody
 from serving.gateway.config.schema import GatewayConfig
-from tests.gateway.fake_engine import answers
-from tests.gateway.harness import chat, model, patient, until
+from tests.gateway.fake_engine import responds
+from tests.gateway.harness import chat, hypothesis_settings, model, until
 
 ODD = '{ "a":{"model":"x"},"b" : "\\"model\\":\\"x\\"", "n":1.0e0,\n"mod\\u0065l"\t:  %s , "c":[1E400,"\\u00e9é"]}\n'
 FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\n%b\r\n--b--\r\n'
@@ -23,7 +23,7 @@ VALUES = st.recursive(
 
 
 def listing(*names):
-    return answers(200, json.dumps({"data": [{"id": name} for name in names]}).encode())
+    return responds(200, json.dumps({"data": [{"id": name} for name in names]}).encode())
 
 
 async def test_an_alias_needs_nothing_of_the_engine_and_no_other_byte_changes(serve, engine):
@@ -41,7 +41,7 @@ async def test_an_alias_needs_nothing_of_the_engine_and_no_other_byte_changes(se
     assert engine.received[-1].target == "/v1/audio/voices?a=b%26c&model=m"
 
 
-@patient
+@hypothesis_settings
 @given(
     st.dictionaries(st.text(), VALUES, max_size=3),
     st.dictionaries(st.text(), VALUES, max_size=3),
@@ -56,7 +56,7 @@ def test_any_body_keeps_its_other_bytes(before, after, indent, escaped):
     assert b"".join(JsonBody(body("default")).edited({"model": b'"m"'})) == body("m")
 
 
-@pytest.mark.parametrize("page", [listing("m", "adapter"), answers(503, b"")], ids=["listed", "unknown"])
+@pytest.mark.parametrize("page", [listing("m", "adapter"), responds(503, b"")], ids=["listed", "unknown"])
 async def test_an_alias_that_may_be_an_adapter_reaches_the_engine(serve, engine, page):
     engine.pages["/v1/models"] = page
     gateway = await serve(model(engine, aliases=["adapter"]))
@@ -68,7 +68,7 @@ async def test_fallbacks_answer_in_order_within_the_keys_models(serve, new_engin
     big, middle, small = engines = [await new_engine() for _ in range(3)]
     models = {"big": model(big, fallbacks=["middle", "small é"]), "middle": model(middle), "small é": model(small)}
     gateway = await serve(models=models, keys={"a": "a", "b": {"key": "b", "models": ["big"]}}, key="a")
-    big.behave = answers(400, b"{}")
+    big.handler = responds(400, b"{}")
     assert (await gateway.post(chat(model="big"))).status == 400
     for dying, successor, header in zip(engines, list(models)[1:], ["middle", "small%20%C3%A9"], strict=False):
         await dying.kill()

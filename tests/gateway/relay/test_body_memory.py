@@ -45,12 +45,12 @@ class Capped:
 
 
 @pytest.fixture
-async def capped(serve, engine, twin):
+async def capped(serve, engine, second_engine):
     """With an alias, a key and two replicas, so that a body is edited and hashed for routing."""
-    for each in (engine, twin):
+    for each in (engine, second_engine):
         each.recording = False
         each.pages["/v1/models"] = listing
-    return Capped(await serve(model(engine, twin, aliases=["default"]), keys={"a": "a"}, key="a"))
+    return Capped(await serve(model(engine, second_engine, aliases=["default"]), keys={"a": "a"}, key="a"))
 
 
 async def listing(_):

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from serving.gateway.accounts.callers import Caller
+from serving.gateway.api.errors import ApiError
 from serving.gateway.api.json_body import MIB
-from serving.gateway.api.refusals import Refusal
 from serving.gateway.config.schema import Limits
 from serving.gateway.relay import buffers as buffers_module
 from serving.gateway.relay.buffers import BufferBudget, ParsePacer
@@ -29,7 +29,7 @@ def limits(body, buffered):
 def fill(buffers, caller, sizes, within):
     held = 0
     for size in sizes:
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(ApiError):
             buffers.charge(caller, size, within)
             held += size
     return held
@@ -59,10 +59,10 @@ def test_a_lone_key_gets_most_a_keyless_gateway_all_and_another_key_a_body_of_th
 
 async def test_one_body_can_take_the_whole_buffer_and_small_ones_still_pass(serve, engine):
     gateway = await serve(model(engine), keys={"a": "a", "b": "b"}, limits={"body-mib": 1, "buffered-mib": 1})
-    normal, engine.behave = engine.behave, hangs
+    normal, engine.handler = engine.handler, hangs
     async with gateway.raw(signed(raw_request(chat("x" * (MIB - 100))), b"a")):
         await until(lambda: engine.active)
-        engine.behave = normal
+        engine.handler = normal
         assert (await gateway.post(chat("x" * 40_000), key="a")).error["code"] == "overloaded"
         assert (await gateway.post(chat("x" * 40_000), key="b")).status == 200
 
@@ -84,7 +84,7 @@ async def test_unfinished_uploads_lock_out_no_other_key_and_hold_only_what_came(
         assert (await gateway.post(chat("x" * 900_000), key="a")).status == 200
         for _ in range(12):
             await begin(b"b", MIB - 1)
-        await gateway.counts(1, "requests_total", status="503")
+        await gateway.wait_for_metric(1, "requests_total", status="503")
         assert (await gateway.post(chat("x" * 500_000), key="c")).status == 200
 
 

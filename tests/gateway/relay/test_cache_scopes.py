@@ -2,7 +2,7 @@
 
 import json
 
-from tests.gateway.fake_engine import has_counted
+from tests.gateway.fake_engine import reports_usage
 from tests.gateway.harness import CHAT, chat, model
 
 KEYS = {"a": "a", "team": "team", **{name: {"key": name, "cache-group": "team"} for name in "bc"}}
@@ -28,14 +28,14 @@ async def test_no_salt_of_a_clients_leads_into_another_keys_scope(serve, engine)
     assert json.loads(engine.received[-1].body)["cache_salt"] == await salt("a", cache_salt=own["b"])
 
 
-async def test_a_media_uuid_reaches_only_an_engine_that_scopes_it(serve, engine, twin):
-    twin.meter(has_counted(1, 1))
-    gateway = await serve(models={"stock": model(engine), "metered": model(twin)}, keys=KEYS)
+async def test_a_media_uuid_reaches_only_an_engine_that_scopes_it(serve, engine, second_engine):
+    second_engine.meter(reports_usage(1, 1))
+    gateway = await serve(models={"stock": model(engine), "metered": model(second_engine)}, keys=KEYS)
     refused = await gateway.post(chat(IMAGE, "stock"), key="a")
     assert (refused.status, "'uuid'" in refused.error["message"], engine.received) == (400, True, [])
     assert (await gateway.post(chat('{"uuid": "1"}', "stock"), key="a")).status == 200
     for key in "abc":
         assert (await gateway.post(chat(IMAGE, "metered"), key=key)).status == 200
-    first, second, third = [got.headers["x-patchbay-cache-scope"] for got in twin.received]
+    first, second, third = [got.headers["x-patchbay-cache-scope"] for got in second_engine.received]
     assert first != second == third
     assert await gateway.replicas("load", key="a") == [0, 0]

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.gateway.fake_engine import DONE, answers, begin_stream, dies, event, hangs, says, streams, waits_for
+from tests.gateway.fake_engine import DONE, begin_stream, disconnects, event, hangs, responds, says, streams, waits_for
 from tests.gateway.harness import chat, model, raw_request, until
 
 ENGINE_DEAD = b'data: {"error": {"message": "EngineCore died", "type": "InternalServerError", "code": 500}}\n\n'
@@ -22,9 +22,9 @@ def drops_after(data):
 
 
 BEFORE_THE_FIRST_BYTE = {
-    "reset": dies,
-    "500": answers(500, b"{}"),
-    "503": answers(503, b"{}"),
+    "reset": disconnects,
+    "500": responds(500, b"{}"),
+    "503": responds(503, b"{}"),
     "headers only": streams(then="die"),
     "half an event": streams(b"data: {", then="die"),
     "empty stream": streams(),
@@ -38,11 +38,11 @@ BEFORE_THE_FIRST_BYTE = {
 }
 
 
-async def test_a_failure_before_the_first_byte_goes_to_another_replica(serve, engine, twin):
-    gateway = await serve(model(engine, twin), timeouts={"stream-stall": 1})
+async def test_a_failure_before_the_first_byte_goes_to_another_replica(serve, engine, second_engine):
+    gateway = await serve(model(engine, second_engine), timeouts={"stream-stall": 1})
     text = await text_that_lands_on(gateway, engine)
-    twin.behave = streams(event("a") + DONE)
-    for name, engine.behave in BEFORE_THE_FIRST_BYTE.items():
+    second_engine.handler = streams(event("a") + DONE)
+    for name, engine.handler in BEFORE_THE_FIRST_BYTE.items():
         answer = await gateway.post(chat(text, stream=True))
         assert (answer.status, answer.body) == (200, event("a") + DONE), name
     assert await gateway.metric("retries_total") == len(BEFORE_THE_FIRST_BYTE)
@@ -59,7 +59,7 @@ async def text_that_lands_on(gateway, engine):
 async def test_a_fatal_request_reaches_three_replicas_at_most(serve, new_engine):
     engines = [await new_engine() for _ in range(5)]
     for engine in engines:
-        engine.behave = answers(500, b'{"error": "as the engine put it"}')
+        engine.handler = responds(500, b'{"error": "as the engine put it"}')
     answer = await (await serve(model(*engines))).post(chat())
     assert (answer.status, answer.body) == (500, b'{"error": "as the engine put it"}')
     assert sorted(len(engine.received) for engine in engines) == [0, 0, 1, 1, 1]
@@ -68,36 +68,40 @@ async def test_a_fatal_request_reaches_three_replicas_at_most(serve, new_engine)
 @pytest.mark.parametrize(
     ("then", "code"), [("die", "engine_failed"), ("end", "engine_failed"), ("hang", "engine_timeout")]
 )
-async def test_a_stream_that_breaks_ends_with_an_error_and_is_not_replayed(serve, engine, twin, then, code):
-    gateway = await serve(model(engine, twin), timeouts={"stream-stall": 1})
+async def test_a_stream_that_breaks_ends_with_an_error_and_is_not_replayed(serve, engine, second_engine, then, code):
+    gateway = await serve(model(engine, second_engine), timeouts={"stream-stall": 1})
     sent = event("a") + event("data: [DONE]") + event("c")
-    engine.behave = twin.behave = streams(sent, event("cut")[:20], then=then)
+    engine.handler = second_engine.handler = streams(sent, event("cut")[:20], then=then)
     answer = await gateway.post(chat(stream=True))
     assert answer.body.startswith(sent + b'data: {"error"')
     assert answer.last_event["error"]["code"] == code
-    assert len(engine.received + twin.received) == 1
+    assert len(engine.received + second_engine.received) == 1
 
 
 async def test_a_break_after_the_last_event_is_no_error(gateway, engine):
-    engine.behave = streams(event("a"), DONE, then="die")
+    engine.handler = streams(event("a"), DONE, then="die")
     assert (await gateway.post(chat(stream=True))).body == event("a") + DONE
     pieces = (b": wait\n\n", event("a"), DONE, b": ping\n\n")
-    engine.behave = streams(*pieces)
+    engine.handler = streams(*pieces)
     assert (await gateway.post(chat(stream=True))).body == b"".join(pieces)
 
 
-async def test_a_dropped_request_runs_once_on_each_replica_and_is_counted_so(serve, engine, twin):
-    gateway = await serve(models={"m": model(engine, twin, routing="round-robin"), "lone": model(engine)})
-    cases = [("m", dies, [1, 1]), ("m", drops_after(b"HTTP/1.1 2"), [1, 1]), ("lone", drops_after(b"HTTP"), [1, 0])]
+async def test_a_dropped_request_runs_once_on_each_replica_and_is_counted_so(serve, engine, second_engine):
+    gateway = await serve(models={"m": model(engine, second_engine, routing="round-robin"), "lone": model(engine)})
+    cases = [
+        ("m", disconnects, [1, 1]),
+        ("m", drops_after(b"HTTP/1.1 2"), [1, 1]),
+        ("lone", drops_after(b"HTTP"), [1, 0]),
+    ]
     for name, drop, runs in cases:
-        engine.behave = twin.behave = says("Hello")
+        engine.handler = second_engine.handler = says("Hello")
         for _ in range(2):  # leaves connections to be reused
             await gateway.post(chat(model=name))
-        engine.behave = twin.behave = drop
-        engine.received, twin.received = [], []
+        engine.handler = second_engine.handler = drop
+        engine.received, second_engine.received = [], []
         answer = await gateway.post(chat(model=name))
         assert (answer.status, answer.headers["retry-after"]) == (502, "5")
-        assert [len(engine.received), len(twin.received)] == runs
+        assert [len(engine.received), len(second_engine.received)] == runs
     await until(lambda: len(gateway.logged("request")) == 9)
     assert [line["attempts"] for line in gateway.logged("request") if line["status"] == 502] == [2, 2, 1]
 
@@ -108,30 +112,30 @@ async def test_a_connection_closed_as_it_is_reused_costs_nothing(gateway, engine
     async def close_when_reused(request):
         reused = request.transport in used
         used.add(request.transport)
-        return await (dies if reused else says("Hello"))(request)
+        return await (disconnects if reused else says("Hello"))(request)
 
-    engine.behave = close_when_reused
+    engine.handler = close_when_reused
     assert [(await gateway.post(chat())).status for _ in range(5)] == [200] * 5
     assert len(engine.received) == 5 + await gateway.metric("retries_total") > 5
 
 
 async def test_client_errors_pass_as_worded_and_do_not_count_against_a_replica(gateway, engine):
     refusal = b'{"error":{"message":"maximum context length is 2048 tokens","code":400}}'
-    engine.behave = answers(400, refusal)
+    engine.handler = responds(400, refusal)
     for _ in range(20):
         answer = await gateway.post(chat())
         assert (answer.status, answer.body) == (400, refusal)
-    engine.behave = says("Hello")
+    engine.handler = says("Hello")
     assert (await gateway.post(chat())).status == 200
     assert len(engine.received) == 21
     assert [line["state"] for line in await until(lambda: gateway.logged("replica"))] == ["serving"]
 
 
-async def test_a_dead_replica_loses_no_request_and_is_readmitted(serve, engine, twin):
-    gateway = await serve(model(engine, twin))
+async def test_a_dead_replica_loses_no_request_and_is_readmitted(serve, engine, second_engine):
+    gateway = await serve(model(engine, second_engine))
     async with gateway.under_load() as statuses:
         await engine.kill()
-        await gateway.reaches("state", "down", "serving")
+        await gateway.wait_for_replicas("state", "down", "serving")
         engine.received.clear()
         await engine.start()
         await until(lambda: engine.received)
@@ -146,34 +150,34 @@ async def test_a_model_that_is_loading_gets_503_and_is_not_listed(serve, engine)
     assert [(await gateway.get(path)).status for path in ("/health", "/ready")] == [200, 503]
     assert (await gateway.get("/v1/models")).json["data"] == []
     await engine.start()
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     assert (await gateway.get("/ready")).status == 200
 
 
 async def test_a_draining_engine_finishes_its_streams(gateway, engine):
     finish = asyncio.Event()
-    engine.behave = streams(event("a"), finish, DONE)
+    engine.handler = streams(event("a"), finish, DONE)
     async with gateway.open(chat(stream=True)) as reply:
-        engine.pages["/health"] = answers(503, b"")
-        await gateway.reaches("state", "down")
+        engine.pages["/health"] = responds(503, b"")
+        await gateway.wait_for_replicas("state", "down")
         finish.set()
         assert await reply.read() == event("a") + DONE
 
 
-@pytest.mark.parametrize("health", [hangs, answers(200, b"")], ids=["frozen process", "hung core"])
-async def test_a_hung_replica_is_ejected_and_its_requests_move(serve, engine, twin, health):
-    gateway = await serve(model(engine, twin), checks={"health-timeout": 1, "health-failures": 2, "hang": 0.5})
+@pytest.mark.parametrize("health", [hangs, responds(200, b"")], ids=["frozen process", "hung core"])
+async def test_a_hung_replica_is_ejected_and_its_requests_move(serve, engine, second_engine, health):
+    gateway = await serve(model(engine, second_engine), checks={"health-timeout": 1, "health-failures": 2, "hang": 0.5})
     text = await text_that_lands_on(gateway, engine)
-    engine.behave = engine.probe = hangs
-    engine.pages = {"/health": health, "/metrics": answers(200, b"vllm:generation_tokens_total 7.0\n")}
+    engine.handler = engine.probe = hangs
+    engine.pages = {"/health": health, "/metrics": responds(200, b"vllm:generation_tokens_total 7.0\n")}
     assert (await gateway.post(chat(text))).status == 200
-    await gateway.reaches("state", "down", "serving")
-    engine.probe, engine.pages["/health"] = says("Hello"), answers(200, b"")
-    await gateway.reaches("state", "serving", "serving")
+    await gateway.wait_for_replicas("state", "down", "serving")
+    engine.probe, engine.pages["/health"] = says("Hello"), responds(200, b"")
+    await gateway.wait_for_replicas("state", "serving", "serving")
 
 
 async def test_the_headers_of_new_streams_do_not_hide_a_hung_core(serve, engine, cleanup):
-    engine.behave, engine.probe = streams(then="hang"), hangs
+    engine.handler, engine.probe = streams(then="hang"), hangs
     gateway = await serve(model(engine), checks={"hang": 0.3, "health-interval": 0.3})
 
     async def ejected_under_steady_traffic():
@@ -185,23 +189,23 @@ async def test_the_headers_of_new_streams_do_not_hide_a_hung_core(serve, engine,
 
 async def test_a_lone_replica_that_freezes_briefly_keeps_its_requests(serve, engine):
     finish = asyncio.Event()
-    engine.behave = waits_for(finish)
+    engine.handler = waits_for(finish)
     gateway = await serve(model(engine), checks={"health-timeout": 0.5, "health-failures": 1})
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     request = asyncio.create_task(gateway.post(chat()))
     await until(lambda: engine.active)
     engine.pages["/health"] = hangs
-    await gateway.reaches("state", "down")
+    await gateway.wait_for_replicas("state", "down")
     finish.set()
     assert (await request).status == 200
 
 
 async def test_a_saturated_replica_is_not_taken_for_a_hung_one(serve, engine):
     async def counters(request):
-        return await answers(200, b"vllm:generation_tokens_total %d.0\n" % len(engine.probes))(request)
+        return await responds(200, b"vllm:generation_tokens_total %d.0\n" % len(engine.probes))(request)
 
     finish = asyncio.Event()
-    engine.behave, engine.probe, engine.pages["/metrics"] = waits_for(finish), hangs, counters
+    engine.handler, engine.probe, engine.pages["/metrics"] = waits_for(finish), hangs, counters
     gateway = await serve(model(engine), checks={"hang": 0.1})
     request = asyncio.create_task(gateway.post(chat()))
     await until(lambda: len(engine.probes) >= 3)
@@ -211,21 +215,21 @@ async def test_a_saturated_replica_is_not_taken_for_a_hung_one(serve, engine):
 
 
 @pytest.mark.parametrize("behaviour", [hangs, streams(event("a"), then="hang")], ids=["waiting", "streaming"])
-async def test_clients_that_leave_close_the_engines_connections(serve, engine, twin, behaviour, cleanup):
-    engine.behave = twin.behave = behaviour
-    gateway = await serve(model(engine, twin, **{"replica-concurrency": 40}))
+async def test_clients_that_leave_close_the_engines_connections(serve, engine, second_engine, behaviour, cleanup):
+    engine.handler = second_engine.handler = behaviour
+    gateway = await serve(model(engine, second_engine, **{"replica-concurrency": 40}))
     clients = [await cleanup.enter_async_context(gateway.raw(raw_request(chat(f"{n}")))) for n in range(100)]
-    await until(lambda: engine.active + twin.active == 80)
-    await gateway.counts(20, "queued_requests")
+    await until(lambda: engine.active + second_engine.active == 80)
+    await gateway.wait_for_metric(20, "queued_requests")
     for _, writer in clients:
         writer.close()
-    await gateway.counts(100, "requests_total", status="499")
-    await until(lambda: engine.active + twin.active == 0)
+    await gateway.wait_for_metric(100, "requests_total", status="499")
+    await until(lambda: engine.active + second_engine.active == 0)
     assert (await gateway.replicas("load"), await gateway.metric("queued_requests")) == ([0, 0], 0)
 
 
 async def test_a_client_that_leaves_after_a_large_body_is_noticed(gateway, engine):
-    engine.behave = hangs
+    engine.handler = hangs
     for size in (70_000, 200_000, 3_000_000):
         async with gateway.raw(raw_request(chat("x" * size))):
             await until(lambda: engine.active)
@@ -234,12 +238,12 @@ async def test_a_client_that_leaves_after_a_large_body_is_noticed(gateway, engin
 
 async def test_overload_waits_in_a_bounded_queue_and_then_gets_503(serve, engine):
     finish = asyncio.Event()
-    engine.behave = waits_for(finish)
+    engine.handler = waits_for(finish)
     gateway = await serve(model(engine, queue=2, **{"replica-concurrency": 1}), timeouts={"queue": 60})
     admitted = []
     for number in range(3):
         admitted.append(asyncio.create_task(gateway.post(chat(f"{number}"))))
-        await (gateway.counts(number, "queued_requests") if number else until(lambda: engine.active))
+        await (gateway.wait_for_metric(number, "queued_requests") if number else until(lambda: engine.active))
     refused = await gateway.post(chat())
     assert (refused.status, refused.error["code"], refused.headers["retry-after"]) == (503, "overloaded", "1")
     finish.set()
@@ -248,7 +252,7 @@ async def test_overload_waits_in_a_bounded_queue_and_then_gets_503(serve, engine
 
 
 async def test_a_wait_in_the_queue_has_an_end(serve, engine):
-    engine.behave = hangs
+    engine.handler = hangs
     gateway = await serve(model(engine, **{"replica-concurrency": 1}), timeouts={"queue": 0.1})
     async with gateway.raw(raw_request(chat())):
         await until(lambda: engine.active)
@@ -269,7 +273,7 @@ def floods(megabytes, sent):
 
 async def test_a_slow_reader_holds_the_engine_back_and_loses_nothing(gateway, engine):
     sent = []
-    engine.behave = floods(100, sent)
+    engine.handler = floods(100, sent)
     before = gateway.resident_mb
     async with gateway.open(chat(stream=True)) as reply:
         await asyncio.sleep(1)
@@ -280,7 +284,7 @@ async def test_a_slow_reader_holds_the_engine_back_and_loses_nothing(gateway, en
 
 
 async def test_a_client_that_stops_reading_is_dropped(serve, engine):
-    engine.behave = floods(1000, [])
+    engine.handler = floods(1000, [])
     gateway = await serve(model(engine), timeouts={"slow-reader": 0.2})
     async with gateway.raw(raw_request(chat(stream=True))):
         [line] = await until(lambda: gateway.logged("request"))
@@ -291,7 +295,7 @@ async def test_a_client_that_stops_reading_is_dropped(serve, engine):
 @pytest.mark.parametrize("in_time", [True, False])
 async def test_sigterm_drains_streams(serve, engine, in_time):
     finish = asyncio.Event()
-    engine.behave = streams(event("a"), finish, DONE)
+    engine.handler = streams(event("a"), finish, DONE)
     gateway = await serve(model(engine), timeouts={"drain": 60 if in_time else 0.2})
     async with gateway.open(chat(stream=True)) as reply:
         os.kill(gateway.process.pid, signal.SIGTERM)

@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.gateway.fake_engine import DONE, answers, event, says, streams
+from tests.gateway.fake_engine import DONE, event, responds, says, streams
 from tests.gateway.harness import CHAT, chat, model
 
 JSON_ROUTES = [
@@ -29,7 +29,7 @@ async def test_every_json_route_passes_both_ways_byte_for_byte(gateway, engine):
         '"response_format": {"json_schema": {"properties": {"zebra": {}, "apple": {}}}}, "model": "m" }'
     ).encode()
     reply = b'{"z": 1.10,  "a": "\\u00e9"}'
-    engine.behave = answers(200, reply, **{"x-vllm-omni-input-tokens": "3"})
+    engine.handler = responds(200, reply, **{"x-vllm-omni-input-tokens": "3"})
     for path in JSON_ROUTES:
         answer = await gateway.post(body, path)
         assert (answer.status, answer.body, answer.headers["x-vllm-omni-input-tokens"]) == (200, reply, "3")
@@ -51,26 +51,26 @@ async def test_no_other_route_reaches_an_engine(gateway, engine):
 async def test_a_stream_arrives_unchanged_when_cut_inside_a_character(gateway, engine):
     whole = event("日本語", modality="audio") + b": keep-alive\r\n\r\n" + event("b") + DONE
     cut = whole.index("本".encode()) + 1
-    engine.behave = streams(whole[:cut], whole[cut:-1], whole[-1:])
+    engine.handler = streams(whole[:cut], whole[cut:-1], whole[-1:])
     assert (await gateway.post(chat(stream=True))).body == whole
 
 
 async def test_each_event_is_passed_on_before_the_next_exists(gateway, engine):
-    engine.behave = streams(event("a"), event("b"), then="hang")
+    engine.handler = streams(event("a"), event("b"), then="hang")
     async with gateway.open(chat(stream=True)) as reply:
         assert await reply.content.readexactly(2 * len(event("a"))) == event("a") + event("b")
 
 
 async def test_audio_and_large_replies_pass(gateway, engine):
-    engine.behave = streams(b"RIFF\n\n\x00", bytes(range(256)) * 5000, content_type="audio/wav")
+    engine.handler = streams(b"RIFF\n\n\x00", bytes(range(256)) * 5000, content_type="audio/wav")
     answer = await gateway.post({"model": "m", "input": "Hi"}, "/v1/audio/speech")
     assert (answer.headers["content-type"], answer.body) == ("audio/wav", b"RIFF\n\n\x00" + bytes(range(256)) * 5000)
-    engine.behave = says("long " * 2**20)
+    engine.handler = says("long " * 2**20)
     assert (await gateway.post(chat())).json["choices"][0]["message"]["content"] == "long " * 2**20
 
 
-async def test_an_upload_is_routed_by_a_model_field_after_the_file(serve, engine, twin):
-    gateway = await serve(models={"text": model(engine), "ears": model(twin)})
+async def test_an_upload_is_routed_by_a_model_field_after_the_file(serve, engine, second_engine):
+    gateway = await serve(models={"text": model(engine), "ears": model(second_engine)})
     decoy = b'RIFF\x00\xff\r\nContent-Disposition: form-data; name="model"\r\n\r\ntext\r\n'
     body = (
         b'--b0\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\n' + decoy + b"\r\n"
@@ -80,16 +80,19 @@ async def test_an_upload_is_routed_by_a_model_field_after_the_file(serve, engine
     assert (await gateway.post(body, "/v1/audio/transcriptions", headers=headers)).status == 200
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="none") as client:
         await client.audio.translations.create(model="ears", file=("a.wav", decoy))
-    assert (twin.received[0].body, twin.received[0].headers["content-type"]) == (body, headers["content-type"])
-    assert (len(engine.received), len(twin.received)) == (0, 2)
+    assert (second_engine.received[0].body, second_engine.received[0].headers["content-type"]) == (
+        body,
+        headers["content-type"],
+    )
+    assert (len(engine.received), len(second_engine.received)) == (0, 2)
 
 
-async def test_a_ten_megabyte_image_is_served(serve, engine, twin):
-    gateway = await serve(model(engine, twin))
+async def test_a_ten_megabyte_image_is_served(serve, engine, second_engine):
+    gateway = await serve(model(engine, second_engine))
     url = "data:image/png;base64," + base64.b64encode(bytes(10 * 2**20)).decode()
     body = json.dumps(chat([{"type": "image_url", "image_url": {"url": url}}])).encode()
     assert (await gateway.post(body)).status == 200
-    assert [got.body for got in engine.received + twin.received] == [body]
+    assert [got.body for got in engine.received + second_engine.received] == [body]
 
 
 async def test_only_listed_headers_reach_the_engine(serve, engine):
@@ -106,24 +109,24 @@ async def test_only_listed_headers_reach_the_engine(serve, engine):
     assert len((await gateway.post(chat(), headers={"x-request-id": "two words"})).headers["x-request-id"]) == 32
 
 
-async def test_aliases_route_and_a_shared_one_is_refused(serve, engine, twin):
-    models = {"a": model(engine, aliases=["org/a", "org/both", "b"]), "b": model(twin, aliases="org/both")}
+async def test_aliases_route_and_a_shared_one_is_refused(serve, engine, second_engine):
+    models = {"a": model(engine, aliases=["org/a", "org/both", "b"]), "b": model(second_engine, aliases="org/both")}
     gateway = await serve(models=models, keys={"all": "k1", "one": {"key": "k2", "models": "b"}}, key="k1")
     await gateway.post(chat(model="org/a"))
     await gateway.post(chat(model="b"))
     await gateway.post(chat(model="org/both"), key="k2")
-    assert (len(engine.received), len(twin.received)) == (1, 2)
+    assert (len(engine.received), len(second_engine.received)) == (1, 2)
     refused = await gateway.post(chat(model="org/both"))
     assert (refused.status, refused.error["code"]) == (400, "model_ambiguous")
     assert "a, b" in refused.error["message"]
 
 
-async def test_the_model_may_be_left_out_only_when_there_is_one(serve, gateway, engine, twin):
+async def test_the_model_may_be_left_out_only_when_there_is_one(serve, gateway, engine, second_engine):
     assert (await gateway.post({"prompt": "Hi"}, "/tokenize")).status == 200
-    two = await serve(models={"a": model(engine), "b": model(twin)})
+    two = await serve(models={"a": model(engine), "b": model(second_engine)})
     assert (await two.post({"prompt": "Hi"}, "/tokenize")).error["code"] == "model_required"
     assert (await two.get("/v1/audio/voices?model=b")).status == 200
-    assert twin.received[0].target == "/v1/audio/voices?model=b"
+    assert second_engine.received[0].target == "/v1/audio/voices?model=b"
 
 
 async def test_errors_and_model_lists_suit_each_client(gateway):
@@ -146,19 +149,19 @@ async def test_each_client_raises_when_its_stream_breaks(gateway, engine):
         return [item async for item in await stream]
 
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="none") as client:
-        engine.behave = streams(event("a"), b'data: {"cho', then="die")
+        engine.handler = streams(event("a"), b'data: {"cho', then="die")
         with pytest.raises(openai.APIError, match="The reply is incomplete"):
             await drain(client.chat.completions.create(**chat(stream=True)))
-        engine.behave = streams(b'event: response.created\ndata: {"type":"response.created"}\n\n', then="die")
+        engine.handler = streams(b'event: response.created\ndata: {"type":"response.created"}\n\n', then="die")
         with pytest.raises(openai.APIError, match="The reply is incomplete"):
             await drain(client.responses.create(model="m", input="Hi", stream=True))
     async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key="none") as client:
-        engine.behave = streams(b'event: ping\ndata: {"type":"ping"}\n\n', then="die")
+        engine.handler = streams(b'event: ping\ndata: {"type":"ping"}\n\n', then="die")
         with pytest.raises(anthropic.APIStatusError, match="The reply is incomplete"):
             await drain(client.messages.create(**chat(stream=True, max_tokens=1)))
 
 
 async def test_broken_audio_cannot_pass_for_whole(gateway, engine):
-    engine.behave = streams(b"RIFF", then="die", content_type="audio/wav")
+    engine.handler = streams(b"RIFF", then="die", content_type="audio/wav")
     with pytest.raises(aiohttp.ClientPayloadError):
         await gateway.post({"model": "m", "input": "Hi"}, "/v1/audio/speech")

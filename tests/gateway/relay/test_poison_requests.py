@@ -8,8 +8,8 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from serving.gateway.relay.crash_records import MAX_RECORDS, Crash, Records
-from tests.gateway.fake_engine import DONE, answers, begin_stream, completion, dies, event
+from serving.gateway.relay.poison_requests.history import MAX_RECORDS, Crash, Records
+from tests.gateway.fake_engine import DONE, begin_stream, completion, disconnects, event, responds
 from tests.gateway.harness import chat, model, raw_request, until
 
 ENGINE_DEAD = b'data: {"error": {"message": "EngineCore died", "code": 500}}\n\n'
@@ -29,7 +29,7 @@ class Mortal:
         self.engine, self.how, self.work = engine, how, work
         self.dead = asyncio.Event()
         self.killing = None
-        engine.behave = self.behave
+        engine.handler = self.handler
 
     async def behave(self, request):
         body = await request.read()
@@ -39,7 +39,7 @@ class Mortal:
         if b"fatal" in body and not self.killing:
             self.killing = asyncio.create_task(self.die())
         if b"fatal" in body and self.how == "late":
-            return await dies(request)
+            return await disconnects(request)
         try:
             await asyncio.wait_for(self.dead.wait(), None if b"fatal" in body else self.work())
         except TimeoutError:
@@ -48,12 +48,12 @@ class Mortal:
             return stream or completion("Hello")
         if stream:
             await stream.write(ENGINE_DEAD + DONE)
-        return stream or await answers(500, b"{}")(request)
+        return stream or await responds(500, b"{}")(request)
 
     async def die(self):
         await asyncio.sleep(0.05)
         if self.how == "core":
-            self.engine.pages["/health"] = answers(503, b"")
+            self.engine.pages["/health"] = responds(503, b"")
             self.dead.set()
         else:
             await self.engine.kill()
@@ -69,7 +69,7 @@ def fleet(serve, new_engine):
     async def start(count=4, how="process", work=lambda: 0.01, routing="prefix", **settings):
         mortals = [Mortal(await new_engine(), how, work) for _ in range(count)]
         gateway = await serve(model(*[mortal.engine for mortal in mortals], routing=routing), **settings)
-        await gateway.reaches("state", *["serving"] * count)
+        await gateway.wait_for_replicas("state", *["serving"] * count)
         return gateway, mortals
 
     return start
@@ -129,7 +129,7 @@ async def test_copies_sent_at_once_and_sent_again_kill_two(fleet, how, streamed)
     await asyncio.gather(*(retry_until_refused(lambda: gateway.post(body)) for _ in range(12)))
     assert (deaths(mortals), await gateway.metric("contained_bodies_total")) == (2, 1)
     assert (await gateway.post(chat())).status == 200
-    await gateway.reaches("load", 0, 0, 0, 0)
+    await gateway.wait_for_replicas("load", 0, 0, 0, 0)
 
 
 async def test_a_client_that_leaves_at_once_is_contained_too(fleet):
@@ -174,13 +174,13 @@ async def test_suspects_run_apart_and_only_the_one_beside_the_second_crash_fails
     gateway, mortals = await fleet(3, work=lambda: seconds)
     first, *others = mortals
     for mortal in others:
-        mortal.engine.pages["/health"] = answers(503, b"")
-    await gateway.reaches("state", "serving", "down", "down")
+        mortal.engine.pages["/health"] = responds(503, b"")
+    await gateway.wait_for_replicas("state", "serving", "down", "down")
     requests = [asyncio.create_task(gateway.post(chat("The same opening", seed=number))) for number in range(9)]
     await until(lambda: first.engine.active == 9)
     for mortal in others:
-        mortal.engine.pages["/health"] = answers(200, b"")
-    await gateway.reaches("state", *["serving"] * 3)
+        mortal.engine.pages["/health"] = responds(200, b"")
+    await gateway.wait_for_replicas("state", *["serving"] * 3)
     await first.engine.kill()
     await until(lambda: [mortal.engine.active for mortal in others] == [1, 1])
     await others[0].engine.kill()
@@ -195,10 +195,10 @@ async def test_deaths_add_up_across_restarts_and_each_refusal_is_longer(fleet):
     for expected in (0, 1, 2):
         while not mortal.killing:
             await gateway.post(FATAL)
-        await gateway.reaches("state", "down")
-        await gateway.counts(expected, "contained_bodies_total")
+        await gateway.wait_for_replicas("state", "down")
+        await gateway.wait_for_metric(expected, "contained_bodies_total")
         await mortal.restart()
-        await gateway.reaches("state", "serving")
+        await gateway.wait_for_replicas("state", "serving")
     await until(lambda: len(gateway.logged("contained")) == 2)
     assert [line["seconds"] for line in gateway.logged("contained")] == [1, 2]
 
@@ -212,9 +212,9 @@ async def test_an_answer_clears_a_body(fleet):
         await until(lambda: mortal.engine.active)
         await mortal.engine.kill()
         assert (await request).status in (502, 503)
-        await gateway.reaches("state", "down")
+        await gateway.wait_for_replicas("state", "down")
         await mortal.engine.start()
-        await gateway.reaches("state", "serving")
+        await gateway.wait_for_replicas("state", "serving")
         seconds = 0.01
         assert (await gateway.post(chat())).status == 200
     assert await gateway.metric("contained_bodies_total") == 0

@@ -91,7 +91,7 @@ async def test_few_connections_without_a_key_may_hold_buffers(serve, engine, cle
     gateway = await serve(model(engine), timeouts=PATIENT, **KEYED)
     for _ in range(100):
         await cleanup.enter_async_context(gateway.raw(b"GET /health HTTP/1.1\r\nx: " + b"x" * 60_000))
-    await gateway.counts(100 - 64, "dropped_connections_total")
+    await gateway.wait_for_metric(100 - 64, "dropped_connections_total")
 
 
 async def test_a_silent_connection_is_dropped(serve, engine):
@@ -102,7 +102,7 @@ async def test_a_silent_connection_is_dropped(serve, engine):
 
 async def test_running_out_of_descriptors_is_named_and_costs_no_replica_and_no_key(serve, engine, cleanup):
     gateway = await serve(model(engine), environment={"DESCRIPTOR_LIMIT": "64"}, **KEYED)
-    process, engine.behave = psutil.Process(gateway.process.pid), hangs
+    process, engine.handler = psutil.Process(gateway.process.pid), hangs
     keyed_health = HEALTH.replace(b"\r\n", b"\r\nx-api-key: sk-a\r\n", 1)
     async with contextlib.AsyncExitStack() as held:
         clients = []
@@ -161,7 +161,7 @@ async def test_draining_waits_for_a_connections_second_request_and_not_for_an_id
     gateway, release = await serve(model(engine), timeouts={"drain": 600}), asyncio.Event()
     async with gateway.raw(raw_request(chat())) as (reader, writer), gateway.raw(HEALTH) as (idle, _):
         assert [(await read_reply(each))[0] for each in (reader, idle)] == [200, 200]
-        engine.behave = waits_for(release)
+        engine.handler = waits_for(release)
         writer.write(raw_request(chat()))
         await until(lambda: engine.active)
         gateway.process.terminate()

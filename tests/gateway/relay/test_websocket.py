@@ -8,7 +8,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from tests.gateway.fake_engine import has_counted
+from tests.gateway.fake_engine import reports_usage
 from tests.gateway.harness import chat, model, until
 
 
@@ -33,7 +33,7 @@ async def test_messages_and_the_closing_code_pass_unchanged(gateway, engine, pat
         await socket.send("close")
         assert await closing_code(socket) == 4001
     assert engine.received[0].target == f"{path}?model=m&duplex=0"
-    await gateway.reaches("load", 0)
+    await gateway.wait_for_replicas("load", 0)
 
 
 async def test_keys_models_limits_and_the_allow_list_apply(serve, engine):
@@ -52,21 +52,21 @@ async def test_keys_models_limits_and_the_allow_list_apply(serve, engine):
         assert socket.subprotocol == "realtime"
         assert await refusal("/v1/realtime?model=m", "sk-a") == (429, "concurrency_limit_exceeded")
     await until(lambda: not engine.active)
-    await gateway.reaches("load", 0)
+    await gateway.wait_for_replicas("load", 0)
     await until(lambda: len(gateway.logged("request")) == 5)
     assert gateway.logged("message") == []
     assert "sk-a" not in repr(engine.received) + gateway.log
 
 
-async def test_a_session_starts_on_a_replica_that_answers_and_reports_its_death(serve, engine, twin):
-    gateway = await serve(model(engine, twin), checks={"health-interval": 600})
+async def test_a_session_starts_on_a_replica_that_answers_and_reports_its_death(serve, engine, second_engine):
+    gateway = await serve(model(engine, second_engine), checks={"health-interval": 600})
     await engine.kill()
     async with session(gateway) as first, session(gateway):
-        assert twin.active == 2
-        await twin.kill()
+        assert second_engine.active == 2
+        await second_engine.kill()
         assert json.loads(await first.recv())["error"]["code"] == "engine_failed"
         assert await closing_code(first) == 1011
-    await gateway.reaches("load", 0, 0)
+    await gateway.wait_for_replicas("load", 0, 0)
 
 
 async def test_a_session_ends_at_its_first_message_after_its_key_is_removed(serve, engine):
@@ -82,7 +82,7 @@ async def test_a_session_ends_at_its_first_message_after_its_key_is_removed(serv
 
 
 async def test_a_session_is_charged_as_its_engine_counts_and_ends_with_its_budget(serve, engine):
-    engine.meter(has_counted(10, 20, final=False))
+    engine.meter(reports_usage(10, 20, final=False))
     gateway = await serve(model(engine), keys={"a": {"key": "a", "tokens-per-day": 100}}, key="a")
 
     async def has_used(*counts):
@@ -90,9 +90,9 @@ async def test_a_session_is_charged_as_its_engine_counts_and_ends_with_its_budge
 
     async with session(gateway, key="a") as socket:
         await until(lambda: has_used(10, 0, 20))
-        engine.meter(has_counted(10, 90, final=False))
+        engine.meter(reports_usage(10, 90, final=False))
         await until(lambda: has_used(10, 0, 90))
-        engine.meter(has_counted(10, 95))
+        engine.meter(reports_usage(10, 95))
         await socket.send("more")
         assert json.loads(await socket.recv())["error"]["code"] == "budget_exceeded"
     await until(lambda: has_used(10, 0, 95))

@@ -3,7 +3,7 @@
 import asyncio
 
 from serving.gateway.api.stream_usage import COUNTED, FINISHED
-from serving.gateway.wire.events import RECENT_BYTES, EventStream
+from serving.gateway.wire.sse import RECENT_BYTES, EventStream
 
 # Only a chat's or a completion's chunk opens with its id, so this event is neither an error nor the last.
 _OPENING = b'data: {"id"'

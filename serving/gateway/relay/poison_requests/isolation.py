@@ -13,8 +13,8 @@ from typing import Protocol
 
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.rosters import spawn
-from serving.gateway.relay.crash_records import MAX_CRASHES
-from serving.gateway.wire.deadline import wait_for
+from serving.gateway.relay.poison_requests.history import MAX_CRASHES
+from serving.gateway.wire.deadline import wait_for_event
 
 _GATHERING_SECONDS, _POLL_SECONDS = 0.05, 0.25
 _MARGIN_FACTOR, _MARGIN_SECONDS = 2, 1
@@ -104,7 +104,7 @@ class Isolation:
             await asyncio.sleep(_GATHERING_SECONDS)  # for the others that the same crash cut off
             while self._waiting:
                 self._grant()
-                await wait_for(self.changed, _POLL_SECONDS)
+                await wait_for_event(self.changed, _POLL_SECONDS)
         finally:
             self._task, self._granted = None, 0
 

@@ -9,13 +9,13 @@ from typing import Protocol, cast
 
 import httptools
 
-from serving.gateway.api.refusals import Headers
+from serving.gateway.api.errors import Headers
 from serving.gateway.wire.deadline import Deadline
-from serving.gateway.wire.failures import (
-    StalledError,
+from serving.gateway.wire.errors import (
+    ReadTimeoutError,
     UpstreamError,
 )
-from serving.gateway.wire.shortcut import Shortcut, ends_between_events
+from serving.gateway.wire.sse_passthrough import Shortcut, ends_between_events
 
 _IDLE_SECONDS = 4  # vLLM closes an idle connection after 5
 _SMALL_BYTES = 16384
@@ -31,10 +31,10 @@ class Owner(Protocol):
 
     loop: asyncio.AbstractEventLoop
     reads: int
-    busy: set["Connection"]
-    unpoured: list[tuple["Connection", bytes]]
+    busy: set["UpstreamConnection"]
+    unpoured: list[tuple["UpstreamConnection", bytes]]
 
-    def keep(self, connection: "Connection") -> None: ...
+    def keep(self, connection: "UpstreamConnection") -> None: ...
 
 
 def _pour_all(owner: Owner) -> None:
@@ -65,7 +65,7 @@ def _write_all(writes: list[tuple[asyncio.Transport, bytes]]) -> None:
     writes.clear()
 
 
-class Connection(asyncio.Protocol):
+class UpstreamConnection(asyncio.Protocol):
     """Carries one exchange at a time. Read its reply with `read`, or have it pushed with `pour`."""
 
     __slots__ = (
@@ -198,7 +198,7 @@ class Connection(asyncio.Protocol):
         if (left := self.poured_at + self._patience - monotonic()) > 0:
             self._silence.set(left)
         else:
-            self.fail(StalledError(f"the engine sent nothing for {self._patience:g} s"))
+            self.fail(ReadTimeoutError(f"the engine sent nothing for {self._patience:g} s"))
 
     def _wake(self) -> bool:
         if self._waiter is None or self._waiter.done():
@@ -235,12 +235,12 @@ class Connection(asyncio.Protocol):
             self._silence.set(self._patience)
             self._transport.resume_reading()
 
-    async def exchange(self, head: bytes, body: Pieces, patience: float) -> None:
+    async def exchange(self, head: bytes, body: Pieces, timeout: float) -> None:
         """Send a request and wait for the reply's status and headers."""
         self._busy, self.complete, self.status, self.headers = True, False, 0, []
         self._client.busy.add(self)
         try:
-            self.set_patience(patience)
+            self.set_patience(timeout)
             # A write wakes its reader, which may take this core. So requests that are ready are all prepared first.
             self._client.loop.call_soon(self._write, head, body)
             await self._wait()

@@ -8,7 +8,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from websockets.frames import CloseCode
 
 from serving.gateway.accounts.callers import Caller, Keyring
-from serving.gateway.api.refusals import Refusal, shutting_down
+from serving.gateway.api.errors import ApiError, shutting_down
 from serving.gateway.api.routes import WEBSOCKETS, unknown_route
 from serving.gateway.config.schema import Limits
 from serving.gateway.relay.buffers import BufferBudget
@@ -28,7 +28,7 @@ class GatewayWebSocketProtocol(WebSocketsSansIOProtocol):
         try:
             if self.handshake_initiated and (charge := self.scope["state"].get("charge")):
                 charge(len(data))
-        except Refusal as refusal:
+        except ApiError as refusal:
             self.conn.fail(CloseCode.TRY_AGAIN_LATER, str(refusal))
             self.transport.write(b"".join(self.conn.data_to_send()))
             self.transport.close()
@@ -73,7 +73,7 @@ class SocketRelay:
             finally:
                 del scope["state"]["charge"]
                 client.buffered.release(client.buffered.size)
-        except Refusal as refusal:
+        except ApiError as refusal:
             await client.refuse(refusal)
         except asyncio.CancelledError:
             await client.refuse(shutting_down())
@@ -135,7 +135,7 @@ class _Client(SessionSink):
         # A session can carry new requests for ever, so its key has to hold for each message.
         caller, model = self.identify(), self._request.model
         if not caller.may_use(model):
-            raise Refusal(404, "model_not_found", f"This key may no longer use the model '{model}'.")
+            raise ApiError(404, "model_not_found", f"This key may no longer use the model '{model}'.")
         caller.check_tokens()
         content: str | bytes = message["bytes"] if message.get("text") is None else message["text"]
         return content
@@ -146,7 +146,7 @@ class _Client(SessionSink):
     async def finish(self) -> None:
         await self._send(self._closing)
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: ApiError) -> None:
         request, send = self._request, self._send
         if self.accepted:
             await self.send(refusal.message())

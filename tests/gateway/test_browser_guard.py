@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 
 from serving.errors import UsageError
-from serving.gateway.browsers import BrowserGuard
+from serving.gateway.browser_guard import BrowserGuard
 from tests.gateway.harness import chat, model, until
 
 CHROME = {"user-agent": "Mozilla/5.0 Chrome/140", "accept-language": "en"}

@@ -9,17 +9,17 @@ class UnreachableError(UpstreamError):
     """No connection was made, so the engine never saw the request."""
 
 
-class GoneError(UnreachableError):
+class ConnectRefusedError(UnreachableError):
     """Nothing listens there."""
 
 
-class ExhaustedError(UnreachableError):
+class OutOfDescriptorsError(UnreachableError):
     """The gateway has no descriptor left, which says nothing of the engine."""
 
 
-class StaleError(UpstreamError):
+class StaleConnectionError(UpstreamError):
     """A reused connection closed at once, without a byte. The engine may have been closing it, or may have died."""
 
 
-class StalledError(UpstreamError):
+class ReadTimeoutError(UpstreamError):
     """The engine went silent."""

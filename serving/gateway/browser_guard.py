@@ -14,10 +14,10 @@ from starlette.types import ASGIApp, Scope
 
 from serving.errors import UsageError
 from serving.gateway.accounts.callers import RATE_LIMIT_HEADERS
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from serving.gateway.config.reloading import ORIGINS_VARIABLE, LiveConfig
 from serving.gateway.config.schema import check_host
-from serving.gateway.logs import log_seldom
+from serving.gateway.logs import log_rate_limited
 from serving.gateway.relay.request import MAX_TOKENS_HEADER, MODEL_HEADER
 
 HOSTS_VARIABLE = "PATCHBAY_ALLOWED_HOSTS"
@@ -70,7 +70,7 @@ class BrowserGuard:
         of_origins = (_parse_host(origin.partition("://")[2])[0] for origin in self._origins)
         self._hosts = {*self._own_names, *(settings.config.allowed_hosts or self._default_hosts), *of_origins}
 
-    def check(self, scope: Scope) -> Refusal | None:
+    def check(self, scope: Scope) -> ApiError | None:
         if not self._enabled:
             return None
         headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -133,7 +133,7 @@ def _parse_host(host: str) -> tuple[str, bool]:
     return name, name.rpartition(".")[2] == "localhost" or _ip_address(name.strip("[]")) is not None
 
 
-def _rejection(code: str, reason: str) -> Refusal:
+def _rejection(code: str, reason: str) -> ApiError:
     message = f"This gateway has no API keys, so {reason}."
-    log_seldom(code, problem=message)
-    return Refusal(403, code, message)
+    log_rate_limited(code, problem=message)
+    return ApiError(403, code, message)

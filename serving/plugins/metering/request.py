@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from serving.plugins.metering.errors import error_event, send_error
 from serving.plugins.metering.meter import Meter
-from serving.plugins.metering.replies import error_event, send_error
 
 logger = logging.getLogger("vllm.patchbay")
 

@@ -6,11 +6,11 @@ from collections import OrderedDict
 from hashlib import sha256
 
 from serving.gateway.accounts.callers import Caller
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from serving.gateway.api.routes import RESPONSE_ID
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool
-from serving.gateway.wire.failures import UpstreamError
+from serving.gateway.wire.errors import UpstreamError
 
 _TAG_LENGTH = 24
 _MAX_REMEMBERED = 65536
@@ -44,16 +44,16 @@ class ResponseOwners:
         return response_id[-_TAG_LENGTH:] == _tag(caller, response_id[:-_TAG_LENGTH])
 
 
-def not_found(response_id: str) -> Refusal:
-    return Refusal(404, "response_not_found", f"No replica holds the response '{response_id[:200]}'.")
+def not_found(response_id: str) -> ApiError:
+    return ApiError(404, "response_not_found", f"No replica holds the response '{response_id[:200]}'.")
 
 
-def not_stored(status: int) -> Refusal:
+def not_stored(status: int) -> ApiError:
     message = (
         "Responses are not stored here, so send the whole conversation in 'input' and leave out 'background'. "
         "The operator can turn on 'stored-responses'."
     )
-    return Refusal(status, "responses_not_stored", message)
+    return ApiError(status, "responses_not_stored", message)
 
 
 async def _ask(pool: Pool, replica: Destination, response_id: str, timeout: float) -> tuple[int, Pool, Destination]:
@@ -82,5 +82,5 @@ async def find_replica(pools: list[Pool], response_id: str, timeout: float) -> t
     # A replica that is down has most likely lost its store. One that is only slow to answer has not.
     if denials < len(questions) or not questions:
         message = "The replica that may hold this response is not answering."
-        raise Refusal(503, "model_unavailable", message, retry_after=5)
+        raise ApiError(503, "model_unavailable", message, retry_after=5)
     raise missing

@@ -17,15 +17,15 @@ from zlib import crc32
 
 import msgspec
 
-from serving.gateway.api.refusals import Refusal
+from serving.gateway.api.errors import ApiError
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.places import Place
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.queue import RoutingConstraints
 from serving.gateway.fleet.rosters import Fleet, spawn
 from serving.gateway.logs import log
-from serving.gateway.relay.crash_records import MAX_CRASHES, Crash, Fingerprint, Record, Records
-from serving.gateway.relay.isolation import Isolation, Turn
+from serving.gateway.relay.poison_requests.history import MAX_CRASHES, Crash, Fingerprint, Record, Records
+from serving.gateway.relay.poison_requests.isolation import Isolation, Turn
 
 Buffer = bytes | bytearray | memoryview
 
@@ -205,7 +205,7 @@ class CrashTracker:
     async def _acquire_on(self, replica: Destination, timeout: float) -> Place | None:
         try:
             place = await self._pool.acquire(msgspec.structs.replace(self._constraints, only=replica), timeout)
-        except Refusal as refusal:
+        except ApiError as refusal:
             if refusal.code == "model_unavailable":
                 return None
             raise
@@ -243,7 +243,7 @@ class CrashTracker:
             f"Engines of '{self._pool.name}' crashed twice while running this request, so the same body is rejected "
             f"for now.{doubt} Try again in {seconds} s, or change the request."
         )
-        raise Refusal(503, "request_contained", message, retry_after=seconds)
+        raise ApiError(503, "request_contained", message, retry_after=seconds)
 
     def _report(self, record: Record) -> None:
         if record.reported:
@@ -350,6 +350,6 @@ def _is_confined(record: Record) -> bool:
     return monotonic() < record.blocked_until and len(set(record.urls)) >= MAX_CRASHES and record.suspicion > 0
 
 
-def _undecided() -> Refusal:
+def _undecided() -> ApiError:
     message = "A replica failed under this request, and it is not yet known why. Try again in 5 s."
-    return Refusal(503, "model_unavailable", message, retry_after=5)
+    return ApiError(503, "model_unavailable", message, retry_after=5)

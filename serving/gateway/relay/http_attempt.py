@@ -5,8 +5,8 @@ from time import monotonic
 
 import msgspec
 
-from serving.gateway.api.refusals import Headers
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.errors import Headers
+from serving.gateway.api.response import EngineResponse
 from serving.gateway.api.routes import RESPONSE_ID, Route
 from serving.gateway.api.stream_usage import UsageFilter, has_final_usage
 from serving.gateway.api.usage import Usage, find_usage
@@ -16,9 +16,9 @@ from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.metering import ENGINE_HEADER, USAGE_HEADER, parse_usage_header
 from serving.gateway.relay.request import Request
 from serving.gateway.relay.sinks import ReplySink
-from serving.gateway.wire.connection import Connection, Pieces
-from serving.gateway.wire.events import EventStream, opens_with_server_error
-from serving.gateway.wire.failures import UpstreamError
+from serving.gateway.wire.errors import UpstreamError
+from serving.gateway.wire.sse import EventStream, opens_with_server_error
+from serving.gateway.wire.upstream_connection import Pieces, UpstreamConnection
 
 # A reply up to this size is read whole before the client gets any of it, so it can still be retried if it breaks.
 _WHOLE_BYTES = 2**20
@@ -35,7 +35,7 @@ _WITHHELD = frozenset(
 
 
 class HttpAttempt(Attempt):
-    _opening: Reply
+    _opening: EngineResponse
     _lines: bytes
 
     def __init__(
@@ -53,7 +53,7 @@ class HttpAttempt(Attempt):
         self._sink = sink
         self._stall = timeouts.stream_stall
         self._timeout = timeouts.stream_stall if streamed else timeouts.reply
-        self._connection: Connection | None = None
+        self._connection: UpstreamConnection | None = None
         self._filter = UsageFilter() if hides_usage else None
         self._usage: Usage | None = None
         self._tail = self._held = b""
@@ -63,7 +63,7 @@ class HttpAttempt(Attempt):
         self.events: EventStream | None = None
         self.whole = False
 
-    async def open(self, lines: bytes, body: Pieces) -> Reply | None:
+    async def open(self, lines: bytes, body: Pieces) -> EngineResponse | None:
         request = self.request
         self._connection = connection = await self.replica.send(
             self._route.method.encode(), request.target(), lines, body, self._timeout, reuse=request.attempts == 1
@@ -72,7 +72,7 @@ class HttpAttempt(Attempt):
             first, self.whole = connection.take(), True
         else:
             first, self.whole = await self._read_opening(connection)
-        self._opening = reply = Reply(connection.status, connection.headers, first)
+        self._opening = reply = EngineResponse(connection.status, connection.headers, first)
         if reply.status in _RETRY_AFTER:
             return None if reply.status == 429 and _OVER_BUDGET.search(first) else reply
         return reply if self.events and opens_with_server_error(first) else None
@@ -90,7 +90,7 @@ class HttpAttempt(Attempt):
         self._lines = lines
         return has_length
 
-    async def _read_opening(self, connection: Connection) -> tuple[bytes, bool]:
+    async def _read_opening(self, connection: UpstreamConnection) -> tuple[bytes, bool]:
         """The body so far, and whether that is all of it."""
         fields = dict(connection.headers)
         kind, length = fields.get(b"content-type", b""), fields.get(b"content-length")
@@ -110,7 +110,7 @@ class HttpAttempt(Attempt):
             _check_whole_json(body)
         return bytes(body), True
 
-    async def _read_first_events(self, connection: Connection) -> bytes:
+    async def _read_first_events(self, connection: UpstreamConnection) -> bytes:
         events = self.events = EventStream()
         held, deadline = bytearray(), monotonic() + _HELD_COMMENT_SECONDS
         while data := await connection.read():
@@ -207,7 +207,7 @@ class HttpAttempt(Attempt):
         else:
             self.forward(self._opening)
 
-    def forward(self, error: Reply) -> None:
+    def forward(self, error: EngineResponse) -> None:
         lines, body = self._lines, error.body
         if error.status == 429 and _OVER_BUDGET.search(body):
             lines += b"x-should-retry: false\r\n"

@@ -9,14 +9,14 @@ import httptools
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from serving.gateway.api.refusals import CLIENT_LEFT, Refusal, client_left
-from serving.gateway.wire.connection import Connection
+from serving.gateway.api.errors import CLIENT_LEFT, ApiError, client_left
 from serving.gateway.wire.cycle import Cycle, header_lines
 from serving.gateway.wire.deadline import Deadline
-from serving.gateway.wire.events import EventStream
 from serving.gateway.wire.runner import Runner
-from serving.gateway.wire.shortcut import Shortcut
-from serving.gateway.wire.strangers import Strangers
+from serving.gateway.wire.sse import EventStream
+from serving.gateway.wire.sse_passthrough import Shortcut
+from serving.gateway.wire.unauthenticated import Strangers
+from serving.gateway.wire.upstream_connection import UpstreamConnection
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they close first.
 KEEP_ALIVE_SECONDS = 75
@@ -45,11 +45,11 @@ class Link:
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[Any] | None = None
-        self._source: Connection | None = None
+        self._source: UpstreamConnection | None = None
         self._blocked = False
         self._writing = Deadline(self._drop_slow_reader)
         self.reading = Deadline(self._end_stalled_upload)
-        self.interruption: Refusal | None = None
+        self.interruption: ApiError | None = None
         self.expect_headers()
 
     def begin_request(self) -> None:
@@ -68,19 +68,19 @@ class Link:
         if self._task is None:
             self.reading.set(self._timeouts().upload_stall)
 
-    def _interrupt(self, reason: Refusal) -> None:
+    def _interrupt(self, reason: ApiError) -> None:
         if self._task and not self.interruption:
             self.interruption = reason
             self._task.cancel()
 
     def _end_stalled_upload(self) -> None:
         if self._task:
-            self._interrupt(Refusal(408, "upload_stalled", "The request's body stopped arriving, or came too slowly."))
+            self._interrupt(ApiError(408, "upload_stalled", "The request's body stopped arriving, or came too slowly."))
         else:
             self.hang_up()
 
     def _drop_slow_reader(self) -> None:
-        self._interrupt(Refusal(CLIENT_LEFT, "slow_reader", "The client stopped reading."))
+        self._interrupt(ApiError(CLIENT_LEFT, "slow_reader", "The client stopped reading."))
         self._transport.abort()
 
     def hang_up(self) -> None:
@@ -102,7 +102,7 @@ class Link:
         self._writing.close()
         self._interrupt(client_left())
 
-    def draw_from(self, source: Connection) -> None:
+    def draw_from(self, source: UpstreamConnection) -> None:
         """Read from the engine only as fast as the client reads from us."""
         self._source = source
         if self._blocked:
@@ -198,7 +198,7 @@ class LinkedProtocol(HttpToolsProtocol):
     def turn_away(self) -> None:
         if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
             message = "The gateway has too many connections that have shown no API key. Connect again."
-            refusal = Refusal(503, "too_many_connections", message, retry_after=1)
+            refusal = ApiError(503, "too_many_connections", message, retry_after=1)
             body = refusal.body("openai")
             headers = [*refusal.headers(), (b"connection", b"close"), (b"content-length", b"%d" % len(body))]
             self.transport.write(STATUS_LINE[503] + header_lines(headers) + b"\r\n" + body)

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.gateway.fake_engine import answers, hangs
+from tests.gateway.fake_engine import hangs, responds
 from tests.gateway.harness import model
 
 RESPONSES = "/v1/responses"
@@ -12,23 +12,23 @@ def follow_up(number=0, previous="resp_1"):
     return {"model": "m", "input": f"And {number}?", "previous_response_id": previous}
 
 
-async def test_any_gateway_process_reaches_the_owner(serve, engine, twin):
-    twin.pages[f"{RESPONSES}/resp_1"] = answers(200, b"{}")
-    for gateway in [await serve(model(engine, twin, stored_responses=True)) for _ in range(2)]:
+async def test_any_gateway_process_reaches_the_owner(serve, engine, second_engine):
+    second_engine.pages[f"{RESPONSES}/resp_1"] = responds(200, b"{}")
+    for gateway in [await serve(model(engine, second_engine, stored_responses=True)) for _ in range(2)]:
         for number in range(8):
             await gateway.post(follow_up(number), RESPONSES)
         await gateway.get(f"{RESPONSES}/resp_1?stream=true")
         await gateway.post(None, f"{RESPONSES}/resp_1/cancel")
     expected = [*[RESPONSES] * 8, f"{RESPONSES}/resp_1?stream=true", f"{RESPONSES}/resp_1/cancel"]
-    assert ([got.target for got in twin.received], engine.received) == (expected * 2, [])
+    assert ([got.target for got in second_engine.received], engine.received) == (expected * 2, [])
 
 
-async def test_a_missing_response_is_told_from_a_silent_owner(serve, engine, twin):
-    gateway = await serve(model(engine, twin, stored_responses=True), checks={"health-timeout": 1})
-    engine.pages["/v1/responses/../../health"] = answers(200, b"{}")
+async def test_a_missing_response_is_told_from_a_silent_owner(serve, engine, second_engine):
+    gateway = await serve(model(engine, second_engine, stored_responses=True), checks={"health-timeout": 1})
+    engine.pages["/v1/responses/../../health"] = responds(200, b"{}")
     for previous in ("resp_1", "../../health", "a b\r\nx: y"):
         assert (await gateway.post(follow_up(previous=previous), RESPONSES)).error["code"] == "response_not_found"
-    twin.pages[f"{RESPONSES}/resp_1"] = hangs
+    second_engine.pages[f"{RESPONSES}/resp_1"] = hangs
     assert (await gateway.post(follow_up(), RESPONSES)).status == 503
 
 
@@ -37,7 +37,7 @@ async def test_only_the_key_that_made_a_response_reaches_it_from_any_gateway_pro
     first, second = [await serve(model(engine, stored_responses=True), keys=keys) for _ in range(2)]
     await first.post({"input": "Hi", "request_id": "resp_chosen"}, RESPONSES, key="a")
     made = json.loads(engine.received[0].body)["request_id"]
-    engine.pages[f"{RESPONSES}/{made}"] = answers(200, b"{}")
+    engine.pages[f"{RESPONSES}/{made}"] = responds(200, b"{}")
     for key, status in (("b", 404), ("a", 200)):
         assert (await second.get(f"{RESPONSES}/{made}", key=key)).status == status
         assert (await second.post(None, f"{RESPONSES}/{made}/cancel", key=key)).status == status
@@ -47,9 +47,9 @@ async def test_only_the_key_that_made_a_response_reaches_it_from_any_gateway_pro
     assert len(engine.received) == 5
 
 
-async def test_an_id_that_the_engine_chose_belongs_to_its_key_and_its_model(serve, engine, twin):
-    twin.behave = twin.pages[f"{RESPONSES}/resp_1"] = answers(200, b'{"id": "resp_1"}')
-    models = {"m": model(engine, stored_responses=True), "secret": model(twin, stored_responses=True)}
+async def test_an_id_that_the_engine_chose_belongs_to_its_key_and_its_model(serve, engine, second_engine):
+    second_engine.handler = second_engine.pages[f"{RESPONSES}/resp_1"] = responds(200, b'{"id": "resp_1"}')
+    models = {"m": model(engine, stored_responses=True), "secret": model(second_engine, stored_responses=True)}
     gateway = await serve(models=models, keys={"a": "a", "b": "b"})
     await gateway.post({"model": "secret", "input": "Hi"}, RESPONSES, key="b")
     assert [(await gateway.get(f"{RESPONSES}/resp_1", key=key)).status for key in "ab"] == [404, 200]

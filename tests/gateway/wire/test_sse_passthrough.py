@@ -9,11 +9,11 @@ from unittest.mock import Mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serving.gateway.wire.connection import Connection
-from serving.gateway.wire.events import EventStream
-from serving.gateway.wire.shortcut import Shortcut
+from serving.gateway.wire.sse import EventStream
+from serving.gateway.wire.sse_passthrough import Shortcut
+from serving.gateway.wire.upstream_connection import UpstreamConnection
 from tests.gateway.fake_engine import DONE, USAGE, event, streams
-from tests.gateway.harness import chat, model, patient, until
+from tests.gateway.harness import chat, hypothesis_settings, model, until
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 TOKENS = [event(text) for text in "abcd"]
@@ -26,7 +26,7 @@ def framed(data):
 async def poured(turns):
     """What a client gets of these reads, how many events are counted, and how many reads went round the parser."""
     owner = SimpleNamespace(loop=asyncio.get_running_loop(), reads=0, busy=set(), unpoured=[])
-    connection, events, got = Connection(owner), EventStream(), []
+    connection, events, got = UpstreamConnection(owner), EventStream(), []
     transport = Mock(is_closing=lambda: False, write=lambda read: got.append(read.partition(b"\r\n")[2][:-2]))
     connection.connection_made(Mock(is_closing=lambda: False))
     owner.loop.call_soon(connection.data_received, HEAD)
@@ -62,7 +62,7 @@ async def test_what_looks_like_a_chunk_inside_another_is_body():
         assert (await poured(turns))[0] == TOKENS[0] + before + inner + DONE
 
 
-@patient
+@hypothesis_settings
 @given(st.lists(st.text("ab\n", max_size=20), min_size=1, max_size=8), st.data())
 def test_however_a_stream_is_framed_and_read_it_arrives_whole(texts, data):
     def cut(pieces):
@@ -79,7 +79,7 @@ def test_however_a_stream_is_framed_and_read_it_arrives_whole(texts, data):
 async def test_a_long_stream_hides_its_usage_and_keeps_a_finished_choice_in_its_place(gateway, engine):
     finish = b'data: {"id":"c","choices":[{"index":1,"delta":{},"finish_reason":"stop"}]}\n\n'
     last = b'data: {"id":"c","choices":[],"usage":%b}\n\n' % json.dumps(USAGE).encode()
-    engine.behave = streams(*TOKENS, finish, *TOKENS, last, DONE)
+    engine.handler = streams(*TOKENS, finish, *TOKENS, last, DONE)
     assert (await gateway.post(chat(stream=True))).body == b"".join([*TOKENS, finish, *TOKENS, DONE])
     await until(lambda: gateway.metric("requests_total"))
     assert await gateway.used() == [1, 11, 5, 7, 0, 0]
@@ -87,7 +87,7 @@ async def test_a_long_stream_hides_its_usage_and_keeps_a_finished_choice_in_its_
 
 async def test_silence_counts_from_the_latest_token(serve, engine):
     gateway = await serve(model(engine), timeouts={"stream-stall": 1})
-    engine.behave = streams(*TOKENS * 15, then="hang")
+    engine.handler = streams(*TOKENS * 15, then="hang")
     answer = await gateway.post(chat(stream=True))
     assert answer.body.startswith(b"".join(TOKENS * 15))
     assert answer.last_event["error"]["code"] == "engine_timeout"

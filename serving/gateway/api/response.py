@@ -2,10 +2,10 @@
 
 import msgspec
 
-from serving.gateway.api.refusals import Headers
+from serving.gateway.api.errors import Headers
 
 
-class Reply(msgspec.Struct, frozen=True, gc=False):
+class EngineResponse(msgspec.Struct, frozen=True, gc=False):
     status: int
     headers: Headers
     body: bytes

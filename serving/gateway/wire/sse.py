@@ -4,7 +4,7 @@ import re
 from collections import deque
 
 from serving.gateway.api.routes import line_opening
-from serving.gateway.wire.failures import UpstreamError
+from serving.gateway.wire.errors import UpstreamError
 
 _MAX_EVENT_BYTES = 64 * 2**20
 _RECENT_READS = 24

@@ -25,7 +25,7 @@ def text_of(words):
 async def gateway(serve, living):
     demo = await asyncio.to_thread(living(1)[0].ready)
     gateway = await serve(models={"demo": model(demo)}, keys=KEYS, key="owner", checks={"health-timeout": 60})
-    await gateway.reaches("state", "serving")
+    await gateway.wait_for_replicas("state", "serving")
     return gateway
 
 

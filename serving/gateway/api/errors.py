@@ -21,7 +21,7 @@ _ANTHROPIC_TYPES = _SHARED_TYPES | {
 }
 
 
-class Refusal(PatchbayError):
+class ApiError(PatchbayError):
     """Ends a request: as an HTTP error, or as a last event once a stream has begun."""
 
     def __init__(self, status: int, code: str, message: str, *, retry_after: float | None = None) -> None:
@@ -65,13 +65,13 @@ class Refusal(PatchbayError):
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
 
-def client_left() -> Refusal:
-    return Refusal(CLIENT_LEFT, "client_left", "The client closed the connection.")
+def client_left() -> ApiError:
+    return ApiError(CLIENT_LEFT, "client_left", "The client closed the connection.")
 
 
-def out_of_descriptors() -> Refusal:
-    return Refusal(503, "overloaded", "The gateway has run out of file descriptors.", retry_after=1)
+def out_of_descriptors() -> ApiError:
+    return ApiError(503, "overloaded", "The gateway has run out of file descriptors.", retry_after=1)
 
 
-def shutting_down() -> Refusal:
-    return Refusal(503, "shutting_down", "The gateway is shutting down. Send the request again.", retry_after=1)
+def shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "The gateway is shutting down. Send the request again.", retry_after=1)

@@ -5,7 +5,7 @@ import resource
 from collections import OrderedDict
 from typing import Protocol
 
-from serving.gateway.logs import log_seldom
+from serving.gateway.logs import log_rate_limited
 
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _MOST = 4096
@@ -44,5 +44,5 @@ class Strangers:
             oldest = next(iter(line))
             self.discard(oldest)
             self.dropped += 1
-            log_seldom("keyless_connections", problem=f"More than {most} connections have shown no key.")
+            log_rate_limited("keyless_connections", problem=f"More than {most} connections have shown no key.")
             oldest.turn_away()

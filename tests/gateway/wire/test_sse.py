@@ -6,13 +6,13 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serving.gateway.wire.events import EventStream
-from tests.gateway.harness import patient
+from serving.gateway.wire.sse import EventStream
+from tests.gateway.harness import hypothesis_settings
 
 texts = st.text(max_size=12)
 
 
-@patient
+@hypothesis_settings
 @given(st.lists(st.tuples(texts, st.sampled_from(["\n\n", "\r\n\r\n"])), min_size=1), st.sets(st.integers(0, 200)))
 def test_however_a_stream_is_cut_whole_events_come_out_at_once(events, cuts):
     encoded = [f"data: {json.dumps(text, ensure_ascii=False)}{blank}".encode() for text, blank in events]

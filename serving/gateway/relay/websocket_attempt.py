@@ -8,9 +8,9 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.frames import EXTERNAL_CLOSE_CODES, CloseCode
 
+from serving.gateway.api.errors import ApiError
 from serving.gateway.api.json_body import MIB
-from serving.gateway.api.refusals import Refusal
-from serving.gateway.api.reply import Reply
+from serving.gateway.api.response import EngineResponse
 from serving.gateway.api.usage import NO_USAGE, Usage, find_usage
 from serving.gateway.config.schema import GatewayConfig
 from serving.gateway.fleet.destination import Destination
@@ -19,11 +19,11 @@ from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.metering import follow_usage
 from serving.gateway.relay.request import Request
 from serving.gateway.relay.sinks import SessionSink
-from serving.gateway.wire.client import tls_context
-from serving.gateway.wire.connection import Pieces
 from serving.gateway.wire.cycle import header_pairs
-from serving.gateway.wire.failures import ExhaustedError, GoneError, UnreachableError, UpstreamError
-from serving.gateway.wire.strangers import OUT_OF_DESCRIPTORS
+from serving.gateway.wire.engine_client import tls_context
+from serving.gateway.wire.errors import ConnectRefusedError, OutOfDescriptorsError, UnreachableError, UpstreamError
+from serving.gateway.wire.unauthenticated import OUT_OF_DESCRIPTORS
+from serving.gateway.wire.upstream_connection import Pieces
 
 _UPDATE_SECONDS = 1
 
@@ -49,22 +49,22 @@ class SessionAttempt(Attempt):
         self._count = count
         self._engine: ClientConnection | None = None
         self._usage = NO_USAGE
-        self._refusal: Refusal | None = None
+        self._refusal: ApiError | None = None
         self._closed = False
 
-    async def open(self, lines: bytes, body: Pieces) -> Reply | None:
+    async def open(self, lines: bytes, body: Pieces) -> EngineResponse | None:
         try:
             self._engine = await self._connect(lines)
         except InvalidStatus as error:
             if (status := error.response.status_code) >= 500:
                 raise UpstreamError(f"the engine answered {status}") from None
             message = f"The engine of '{self.request.model}' does not serve {self.request.path}."
-            raise Refusal(404, "unknown_route", message) from None
+            raise ApiError(404, "unknown_route", message) from None
         except ConnectionRefusedError:
-            raise GoneError("the connection was refused") from None
+            raise ConnectRefusedError("the connection was refused") from None
         except (OSError, WebSocketException) as error:
             exhausted = isinstance(error, OSError) and error.errno in OUT_OF_DESCRIPTORS
-            raise (ExhaustedError if exhausted else UnreachableError)("the session did not start") from None
+            raise (OutOfDescriptorsError if exhausted else UnreachableError)("the session did not start") from None
         return None
 
     def _connect(self, lines: bytes) -> connect:
@@ -114,7 +114,7 @@ class SessionAttempt(Attempt):
                     await engine.send(message)
                     del message
                 code = message
-            except Refusal as refusal:
+            except ApiError as refusal:
                 self._refusal, code = refusal, 0
             await engine.close(code if _can_be_sent(code) else CloseCode.GOING_AWAY)
 
@@ -134,7 +134,7 @@ class SessionAttempt(Attempt):
     def finish(self) -> None:
         """Nothing of a session is held back."""
 
-    def forward(self, error: Reply) -> None:
+    def forward(self, error: EngineResponse) -> None:
         raise AssertionError("A session that does not start raises its failure.")
 
     def reported_usage(self) -> tuple[Usage | None, bool]:

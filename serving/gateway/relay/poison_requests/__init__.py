@@ -1,0 +1,1 @@
+"""Finds the request that crashes engines, and keeps it from crashing more of them."""
