@@ -10,8 +10,8 @@ from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python, release_python
 from serving.messages.probes import Needs
 from serving.patching.series import read_series
-from serving.verify.audit import choose_pythons, run_audit
 from serving.verify.probe_list import Probe, all_probes
+from serving.verify.verification import choose_pythons, run_verification
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PAGE, VERDICTS = DOCS / "fixes.md", DOCS / "fixes.json"
@@ -126,7 +126,7 @@ def main() -> None:
         asked = arguments.releases or releases
         for release in dict.fromkeys(each for name in asked for each in (PATCHED if name == PATCHBAY else [name])):
             print(f"Probing {release}.", flush=True)
-            record(verdicts, release, run_audit(pythons_of(release), ONLY.get(release), sweep=False).to_json())
+            record(verdicts, release, run_verification(pythons_of(release), ONLY.get(release), sweep=False).to_json())
     write_verdicts(verdicts)
 
 

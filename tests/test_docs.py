@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from scripts import reference_tables
-from scripts.moving import pin_docs
+from scripts.pin_move import pin_docs
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 
 ROOT = Path(__file__).parents[1]

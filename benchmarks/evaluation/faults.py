@@ -10,8 +10,8 @@ from pathlib import Path
 
 from serving.catalog.references import load_reference
 from serving.engine.ports import reserved_port
-from serving.evaluation.evaluating import PARTS, evaluate
-from serving.evaluation.parts import Subject
+from serving.evaluation.checks import EvalTarget
+from serving.evaluation.runner import CHECKS, evaluate
 from serving.evaluation.server import Server, address_of
 from testkit.engines.cpu import CpuEngine
 from testkit.evaluating import over_floor, under_load
@@ -42,11 +42,11 @@ MODELS = {
 }
 
 
-def sound_runs(subject, count):
+def sound_runs(target, count):
     for number in range(count):
         state, started = ("idle", "under load")[number % 2], time.monotonic()
-        with under_load(subject.server) if number % 2 else contextlib.nullcontext():
-            evaluation = evaluate(subject)
+        with under_load(target.server) if number % 2 else contextlib.nullcontext():
+            evaluation = evaluate(target)
         doubts = [f"{name}: {r.summary}" for name, r in evaluation.results.items() if r.outcome in ("fail", "unknown")]
         figure, seconds = over_floor(evaluation.results.values()), time.monotonic() - started
         print(f"| None, {state}, in {seconds:.0f} s | {figure:.1f} | {evaluation.verdict} |", *doubts, flush=True)
@@ -70,13 +70,13 @@ def main():
         threads = os.environ.get("OMP_NUM_THREADS", os.cpu_count())
         engine = CpuEngine(Path(scratch, "log"), port, recipe, threads=threads, tool_parser=tool_parser)
         with engine.process:
-            subject = Subject(Server(address_of(engine.ready().url), model="model"), load_reference(reference))
+            target = EvalTarget(Server(address_of(engine.ready().url), model="model"), load_reference(reference))
             print("| Fault | Mean error over the floor | Verdict |\n|---|---|---|")
             for title, (part, fault) in () if options.sound_only else faults.items():
                 with engine.with_fault(fault):
-                    result = PARTS[part].run(subject)
+                    result = CHECKS[part].run(target)
                 print(f"| {title} | {over_floor([result]):.1f} | {result.outcome} |", flush=True)
-            sound_runs(subject, options.runs)
+            sound_runs(target, options.runs)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from serving.engine.hardware import visible_devices
 from serving.environments.building import engine_python
 from serving.messages.sweep import Side
 from serving.patching.installation import find_installation
-from serving.verify.sweep import Case, Status, SweepCell, lacking_backends, run_sweep, table_rows, totals
+from serving.verify.sweep import Case, Status, SweepCell, missing_backends, run_sweep, table_rows, totals
 
 RECORD = Path(__file__).with_name("record.csv")
 PAGE = Path(__file__).parents[2] / "docs" / "expert-sweep.md"
@@ -62,7 +62,7 @@ def results() -> str:
     titles = [f"{'gated' if c.gated else 'non-gated'} {c.width}, {c.router_weight}" for c in columns]
     table = [["Format", "Backend", *titles], ["---"] * (2 + len(titles))]
     table += [[*key, *(_entry(before[cell.case], cell) for cell in row)] for key, row in rows.items()]
-    lacking = "; ".join(f"`{name}` ({', '.join(formats)})" for name, formats in lacking_backends(patched).items())
+    lacking = "; ".join(f"`{name}` ({', '.join(formats)})" for name, formats in missing_backends(patched).items())
     paragraphs = [
         f"Host: {host}.",
         f"- Stock: {totals(stock)}.\n- Patchbay: {totals(patched)}.",

@@ -20,7 +20,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from benchmarks.hopper.timing import microseconds, use_gpu
 from serving.in_engine.fake_gpu.layers import engine_config, worker_context
-from serving.in_engine.sweep.measure import spare_humming_unused_tiles
+from serving.in_engine.sweep.measurement import limit_humming_tiles
 from serving.plugins.hopper.paths import FEWEST_FOR_FP8
 from serving.plugins.hopper.precision import SWITCH
 from serving.plugins.hopper.vllm_linear import FEWEST_TOKENS_FOR_FP8
@@ -70,7 +70,7 @@ def in_fp8():
 
 def expert_cells(model, limits):
     layer = RandomLayer(SHAPES[model])
-    spare_humming_unused_tiles([tokens * layer.shape.top_k for tokens in TOKENS])
+    limit_humming_tiles([tokens * layer.shape.top_k for tokens in TOKENS])
     built = {name: vllm_experts(layer, backend) for name, backend in BACKENDS.items()}
     assert built["patchbay"].quant_method.nvfp4_backend.name == "PLUGIN", "Patchbay's kernels were not selected"
     with in_fp8():

@@ -9,10 +9,10 @@ from urllib.request import Request, urlopen
 
 from serving.catalog.documents import load_document
 from serving.errors import CouldNotTellError
-from serving.evaluation.evaluating import evaluate
-from serving.evaluation.parts import Subject
+from serving.evaluation.checks import EvalTarget
+from serving.evaluation.render import result_lines, verdict_lines
+from serving.evaluation.runner import evaluate
 from serving.evaluation.server import Server, address_of
-from serving.evaluation.text import closing_lines, part_lines
 from serving.gateway.config.keys import load_keys
 from serving.gateway.config.schema import GatewayConfig
 
@@ -51,11 +51,13 @@ def verdict_on(url: str, config: GatewayConfig, model: str) -> str:
     server = Server(address_of(url), key_for(config, model), model, settings.known_answers.request)
     try:
         print(f"Evaluating {model}.")
-        evaluation = evaluate(Subject(server, settings.reference), lambda *part: print(*part_lines(*part), sep="\n"))
+        evaluation = evaluate(
+            EvalTarget(server, settings.reference), lambda *part: print(*result_lines(*part), sep="\n")
+        )
     except CouldNotTellError as error:
         print(f"Verdict: could not tell. {error}")
         return "unknown"
-    print(*closing_lines(evaluation), sep="\n")
+    print(*verdict_lines(evaluation), sep="\n")
     return evaluation.verdict
 
 

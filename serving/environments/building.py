@@ -21,7 +21,7 @@ from serving.catalog.pin import Variant, current_pin
 from serving.environments import store
 from serving.environments.plugin_install import install_plugins, plugin_files
 from serving.errors import EngineError, UsageError
-from serving.patching.applying import apply_patches, pending_changes, pinned_upstreams
+from serving.patching.applier import apply_patches, pending_changes, pinned_upstreams
 from serving.patching.installation import find_installation
 from serving.patching.series import listed_files
 

@@ -7,23 +7,23 @@ _MANY_TOKENS, _FEW_TOKENS = 2.0, 3.0
 _HIGH_PERCENTILE = 2.5
 _SPARE_DISAGREEMENT = 0.02
 # For want of a floor: 16-bit rounding stays below the first, and 4-bit activations below the second.
-WORST_16_BIT_DECODING, LEAST_DECODING_FAULT = 0.1, 1.0
+MAX_16_BIT_DECODE_ERROR, MAX_4_BIT_DECODE_ERROR = 0.1, 1.0
 
 
-def limits_over(floor: Errors) -> Errors:
+def error_limits(floor: Errors) -> Errors:
     disagreement = _MANY_TOKENS * floor.disagreement + _SPARE_DISAGREEMENT
     return Errors(_MANY_TOKENS * floor.mean, _HIGH_PERCENTILE * floor.high, disagreement)
 
 
-def limit_for_few(floor: Errors) -> float:
+def small_sample_limit(floor: Errors) -> float:
     return _FEW_TOKENS * floor.mean
 
 
 def smallest_weakening(reference: Reference) -> float:
-    return reference.weakening_seen_at(limits_over(reference.floor).mean)
+    return reference.weakening_seen_at(error_limits(reference.floor).mean)
 
 
-def sensitivity(reference: Reference) -> str:
+def describe_sensitivity(reference: Reference) -> str:
     if (weakening := smallest_weakening(reference)) >= 1:
         return "That noise would hide the loss of one whole layer, so only larger faults can be seen."
     return f"The smallest fault that can be seen is about that of one layer being {weakening:.0%} weak."

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 
 from serving.engine.asking import NoAnswerError, ask
 from serving.errors import CouldNotTellError, UsageError
-from serving.evaluation import replies
-from serving.evaluation.replies import MalformedReplyError
+from serving.evaluation import responses
+from serving.evaluation.responses import MalformedResponseError
 from serving.gateway.api import routes
 from serving.gateway.api.scoring import ScoredText, read_scores, scoring_request
 from serving.gateway.config.keys import KEYS_VARIABLE
@@ -29,7 +29,7 @@ _MAX_CHUNKS = 2**14
 T = TypeVar("T")
 
 
-class RefusedError(CouldNotTellError):
+class HttpStatusError(CouldNotTellError):
     def __init__(self, path: str, status: int, said: str) -> None:
         super().__init__(f"{path} answered {status}: {said[:_QUOTED_CHARACTERS]!r}")
         self.status, self.said = status, said[:_SEARCHED_CHARACTERS]
@@ -56,13 +56,13 @@ class Server:
     """What a recipe adds to each chat request."""
     timeout: float = _REPLY_SECONDS
 
-    def serving(self, model: str | None, likely: str | None = None) -> Self:
+    def with_model(self, model: str | None, likely: str | None = None) -> Self:
         """This server with that model, or else the likely or the only one, once it has been seen to answer."""
         try:
-            cards = replies.decode("/v1/models", self.get("/v1/models"), replies.ModelList)["data"]
-        except MalformedReplyError as error:
+            cards = responses.decode("/v1/models", self.get("/v1/models"), responses.ModelList)["data"]
+        except MalformedResponseError as error:
             raise CouldNotTellError(f"{self.address} is not a vLLM server or a Patchbay gateway. {error}") from None
-        except RefusedError as error:
+        except HttpStatusError as error:
             raise CouldNotTellError(f"{self.address} is not a vLLM server that is ready: {error}.") from None
         # vLLM lists one model under each of its names.
         names = list({card.get("root", card["id"]): card["id"] for card in reversed(cards)}.values())[::-1]
@@ -78,7 +78,7 @@ class Server:
         chosen = replace(self, model=model or names[0])
         try:
             chosen.tokenize("Hello")
-        except (RefusedError, MalformedReplyError) as error:
+        except (HttpStatusError, MalformedResponseError) as error:
             others = f" It serves {listed}." if names and chosen.model not in names else ""
             raise CouldNotTellError(
                 f"{chosen.model!r} cannot be asked: {str(error).removesuffix('.')}.{others}"
@@ -89,38 +89,42 @@ class Server:
         return self._exchange(path, None, _GLANCE_SECONDS)
 
     def post(self, path: str, shape: type[T] = dict, /, **fields: Any) -> T:  # type: ignore[assignment]
-        return replies.decode(path, self._post(path, fields), shape)
+        return responses.decode(path, self._post(path, fields), shape)
 
     def chat(self, messages: list[dict[str, Any]], shape: type[T] = dict, /, **fields: Any) -> T:  # type: ignore[assignment]
         return self.post(CHAT, shape, **{"temperature": 0, **self.chat_fields, "messages": messages, **fields})
 
-    def chat_events(self, messages: list[dict[str, Any]], **fields: Any) -> list[replies.ChatChunk]:
+    def chat_events(self, messages: list[dict[str, Any]], **fields: Any) -> list[responses.ChatChunk]:
         body = self._post(CHAT, {"temperature": 0, **self.chat_fields, "messages": messages, **fields, "stream": True})
         lines = [
             line for line in body.splitlines() if line and not line.startswith((b":", b"event:", b"id:", b"retry:"))
         ]
         if len(lines) > _MAX_CHUNKS or not all(line.startswith(b"data:") for line in lines):
-            raise MalformedReplyError(CHAT, f"it is not the event stream that was asked for, and begins {body[:60]!r}")
+            raise MalformedResponseError(
+                CHAT, f"it is not the event stream that was asked for, and begins {body[:60]!r}"
+            )
         payloads = (line.removeprefix(b"data:").strip() for line in lines)
-        events = [replies.decode(CHAT, each, replies.ChatChunk) for each in payloads if each != b"[DONE]"]
+        events = [responses.decode(CHAT, each, responses.ChatChunk) for each in payloads if each != b"[DONE]"]
         if error := next((event["error"] for event in events if "error" in event), None):
-            raise RefusedError(CHAT, error["code"] if error.get("code") in range(400, 600) else 502, error["message"])
+            raise HttpStatusError(
+                CHAT, error["code"] if error.get("code") in range(400, 600) else 502, error["message"]
+            )
         if not all("choices" in event for event in events):
-            raise MalformedReplyError(CHAT, "a chunk has no `choices`")
+            raise MalformedResponseError(CHAT, "a chunk has no `choices`")
         return events
 
     def tokenize(self, text: str) -> list[int]:
-        return self.post("/tokenize", replies.Tokenized, prompt=text)["tokens"]
+        return self.post("/tokenize", responses.TokenizeResponse, prompt=text)["tokens"]
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self.post("/detokenize", replies.Detokenized, tokens=tokens)["prompt"]
+        return self.post("/detokenize", responses.DetokenizeResponse, tokens=tokens)["prompt"]
 
     def score(self, texts: Sequence[Sequence[int]], **fields: Any) -> list[ScoredText]:
         body, scores = self._post(COMPLETIONS, scoring_request(texts) | fields), None
         with contextlib.suppress(RecursionError):
             scores = read_scores(body, texts)
         if not scores:
-            raise MalformedReplyError(COMPLETIONS, "it lacks the prompt's log-probabilities in float32's range")
+            raise MalformedResponseError(COMPLETIONS, "it lacks the prompt's log-probabilities in float32's range")
         if any(value > 0.01 for each in scores for value in each.logprobs):
             raise CouldNotTellError("The server returns logits. Start it without --logprobs-mode.")
         return scores
@@ -130,7 +134,7 @@ class Server:
         for pause in _PAUSES_WHEN_BUSY:
             try:
                 return self._exchange(path, body, self.timeout)
-            except RefusedError as error:
+            except HttpStatusError as error:
                 if error.status != 429:
                     raise
             time.sleep(pause)
@@ -147,7 +151,7 @@ class Server:
                 headers=headers,
                 json=body,
                 tls=bool(at.tls_name),
-                max_bytes=replies.MAX_REPLY_BYTES,
+                max_bytes=responses.MAX_RESPONSE_BYTES,
             )
         except NoAnswerError as error:
             raise CouldNotTellError(f"No server answers at {at}: {error}. Start one, or name it with --url.") from None
@@ -155,7 +159,7 @@ class Server:
             raise CouldNotTellError(f"The server at {at} needs a valid key. Put one first in {KEYS_VARIABLE}.")
         if status != 200:
             said = reply.decode(errors="replace")
-            with contextlib.suppress(MalformedReplyError):
-                said = replies.decode(path, reply, replies.ErrorReply)["error"]["message"]
-            raise RefusedError(path, status, said)
-        return replies.check_size(path, reply)
+            with contextlib.suppress(MalformedResponseError):
+                said = responses.decode(path, reply, responses.ErrorResponse)["error"]["message"]
+            raise HttpStatusError(path, status, said)
+        return responses.check_size(path, reply)

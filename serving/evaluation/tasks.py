@@ -16,8 +16,8 @@ from serving.catalog.paths import CONFIGS
 from serving.engine.processes import ProcessGroup, interpreter_environment
 from serving.environments.building import tool_python
 from serving.errors import CouldNotTellError
-from serving.evaluation.answering import Answerer, Question
 from serving.evaluation.server import Server
+from serving.evaluation.task_client import TaskClient, TaskPrompt
 
 _SHARES = ("exact_match", "acc")
 _STANDARD_ERRORS_FOR_95 = 1.96
@@ -51,7 +51,7 @@ def run_tasks(server: Server, names: Sequence[str], limit: int | None, max_token
         environment = interpreter_environment(python, os.environ)
         with ProcessGroup(command, environment, Path(scratch, "log"), [theirs.fileno()]) as process:
             theirs.close()
-            cut = _answer_until_closed(ours, Answerer(server, max_tokens))
+            cut = _answer_until_closed(ours, TaskClient(server, max_tokens))
             process.wait(None)
         if not (files := list(Path(scratch).rglob("results*.json"))):
             last_line = process.log_tail().strip().rpartition("\n")[2]
@@ -59,12 +59,12 @@ def run_tasks(server: Server, names: Sequence[str], limit: int | None, max_token
         return _scores(json.loads(files[0].read_text()), cut)
 
 
-def _answer_until_closed(lm_eval: Connection, answerer: Answerer) -> Counter[str]:
+def _answer_until_closed(lm_eval: Connection, answerer: TaskClient) -> Counter[str]:
     """Returns the number of cut answers in each task."""
     cut: Counter[str] = Counter()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            questions = [Question(**each) for each in json.loads(lm_eval.recv_bytes())]
+            questions = [TaskPrompt(**each) for each in json.loads(lm_eval.recv_bytes())]
             answers = answerer.answer_all(questions)
             cut.update(question.task for question, answer in zip(questions, answers, strict=True) if answer.is_cut)
             lm_eval.send_bytes(json.dumps([answer.text for answer in answers]).encode())

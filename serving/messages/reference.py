@@ -7,7 +7,7 @@ PROGRESS_FILE = "progress.json"
 FP8_SWITCH = "PATCHBAY_FP8_PREFILL"
 
 
-class Target(TypedDict):
+class RoundingTarget(TypedDict):
     """What decides how a right server rounds."""
 
     capability: int
@@ -21,12 +21,12 @@ class Conversation(TypedDict):
     tools: list[dict[str, Any]] | None
 
 
-class Request(TypedDict):
+class ReferenceRequest(TypedDict):
     folder: str
     work: str
     """A folder for the progress file, and for the state from which an interrupted run goes on."""
     device: str
-    target: Target
+    target: RoundingTarget
     fp8_prefill: bool
     context: int | None
     texts: list[str]
@@ -36,36 +36,36 @@ class Request(TypedDict):
     template_settings: dict[str, Any]
 
 
-class Progress(TypedDict):
+class ReferenceProgress(TypedDict):
     done: int
     total: int
     resumed_at: int
 
 
-class Scores(TypedDict):
+class TokenScores(TypedDict):
     logprobs: list[float]
     top: list[int]
 
 
-class Passage(TypedDict):
+class ScoredText(TypedDict):
     ids: list[int]
     text: str
-    exact: Scores
-    rounded: Scores
+    exact: TokenScores
+    rounded: TokenScores
 
 
-class Result(TypedDict):
+class ReferenceResult(TypedDict):
     transformers: str
     fp8_cache: bool
     fp8_prefill: bool
     noisier_switches: list[str]
-    texts: list[Passage]
-    long: Passage
+    texts: list[ScoredText]
+    long: ScoredText
     weakening: float
-    weakened: list[Scores]
+    weakened: list[TokenScores]
     renderings: list[list[list[int]]]
     """For each conversation, the token ids that a right server may make of it. None of them, if that cannot be said."""
 
 
-class Refusal(TypedDict):
+class ReferenceRejection(TypedDict):
     refused: str

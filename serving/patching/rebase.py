@@ -8,7 +8,7 @@ from pathlib import Path
 
 from serving.errors import PatchError
 from serving.patching.installation import Installation
-from serving.patching.workbench import BASE_TAG, commit_upstream, git, is_rebasing, open_workbench, patch_name
+from serving.patching.patch_repo import BASE_TAG, commit_upstream, create_patch_repo, git, is_rebasing, patch_name
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ def start_rebase(
     old: Installation, series_folder: Path, new: Installation, folder: Path, leave_out: Collection[str] = ()
 ) -> None:
     """Make `folder` a workbench of `new`, and replay the series that was written for `old`, up to a conflict."""
-    open_workbench(old, series_folder, folder)
+    create_patch_repo(old, series_folder, folder)
     commits = git(folder, "rev-list", "--reverse", f"{BASE_TAG}..HEAD").split()
     steps = [f"pick {commit}\n" for commit in commits if patch_name(folder, commit) not in leave_out]
     old_base = git(folder, "rev-parse", BASE_TAG).strip()

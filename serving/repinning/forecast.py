@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from serving.messages.probes import Presence
-from serving.patching.applying import patched_texts
+from serving.patching.applier import patched_texts
 from serving.patching.diffs import ConflictError
 from serving.patching.installation import Installation
 from serving.patching.series import Patch
 from serving.verify.probe_list import all_probes
-from serving.verify.probing import ProbeResult
+from serving.verify.probe_runner import ProbeResult
 
 
 @dataclass(frozen=True)

@@ -12,29 +12,29 @@ from serving.catalog.pin import VERSION, Pin, Upstream, Variant, current_pin, pi
 from serving.environments.building import Report, engine_python, locked_python
 from serving.errors import UsageError
 from serving.patching.installation import Installation, find_installation
+from serving.patching.patch_repo import export_patch_repo
 from serving.patching.rebase import continue_rebase, start_rebase
 from serving.patching.series import Patch, read_series
-from serving.patching.workbench import export_workbench
 from serving.repinning.forecast import PatchState, need_of, outcome_of
 from serving.repinning.pin_files import draft_release, replace_pin
-from serving.verify.probing import ProbeResult, run_probes
+from serving.verify.probe_runner import ProbeResult, run_probes
 
 
 @dataclass(frozen=True)
-class Pause:
+class PausedRebase:
     patch: Patch
     need: PatchState
     files: list[Path]
 
 
-class _Progress(msgspec.Struct):
+class _MoveState(msgspec.Struct):
     """`carried` has each series' old and new upstream. `probes` ran on the new stock release."""
 
     carried: list[tuple[Upstream, Upstream]]
     probes: dict[str, ProbeResult]
 
 
-class Move:
+class PinMove:
     """Of the text pin to `vllm`, or with `vllm_omni` of the omni pin to both."""
 
     def __init__(self, vllm: str, vllm_omni: str | None, report: Report) -> None:
@@ -73,16 +73,16 @@ class Move:
             unneeded = [need.patch for need in needs if need.state == "not-needed"]
             old_source, new_source = _stock(old, self._report), _installed(python, new.name)
             start_rebase(old_source, old.patch_folder, new_source, self._folder / new.name, unneeded)
-        self._progress_file.write_bytes(msgspec.json.encode(_Progress(carried, probes)))
+        self._progress_file.write_bytes(msgspec.json.encode(_MoveState(carried, probes)))
 
-    def go_on(self) -> Pause | None:
+    def go_on(self) -> PausedRebase | None:
         """Rebase as far as the next conflict that is not resolved."""
         progress = self._progress()
         for old, new in progress.carried:
             if conflict := continue_rebase(self._folder / new.name):
                 patch = next(each for each in read_series(old.patch_folder) if each.name == conflict.patch)
                 files = [self._folder / new.name / file for file in conflict.files]
-                return Pause(patch, need_of(patch, progress.probes), files)
+                return PausedRebase(patch, need_of(patch, progress.probes), files)
         return None
 
     def abandon(self) -> None:
@@ -93,7 +93,7 @@ class Move:
         progress = self._progress()
         states: list[PatchState] = []
         for old, new in progress.carried:
-            export_workbench(self._folder / new.name, new.patch_folder)
+            export_patch_repo(self._folder / new.name, new.patch_folder)
             series = read_series(new.patch_folder)
             states += (outcome_of(patch, series, progress.probes) for patch in read_series(old.patch_folder))
         shutil.copytree(self._release, release_folder(self._vllm), dirs_exist_ok=True)
@@ -101,8 +101,8 @@ class Move:
         self.abandon()
         return states
 
-    def _progress(self) -> _Progress:
-        return msgspec.json.decode(self._progress_file.read_bytes(), type=_Progress)
+    def _progress(self) -> _MoveState:
+        return msgspec.json.decode(self._progress_file.read_bytes(), type=_MoveState)
 
 
 def _stock(upstream: Upstream, report: Report) -> Installation:

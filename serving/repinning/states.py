@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from serving.environments.building import chosen_python, engine_python, release_python
-from serving.patching.applying import installed_upstreams, pending_changes
+from serving.patching.applier import installed_upstreams, pending_changes
 from serving.patching.series import read_series
 from serving.repinning.forecast import PatchState, forecast
-from serving.verify.probing import run_probes
+from serving.verify.probe_runner import run_probes
 
 
 def states_on_installation(python: Path | None) -> list[PatchState]:

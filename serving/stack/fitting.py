@@ -8,16 +8,16 @@ from serving.catalog.plan import LaunchPlan
 from serving.catalog.recipes import Recipe
 from serving.catalog.references import Reference, load_reference
 from serving.errors import UsageError
-from serving.messages.reference import FP8_SWITCH, Target
+from serving.messages.reference import FP8_SWITCH, RoundingTarget
 
 _PLAIN_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3", "fp8_ds_mla")
 
 
-def target_of(plan: LaunchPlan) -> Target:
+def target_of(plan: LaunchPlan) -> RoundingTarget:
     if (cache := _cache_of(plan)) not in (*_PLAIN_CACHES, *_FP8_CACHES):
         raise UsageError(f"A reference cannot simulate a KV cache in {cache}.")
     major, minor = plan.gpu.card.capability if plan.gpu.card else (0, 0)
-    return Target(capability=10 * major + minor, fp8_cache=None if cache == "auto" else cache in _FP8_CACHES)
+    return RoundingTarget(capability=10 * major + minor, fp8_cache=None if cache == "auto" else cache in _FP8_CACHES)
 
 
 def fp8_prefill_of(plan: LaunchPlan) -> bool:

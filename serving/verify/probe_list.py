@@ -21,12 +21,13 @@ class Probe:
 @cache
 def all_probes() -> tuple[Probe, ...]:
     probes = []
-    for path in sorted((PACKAGE / "in_engine" / "probes").glob("*.py")):
+    for path in sorted((PACKAGE / "in_engine" / "probes").rglob("*.py")):
+        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
         functions = (node for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef))
         for function in functions:
             for mark in function.decorator_list:
                 if isinstance(mark, ast.Call) and ast.unparse(mark.func) == "probe":
-                    target = f"serving.in_engine.probes.{path.stem}:{function.name}"
+                    target = f"{module}:{function.name}"
                     options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in mark.keywords}
                     probes.append(Probe(target, *map(ast.literal_eval, mark.args), **options))
     return tuple(probes)

@@ -10,7 +10,7 @@ from serving.engine.remote import ask_engine
 from serving.errors import EngineError
 from serving.messages.sweep import Case, Status, SweepAnswer, SweepCell, SweepRequest, all_cases
 
-__all__ = ["Case", "Status", "SweepCell", "lacking_backends", "render_cells", "run_sweep", "table_rows", "totals"]
+__all__ = ["Case", "Status", "SweepCell", "missing_backends", "render_cells", "run_sweep", "table_rows", "totals"]
 
 _MOST_WORKERS = 8  # each holds a copy of vLLM and a CUDA context
 _SECONDS_PER_CASE = 900  # FlashInfer can take minutes to compile a kernel
@@ -38,7 +38,7 @@ def table_rows(cells: Sequence[SweepCell]) -> dict[tuple[str, str], list[SweepCe
     return {key: row for key, row in rows.items() if any(cell.status != Status.NOT_RUN for cell in row)}
 
 
-def lacking_backends(cells: Sequence[SweepCell]) -> dict[str, list[str]]:
+def missing_backends(cells: Sequence[SweepCell]) -> dict[str, list[str]]:
     """The backends that the host lacks, each with the formats that it was not run for."""
     lacking: dict[str, list[str]] = {}
     for backend, format in dict.fromkeys((c.case.backend, c.case.format) for c in cells if c.status == Status.NOT_RUN):
@@ -60,7 +60,7 @@ def render_cells(cells: Sequence[SweepCell]) -> str:
         lines.append(_line(format, backend, [marks.get(column, "") for column in columns]))
     lines.append("")
     lines += [f"{cell.case}: {cell.detail}" for cell in cells if cell.status == Status.CRASHED]
-    lines += [f"This host lacks {name} for {', '.join(formats)}." for name, formats in lacking_backends(cells).items()]
+    lines += [f"This host lacks {name} for {', '.join(formats)}." for name, formats in missing_backends(cells).items()]
     return "\n".join([*lines, f"Expert layers against float32: {totals(cells)}."])
 
 

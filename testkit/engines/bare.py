@@ -64,4 +64,4 @@ def stock(folder, checkpoint, options, vllm=None):
 
 
 def server_of(engine):
-    return Server(address_of(engine.ready().url)).serving(None)
+    return Server(address_of(engine.ready().url)).with_model(None)

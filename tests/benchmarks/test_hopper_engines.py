@@ -14,7 +14,7 @@ from benchmarks.hopper.workloads import Workload
 from serving.catalog.gpus import find_gpu
 from testkit.checkpoints.random_models import write_chatml
 from testkit.checkpoints.tiny_qwen import qwen3_moe
-from tests.in_engine.observing import observe
+from tests.in_engine.case_runner import run_cases
 
 CPU_FLAGS = ("--enforce-eager", "--dtype", "float32", "--max-model-len", "2304", "--block-size", "32")
 
@@ -54,7 +54,7 @@ def test_the_report_takes_the_better_stock_in_each_workload_and_no_earlier_figur
 @pytest.mark.slow
 def test_every_format_gets_weights_of_the_same_size_and_the_same_router(stock_python):
     cases = [f"{model}_{format}" for model in ("qwen", "gemma") for format in ("nvfp4", "fp8")]
-    seen = observe(stock_python, "tests.benchmarks.weight_cases", *cases)
+    seen = run_cases(stock_python, "tests.benchmarks.weight_cases", *cases)
     for case, each in seen.items():
         assert each["experts"] == ("torch.uint8" if "nvfp4" in case else "torch.float8_e4m3fn")
         assert each["not finite"] == []

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from serving.in_engine.fake_gpu.cuda_platform import CudaToCpuMode
 from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.probes import absent
-from serving.in_engine.probes.router_weight_kernels import show_humming_a_card
+from serving.in_engine.probes.router_weight.fake_kernels import install_humming_gpu
 from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8, MODELOPT_NVFP4
 from testkit.checkpoints.random_models import gemma, qwen3_thinker_text
 from testkit.layers.random_layer import matrix_of
@@ -37,7 +37,7 @@ def _filled(folder):
         text = config["text_config"] | {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
         config = text | {"quantization_config": config["quantization_config"]}
     config |= NARROW | {"num_hidden_layers": 1}
-    show_humming_a_card()
+    install_humming_gpu()
     # Gemma imports the compiler's passes, which need the compiled kernels.
     sys.modules["vllm.compilation.backends"] = mock.MagicMock()
     with worker_context(engine_config(config)) as engine, CudaToCpuMode():

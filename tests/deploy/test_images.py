@@ -270,8 +270,8 @@ def test_the_build_fails_when_a_fault_is_present(substitute, tmp_path):
     shutil.copytree(ROOT, context, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "local"), symlinks=True)
     (context / current_pin().upstreams("text")[0].patch_folder.relative_to(ROOT) / "series").write_text("")
     # One probe shows it, and all of them take minutes.
-    for module in context.glob("serving/in_engine/probes/*.py"):
-        if module.name not in ("__init__.py", "runner.py", "fp8_blocks.py"):
+    for module in context.glob("serving/in_engine/probes/*/*.py"):
+        if module.name not in ("__init__.py", "fp8_partial_block.py"):
             module.unlink()
     command = [
         "docker",

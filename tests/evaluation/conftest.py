@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from serving.evaluation.parts import Subject
+from serving.evaluation.checks import EvalTarget
 from serving.evaluation.server import Server, address_of
 
 
@@ -30,7 +30,7 @@ def faking():
 
     def start(behave, **more):
         http.behave = behave
-        return Subject(Server(address_of(f"127.0.0.1:{http.server_port}"), model="m"), **more)
+        return EvalTarget(Server(address_of(f"127.0.0.1:{http.server_port}"), model="m"), **more)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=(0.01,)).start()

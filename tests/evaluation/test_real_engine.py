@@ -6,8 +6,8 @@ import pytest
 
 from serving.catalog.recipes import load_recipe
 from serving.catalog.references import load_reference
-from serving.evaluation.evaluating import PARTS
-from serving.evaluation.parts import Subject
+from serving.evaluation.checks import EvalTarget
+from serving.evaluation.runner import CHECKS
 from serving.evaluation.server import Server, address_of
 from serving.evaluation.tasks import run_tasks
 from testkit.terminal import patchbay
@@ -50,7 +50,7 @@ def test_a_sound_engine_passes(engine, tmp_path):
 )
 def test_a_planted_fault_fails_its_part(engine, fault, part, over):
     with engine.with_fault(fault):
-        result = PARTS[part].run(Subject(Server(address_of(engine.url), model="demo"), load_reference(REFERENCE)))
+        result = CHECKS[part].run(EvalTarget(Server(address_of(engine.url), model="demo"), load_reference(REFERENCE)))
     assert result.outcome == "fail"
     assert next(measure.name for measure in result.measures if not measure.holds) == over
 

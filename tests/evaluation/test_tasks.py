@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from serving.cli.app import build_app
 from serving.errors import CouldNotTellError
-from serving.evaluation.answering import DEFAULT_MAX_TOKENS, Answer, Answerer, Question
+from serving.evaluation.task_client import DEFAULT_MAX_TOKENS, TaskAnswer, TaskClient, TaskPrompt
 from serving.evaluation.tasks import _scores
 
 STOPS = ["Question:", "\n\n", "a", "b", "END"]
@@ -46,7 +46,7 @@ def model(style, context):
 
 
 def question(text, **more):
-    return Question("task", [{"role": "user", "content": text}], STOPS, **more)
+    return TaskPrompt("task", [{"role": "user", "content": text}], STOPS, **more)
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -58,29 +58,31 @@ def test_an_answer_follows_any_reasoning_that_fits_and_is_cut_otherwise(faking, 
         question(f"{length},{n}{draw.choice(['', *STOPS])}", max_tokens=draw.choice([None, 10, 256]))
         for n, length in enumerate(lengths)
     ]
-    answers = Answerer(faking(model(style, context)).server, max_tokens).answer_all(questions)
-    assert answers == [Answer(str(n), False) if length < room else Answer("", True) for n, length in enumerate(lengths)]
+    answers = TaskClient(faking(model(style, context)).server, max_tokens).answer_all(questions)
+    assert answers == [
+        TaskAnswer(str(n), False) if length < room else TaskAnswer("", True) for n, length in enumerate(lengths)
+    ]
 
 
 def test_a_model_that_does_not_reason_keeps_a_limit_only_if_the_task_has_one(faking):
     questions = [question("0," + "7" * 999), question("0,777777", max_tokens=3), question("0,7END77", max_tokens=5)]
-    answers = Answerer(faking(model("none", 4096)).server).answer_all(questions)
-    assert answers == [Answer("7" * 999, False), Answer("777", True), Answer("7", False)]
+    answers = TaskClient(faking(model("none", 4096)).server).answer_all(questions)
+    assert answers == [TaskAnswer("7" * 999, False), TaskAnswer("777", True), TaskAnswer("7", False)]
 
 
 def test_the_timeout_grows_with_the_limit(faking):
     server = faking(lambda *request: time.sleep(0.1) or model("parser", 10**6)(*request)).server
-    assert Answerer(replace(server, timeout=0.01)).answer_all([question("5,7")]) == [Answer("7", False)]
+    assert TaskClient(replace(server, timeout=0.01)).answer_all([question("5,7")]) == [TaskAnswer("7", False)]
 
 
 @pytest.mark.parametrize("reply", ["<html>", 503, {"choices": [{"message": {}, "finish_reason": "abort"}]}])
 def test_a_failed_request_is_tried_again_and_is_never_scored(faking, reply):
     failures = [reply] * 2
     server = faking(lambda *request: failures.pop() if failures else model("parser", 4096)(*request)).server
-    assert Answerer(server).answer_all([question("5,7")]) == [Answer("7", False)]
+    assert TaskClient(server).answer_all([question("5,7")]) == [TaskAnswer("7", False)]
     failures += [reply] * 3
     with pytest.raises(CouldNotTellError):
-        Answerer(server).answer_all([question("5,7")])
+        TaskClient(server).answer_all([question("5,7")])
 
 
 def test_a_group_counts_the_cut_answers_of_its_tasks():
@@ -91,7 +93,7 @@ def test_a_group_counts_the_cut_answers_of_its_tasks():
 
 @pytest.mark.slow
 def test_lm_eval_scores_a_reasoning_model_and_cut_answers_are_shown(faking, tmp_path, monkeypatch):
-    monkeypatch.setattr("serving.evaluation.evaluating.PARTS", {})
+    monkeypatch.setattr("serving.evaluation.runner.CHECKS", {})
     arguments = ["--url", faking(model("parser", 4096)).server.address]
     for name, lengths in {"easy": [300, 3000], "hard": [300, 5000]}.items():
         (rows := tmp_path / f"{name}.json").write_text(json.dumps([{"q": f"{n},{n}", "a": str(n)} for n in lengths]))

@@ -3,14 +3,14 @@
 import torch
 
 from serving.in_engine.reference import UnsupportedError
-from serving.in_engine.reference.building import hollow_model, read_config, renaming, shards_of
+from serving.in_engine.reference.model_builder import build_meta_model, find_shards, read_config, tensor_renamer
 from serving.in_engine.reference.weights import Weights
 
 
 def matrices_of(folder):
     """Every parameter of the model as a list of matrices: one, or for experts each projection of each."""
-    model = hollow_model(read_config(folder), "cpu")
-    weights, found = Weights(shards_of(folder), renaming(model), "cpu"), {}
+    model = build_meta_model(read_config(folder), "cpu")
+    weights, found = Weights(find_shards(folder), tensor_renamer(model), "cpu"), {}
     for name, parameter in model.named_parameters():
         if name.rpartition(".")[0].endswith(".experts"):
             inputs_first = "feed_forward" in name

@@ -16,8 +16,8 @@ from huggingface_hub import snapshot_download
 
 from serving.catalog.recipes import load_recipe
 from serving.catalog.references import load_reference
-from serving.evaluation.parts import Subject
-from serving.evaluation.parts.template import template
+from serving.evaluation.checks import EvalTarget
+from serving.evaluation.checks.chat_template import check_template
 from serving.evaluation.server import Server, address_of
 from testkit.checkpoints.random_models import CHATML
 from testkit.engines.cpu import START_SECONDS
@@ -214,8 +214,8 @@ async def test_corrupted_weights_are_quarantined_and_a_wrong_template_is_named(f
             in (await gateway.openai.chat.completions.create(**FRANCE, temperature=0)).choices[0].message.content
         )
     assert await gateway.metric("replica_state", replica=broken.url, state="quarantined") == 1
-    result = template(
-        Subject(Server(address_of(broken.url), model="demo"), load_reference(load_recipe("demo").reference))
+    result = check_template(
+        EvalTarget(Server(address_of(broken.url), model="demo"), load_reference(load_recipe("demo").reference))
     )
     assert result.outcome == "fail"
     assert "one question, the server has 'user" in result.summary

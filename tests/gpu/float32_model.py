@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from serving.in_engine.reference.building import decoder_layers, hollow_model, read_config, renaming, shards_of
+from serving.in_engine.reference.model_builder import (
+    build_meta_model,
+    decoder_layers,
+    find_shards,
+    read_config,
+    tensor_renamer,
+)
 from serving.in_engine.reference.weights import Weights
 from tests.gpu.small_decoders import kv_scales
 
@@ -37,8 +43,11 @@ def _read(weights, name, shape):
 
 class Float32Model:
     def __init__(self, folder):
-        whole = hollow_model(read_config(folder), "cpu")
-        weights, tied = Weights(shards_of(folder), renaming(whole), "cpu"), whole.get_expanded_tied_weights_keys(True)
+        whole = build_meta_model(read_config(folder), "cpu")
+        weights, tied = (
+            Weights(find_shards(folder), tensor_renamer(whole), "cpu"),
+            whole.get_expanded_tied_weights_keys(True),
+        )
         tensors = {name: _read(weights, tied.get(name, name), t.shape) for name, t in whole.state_dict().items()}
         whole.load_state_dict(tensors, assign=True)
         self.model = getattr(whole, "thinker", whole)

@@ -10,7 +10,7 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.fake_gpu.layers import worker_context
-from serving.in_engine.sweep.measure import spare_humming_unused_tiles
+from serving.in_engine.sweep.measurement import limit_humming_tiles
 from serving.plugins.hopper.precision import SWITCH
 from testkit.layers.random_layer import RandomLayer, Shape, matrix_of, random_projection, relative_error
 from testkit.layers.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear, vllm_routed_experts
@@ -65,7 +65,7 @@ def fp8_cases():
 def unequal_scale_cases():
     """On vLLM's own Hopper backends too."""
     shape, tokens = SHAPES["gelu 704"], (1, 77, 600)
-    spare_humming_unused_tiles([*tokens, *(count * shape.top_k for count in tokens)])
+    limit_humming_tiles([*tokens, *(count * shape.top_k for count in tokens)])
     layer = RandomLayer(shape, up_over_gate=torch.logspace(-1, 1, shape.experts, base=2, dtype=torch.float32))
     fused = random_projection(3, 1024, 2048)
     matrix = torch.cat([matrix_of(fused, shard) for shard in range(3)])

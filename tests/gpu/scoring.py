@@ -43,7 +43,7 @@ class Recorded:
 
     def __init__(self, engine, folder):
         self._engine, self._steps = engine.ready(), folder / "steps.jsonl"
-        self.server = Server(address_of(engine.url)).serving(None)
+        self.server = Server(address_of(engine.url)).with_model(None)
         self.take_steps()
 
     @property

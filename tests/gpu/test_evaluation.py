@@ -13,8 +13,8 @@ import yaml
 from serving.catalog.paths import home
 from serving.catalog.recipes import RECIPES, load_recipe
 from serving.catalog.references import errors_between, floor_of, load_reference
-from serving.evaluation.evaluating import PARTS, evaluate
-from serving.evaluation.parts import Subject
+from serving.evaluation.checks import EvalTarget
+from serving.evaluation.runner import CHECKS, evaluate
 from testkit.engines.bare import (
     FEW_MEDIA,
     KERNELS,
@@ -84,7 +84,7 @@ def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
         reference = bf16
         if kernels == "FP8":
             reference = make_reference(granite / "recipe.yaml", tmp_path / "fp8.json", env=env)
-        subject = Subject(server_of(engine), reference)
+        subject = EvalTarget(server_of(engine), reference)
         for load in ("idle", "under load") * 2:
             with under_load(subject.server, SHORT_PROMPTS * 10) if load != "idle" else contextlib.nullcontext():
                 evaluation = evaluate(subject)
@@ -106,7 +106,7 @@ def test_defaults_are_as_accurate_as_bf16_beside_long_prompts(granite, tmp_path)
     reference, ratios, verdicts = load_reference(granite / "reference.json"), [], []
     assert not reference.fp8_prefill
     with patched(tmp_path, with_default_batches(tmp_path / "recipe.yaml", granite)) as engine:
-        subject = Subject(server_of(engine), reference)
+        subject = EvalTarget(server_of(engine), reference)
         for load in ("idle", "beside long prompts") * 2:
             prompts = [list(reference.long.ids)] * 2
             with under_load(subject.server, prompts, 1) if load != "idle" else contextlib.nullcontext():
@@ -126,7 +126,7 @@ def test_defaults_are_as_accurate_as_bf16_beside_long_prompts(granite, tmp_path)
 def test_defaults_show_a_layer_at_half_strength(granite, tmp_path):
     weakened = write_checkpoint("weakened", tmp_path / "checkpoint", source=granite)
     with patched(tmp_path, with_default_batches(tmp_path / "recipe.yaml", weakened)) as engine:
-        evaluation = evaluate(Subject(server_of(engine), load_reference(granite / "reference.json")))
+        evaluation = evaluate(EvalTarget(server_of(engine), load_reference(granite / "reference.json")))
     assert shown("Granite, defaults, a layer at half", evaluation.results)["texts"] == "fail"
 
 
@@ -147,8 +147,8 @@ def test_a_family_passes_and_fails_with_a_layer_at_half_strength(name, tmp_path)
         own = make_reference(recipe, tmp_path / "own.json")
         stronger = make_reference(small_recipe(name, folder / "stronger"), tmp_path / "stronger.json")
         server = server_of(engine)
-        faulty = shown(f"{name}, a layer at half", {"texts": PARTS["texts"].run(Subject(server, stronger))})
-        sound = shown(name, evaluate(Subject(server, own)).results)
+        faulty = shown(f"{name}, a layer at half", {"texts": CHECKS["texts"].run(EvalTarget(server, stronger))})
+        sound = shown(name, evaluate(EvalTarget(server, own)).results)
     assert [sound[part] for part in NUMERIC_PARTS] == ["pass"] * len(NUMERIC_PARTS)
     # Random weights may never finish a call or a thought, and then those parts cannot tell.
     assert "fail" not in sound.values()
@@ -163,6 +163,6 @@ def test_stock_0_30_0_fails_on_llama_4(tmp_path):
     options = SMALL | {"kv-cache-dtype": "fp8", "language-model-only": True, "enforce-eager": True}
     with stock(tmp_path, folder, options, "0.30.0") as engine:
         reference = make_reference(small_recipe("llama-4", folder), tmp_path / "reference.json")
-        result = PARTS["texts"].run(Subject(server_of(engine), reference))
+        result = CHECKS["texts"].run(EvalTarget(server_of(engine), reference))
     assert shown("llama-4, stock 0.30.0", {"texts": result}) == {"texts": "fail"}
     assert result.measures, "it answered, and wrongly"

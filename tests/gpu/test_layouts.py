@@ -11,9 +11,9 @@ import yaml
 
 from serving.catalog.recipes import RECIPES, load_recipe, shipped_recipe_names
 from serving.environments.building import engine_python
-from serving.evaluation.limits import limits_over
+from serving.evaluation.limits import error_limits
 from serving.evaluation.server import COMPLETIONS
-from serving.patching.applying import pinned_upstreams
+from serving.patching.applier import pinned_upstreams
 from serving.patching.series import read_series
 from testkit.engines.bare import FEW_MEDIA, SMALL, make_reference, server_of, write_checkpoint
 from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
@@ -110,7 +110,7 @@ def assert_the_draft_changes_nothing(drafting, plain, reference):
         for best, own in zip(each.best[-GREEDY_TOKENS:], each.logprobs[-GREEDY_TOKENS:], strict=True)
     ]
     same = sum(one == other for one, other in zip(with_draft, without, strict=True))
-    others, limits = sum(gap > 0 for gap in behind), limits_over(reference.floor)
+    others, limits = sum(gap > 0 for gap in behind), error_limits(reference.floor)
     print(f"  Greedy with the draft: {same} of {len(prompts)} texts are the same without it. Of {len(behind)} tokens,")
     print(f"    {others} are not the likeliest without it, by at most {max(behind):.3f}. Limits: {limits}", flush=True)
     assert max(behind) <= limits.high

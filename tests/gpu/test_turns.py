@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from serving.catalog.references import load_reference
-from serving.evaluation.evaluating import evaluate
-from serving.evaluation.parts import Subject
+from serving.evaluation.checks import EvalTarget
+from serving.evaluation.runner import evaluate
 from serving.evaluation.server import Server, address_of
 from testkit.asking import answer, first_token_seconds, metric
 from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
@@ -64,7 +64,9 @@ def test_no_request_is_lost_and_answers_stay_right_over_fifty_swaps(granite, tmp
         assert [each for each in answers if "Paris" not in each] == []
 
         for model in "ab":
-            subject = Subject(Server(address_of(stack.url)).serving(model), load_reference(granite / "reference.json"))
+            subject = EvalTarget(
+                Server(address_of(stack.url)).with_model(model), load_reference(granite / "reference.json")
+            )
             evaluation = evaluate(subject)
             shown(f"{model}, after the swaps", evaluation.results)
             assert evaluation.verdict == "pass"

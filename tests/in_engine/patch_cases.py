@@ -19,7 +19,7 @@ from serving.in_engine.fake_gpu.layers import (
     worker_context,
 )
 from serving.in_engine.probes import absent
-from serving.in_engine.probes.backend_choice import nvfp4_backend_variables
+from serving.in_engine.probes.engine.nvfp4_backends import nvfp4_backend_variables
 from serving.in_engine.probes.formats import config_for
 from serving.in_engine.reference import UnsupportedError
 from serving.in_engine.reference.formats import dequantize

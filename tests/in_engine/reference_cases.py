@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from serving.in_engine.reference import UnsupportedError
-from serving.in_engine.reference.building import read_config, shards_of
+from serving.in_engine.reference.model_builder import find_shards, read_config
 from serving.in_engine.reference.rounding import Rounding
-from serving.in_engine.reference.streaming import Pass, StreamedModel
+from serving.in_engine.reference.streamed_model import ForwardPass, StreamedModel
 from serving.in_engine.reference.weights import Weights
 from testkit.checkpoints import random_weights
 
@@ -55,8 +55,8 @@ POSITIONS = torch.arange(IDS.numel()).view(IDS.shape)[:, :-1].flatten()
 
 
 def streamed(folder):
-    model = StreamedModel(read_config(folder), shards_of(folder), "cpu")
-    passes = {name: Pass(IDS, rounding) for name, rounding in CARDS.items()}
+    model = StreamedModel(read_config(folder), find_shards(folder), "cpu")
+    passes = {name: ForwardPass(IDS, rounding) for name, rounding in CARDS.items()}
     for number in range(model.depth):
         model.advance(list(passes.values()), number)
     return {name: torch.tensor(model.scores(each, POSITIONS)[0]) for name, each in passes.items()}
@@ -67,7 +67,7 @@ def errors(folder, settings, *storage):
     logprobs = getattr(whole, "thinker", whole)(input_ids=IDS).logits[:, :-1].log_softmax(-1)
     right = logprobs.gather(2, IDS[:, 1:, None]).flatten()
     found = {name: float((got - right).abs().mean()) for name, got in streamed(folder).items()}
-    has_nvfp4 = Weights(shards_of(folder), str, "cpu").has_nvfp4()
+    has_nvfp4 = Weights(find_shards(folder), str, "cpu").has_nvfp4()
     return found | {"has_nvfp4": has_nvfp4, "peak": float(logprobs.max(-1).values.exp().mean())}
 
 

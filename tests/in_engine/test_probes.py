@@ -13,7 +13,7 @@ from serving.environments.building import engine_python
 from serving.messages.probes import Presence
 from serving.patching.series import read_series
 from serving.verify.probe_list import all_probes
-from serving.verify.probing import run_probes_on
+from serving.verify.probe_runner import run_probes_on
 from testkit.terminal import patchbay
 
 CPU_PROBES = [probe for probe in all_probes() if probe.needs != "gpu"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.in_engine.observing import observe
+from tests.in_engine.case_runner import run_cases
 
 pytestmark = pytest.mark.slow
 
@@ -12,11 +12,11 @@ CASES = "tests.in_engine.patch_cases"
 @pytest.fixture(scope="module")
 def patched(patched_python):
     cases = ("prepared_weights", "nan_scales", "flashinfer_required_on_hopper", "odd_scales_at_an_uneven_split")
-    return observe(patched_python, CASES, *cases, "backend_probe_without_flashinfer")
+    return run_cases(patched_python, CASES, *cases, "backend_probe_without_flashinfer")
 
 
 def test_layers_that_no_patch_concerns_are_prepared_bit_for_bit_as_before(patched, stock_python):
-    stock = observe(stock_python, CASES, "prepared_weights")["prepared_weights"]
+    stock = run_cases(stock_python, CASES, "prepared_weights")["prepared_weights"]
     assert stock
     assert patched["prepared_weights"] == stock
 

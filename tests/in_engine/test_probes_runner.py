@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from serving.engine.remote import ask_engine
-from serving.in_engine.probes import NotInThisReleaseError, examine, import_or_skip
+from serving.in_engine.probes import NotInThisReleaseError, check_cases, import_or_skip
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -63,7 +63,7 @@ def outcome(value):
 )
 def test_the_verdict_over_several_cases(outcomes, verdict):
     cases = {f"case {number}": (value,) for number, value in enumerate(outcomes)}
-    assert examine(outcome, cases, "sound").verdict == verdict
+    assert check_cases(outcome, cases, "sound").verdict == verdict
 
 
 def test_a_module_that_lacks_a_dependency_is_not_taken_for_one_that_the_release_lacks(tmp_path, monkeypatch):

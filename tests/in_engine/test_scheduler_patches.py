@@ -3,13 +3,13 @@
 import pytest
 
 from serving.environments.building import engine_python
-from tests.in_engine.observing import TEXT_PINS, observe
+from tests.in_engine.case_runner import TEXT_PINS, run_cases
 
 
 @pytest.mark.parametrize("vllm", TEXT_PINS)
 def test_every_block_is_given_cached_and_freed_as_on_stock(vllm):
     stock, patched = (
-        observe(engine_python(vllm=vllm, stock=stock), "tests.in_engine.scheduler_cases", "histories")["histories"]
+        run_cases(engine_python(vllm=vllm, stock=stock), "tests.in_engine.scheduler_cases", "histories")["histories"]
         for stock in (True, False)
     )
     assert all(history["preemptions"] and history["tokens"] > 2000 for history in stock.values())

@@ -10,12 +10,12 @@ from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python
 from serving.errors import UsageError
 from serving.messages.probes import Presence
-from serving.patching.applying import apply_patches
+from serving.patching.applier import apply_patches
 from serving.patching.installation import find_installation
+from serving.patching.patch_repo import create_patch_repo, export_patch_repo
 from serving.patching.series import read_series, series_problems
-from serving.patching.workbench import export_workbench, open_workbench
 from serving.repinning.forecast import forecast
-from serving.verify.probing import ProbeResult
+from serving.verify.probe_runner import ProbeResult
 from testkit.terminal import patchbay
 from tests.small_vllm import HEADER, SOURCES
 
@@ -78,17 +78,17 @@ def test_the_forecast_for_a_release_that_moved_one_file_and_rewrote_another(seri
 @pytest.fixture
 def workbench(series, small_vllm, tmp_path):
     vllm = small_vllm()
-    open_workbench(find_installation(vllm.python, "vllm"), series, tmp_path / "bench")
+    create_patch_repo(find_installation(vllm.python, "vllm"), series, tmp_path / "bench")
     return vllm, tmp_path / "bench"
 
 
 def test_a_new_commit_becomes_one_new_patch_and_nothing_else_changes(series, workbench):
     vllm, folder = workbench
-    export_workbench(folder, series)
+    export_patch_repo(folder, series)
     (folder / "vllm/__init__.py").write_text("FIXED = True\n")
     git(folder, "commit", "-qam", f"Say that it is fixed\n\n{HEADER}")
 
-    assert export_workbench(folder, series) == ["say-that-it-is-fixed.patch", "series"]
+    assert export_patch_repo(folder, series) == ["say-that-it-is-fixed.patch", "series"]
     assert series_problems(series, ["a-probe"]) == []
     apply_patches(vllm.python)
     assert vllm.snapshot()["vllm/__init__.py"] == "FIXED = True\n"
@@ -97,14 +97,14 @@ def test_a_new_commit_becomes_one_new_patch_and_nothing_else_changes(series, wor
 def test_a_dropped_commit_removes_its_patch_and_no_other_file(series, workbench):
     (series / "draft.patch").touch()
     git(workbench[1], "reset", "-q", "--hard", "HEAD~")
-    export_workbench(workbench[1], series)
+    export_patch_repo(workbench[1], series)
     assert sorted(path.name for path in series.iterdir()) == ["draft.patch", "head.patch", "series"]
 
 
 def test_uncommitted_work_is_not_silently_left_out(series, workbench):
     (workbench[1] / "vllm/new.py").write_text("x = 1\n")
     with pytest.raises(UsageError, match="uncommitted"):
-        export_workbench(workbench[1], series)
+        export_patch_repo(workbench[1], series)
 
 
 @pytest.mark.slow
@@ -113,5 +113,5 @@ def test_the_shipped_series_makes_the_round_trip_unchanged(upstream, tmp_path):
     variant, vllm = next(engine for engine in current_pin().engines() if upstream in current_pin().upstreams(*engine))
     stock = engine_python(variant, vllm=vllm, stock=True)
     copy = shutil.copytree(upstream.patch_folder, tmp_path / "series")
-    open_workbench(find_installation(stock, upstream.name), copy, tmp_path / "bench")
-    assert export_workbench(tmp_path / "bench", copy) == []
+    create_patch_repo(find_installation(stock, upstream.name), copy, tmp_path / "bench")
+    assert export_patch_repo(tmp_path / "bench", copy) == []

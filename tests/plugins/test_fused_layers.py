@@ -3,13 +3,13 @@
 import pytest
 
 from serving.environments.building import engine_python
-from tests.in_engine.observing import TEXT_PINS, observe
+from tests.in_engine.case_runner import TEXT_PINS, run_cases
 
 
 @pytest.fixture(scope="module", params=TEXT_PINS)
 def seen(request):
     cases = ("differences", "refusals", "steps_taken", "compiled")
-    return observe(engine_python("text", vllm=request.param), "tests.plugins.fused_cases", *cases)
+    return run_cases(engine_python("text", vllm=request.param), "tests.plugins.fused_cases", *cases)
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,14 @@ import pytest
 
 from serving.plugins.hopper.schedules import nearest_ladder, read_table, write_table
 from serving.plugins.hopper.tiling import Activation
-from tests.in_engine.observing import observe
+from tests.in_engine.case_runner import run_cases
 
 
 @pytest.fixture(scope="module")
 def seen(patched_python):
     cases = ("compiled_formats", "selections", "expert_errors", "dense_layers", "memory_against_marlin")
     cases += ("compilations", "paths_taken", "routed_layers", "largest_stored_scales", "heads")
-    return observe(
+    return run_cases(
         patched_python, "tests.plugins.hopper_cases", *cases, "wrong_weights", "nan_scale", "on_an_old_driver"
     )
 

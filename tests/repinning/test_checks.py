@@ -2,10 +2,10 @@
 
 import pytest
 
-from scripts.moving import checks
+from scripts.pin_move import checks
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.messages.probes import Presence
-from serving.verify.probing import ProbeResult
+from serving.verify.probe_runner import ProbeResult
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import textwrap
 
 import pytest
 
-from scripts.moving import names
-from scripts.moving.defined_names import DefinedNames
-from scripts.moving.patched_names import unresolved_names
-from scripts.moving.used_names import used_names
+from scripts.pin_move import names
+from scripts.pin_move.defined_names import DefinedNames
+from scripts.pin_move.patched_names import unresolved_names
+from scripts.pin_move.used_names import used_names
 from serving.catalog.pin import current_pin
 
 INSTALLED = {

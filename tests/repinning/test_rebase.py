@@ -10,11 +10,11 @@ from serving.catalog import pin
 from serving.cli.app import build_app
 from serving.errors import UsageError
 from serving.messages.probes import Presence
-from serving.patching.applying import apply_patches
+from serving.patching.applier import apply_patches
+from serving.patching.patch_repo import git
 from serving.patching.series import read_series
-from serving.patching.workbench import git
 from serving.repinning import move, pin_files
-from serving.verify.probing import ProbeResult
+from serving.verify.probe_runner import ProbeResult
 from tests.small_vllm import PATCHES, SOURCES
 
 NEW = "9.9.9"

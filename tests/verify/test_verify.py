@@ -12,10 +12,10 @@ import pytest
 
 from scripts import fault_table
 from serving.messages.probes import Presence
-from serving.verify.audit import Audit
 from serving.verify.probe_list import all_probes
-from serving.verify.probing import ProbeResult, probe_names
+from serving.verify.probe_runner import ProbeResult, probe_names
 from serving.verify.sweep import Case, Status, SweepCell
+from serving.verify.verification import Verification
 
 
 def verify(*arguments, **variables):
@@ -109,7 +109,9 @@ def test_bad_input_is_never_reported_as_a_fault(arguments, status, cause):
 )
 def test_the_exit_status_and_the_json_cover_probes_and_sweep(verdicts, statuses, status):
     probes = [ProbeResult(probe_names()[0], verdict, "") for verdict in verdicts]
-    audit = Audit(Path("python"), {}, "H200", probes, [SweepCell(Case("bf16", "triton"), each) for each in statuses])
+    audit = Verification(
+        Path("python"), {}, "H200", probes, [SweepCell(Case("bf16", "triton"), each) for each in statuses]
+    )
     assert audit.exit_code == status
     assert [SweepCell.from_json(cell) for cell in json.loads(json.dumps(audit.to_json()))["sweep"]] == audit.sweep
 
@@ -118,14 +120,14 @@ def test_the_exit_status_and_the_json_cover_probes_and_sweep(verdicts, statuses,
     ("verdict", "status"), [(Presence.ABSENT, 0), (Presence.PRESENT, 1), (Presence.COULD_NOT_RUN, 3)]
 )
 def test_an_older_engine_counts_towards_the_exit_status(verdict, status):
-    older = Audit(Path("older"), {}, None, [ProbeResult(probe_names()[0], verdict, "")])
-    audit = Audit(Path("python"), {}, None, [], older=(older,))
+    older = Verification(Path("older"), {}, None, [ProbeResult(probe_names()[0], verdict, "")])
+    audit = Verification(Path("python"), {}, None, [], older=(older,))
     assert audit.exit_code == status
     assert json.loads(json.dumps(audit.to_json()))["older"][0]["probes"][0]["verdict"] == verdict
 
 
 def test_a_sweep_that_cannot_start_is_not_clean():
-    assert Audit(Path("python"), {}, "H200", [], sweep_failure="no driver").exit_code == 3
+    assert Verification(Path("python"), {}, "H200", [], sweep_failure="no driver").exit_code == 3
 
 
 def test_the_fault_table_is_the_generated_one():
@@ -137,6 +139,6 @@ def test_a_verdict_from_a_gpu_is_marked_and_outlasts_a_run_without_one():
     name = next(probe.name for probe in all_probes() if probe.needs == "gpu")
     verdicts = {}
     for gpu, verdict in (("NVIDIA H200", Presence.PRESENT), (None, Presence.NOT_APPLICABLE)):
-        audit = Audit(Path("python"), {}, gpu, [ProbeResult(name, verdict, "", skipped=gpu is None)])
+        audit = Verification(Path("python"), {}, gpu, [ProbeResult(name, verdict, "", skipped=gpu is None)])
         fault_table.record(verdicts, fault_table.PINNED[0], audit.to_json())
     assert "| not run | **present** on H200 | not run |" in fault_table.render(verdicts)

@@ -12,13 +12,13 @@ from serving.cli.options import JsonOption
 from serving.errors import CouldNotTellError, UsageError
 
 if TYPE_CHECKING:
-    from serving.evaluation.parts import Result, Subject
+    from serving.evaluation.checks import CheckResult, EvalTarget
 
 
-def _subject(recipe_name: str | None, url: str, model: str | None, reference_file: Path | None) -> "Subject":
+def _eval_target(recipe_name: str | None, url: str, model: str | None, reference_file: Path | None) -> "EvalTarget":
     from serving.catalog.recipes import load_recipe
     from serving.catalog.references import load_reference
-    from serving.evaluation.parts import Subject
+    from serving.evaluation.checks import EvalTarget
     from serving.evaluation.server import Server, address_of
     from serving.gateway.config.keys import own_key
 
@@ -27,7 +27,7 @@ def _subject(recipe_name: str | None, url: str, model: str | None, reference_fil
     reference = load_reference(path) if path else None
     server = Server(address_of(url), own_key(os.environ), chat_fields=recipe.known_answers.request if recipe else {})
     has_draft = recipe is not None and "speculative-config" in recipe.options
-    return Subject(server.serving(model, recipe.name if recipe else None), reference, has_draft)
+    return EvalTarget(server.with_model(model, recipe.name if recipe else None), reference, has_draft)
 
 
 def evaluate(
@@ -44,43 +44,43 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Judge a running server's answers. Exit 0: right, 1: fault, 3: cannot tell. Takes a key as `status` does."""
-    from serving.evaluation import evaluating
-    from serving.evaluation.page import render_page
+    from serving.evaluation import runner
+    from serving.evaluation.html_report import render_html
+    from serving.evaluation.render import result_lines, score_lines, verdict_lines
     from serving.evaluation.tasks import run_tasks
-    from serving.evaluation.text import closing_lines, part_lines, score_lines
 
     def say(*lines: object) -> None:
         for line in () if as_json else lines:
             typer.echo(line)
 
-    def show(name: str, result: "Result") -> None:
-        say(*part_lines(name, result))
+    def show(name: str, result: "CheckResult") -> None:
+        say(*result_lines(name, result))
 
     if html and not os.access(html.parent, os.W_OK):
         raise UsageError(f"Cannot write {html}: {html.parent} is not a folder that can be written in.")
     try:
-        evaluation = evaluating.evaluate(_subject(recipe, url, model, reference), show)
+        evaluation = runner.evaluate(_eval_target(recipe, url, model, reference), show)
     except CouldNotTellError as error:
         if as_json:
-            typer.echo(json.dumps(evaluating.unevaluated(error), indent=2))
+            typer.echo(json.dumps(runner.error_json(error), indent=2))
         raise
     fields, scores = {}, []
     if task:
         say(f"Running {', '.join(task)} with lm-eval.")
         try:
-            scores = run_tasks(evaluation.subject.server, task, limit, max_tokens)
+            scores = run_tasks(evaluation.target.server, task, limit, max_tokens)
         except CouldNotTellError as error:
             evaluation = evaluation.with_unknown("tasks", error)
             show("tasks", evaluation.results["tasks"])
         else:
             say(*score_lines(scores))
             fields["scores"] = [dataclasses.asdict(score) for score in scores]
-    say(*closing_lines(evaluation))
+    say(*verdict_lines(evaluation))
     if as_json:
         typer.echo(json.dumps(evaluation.as_json() | fields, indent=2))
     if html:
-        html.write_text(render_page(evaluation, scores), encoding="utf-8")
-    raise typer.Exit(evaluating.EXIT_CODES[evaluation.verdict])
+        html.write_text(render_html(evaluation, scores), encoding="utf-8")
+    raise typer.Exit(runner.EXIT_CODES[evaluation.verdict])
 
 
 def register(app: typer.Typer) -> None:

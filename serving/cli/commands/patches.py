@@ -52,7 +52,7 @@ def show(name: Annotated[str, typer.Argument(help="A patch's name.")]) -> None:
 def apply(python: PythonOption = None) -> None:
     """Apply the series to a vLLM installation: all of it or nothing."""
     from serving.environments.building import chosen_python, engine_python
-    from serving.patching.applying import apply_patches
+    from serving.patching.applier import apply_patches
 
     changes = apply_patches(python or chosen_python() or engine_python())
     names = dict.fromkeys(name for change in changes for name in change.patches)
@@ -87,7 +87,7 @@ def lint() -> None:
     """Find patches that are unlisted or missing, lack a header field or have no probe. Needs no engine."""
     from serving.catalog.pin import current_pin
     from serving.patching.series import series_problems
-    from serving.verify.probing import probe_names
+    from serving.verify.probe_runner import probe_names
 
     folders = [upstream.patch_folder for upstream in current_pin().all_upstreams()]
     if problems := [f"{f.name}: {problem}" for f in folders for problem in series_problems(f, probe_names())]:
@@ -98,11 +98,11 @@ def lint() -> None:
 def edit(folder: FolderArgument, omni: OmniOption = False, vllm: VllmOption = None) -> None:
     """Make a git repository of upstream's source, with one commit for each patch."""
     from serving.environments.building import engine_python
-    from serving.patching.applying import installed_upstreams
-    from serving.patching.workbench import open_workbench
+    from serving.patching.applier import installed_upstreams
+    from serving.patching.patch_repo import create_patch_repo
 
     upstream, stock = installed_upstreams(engine_python("omni" if omni else "text", vllm=vllm, stock=True))[-1]
-    count = open_workbench(stock, upstream.patch_folder, folder)
+    count = create_patch_repo(stock, upstream.patch_folder, folder)
     typer.echo(
         f"{folder} holds {count} commits after the tag 'upstream'. Edit them, then run `patchbay patches export`."
     )
@@ -111,12 +111,12 @@ def edit(folder: FolderArgument, omni: OmniOption = False, vllm: VllmOption = No
 def export(folder: FolderArgument) -> None:
     """Write that repository's commits back as the series."""
     from serving.catalog.pin import Upstream, current_pin
-    from serving.patching.workbench import export_workbench, workbench_upstream, workbench_version
+    from serving.patching.patch_repo import export_patch_repo, patch_repo_upstream, patch_repo_version
 
-    upstream = Upstream(workbench_upstream(folder), workbench_version(folder))
+    upstream = Upstream(patch_repo_upstream(folder), patch_repo_version(folder))
     if upstream not in current_pin().all_upstreams():
         raise UsageError(f"{folder} holds {upstream.name} {upstream.version}, which is not pinned.")
-    changed = export_workbench(folder, upstream.patch_folder)
+    changed = export_patch_repo(folder, upstream.patch_folder)
     typer.echo("\n".join(f"Changed {name}" for name in changed) or "Nothing changed.")
 
 
@@ -131,10 +131,10 @@ def rebase(
     from functools import partial
 
     from serving.catalog.pin import current_pin
-    from serving.repinning.move import Move
+    from serving.repinning.move import PinMove
 
     vllm = vllm.removeprefix("v")
-    move = Move(vllm, vllm_omni and vllm_omni.removeprefix("v"), partial(typer.echo, err=True))
+    move = PinMove(vllm, vllm_omni and vllm_omni.removeprefix("v"), partial(typer.echo, err=True))
     if (go_on or abort) and not move.is_under_way:
         raise UsageError(f"No move to vLLM {vllm} is under way.")
     if abort:

@@ -29,8 +29,8 @@ def reference(
     from rich.console import Console
     from rich.progress import Progress
 
-    from serving.evaluation.limits import sensitivity
-    from serving.evaluation.referencing import make_reference
+    from serving.evaluation.limits import describe_sensitivity
+    from serving.evaluation.reference_builder import make_reference
 
     deployment = deployment_of(target, gpu, overrides_of(context, checkpoint, revision, None, None))
     bar = Progress(console=Console(stderr=True))
@@ -51,7 +51,7 @@ def reference(
         if bar.live.is_started:
             bar.stop()
     typer.echo(f"Wrote {output}. On {made.target}, rounding alone moves a log-probability by {made.floor.mean:.3f}.")
-    typer.echo(sensitivity(made))
+    typer.echo(describe_sensitivity(made))
 
 
 def register(app: typer.Typer) -> None:

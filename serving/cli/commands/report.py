@@ -44,11 +44,11 @@ def report(
     from serving.engine.launch import Launch
     from serving.engine.ports import LOOPBACK, reserved_port
     from serving.engine.surprises import surprises
-    from serving.evaluation.field_report import FieldReport
+    from serving.evaluation.host_report import HostReport
     from serving.preflight.deployment import Deployment
     from serving.stack.placement import place
     from serving.stack.up import check_launch
-    from serving.verify.probing import select_probes
+    from serving.verify.probe_runner import select_probes
 
     select_probes(only)  # so that a misspelt name costs no start
     loaded = load_recipe(recipe)
@@ -64,7 +64,7 @@ def report(
         launch = Launch(plan=placement.plan, devices=placement.replicas[0], host=LOOPBACK, port=port)
         check_launch(launch)
         launch = replace(launch, plan=pinned(launch.plan, typer.echo), api_key=secrets.token_hex())
-        status = FieldReport(deployment, launch, path, typer.echo).run(only, sweep=sweep and not only)
+        status = HostReport(deployment, launch, path, typer.echo).run(only, sweep=sweep and not only)
     typer.echo(f"Wrote {path}, and sent nothing. It holds the engine's log, so read it before you share it.")
     raise typer.Exit(status)
 

@@ -57,7 +57,7 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show models and replicas as a running gateway sees them. Takes a key from PATCHBAY_API_KEYS or its _FILE."""
-    from serving.evaluation.status import gateway_status
+    from serving.cli.gateway_client import gateway_status
 
     report = gateway_status(url)
     if as_json:

@@ -55,8 +55,8 @@ def usage(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
     """Show what a gateway's keys have used. Takes a key from PATCHBAY_API_KEYS or its _FILE; an admin key sees all."""
+    from serving.cli.gateway_client import ask_gateway
     from serving.cli.tables import print_csv
-    from serving.evaluation.status import ask_gateway
 
     if as_json and as_csv:
         raise UsageError("Give --json or --csv, not both.")

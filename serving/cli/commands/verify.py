@@ -10,7 +10,7 @@ from serving.cli.options import JsonOption, ProbeOption, PythonOption, SweepOpti
 from serving.errors import EngineError
 
 if TYPE_CHECKING:
-    from serving.verify.audit import Audit
+    from serving.verify.verification import Verification
 
 _STYLES = {"absent": "green", "present": "bold red", "could not run": "yellow"}
 
@@ -25,8 +25,8 @@ def verify(
 ) -> None:
     """Probe an installation for the known faults. Exit 0: none found. 1: one is present. 3: a probe could not run."""
     from serving.environments.building import chosen_python
-    from serving.verify.audit import COULD_NOT_TELL, choose_pythons, older_pythons, run_audit
-    from serving.verify.probing import select_probes
+    from serving.verify.probe_runner import select_probes
+    from serving.verify.verification import COULD_NOT_TELL, choose_pythons, older_pythons, run_verification
 
     count = len(select_probes(only))
     try:
@@ -34,7 +34,7 @@ def verify(
         older = [] if python or vllm or chosen_python() else older_pythons()
         places = " and ".join(map(str, [pythons["vllm"], *older]))
         typer.echo(f"Running {count} probe{'s' if count > 1 else ''} on {places}.", err=True)
-        audit = run_audit(pythons, only, sweep=sweep and not only, older=older)
+        audit = run_verification(pythons, only, sweep=sweep and not only, older=older)
     except EngineError as error:
         # The usual status of 1 would say that a fault was found.
         error.exit_code = COULD_NOT_TELL
@@ -49,7 +49,7 @@ def verify(
     raise typer.Exit(audit.exit_code)
 
 
-def _print(audit: "Audit") -> None:
+def _print(audit: "Verification") -> None:
     from rich.console import Console
     from rich.text import Text
 

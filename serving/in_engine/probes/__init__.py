@@ -39,7 +39,7 @@ def not_applicable(detail: str) -> Finding:
     return Finding(Presence.NOT_APPLICABLE, detail)
 
 
-def judge(faults: Mapping[str, str | None], sound: str) -> Finding:
+def combine_cases(faults: Mapping[str, str | None], sound: str) -> Finding:
     """The finding over several cases, each of which maps to what is wrong with it or to None."""
     if not faults:
         return not_applicable("This release has none of the code that the probe looks at.")
@@ -69,7 +69,7 @@ def import_or_skip(module: str) -> Any:
         raise
 
 
-def examine(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]], sound: str) -> Finding:
+def check_cases(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]], sound: str) -> Finding:
     """`judge` what `check` says of each case's arguments.
 
     A case that crashes cannot undo a fault seen in another, but it does rule out "absent".
@@ -82,7 +82,7 @@ def examine(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...
             continue
         except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
             crashes[case] = describe_crash(error)
-    finding = judge(faults, sound)
+    finding = combine_cases(faults, sound)
     if not crashes:
         return finding
     if finding.verdict == Presence.PRESENT:

@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from serving.in_engine.reference import UnsupportedError
-from serving.messages.reference import Conversation, Request
+from serving.messages.reference import Conversation, ReferenceRequest
 
 _TEXT_TOKENS = 160
 _LONG_TOKENS = 1536
@@ -29,7 +29,7 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def token_ids(request: Request, tokenizer: Any, config: Any) -> tuple[list[list[int]], list[int]]:
+def token_ids(request: ReferenceRequest, tokenizer: Any, config: Any) -> tuple[list[list[int]], list[int]]:
     """The short texts, and the long one. That reaches past the model's window of attention, if the context does."""
     text = config.get_text_config()
     window = max(getattr(text, name, None) or 0 for name in _WINDOWS)
@@ -40,7 +40,7 @@ def token_ids(request: Request, tokenizer: Any, config: Any) -> tuple[list[list[
     return texts, tokenizer.encode(request["long_text"])[: min(length, room)]
 
 
-def renderings(request: Request, tokenizer: Any, conversation: Conversation) -> list[list[int]]:
+def renderings(request: ReferenceRequest, tokenizer: Any, conversation: Conversation) -> list[list[int]]:
     """A server passes a message's text as a string or as a list of parts, and a template may treat them differently."""
 
     def render(messages: list[dict[str, Any]], clock: Callable[[str], str]) -> list[int] | None:

@@ -13,40 +13,48 @@ import torch
 import transformers
 
 from serving.in_engine.reference import UnsupportedError, prompts
-from serving.in_engine.reference.building import asks_for_fp8_cache, read_config, shards_of
+from serving.in_engine.reference.model_builder import find_shards, has_fp8_kv_cache, read_config
 from serving.in_engine.reference.rounding import Rounding
-from serving.in_engine.reference.streaming import Pass, StreamedModel
-from serving.messages.reference import PROGRESS_FILE, Passage, Progress, Refusal, Request, Result, Scores
+from serving.in_engine.reference.streamed_model import ForwardPass, StreamedModel
+from serving.messages.reference import (
+    PROGRESS_FILE,
+    ReferenceProgress,
+    ReferenceRejection,
+    ReferenceRequest,
+    ReferenceResult,
+    ScoredText,
+    TokenScores,
+)
 
 _WEAKENING = 0.25
 _SCORED_OF_LONG = 512
 
 
-def answer(request: Request) -> Result | Refusal:
+def answer(request: ReferenceRequest) -> ReferenceResult | ReferenceRejection:
     try:
         with torch.no_grad():
             return _compute(request)
     except UnsupportedError as error:
-        return Refusal(refused=str(error))
+        return ReferenceRejection(refused=str(error))
 
 
-def _compute(request: Request) -> Result:
+def _compute(request: ReferenceRequest) -> ReferenceResult:
     folder, device = Path(request["folder"]), request["device"]
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("--device cuda needs a GPU, and torch finds none.")
     torch.backends.cudnn.allow_tf32 = False
-    config, shards, tokenizer = read_config(folder), shards_of(folder), prompts.load_tokenizer(folder)
+    config, shards, tokenizer = read_config(folder), find_shards(folder), prompts.load_tokenizer(folder)
     texts, long = prompts.token_ids(request, tokenizer, config)
     # No token attends to a later one, so the padding changes nothing.
     width = max(map(len, texts))
     batch = torch.tensor([ids + ids[-1:] * (width - len(ids)) for ids in texts], device=device)
     one = torch.tensor([long], device=device)
     if (fp8_cache := request["target"]["fp8_cache"]) is None:
-        fp8_cache = asks_for_fp8_cache(folder, config)
+        fp8_cache = has_fp8_kv_cache(folder, config)
     # The coarsest type that a server computes in, so that the floor holds whatever its --dtype.
     card = Rounding(torch.bfloat16, request["target"]["capability"], fp8_cache, request["fp8_prefill"])
-    passes = [Pass(batch, Rounding()), Pass(batch, card), Pass(batch, Rounding(), _WEAKENING)]
-    passes += [Pass(one, Rounding()), Pass(one, card)]
+    passes = [ForwardPass(batch, Rounding()), ForwardPass(batch, card), ForwardPass(batch, Rounding(), _WEAKENING)]
+    passes += [ForwardPass(one, Rounding()), ForwardPass(one, card)]
     model = StreamedModel(config, shards, device)
     _run_layers(model, passes, Path(request["work"]), _fingerprint(request, folder))
 
@@ -55,29 +63,29 @@ def _compute(request: Request) -> Result:
     tail = range(max(0, len(long) - 1 - _SCORED_OF_LONG), len(long) - 1)
     [long_exact], [long_rounded] = (_scores(model, each, [tail]) for each in passes[3:])
     switch_matters = model.has_nvfp4() and replace(card, fp8_prefill=True).folds
-    return Result(
+    return ReferenceResult(
         transformers=transformers.__version__,
         fp8_cache=fp8_cache,
         fp8_prefill=switch_matters and card.fp8_prefill,
         noisier_switches=["1"] if switch_matters and not card.fp8_prefill else [],
         texts=[
-            Passage(ids=texts[row], text=text, exact=exact[row], rounded=rounded[row])
+            ScoredText(ids=texts[row], text=text, exact=exact[row], rounded=rounded[row])
             for row, text in enumerate(request["texts"])
         ],
-        long=Passage(ids=long, text="", exact=long_exact, rounded=long_rounded),
+        long=ScoredText(ids=long, text="", exact=long_exact, rounded=long_rounded),
         weakening=_WEAKENING,
         weakened=weakened,
         renderings=[prompts.renderings(request, tokenizer, each) for each in request["conversations"]],
     )
 
 
-def _fingerprint(request: Request, folder: Path) -> str:
+def _fingerprint(request: ReferenceRequest, folder: Path) -> str:
     files = [path for path in sorted(folder.iterdir()) if path.suffix == ".safetensors" or path.name == "config.json"]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return hashlib.sha256(json.dumps([request, stamps, transformers.__version__]).encode()).hexdigest()
 
 
-def _run_layers(model: StreamedModel, passes: list[Pass], work: Path, fingerprint: str) -> None:
+def _run_layers(model: StreamedModel, passes: list[ForwardPass], work: Path, fingerprint: str) -> None:
     saved, done = work / "state.pt", 0
     if saved.exists() and (earlier := torch.load(saved))["fingerprint"] == fingerprint:
         done = earlier["done"]
@@ -93,7 +101,7 @@ def _run_layers(model: StreamedModel, passes: list[Pass], work: Path, fingerprin
 
 def _report(work: Path, done: int, layers: int, resumed_at: int) -> None:
     # The head counts as one more step.
-    progress = json.dumps(Progress(done=done, total=layers + 1, resumed_at=resumed_at))
+    progress = json.dumps(ReferenceProgress(done=done, total=layers + 1, resumed_at=resumed_at))
     _replace(work / PROGRESS_FILE, lambda path: path.write_text(progress))
 
 
@@ -102,10 +110,12 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
     unfinished.rename(path)
 
 
-def _scores(model: StreamedModel, done: Pass, spans: list[range]) -> list[Scores]:
+def _scores(model: StreamedModel, done: ForwardPass, spans: list[range]) -> list[TokenScores]:
     positions = torch.tensor([position for span in spans for position in span], device=done.ids.device)
     logprobs, top = model.scores(done, positions)
     if not all(map(math.isfinite, logprobs)):
         raise UnsupportedError("The model computes values that are not finite, so its weights or scales are broken.")
     values, tokens = (round(value, 4) for value in logprobs), iter(top)
-    return [Scores(logprobs=list(islice(values, len(span))), top=list(islice(tokens, len(span)))) for span in spans]
+    return [
+        TokenScores(logprobs=list(islice(values, len(span))), top=list(islice(tokens, len(span)))) for span in spans
+    ]

@@ -14,7 +14,7 @@ from serving.in_engine.sweep.checkpoints import FORMATS
 from serving.messages.sweep import Case
 
 
-class Layer:
+class SweepLayer:
     """Building one selects its kernel. Use it inside `building`."""
 
     def __init__(self, case: Case, quantization: str | None = None, **options: Any) -> None:

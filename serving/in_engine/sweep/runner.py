@@ -22,6 +22,6 @@ def answer(request: SweepRequest) -> SweepAnswer:
 
 
 def set_up() -> AbstractContextManager[Measure]:
-    from serving.in_engine.sweep.measure import measuring
+    from serving.in_engine.sweep.measurement import measurement_context
 
-    return measuring()
+    return measurement_context()

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from serving.patching.applying import installed_upstreams
+from serving.patching.applier import installed_upstreams
 from serving.patching.diffs import FileDiff
 from serving.patching.installation import Installation
 from serving.patching.series import Patch, read_series

@@ -1,0 +1,121 @@
+"""What `patchbay reference` does: get the checkpoint, have the reference model run, and write the file."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from serving.catalog.references import FORMAT, Passage, Reference, Rendered, Scores, errors_between
+from serving.engine.remote import ask_engine
+from serving.environments.building import engine_python
+from serving.errors import CouldNotTellError, UsageError
+from serving.evaluation.corpus import load_corpus
+from serving.messages.reference import PROGRESS_FILE, Conversation, ReferenceProgress, ReferenceRequest, ReferenceResult
+from serving.preflight.checkpoints.hub import download
+from serving.preflight.checkpoints.reader import is_local
+from serving.preflight.deployment import Deployment
+from serving.preflight.report import FindingError
+from serving.stack.fitting import fp8_prefill_of, target_of
+
+
+def make_reference(
+    deployment: Deployment, output: Path, device: str, show: Callable[[ReferenceProgress], None]
+) -> Reference:
+    plan, texts = deployment.plan, load_corpus()
+    target, template, settings = target_of(plan), _template(deployment), _template_settings(deployment)
+    fp8_prefill = fp8_prefill_of(plan)
+    work = output.with_name(f"{output.name}.partial")
+    try:
+        work.mkdir(exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write beside {output}: {error.strerror}.") from None
+    (work / PROGRESS_FILE).unlink(missing_ok=True)
+
+    def look() -> None:
+        with contextlib.suppress(FileNotFoundError):
+            show(json.loads((work / PROGRESS_FILE).read_text()))
+
+    try:
+        folder, revision = _fetch(plan.checkpoint, plan.revision)
+        context = deployment.value("max-model-len") or ""
+        request = ReferenceRequest(
+            folder=str(folder),
+            work=str(work.absolute()),
+            device=device,
+            target=target,
+            fp8_prefill=fp8_prefill,
+            context=int(context) if context.isdecimal() else None,
+            texts=texts.texts,
+            long_text=texts.long_text(),
+            conversations=[Conversation(messages=c.messages, tools=c.tools) for c in texts.conversations.values()],
+            template=template,
+            template_settings=settings,
+        )
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "HF_HUB_OFFLINE": "1"}
+        python = engine_python(plan.engine, vllm=plan.vllm)
+        answer = ask_engine(python, "reference.runner", request, env=environment, meanwhile=look)
+    finally:
+        with contextlib.suppress(OSError):
+            work.rmdir()
+    if "refused" in answer:
+        shutil.rmtree(work, ignore_errors=True)
+        raise CouldNotTellError(f"No reference can be made of {plan.checkpoint}. {answer['refused']}")
+    reference = _assemble(deployment, revision, answer)
+    # Renamed into place, so that an earlier file is never left half overwritten.
+    (work / "reference.json").write_text(reference.model_dump_json() + "\n", encoding="utf-8")
+    (work / "reference.json").rename(output)
+    shutil.rmtree(work)
+    return reference
+
+
+def _fetch(checkpoint: str, revision: str | None) -> tuple[Path, str | None]:
+    if is_local(checkpoint):
+        if not (folder := Path(checkpoint).expanduser().absolute()).joinpath("config.json").is_file():
+            raise UsageError(f"{checkpoint} is not a folder with a config.json.")
+        return folder, None
+    try:
+        folder = download(checkpoint, revision)
+    except FindingError as error:
+        raise CouldNotTellError(f"{error.finding.message} {error.finding.remedy}") from None
+    return folder, folder.name
+
+
+def _template(deployment: Deployment) -> str | None:
+    template = deployment.value("chat-template")
+    return template if not template or "{" in template else Path(template).read_text(encoding="utf-8")
+
+
+def _template_settings(deployment: Deployment) -> dict[str, object]:
+    try:
+        return dict(json.loads(deployment.value("default-chat-template-kwargs") or "{}"))
+    except (ValueError, TypeError):
+        raise UsageError("Give --default-chat-template-kwargs as one JSON object.") from None
+
+
+def _assemble(deployment: Deployment, revision: str | None, result: ReferenceResult) -> Reference:
+    texts = [Passage.model_validate(each) for each in result["texts"]]
+    weakened = [(text.exact, Scores.model_validate(each)) for text, each in zip(texts, result["weakened"], strict=True)]
+    conversations = zip(load_corpus().conversations.items(), result["renderings"], strict=True)
+    return Reference.model_validate(
+        {
+            "format": FORMAT,
+            "checkpoint": deployment.plan.checkpoint,
+            "revision": revision,
+            "gpu": deployment.gpu.name,
+            "fp8_cache": result["fp8_cache"],
+            "fp8_prefill": result["fp8_prefill"],
+            "noisier_switches": result["noisier_switches"],
+            "transformers": result["transformers"],
+            "weakening": result["weakening"],
+            "weakened_error": round(errors_between(weakened).mean, 5),
+            "texts": texts,
+            "long": result["long"],
+            "conversations": [
+                Rendered(name=name, renderings=tuple(map(tuple, found)), **chat.model_dump())
+                for (name, chat), found in conversations
+                if found
+            ],
+        }
+    )

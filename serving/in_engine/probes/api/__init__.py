@@ -1,0 +1,1 @@
+"""Probes of request handling: validation, tool calls, media, caches and speech."""

@@ -1,0 +1,1 @@
+"""Probes of the engine itself: kernel selection, startup, scheduling and shutdown."""

@@ -1,0 +1,60 @@
+"""Qwen3-Omni's stages as vllm-omni configures them, and how they stop."""
+
+import threading
+from typing import Any
+from unittest import mock
+
+from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
+from serving.in_engine.fake_gpu.layers import checkpoint_folder
+from serving.in_engine.probes import Finding, combine_cases, probe
+from serving.in_engine.probes.formats import FORMATS
+
+
+def qwen3_omni_folder() -> str:
+    from transformers import Qwen3OmniMoeConfig
+
+    hf_config = Qwen3OmniMoeConfig(architectures=["Qwen3OmniMoeForConditionalGeneration"]).to_dict()
+    return checkpoint_folder(hf_config | {"quantization_config": FORMATS["ModelOpt NVFP4"]})
+
+
+def default_stages(folder: str, **flags: Any) -> Any:
+    from vllm_omni.entrypoints import utils
+
+    options = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "bfloat16", "max_model_len": 128} | flags
+    if hasattr(utils, "load_stage_configs_from_model"):
+        return utils.load_stage_configs_from_model(folder, base_engine_args=options)
+    from vllm_omni.config.config_factory import StageConfigFactory
+
+    return StageConfigFactory.create_from_model(
+        folder, trust_remote_code=False, cli_overrides=options, deploy_config_path=None
+    ).stage_configs
+
+
+@probe("omni-drain", "vllm-omni refuses --shutdown-timeout, and cuts off replies when it stops", needs="omni")
+def omni_drain() -> Finding:
+    set_capability(B200)
+    return combine_cases({"the flag": _refusal_of_the_flag(), "a request in progress": _cut_off()}, "is honoured")
+
+
+def _refusal_of_the_flag() -> str | None:
+    try:
+        default_stages(qwen3_omni_folder(), shutdown_timeout=60)
+    except ValueError as error:
+        if "shutdown_timeout" in str(error):
+            return "is refused"
+        raise
+    return None
+
+
+def _cut_off() -> str | None:
+    """Stops a client, with no stages behind it, whose one request ends a second later."""
+    from vllm_omni.entrypoints.async_omni import AsyncOmni
+
+    client = object.__new__(AsyncOmni)
+    client.request_states = {"request": None}
+    open_when_stopped = []
+    client.final_output_task = mock.Mock(cancel=lambda: open_when_stopped.append(len(client.request_states)))
+    client._shutdown_base = lambda: None
+    threading.Timer(1, client.request_states.clear).start()
+    client.shutdown(timeout=60)
+    return "loses its output" if open_when_stopped[0] else None

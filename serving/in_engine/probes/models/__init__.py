@@ -1,0 +1,1 @@
+"""Probes of bugs in one model family or in its draft model."""

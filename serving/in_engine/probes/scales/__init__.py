@@ -1,0 +1,1 @@
+"""Probes of how quantization scales are sharded, combined and reordered."""

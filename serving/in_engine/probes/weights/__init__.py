@@ -1,0 +1,1 @@
+"""Probes of how quantized weights are allocated, padded and loaded."""

@@ -1,0 +1,105 @@
+"""Everything that `patchbay verify` finds out about an installation: the probes, and the sweep if there is a GPU."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from serving.catalog.pin import current_pin
+from serving.engine.hardware import visible_devices
+from serving.environments.building import chosen_python, engine_python, is_installed
+from serving.errors import EngineError, UsageError
+from serving.messages.probes import Needs, Presence
+from serving.patching.installation import find_installation
+from serving.verify.probe_list import all_probes
+from serving.verify.probe_runner import ProbeResult, run_probes_on, select_probes
+from serving.verify.sweep import Status, SweepCell, run_sweep
+
+CLEAN, FAULT, COULD_NOT_TELL = 0, 1, 3
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`sweep` is None if it was not run, and then `sweep_failure` says why if it was tried.
+
+    `older` has the same for each older vLLM release that is installed beside this one.
+    """
+
+    python: Path
+    versions: dict[str, str]
+    gpu: str | None
+    probes: list[ProbeResult]
+    sweep: list[SweepCell] | None = None
+    sweep_failure: str | None = None
+    older: tuple["Verification", ...] = ()
+
+    @property
+    def exit_code(self) -> int:
+        verdicts = {result.verdict for result in self.probes}
+        statuses = {cell.status for cell in self.sweep or ()}
+        older = {audit.exit_code for audit in self.older}
+        if Presence.PRESENT in verdicts or Status.WRONG in statuses or FAULT in older:
+            return FAULT
+        if Presence.COULD_NOT_RUN in verdicts or Status.CRASHED in statuses or self.sweep_failure:
+            return COULD_NOT_TELL
+        return max(older, default=CLEAN)
+
+    def to_json(self) -> dict[str, Any]:
+        declared = {probe.name: {"fault": probe.fault, "needs": probe.needs} for probe in all_probes()}
+        probes = [dataclasses.asdict(result) | declared[result.name] for result in self.probes]
+        older = [audit.to_json() for audit in self.older]
+        return dataclasses.asdict(self) | {"python": str(self.python), "probes": probes, "older": older}
+
+
+def choose_pythons(given: Path | None, *, omni: bool, vllm: str | None = None) -> dict[Needs, Path]:
+    """The interpreter for each kind of probe. `omni` builds the omni engine even if it has never been installed."""
+    if python := (_find_python(given) if given else chosen_python()):
+        if omni and not find_installation(python, "vllm-omni"):
+            raise UsageError(f"--omni needs vllm-omni, which {python} lacks.")
+        if vllm and (found := find_installation(python, "vllm")) and found.release != vllm:
+            raise UsageError(f"--vllm asks for {vllm}, and {python} has {found.version}.")
+        return {"vllm": python, "omni": python, "gpu": python}
+    text = engine_python("text", vllm=vllm)
+    # Patching an installed engine takes seconds, but nobody expects a check to download one.
+    has_omni = omni or is_installed("omni")
+    return {"vllm": text, "omni": engine_python("omni") if has_omni else text, "gpu": text}
+
+
+def older_pythons() -> list[Path]:
+    """One engine for each older release that is installed. Each has a series of its own, so it is probed too."""
+    pin = current_pin()
+    installed = {vllm: variant for variant, vllm in pin.engines() if vllm != pin.vllm and is_installed(variant, vllm)}
+    return [engine_python(variant, vllm=vllm) for vllm, variant in installed.items()]
+
+
+def _find_python(given: Path) -> Path:
+    path = given.expanduser()
+    if not (found := shutil.which(path / "bin" / "python" if path.is_dir() else path)):
+        raise UsageError(f"--python names '{given}', which is neither a program nor a virtual environment.")
+    # Not resolved: a virtual environment's python is a link out of it.
+    return Path(found).absolute()
+
+
+def run_verification(
+    pythons: dict[Needs, Path], only: Collection[str] | None = None, *, sweep: bool = True, older: Collection[Path] = ()
+) -> Verification:
+    # vllm-omni is probed once, with the first engine.
+    of_vllm = [probe.name for probe in select_probes(only) if probe.needs != "omni"]
+    audits = (_audit(dict.fromkeys(pythons, python), of_vllm, sweep=sweep) for python in older if of_vllm)
+    return dataclasses.replace(_audit(pythons, only, sweep=sweep), older=tuple(audits))
+
+
+def _audit(pythons: dict[Needs, Path], only: Collection[str] | None, *, sweep: bool) -> Verification:
+    probes = run_probes_on(pythons, select_probes(only))
+    installed = (find_installation(pythons["vllm"], "vllm"), find_installation(pythons["omni"], "vllm-omni"))
+    gpu = next((device.name for device in visible_devices(os.environ)), None)
+    audit = Verification(pythons["vllm"], {found.name: found.version for found in installed if found}, gpu, probes)
+    if not (sweep and gpu):
+        return audit
+    try:
+        return dataclasses.replace(audit, sweep=run_sweep(pythons["gpu"]))
+    except EngineError as error:
+        return dataclasses.replace(audit, sweep_failure=str(error))

@@ -1,0 +1,28 @@
+"""Runs functions of a test module in an engine, on the stand-in GPU, and returns what each of them reports."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from serving.catalog.pin import current_pin
+from serving.engine.remote import ask_engine
+
+REPOSITORY = Path(__file__).parents[2]
+# The older pins are slow only so that `make test` stays short.
+TEXT_PINS = [
+    pytest.param(vllm, marks=[] if vllm == current_pin().vllm_for("text") else pytest.mark.slow)
+    for variant, vllm in current_pin().engines()
+    if variant == "text"
+]
+
+
+def run_cases(python, module, *functions):
+    """Each function returns `absent` of some JSON."""
+    probes = {name: f"{module}:{name}" for name in functions}
+    request = {"probes": probes, "needs": "vllm", "workers": 2, "seconds": 900}
+    findings = ask_engine(python, "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
+    crashes = {name: detail for name, (verdict, detail) in findings.items() if verdict == "could-not-run"}
+    assert not crashes, crashes
+    return {name: json.loads(detail) for name, (_, detail) in findings.items()}
