@@ -97,7 +97,7 @@ class Contest:
         for engine in _running(engines):
             if engine.contender.drafts:
                 counts = spec_decode_counters([fetch(LOOPBACK, engine.port, "/metrics") or b""])
-                self.record.add(model, next(iter(self.workloads)), engine.contender.name, spec_decode_counters=counts)
+                self.record.add(model, next(iter(self.workloads)), engine.contender.name, drafted=counts)
                 if not (counts and counts["proposed"]):
                     self._fail(engine, "its draft proposed no token")
             if outputs := said.get(name := engine.contender.name):
