@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from benchmarks.gateway.processes import free_port, gateway_running
-from serving.gateway.accounts.books import open_store
+from serving.gateway.accounts.accounting import open_store
 from serving.gateway.accounts.store import Batch
 from serving.gateway.config.schema import parse_store
 
@@ -30,7 +30,7 @@ async def fill(place: str) -> None:
             (period, f"key-{key}", f"model-{chance.randrange(MODELS)}", [9, 9000, 4000, 900, 0, 0])
             for key in range(KEYS)
         ]
-        await store.exchange("benchmark", [Batch("benchmark", number + 1, rows)], [], period[:10])
+        await store.sync("benchmark", [Batch("benchmark", number + 1, rows)], [], period[:10])
     await store.close()
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from serving.engine.asking import NoAnswerError, ask
 from serving.errors import PatchbayError, UsageError
 from serving.evaluation.server import address_of
-from serving.gateway.config.keys import KEYS_VARIABLE, own_key
+from serving.gateway.config.keys import KEYS_VARIABLE, cli_api_key
 
 
 def ask_gateway(url: str, target: str, fields: Set[str]) -> Any:
     """Its JSON, which has to have these fields."""
-    at, headers = address_of(url), {"x-api-key": key} if (key := own_key(os.environ)) else {}
+    at, headers = address_of(url), {"x-api-key": key} if (key := cli_api_key(os.environ)) else {}
     try:
         status, body = ask(at.host, at.port, at.prefix + target, timeout=10, headers=headers, tls=bool(at.tls_name))
     except NoAnswerError as error:

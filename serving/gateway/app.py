@@ -9,19 +9,20 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from fastapi import FastAPI, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Keyring
 from serving.gateway.api.errors import ApiError
 from serving.gateway.browser_guard import BrowserGuard, with_cors
 from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.endpoints import Endpoints, is_endpoint
 from serving.gateway.fleet.metrics import Metrics
-from serving.gateway.fleet.rosters import Fleet, spawn
-from serving.gateway.fleet.supervision import follow_orders
+from serving.gateway.fleet.registry import Fleet
+from serving.gateway.fleet.supervision import serve_supervisor
 from serving.gateway.relay.buffers import BufferBudget
 from serving.gateway.relay.dispatch import Dispatcher
 from serving.gateway.relay.http import HttpRelay, request_from
 from serving.gateway.relay.websocket import SocketRelay
+from serving.gateway.tasks import spawn
 from serving.gateway.wire.unauthenticated import Strangers
 from serving.messages.supervision import SUPERVISOR_FD
 
@@ -34,15 +35,15 @@ class Gateway:
         self._keyring = Keyring()
         self.strangers = Strangers()
         self._fleet = Fleet(settings.config, Metrics())
-        self._books = Books(settings.store, self._keyring, settings.numbered_names)
-        self._dispatcher, buffers = Dispatcher(self._fleet, self._books), BufferBudget()
+        self._accounting = Accounting(settings.store, self._keyring, settings.positional_names)
+        self._dispatcher, buffers = Dispatcher(self._fleet, self._accounting), BufferBudget()
         self._relay = HttpRelay(self._dispatcher, self._keyring, buffers)
         self._socket_relay = SocketRelay(self._dispatcher, self._keyring, buffers)
         self._browsers = BrowserGuard(host, os.environ)
         self._cors: ASGIApp | None = None
         self._api = FastAPI(openapi_url=None, lifespan=self._lifespan, exception_handlers={ApiError: _refuse})
         endpoints = Endpoints(
-            settings, self._fleet, self._keyring, self._books, self.strangers, self._dispatcher.deferred.finish
+            settings, self._fleet, self._keyring, self._accounting, self.strangers, self._dispatcher.deferred.finish
         )
         endpoints.add_to(self._api)
 
@@ -65,14 +66,14 @@ class Gateway:
         return self._relay(scope, receive, send)
 
     def admits(self, headers: Mapping[bytes, bytes]) -> bool:
-        return self._keyring.admits(headers)
+        return self._keyring.is_authenticated(headers)
 
     def _apply_settings(self) -> None:
         self._keyring.replace(self._settings.keys, required=self._settings.keys_required)
-        self._books.review_keys()
+        self._accounting.resync_keys()
         self._fleet.configure(self._settings.config)
         for pool in self._fleet.pools.values():
-            pool.places.shared = sum(caller.may_use(pool.name) for caller in self._keyring.callers.values()) > 1
+            pool.slots.shared = sum(caller.may_use(pool.name) for caller in self._keyring.callers.values()) > 1
         self._browsers.configure(self._settings)
         self._cors = with_cors(self._serve, origins) if (origins := self._settings.origins) else None
 
@@ -83,13 +84,13 @@ class Gateway:
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         self._apply_settings()
-        followers = [spawn(self._settings.follow(self._reloaded))]
+        followers = [spawn(self._settings.watch(self._reloaded))]
         if descriptor := os.environ.get(SUPERVISOR_FD):
-            followers.append(spawn(follow_orders(self._fleet, int(descriptor))))
+            followers.append(spawn(serve_supervisor(self._fleet, int(descriptor))))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._settings.reload_due.set)
-        keeper = spawn(self._books.keep())
+        keeper = spawn(self._accounting.run())
         # What keys have spent is read first, so that a restart opens no budget.
-        await asyncio.gather(self._books.flush(), self._fleet.settle(_SETTLE_SECONDS))
+        await asyncio.gather(self._accounting.flush(), self._fleet.settle(_SETTLE_SECONDS))
         yield
         for follower in followers:
             follower.cancel()
@@ -97,7 +98,7 @@ class Gateway:
         await asyncio.sleep(0.05)
         await self._dispatcher.close()
         self._fleet.close()
-        self._books.close()
+        self._accounting.close()
         await keeper
 
 

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Scope
 
-from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.accounts.reports import store_error, store_warning, usage_report
 from serving.gateway.api.answers import GuardVerdict
@@ -21,11 +21,11 @@ from serving.gateway.api.errors import ApiError
 from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.config.schema import secret_from_environment
 from serving.gateway.console import add_console
-from serving.gateway.fleet.checks import drafted_by
+from serving.gateway.fleet.engine_metrics import fetch_spec_decode_counters
 from serving.gateway.fleet.metrics import replica_names
 from serving.gateway.fleet.pool import Pool
+from serving.gateway.fleet.registry import Fleet
 from serving.gateway.fleet.replica import Replica
-from serving.gateway.fleet.rosters import Fleet
 from serving.gateway.throttle import Throttle
 from serving.gateway.wire.unauthenticated import Strangers
 
@@ -56,14 +56,14 @@ class Endpoints:
         settings: LiveConfig,
         fleet: Fleet,
         keyring: Keyring,
-        books: Books,
+        accounting: Accounting,
         strangers: Strangers,
         flush_metrics: Callable[[], None],
     ) -> None:
         self._settings = settings
         self._fleet = fleet
         self._keyring = keyring
-        self._books = books
+        self._accounting = accounting
         self._strangers = strangers
         self._flush_metrics = flush_metrics
         self._started = int(time.time())
@@ -85,13 +85,13 @@ class Endpoints:
         add_console(api)
 
     def _caller(self, request: Request) -> Caller:
-        return self._keyring.identify(dict(request.headers.raw))
+        return self._keyring.authenticate(dict(request.headers.raw))
 
     async def _health(self) -> Response:
         return JSONResponse({"status": "alive"})
 
     async def _ready(self) -> Response:
-        if not any(pool.takes_requests for pool in self._fleet.pools.values()):
+        if not any(pool.accepts_requests for pool in self._fleet.pools.values()):
             raise ApiError(503, "model_unavailable", "No model can be served yet.", retry_after=5)
         return JSONResponse({"status": "ready"})
 
@@ -125,14 +125,17 @@ class Endpoints:
         self._flush_metrics()
         metrics = self._fleet.metrics
         metrics.dropped_connections = self._strangers.dropped
-        metrics.store_up, metrics.unsent_requests = not self._books.problem, self._books.ledger.unsent_requests()
+        metrics.store_up, metrics.unsent_requests = (
+            not self._accounting.problem,
+            self._accounting.ledger.unsent_requests(),
+        )
         return await metrics.render(self._pools(view), detailed=view.admin, config_valid=self._settings.error is None)
 
     async def _status(self, request: Request) -> Response:
         caller = self._caller(request)
         if name := request.query_params.get("drafted"):
             pool, timeout = self._fleet.find(name, caller), self._fleet.config.checks.health_timeout
-            counters = await self._draft_reads[pool.name].run(lambda: drafted_by(pool, timeout))
+            counters = await self._draft_reads[pool.name].run(lambda: fetch_spec_decode_counters(pool, timeout))
             return JSONResponse({"model": pool.name, "drafted": counters})
         view = self._view(caller)
         report = await self._statuses[view].run(lambda: self._render_status(view, caller))
@@ -146,18 +149,18 @@ class Endpoints:
                 _describe(pool, view.admin) | {"traffic": traffic[pool.name].summary()} for pool in self._pools(view)
             ],
             "config_error": error and (error if view.admin else _WITHHELD),
-            "store_error": store_error(self._books, caller),
-            "store_warning": store_warning(self._books, caller),
+            "store_error": store_error(self._accounting, caller),
+            "store_warning": store_warning(self._accounting, caller),
         }
         return msgspec.json.encode(report)
 
     async def _usage(self, request: Request) -> Response:
-        report = await usage_report(self._books, self._caller(request), request.query_params)
+        report = await usage_report(self._accounting, self._caller(request), request.query_params)
         return Response(msgspec.json.encode(report), media_type="application/json")
 
     async def _models(self, request: Request) -> Response:
         pools = self._fleet.usable_by(self._caller(request))
-        serving = [pool for pool in pools if pool.takes_requests]
+        serving = [pool for pool in pools if pool.accepts_requests]
         cards = [self._card(name, pool, request) for pool in serving for name in (pool.name, *pool.config.adapters)]
         if "anthropic-version" not in request.headers:
             return JSONResponse({"object": "list", "data": cards})
@@ -168,7 +171,7 @@ class Endpoints:
         if not name:
             return await self._models(request)
         pool = self._fleet.find(name, self._caller(request))
-        if not pool.takes_requests:
+        if not pool.accepts_requests:
             raise pool.unavailable()
         return JSONResponse(self._card(name if name in pool.config.adapters else pool.name, pool, request))
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from serving.gateway.api.errors import ApiError
 from serving.gateway.api.usage import Usage
 from serving.gateway.config.schema import GatewayConfig
-from serving.gateway.fleet import pool, queue, replica, shares
+from serving.gateway.fleet import fair_share, pool, queue, replica
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.relay import retries
 from serving.gateway.relay.poison_requests import history, isolation, tracker
@@ -28,7 +28,7 @@ def simulate(monkeypatch, coroutine):
     selector = _SkippingSelector()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
-    for module in (pool, queue, replica, shares, retries, history, isolation, tracker):
+    for module in (pool, queue, replica, fair_share, retries, history, isolation, tracker):
         monkeypatch.setattr(module, "monotonic", loop.time)
     monkeypatch.setattr(pool, "log", lambda *_, **__: None)
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -47,7 +47,7 @@ class Model:
         settings = {name.replace("_", "-"): value for name, value in settings.items()}
         config = GatewayConfig.model_validate({"models": {"m": {"replicas": urls, "guard": "off", **settings}}})
         self.pool = pool.Pool("m", config.models["m"])
-        self.pool.places.shared = shared
+        self.pool.slots.shared = shared
         self.pool.replicas = [replica.Replica(address) for address in self.pool.config.replicas]
         self.containment = tracker.Containment(SimpleNamespace(config=config, metrics=Metrics()))
         self.restart = restart
@@ -56,7 +56,9 @@ class Model:
         """Sequences, by key."""
         self._crashed = {}
         for each in self.pool.replicas:
-            each.doubt_health = lambda each=each: asyncio.get_running_loop().call_later(0.02, self._check, each)
+            each.schedule_health_check = lambda each=each: asyncio.get_running_loop().call_later(
+                0.02, self._check, each
+            )
             self._start(each)
 
     def _start(self, engine):
@@ -68,13 +70,13 @@ class Model:
         if self._crashed[engine].done():
             self.pool.eject(engine, "crashed")
         else:
-            engine.seen_alive = now()
+            engine.last_healthy_at = now()
 
     def crash(self, engine):
         if not self._crashed[engine].done():
             self._crashed[engine].set_result(None)
             self.crashes.append(engine.url)
-            engine.doubt_health()
+            engine.schedule_health_check()
             if self.restart:
                 asyncio.get_running_loop().call_later(self.restart, self._start, engine)
 
@@ -89,7 +91,7 @@ class Model:
     async def send(self, body="", *, key="a", seconds=1, after=0, sequences=1, batch=False, only=None):
         """`ok`, or the error's code. A body that starts with `fatal` crashes its engine after `seconds`."""
         await asyncio.sleep(after)
-        claim = self.pool.shares.claim(SimpleNamespace(name=key, weight=1, batch=batch), 10 * sequences, sequences)
+        claim = self.pool.fair_share.claim(SimpleNamespace(name=key, weight=1, batch=batch), 10 * sequences, sequences)
         tries = retries.Attempts(
             self.containment, self.pool, claim, route="/", body=body.encode(), request_id="r", key=key, only=only
         )
@@ -120,5 +122,5 @@ class Model:
     async def assert_nothing_is_held(self):
         await asyncio.sleep(5)
         assert (self.pool.queued, sum(each.load for each in self.pool.replicas)) == (0, 0)
-        assert not any([self.containment.copies, self.pool.places._held, self.pool.places._excess])
+        assert not any([self.containment.copies, self.pool.slots._held, self.pool.slots._excess])
         assert not any(each._running or each._waiting for each in self.containment.isolations.values())

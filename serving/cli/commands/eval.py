@@ -20,12 +20,14 @@ def _eval_target(recipe_name: str | None, url: str, model: str | None, reference
     from serving.catalog.references import load_reference
     from serving.evaluation.checks import EvalTarget
     from serving.evaluation.server import Server, address_of
-    from serving.gateway.config.keys import own_key
+    from serving.gateway.config.keys import cli_api_key
 
     recipe = load_recipe(recipe_name) if recipe_name else None
     path = reference_file or (recipe and recipe.reference)
     reference = load_reference(path) if path else None
-    server = Server(address_of(url), own_key(os.environ), chat_fields=recipe.known_answers.request if recipe else {})
+    server = Server(
+        address_of(url), cli_api_key(os.environ), chat_fields=recipe.known_answers.request if recipe else {}
+    )
     has_draft = recipe is not None and "speculative-config" in recipe.options
     return EvalTarget(server.with_model(model, recipe.name if recipe else None), reference, has_draft)
 

@@ -185,10 +185,10 @@ def revoke(name: NameArgument, file: FileOption = None, config: ConfigOption = N
     from serving.catalog.documents import read_text
     from serving.gateway.config.keys import KEYS_VARIABLE, environment_source, load_config
     from serving.gateway.config.keys_file import revoke_key
-    from serving.gateway.config.revocation import Listing
+    from serving.gateway.config.revocation import ListedKeys
 
     # A mistake in the gateway's file must not keep a key alive, so it is not validated.
-    gateway = Listing(read_text(config, errors="replace").encode() if config else None)
+    gateway = ListedKeys(read_text(config, errors="replace").encode() if config else None)
     if name in gateway.names:
         raise UsageError(f"That key is in {config} itself. Remove it there.")
     if not file and name.startswith("key-") and (place := environment_source(os.environ).places.get(name)):

@@ -87,7 +87,7 @@ def merge_usage(
     """Add the usage in ledger files to a store. It is safe to repeat, and to run beside gateways."""
     import asyncio
 
-    from serving.gateway.accounts.books import open_store
+    from serving.gateway.accounts.accounting import open_store
     from serving.gateway.accounts.migration import merge_ledger
     from serving.gateway.accounts.store import StoreError
     from serving.gateway.config.schema import parse_store

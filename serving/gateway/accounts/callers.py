@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from time import time
 
-from serving.gateway.accounts.allowances import Budget, Rate
 from serving.gateway.accounts.periods import DAY, MONTH
+from serving.gateway.accounts.rate_limits import Budget, Rate
 from serving.gateway.accounts.store import MAX_TOKENS, Question, Standing
 from serving.gateway.api.errors import ApiError
 from serving.gateway.config.schema import KeyConfig
@@ -64,8 +64,8 @@ class Caller:
             if allowance.left() < 1:
                 raise allowance.refusal()
 
-    def enter(self) -> None:
-        """Count a request in, or refuse it. `leave` counts it out."""
+    def admit(self) -> None:
+        """Count a request in, or refuse it. `release` counts it out."""
         spent = self._requests.limit and self._requests.left() < 1
         self.check_tokens()
         if self._concurrency and self.active + self.active_elsewhere >= self._concurrency:
@@ -77,7 +77,7 @@ class Caller:
             self._requests.level -= 1
         self.active += 1
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self.active -= 1
 
     def spend(self, tokens: int) -> None:
@@ -86,7 +86,7 @@ class Caller:
         self._unreported_tokens += tokens
 
     def header_lines(self) -> bytes:
-        """OpenAI's, as of the last `enter` or `spend`. Of several limits on tokens, the one with least left."""
+        """OpenAI's, as of the last `admit` or `spend`. Of several limits on tokens, the one with least left."""
         lines = self._requests.header_lines() if self._requests.limit else b""
         least = None
         for allowance in self._token_limits:
@@ -134,14 +134,14 @@ class Keyring:
         for name, key in keys.items():
             self.callers[name].configure(key)
 
-    def admits(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> bool:
+    def is_authenticated(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> bool:
         try:
-            self.identify(headers, others)
+            self.authenticate(headers, others)
         except ApiError:
             return False
         return True
 
-    def identify(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> Caller:
+    def authenticate(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> Caller:
         if self._open:
             return self._anonymous
         if (caller := self._by_header.get(headers.get(b"authorization"))) and time() < caller.expires:

@@ -18,8 +18,8 @@ from typing import TypeVar
 
 from serving.errors import PatchbayError
 from serving.gateway.accounts.files import short_hash
+from serving.gateway.accounts.legacy_names import NOTE, Renames
 from serving.gateway.accounts.periods import MONTH
-from serving.gateway.accounts.renames import NOTE, Renames
 from serving.gateway.accounts.spool import FORMAT_1, distinct, read_batches
 from serving.gateway.accounts.sqlite_store import reading
 from serving.gateway.accounts.store import ID, Batch, Row, Store, StoreError, add, with_totals

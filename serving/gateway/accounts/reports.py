@@ -8,10 +8,10 @@ from datetime import UTC, date, datetime, timedelta
 from time import time
 from typing import Any, Self
 
-from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Caller
+from serving.gateway.accounts.legacy_names import Renames
 from serving.gateway.accounts.periods import DAY, HOUR, MONTH, cover
-from serving.gateway.accounts.renames import Renames
 from serving.gateway.accounts.store import COUNTS, EVERYONE, FORMAT, Counts, Row, StoreError, TooLarge, billed
 from serving.gateway.api.errors import ApiError
 
@@ -97,27 +97,27 @@ def _sum(counts: list[Counts]) -> Counts:
     return [sum(column) for column in zip(*counts, strict=True)] or [0] * len(COUNTS)
 
 
-async def _table(books: Books, query: Query) -> dict[str, Any]:
-    renames = books.renames
+async def _table(accounting: Accounting, query: Query) -> dict[str, Any]:
+    renames = accounting.renames
     keys = None if "key" in query.by else [EVERYONE]
     if query.key:
         keys = [renames.stored(query.key), *renames.former(query.key)]
-    rows = await books.store.read(await asyncio.to_thread(query.periods), keys)
+    rows = await accounting.store.read(await asyncio.to_thread(query.periods), keys)
     return await asyncio.to_thread(query.table, rows, renames)
 
 
-async def usage_report(books: Books, caller: Caller, given: Mapping[str, str]) -> dict[str, Any]:
+async def usage_report(accounting: Accounting, caller: Caller, given: Mapping[str, str]) -> dict[str, Any]:
     query = Query.parse(given, caller)
     query.check_size()
     try:
-        async with books.queries.turn(caller.name):
-            await books.flush(caller)
-            async with books.queries.worker(caller.name):
-                table = await _table(books, query)
+        async with accounting.queries.turn(caller.name):
+            await accounting.flush(caller)
+            async with accounting.queries.worker(caller.name):
+                table = await _table(accounting, query)
     except TooLarge:
         raise _bad(f"That is too much to read at once. {_ASK_FOR_LESS}") from None
     except StoreError as error:
-        cause = f"{books.store.name}: {error}" if caller.admin else _SEE_LOG
+        cause = f"{accounting.store.name}: {error}" if caller.admin else _SEE_LOG
         message = f"The store of usage cannot be read. {cause}. Requests are still served and counted."
         raise ApiError(503, "store_unavailable", message, retry_after=5) from None
     budgets = [
@@ -132,14 +132,14 @@ async def usage_report(books: Books, caller: Caller, given: Mapping[str, str]) -
         "key": query.key,
         **table,
         "budgets": budgets,
-        "store_error": store_error(books, caller),
-        "store_warning": store_warning(books, caller),
+        "store_error": store_error(accounting, caller),
+        "store_warning": store_warning(accounting, caller),
     }
 
 
-def store_error(books: Books, caller: Caller) -> str | None:
-    return books.problem and (books.problem if caller.admin else _SEE_LOG)
+def store_error(accounting: Accounting, caller: Caller) -> str | None:
+    return accounting.problem and (accounting.problem if caller.admin else _SEE_LOG)
 
 
-def store_warning(books: Books, caller: Caller) -> str | None:
-    return (warning := books.warning) and (warning if caller.admin else f"Some usage may be missing. {_SEE_LOG}.")
+def store_warning(accounting: Accounting, caller: Caller) -> str | None:
+    return (warning := accounting.warning) and (warning if caller.admin else f"Some usage may be missing. {_SEE_LOG}.")

@@ -5,7 +5,7 @@ import random
 
 import msgspec
 
-from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Caller
 from serving.gateway.api.demand import Demand
 from serving.gateway.api.errors import ApiError
@@ -17,7 +17,7 @@ _MIN_DEFAULT_MAX_TOKENS = 4096
 _POLL_SECONDS = 0.2
 
 
-class Reservation(msgspec.Struct, frozen=True, gc=False):
+class TokenReservation(msgspec.Struct, frozen=True, gc=False):
     tokens: int
     token_limit: int
     """For prompt and output together, which a metered engine enforces."""
@@ -25,7 +25,7 @@ class Reservation(msgspec.Struct, frozen=True, gc=False):
     """For each sequence, if that is less than the request asks for."""
 
 
-def plan_reservation(caller: Caller, demand: Demand, context: int | None) -> Reservation:
+def plan_reservation(caller: Caller, demand: Demand, context: int | None) -> TokenReservation:
     """Raises `ApiError` if the request does not fit a budget even with no other in progress."""
     budget = caller.budgets[0]
     left = int(budget.left())
@@ -48,10 +48,10 @@ def plan_reservation(caller: Caller, demand: Demand, context: int | None) -> Res
         granted = min(granted, max(left // parts // sequences, _MIN_DEFAULT_MAX_TOKENS))
     tokens = min(demand.max_prompt(context) + sequences * granted, left)
     if demand.beam_search:  # which runs its prompt again for each token
-        return Reservation(left, left, granted if granted < wanted else None)
+        return TokenReservation(left, left, granted if granted < wanted else None)
     if context and tokens >= sequences * context:
-        return Reservation(sequences * context, left)
-    return Reservation(tokens, tokens, granted) if granted < wanted else Reservation(tokens, left)
+        return TokenReservation(sequences * context, left)
+    return TokenReservation(tokens, tokens, granted) if granted < wanted else TokenReservation(tokens, left)
 
 
 def _fits(caller: Caller, more: int) -> bool:
@@ -73,11 +73,13 @@ class _Queue:
 class Reservations:
     """A request that fits the budget, but not beside the key's other requests, waits for those to end."""
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, accounting: Accounting) -> None:
+        self._accounting = accounting
         self._queues: dict[Caller, _Queue] = {}
 
-    async def reserve(self, caller: Caller, demand: Demand, context: int | None, timeout: float) -> Reservation | None:
+    async def reserve(
+        self, caller: Caller, demand: Demand, context: int | None, timeout: float
+    ) -> TokenReservation | None:
         """None for a key with no budget. All others are for the caller to `release`."""
         if caller not in self._queues and (reservation := await self._try(caller, demand, context)):
             return reservation
@@ -89,8 +91,8 @@ class Reservations:
                     if reservation := await self._try(caller, demand, context):
                         return reservation
                     await wait_for_event(queue.released, _POLL_SECONDS * random.uniform(0.5, 1.5))
-                    if self._books.consulted:
-                        await self._books.consult(caller, entering=False)
+                    if self._accounting.sync_required:
+                        await self._accounting.sync_limits(caller, entering=False)
                 return None
         except TimeoutError:
             message = "This key's requests in progress hold the rest of its budget. Try again when they have ended."
@@ -100,22 +102,22 @@ class Reservations:
             if not queue.length:
                 del self._queues[caller]
 
-    async def _try(self, caller: Caller, demand: Demand, context: int | None) -> Reservation | None:
+    async def _try(self, caller: Caller, demand: Demand, context: int | None) -> TokenReservation | None:
         reservation = plan_reservation(caller, demand, context)
         if not _fits(caller, reservation.tokens):
             return None
         caller.reserved += reservation.tokens
-        if not self._books.consulted:
+        if not self._accounting.sync_required:
             return reservation
         # Of two gateways that reserve at once, the later one sees both reservations, and backs off.
         kept = False
         try:
-            await self._books.consult(caller, entering=False)
+            await self._accounting.sync_limits(caller, entering=False)
             kept = _fits(caller, 0)
         finally:
             if not kept:
                 caller.reserved -= reservation.tokens
-                self._books.announce(caller)
+                self._accounting.schedule_sync(caller)
         return reservation if kept else None
 
     def release(self, caller: Caller, tokens: int) -> None:

@@ -215,7 +215,7 @@ class SqliteStore:
 
         return await asyncio.wrap_future(self._thread.submit(run))
 
-    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
+    async def sync(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
         self._writer = writer
         self._has_budgets |= bool(questions)
         renew = self._has_budgets and monotonic() > self._renewed + _LEASE_SECONDS / 3

@@ -103,7 +103,7 @@ class Standing(Struct, array_like=True):
 class Answer(Struct):
     store_id: str
     standings: list[Standing]
-    consult: bool = True
+    sync_limits: bool = True
     """Other gateways may be spending the same budgets, so each request has to ask."""
     stale: bool = False
     """Earlier standings may be out of date."""
@@ -117,7 +117,7 @@ class Store(Protocol):
     shared: bool
     """It holds rates and concurrency too."""
 
-    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
+    async def sync(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
         """In one step: restore what the questions know, add the batches, and answer the questions."""
 
     async def read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:

@@ -96,7 +96,7 @@ end
 
 local operations = {}
 
-function operations.exchange()
+function operations.sync()
   -- Being a write, this also fails on a replica when there is nothing to add.
   redis.call("HSETNX", NOTES, "id", turn.new_id)
   local restored, standings = {}, {}

@@ -61,12 +61,10 @@ class ValkeyStore:
                 await self._client.connection_pool.disconnect(inuse_connections=False)
             raise StoreError(str(error).removesuffix(".") or "it does not answer") from None
 
-    async def exchange(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
+    async def sync(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
         totals = [{"writer": each.writer, "number": each.number, "rows": with_totals(each.hours)} for each in batches]
         names = {"writer": writer, "new_id": secrets.token_hex(12), "unknown_model": UNKNOWN_MODEL}
-        return await self._run(
-            "exchange", Answer, batches=totals, questions=questions, day=day, month=day[:MONTH], **names
-        )
+        return await self._run("sync", Answer, batches=totals, questions=questions, day=day, month=day[:MONTH], **names)
 
     async def read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:
         rows: list[Row] = []

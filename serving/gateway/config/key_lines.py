@@ -112,7 +112,7 @@ def with_entry(text: str, name: str, fields: Mapping[str, Any]) -> str:
 
 
 def list_as_yaml(text: str) -> str:
-    """A valid plain list as YAML, with the same names and comments. `numbered_names` reads the positions back."""
+    """A valid plain list as YAML, with the same names and comments. `positional_names` reads the positions back."""
     lines, seen = ["keys:"], set()
     for line in text.splitlines():
         secrets, comment = split_line(line)

@@ -161,7 +161,7 @@ def numbered(names: Iterable[str], prefix: str) -> dict[str, str]:
     return {f"{prefix}-{number}": name for number, name in enumerate(names, 1)}
 
 
-def numbered_names(path: Path | None, environment: Mapping[str, str]) -> dict[str, str]:
+def positional_names(path: Path | None, environment: Mapping[str, str]) -> dict[str, str]:
     """Plain keys' names, by the names of their positions, under which ledgers of format 1 hold their usage."""
     names = numbered(environment_source(environment).keys, "env")
     if not path:
@@ -171,7 +171,7 @@ def numbered_names(path: Path | None, environment: Mapping[str, str]) -> dict[st
     return names | numbered(parse_keys(path, text).keys, "file")
 
 
-def own_key(environment: Mapping[str, str]) -> str | None:
+def cli_api_key(environment: Mapping[str, str]) -> str | None:
     """For a command that runs beside the gateway: the first in the variable, else the file's that sees most."""
     if listed := list(environment_source(environment).keys.values()):
         return listed[0].key[0]

@@ -17,10 +17,10 @@ from serving.gateway.config.keys import (
     keys_file_of,
     load_config,
     load_keys,
-    numbered_names,
+    positional_names,
     unknown_models,
 )
-from serving.gateway.config.revocation import Listing
+from serving.gateway.config.revocation import ListedKeys
 from serving.gateway.config.schema import GatewayConfig, KeyConfig, check_origin, parse_store
 from serving.gateway.logs import log
 from serving.gateway.wire.deadline import wait_for_event
@@ -77,8 +77,8 @@ class LiveConfig:
         self._seen = [text, *self._read_files()[1:]]
         self.keys = self._keys_for(self.config, inline)
         self.keys_required = bool(self.keys)
-        numbered = numbered_names(keys_file_of(self.config, environment), environment)
-        self.numbered_names = {old: new for old, new in numbered.items() if old not in self.keys}
+        numbered = positional_names(keys_file_of(self.config, environment), environment)
+        self.positional_names = {old: new for old, new in numbered.items() if old not in self.keys}
         self.store = self._store_for(self.config)
         try:
             self._origins = [
@@ -147,7 +147,7 @@ class LiveConfig:
 
     def _keys_still_listed(self, proposed: GatewayConfig | None) -> dict[str, KeyConfig]:
         """The keys for a refused reload: a mistake in one place must not keep alive a key removed in another."""
-        environment, listing = self._environment, Listing(_contents(self._path))
+        environment, listing = self._environment, ListedKeys(_contents(self._path))
         inline = listing.keeping(self.config.keys)
         fixed = {**inline, **environment_source(environment).keys}
         in_force = keys_file_of(self.config, environment)
@@ -155,13 +155,13 @@ class LiveConfig:
             keys = load_keys(self.config.model_copy(update={"keys": inline}), environment)
         except Exception:  # noqa: BLE001
             earlier = {name: key for name, key in self.keys.items() if name not in self.config.keys}
-            keys = Listing(_contents(in_force)).keeping(earlier)
+            keys = ListedKeys(_contents(in_force)).keeping(earlier)
         named = keys_file_of(proposed, environment) if proposed else listing.keys_file(self._path.parent)
         if named != in_force:
             self._proposed_keys_file = named
             # A file that cannot be read is most likely misspelt. One that can, or none at all, is meant.
             if (content := _contents(named)) is not None or (proposed and not named):
-                keys = Listing(content).keeping(keys)
+                keys = ListedKeys(content).keeping(keys)
         return keys | fixed
 
     async def _reload(self) -> None:
@@ -173,7 +173,7 @@ class LiveConfig:
         else:
             log("config_applied", models=list(self.config.models), key_count=len(self.keys))
 
-    async def follow(self, apply: Callable[[], None]) -> None:
+    async def watch(self, apply: Callable[[], None]) -> None:
         while True:
             forced = await wait_for_event(self.reload_due, self.config.checks.reload_interval)
             with contextlib.suppress(OSError):  # With no descriptor to read them, the files are looked at next time.

@@ -14,7 +14,7 @@ _HASH = re.compile(r"sha256:[0-9a-f]{64}", re.IGNORECASE)
 _WORD = re.compile(r"""[^\s,\[\]{}"']+""")
 
 
-class Listing:
+class ListedKeys:
     """What can be made out in a file that may be invalid, cut short, or missing."""
 
     def __init__(self, content: bytes | None) -> None:

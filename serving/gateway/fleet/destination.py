@@ -23,7 +23,7 @@ class Destination(Protocol):
     def metered(self) -> bool: ...
 
     @property
-    def life(self) -> int:
+    def epoch(self) -> int:
         """Numbers the stretch of service in which it took its latest requests."""
 
     def send(
@@ -31,14 +31,14 @@ class Destination(Protocol):
     ) -> Awaitable[UpstreamConnection]:
         """Deliver a client's request, once."""
 
-    async def ask(self, path: str, timeout: float) -> EngineResponse:
+    async def get(self, path: str, timeout: float) -> EngineResponse:
         """A GET that does not pass for progress on requests."""
 
-    def doubt_health(self) -> None:
+    def schedule_health_check(self) -> None:
         """Bring its next health check forward."""
 
-    def doubt_answers(self) -> None:
+    def schedule_guard_check(self) -> None:
         """Bring its next known-answer check forward."""
 
-    async def survives(self, life: int, proof_after: float, give_up: float) -> bool:
+    async def survives(self, epoch: int, proof_after: float, give_up: float) -> bool:
         """Wait for that life to end, or for a health check sent after `proof_after` to pass."""

@@ -49,7 +49,7 @@ class Metrics:
         self.fallbacks: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         self.reloads: defaultdict[tuple[str], int] = defaultdict(int)
-        self.first_token: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self.ttft: defaultdict[str, Histogram] = defaultdict(Histogram)
         self.duration: defaultdict[str, Histogram] = defaultdict(Histogram)
 
     async def render(self, pools: Collection[Pool], *, detailed: bool, config_valid: bool) -> bytes:
@@ -76,7 +76,7 @@ class Metrics:
         ):
             yield _counter(name, meaning, "model", visible(counts))
         for name, meaning, by_model in (
-            ("time_to_first_token_seconds", "From arrival to a stream's first token.", self.first_token),
+            ("time_to_first_token_seconds", "From arrival to a stream's first token.", self.ttft),
             ("request_duration_seconds", "From arrival to the end of a successful reply.", self.duration),
         ):
             yield _histogram(

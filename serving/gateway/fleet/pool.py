@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from serving.gateway.api.errors import ApiError
 from serving.gateway.config.schema import ModelConfig
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.places import Place, Places
+from serving.gateway.fleet.fair_share import FairShare
 from serving.gateway.fleet.queue import Queue, RoutingConstraints, Waiter
 from serving.gateway.fleet.replica import Replica, State
 from serving.gateway.fleet.routing import Router
-from serving.gateway.fleet.shares import Shares
+from serving.gateway.fleet.slots import ReplicaSlots, SlotAllocator
 from serving.gateway.logs import log
 
 _RECOUNT_SECONDS = 1
@@ -35,8 +35,8 @@ class Pool:
         """The longest context that a replica has reported."""
         self.seen_to_pass = self.has_served = False
         self.changed = asyncio.Event()
-        self.shares = Shares()
-        self.places = Places()
+        self.fair_share = FairShare()
+        self.slots = SlotAllocator()
         self.rejections = 0
         """Requests that found no replica in service. A supervisor wakes the model for them."""
         self._router = Router()
@@ -66,26 +66,26 @@ class Pool:
         return 0 if self._queue or any(replica.load for replica in self.replicas) else monotonic() - self._last_release
 
     @property
-    def worth_waiting_for(self) -> bool:
+    def may_wait(self) -> bool:
         all_wrong = self.replicas and all(replica.state == "quarantined" for replica in self.replicas)
         return bool(self.config.wait) and self.expected and not all_wrong
 
     @property
-    def takes_requests(self) -> bool:
+    def accepts_requests(self) -> bool:
         resting = self.expected and any(replica.hold in ("draining", "asleep") for replica in self.replicas)
-        return bool(self.serving) or resting or self.worth_waiting_for
+        return bool(self.serving) or resting or self.may_wait
 
     def update_max_model_len(self) -> None:
         self.max_model_len = max(filter(None, [replica.max_model_len for replica in self.replicas]), default=None)
 
-    def engines_know(self, model: str) -> bool:
+    def engines_may_serve(self, model: str) -> bool:
         """An alias that an engine lists, or might, can be an adapter's name, so it has to reach the engine."""
         if model == self.name or model in self.config.adapters:
             return True
         replicas = self.serving or self.replicas
         return model in self.config.aliases and any(each.names is None or model in each.names for each in replicas)
 
-    async def learn_names(self, model: str | None, timeout: float, key: str = "") -> None:
+    async def wait_for_model_names(self, model: str | None, timeout: float, key: str = "") -> None:
         """Wait for an engine that can say whether an alias is an adapter's name."""
         if not self.serving and model in self.config.aliases:
             await self.wait_until_serving(RoutingConstraints(key), timeout)
@@ -145,19 +145,19 @@ class Pool:
         if constraints.only:
             replicas = [replica for replica in replicas if replica is constraints.only]
         if constraints.avoid:
-            replicas = [replica for replica in replicas if (replica, replica.life) not in constraints.avoid]
+            replicas = [replica for replica in replicas if (replica, replica.epoch) not in constraints.avoid]
         return replicas
 
-    def take_place(self, constraints: RoutingConstraints) -> Place | None:
+    def try_acquire(self, constraints: RoutingConstraints) -> ReplicaSlots | None:
         """As `acquire`, if there is room now."""
         key, sequences, affinity = constraints.key, constraints.sequences, constraints.affinity
         limit, free = self.config.replica_concurrency, self.candidates(constraints)
         if not sequences:
-            return Place(free[0], key, 0, 0) if free else None
+            return ReplicaSlots(free[0], key, 0, 0) if free else None
         # The room that is kept from one key is not for batch work while that key waits.
         if (heads := self._queue.heads) and constraints.rank[0] and not heads[0].rank[0]:
             return None
-        if not (free := self.places.with_room(free, self.serving, key, limit)):
+        if not (free := self.slots.with_room(free, self.serving, key, limit)):
             return None
         if len(free) == 1:
             chosen = free[0]
@@ -167,12 +167,12 @@ class Pool:
             chosen = self._router.by_prefix(free, affinity)
         else:
             chosen = self._router.least_loaded(free)
-        return self.places.take(chosen, self.serving, key, sequences, limit)
+        return self.slots.take(chosen, self.serving, key, sequences, limit)
 
-    async def acquire(self, constraints: RoutingConstraints, timeout: float) -> Place:
+    async def acquire(self, constraints: RoutingConstraints, timeout: float) -> ReplicaSlots:
         """A place on a replica, which the caller must `release`."""
-        if place := self.take_place(constraints):
-            return place
+        if slots := self.try_acquire(constraints):
+            return slots
         if self.is_hopeless(constraints):
             raise self.unavailable()
         waiter = self._queue.add(constraints)
@@ -181,7 +181,7 @@ class Pool:
         try:
             await self._await_turn(waiter, timeout)
         except asyncio.CancelledError:
-            if waiter.outcome.done() and isinstance(outcome := waiter.outcome.result(), Place):
+            if waiter.outcome.done() and isinstance(outcome := waiter.outcome.result(), ReplicaSlots):
                 self.release(outcome)
             raise
         finally:
@@ -202,7 +202,7 @@ class Pool:
         """No replica can take the request, and it may not wait for one to start."""
         if self.candidates(constraints):
             return False
-        return bool(constraints.only or self.serving or not self.worth_waiting_for)
+        return bool(constraints.only or self.serving or not self.may_wait)
 
     async def _await_turn(self, waiter: Waiter, timeout: float) -> None:
         """The time in which no replica serves counts against `wait`, and the rest against `timeout`."""
@@ -212,23 +212,23 @@ class Pool:
             await asyncio.wait([waiter.outcome], timeout=step)
             left[served] -= step
 
-    def release(self, place: Place) -> None:
-        if place.sequences:
-            self.places.give_back(_own(place.replica), place)
+    def release(self, slots: ReplicaSlots) -> None:
+        if slots.sequences:
+            self.slots.give_back(_own(slots.replica), slots)
         self._last_release = monotonic()
         if self._queue.heads:
             self._serve_queue()
 
-    def _answer(self, waiter: Waiter, outcome: Place | ApiError) -> None:
+    def _answer(self, waiter: Waiter, outcome: ReplicaSlots | ApiError) -> None:
         self._queue.remove(waiter)
         waiter.outcome.set_result(outcome)
 
     def _serve_queue(self) -> None:
         # The next in a lane sorts after the one that was served, so those that were passed over stay in front.
         heads, limit, at = self._queue.heads, self.config.replica_concurrency, 0
-        while at < len(heads) and any(self.places.free(replica, limit) for replica in self.serving):
-            if place := self.take_place(heads[at].constraints):
-                self._answer(heads[at], place)
+        while at < len(heads) and any(self.slots.free(replica, limit) for replica in self.serving):
+            if slots := self.try_acquire(heads[at].constraints):
+                self._answer(heads[at], slots)
             else:
                 at += 1
 

@@ -16,8 +16,8 @@ import msgspec
 from serving.gateway.api.affinity import Affinity
 from serving.gateway.api.errors import ApiError
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.places import Place
-from serving.gateway.fleet.shares import Rank
+from serving.gateway.fleet.fair_share import Rank
+from serving.gateway.fleet.slots import ReplicaSlots
 
 
 class RoutingConstraints(msgspec.Struct, gc=False):
@@ -39,7 +39,7 @@ class Waiter(NamedTuple):
     rank: Rank
     number: int
     constraints: RoutingConstraints
-    outcome: asyncio.Future[Place | ApiError]
+    outcome: asyncio.Future[ReplicaSlots | ApiError]
 
 
 @dataclass(slots=True)

@@ -42,7 +42,7 @@ class Replica:
         # A user's reply can set this, which brings the next known-answer check forward and does nothing else.
         self.suspected = False
         self.ejections = 0
-        self.seen_alive = 0.0
+        self.last_healthy_at = 0.0
         """When the latest health check that it passed was sent."""
         self.lapsed = False
         """It was serving until it went silent, and has not been seen to stop or restart."""
@@ -79,7 +79,7 @@ class Replica:
         return self.engine.key
 
     @property
-    def life(self) -> int:
+    def epoch(self) -> int:
         return self.ejections - (not self.healthy)
 
     def send(
@@ -87,7 +87,7 @@ class Replica:
     ) -> Awaitable[UpstreamConnection]:
         return self.engine.send_once(method, target, headers, body, timeout, reuse=reuse)
 
-    async def ask(self, path: str, timeout: float) -> EngineResponse:
+    async def get(self, path: str, timeout: float) -> EngineResponse:
         return await self.monitor.fetch(path, timeout)
 
     def set_hold(self, hold: Hold | None) -> None:
@@ -107,14 +107,14 @@ class Replica:
         finally:
             self.checks_running -= 1
 
-    def doubt_health(self) -> None:
+    def schedule_health_check(self) -> None:
         self.health_due.set()
 
-    def doubt_answers(self) -> None:
+    def schedule_guard_check(self) -> None:
         self.suspected = True
 
-    async def survives(self, life: int, proof_after: float, give_up: float) -> bool:
-        while self.ejections == life and self.seen_alive < proof_after and monotonic() < give_up:
-            self.doubt_health()
+    async def survives(self, epoch: int, proof_after: float, give_up: float) -> bool:
+        while self.ejections == epoch and self.last_healthy_at < proof_after and monotonic() < give_up:
+            self.schedule_health_check()
             await asyncio.sleep(_POLL_SECONDS)
-        return self.ejections == life
+        return self.ejections == epoch

@@ -9,8 +9,8 @@ from time import monotonic
 import msgspec
 
 from serving.gateway.fleet.pool import Pool
+from serving.gateway.fleet.registry import Fleet
 from serving.gateway.fleet.replica import Replica
-from serving.gateway.fleet.rosters import Fleet
 from serving.messages.supervision import GatewayStatus, ModelStatus, ReplicaCommand, ReplicaStatus, SupervisorCommand
 
 # Twice the Retry-After that a rejected request is given.
@@ -43,7 +43,7 @@ class _Demand:
         )
 
 
-async def follow_orders(fleet: Fleet, descriptor: int) -> None:
+async def serve_supervisor(fleet: Fleet, descriptor: int) -> None:
     # After a restart of the gateway some engines may be asleep, so none is asked anything before the first command.
     held = {replica.url: ReplicaCommand("starting") for pool in fleet.pools.values() for replica in pool.replicas}
     _obey(fleet, SupervisorCommand(held, expected=[]))
@@ -92,4 +92,4 @@ def _broken(replica: Replica, timeout: float) -> str | None:
     if replica.hold or replica.healthy or (replica.hung and replica.engine.busy):
         return None
     silent = replica.lapsed and not replica.hung
-    return None if silent and monotonic() - replica.seen_alive < timeout else replica.problem
+    return None if silent and monotonic() - replica.last_healthy_at < timeout else replica.problem

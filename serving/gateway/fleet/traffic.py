@@ -15,7 +15,7 @@ class Traffic:
         self._seconds: deque[list[int]] = deque([[0, 0, 0, 0]], maxlen=_RATE_SECONDS + 1)
         self._latencies: deque[tuple[float, float, float | None]] = deque(maxlen=_LATENCIES_KEPT)
 
-    def note(self, usage: Usage | None, seconds: float, first_token: float | None) -> None:
+    def record(self, usage: Usage | None, seconds: float, ttft: float | None) -> None:
         now = monotonic()
         if (totals := self._seconds[-1])[0] != int(now):
             self._seconds.append(totals := [int(now), 0, 0, 0])
@@ -23,7 +23,7 @@ class Traffic:
         if usage:
             totals[2] += usage.prompt
             totals[3] += usage.completion
-        self._latencies.append((now, seconds, first_token))
+        self._latencies.append((now, seconds, ttft))
 
     def summary(self) -> dict[str, float | None]:
         now = monotonic()
@@ -34,9 +34,9 @@ class Traffic:
         }
         latest = [each for each in self._latencies if each[0] >= now - _LATENCY_SECONDS]
         durations = sorted(seconds for _, seconds, _ in latest)
-        first_tokens = sorted(seconds for *_, seconds in latest if seconds is not None)
+        ttfts = sorted(seconds for *_, seconds in latest if seconds is not None)
         return rates | {
             f"{name}_seconds_p{percent}": round(values[len(values) * percent // 100], 4) if values else None
-            for name, values in (("duration", durations), ("first_token", first_tokens))
+            for name, values in (("duration", durations), ("first_token", ttfts))
             for percent in (50, 95)
         }

@@ -2,22 +2,22 @@
 
 import msgspec
 
-from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Caller
-from serving.gateway.accounts.reservations import Reservation, Reservations
+from serving.gateway.accounts.reservations import Reservations, TokenReservation
 from serving.gateway.api.demand import Demand
 from serving.gateway.api.usage import Usage
+from serving.gateway.fleet.fair_share import Claim
 from serving.gateway.fleet.pool import Pool
-from serving.gateway.fleet.shares import Claim
 from serving.gateway.relay.request import Request
 
 
 class Charge(msgspec.Struct, gc=False):
-    _books: Books
+    _accounting: Accounting
     _reservations: Reservations
     _request: Request
     caller: Caller
-    reservation: Reservation | None = None
+    reservation: TokenReservation | None = None
     answered: bool = False
     """An engine ran it to its end."""
     _claim: Claim | None = None
@@ -26,7 +26,7 @@ class Charge(msgspec.Struct, gc=False):
     @property
     def shared(self) -> bool:
         """Whether other gateways hold the key to the same limits."""
-        return self._books.consulted and self.caller.limited
+        return self._accounting.sync_required and self.caller.limited
 
     @property
     def max_tokens(self) -> int | None:
@@ -34,9 +34,9 @@ class Charge(msgspec.Struct, gc=False):
         return self._request.max_tokens
 
     async def admit(self) -> None:
-        if self._books.consulted and self.caller.limited:
-            await self._books.consult(self.caller, entering=True)
-        self.caller.enter()
+        if self._accounting.sync_required and self.caller.limited:
+            await self._accounting.sync_limits(self.caller, entering=True)
+        self.caller.admit()
         self._active = True
 
     async def reserve(self, pool: Pool, demand: Demand, timeout: float) -> Claim:
@@ -45,17 +45,17 @@ class Charge(msgspec.Struct, gc=False):
         if caller.budgets:
             self.reservation = await self._reservations.reserve(caller, demand, pool.max_model_len, timeout)
             self._request.max_tokens = self.reservation.max_tokens if self.reservation else None
-        self._claim = pool.shares.claim(caller, demand.prompt_tokens, demand.sequences)
+        self._claim = pool.fair_share.claim(caller, demand.prompt_tokens, demand.sequences)
         return self._claim
 
     def count(self, total: Usage, *, estimated: bool = False) -> None:
         """Charge what this running total adds to the last."""
         request = self._request
         if (before := request.usage) is None:
-            self._books.count(self.caller, request.model, 1, total, estimated=estimated)
+            self._accounting.count(self.caller, request.model, 1, total, estimated=estimated)
         elif (total := Usage(*map(max, total, before))) != before:
             more = Usage(*(now - then for now, then in zip(total, before, strict=True)))
-            self._books.count(self.caller, request.model, 0, more, estimated=estimated)
+            self._accounting.count(self.caller, request.model, 0, more, estimated=estimated)
         request.usage, request.estimated = total, estimated
 
     def release(self) -> None:
@@ -71,15 +71,15 @@ class Charge(msgspec.Struct, gc=False):
         """It no longer counts towards the key's concurrency."""
         if self._active:
             self._active = False
-            self.caller.leave()
+            self.caller.release()
 
     def close(self) -> None:
         if self._active or self._claim:
             self.leave()
             self.release()
-            if self._books.consulted and self.caller.limited:
-                self._books.announce(self.caller)
+            if self._accounting.sync_required and self.caller.limited:
+                self._accounting.schedule_sync(self.caller)
 
     async def sync_limits(self) -> None:
         """Awaited before a reply ends, since the client's next request may go to another gateway."""
-        await self._books.consult(self.caller, entering=False)
+        await self._accounting.sync_limits(self.caller, entering=False)

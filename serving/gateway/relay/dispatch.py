@@ -5,7 +5,7 @@ from time import monotonic
 
 import msgspec
 
-from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Caller
 from serving.gateway.accounts.reservations import Reservations
 from serving.gateway.api import values
@@ -17,7 +17,7 @@ from serving.gateway.api.json_body import MIB
 from serving.gateway.api.routes import RESPONSES, Route
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool
-from serving.gateway.fleet.rosters import Fleet
+from serving.gateway.fleet.registry import Fleet
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.billing import Charge
 from serving.gateway.relay.deferred import DeferredCalls
@@ -47,11 +47,11 @@ def _refusal_for(error: UpstreamError) -> ApiError:
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, books: Books) -> None:
+    def __init__(self, fleet: Fleet, accounting: Accounting) -> None:
         self.fleet = fleet
-        self.books = books
-        self.reservations = Reservations(books)
-        self.meters = Meters(books)
+        self.accounting = accounting
+        self.reservations = Reservations(accounting)
+        self.meters = Meters(accounting)
         self.containment = Containment(fleet)
         self.owners = ResponseOwners()
         self.deferred = DeferredCalls()
@@ -60,7 +60,7 @@ class Dispatcher:
         """Serve a request whose route and caller are known. Raises `ApiError`. Cancelling it aborts the generation."""
         assert request.route
         assert request.caller
-        charge = Charge(self.books, self.reservations, request, request.caller)
+        charge = Charge(self.accounting, self.reservations, request, request.caller)
         await charge.admit()
         try:
             await _Handler(self, request, request.route, charge, sink).run()
@@ -83,7 +83,7 @@ class Dispatcher:
 
     def watch_for_loops(self, pool: Pool, replica: Destination, tail: bytes, streamed: bool) -> None:
         if pool.guarded and not replica.suspected and looks_degenerate(tail, streamed=streamed):
-            replica.doubt_answers()
+            replica.schedule_guard_check()
             self.fleet.metrics.degenerate_replies[pool.name,] += 1
 
     async def close(self) -> None:
@@ -176,7 +176,7 @@ class _Handler(msgspec.Struct, gc=False):
         timeouts = dispatcher.fleet.config.timeouts
         request.model = pool.name
         if not pool.serving:
-            await pool.learn_names(payload.model, timeouts.queue, caller.name)
+            await pool.wait_for_model_names(payload.model, timeouts.queue, caller.name)
         payload.address(pool, request)
         if self._route is RESPONSES and pool.config.stored_responses and caller.cache_scope:
             payload.changes["request_id"] = msgspec.json.encode(dispatcher.owners.new_id(caller))

@@ -41,7 +41,7 @@ class HttpRelay:
                 link.begin_request()
                 route, request.response_id = find_route(scope["method"], request.path)
                 request.route = route
-                request.caller = caller = self._keyring.identify(request.headers)
+                request.caller = caller = self._keyring.authenticate(request.headers)
                 if route.body:
                     request.body = _Body(self._buffers, caller, request, link, receive, dispatcher.fleet.config)
                 await dispatcher.dispatch(request, client)

@@ -10,13 +10,13 @@ from time import monotonic
 
 import msgspec
 
-from serving.gateway.accounts.books import Books
+from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.api.demand import Demand
 from serving.gateway.api.usage import NO_USAGE, Usage, find_usage
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.rosters import spawn
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.billing import Charge
+from serving.gateway.tasks import spawn
 from serving.gateway.wire.errors import UpstreamError
 
 USAGE_HEADER, ENGINE_HEADER = b"x-patchbay-usage", b"x-patchbay-engine"
@@ -71,7 +71,7 @@ async def follow_usage(replica: Destination, usage_id: bytes, interval: int, cou
     """The final counts. Until then, `count` gets the running total after each `interval` seconds."""
     path = f"/patchbay/usage/{usage_id.decode()}?wait={interval}"
     while True:
-        reply = await replica.ask(path, interval + _REPLY_SECONDS)
+        reply = await replica.get(path, interval + _REPLY_SECONDS)
         if reply.status == 404:
             raise UnknownRequestError
         try:
@@ -88,7 +88,7 @@ async def follow_usage(replica: Destination, usage_id: bytes, interval: int, cou
 async def _poll_response(replica: Destination, response_id: str) -> Usage | None:
     """The usage of a background response on an engine that is not metered. A cancelled one has none."""
     pause = _FIRST_POLL_SECONDS
-    while (reply := await replica.ask(f"/v1/responses/{response_id}", _REPLY_SECONDS)).status == 200:
+    while (reply := await replica.get(f"/v1/responses/{response_id}", _REPLY_SECONDS)).status == 200:
         try:
             status = msgspec.json.decode(reply.body, type=_StoredResponse).status
         except msgspec.DecodeError:
@@ -173,8 +173,8 @@ class _Meter(msgspec.Struct, gc=False):
 
 
 class Meters:
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, accounting: Accounting) -> None:
+        self._accounting = accounting
         self._tasks: set[asyncio.Task[None]] = set()
 
     def bill(self, charge: Charge, attempt: Attempt, demand: Demand, context: int | None, *, abandoned: bool) -> None:
@@ -199,7 +199,7 @@ class Meters:
         self._tasks.add(task := spawn(work))
         task.add_done_callback(self._tasks.discard)
         if brief:
-            self._books.track(task)
+            self._accounting.track(task)
         return task
 
     async def close(self) -> None:

@@ -38,9 +38,9 @@ def record(request: Request, metrics: Metrics, *, access_log: bool) -> None:
     if request.status == 200:
         metrics.duration[model].observe(seconds)
     if usage or request.status == 200:
-        metrics.traffic[model].note(usage, seconds, request.first_token)
+        metrics.traffic[model].record(usage, seconds, request.first_token)
     if request.first_token is not None:
-        metrics.first_token[model].observe(request.first_token)
+        metrics.ttft[model].observe(request.first_token)
     if request.attempts > 1:
         metrics.retries[model,] += request.attempts - 1
     if usage:

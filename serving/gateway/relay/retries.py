@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from serving.gateway.api.affinity import Affinity
 from serving.gateway.api.response import EngineResponse
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.places import Place
+from serving.gateway.fleet.fair_share import Claim
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.queue import RoutingConstraints
-from serving.gateway.fleet.shares import Claim
+from serving.gateway.fleet.slots import ReplicaSlots
 from serving.gateway.relay.poison_requests.tracker import CRASHING_SECONDS, Buffer, Containment, CrashTracker
 from serving.gateway.wire.errors import ConnectRefusedError, StaleConnectionError, UnreachableError, UpstreamError
 
@@ -36,13 +36,13 @@ class Attempts:
         "_constraints",
         "_containment",
         "_deliveries",
-        "_life",
-        "_place",
+        "_epoch",
         "_pool",
+        "_slots",
         "_tracker",
         "count",
     )
-    _place: Place
+    _slots: ReplicaSlots
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Attempts:
         self._containment = containment
         self._pool = pool
         self._claim = claim
-        self._deliveries = self._life = 0
+        self._deliveries = self._epoch = 0
         self._constraints = RoutingConstraints(claim.key, claim.sequences, claim.rank, affinity, only)
         pieces = (body,) if isinstance(body, Buffer) else body
         self._tracker = CrashTracker(containment, pool, key, route, request_id, pieces) if any(pieces) else None
@@ -69,10 +69,10 @@ class Attempts:
     async def start(self) -> Destination:
         """A place on a replica. Raises `Refusal` if there is none to be had."""
         timeout = self._containment.fleet.config.timeouts.queue
-        self._place = await (self._tracker or self._pool).acquire(self._constraints, timeout)
+        self._slots = await (self._tracker or self._pool).acquire(self._constraints, timeout)
         self._claim.started = True
         self.count += 1
-        return self._place.replica
+        return self._slots.replica
 
     def seal(self) -> None:
         """The reply has begun, so the body is no longer needed."""
@@ -82,30 +82,30 @@ class Attempts:
     def end(self, failure: Failure | None, *, begun: bool, answered: bool) -> None:
         """Give up the place. With no failure and no reply begun, the client left first."""
         if failure is not None:
-            self._note_failure(self._place.replica, failure)
+            self._note_failure(self._slots.replica, failure)
         if not self._tracker:
-            self._pool.release(self._place)
+            self._pool.release(self._slots)
         elif failure is not None and _was_turned_away(failure):
-            self._tracker.release(self._place, answered=False)
+            self._tracker.release(self._slots, answered=False)
         elif failure is not None or not begun:
-            self._tracker.investigate(self._place, failed=failure is not None)
+            self._tracker.investigate(self._slots, failed=failure is not None)
         else:
-            self._tracker.release(self._place, answered=answered)
+            self._tracker.release(self._slots, answered=answered)
 
     def _note_failure(self, replica: Destination, failure: Failure) -> None:
         """A request can cause its own failure, so only a refused connection ejects. All else prompts a check."""
         self._deliveries += not isinstance(failure, UnreachableError)
-        self._life = replica.life
+        self._epoch = replica.epoch
         if isinstance(failure, ConnectRefusedError):
             self._pool.eject(replica, str(failure))
         elif isinstance(failure, EngineResponse) and failure.status == 500:
-            replica.doubt_answers()
-        replica.doubt_health()
+            replica.schedule_guard_check()
+        replica.schedule_health_check()
 
     async def may_retry(self, failure: Failure) -> bool:
         """Whether to `start` again. Raises `Refusal` if the request has been found to crash engines."""
         pool, constraints = self._pool, self._constraints
-        onward = replace(constraints, avoid=constraints.avoid | {(self._place.replica, self._life)})
+        onward = replace(constraints, avoid=constraints.avoid | {(self._slots.replica, self._epoch)})
         if self._deliveries < MAX_DELIVERIES:
             if pool.candidates(onward):
                 self._constraints = onward
@@ -122,10 +122,10 @@ class Attempts:
 
     async def _may_wait(self) -> bool:
         """Whether the last replica has crashed, and a restart is to be expected or has just happened."""
-        if self._constraints.only or not self._pool.worth_waiting_for:
+        if self._constraints.only or not self._pool.may_wait:
             return False
         proof_after = monotonic() + CRASHING_SECONDS
-        survived = await self._place.replica.survives(self._life, proof_after, proof_after + CRASHING_SECONDS)
+        survived = await self._slots.replica.survives(self._epoch, proof_after, proof_after + CRASHING_SECONDS)
         return not survived or not self._pool.serving
 
     def close(self) -> None:

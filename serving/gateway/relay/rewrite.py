@@ -43,7 +43,7 @@ class Payload(msgspec.Struct, gc=False):
 
     def address(self, pool: Pool, request: Request) -> None:
         """Name the model as this pool's engines do."""
-        if self.model and self.model != pool.name and not pool.engines_know(self.model):
+        if self.model and self.model != pool.name and not pool.engines_may_serve(self.model):
             self.model, self._renamed = pool.name, True
             if self.json:
                 self.changes["model"] = msgspec.json.encode(pool.name)

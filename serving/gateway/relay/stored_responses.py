@@ -58,7 +58,7 @@ def not_stored(status: int) -> ApiError:
 
 async def _ask(pool: Pool, replica: Destination, response_id: str, timeout: float) -> tuple[int, Pool, Destination]:
     try:
-        return (await replica.ask(f"/v1/responses/{response_id}", timeout)).status, pool, replica
+        return (await replica.get(f"/v1/responses/{response_id}", timeout)).status, pool, replica
     except UpstreamError:
         return 503, pool, replica
 

@@ -114,7 +114,7 @@ class _Client(SessionSink):
         offered = [
             each.removeprefix(_KEY_PROTOCOL).encode() for each in self._protocols if each.startswith(_KEY_PROTOCOL)
         ]
-        return self._keyring.identify(self._request.headers, offered)
+        return self._keyring.authenticate(self._request.headers, offered)
 
     async def accept(self) -> None:
         self._request.status, self.accepted = 101, True

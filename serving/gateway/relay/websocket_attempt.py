@@ -14,11 +14,11 @@ from serving.gateway.api.response import EngineResponse
 from serving.gateway.api.usage import NO_USAGE, Usage, find_usage
 from serving.gateway.config.schema import GatewayConfig
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.rosters import spawn
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.metering import follow_usage
 from serving.gateway.relay.request import Request
 from serving.gateway.relay.sinks import SessionSink
+from serving.gateway.tasks import spawn
 from serving.gateway.wire.cycle import header_pairs
 from serving.gateway.wire.engine_client import tls_context
 from serving.gateway.wire.errors import ConnectRefusedError, OutOfDescriptorsError, UnreachableError, UpstreamError

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from serving.gateway.accounts import allowances, books, ledger, migration, reports
-from serving.gateway.accounts.books import Books
+from serving.gateway.accounts import accounting, ledger, migration, rate_limits, reports
+from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Keyring
 from serving.gateway.api.usage import Usage
 from serving.gateway.config.schema import KeyConfig
@@ -19,26 +19,26 @@ class Accounts:
         limits = {"tokens_per_day": BUDGET, "tokens_per_month": 10 * BUDGET}
         keyring.replace({name: KeyConfig(key=(name,), admin=name == "boss", **limits) for name in ("boss", *names)})
         self.callers = keyring.callers
-        self.books = Books(place, keyring, numbered)
-        self._keeper = asyncio.create_task(self.books.keep())
+        self.accounting = Accounting(place, keyring, numbered)
+        self._keeper = asyncio.create_task(self.accounting.run())
 
     async def stop(self):
-        self.books.close()
+        self.accounting.close()
         await self._keeper
 
     def count(self, name, tokens):
-        self.books.count(self.callers[name], "m", 1, Usage(prompt=0, completion=tokens, cached=0))
+        self.accounting.count(self.callers[name], "m", 1, Usage(prompt=0, completion=tokens, cached=0))
 
     async def spend(self, name, tokens):
         self.count(name, tokens)
-        await self.books.flush()
+        await self.accounting.flush()
 
     def spent(self, name):
         """Of the month's budget, and of the day's."""
         return [budget.limit - budget.left() for budget in self.callers[name].budgets]
 
     def report(self, name="boss", **query):
-        return reports.usage_report(self.books, self.callers[name], query)
+        return reports.usage_report(self.accounting, self.callers[name], query)
 
     async def tokens(self, name="boss", by="key", **query):
         rows = (await self.report(name, by=by, **query))["rows"]
@@ -50,13 +50,13 @@ def accounts(cleanup, monkeypatch, tmp_path):
     """Start one: `await accounts(place, "ann", "bob")`. All share a home and a data folder."""
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATCHBAY_DATA", str(tmp_path / "data"))
-    monkeypatch.setattr(books, "_FLUSH_SECONDS", 60)
+    monkeypatch.setattr(accounting, "_FLUSH_SECONDS", 60)
     monkeypatch.setattr(migration, "_START_SECONDS", 60)
 
     async def start(place=None, *names, numbered=None):
         started = Accounts(place, names, numbered or {})
         cleanup.push_async_callback(started.stop)
-        await started.books.flush()
+        await started.accounting.flush()
         return started
 
     return start
@@ -82,8 +82,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (allowances, books, ledger, reports):
+    for module in (rate_limits, accounting, ledger, reports):
         monkeypatch.setattr(module, "time", lambda: clock.now)
-    for module in (allowances, ledger):
+    for module in (rate_limits, ledger):
         monkeypatch.setattr(module, "monotonic", lambda: clock.uptime)
     return clock

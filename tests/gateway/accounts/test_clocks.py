@@ -17,12 +17,12 @@ async def test_after_any_wrong_steps_all_is_counted_in_the_right_hour(accounts, 
             await gateway.spend("ann", tokens := chance.randint(1, 100))
             total += tokens
             clock.now = right + step
-        await gateway.books.flush()
+        await gateway.accounting.flush()
         assert gateway.spent("ann") == [total, total]
     clock.wait(2 * YEAR)
     assert await gateway.tokens(by="day", since="2025-01-01") == {NOW[:10]: total}
     assert await gateway.tokens(by="hour", since="2026-12-30", until="2027-01-02") == {NOW: total}
-    assert gateway.books.warning is None
+    assert gateway.accounting.warning is None
 
 
 @pytest.mark.parametrize("ahead", [13 * HOUR, YEAR])
@@ -38,7 +38,7 @@ async def test_a_clock_that_started_ahead_neither_opens_a_budget_nor_keeps_it_sh
     assert await gateway.tokens(by="hour") == {NOW: 10_001}
     assert gateway.spent("ann") == [10_001, 10_001]
     clock.wait(ahead - 900)
-    await gateway.books.flush()
+    await gateway.accounting.flush()
     assert gateway.spent("ann") == [0, 0]
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import openai
 import pytest
 
-from serving.gateway.accounts import allowances
+from serving.gateway.accounts import rate_limits
 from serving.gateway.accounts.periods import DAY, MONTH
 from tests.gateway.fake_engine import waits_for
 from tests.gateway.harness import chat, model, until
@@ -77,10 +77,10 @@ async def test_a_key_works_until_it_expires(serve, engine):
 )
 def test_a_budget_opens_again_with_its_next_period(monkeypatch, length, now, resets):
     def set_clock(moment, early=0):
-        monkeypatch.setattr(allowances, "time", lambda: datetime.fromisoformat(moment).timestamp() - early)
+        monkeypatch.setattr(rate_limits, "time", lambda: datetime.fromisoformat(moment).timestamp() - early)
 
     set_clock(now)
-    budget = allowances.Budget(length)
+    budget = rate_limits.Budget(length)
     budget.limit = 10
     budget.spend(12)
     assert budget.resets_at == f"{resets}T00:00:00Z"
@@ -91,11 +91,11 @@ def test_a_budget_opens_again_with_its_next_period(monkeypatch, length, now, res
 
 
 def test_a_rate_lets_in_no_more_than_a_store_said_and_refills_once_that_is_silent(monkeypatch):
-    rate = allowances.Rate("requests")
+    rate = rate_limits.Rate("requests")
     rate.limit = 1200
-    monkeypatch.setattr(allowances, "monotonic", lambda: 100)
+    monkeypatch.setattr(rate_limits, "monotonic", lambda: 100)
     rate.set(0.99)
-    monkeypatch.setattr(allowances, "monotonic", lambda: 100.01)
+    monkeypatch.setattr(rate_limits, "monotonic", lambda: 100.01)
     assert rate.left() < 1
-    monkeypatch.setattr(allowances, "monotonic", lambda: 110)
+    monkeypatch.setattr(rate_limits, "monotonic", lambda: 110)
     assert rate.left() == pytest.approx(200, rel=0.1)

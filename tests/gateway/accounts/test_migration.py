@@ -15,7 +15,7 @@ import pytest
 
 from serving.catalog.paths import data_home
 from serving.gateway.accounts import migration
-from serving.gateway.accounts.books import open_store
+from serving.gateway.accounts.accounting import open_store
 from serving.gateway.accounts.files import short_hash
 from serving.gateway.accounts.store import Batch, StoreError
 from serving.gateway.config.keys import derived_name
@@ -40,7 +40,7 @@ def contents(folder):
 
 async def write(place, writer, number, key, tokens):
     store = open_store(place)
-    await store.exchange(writer, [Batch(writer, number, [(HOUR, key, "m", [1, 0, 0, tokens, 0, 0])])], [], HOUR[:10])
+    await store.sync(writer, [Batch(writer, number, [(HOUR, key, "m", [1, 0, 0, tokens, 0, 0])])], [], HOUR[:10])
     await store.close()
 
 
@@ -64,7 +64,7 @@ async def test_all_is_merged_once_by_gateways_that_start_together(accounts, home
             assert gateway.spent("team") == [3003, 3003]
             assert await gateway.tokens() == ALL
             assert await gateway.tokens(by="hour") == {HOUR: sum(ALL.values())}
-            assert "0.db: file is not a database" in gateway.books.warning
+            assert "0.db: file is not a database" in gateway.accounting.warning
         await asyncio.gather(*(gateway.stop() for gateway in gateways))
     assert contents(home) == before
 
@@ -112,9 +112,9 @@ async def test_budgets_do_not_wait_for_a_long_history(accounts, home, monkeypatc
     monkeypatch.setattr(migration, "_START_SECONDS", 0.01)
     gateway = await accounts(None, "team", "ann", numbered={"env-1": "ann"})
     assert (gateway.spent("team"), gateway.spent("ann")) == ([3003, 3003], [703, 703])
-    assert "still being merged" in gateway.books.warning
+    assert "still being merged" in gateway.accounting.warning
     release.set()
-    await until(lambda: not gateway.books.warning)
+    await until(lambda: not gateway.accounting.warning)
     for by, period in {"hour": HOUR, "day": HOUR[:10]}.items():
         assert await gateway.tokens(by=by) == {period: sum(ALL.values())}
 
@@ -173,6 +173,6 @@ async def test_the_command_moves_a_ledger_to_a_valkey_once(accounts, home, valke
     gateway = await accounts(valkey.url, "ann", "bob", numbered={"env-1": "bob"})
     ledger, environment = tmp_path / "data/usage/ledger.db", {"PATCHBAY_STORE": valkey.url}
     done = await asyncio.to_thread(patchbay, "merge-usage", ledger, ledger, __file__, env=environment)
-    assert [line.split()[-1] for line in done.stdout.splitlines()] == [f"{gateway.books.store.name}.", "new."]
+    assert [line.split()[-1] for line in done.stdout.splitlines()] == [f"{gateway.accounting.store.name}.", "new."]
     assert (done.returncode, "file is not a database" in done.stderr) == (1, True)
     assert await gateway.tokens() == {"team": 3003, "ann": 703, "env-2": 62}

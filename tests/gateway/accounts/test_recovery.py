@@ -16,20 +16,20 @@ pytestmark = pytest.mark.usefixtures("clock")
 
 async def test_a_reservation_is_seen_elsewhere_until_its_count_is(accounts, place):
     here, there = await accounts(place, "ann"), await accounts(place, "ann")
-    await until(lambda: here.books.consulted and there.books.consulted)
+    await until(lambda: here.accounting.sync_required and there.accounting.sync_required)
     mine, theirs = here.callers["ann"], there.callers["ann"]
 
     async def seen():
-        await there.books.consult(theirs, entering=False)
+        await there.accounting.sync_limits(theirs, entering=False)
         return there.spent("ann")[1], theirs.reserved_elsewhere
 
     for spent in range(0, 1000, 100):
         mine.reserved += 100
-        await here.books.consult(mine, entering=False)
+        await here.accounting.sync_limits(mine, entering=False)
         assert await seen() == (spent, 100)
         here.count("ann", 100)
         mine.reserved -= 100
-        here.books.announce(mine)
+        here.accounting.schedule_sync(mine)
         while (view := await seen()) != (spent + 100, 0):
             assert view == (spent, 100)
 
@@ -40,9 +40,9 @@ async def test_a_report_and_a_stop_wait_for_tracked_counts(accounts):
         gateway.count("ann", 5)
 
     gateway = await accounts(None, "ann")
-    gateway.books.track(asyncio.create_task(count_late()))
+    gateway.accounting.track(asyncio.create_task(count_late()))
     assert await gateway.tokens() == {"ann": 5}
-    gateway.books.track(asyncio.create_task(count_late()))
+    gateway.accounting.track(asyncio.create_task(count_late()))
     await gateway.stop()
     assert await (await accounts()).tokens() == {"ann": 10}
 
@@ -78,13 +78,13 @@ async def test_restarts_while_the_store_is_down_keep_budgets_and_one_spool(accou
     path.write_text("not a database, " * 99)
     for restarts in range(4):
         gateway = await accounts(path, "ann")
-        assert (gateway.spent("ann")[1], gateway.books.ledger.unsent_requests()) == (100 + restarts, restarts)
+        assert (gateway.spent("ann")[1], gateway.accounting.ledger.unsent_requests()) == (100 + restarts, restarts)
         gateway.count("ann", 1)
         await gateway.stop()
     assert len(list(tmp_path.glob("data/unsent/*/*"))) == 1
     (tmp_path / "away").replace(path)
     gateway = await accounts(path, "ann")
-    assert (await gateway.tokens(), gateway.books.warning) == ({"ann": 104}, None)
+    assert (await gateway.tokens(), gateway.accounting.warning) == ({"ann": 104}, None)
 
 
 async def test_an_emptied_store_gets_back_what_was_spent_once(accounts, place, clock, request):
@@ -103,7 +103,7 @@ async def test_an_emptied_store_gets_back_what_was_spent_once(accounts, place, c
     assert gateways[1].spent("ann") == [1101, 101]
     assert await gateways[0].tokens(by="model", since="2026-12-01") == {UNKNOWN_MODEL: 1100, "m": 1}
     assert "has lost usage" in (await gateways[0].report())["store_warning"]
-    assert gateways[0].books.store.name not in str(await gateways[0].report("ann"))
+    assert gateways[0].accounting.store.name not in str(await gateways[0].report("ann"))
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ async def test_after_a_failover_the_new_primary_gets_the_counts(accounts, valkey
     await gateway.spend("ann", 100)
     valkey.run("REPLICAOF", "127.0.0.1", primary := spare_port)
     await gateway.spend("ann", 1)
-    await until(lambda: not gateway.books.ledger.unsent() and not gateway.books.problem)
+    await until(lambda: not gateway.accounting.ledger.unsent() and not gateway.accounting.problem)
     assert (await gateway.tokens(), gateway.spent("ann")) == ({"ann": 101}, [101, 101])
     assert spare.run("HEXISTS", "patchbay:usage:2026-12", "ann")
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.gateway.accounts import sqlite_store
-from serving.gateway.accounts.books import open_store
+from serving.gateway.accounts.accounting import open_store
 from serving.gateway.accounts.periods import DAY, MONTH, cover
 from serving.gateway.accounts.query_limits import MAX_QUERIES_OF_A_KEY
 from serving.gateway.accounts.store import Batch
@@ -31,7 +31,7 @@ def day(ago):
 async def team(serve, engine, tmp_path):
     store = open_store(path := tmp_path / "usage.db")
     past = [(f"{day(ago)}T23", "ann", "m", [1, 1000 * ago, 0, 0, 0, 0]) for ago in (1, 29, 30)]
-    await store.exchange("earlier", [Batch("earlier", 1, past)], [], day(0))
+    await store.sync("earlier", [Batch("earlier", 1, past)], [], day(0))
     await store.close()
     gateway = await serve(models={"m": model(engine), "n": model(engine)}, keys=KEYS, key="sk-boss", store=str(path))
     for key, name in [("sk-ann", "m"), ("sk-ann", "n"), ("sk-odd", "n")]:
@@ -71,14 +71,14 @@ async def test_a_bad_query_is_named(gateway):
 
 async def test_one_keys_queries_hold_up_neither_other_keys_nor_writes(accounts):
     gateway, release = await accounts(None, "ann", "bob"), asyncio.Event()
-    read = gateway.books.store.read
+    read = gateway.accounting.store.read
 
     async def slow_for_ann(periods, keys):
         if keys == ["ann"]:
             await release.wait()
         return await read(periods, keys)
 
-    gateway.books.store.read = slow_for_ann
+    gateway.accounting.store.read = slow_for_ann
     queries = asyncio.gather(*(gateway.report("ann") for _ in range(60)), return_exceptions=True)
     await gateway.spend("bob", 5)
     assert await asyncio.wait_for(gateway.tokens("bob"), 30) == {"bob": 5}

@@ -8,7 +8,7 @@ import sqlite3
 import psutil
 import pytest
 
-from serving.gateway.accounts.books import open_store
+from serving.gateway.accounts.accounting import open_store
 from serving.gateway.accounts.store import EVERYONE, Batch
 from tests.gateway.fake_engine import event, streams
 from tests.gateway.harness import chat, model, until
@@ -41,7 +41,7 @@ async def test_a_batch_that_is_sent_again_counts_once(place):
     store, name = open_store(place), 'é "\\/: 日本'
     first, second = (Batch("w", number, [("2027-01-15T09", name, name, [1, 10**12, 3, 4, 0, 0])]) for number in (1, 2))
     for batches in ([first], [first], [first, second], [second]):
-        await store.exchange("w", batches, [], "2027-01-15")
+        await store.sync("w", batches, [], "2027-01-15")
     twice = [2, 2 * 10**12, 6, 8, 0, 0]
     assert await store.read(["2027-01", "2027-02"], None) == [("2027-01", name, name, twice)]
     assert await store.read(["2027-01-15"], [EVERYONE]) == [("2027-01-15", EVERYONE, name, twice)]

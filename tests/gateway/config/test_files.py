@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from serving.cli.app import build_app
 from serving.errors import PatchbayError, UsageError
-from serving.gateway.config.keys import derived_name, own_key
+from serving.gateway.config.keys import cli_api_key, derived_name
 from serving.gateway.config.reloading import LiveConfig
 from tests.gateway.harness import model
 
@@ -117,8 +117,8 @@ async def test_status_prints_json_or_says_what_is_wrong(serve, engine, new_port)
 
 def test_status_finds_the_key_that_sees_most_in_the_keys_file(tmp_path):
     (path := tmp_path / "keys.yaml").write_text("keys:\n  few: {key: narrow, models: [a]}\n  all: [wide, older]\n")
-    assert own_key({"PATCHBAY_API_KEYS_FILE": str(path)}) == "wide"
-    assert own_key({"PATCHBAY_API_KEYS_FILE": str(path), "PATCHBAY_API_KEYS": "given,other"}) == "given"
-    assert own_key({"PATCHBAY_API_KEYS_FILE": ""}) is None
+    assert cli_api_key({"PATCHBAY_API_KEYS_FILE": str(path)}) == "wide"
+    assert cli_api_key({"PATCHBAY_API_KEYS_FILE": str(path), "PATCHBAY_API_KEYS": "given,other"}) == "given"
+    assert cli_api_key({"PATCHBAY_API_KEYS_FILE": ""}) is None
     path.write_text(path.read_text() + "  ops: {key: boss, admin: true, models: []}\n")
-    assert own_key({"PATCHBAY_API_KEYS_FILE": str(path)}) == "boss"
+    assert cli_api_key({"PATCHBAY_API_KEYS_FILE": str(path)}) == "boss"

@@ -14,7 +14,7 @@ from serving.gateway.config import keys_file
 from serving.gateway.config.keys import derived_name, file_source
 from serving.gateway.config.keys_file import create_key, revoke_key
 from serving.gateway.config.reloading import LiveConfig
-from serving.gateway.config.revocation import Listing
+from serving.gateway.config.revocation import ListedKeys
 from tests.gateway.harness import chat, model, until
 
 APP = build_app()
@@ -174,7 +174,7 @@ def test_a_typo_in_another_entry_does_not_stop_a_revocation(file, entry, typo):
         [warning] = revoke_key(file, "ann")
         assert "keys.yaml:" in warning
         assert file.read_bytes() == b"keys:\n  cy: sk-cy\n" + typo
-        assert list(Listing(file.read_bytes()).keeping(in_force)) == ["cy"]
+        assert list(ListedKeys(file.read_bytes()).keeping(in_force)) == ["cy"]
 
 
 @pytest.mark.parametrize(
@@ -251,11 +251,11 @@ def test_a_plain_key_keeps_its_name_and_its_former_position(tmp_path):
     environment = {"PATCHBAY_API_KEYS": "sk-e,sk-f"}
     before = LiveConfig(config, "127.0.0.1", environment)
     positions = {"env-1": "sk-e", "file-1": "sk-a", "file-2": "1.10", "file-3": "it's"}
-    assert {old: before.keys[new].key[0] for old, new in before.numbered_names.items()} == positions
-    keys("revoke", first := before.numbered_names.pop("file-1"), "--file", file)
+    assert {old: before.keys[new].key[0] for old, new in before.positional_names.items()} == positions
+    keys("revoke", first := before.positional_names.pop("file-1"), "--file", file)
     keys("create", "ops", "--file", file)
     after = LiveConfig(config, "127.0.0.1", environment)
-    assert after.numbered_names == before.numbered_names
+    assert after.positional_names == before.positional_names
     assert after.keys == {name: key for name, key in before.keys.items() if name != first} | {"ops": after.keys["ops"]}
     assert "# Bob's two\n" in file.read_text()
 

@@ -32,7 +32,7 @@ def reload(tmp_path):
             LiveConfig(tmp_path / "gateway.yaml", "127.0.0.1", {"PATCHBAY_API_KEYS": "env"}),
             asyncio.Queue(),
         )
-        follower = asyncio.create_task(settings.follow(lambda: applied.put_nowait(None)))
+        follower = asyncio.create_task(settings.watch(lambda: applied.put_nowait(None)))
         for change in changes:
             write(*change)
             settings.reload_due.set()

@@ -12,8 +12,8 @@ from time import monotonic
 from typing import Protocol
 
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.rosters import spawn
 from serving.gateway.relay.poison_requests.history import MAX_CRASHES
+from serving.gateway.tasks import spawn
 from serving.gateway.wire.deadline import wait_for_event
 
 _GATHERING_SECONDS, _POLL_SECONDS = 0.05, 0.25

@@ -19,13 +19,14 @@ import msgspec
 
 from serving.gateway.api.errors import ApiError
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.fleet.places import Place
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.queue import RoutingConstraints
-from serving.gateway.fleet.rosters import Fleet, spawn
+from serving.gateway.fleet.registry import Fleet
+from serving.gateway.fleet.slots import ReplicaSlots
 from serving.gateway.logs import log
 from serving.gateway.relay.poison_requests.history import MAX_CRASHES, Crash, Fingerprint, Record, Records
 from serving.gateway.relay.poison_requests.isolation import Isolation, Turn
+from serving.gateway.tasks import spawn
 
 Buffer = bytes | bytearray | memoryview
 
@@ -146,27 +147,27 @@ class CrashTracker:
         record = self._record()
         return record.run_seconds if record else self._run_seconds
 
-    async def acquire(self, constraints: RoutingConstraints, timeout: float) -> Place:
+    async def acquire(self, constraints: RoutingConstraints, timeout: float) -> ReplicaSlots:
         """A place on a replica, such that those that have crashed and those at risk are never more than two."""
         pool, copies, self._constraints = self._pool, self._copies, constraints
         while True:
             if self.suspicion:
-                if place := await self._acquire_turn(timeout):
+                if slots := await self._acquire_turn(timeout):
                     break
                 continue
-            place = pool.take_place(constraints) or await pool.acquire(constraints, timeout)
-            allowed = place.replica in copies.replicas or copies.may_spread
+            slots = pool.try_acquire(constraints) or await pool.acquire(constraints, timeout)
+            allowed = slots.replica in copies.replicas or copies.may_spread
             if allowed and not self._isolation.holds_new_requests and not self.suspicion:
                 break
-            pool.release(place)
+            pool.release(slots)
             await self._await_other_requests(timeout)
         self._delivered = monotonic()
         if self._turn:
             self._turn.delivered_at = self._delivered
         if copies.trial_ends == math.inf:
             copies.trial_ends = self._delivered + _TRIAL_SECONDS
-        copies.replicas[place.replica] = copies.replicas.get(place.replica, 0) + 1
-        return place
+        copies.replicas[slots.replica] = copies.replicas.get(slots.replica, 0) + 1
+        return slots
 
     async def _await_other_requests(self, timeout: float) -> None:
         give_up = monotonic() + timeout
@@ -177,7 +178,7 @@ class CrashTracker:
                 raise _undecided()
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _acquire_turn(self, timeout: float) -> Place | None:
+    async def _acquire_turn(self, timeout: float) -> ReplicaSlots | None:
         """None if the request's situation has changed meanwhile."""
         pool, isolation, seconds = self._pool, self._isolation, _FAILOVER_SECONDS
         self._reject_if_contained()
@@ -194,24 +195,24 @@ class CrashTracker:
             await asyncio.wait([turn.granted], timeout=seconds + max(timeout, pool.config.wait))
             if not turn.granted.done():
                 raise _undecided()
-            if (replica := turn.granted.result()) and (place := await self._acquire_on(replica, timeout)):
+            if (replica := turn.granted.result()) and (slots := await self._acquire_on(replica, timeout)):
                 self._turn = turn
-                return place
+                return slots
             return None
         finally:
             if self._turn is not turn:
                 isolation.end(turn)
 
-    async def _acquire_on(self, replica: Destination, timeout: float) -> Place | None:
+    async def _acquire_on(self, replica: Destination, timeout: float) -> ReplicaSlots | None:
         try:
-            place = await self._pool.acquire(msgspec.structs.replace(self._constraints, only=replica), timeout)
+            slots = await self._pool.acquire(msgspec.structs.replace(self._constraints, only=replica), timeout)
         except ApiError as refusal:
             if refusal.code == "model_unavailable":
                 return None
             raise
         if replica in (self.eligible_replicas() or ()):
-            return place
-        self._pool.release(place)
+            return slots
+        self._pool.release(slots)
         return None
 
     def eligible_replicas(self) -> Sequence[Destination] | None:
@@ -230,7 +231,7 @@ class CrashTracker:
         if not _is_confined(record):
             return False
         pool = self._pool
-        return not any(each.url in record.urls for each in (pool.replicas if pool.worth_waiting_for else pool.serving))
+        return not any(each.url in record.urls for each in (pool.replicas if pool.may_wait else pool.serving))
 
     def _reject_if_contained(self) -> None:
         if not (record := self._record()) or not self._is_contained(record):
@@ -262,10 +263,10 @@ class CrashTracker:
             seconds=round(record.blocked_until - monotonic()),
         )
 
-    def release(self, place: Place, *, answered: bool) -> None:
+    def release(self, slots: ReplicaSlots, *, answered: bool) -> None:
         copies = self._copies
-        self._pool.release(place)
-        copies.leave(place.replica)
+        self._pool.release(slots)
+        copies.leave(slots.replica)
         if turn := self._turn:
             self._turn = None
             self._isolation.end(turn)
@@ -276,13 +277,13 @@ class CrashTracker:
             if self._fingerprint in self._owner.records.fingerprints:
                 self._owner.records.forget(self._fingerprint, self.seal())
 
-    def investigate(self, place: Place, *, failed: bool) -> None:
+    def investigate(self, slots: ReplicaSlots, *, failed: bool) -> None:
         """The replica failed, or the client left before any reply. It stays at risk until its health is known."""
-        self._pool.release(place)
+        self._pool.release(slots)
         self.seal()
         self._copies.holders += 1
         self._copies.unconfirmed += 1
-        now, run = monotonic(), (place.replica, place.replica.life)
+        now, run = monotonic(), (slots.replica, slots.replica.epoch)
         self._run_seconds = now - self._delivered
         if failed:
             self._failed_on += (run,)
@@ -292,11 +293,11 @@ class CrashTracker:
         task.add_done_callback(self._owner.tasks.discard)
 
     async def _confirm_crash(self, run: tuple[Destination, int], turn: Turn | None, ended: float, ran: float) -> None:
-        (replica, life), checks, copies = run, self._owner.fleet.config.checks, self._copies
+        (replica, epoch), checks, copies = run, self._owner.fleet.config.checks, self._copies
         proof_after = ended + CRASHING_SECONDS
         give_up = proof_after + (checks.health_timeout + checks.health_interval) * checks.health_failures
         try:
-            if await replica.survives(life, proof_after, give_up):
+            if await replica.survives(epoch, proof_after, give_up):
                 copies.survived |= run in self._failed_on
             elif copies.answered != self._digest:
                 self._add_crash(self._owner.crashes.get(run) or self._attribute_crash(run, ended), ran)

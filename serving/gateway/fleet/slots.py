@@ -15,7 +15,7 @@ from serving.gateway.fleet.replica import Replica
 MAX_HELD_PER_FREE_PLACE = 8
 
 
-class Place(msgspec.Struct, gc=False):
+class ReplicaSlots(msgspec.Struct, gc=False):
     """One request's places on a replica."""
 
     replica: Destination
@@ -29,7 +29,7 @@ def _allowance(held: int, free: int) -> int:
     return min(free, (MAX_HELD_PER_FREE_PLACE * (free + 1) - held) // (MAX_HELD_PER_FREE_PLACE + 1))
 
 
-class Places:
+class SlotAllocator:
     """A request starts if there is room for its first sequence, so that smaller ones cannot starve it."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Places:
         # The last place never goes to a key that would then have most of them, unless it is the only place.
         return room - 1 if room == free and total > 1 and 2 * (held + room) > total else room
 
-    def take(self, replica: Replica, serving: Sequence[Replica], key: str, sequences: int, limit: int) -> Place:
+    def take(self, replica: Replica, serving: Sequence[Replica], key: str, sequences: int, limit: int) -> ReplicaSlots:
         excess = 0
         if sequences > 1 and self.shared and replica.load + sequences > limit // 2:
             room = min(self._room_on(replica, key, limit), self._room_in_model(serving, key, limit))
@@ -70,11 +70,11 @@ class Places:
                 self._excess[replica] = self._excess.get(replica, 0) + excess
         replica.load += sequences
         self._held[replica, key] = self._held.get((replica, key), 0) + sequences
-        return Place(replica, key, sequences, excess)
+        return ReplicaSlots(replica, key, sequences, excess)
 
-    def give_back(self, replica: Replica, place: Place) -> None:
-        replica.load -= place.sequences
-        if held := self._held.pop((replica, place.key)) - place.sequences:
-            self._held[replica, place.key] = held
-        if place.excess and (excess := self._excess.pop(replica) - place.excess):
+    def give_back(self, replica: Replica, slots: ReplicaSlots) -> None:
+        replica.load -= slots.sequences
+        if held := self._held.pop((replica, slots.key)) - slots.sequences:
+            self._held[replica, slots.key] = held
+        if slots.excess and (excess := self._excess.pop(replica) - slots.excess):
             self._excess[replica] = excess

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from serving.gateway.api.usage import Usage
-from serving.gateway.fleet import shares
+from serving.gateway.fleet import fair_share
 from tests.gateway.fake_engine import waits_for
 from tests.gateway.harness import chat, model, until
 
@@ -22,9 +22,9 @@ def key(name, tokens=500, weight=1, batch=False, since=0):
 def tokens_served(monkeypatch, *keys, seconds=1200, counted_from=600):
     """An engine that runs 1,000 tokens a second by priority, for keys that each keep 20 requests waiting."""
     clock, waiting, arrivals, served = [0.0], [], itertools.count(), Counter()
-    monkeypatch.setattr(shares, "time", lambda: 1.8e9 + clock[0])
-    monkeypatch.setattr(shares, "monotonic", lambda: clock[0])
-    ranks, absent = shares.Shares(), list(keys)
+    monkeypatch.setattr(fair_share, "time", lambda: 1.8e9 + clock[0])
+    monkeypatch.setattr(fair_share, "monotonic", lambda: clock[0])
+    ranks, absent = fair_share.FairShare(), list(keys)
 
     def send(sender):
         claim = ranks.claim(sender, 10)
@@ -61,13 +61,13 @@ def test_idleness_earns_no_credit(monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(seconds=0.0, epoch=1.8e9)
-    monkeypatch.setattr(shares, "time", lambda: clock.epoch + clock.seconds)
-    monkeypatch.setattr(shares, "monotonic", lambda: clock.seconds)
+    monkeypatch.setattr(fair_share, "time", lambda: clock.epoch + clock.seconds)
+    monkeypatch.setattr(fair_share, "monotonic", lambda: clock.seconds)
     return clock
 
 
 def test_many_sequences_rank_as_the_last_of_them_would_alone(clock):
-    apart, together = shares.Shares(), shares.Shares()
+    apart, together = fair_share.FairShare(), fair_share.FairShare()
     last = [apart.claim(key("a"), 30) for _ in range(200)][-1]
     assert together.claim(key("a"), 30 * 200, 200).priority == pytest.approx(last.priority, abs=5)
     assert together.claim(key("b"), 30).priority < last.priority - 1000
@@ -75,7 +75,7 @@ def test_many_sequences_rank_as_the_last_of_them_would_alone(clock):
 
 @pytest.mark.parametrize("usage", [None, Usage(0, 0, 0), Usage(100, 0, 0)])
 def test_an_abandoned_request_costs_its_prompt_once_it_has_started(clock, usage):
-    ranks = shares.Shares()
+    ranks = fair_share.FairShare()
     for name, started in (("a", True), ("b", False)):
         claim = ranks.claim(key(name), 50_000)
         claim.started = started
@@ -86,7 +86,7 @@ def test_an_abandoned_request_costs_its_prompt_once_it_has_started(clock, usage)
 
 
 def test_work_that_was_only_asked_for_does_not_lift_other_keys(clock):
-    ranks = shares.Shares()
+    ranks = fair_share.FairShare()
     large = ranks.claim(key("a"), 2000, 200)
     ranks.claim(key("a"), 10**9, 10**9)
     ranks.claim(key("a"), 10).settle(Usage(10, 10, 0), answered=True)
@@ -95,18 +95,18 @@ def test_work_that_was_only_asked_for_does_not_lift_other_keys(clock):
 
 @pytest.mark.parametrize("step", [-1.8e9, -13 * 3600, 13 * 3600, 1e10])
 def test_a_step_of_the_clock_keeps_the_order_and_gateways_agree_again(clock, step):
-    idle, busy = shares.Shares(), shares.Shares()
+    idle, busy = fair_share.FairShare(), fair_share.FairShare()
     backlog = [busy.claim(key("heavy"), 1000) for _ in range(20)][-1].priority
     clock.epoch += step
     clock.seconds += 1
     assert busy.claim(key("light"), 10).priority < backlog < busy.claim(key("heavy"), 10).priority
-    assert idle.claim(key("new"), 10).priority == shares.Shares().claim(key("new"), 10).priority
+    assert idle.claim(key("new"), 10).priority == fair_share.FairShare().claim(key("new"), 10).priority
     clock.seconds += 601
-    assert busy.claim(key("new"), 10).priority == shares.Shares().claim(key("new"), 10).priority
+    assert busy.claim(key("new"), 10).priority == fair_share.FairShare().claim(key("new"), 10).priority
 
 
 def test_no_size_and_no_step_overflows(clock):
-    chance, ranks, claims = random.Random(1), shares.Shares(), []
+    chance, ranks, claims = random.Random(1), fair_share.FairShare(), []
     sizes = [0, 1, 1000, 2**63, 10**400]
     for _ in range(3000):
         clock.epoch += chance.choice([0, 0, -1e9, 1e9])

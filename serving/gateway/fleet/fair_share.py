@@ -65,9 +65,9 @@ class Claim:
     __slots__ = ("_estimate", "_prompt_tokens", "_share", "_shares", "_weight", "key", "rank", "sequences", "started")
 
     def __init__(
-        self, shares: "Shares", share: _Share, key: Sharer, prompt_tokens: int, sequences: int, now: float
+        self, fair_share: "FairShare", share: _Share, key: Sharer, prompt_tokens: int, sequences: int, now: float
     ) -> None:
-        self._shares, self._share, self._weight = shares, share, key.weight
+        self._shares, self._share, self._weight = fair_share, share, key.weight
         if not (0 <= prompt_tokens <= MAX_TOKENS and 1 <= sequences <= MAX_SEQUENCES):
             prompt_tokens, sequences = min(max(prompt_tokens, 0), MAX_TOKENS), min(max(sequences, 1), MAX_SEQUENCES)
         self.key, self.sequences, self._prompt_tokens = key.name, sequences, prompt_tokens
@@ -93,7 +93,7 @@ class Claim:
 
     def settle(self, usage: Usage | None, *, answered: bool) -> None:
         """Call it once. A request that reached an engine and was not answered still costs its whole prompt."""
-        now, shares, share = monotonic(), self._shares, self._share
+        now, fair_share, share = monotonic(), self._shares, self._share
         prompt, output, cached = usage or (0, 0, 0)
         answered = answered and prompt > 0
         if self.started and not answered:
@@ -104,18 +104,18 @@ class Claim:
         share.decay(now)
         share.used += cost
         share.claimed -= self._estimate
-        shares.unsettled -= 1
+        fair_share.unsettled -= 1
         if answered:
             share.served += cost
             share.expected_output += _LEARNING_RATE * (output / self.sequences - share.expected_output)
             batch, rank = self.rank
             # Work that a key has only asked for must not lift the others.
-            highest = shares.answered[batch]
+            highest = fair_share.answered[batch]
             if rank > highest and (served := _as_time(share.served / self._weight, now)) > highest:
-                shares.answered[batch] = rank if rank < served else served
+                fair_share.answered[batch] = rank if rank < served else served
 
 
-class Shares:
+class FairShare:
     def __init__(self) -> None:
         now = monotonic()
         self._shares: dict[tuple[str, bool], _Share] = {}

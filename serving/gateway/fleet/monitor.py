@@ -9,17 +9,13 @@ from typing import Any
 
 import msgspec
 
-from serving.catalog.references import Reference
-from serving.gateway.api.answers import GuardVerdict, chat_request
-from serving.gateway.api.counters import SpecDecodeCounters, spec_decode_counters
-from serving.gateway.api.routes import CHAT, COMPLETIONS
-from serving.gateway.api.scoring import drift_request, judge_drift, scoring_failed
+from serving.gateway.api.answers import chat_request
+from serving.gateway.api.routes import CHAT
 from serving.gateway.config.schema import Checks
-from serving.gateway.fleet.known_answers import KnownAnswerCheck
+from serving.gateway.fleet.guard import Guard
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.replica import Replica
-from serving.gateway.logs import log
 from serving.gateway.wire.deadline import wait_for_event
 from serving.gateway.wire.errors import ConnectRefusedError, OutOfDescriptorsError, UpstreamError
 from serving.gateway.wire.upstream_connection import UpstreamConnection
@@ -39,25 +35,15 @@ class _ModelList(msgspec.Struct):
     data: list[_ModelCard]
 
 
-async def drafted_by(pool: Pool, timeout: float) -> SpecDecodeCounters | None:
-    """For `patchbay eval`, since clients cannot reach an engine's /metrics."""
-    try:
-        replies = await asyncio.gather(*(replica.ask("/metrics", timeout) for replica in pool.serving))
-    except UpstreamError:
-        raise pool.unavailable() from None
-    return spec_decode_counters([reply.body for reply in replies])
-
-
-class Watch:
+class ReplicaMonitor:
     def __init__(self, pool: Pool, replica: Replica, checks: Callable[[], Checks], metrics: Metrics) -> None:
         self._pool = pool
         self._replica = replica
         self._checks = checks
-        self._metrics = metrics
-        self._said_unscored = False
+        self._guard = Guard(pool, replica, checks, metrics)
 
     def loops(self) -> list[Coroutine[None, None, None]]:
-        return [self._watch_health(), self._watch_progress(), self._watch_answers()]
+        return [self._watch_health(), self._watch_progress(), self._guard.run()]
 
     async def _watch_health(self) -> None:
         pool, replica, failures, heard = self._pool, self._replica, 0, monotonic()
@@ -86,7 +72,7 @@ class Watch:
                 if reply.status != 200:
                     pool.eject(replica, f"/health answered {reply.status}")
                 else:
-                    replica.seen_alive = sent
+                    replica.last_healthy_at = sent
                     replica.metered = _ENGINE_HEADER in reply.headers
                     if not replica.responding or sent >= replica.names_due:
                         await self._read_models()
@@ -175,71 +161,3 @@ class Watch:
             )
         except UpstreamError:
             return []
-
-    async def _watch_answers(self) -> None:
-        replica, checked = self._replica, monotonic()
-        settled = False
-        while True:
-            checks = self._checks()
-            due = await wait_for_event(replica.guard_due, min(checks.guard_recheck, checks.guard_interval) / 4)
-            # However many replies look degenerate, a replica is checked at most once in each guard-recheck.
-            soon = replica.suspected or not settled
-            wait = min(checks.guard_recheck, checks.guard_interval) if soon else checks.guard_interval
-            if (due or monotonic() - checked >= wait) and replica.healthy and not replica.hold and self._pool.guarded:
-                replica.suspected = False
-                with replica.being_checked():
-                    settled = await self._examine()
-                checked = monotonic()
-
-    async def _examine(self) -> bool:
-        """Ask every prompt and record the judgement. Returns whether the next check can wait the full interval."""
-        pool, replica = self._pool, self._replica
-        answers, reference, ejections = pool.config.known_answers, pool.config.reference, replica.ejections
-        judgement, right, wrong, unanswered = await KnownAnswerCheck(replica, pool.name, answers, self._checks()).run()
-        answered = judgement.outcome == "passed"
-        # Answers that are not trusted yet may be wrong for no fault of the replica.
-        drift = await self._score(reference) if reference and judgement.outcome in ("passed", "wrong") else None
-        if replica.ejections != ejections or (pool.config.known_answers, pool.config.reference) != (answers, reference):
-            return False
-        if replica.state == "serving":
-            right += unanswered  # It may only be busy.
-        # One right answer is the least that clears a replica which has failed before.
-        replica.mostly_wrong = wrong > right or (replica.mostly_wrong and not right)
-        if drift:
-            judgement = self._with_drift(judgement, drift)
-        self._metrics.guard_checks[pool.name, judgement.outcome] += 1
-        previous = replica.verdict.outcome if replica.verdict else None
-        if judgement.outcome not in ("passed", previous):
-            log("guard", "warning", model=pool.name, replica=replica.url, **judgement._asdict())
-        if judgement.outcome != "inconclusive" or previous is None:
-            replica.verdict = judgement
-        pool.seen_to_pass |= answered
-        pool.refresh()
-        return judgement.outcome != "inconclusive" and replica.state == "serving"
-
-    def _with_drift(self, judgement: GuardVerdict, drift: GuardVerdict) -> GuardVerdict:
-        pool, replica = self._pool, self._replica
-        replica.has_matched |= drift.outcome == "passed"
-        if drift.outcome == "inconclusive":
-            if not self._said_unscored:
-                log("guard", "warning", model=pool.name, replica=replica.url, **drift._asdict())
-            self._said_unscored = True
-            # An engine that cannot score is judged on its answers, but they do not clear one that has drifted.
-            if replica.verdict and replica.verdict.outcome == "drifted" and not replica.mostly_wrong:
-                return replica.verdict
-            return judgement if pool.config.known_answers.prompts else drift
-        if drift.outcome == "passed" or (judgement.outcome == "wrong" and pool.counts_wrong_answers(replica)):
-            return judgement
-        return drift
-
-    async def _score(self, reference: Reference) -> GuardVerdict:
-        # Rounding depends on the batch that a request lands in, so one miss proves nothing.
-        for _ in range(2):
-            request = drift_request(self._pool.name, reference)
-            try:
-                reply = await self._replica.engine.fetch(COMPLETIONS.path, self._checks().guard_timeout, request)
-            except UpstreamError as error:
-                return scoring_failed(str(error))
-            if (judgement := judge_drift(reference, reply)).outcome != "drifted":
-                break
-        return judgement

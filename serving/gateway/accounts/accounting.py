@@ -15,10 +15,10 @@ from serving.errors import UsageError
 from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.accounts.files import default_ledger, short_hash, store_label
 from serving.gateway.accounts.ledger import Ledger, tokens_by_key
+from serving.gateway.accounts.legacy_names import Renames
 from serving.gateway.accounts.migration import Migration
 from serving.gateway.accounts.periods import DAY, period_at
 from serving.gateway.accounts.query_limits import QueryLimits
-from serving.gateway.accounts.renames import Renames
 from serving.gateway.accounts.snapshot import Snapshot, SnapshotFile
 from serving.gateway.accounts.spool import Spool
 from serving.gateway.accounts.sqlite_store import SqliteStore
@@ -50,14 +50,14 @@ def _last_flush_seconds() -> int:
     return int(text)
 
 
-class Books:
-    def __init__(self, place: str | Path | None, keyring: Keyring, numbered_names: Mapping[str, str]) -> None:
+class Accounting:
+    def __init__(self, place: str | Path | None, keyring: Keyring, positional_names: Mapping[str, str]) -> None:
         self.ledger = Ledger()
         self.store = open_store(place)
-        self.renames = Renames(numbered_names)
+        self.renames = Renames(positional_names)
         self.queries = QueryLimits()
-        self.consulted = False
-        """A key with limits has to `consult` before it enters, and after it leaves."""
+        self.sync_required = False
+        """A key with limits has to `sync_limits` before it enters, and after it leaves."""
         self.problem: str | None = None
         self._warnings: dict[str, float] = {}
         self._keyring = keyring
@@ -109,12 +109,12 @@ class Books:
         self._due.set()
         return done
 
-    def announce(self, caller: Caller) -> None:
-        """As `consult`, without waiting."""
+    def schedule_sync(self, caller: Caller) -> None:
+        """As `sync_limits`, without waiting."""
         self._changed.add(caller)
         self._due.set()
 
-    async def consult(self, caller: Caller, *, entering: bool) -> None:
+    async def sync_limits(self, caller: Caller, *, entering: bool) -> None:
         """Wait until the caller's limits are those of all gateways, or the store has been found to be down."""
         if (self.store.shared or caller.budgets) and not self._closed.is_set():
             self._changed.add(caller)
@@ -130,11 +130,11 @@ class Books:
         if not self.problem:
             await asyncio.wait([self._next_exchange()], timeout=_FLUSH_SECONDS)
 
-    def review_keys(self) -> None:
+    def resync_keys(self) -> None:
         self._changed.update(caller for caller in self._keyring.callers.values() if caller.limited)
         self._due.set()
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         """Runs until `close` is called."""
         log("store", store=self.store.name, state="opening")
         self._snapshot = await asyncio.to_thread(self._snapshot_file.load)
@@ -162,7 +162,7 @@ class Books:
             await self._take_turn()
         if not self.problem:
             await self._take_turn()  # A batch from before an outage goes alone.
-        self.consulted = False
+        self.sync_required = False
         self._closed.set()
         _wake(self._waiting)
         if self._migration:
@@ -197,10 +197,10 @@ class Books:
                 await self._open()
             waiting, self._waiting = self._waiting, []
             async with asyncio.timeout(_HUNG_SECONDS):
-                self.consulted = await self._exchange()
+                self.sync_required = await self._exchange()
             self.problem = None
         except Exception as error:  # noqa: BLE001 - requests are waiting, whatever the store or its client does
-            self.problem, self.consulted = f"{self.store.name}: {str(error) or 'it does not answer'}", False
+            self.problem, self.sync_required = f"{self.store.name}: {str(error) or 'it does not answer'}", False
             waiting, self._waiting = waiting + self._waiting, []
             self._entering.clear()
             self._carry_on_alone()
@@ -223,7 +223,7 @@ class Books:
             self.renames = await self.renames.settle(self.store)
         self._snapshot.owners = self.renames.owners
         if self._migration:
-            await self._migration.start(period_at(time(), DAY), self.review_keys)
+            await self._migration.start(period_at(time(), DAY), self.resync_keys)
         with contextlib.suppress(OSError):
             if not self._migration and not self._snapshot.store_id and (default := default_ledger()).exists():
                 advice = f"To add the default ledger's usage to this store, run: patchbay merge-usage {default}"
@@ -241,7 +241,7 @@ class Books:
         day = period_at(time(), DAY)
         if self.ledger.check_clock() or day != self._day:
             self._day = day
-            self.review_keys()
+            self.resync_keys()
         changed, self._changed = self._changed, set()
         entering, self._entering = self._entering, Counter()
         callers = [caller for caller in changed if self.store.shared or caller.budgets]
@@ -251,7 +251,7 @@ class Books:
             self._question(caller, entering[caller], unsent.get(caller.name, Counter())[day], known)
             for caller in callers
         ]
-        answer = await self.store.exchange(self.ledger.writer, batches, questions, day)
+        answer = await self.store.sync(self.ledger.writer, batches, questions, day)
         self.ledger.sealed = []
         unsent = self.ledger.open_tokens()
         for caller, question, standing in zip(callers, questions, answer.standings, strict=True):
@@ -261,7 +261,7 @@ class Books:
             if question.reserved or (self.store.shared and (question.active or question.entering)):
                 self._changed.add(caller)  # What it holds is leased, so it is reported until it is free.
         self._check_for_loss(answer)
-        return answer.consult
+        return answer.sync_limits
 
     def _check_for_loss(self, answer: Answer) -> None:
         replaced = self._snapshot.store_id not in ("", answer.store_id)
@@ -277,7 +277,7 @@ class Books:
         if replaced or answer.reopened:
             self._opened, self._saved = False, Snapshot()
         if replaced or restored or answer.reopened or answer.stale:
-            self.review_keys()
+            self.resync_keys()
 
     def _recall_spending(self) -> None:
         """Until the store answers, a budget has spent what the store last said, and what the store has yet to take."""

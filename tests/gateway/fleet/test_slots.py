@@ -110,8 +110,8 @@ def test_a_full_queue_rejects_the_key_that_has_most_in_it_whatever_its_rank(monk
 def test_a_long_queue_is_not_searched_for_each_request(monkeypatch, keys):
     async def run():
         served, looks = Model(replica_concurrency=4, queue=1000), []
-        take_place = served.pool.take_place
-        served.pool.take_place = lambda constraints: looks.append(1) or take_place(constraints)
+        try_acquire = served.pool.try_acquire
+        served.pool.try_acquire = lambda constraints: looks.append(1) or try_acquire(constraints)
         requests = [served.start(key=f"{number % keys}", seconds=0.01) for number in range(1000)]
         assert set(await asyncio.gather(*requests)) == {"ok"}
         assert len(looks) < 5 * len(requests)
