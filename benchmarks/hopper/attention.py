@@ -11,7 +11,7 @@ from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 from benchmarks.hopper.timing import microseconds, use_gpu
 from serving.plugins.hopper.step.attention import Attention
 from testkit.layers.attention_inputs import attention_batch
-from testkit.layers.random_layer import whole_error
+from testkit.layers.random_layer import frobenius_error
 
 LAYERS = {
     "qwen3-omni, BF16": Attention(128, 32, 4, 128**-0.5),
@@ -62,7 +62,7 @@ def measure(kernel, contexts):
     }
     ours, theirs = (call(cache).float() for call in calls.values())
     times = {name: round(microseconds([partial(call, each) for each in caches]), 1) for name, call in calls.items()}
-    return times | {"difference": round(whole_error(ours, theirs), 4)}
+    return times | {"difference": round(frobenius_error(ours, theirs), 4)}
 
 
 if __name__ == "__main__":

@@ -9,14 +9,14 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.hopper import report
-from benchmarks.hopper.contenders import MODELS, NAMES, contenders, waves
-from benchmarks.hopper.contest import Contest
+from benchmarks.hopper.engine_configs import MODELS, NAMES, batches, contenders
 from benchmarks.hopper.power import require_full_power
 from benchmarks.hopper.record import Record
+from benchmarks.hopper.runner import BenchmarkRunner
 from serving.engine.hardware import visible_devices
 from serving.engine.processes import interpreter_environment
 from serving.environments.building import engine_python
-from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 
 ROOT = Path(__file__).parents[2]
 # A fixed path, since a checkpoint's is a part of the key of vLLM's compile cache.
@@ -35,7 +35,7 @@ def measure_engines(arguments, card):
     if not (chosen := contenders(arguments.models, arguments.contenders, FOLDER)):
         return ["None of those contenders runs those models."]
     # The engines' published figures are with FP8 prefill. Stock vLLM does not read the switch.
-    os.environ.setdefault(SWITCH, "1")
+    os.environ.setdefault(FP8_PREFILL_ENV, "1")
     pythons = {
         name: arguments.stock_python or engine_python(stock=True) if name.startswith("stock") else engine_python()
         for name in arguments.contenders
@@ -43,12 +43,14 @@ def measure_engines(arguments, card):
     (logs := arguments.logs.resolve()).mkdir(parents=True, exist_ok=True)
     record = Record(arguments.into / "engines.json")
     profiled = ["patchbay"] if arguments.profile == [] else arguments.profile or []
-    contest = Contest(pythons, record, logs, arguments.rounds, arguments.start_seconds, arguments.flags, profiled)
-    for wave in waves(chosen, card.memory_mib / 1024):
-        print(f"Starting {', '.join(map(str, wave))}. Their logs are in {logs}.", flush=True)
-        contest.hold(wave)
+    runner = BenchmarkRunner(
+        pythons, record, logs, arguments.rounds, arguments.start_seconds, arguments.flags, profiled
+    )
+    for batch in batches(chosen, card.memory_mib / 1024):
+        print(f"Starting {', '.join(map(str, batch))}. Their logs are in {logs}.", flush=True)
+        runner.hold(batch)
     print(report.engine_tables(record.rows))
-    return contest.failures
+    return runner.failures
 
 
 def parse_arguments():

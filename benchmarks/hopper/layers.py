@@ -22,9 +22,9 @@ from benchmarks.hopper.timing import microseconds, use_gpu
 from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.sweep.measurement import limit_humming_tiles
 from serving.plugins.hopper.paths import FEWEST_FOR_FP8
-from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from serving.plugins.hopper.vllm_linear import FEWEST_TOKENS_FOR_FP8
-from testkit.layers.random_layer import SHAPES, RandomLayer, matrix_of, random_projection, relative_error
+from testkit.layers.random_layer import SHAPES, RandomLayer, dequantize, random_projection, relative_error
 from testkit.layers.vllm_layers import vllm_experts, vllm_linear, weight_bytes
 
 MODELS = ("qwen3-omni", "gemma-4", "glm-5.3-tp8", "llama-4")
@@ -59,13 +59,13 @@ def floor(shape, batches, limits):
 
 
 def measured(forward, batches, expected):
-    if not (error := relative_error(forward(*batches[0]), expected)) < WORST_ERROR[os.environ[SWITCH]]:
+    if not (error := relative_error(forward(*batches[0]), expected)) < WORST_ERROR[os.environ[FP8_PREFILL_ENV]]:
         raise AssertionError(f"{forward} is wrong by {error} at {len(expected)} tokens")
     return {"us": round(microseconds([partial(forward, *batch) for batch in batches]), 1), "error": round(error, 4)}
 
 
 def in_fp8():
-    return mock.patch.dict(os.environ, {SWITCH: "1"})
+    return mock.patch.dict(os.environ, {FP8_PREFILL_ENV: "1"})
 
 
 def expert_cells(model, limits):
@@ -94,7 +94,7 @@ def dense_cells(model):
     built = {name: [vllm_linear(projection, backend) for _ in copies] for name, backend in BACKENDS.items()}
     for tokens in DENSE_TOKENS:
         hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
-        expected = hidden.float() @ matrix_of(projection).T
+        expected = hidden.float() @ dequantize(projection).T
         times = {name: measured(call, [(copy, hidden) for copy in built[name]], expected) for name in built}
         if tokens >= FEWEST_TOKENS_FOR_FP8:
             with in_fp8():
@@ -103,7 +103,7 @@ def dense_cells(model):
 
 
 def main(target):
-    os.environ[SWITCH] = "0"
+    os.environ[FP8_PREFILL_ENV] = "0"
     config = engine_config(max_num_batched_tokens=max(TOKENS))
     with worker_context(config), set_forward_context(None, config), torch.no_grad():
         use_gpu()

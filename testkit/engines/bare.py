@@ -12,7 +12,7 @@ from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import interpreter_environment
 from serving.environments.building import engine_python
 from serving.evaluation.server import Server, address_of
-from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from testkit.engines.cpu import Engine
 from testkit.engines.random_stack import HOPPER_EXPERTS
 from testkit.terminal import PATCHBAY, patchbay
@@ -25,7 +25,7 @@ IN_FP8 = "NVFP4 experts run in FP8"
 # The ways in which a patched engine runs NVFP4: its flags, its environment and what its log then says.
 KERNELS = {
     "BF16": ((), {}, HOPPER_EXPERTS),
-    "FP8": ((), {SWITCH: "1"}, IN_FP8),
+    "FP8": ((), {FP8_PREFILL_ENV: "1"}, IN_FP8),
     "Marlin": (("--moe-backend", "marlin"), {"VLLM_NVFP4_PLUGINS": "0"}, "MarlinExperts"),
 }
 

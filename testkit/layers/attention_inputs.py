@@ -3,7 +3,7 @@
 import torch
 
 from serving.plugins.hopper.step.cache import Cache
-from testkit.layers import step_reference as reference
+from testkit.layers import reference_ops as reference
 
 
 def noise(*shape):

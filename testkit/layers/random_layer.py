@@ -44,7 +44,7 @@ def random_projection(experts, rows, columns, scale_codes=127):
     return values, scales.view(torch.float8_e4m3fn), global_scales
 
 
-def matrix_of(projection, expert=0):
+def dequantize(projection, expert=0):
     values, scales, global_scale = (tensor[expert] for tensor in projection)
     codes = torch.stack([values & 15, values >> 4], -1).flatten(1).long()
     numbers = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.float32)
@@ -92,10 +92,10 @@ class RandomLayer:
             tokens, choices = torch.where(ids == chosen)
             weight = weights[tokens, choices].unsqueeze(1)
             before, after = (weight, 1) if shape.weight_on_input else (1, weight)
-            inner = (hidden[tokens].float() * before) @ matrix_of(self.up, expert).T
+            inner = (hidden[tokens].float() * before) @ dequantize(self.up, expert).T
             gate, up = inner[:, : shape.width], inner[:, shape.width :] * self.up_over_gate[expert]
             inner = activate(shape.activation, gate, up)
-            total[tokens] += inner @ matrix_of(self.down, expert).T * after
+            total[tokens] += inner @ dequantize(self.down, expert).T * after
         return total
 
 
@@ -116,7 +116,7 @@ class PackedLayer(RandomLayer):
             run_experts(self.experts, schedule, hidden, ids, weights, output)
 
 
-def whole_error(result, expected):
+def frobenius_error(result, expected):
     return float((result - expected).norm() / expected.norm().clamp_min(1e-30))
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.hopper import report, workloads
-from benchmarks.hopper.contenders import MODELS, NAMES, Contender, contenders, waves
-from benchmarks.hopper.contest import Contest
+from benchmarks.hopper.engine_configs import MODELS, NAMES, EngineConfig, batches, contenders
 from benchmarks.hopper.record import Record
-from benchmarks.hopper.spread import summary
+from benchmarks.hopper.routing_stats import summary
+from benchmarks.hopper.runner import BenchmarkRunner
 from benchmarks.hopper.workloads import Workload
 from serving.catalog.gpus import find_gpu
 from testkit.checkpoints.random_models import write_chatml
@@ -21,7 +21,7 @@ CPU_FLAGS = ("--enforce-eager", "--dtype", "float32", "--max-model-len", "2304",
 
 def test_a_models_contenders_start_together_where_they_fit(tmp_path):
     def sizes(chosen, gib):
-        return [len(wave) for wave in waves(chosen, gib)]
+        return [len(batch) for batch in batches(chosen, gib)]
 
     everyone = contenders(MODELS, NAMES, tmp_path)
     assert sizes(everyone, 140) == [3, 4]
@@ -69,10 +69,10 @@ def test_a_contest_measures_a_real_engine_and_goes_on_without_a_broken_one(patch
     monkeypatch.setattr(workloads, "TOKENS", range(2000, 8192))
     shape = {"hidden_size": 128, "head_dim": 32, "moe_intermediate_size": 32, "num_hidden_layers": 3}
     config, _ = qwen3_moe(**shape, vocab_size=8192, num_experts=128, num_experts_per_tok=8)
-    sound = Contender("small", "patchbay", write_chatml(tmp_path / "small", config), 0, 0.25, CPU_FLAGS)
+    sound = EngineConfig("small", "patchbay", write_chatml(tmp_path / "small", config), 0, 0.25, CPU_FLAGS)
     record = Record(tmp_path / "engines.json")
     loads = {"many": Workload(64, 8, 32), "long": Workload(2, 1000, 1)}
-    contest = Contest({"patchbay": patched_python, "stock": tmp_path / "python"}, record, tmp_path, 2, 900)
+    contest = BenchmarkRunner({"patchbay": patched_python, "stock": tmp_path / "python"}, record, tmp_path, 2, 900)
     (tmp_path / "python").symlink_to("/bin/false")
     replace(contest, workloads=loads, profiled=["patchbay"]).hold([replace(sound, name="stock"), sound])
 

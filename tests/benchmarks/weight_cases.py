@@ -15,7 +15,7 @@ from serving.in_engine.probes import absent
 from serving.in_engine.probes.router_weight.fake_kernels import install_humming_gpu
 from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8, MODELOPT_NVFP4
 from testkit.checkpoints.random_models import gemma, qwen3_thinker_text
-from testkit.layers.random_layer import matrix_of
+from testkit.layers.random_layer import dequantize
 from testkit.layers.random_weights import fill
 
 NARROW = {"hidden_size": 256, "num_experts": 8, "vocab_size": 512}
@@ -25,7 +25,7 @@ def _gain(tensors, stem):
     weight = tensors[stem].flatten(0, -2)
     if weight.dtype == torch.uint8:
         parts = weight, tensors[f"{stem}_scale"].flatten(0, -2), tensors[f"{stem}_scale_2"].flatten()[0]
-        weight = matrix_of([part[None] for part in parts])
+        weight = dequantize([part[None] for part in parts])
     elif weight.dtype == torch.float8_e4m3fn:
         weight = weight.float() * tensors.get(f"{stem}_scale", tensors.get(f"{stem}_scale_inv")).float().mean()
     return round(float(weight.float().square().sum(1).mean().sqrt()), 3)

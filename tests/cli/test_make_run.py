@@ -10,7 +10,7 @@ import pytest
 
 from serving.catalog.recipes import load_recipe
 from testkit.terminal import patchbay, running_stack, survivors
-from tests.plugins.reference import greedy_tokens
+from tests.plugins.transformers_reference import greedy_tokens
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINT = load_recipe("demo").checkpoint

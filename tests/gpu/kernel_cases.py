@@ -12,7 +12,7 @@ from serving.plugins.hopper.router import Router
 from serving.plugins.hopper.runtime import compile_variants
 from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling
-from testkit.layers.random_layer import PackedLayer, Shape, relative_error, whole_error
+from testkit.layers.random_layer import PackedLayer, Shape, frobenius_error, relative_error
 
 NO_ALLOCATOR = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 SHAPES = {
@@ -42,7 +42,7 @@ def poisoned_output(hidden):
 
 
 def fp8_errors(name, result, expected):
-    yield f"fp8: {name}", whole_error(result, expected)
+    yield f"fp8: {name}", frobenius_error(result, expected)
     yield f"fp8's worst token: {name}", relative_error(result, expected)
 
 
@@ -115,7 +115,7 @@ def router_cases():
 
 
 def dense_cases():
-    """Any bits are a layer in Marlin's layout. hopper_cases.py holds `unpack_marlin` to a checkpoint's."""
+    """Any bits are a layer in Marlin's layout. vllm_layer_cases.py holds `unpack_marlin` to a checkpoint's."""
     for rows, columns in ((5120, 2048), (2048, 4096), (170, 384)):
         padded = -(-rows // 64) * 64
         words = torch.randint(-(2**31), 2**31, (columns // 16, 2 * padded), dtype=torch.int32)

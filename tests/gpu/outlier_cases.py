@@ -14,9 +14,9 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.fake_gpu.layers import worker_context
-from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from serving.plugins.hopper.tiling import Activation
-from testkit.layers.random_layer import RandomLayer, Shape, activate, matrix_of, relative_error, whole_error
+from testkit.layers.random_layer import RandomLayer, Shape, activate, dequantize, frobenius_error, relative_error
 from testkit.layers.vllm_layers import vllm_experts, vllm_linear
 
 SHAPE, TOKENS = Shape(4, 704, 2816, 2, Activation.GELU_TANH), 1025
@@ -68,15 +68,15 @@ def through_experts(layer, batch, multiply):
     total = torch.zeros_like(hidden, dtype=torch.float32)
     for expert in range(SHAPE.experts):
         tokens, choices = torch.where(ids == expert)
-        inner = multiply(hidden[tokens].float(), matrix_of(layer.up, expert), layer.up[2][expert])
+        inner = multiply(hidden[tokens].float(), dequantize(layer.up, expert), layer.up[2][expert])
         inner = activate(SHAPE.activation, *inner.chunk(2, -1))
-        output = multiply(inner, matrix_of(layer.down, expert), layer.down[2][expert])
+        output = multiply(inner, dequantize(layer.down, expert), layer.down[2][expert])
         total[tokens] += output * weights[tokens, choices, None]
     return total
 
 
 def through_dense(layer, batch, multiply):
-    return multiply(batch[0].float(), matrix_of(layer.up), layer.up[2][0])
+    return multiply(batch[0].float(), dequantize(layer.up), layer.up[2][0])
 
 
 def outlier_cases():
@@ -89,18 +89,18 @@ def outlier_cases():
         for name, (result, through) in results.items():
             reference = partial(through, layer, batch)
             expected, simulated = reference(exact), reference(in_fp8)
-            figures = {"error": whole_error(result, expected), "simulated": whole_error(simulated, expected)}
+            figures = {"error": frobenius_error(result, expected), "simulated": frobenius_error(simulated, expected)}
             figures |= {
                 "worst": relative_error(result, expected),
                 "simulated worst": relative_error(simulated, expected),
             }
-            figures["control"] = whole_error(reference(clipped if reaches_output else in_int8), expected)
+            figures["control"] = frobenius_error(reference(clipped if reaches_output else in_int8), expected)
             yield f"{name}, {kind}, {reaches_output=}", figures
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    os.environ[SWITCH] = "1"
+    os.environ[FP8_PREFILL_ENV] = "1"
     with worker_context() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
         print(json.dumps(dict(outlier_cases())))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from serving.environments.building import engine_python
 from serving.evaluation.server import Server, address_of
-from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from testkit.engines.bare import started
 from testkit.terminal import PATCHBAY
 
@@ -65,7 +65,7 @@ def serving(folder, recipe, *arguments, env=None):
     """`arguments` are those of `patchbay serve`."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     own = {"PYTHONPATH": path, "RECORDS": str(folder), "VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
-    environment = {name: value for name, value in os.environ.items() if name != SWITCH} | own | (env or {})
+    environment = {name: value for name, value in os.environ.items() if name != FP8_PREFILL_ENV} | own | (env or {})
     begun = time.monotonic()
     with started(folder, [*PATCHBAY, "serve", recipe, "--port", "{port}", *arguments], environment) as engine:
         try:

@@ -16,7 +16,7 @@ MOST_FREE = 0.15
 
 
 def test_attention_and_cache_writes_at_the_far_end(patched_python):
-    figures = printed_json(run_cases([patched_python, "-m", "tests.gpu.far_cache_cases"]))
+    figures = printed_json(run_cases([patched_python, "-m", "tests.gpu.large_cache_cases"]))
     print(json.dumps(figures, indent=0))
     assert figures.pop("GiB") > 64, "so that offsets need more than 32 bits, even in units of 16 bytes"
     right = {case for case, error in figures.items() if error < BF16_LIMIT}

@@ -13,7 +13,7 @@ import pytest
 
 from serving.catalog.pin import current_pin
 from serving.environments.building import engine_python
-from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from testkit.engines.random_engine import started
 from testkit.engines.random_stack import FUSED_LAYERS, needs_hopper
 from tests.gpu.small_decoders import gemma, qwen
@@ -55,7 +55,7 @@ def test_decoded_tokens_and_long_prompts_score_as_short_prompts_do(model, vllm, 
     if (model, vllm) == ("gemma", "0.30.0"):
         flags += ("--attention-backend", "TRITON_ATTN")
     (tmp_path / "config.json").write_text(json.dumps(config))
-    monkeypatch.setenv(SWITCH, "0")
+    monkeypatch.setenv(FP8_PREFILL_ENV, "0")
     prompts = [random.Random(length).choices(range(1024), k=length) for length in LENGTHS]
     python, log = engine_python(vllm=vllm), tmp_path / "engine.log"
     with started(python, tmp_path, 0.5, FLAGS + flags, log) as engine, ThreadPoolExecutor(len(prompts)) as pool:

@@ -41,9 +41,9 @@ def assert_within_limits(printed, *, has_fp8=True):
     assert all(error > BF16_LIMIT for error in rounded), "the 8-bit path was taken"
 
 
-@pytest.mark.parametrize("cases", ["kernel_cases", "hopper_cases", "step_cases"])
+@pytest.mark.parametrize("cases", ["kernel_cases", "vllm_layer_cases", "fused_layer_cases"])
 def test_every_case_is_within_its_limit(patched_python, cases):
-    assert_within_limits(run_cases([patched_python, "-m", f"tests.gpu.{cases}"]), has_fp8=cases != "step_cases")
+    assert_within_limits(run_cases([patched_python, "-m", f"tests.gpu.{cases}"]), has_fp8=cases != "fused_layer_cases")
 
 
 def test_outliers_cost_fp8_prefill_no_more_than_its_rounding(patched_python):
@@ -74,7 +74,7 @@ def test_no_shipped_tiling_touches_memory_that_is_not_its_own(patched_python):
         f"regex={KERNELS}",
     ]
     # Without torch's allocator, each tensor has bounds of its own.
-    command = [*sanitizer, patched_python, "-m", "tests.gpu.shipped_cases"]
+    command = [*sanitizer, patched_python, "-m", "tests.gpu.sanitizer_cases"]
     printed = run_cases(command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert "ERROR SUMMARY: 0 errors" in printed[-1]
     assert_within_limits(printed)

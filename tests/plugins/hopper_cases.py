@@ -20,12 +20,12 @@ from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config, expert_la
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.formats import FORMATS, config_for
 from serving.plugins.hopper import dense, dense_tiles, experts, few_tokens, layout, marlin_layout, runtime
-from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from serving.plugins.hopper.router import Router
 from serving.plugins.hopper.runtime import compile_kernel
 from serving.plugins.hopper.schedules import Schedule
 from serving.plugins.hopper.tiling import Activation, Tiling
-from testkit.layers.random_layer import PackedLayer, RandomLayer, Shape, matrix_of, random_projection, relative_error
+from testkit.layers.random_layer import PackedLayer, RandomLayer, Shape, dequantize, random_projection, relative_error
 from testkit.layers.vllm_layers import (
     COMPRESSED,
     MODELOPT,
@@ -37,13 +37,13 @@ from testkit.layers.vllm_layers import (
     weight_bytes,
 )
 from tests.gpu.kernel_cases import softmax_choice
-from tests.plugins import hopper_emulation
+from tests.plugins import kernel_emulation
 
 
 def switch_on():
     os.environ["VLLM_PLUGINS"] = "patchbay_hopper"
     set_capability(H200)
-    hopper_emulation.install()
+    kernel_emulation.install()
     torch.manual_seed(0)
 
 
@@ -60,8 +60,8 @@ def wrong_weights():
     wrong = []
     for expert in range(count):
         expected = torch.zeros(2, 64, 128, dtype=torch.float64)
-        expected[:, :rows, :columns] = matrix_of(projection, expert).view(2, rows, columns)
-        read = hopper_emulation.as_the_kernel_reads(packed, expert)
+        expected[:, :rows, :columns] = dequantize(projection, expert).view(2, rows, columns)
+        read = kernel_emulation.dequantize_packed(packed, expert)
         wrong.append(int((read.view(-1, 2, 8, 128).transpose(0, 1).reshape(expected.shape) != expected).sum()))
     return absent(json.dumps(wrong))
 
@@ -180,7 +180,7 @@ def paths_taken():
     with worker_context() as config, set_forward_context(None, config):
         init_workspace_manager(torch.device("cpu"))
         for format, switch in itertools.product((MODELOPT, COMPRESSED, WEIGHT_ONLY), ("", "0", "1", "yes")):
-            with mock.patch.dict(os.environ, {SWITCH: switch}):
+            with mock.patch.dict(os.environ, {FP8_PREFILL_ENV: switch}):
                 try:
                     built = vllm_experts(layer, format=format)
                     seen[f"{format}, {switch}"] = [_paths_taken(layer, built, tokens) for tokens in (1, 100, 1000)]
@@ -251,7 +251,7 @@ def dense_layers():
             hidden = torch.randn(2, plugin.FEWEST_TOKENS_TO_UNPACK // 2, columns)
             with mock.patch.object(marlin_utils, "get_marlin_workspace") as locks:
                 large = linear(hidden).flatten(0, 1)
-            error = relative_error(large, hidden.flatten(0, 1).float() @ matrix_of(projection).T)
+            error = relative_error(large, hidden.flatten(0, 1).float() @ dequantize(projection).T)
             with mock.patch.object(torch.ops.vllm, "marlin_gemm", side_effect=_zeros) as marlin:
                 small = linear(hidden[0, :9])
             went_to_marlin = marlin.call_count == 1 and small.shape == (9, rows)
@@ -268,7 +268,7 @@ def heads():
 
     from serving.plugins.hopper import vllm_linear as plugin
 
-    os.environ[SWITCH] = "1"
+    os.environ[FP8_PREFILL_ENV] = "1"
     kernels, seen = mock.MagicMock(), {}
     plugin.unpack_marlin, plugin._in_fp8, dense_tiles.multiply = kernels.unpack, kernels.fp8, kernels.tiles
     plugin.apply_fp4_marlin_linear, marlin_utils.get_marlin_workspace = kernels.marlin, lambda _: None

@@ -12,7 +12,7 @@ import pytest
 from serving.catalog.recipes import load_recipe
 from serving.plugins.cpu import select_platform
 from testkit.terminal import PATCHBAY, running_stack
-from tests.plugins.reference import build_small_moe
+from tests.plugins.transformers_reference import build_small_moe
 
 slow = pytest.mark.slow
 

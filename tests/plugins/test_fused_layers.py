@@ -9,7 +9,7 @@ from tests.in_engine.case_runner import TEXT_PINS, run_cases
 @pytest.fixture(scope="module", params=TEXT_PINS)
 def seen(request):
     cases = ("differences", "refusals", "steps_taken", "compiled")
-    return run_cases(engine_python("text", vllm=request.param), "tests.plugins.fused_cases", *cases)
+    return run_cases(engine_python("text", vllm=request.param), "tests.plugins.fused_model_cases", *cases)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
 from serving.errors import UsageError
 from serving.messages.reference import FP8_SWITCH
-from serving.plugins.hopper.precision import SWITCH
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from serving.stack.fitting import fp8_prefill_of, reference_for, target_of
 
 
@@ -43,8 +43,8 @@ WITHOUT_FP8, WITH_FP8 = {"noisier_switches": ["", "1"]}, {"fp8_prefill": True}
     [
         (WITHOUT_FP8, None, None, True, None),
         (WITHOUT_FP8, "0", None, True, None),
-        (WITHOUT_FP8, "1", None, False, f"without {SWITCH}=1"),
-        (WITHOUT_FP8, "0", "1", False, f"without {SWITCH}=1"),
+        (WITHOUT_FP8, "1", None, False, f"without {FP8_PREFILL_ENV}=1"),
+        (WITHOUT_FP8, "0", "1", False, f"without {FP8_PREFILL_ENV}=1"),
         (WITH_FP8, None, "1", True, None),
         (WITH_FP8, None, None, True, "Make it again"),
     ],
@@ -55,10 +55,12 @@ def test_a_floor_is_held_to_the_engines_fp8_prefill(
     made = json.loads(load_recipe("demo").reference.read_text()) | {"gpu": "h200", **floor}
     (tmp_path / "mine.json").write_text(json.dumps(made))
     settings = {"checkpoint": "org/mine", "reference": "mine.json", "gpus": {"h200": {}}}
-    (tmp_path / "mine.yaml").write_text(json.dumps(settings | {"env": {SWITCH: in_recipe} if in_recipe else {}}))
-    monkeypatch.setenv(SWITCH, in_environment or "")
+    (tmp_path / "mine.yaml").write_text(
+        json.dumps(settings | {"env": {FP8_PREFILL_ENV: in_recipe} if in_recipe else {}})
+    )
+    monkeypatch.setenv(FP8_PREFILL_ENV, in_environment or "")
     if not in_environment:
-        monkeypatch.delenv(SWITCH)
+        monkeypatch.delenv(FP8_PREFILL_ENV)
     recipe, warnings = load_recipe(str(tmp_path / "mine.yaml")), []
     plan = plan_launch(recipe, find_gpu("h200"), Overrides(environment=dict(os.environ)))
     assert (reference_for(recipe, plan, warnings.append) is not None) == is_used
@@ -66,7 +68,7 @@ def test_a_floor_is_held_to_the_engines_fp8_prefill(
 
 
 def test_a_wrong_value_of_the_switch_is_refused(monkeypatch):
-    monkeypatch.setenv(SWITCH, "yes")
+    monkeypatch.setenv(FP8_PREFILL_ENV, "yes")
     with pytest.raises(UsageError, match=f"{FP8_SWITCH} must be 0 or 1, not 'yes'"):
         fp8_prefill_of(plan_launch(load_recipe("gemma-4"), find_gpu("h200")))
 

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Stat
 from serving.plugins.hopper import experts, on_hopper
 from serving.plugins.hopper.layout import TILE, Projection, pack_projection
 from serving.plugins.hopper.paths import Paths
-from serving.plugins.hopper.precision import SWITCH, fp8_prefill
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV, fp8_prefill
 from serving.plugins.hopper.tiling import Activation
 from serving.plugins.hopper.vllm_router import fuse_router
 
@@ -50,7 +50,7 @@ class HopperExperts(FusedMoEExpertsModular):
     def process_weights_after_loading(self, layer: Any) -> None:
         self._fp8 = fp8_prefill(os.environ)
         if self._fp8:
-            logger.info_once("Large batches of NVFP4 experts run in FP8, since %s=1.", SWITCH)
+            logger.info_once("Large batches of NVFP4 experts run in FP8, since %s=1.", FP8_PREFILL_ENV)
         self.paths_of(layer).load(self.moe_config.experts_per_token)
         layer.on_hopper_kernels = True
         runner = get_current_vllm_config().compilation_config.static_forward_context.get(layer.layer_name)

@@ -6,7 +6,7 @@ import torch
 
 from serving.in_engine.dry_load.layers import experts_backend
 from serving.plugins.hopper.layout import Projection
-from tests.plugins.hopper_emulation import as_the_kernel_reads
+from tests.plugins.kernel_emulation import dequantize_packed
 from tests.sharding.in_engine import layouts
 
 
@@ -66,7 +66,7 @@ class _Gemm:
         return layouts.scaled(layouts.marlin_words(self.weight, len(scales)), scales)
 
     def hopper(self):
-        return as_the_kernel_reads(Projection(self.weight[None], self.alpha[None]), 0).float()
+        return dequantize_packed(Projection(self.weight[None], self.alpha[None]), 0).float()
 
 
 def _gate_first(rows, _):

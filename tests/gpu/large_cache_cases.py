@@ -1,4 +1,4 @@
-"""As step_cases.py, on the last pages of a cache that fills the card. Every other page holds NaN."""
+"""As fused_layer_cases.py, on the last pages of a cache that fills the card. Every other page holds NaN."""
 
 import itertools
 import json
@@ -7,10 +7,10 @@ import torch
 
 from serving.plugins.hopper.runtime import compile_variants
 from serving.plugins.hopper.step.cache import Cache
-from testkit.layers import step_reference as reference
+from testkit.layers import reference_ops as reference
 from testkit.layers.attention_inputs import attention_batch, empty_cache, noise
 from testkit.layers.random_layer import relative_error
-from tests.gpu.step_cases import ATTENTIONS, HEADS, attended
+from tests.gpu.fused_layer_cases import ATTENTIONS, HEADS, attended
 
 REQUESTS = [(1, 17), (1, 1040), (1, 5000)]
 PAGE_TOKENS, TOKENS = 16, 77
@@ -43,7 +43,7 @@ def attention_cases(memory):
 
 
 def write_cases(memory):
-    """Against the same write to a small cache, which step_cases.py compares with float32."""
+    """Against the same write to a small cache, which fused_layer_cases.py compares with float32."""
     for kernel, heads_first in itertools.product(HEADS, (False, True)):
         small = empty_cache(9, kernel.keys, PAGE_TOKENS, kernel.size, kernel.fp8, heads_first)
         cache, first = as_cache(memory, small)

@@ -12,7 +12,7 @@ from serving.plugins.hopper.step.heads import Heads
 from serving.plugins.hopper.step.norms import Norms
 from serving.plugins.hopper.step.unquantized import Unquantized
 from serving.plugins.hopper.tiling import Activation
-from testkit.layers import step_reference as reference
+from testkit.layers import reference_ops as reference
 from testkit.layers.attention_inputs import attention_batch, empty_cache, noise
 from testkit.layers.random_layer import relative_error
 from tests.gpu.kernel_cases import poisoned_output
@@ -126,7 +126,7 @@ def variants():
     return [*several, *(kernel.variant for kernel in NORMS + HEADS)]
 
 
-def step_cases():
+def fused_layer_cases():
     compile_variants(variants())
     return *norm_cases(), *head_cases(), *attention_cases(), *unquantized_cases()
 
@@ -134,4 +134,4 @@ def step_cases():
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.device("cuda"):
-        print(json.dumps(dict([*step_cases(), *replayed_attention_cases()])))
+        print(json.dumps(dict([*fused_layer_cases(), *replayed_attention_cases()])))

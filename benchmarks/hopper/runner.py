@@ -8,10 +8,10 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.hopper.contenders import Contender
+from benchmarks.hopper.engine_configs import EngineConfig
 from benchmarks.hopper.kernel_times import kernel_times, profiler_flags
 from benchmarks.hopper.record import Record
-from benchmarks.hopper.spread import distinct_share, spread
+from benchmarks.hopper.routing_stats import distinct_share, spread
 from benchmarks.hopper.workloads import WORKLOADS, run
 from serving.engine.asking import fetch
 from serving.engine.ports import LOOPBACK
@@ -24,12 +24,12 @@ LEAST_DISTINCT = 0.5
 
 
 @dataclass(frozen=True)
-class ContenderEngine(Engine):
-    contender: Contender
+class RunningEngine(Engine):
+    contender: EngineConfig
 
 
 @dataclass
-class Contest:
+class BenchmarkRunner:
     pythons: dict
     """By a contender's name."""
     record: Record
@@ -41,17 +41,17 @@ class Contest:
     workloads: dict = field(default_factory=WORKLOADS.copy)
     failures: list = field(default_factory=list)
 
-    def hold(self, wave):
+    def hold(self, batch):
         begun = time.monotonic()
         with contextlib.ExitStack() as cleanup:
-            engines = [cleanup.enter_context(self._started(contender)) for contender in wave]
+            engines = [cleanup.enter_context(self._started(contender)) for contender in batch]
             for engine in engines:
                 with self._or_without(engine):
                     engine.wait(begun + self.start_seconds)
                     print(f"{engine.contender} is ready by {time.monotonic() - begun:.0f} s.", flush=True)
                     if engine.contender.logged not in engine.process.log.read_text(errors="replace"):
                         self._fail(engine, f"its log lacks '{engine.contender.logged}'")
-            for model in dict.fromkeys(contender.model for contender in wave):
+            for model in dict.fromkeys(contender.model for contender in batch):
                 self._measure(model, [engine for engine in engines if engine.contender.model == model])
             # Last, since the profiler may leave an engine slower.
             for engine in _running(engines):
@@ -65,7 +65,7 @@ class Contest:
         log = self.logs / f"{contender}.log"
         flags = (*contender.flags, *profiler, *self.flags)
         with started(self.pythons[contender.name], contender.checkpoint, contender.cache_gib, flags, log) as engine:
-            yield ContenderEngine(engine.process, engine.port, contender)
+            yield RunningEngine(engine.process, engine.port, contender)
 
     def _fail(self, engine, reason):
         self.failures.append(f"{engine.contender} failed: {reason}. See {engine.process.log}.")

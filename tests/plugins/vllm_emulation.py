@@ -12,7 +12,7 @@ from serving.plugins.hopper.step.cache import Cache
 from serving.plugins.hopper.step.heads import Heads
 from serving.plugins.hopper.step.norms import Norms
 from serving.plugins.hopper.step.unquantized import Unquantized
-from testkit.layers import step_reference as reference
+from testkit.layers import reference_ops as reference
 from tests.gpu.kernel_cases import softmax_choice
 
 

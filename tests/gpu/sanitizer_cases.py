@@ -10,8 +10,8 @@ from serving.plugins.hopper.runtime import compile_variants
 from serving.plugins.hopper.schedules import read_table
 from serving.plugins.hopper.tiling import Activation
 from testkit.layers.random_layer import PackedLayer, Shape
+from tests.gpu.fused_layer_cases import fused_layer_cases
 from tests.gpu.kernel_cases import dense_cases, router_cases, run
-from tests.gpu.step_cases import step_cases
 
 
 def expert_cases(shape):
@@ -28,4 +28,4 @@ if __name__ == "__main__":
     with torch.device("cuda"):
         shapes = (Shape(4, 304, 704, 2, Activation.GELU_TANH), Shape(4, 304, 704, 3, Activation.RELU2))
         cases = (*router_cases(), *dense_cases(), *(case for shape in shapes for case in expert_cases(shape)))
-        print(json.dumps(dict([*cases, *step_cases()])))
+        print(json.dumps(dict([*cases, *fused_layer_cases()])))

@@ -22,10 +22,10 @@ from serving.plugins.hopper.step.heads import Heads
 from serving.plugins.hopper.step.vllm_step import FUSED, NAME, run_step
 from testkit.layers.random_layer import relative_error
 from testkit.layers.random_weights import fill
-from tests.gpu import step_cases
+from tests.gpu import fused_layer_cases
 from tests.gpu.small_decoders import MROPE, WINDOW, gemma, qwen
 from tests.gpu.varied_worker import vary_gains
-from tests.plugins import fused_emulation
+from tests.plugins import vllm_emulation
 from tests.plugins.hopper_cases import switch_on
 
 PAGE, PROMPTS = 16, (WINDOW + 9, 5)
@@ -49,7 +49,7 @@ def _decoder(config):
     for layer in _attentions(model.model):
         for name, scale in {"_q_scale": 0.02, "_k_scale": 0.05, "_v_scale": 0.03}.items():
             getattr(layer, name).fill_(scale)
-        fused_emulation.install_backend(layer)
+        vllm_emulation.install_backend(layer)
     return model.model
 
 
@@ -80,7 +80,7 @@ def _prompts_and_a_token(config, decoder):
 
 def _switch_on():
     switch_on()
-    fused_emulation.install()
+    vllm_emulation.install()
     # Gemma imports it for a tag, and it would look up every compiled kernel.
     sys.modules["vllm.compilation.backends"] = mock.MagicMock()
     init_workspace_manager(torch.device("cpu"))
@@ -159,7 +159,7 @@ def refusals():
 
 def compiled():
     """One variant of each kernel."""
-    variants = {variant.name: variant for variant in step_cases.variants()}
+    variants = {variant.name: variant for variant in fused_layer_cases.variants()}
     return absent(
         json.dumps({name: compile_kernel(name, each.preamble)[1:4].decode() for name, each in variants.items()})
     )

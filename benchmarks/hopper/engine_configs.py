@@ -19,7 +19,7 @@ DRAFT_TOKENS, DRAFT_STREAMS = 4, 32
 
 
 @dataclass(frozen=True)
-class Contender:
+class EngineConfig:
     model: str
     name: str
     checkpoint: Path
@@ -44,22 +44,22 @@ class Contender:
 def _qwen(folder):
     # A cache holds the largest workload, so that no stream is preempted.
     nvfp4 = qwen3_thinker_text(folder / "qwen3-nvfp4")
-    yield Contender("qwen3-omni", "patchbay", nvfp4, 17, 8, FLAGS, FUSED_LAYERS)
-    yield Contender("qwen3-omni", "stock", nvfp4, 17, 8, FLAGS, "Humming")
-    yield Contender("qwen3-omni", "stock-fp8", qwen3_thinker_text(folder / "qwen3-fp8", BLOCK_FP8), 29, 8, FLAGS)
+    yield EngineConfig("qwen3-omni", "patchbay", nvfp4, 17, 8, FLAGS, FUSED_LAYERS)
+    yield EngineConfig("qwen3-omni", "stock", nvfp4, 17, 8, FLAGS, "Humming")
+    yield EngineConfig("qwen3-omni", "stock-fp8", qwen3_thinker_text(folder / "qwen3-fp8", BLOCK_FP8), 29, 8, FLAGS)
 
 
 def _gemma(folder):
     nvfp4, flags = gemma(folder / "gemma-nvfp4"), (*FLAGS, "--language-model-only", "--kv-cache-dtype", "fp8")
     # Its widest heads run on FlashAttention 4, which on Hopper launches every split whatever the context's length.
     flags += ("--attention-config", json.dumps({"flash_attn_max_num_splits_for_cuda_graph": 8}))
-    yield Contender("gemma-4", "patchbay", nvfp4, 17, 9, flags, FUSED_LAYERS)
-    yield Contender("gemma-4", "stock", nvfp4, 18, 9, flags, "Humming")
+    yield EngineConfig("gemma-4", "patchbay", nvfp4, 17, 9, flags, FUSED_LAYERS)
+    yield EngineConfig("gemma-4", "stock", nvfp4, 18, 9, flags, "Humming")
     # Its experts' width is no multiple of 128, so the published FP8 export has a scale for each row.
-    yield Contender("gemma-4", "stock-fp8", gemma(folder / "gemma-fp8", storage=COMPRESSED_FP8), 25, 9, flags)
+    yield EngineConfig("gemma-4", "stock-fp8", gemma(folder / "gemma-fp8", storage=COMPRESSED_FP8), 25, 9, flags)
     draft = {"method": "mtp", "model": str(gemma_draft(folder / "gemma-draft")), "num_speculative_tokens": DRAFT_TOKENS}
     flags += ("--speculative-config", json.dumps(draft), "--max-num-seqs", str(DRAFT_STREAMS))
-    yield Contender("gemma-4", "patchbay-mtp", nvfp4, 18, 2, flags, FUSED_LAYERS, drafts=True)
+    yield EngineConfig("gemma-4", "patchbay-mtp", nvfp4, 18, 2, flags, FUSED_LAYERS, drafts=True)
 
 
 def contenders(models, names, folder):
@@ -68,7 +68,7 @@ def contenders(models, names, folder):
     return [each for model in dict.fromkeys(models) for each in builders[model](folder) if each.name in names]
 
 
-def waves(chosen, card_gib):
+def batches(chosen, card_gib):
     """Groups that fit the card together. A model's contenders stay in one group if they can."""
     groups = []
     for model in dict.fromkeys(each.model for each in chosen):

@@ -11,8 +11,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.sweep.measurement import limit_humming_tiles
-from serving.plugins.hopper.precision import SWITCH
-from testkit.layers.random_layer import RandomLayer, Shape, matrix_of, random_projection, relative_error
+from serving.plugins.hopper.precision import FP8_PREFILL_ENV
+from testkit.layers.random_layer import RandomLayer, Shape, dequantize, random_projection, relative_error
 from testkit.layers.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear, vllm_routed_experts
 from tests.gpu.kernel_cases import SHAPES, fp8_errors, poisoned_output, softmax_choice
 
@@ -35,7 +35,7 @@ def vllm_cases():
             for tokens in (1, 2, 7, 8, 9, 33, 100, 511, 512, 1021, 1025):
                 hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
                 poisoned_output(hidden)
-                error = relative_error(linear(hidden), hidden.float() @ matrix_of(projection).T)
+                error = relative_error(linear(hidden), hidden.float() @ dequantize(projection).T)
                 yield f"dense {rows} x {columns}, {format}, {tokens} tokens", error
 
 
@@ -59,7 +59,7 @@ def fp8_cases():
         answer = vllm_experts(layer, format=format).forward_modular(*batch)
         yield from fp8_errors(f"experts, {format}", answer, layer.reference(*batch))
         answer = vllm_linear(projection, format=format)(hidden)
-        yield from fp8_errors(f"dense, {format}", answer, hidden.float() @ matrix_of(projection).T)
+        yield from fp8_errors(f"dense, {format}", answer, hidden.float() @ dequantize(projection).T)
 
 
 def unequal_scale_cases():
@@ -68,7 +68,7 @@ def unequal_scale_cases():
     limit_humming_tiles([*tokens, *(count * shape.top_k for count in tokens)])
     layer = RandomLayer(shape, up_over_gate=torch.logspace(-1, 1, shape.experts, base=2, dtype=torch.float32))
     fused = random_projection(3, 1024, 2048)
-    matrix = torch.cat([matrix_of(fused, shard) for shard in range(3)])
+    matrix = torch.cat([dequantize(fused, shard) for shard in range(3)])
     for format, backend in itertools.product((MODELOPT, COMPRESSED), ("auto", "marlin", "humming")):
         experts, linear = vllm_experts(layer, backend, format), vllm_linear(fused, backend, format)
         for count in tokens:
@@ -82,9 +82,9 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     with worker_context() as config, set_forward_context(None, config), torch.device("cuda"), torch.no_grad():
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
-        with mock.patch.dict(os.environ, {SWITCH: "0"}):
+        with mock.patch.dict(os.environ, {FP8_PREFILL_ENV: "0"}):
             errors = dict(itertools.chain(vllm_cases(), routed_cases()))
-        with mock.patch.dict(os.environ, {SWITCH: "1"}):
+        with mock.patch.dict(os.environ, {FP8_PREFILL_ENV: "1"}):
             errors |= fp8_cases()
-        with mock.patch.dict(os.environ, {SWITCH: "0"}):
+        with mock.patch.dict(os.environ, {FP8_PREFILL_ENV: "0"}):
             print(json.dumps(errors | dict(unequal_scale_cases())))

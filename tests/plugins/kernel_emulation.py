@@ -28,7 +28,7 @@ def _bf16(bits):
     return (bits & 0xFFFF).to(torch.int16).view(torch.bfloat16).double()
 
 
-def as_the_kernel_reads(projection, expert):
+def dequantize_packed(projection, expert):
     """`unpack` of operands.cuh, and wgmma's placing of its operand."""
     packed = projection.weights[expert]
     slabs, chunks, _ = packed.shape
@@ -53,10 +53,10 @@ def _run_experts(layer, _schedule, hidden, ids, router_weights, output):
         if (expert := chosen if layer.expert_map is None else int(layer.expert_map[chosen])) < 0:
             continue
         tokens, choices = torch.where(ids == chosen)
-        gate, up = hidden[tokens].double() @ as_the_kernel_reads(layer.up, expert).T, None
+        gate, up = hidden[tokens].double() @ dequantize_packed(layer.up, expert).T, None
         if layer.activation.gated:
             gate, up = gate.unflatten(1, (-1, 2, 8)).movedim(2, 0).flatten(2)
-        result = activate(layer.activation, gate, up) @ as_the_kernel_reads(layer.down, expert).T
+        result = activate(layer.activation, gate, up) @ dequantize_packed(layer.down, expert).T
         total[tokens] += result * (1 if router_weights is None else router_weights[tokens, choices, None])
     output.copy_(total)
 
