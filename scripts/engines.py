@@ -3,11 +3,11 @@
 import sys
 
 from serving.catalog.pin import current_pin
-from serving.environments.building import ENGINE_PYTHON, chosen_python, engine_python
+from serving.environments.builder import ENGINE_PYTHON, engine_python, external_python
 from serving.errors import PatchbayError
 
 try:
-    if chosen_python():
+    if external_python():
         print(f"The engine is ready: {engine_python()}. {ENGINE_PYTHON} names it, so no other is built.")
     else:
         for variant, vllm in current_pin().engines():

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.pages import with_block
 from serving.catalog.pin import current_pin
-from serving.environments.building import engine_python, release_python
+from serving.environments.builder import engine_python, release_python
 from serving.messages.probes import Needs
 from serving.patching.series import read_series
 from serving.verify.probe_list import Probe, all_probes

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from images import GATEWAY, PYTHON_BASE, ROOT, VARIANTS, VERSION, Image, base_variable
 
-from serving.adoption.families import inherited
+from serving.auto_recipe.families import inherited_settings
 from serving.catalog.gpus import CPU, Gpu, all_gpus, find_gpu
 from serving.catalog.layouts import choose_layout, usable_layouts, why_unsupported
 from serving.catalog.paths import CONFIGS
@@ -152,7 +152,7 @@ def compose_models() -> Lines:
 
 def _common_answers() -> Any:
     """What `patchbay up` has the guard ask a checkpoint of no known family."""
-    return inherited(None, {}, find_gpu(CPU), 1)["known-answers"]
+    return inherited_settings(None, {}, find_gpu(CPU), 1)["known-answers"]
 
 
 def compose_answers() -> Lines:

@@ -2,10 +2,10 @@ import uuid
 
 import pytest
 
-from serving.environments.building import engine_python
-from tests.demo_engines import living, start_demo  # noqa: F401 - fixtures
+from serving.environments.builder import engine_python
+from tests.demo_engines import demo_engines, start_demo  # noqa: F401 - fixtures
+from tests.fake_vllm import fake_vllm, series  # noqa: F401 - fixtures
 from tests.hosts import host_with  # noqa: F401 - a fixture
-from tests.small_vllm import series, small_vllm  # noqa: F401 - fixtures
 
 
 @pytest.fixture(scope="session", autouse=True)

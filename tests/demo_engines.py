@@ -22,7 +22,7 @@ def start_demo(tmp_path_factory, patched_python):
 
 
 @pytest.fixture(scope="session")
-def living(start_demo):
+def demo_engines(start_demo):
     """That many engines, started only where an earlier test has not left one running."""
     running = []
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from serving.catalog.recipes import load_recipe
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from testkit.checkpoints.published_headers import header_only_copy
 from testkit.checkpoints.shards import write_checkpoint
 from testkit.checkpoints.tiny_qwen import qwen3_moe

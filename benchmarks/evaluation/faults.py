@@ -14,10 +14,10 @@ from serving.evaluation.checks import EvalTarget
 from serving.evaluation.runner import CHECKS, evaluate
 from serving.evaluation.server import Server, address_of
 from testkit.engines.cpu import CpuEngine
-from testkit.evaluating import over_floor, under_load
+from testkit.evaluation import error_over_noise_floor, under_load
 from testkit.terminal import patchbay
 
-# The part that should find each fault, and the fault as `testkit/engines/planting.py` takes it.
+# The part that should find each fault, and the fault as `testkit/engines/fault_injection.py` takes it.
 FAULTS = {
     "Layer 3's feed-forward block at half strength": ("texts", "weak_layer 3 0.5"),
     "Layer 12's": ("texts", "weak_layer 12 0.5"),
@@ -48,7 +48,7 @@ def sound_runs(target, count):
         with under_load(target.server) if number % 2 else contextlib.nullcontext():
             evaluation = evaluate(target)
         doubts = [f"{name}: {r.summary}" for name, r in evaluation.results.items() if r.outcome in ("fail", "unknown")]
-        figure, seconds = over_floor(evaluation.results.values()), time.monotonic() - started
+        figure, seconds = error_over_noise_floor(evaluation.results.values()), time.monotonic() - started
         print(f"| None, {state}, in {seconds:.0f} s | {figure:.1f} | {evaluation.verdict} |", *doubts, flush=True)
 
 
@@ -75,7 +75,7 @@ def main():
             for title, (part, fault) in () if options.sound_only else faults.items():
                 with engine.with_fault(fault):
                     result = CHECKS[part].run(target)
-                print(f"| {title} | {over_floor([result]):.1f} | {result.outcome} |", flush=True)
+                print(f"| {title} | {error_over_noise_floor([result]):.1f} | {result.outcome} |", flush=True)
             sound_runs(target, options.runs)
 
 

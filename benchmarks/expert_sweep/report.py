@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.pages import with_block
 from serving.catalog.pin import current_pin
 from serving.engine.hardware import visible_devices
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.messages.sweep import Side
 from serving.patching.installation import find_installation
 from serving.verify.sweep import Case, Status, SweepCell, missing_backends, run_sweep, table_rows, totals

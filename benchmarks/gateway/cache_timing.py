@@ -12,7 +12,7 @@ import urllib.request
 from pathlib import Path
 
 from benchmarks.gateway.processes import free_port
-from serving.engine.asking import fetch
+from serving.engine.http import try_get
 from serving.engine.processes import ProcessGroup
 
 KEYS = {
@@ -64,7 +64,7 @@ def main() -> None:
         environment = os.environ | {"PATCHBAY_API_KEYS_FILE": str(keys), "PATCHBAY_DATA": scratch}
         command = [sys.executable, "-m", "serving.cli", "up", "--port", str(port), *options.up]
         with ProcessGroup(command, environment, Path(scratch, "log")) as up:
-            while " is ready" not in up.log_tail() or fetch("127.0.0.1", port, "/ready") is None:
+            while " is ready" not in up.log_tail() or try_get("127.0.0.1", port, "/ready") is None:
                 if up.poll() is not None:
                     sys.exit(up.log_tail())
                 time.sleep(0.5)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from serving.engine.asking import fetch
+from serving.engine.http import try_get
 from serving.engine.processes import ProcessGroup
 from serving.gateway.config.key_schema import hash_of
 
@@ -101,7 +101,7 @@ def gateway_running(settings: Mapping[str, object], scratch: Path, until: str = 
     port, deadline = free_port(), time.monotonic() + 900
     (config := scratch / f"{port}.yaml").write_text(json.dumps({"store": f"{port}.db", **settings}))
     with ProcessGroup([*_gateway(config), "--port", str(port)], os.environ, scratch / f"{port}.log") as group:
-        while fetch("127.0.0.1", port, until) is None:
+        while try_get("127.0.0.1", port, until) is None:
             if group.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"{until} did not answer:\n{group.log_tail()}")
             time.sleep(0.2)

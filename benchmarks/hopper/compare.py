@@ -15,7 +15,7 @@ from benchmarks.hopper.record import Record
 from benchmarks.hopper.runner import BenchmarkRunner
 from serving.engine.hardware import visible_devices
 from serving.engine.processes import interpreter_environment
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from serving.evaluation.server import COMPLETIONS
-from testkit.engines.bare import KERNELS, patched, server_of
+from testkit.engines.standalone import KERNELS, patched_engine, server_of
 
 BASELINE = "Marlin"
 INSTRUCTION = "Think step by step, and end with the final number."
@@ -67,7 +67,7 @@ def measure(checkpoint, problems, logs, max_tokens):
         for name, (flags, env, _) in KERNELS.items():
             (logs / name).mkdir(exist_ok=True)
             # Greedy streams do not use FlashInfer's sampler, which may take minutes to compile.
-            start = patched(logs / name, recipe, *flags, env=env | {"VLLM_USE_FLASHINFER_SAMPLER": "0"})
+            start = patched_engine(logs / name, recipe, *flags, env=env | {"VLLM_USE_FLASHINFER_SAMPLER": "0"})
             engines[name] = cleanup.enter_context(start)
         servers = [server_of(engine) for engine in engines.values()]
         for name, engine in engines.items():

@@ -13,7 +13,7 @@ from benchmarks.hopper.kernel_times import kernel_times, profiler_flags
 from benchmarks.hopper.record import Record
 from benchmarks.hopper.routing_stats import distinct_share, spread
 from benchmarks.hopper.workloads import WORKLOADS, run
-from serving.engine.asking import fetch
+from serving.engine.http import try_get
 from serving.engine.ports import LOOPBACK
 from serving.errors import EngineError
 from serving.gateway.api.counters import spec_decode_counters
@@ -96,7 +96,7 @@ class BenchmarkRunner:
                     said[name] = last.outputs
         for engine in _running(engines):
             if engine.contender.drafts:
-                counts = spec_decode_counters([fetch(LOOPBACK, engine.port, "/metrics") or b""])
+                counts = spec_decode_counters([try_get(LOOPBACK, engine.port, "/metrics") or b""])
                 self.record.add(model, next(iter(self.workloads)), engine.contender.name, drafted=counts)
                 if not (counts and counts["proposed"]):
                     self._fail(engine, "its draft proposed no token")

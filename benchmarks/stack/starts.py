@@ -14,13 +14,13 @@ import psutil
 
 from benchmarks.stack.stamped_logs import stamped_logs
 from serving.catalog.paths import home
-from serving.engine.asking import fetch
+from serving.engine.http import try_get
 from serving.engine.phases import start_phase
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
-from serving.environments.building import engine_python
-from testkit.asking import first_token_seconds
+from serving.environments.builder import engine_python
 from testkit.checkpoints.random_models import qwen3_thinker_text
+from testkit.client import first_token_seconds
 from testkit.terminal import PATCHBAY, running_stack, survivors
 
 RECORD = Path(__file__).with_name("starts.json")
@@ -56,7 +56,7 @@ def timed_start(engine, checkpoint, logs, flags=()):
         command, environment = command_of(engine, checkpoint, port)
         phases, phase, last = {}, "importing", time.perf_counter()
         with ProcessGroup([*command, *flags], environment, logs / f"{engine}-{port}.log") as process:
-            while fetch(LOOPBACK, port, "/health") is None:
+            while try_get(LOOPBACK, port, "/health") is None:
                 assert process.poll() is None, process.log_tail()
                 time.sleep(_POLL_SECONDS)
                 now = time.perf_counter()

@@ -8,7 +8,7 @@ from scripts.pin_move.patched_names import unresolved_names
 from scripts.pin_move.used_names import used_names
 from serving.catalog.pin import Variant, current_pin, release_folder
 from serving.catalog.releases import MISSING_NAMES_FILE
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.patching.series import read_series
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -5,8 +5,7 @@ import functools
 import gc
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
-from difflib import get_close_matches
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -14,7 +13,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from serving.catalog.suggest import suggest
+from serving.catalog.suggestions import suggest
 from serving.errors import UsageError
 
 MAX_DEPTH = 100
@@ -64,12 +63,6 @@ def key_error(key: object, problem: str) -> PydanticCustomError:
     """An error about one key of a mapping, or a tuple of nested keys, so that the message has that key's line."""
     steps = key if isinstance(key, tuple) else (key,)
     return PydanticCustomError("key", "{problem}", {"problem": problem, "steps": [str(step) for step in steps]})
-
-
-def did_you_mean(given: str, choices: Collection[str]) -> str:
-    """A sentence to append, if a choice is near. It lists no others, since a secret may be among them by mistake."""
-    nearest = get_close_matches(given, choices, n=1, cutoff=0.7)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 DocumentT = TypeVar("DocumentT", bound=BaseModel)

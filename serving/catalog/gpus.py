@@ -8,13 +8,13 @@ from pydantic import Field
 from serving.catalog.documents import Document, load_document
 from serving.catalog.paths import CONFIGS
 from serving.catalog.settings import Settings
-from serving.catalog.suggest import suggest
+from serving.catalog.suggestions import suggest
 from serving.errors import UsageError
 
 CPU = "cpu"
 
 
-class Card(Document):
+class CardSpec(Document):
     """What the driver reports about a card."""
 
     device_name: str
@@ -36,8 +36,8 @@ class PtxKernel(Document):
 
 
 class GpuFile(Settings):
-    card: Card | None = None
-    also: dict[str, Card] = Field(default_factory=dict)
+    card: CardSpec | None = None
+    also: dict[str, CardSpec] = Field(default_factory=dict)
     layouts_of: str | None = None
     ptx_kernels: tuple[PtxKernel, ...] = ()
 
@@ -49,7 +49,7 @@ class Gpu(Settings):
     """
 
     name: str
-    card: Card | None = None
+    card: CardSpec | None = None
     layouts_of: str | None = None
     ptx_kernels: tuple[PtxKernel, ...] = ()
 

@@ -9,7 +9,7 @@ from functools import cache
 from pydantic import JsonValue
 
 from serving.catalog.documents import load_document
-from serving.catalog.flags import Flag, overlay, parse_flags, render
+from serving.catalog.flags import Flag, last_value, overlay, parse_flags, render
 from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import choose_layout
 from serving.catalog.paths import CONFIGS
@@ -17,7 +17,6 @@ from serving.catalog.pin import Variant, current_pin
 from serving.catalog.recipes import Layout, Recipe
 from serving.catalog.releases import vllm_release
 from serving.catalog.settings import Options, Settings
-from serving.catalog.sources import last_value
 from serving.errors import UsageError
 
 _PARALLEL_SIZES = (
@@ -67,8 +66,8 @@ class LaunchPlan:
         """Everything after `vllm`."""
         return ["serve", self.snapshot or self.checkpoint, *self.flags]
 
-    def value(self, flag: str) -> str | None:
-        return last_value(parse_flags(self.flags), flag)
+    def option(self, name: str) -> str | None:
+        return last_value(parse_flags(self.flags), name)
 
 
 @cache

@@ -22,7 +22,7 @@ from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.paths import CONFIGS
 from serving.catalog.pin import VERSION, Variant, current_pin
 from serving.catalog.settings import Options, Settings
-from serving.catalog.suggest import suggest
+from serving.catalog.suggestions import suggest
 from serving.errors import UsageError
 
 RECIPES = CONFIGS / "recipes"
@@ -264,7 +264,7 @@ def shipped_recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def names_a_recipe(reference: str) -> bool:
+def is_recipe_name_or_file(reference: str) -> bool:
     """Tell a recipe from a checkpoint, for commands that take either."""
     return reference.lower() in shipped_recipe_names() or reference.lower().endswith((".yaml", ".yml"))
 
@@ -274,6 +274,6 @@ def load_recipe(reference: str) -> Recipe:
     names = shipped_recipe_names()
     if reference.lower() in names:
         return load_document(RECIPES / f"{reference.lower()}.yaml", Recipe)
-    if names_a_recipe(reference) or Path(reference).is_file():
+    if is_recipe_name_or_file(reference) or Path(reference).is_file():
         return load_document(Path(reference).expanduser(), Recipe)
     raise UsageError(f"Unknown recipe '{reference}'. {suggest(reference, names)} The path of a recipe file also works.")

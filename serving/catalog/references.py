@@ -25,35 +25,35 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Scores(_Record):
+class TokenScores(_Record):
     """For each of a text's last tokens, its log-probability and the token that was likeliest in its place."""
 
     logprobs: tuple[FiniteFloat, ...]
     top: TokenIds
 
 
-class Errors(NamedTuple):
+class ErrorStats(NamedTuple):
     mean: float
     high: float
     disagreement: float
     """The share of places with another likeliest token."""
 
 
-def gaps(pairs: Iterable[tuple[Scores, Scores]]) -> list[float]:
+def logprob_diffs(pairs: Iterable[tuple[TokenScores, TokenScores]]) -> list[float]:
     return [abs(one - other) for a, b in pairs for one, other in zip(a.logprobs, b.logprobs, strict=True)]
 
 
-def errors_between(pairs: list[tuple[Scores, Scores]]) -> Errors:
-    ordered = sorted(gaps(pairs))
+def compare_scores(pairs: list[tuple[TokenScores, TokenScores]]) -> ErrorStats:
+    ordered = sorted(logprob_diffs(pairs))
     differing = sum(one != other for a, b in pairs for one, other in zip(a.top, b.top, strict=True))
-    return Errors(statistics.fmean(ordered), ordered[len(ordered) * PERCENTILE // 100], differing / len(ordered))
+    return ErrorStats(statistics.fmean(ordered), ordered[len(ordered) * PERCENTILE // 100], differing / len(ordered))
 
 
-class Passage(_Record):
+class ReferenceText(_Record):
     ids: TokenIds
     text: str
-    exact: Scores
-    rounded: Scores
+    exact: TokenScores
+    rounded: TokenScores
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -63,12 +63,12 @@ class Passage(_Record):
         return self
 
 
-def floor_of(passages: Iterable[Passage]) -> Errors:
-    floor = errors_between([(passage.exact, passage.rounded) for passage in passages])
+def noise_floor_of(passages: Iterable[ReferenceText]) -> ErrorStats:
+    floor = compare_scores([(passage.exact, passage.rounded) for passage in passages])
     return floor._replace(mean=max(floor.mean, _LEAST_FLOOR), high=max(floor.high, 5 * _LEAST_FLOOR))
 
 
-class Rendered(_Record):
+class RenderedChat(_Record):
     name: str
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None
@@ -88,13 +88,13 @@ class Reference(_Record):
     weakening: float = Field(gt=0, lt=1)
     weakened_error: FiniteFloat
     """The mean error with that share of the middle layer's work left out, and no rounding."""
-    texts: tuple[Passage, ...] = Field(min_length=1)
-    long: Passage
-    conversations: tuple[Rendered, ...]
+    texts: tuple[ReferenceText, ...] = Field(min_length=1)
+    long: ReferenceText
+    conversations: tuple[RenderedChat, ...]
 
     @cached_property
-    def floor(self) -> Errors:
-        return floor_of(self.texts)
+    def floor(self) -> ErrorStats:
+        return noise_floor_of(self.texts)
 
     @property
     def target(self) -> str:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Set
 from typing import Any
 
-from serving.engine.asking import NoAnswerError, ask
+from serving.engine.http import NoResponseError, http_request
 from serving.errors import PatchbayError, UsageError
 from serving.evaluation.server import address_of
 from serving.gateway.config.keys import KEYS_VARIABLE, cli_api_key
@@ -16,8 +16,10 @@ def ask_gateway(url: str, target: str, fields: Set[str]) -> Any:
     """Its JSON, which has to have these fields."""
     at, headers = address_of(url), {"x-api-key": key} if (key := cli_api_key(os.environ)) else {}
     try:
-        status, body = ask(at.host, at.port, at.prefix + target, timeout=10, headers=headers, tls=bool(at.tls_name))
-    except NoAnswerError as error:
+        status, body = http_request(
+            at.host, at.port, at.prefix + target, timeout=10, headers=headers, tls=bool(at.tls_name)
+        )
+    except NoResponseError as error:
         raise PatchbayError(f"No gateway answers at {at}: {error}. Start one, or name it with --url.") from None
     if status == 401:
         raise PatchbayError(f"The gateway at {at} needs a valid key. Put one first in {KEYS_VARIABLE}.")

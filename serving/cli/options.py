@@ -57,11 +57,11 @@ class TakesVllmFlags(TyperCommand):
         return [*super().collect_usage_pieces(ctx), "[-- VLLM_FLAGS]"]
 
 
-def overrides_of(
+def build_overrides(
     context: typer.Context, checkpoint: str | None, revision: str | None, gpu_count: int | None, vllm: str | None
 ) -> "Overrides":
     from serving.catalog.plan import Overrides
-    from serving.environments.building import chosen_vllm
+    from serving.environments.builder import external_vllm
 
     return Overrides(
         checkpoint=checkpoint,
@@ -70,11 +70,11 @@ def overrides_of(
         environment=os.environ,
         flags=vllm_flags(context),
         vllm=vllm,
-        installed_vllm=chosen_vllm(),
+        installed_vllm=external_vllm(),
     )
 
 
-def deployment_of(target: str, gpu: str | None, overrides: "Overrides") -> "Deployment":
+def build_deployment(target: str, gpu: str | None, overrides: "Overrides") -> "Deployment":
     """For a card that need not be on this host."""
     from serving.engine.hardware import choose_gpu
     from serving.preflight.deployment import Deployment, recipe_for
@@ -89,7 +89,7 @@ def deployment_of(target: str, gpu: str | None, overrides: "Overrides") -> "Depl
     return Deployment(reference=target, recipe=recipe, gpu=card, gpu_spelling=gpu or card.name, overrides=overrides)
 
 
-def warn_of(plan: "LaunchPlan", more: Iterable[str] = ()) -> None:
+def print_warnings(plan: "LaunchPlan", more: Iterable[str] = ()) -> None:
     for warning in (*plan.warnings, *more):
         typer.echo(f"patchbay: warning: {warning}", err=True)
 

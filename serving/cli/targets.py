@@ -18,7 +18,7 @@ WriteRecipeOption = Annotated[
 ]
 
 
-def recipes_for(
+def resolve_recipes(
     targets: Sequence[str],
     gpu: str | None,
     overrides: "Overrides",
@@ -28,7 +28,7 @@ def recipes_for(
     replicas: int = 1,
     must_exist: bool = True,
 ) -> list["Recipe"]:
-    from serving.adoption.adopting import adopt, names_a_checkpoint
+    from serving.auto_recipe.generator import generate_recipe, is_checkpoint
     from serving.catalog.recipes import NAME_CHARACTERS, is_model_name, load_recipe
 
     def say(text: str) -> None:
@@ -39,13 +39,13 @@ def recipes_for(
     if name is not None and not is_model_name(name):
         raise UsageError(f"{name!r} cannot name a model. Give --name in {NAME_CHARACTERS}")
     # A mistake in a recipe is found before any checkpoint is examined.
-    recipes = {target: load_recipe(target) for target in targets if not names_a_checkpoint(target)}
+    recipes = {target: load_recipe(target) for target in targets if not is_checkpoint(target)}
     if write_to and (recipes or write_to.exists() or not write_to.parent.is_dir()):
         raise UsageError("--write-recipe goes with a checkpoint, and names a new file in a folder that exists.")
     for target in (target for target in targets if target not in recipes):
         if overrides.checkpoint:
             raise UsageError(f"--checkpoint goes with a recipe, and {target} is a checkpoint itself.")
-        adoption = adopt(target, gpu, overrides, say, name=name, replicas=replicas, must_exist=must_exist)
+        adoption = generate_recipe(target, gpu, overrides, say, name=name, replicas=replicas, must_exist=must_exist)
         say(adoption.describe())
         if write_to:
             adoption.write(write_to)

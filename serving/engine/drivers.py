@@ -59,7 +59,7 @@ def _runs(plan: LaunchPlan, kernel: PtxKernel) -> bool:
     return (
         kernel.is_for_every_model
         or any(plan.name == name or plan.checkpoint == load_recipe(name).checkpoint for name in kernel.recipes)
-        or any(plan.value(option) == value for option, value in kernel.options.items())
+        or any(plan.option(option) == value for option, value in kernel.options.items())
     )
 
 

@@ -14,7 +14,7 @@ _CONFIGS = ("config.json", "params.json")
 _REFUSALS = (errors.GatedRepoError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
 
 
-def explain_refusal(error: Exception, checkpoint: str, revision: str | None) -> tuple[str, str]:
+def explain_access_error(error: Exception, checkpoint: str, revision: str | None) -> tuple[str, str]:
     """Why the hub withholds the checkpoint, and what to do."""
     token = "check that HF_TOKEN is that of" if get_token() else "set HF_TOKEN to the token of"
     advice = f"{token} an account that may read it"
@@ -49,7 +49,7 @@ def access_problem(checkpoint: str, revision: str) -> str:
     except errors.HfHubHTTPError as error:
         # Any other 404 may mean only that the config has another name.
         if isinstance(error, _REFUSALS) or error.response.status_code == 401:
-            return " ".join(explain_refusal(error, checkpoint, revision))
+            return " ".join(explain_access_error(error, checkpoint, revision))
     return ""
 
 

@@ -12,7 +12,7 @@ from serving.engine.hardware import Device, device_environment
 from serving.engine.processes import interpreter_environment
 from serving.errors import UsageError
 
-STARTER = PACKAGE / "in_engine" / "starter.py"
+LAUNCHER = PACKAGE / "in_engine" / "launcher.py"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class Launch:
 
     def command(self, python: Path) -> list[str]:
         # -P keeps the working folder off the import path, where a `vllm` or `serving` would shadow the engine's.
-        program = ["-m", "vllm.entrypoints.cli.main"] if self.plan.engine == "omni" else [str(STARTER)]
+        program = ["-m", "vllm.entrypoints.cli.main"] if self.plan.engine == "omni" else [str(LAUNCHER)]
         return [str(python), "-P", *program, *self.arguments]
 
     def environment(self, python: Path, inherited: Mapping[str, str]) -> dict[str, str]:

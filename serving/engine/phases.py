@@ -21,7 +21,7 @@ def start_phase(log_lines: Sequence[str]) -> str | None:
     return next((phase for line in reversed(log_lines) for phase, mark in _MARKS.items() if mark.search(line)), None)
 
 
-class Download:
+class DownloadMonitor:
     """vLLM downloads in silence, so a download is told by the growth of its files in the hub's cache."""
 
     def __init__(self, checkpoint: str) -> None:

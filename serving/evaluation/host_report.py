@@ -15,11 +15,12 @@ from typing import Any
 
 from serving.catalog.flags import parse_flags
 from serving.catalog.known_answers import KnownAnswer
+from serving.catalog.reference_match import reference_for
 from serving.catalog.references import Reference
 from serving.engine.hardware import Device
 from serving.engine.launch import Launch
-from serving.engine.trial import post, running_engine
-from serving.environments.building import engine_python
+from serving.engine.temporary_engine import post, temporary_engine
+from serving.environments.builder import engine_python
 from serving.errors import CouldNotTellError, EngineError, UsageError
 from serving.evaluation import responses
 from serving.evaluation.checks import EvalTarget
@@ -33,7 +34,6 @@ from serving.gateway.wire.addresses import Address
 from serving.patching.installation import find_installation
 from serving.preflight.check import Check
 from serving.preflight.deployment import Deployment
-from serving.stack.fitting import reference_for
 from serving.verify.verification import CLEAN, COULD_NOT_TELL, FAULT, choose_pythons, run_verification
 
 VERDICTS = {CLEAN: "pass", FAULT: "fail", COULD_NOT_TELL: "unknown"}
@@ -88,7 +88,7 @@ class HostReport:
             log, started = Path(scratch, "engine.log"), time.monotonic()
             log.touch()
             try:
-                with running_engine(self._launch, python, log, self._say):
+                with temporary_engine(self._launch, python, log, self._say):
                     self._record(start_seconds=round(time.monotonic() - started))
                     outcomes = self._ask()
                     evaluated = self._evaluate(reference)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from serving.catalog.references import gaps
+from serving.catalog.references import logprob_diffs
 from serving.evaluation.checks import CheckResult, Measure
 from serving.evaluation.render import OUTCOME_LABELS, score_lines, verdict_lines
 from serving.evaluation.runner import CHECKS, Evaluation
@@ -29,7 +29,7 @@ def render_html(evaluation: Evaluation, scores: Sequence[Score] = ()) -> str:
     tasks = "".join(f"<p>{escape(line)}</p>" for line in score_lines(scores))
     plot = ""
     if reference and (errors := evaluation.results["texts"].gaps):
-        plot = _plot(errors, gaps((text.exact, text.rounded) for text in reference.texts))
+        plot = _plot(errors, logprob_diffs((text.exact, text.rounded) for text in reference.texts))
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
         f'<h1>{title}</h1><h2 class="{evaluation.verdict}">{verdict}</h2><p>{" ".join(notes)}</p>'

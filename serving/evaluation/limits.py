@@ -1,6 +1,6 @@
 """How far past its noise floor a right server may be."""
 
-from serving.catalog.references import Errors, Reference
+from serving.catalog.references import ErrorStats, Reference
 
 # Fewer tokens scatter more, so the parts that score few allow more.
 _MANY_TOKENS, _FEW_TOKENS = 2.0, 3.0
@@ -10,12 +10,12 @@ _SPARE_DISAGREEMENT = 0.02
 MAX_16_BIT_DECODE_ERROR, MAX_4_BIT_DECODE_ERROR = 0.1, 1.0
 
 
-def error_limits(floor: Errors) -> Errors:
+def error_limits(floor: ErrorStats) -> ErrorStats:
     disagreement = _MANY_TOKENS * floor.disagreement + _SPARE_DISAGREEMENT
-    return Errors(_MANY_TOKENS * floor.mean, _HIGH_PERCENTILE * floor.high, disagreement)
+    return ErrorStats(_MANY_TOKENS * floor.mean, _HIGH_PERCENTILE * floor.high, disagreement)
 
 
-def small_sample_limit(floor: Errors) -> float:
+def small_sample_limit(floor: ErrorStats) -> float:
     return _FEW_TOKENS * floor.mean
 
 

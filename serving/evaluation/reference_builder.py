@@ -7,9 +7,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from serving.catalog.references import FORMAT, Passage, Reference, Rendered, Scores, errors_between
-from serving.engine.remote import ask_engine
-from serving.environments.building import engine_python
+from serving.catalog.reference_match import fp8_prefill_of, target_of
+from serving.catalog.references import FORMAT, Reference, ReferenceText, RenderedChat, TokenScores, compare_scores
+from serving.engine.run_in_engine import run_in_engine
+from serving.environments.builder import engine_python
 from serving.errors import CouldNotTellError, UsageError
 from serving.evaluation.corpus import load_corpus
 from serving.messages.reference import PROGRESS_FILE, Conversation, ReferenceProgress, ReferenceRequest, ReferenceResult
@@ -17,7 +18,6 @@ from serving.preflight.checkpoints.hub import download
 from serving.preflight.checkpoints.reader import is_local
 from serving.preflight.deployment import Deployment
 from serving.preflight.report import FindingError
-from serving.stack.fitting import fp8_prefill_of, target_of
 
 
 def make_reference(
@@ -55,7 +55,7 @@ def make_reference(
         )
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "HF_HUB_OFFLINE": "1"}
         python = engine_python(plan.engine, vllm=plan.vllm)
-        answer = ask_engine(python, "reference.runner", request, env=environment, meanwhile=look)
+        answer = run_in_engine(python, "reference.runner", request, env=environment, meanwhile=look)
     finally:
         with contextlib.suppress(OSError):
             work.rmdir()
@@ -95,8 +95,10 @@ def _template_settings(deployment: Deployment) -> dict[str, object]:
 
 
 def _assemble(deployment: Deployment, revision: str | None, result: ReferenceResult) -> Reference:
-    texts = [Passage.model_validate(each) for each in result["texts"]]
-    weakened = [(text.exact, Scores.model_validate(each)) for text, each in zip(texts, result["weakened"], strict=True)]
+    texts = [ReferenceText.model_validate(each) for each in result["texts"]]
+    weakened = [
+        (text.exact, TokenScores.model_validate(each)) for text, each in zip(texts, result["weakened"], strict=True)
+    ]
     conversations = zip(load_corpus().conversations.items(), result["renderings"], strict=True)
     return Reference.model_validate(
         {
@@ -109,11 +111,11 @@ def _assemble(deployment: Deployment, revision: str | None, result: ReferenceRes
             "noisier_switches": result["noisier_switches"],
             "transformers": result["transformers"],
             "weakening": result["weakening"],
-            "weakened_error": round(errors_between(weakened).mean, 5),
+            "weakened_error": round(compare_scores(weakened).mean, 5),
             "texts": texts,
             "long": result["long"],
             "conversations": [
-                Rendered(name=name, renderings=tuple(map(tuple, found)), **chat.model_dump())
+                RenderedChat(name=name, renderings=tuple(map(tuple, found)), **chat.model_dump())
                 for (name, chat), found in conversations
                 if found
             ],

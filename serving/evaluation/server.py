@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
-from serving.engine.asking import NoAnswerError, ask
+from serving.engine.http import NoResponseError, http_request
 from serving.errors import CouldNotTellError, UsageError
 from serving.evaluation import responses
 from serving.evaluation.responses import MalformedResponseError
@@ -143,7 +143,7 @@ class Server:
     def _exchange(self, path: str, body: bytes | None, timeout: float) -> bytes:
         at, headers = self.address, {"authorization": f"Bearer {self.key}"} if self.key else {}
         try:
-            status, reply = ask(
+            status, reply = http_request(
                 at.host,
                 at.port,
                 at.prefix + path,
@@ -153,7 +153,7 @@ class Server:
                 tls=bool(at.tls_name),
                 max_bytes=responses.MAX_RESPONSE_BYTES,
             )
-        except NoAnswerError as error:
+        except NoResponseError as error:
             raise CouldNotTellError(f"No server answers at {at}: {error}. Start one, or name it with --url.") from None
         if status == 401:
             raise CouldNotTellError(f"The server at {at} needs a valid key. Put one first in {KEYS_VARIABLE}.")

@@ -14,7 +14,7 @@ from typing import Any
 
 from serving.catalog.paths import CONFIGS
 from serving.engine.processes import ProcessGroup, interpreter_environment
-from serving.environments.building import tool_python
+from serving.environments.builder import tool_python
 from serving.errors import CouldNotTellError
 from serving.evaluation.server import Server
 from serving.evaluation.task_client import TaskClient, TaskPrompt

@@ -1,4 +1,4 @@
-"""`python __main__.py MODULE REQUEST ANSWER`: the other end of `serving.engine.remote`."""
+"""`python __main__.py MODULE REQUEST ANSWER`: the other end of `serving.engine.run_in_engine`."""
 
 import importlib
 import importlib.util

@@ -17,7 +17,7 @@ _CACHES = (
 )
 
 
-def stay_on_this_host() -> None:
+def go_offline() -> None:
     """Enough for work on a real GPU, whose compiled kernels are worth keeping."""
     os.environ.update(
         DO_NOT_TRACK="1",
@@ -29,9 +29,9 @@ def stay_on_this_host() -> None:
     )
 
 
-def enclose(scratch: Path) -> None:
+def isolate(scratch: Path) -> None:
     """For work on a stand-in: what is written goes to `scratch`, nothing is compiled, and the process can fork."""
-    stay_on_this_host()
+    go_offline()
     os.environ.update(dict.fromkeys(_CACHES, str(scratch)))
     os.environ.update(
         HUMMING_DISABLE_PARALLEL_BUILD="1",  # else importing it starts compilers

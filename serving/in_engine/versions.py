@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 
-def offers(module: str) -> bool:
+def has_module(module: str) -> bool:
     """Whether this release has the module. Its parent packages get imported."""
     try:
         return importlib.util.find_spec(module) is not None
@@ -26,18 +26,18 @@ def assume_cuda_toolkit() -> None:
         deep_gemm.is_deep_gemm_supported.cache_clear()
 
 
-def pipeline_over_collectives() -> None:
+def use_nccl_for_pipeline() -> None:
     """A release that can copy between pipeline stages directly would map its peers' memory through the driver."""
-    if offers("vllm.distributed.pp_transport"):
+    if has_module("vllm.distributed.pp_transport"):
         os.environ["VLLM_PP_TRANSPORT"] = "nccl"
 
 
-def sends_picked_tokens(model: Any) -> bool:
+def sends_topk_indices(model: Any) -> bool:
     """Whether a sparse attention's choice of tokens goes on to the next pipeline stage."""
     return any("topk_indices" in getattr(module, "pp_buffers", ()) for module in model.modules())
 
 
-def takes_media(model_config: Any) -> bool:
+def is_multimodal(model_config: Any) -> bool:
     """False for a text model, and for one whose every kind of media is switched off."""
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
@@ -45,7 +45,7 @@ def takes_media(model_config: Any) -> bool:
     return bool(ask(model_config) if ask else model_config.supports_multimodal_inputs)
 
 
-def make_profiling_media(budget: Any) -> None:
+def make_dummy_encoder_inputs(budget: Any) -> None:
     """Put the made-up media with which a start profiles its encoder through the processor."""
     from vllm.multimodal import MULTIMODAL_REGISTRY, encoder_budget
 
@@ -87,7 +87,7 @@ def plan_kv_cache(
     return scheduled, plans
 
 
-def memory_share(cache_config: Any) -> float:
+def gpu_memory_utilization(cache_config: Any) -> float:
     """The share of the card that vLLM may use, with its default filled in."""
     return float(getattr(cache_config, "resolved_gpu_memory_utilization", cache_config.gpu_memory_utilization))
 
@@ -97,7 +97,7 @@ def sizes_cache_after_warm_up(cache_config: Any) -> bool:
     return bool(getattr(cache_config, "enable_extensible_kv_cache", False))
 
 
-def give_kv_cache(worker: Any, plan: Any) -> int:
+def allocate_kv_cache(worker: Any, plan: Any) -> int:
     """Have the worker allocate its whole cache through torch. Returns the bytes, if it is sized again afterwards."""
     if not sizes_cache_after_warm_up(worker.cache_config):
         worker.initialize_from_config(plan)
@@ -109,7 +109,7 @@ def give_kv_cache(worker: Any, plan: Any) -> int:
     return max((tensor.size for tensor in plan.kv_cache_tensors if not tensor.host_resident), default=0)
 
 
-def room_after_warm_up(*, free_at_start: int, budget: int, resident: int, transient: int) -> int:
+def kv_cache_bytes_after_warm_up(*, free_at_start: int, budget: int, resident: int, transient: int) -> int:
     """vLLM's own rule for the bytes of such a cache, which keeps a margin free on the card."""
     from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
 

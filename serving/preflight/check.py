@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from serving.environments.building import chosen_python, chosen_vllm, engine_python
+from serving.environments.builder import engine_python, external_python, external_vllm
 from serving.errors import DoesNotFitError, EngineError, PatchError, UsageError
 from serving.messages.dry_load import REMEDY_SECONDS, DryLoadJob, DryLoadResult
 from serving.patching.diffs import ConflictError
@@ -116,7 +116,7 @@ class Check:
 
     def _engine(self, scratch: Path) -> Engine:
         variant, vllm = self._deployment.plan.engine, self._deployment.plan.vllm
-        if self._stock and (python := chosen_python()) and chosen_vllm() == vllm:
+        if self._stock and (python := external_python()) and external_vllm() == vllm:
             # An image has only its patched engine, so the stock one is a view of it with the patches undone.
             return Engine(
                 python=python, variant=variant, stock=True, overlay=PatchOverlays(python).write(scratch / "stock", [])

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from serving.catalog.flags import Flag, parse_flags
+from serving.catalog.flags import Flag, adapter_path, draft_of, last_value, last_values, parse_flags
 from serving.catalog.gpus import Gpu, all_gpus
 from serving.catalog.plan import LaunchPlan, Overrides, engine_defaults, plan_launch
-from serving.catalog.recipes import Recipe, load_recipe, names_a_recipe
-from serving.catalog.sources import adapter_path, draft_of, last_value, last_values
+from serving.catalog.recipes import Recipe, is_recipe_name_or_file, load_recipe
 from serving.messages.dry_load import DryLoadJob
 from serving.preflight.checkpoints.reader import is_local
 from serving.preflight.edits import Edit
@@ -35,7 +34,9 @@ def recipe_for(reference: str, overrides: Overrides) -> Recipe:
 
 def is_recipe(reference: str) -> bool:
     """A word that is no folder and no hub id is taken for a misspelt recipe."""
-    return names_a_recipe(reference) or not ("/" in reference or is_local(reference) or reference.endswith(".gguf"))
+    return is_recipe_name_or_file(reference) or not (
+        "/" in reference or is_local(reference) or reference.endswith(".gguf")
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

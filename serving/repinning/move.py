@@ -9,7 +9,7 @@ import msgspec
 
 from serving.catalog.paths import home
 from serving.catalog.pin import VERSION, Pin, Upstream, Variant, current_pin, pin_file, release_folder
-from serving.environments.building import Report, engine_python, locked_python
+from serving.environments.builder import ReportProgress, engine_python, locked_python
 from serving.errors import UsageError
 from serving.patching.installation import Installation, find_installation
 from serving.patching.patch_repo import export_patch_repo
@@ -37,7 +37,7 @@ class _MoveState(msgspec.Struct):
 class PinMove:
     """Of the text pin to `vllm`, or with `vllm_omni` of the omni pin to both."""
 
-    def __init__(self, vllm: str, vllm_omni: str | None, report: Report) -> None:
+    def __init__(self, vllm: str, vllm_omni: str | None, report: ReportProgress) -> None:
         for version in [vllm, vllm_omni] if vllm_omni else [vllm]:
             if not VERSION.fullmatch(version):
                 raise UsageError(f"'{version}' is not a version. Write it as {current_pin().vllm}.")
@@ -105,7 +105,7 @@ class PinMove:
         return msgspec.json.decode(self._progress_file.read_bytes(), type=_MoveState)
 
 
-def _stock(upstream: Upstream, report: Report) -> Installation:
+def _stock(upstream: Upstream, report: ReportProgress) -> Installation:
     if upstream.name == "vllm":
         return _installed(engine_python(vllm=upstream.version, stock=True, report=report), upstream.name)
     return _installed(engine_python("omni", stock=True, report=report), upstream.name)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from serving.catalog.pin import Pin, Variant, current_pin, pin_file, release_folder
 from serving.catalog.releases import MISSING_NAMES_FILE, RELEASE_FILE
-from serving.environments.building import Report, compile_lock
+from serving.environments.builder import ReportProgress, compile_lock
 
 
-def draft_release(folder: Path, variant: Variant, source: str, target: Pin, report: Report) -> None:
+def draft_release(folder: Path, variant: Variant, source: str, target: Pin, report: ReportProgress) -> None:
     """Fill `folder` for the release that `variant` moves to. Files that were prepared in its place are kept."""
     vllm = target.vllm_for(variant)
     folder.mkdir(parents=True)

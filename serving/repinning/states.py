@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from serving.environments.building import chosen_python, engine_python, release_python
+from serving.environments.builder import engine_python, external_python, release_python
 from serving.patching.applier import installed_upstreams, pending_changes
 from serving.patching.series import read_series
 from serving.repinning.forecast import PatchState, forecast
@@ -10,7 +10,7 @@ from serving.verify.probe_runner import run_probes
 
 
 def states_on_installation(python: Path | None) -> list[PatchState]:
-    python = python or chosen_python() or engine_python()
+    python = python or external_python() or engine_python()
     pending = {name for change in pending_changes(python) for name in change.patches}
     return [
         PatchState(patch.name, "not-applied" if patch.name in pending else "applied")

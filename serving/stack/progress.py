@@ -5,10 +5,10 @@ from time import monotonic
 
 from serving.engine.logs import PROGRESS_SECONDS, latest_activity
 from serving.stack.running_gateway import GatewayAddress
-from serving.stack.supervised import SupervisedEngine
+from serving.stack.supervised_engine import SupervisedEngine
 
 
-class Progress:
+class ProgressReporter:
     def __init__(self, say: Callable[[str], None], address: GatewayAddress) -> None:
         self._say, self._address = say, address
         self._said: dict[str, tuple[str, float]] = {}

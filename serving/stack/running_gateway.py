@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from serving.engine.asking import fetch
+from serving.engine.http import try_get
 
 
 @dataclass(frozen=True)
@@ -15,4 +15,4 @@ class GatewayAddress:
         return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 
     def is_alive(self) -> bool:
-        return fetch(self.host, self.port, "/health") is not None
+        return try_get(self.host, self.port, "/health") is not None

@@ -16,7 +16,7 @@ _MOVING_MEMORY: tuple[EngineState, ...] = ("starting", "falling asleep", "waking
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wanted:
+class DesiredState:
     engines: Mapping[str, str]
     """Each engine's label, and its model."""
     awake: Collection[str]
@@ -28,7 +28,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class SeenEngine:
+class ObservedEngine:
     state: EngineState = "off"
     failure: str | None = None
     """How it has just died, or why it has to be ended."""
@@ -40,7 +40,7 @@ class SeenEngine:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SeenGateway:
+class ObservedGateway:
     running: bool = True
     failure: str | None = None
     crashes: int = 0
@@ -48,16 +48,16 @@ class SeenGateway:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seen:
-    engines: Mapping[str, SeenEngine]
-    gateway: SeenGateway = SeenGateway()
+class ObservedState:
+    engines: Mapping[str, ObservedEngine]
+    gateway: ObservedGateway = ObservedGateway()
     untried: Collection[str] = ()
     """The models whose first start is not over."""
     announced: Collection[str] = ()
 
 
 @dataclass(frozen=True)
-class Move:
+class Transition:
     label: str
     action: Literal["start", "drain", "sleep", "wake"]
 
@@ -94,10 +94,10 @@ class Stop:
     labels: tuple[str, ...]
 
 
-Step = Move | Reap | Announce | ReapGateway | StartGateway | Stop
+Step = Transition | Reap | Announce | ReapGateway | StartGateway | Stop
 
 
-def next_steps(wanted: Wanted, seen: Seen) -> list[Step]:
+def next_steps(wanted: DesiredState, seen: ObservedState) -> list[Step]:
     sound = {label: engine for label, engine in seen.engines.items() if not engine.failure}
     if wanted.stop:
         # One that is still loading has nothing to finish, and may not heed a signal for minutes.
@@ -111,14 +111,14 @@ def next_steps(wanted: Wanted, seen: Seen) -> list[Step]:
     return [*_gateway_steps(seen.gateway), *_reaps(seen), *_moves(wanted, seen), *announcements]
 
 
-def _gateway_steps(gateway: SeenGateway) -> Iterator[ReapGateway | StartGateway]:
+def _gateway_steps(gateway: ObservedGateway) -> Iterator[ReapGateway | StartGateway]:
     if gateway.failure:
         yield ReapGateway(gateway.failure, BACKOFF_SECONDS[min(gateway.crashes, len(BACKOFF_SECONDS) - 1)])
     elif not gateway.running and not gateway.backing_off:
         yield StartGateway()
 
 
-def _reaps(seen: Seen) -> Iterator[Reap]:
+def _reaps(seen: ObservedState) -> Iterator[Reap]:
     left = {label for label, engine in seen.engines.items() if engine.state != "failed"}
     for label, engine in seen.engines.items():
         if not engine.failure:
@@ -130,7 +130,7 @@ def _reaps(seen: Seen) -> Iterator[Reap]:
             yield Reap(label, None, last=not left)
 
 
-def _moves(wanted: Wanted, seen: Seen) -> Iterator[Move]:
+def _moves(wanted: DesiredState, seen: ObservedState) -> Iterator[Transition]:
     moving = {label for label, engine in seen.engines.items() if engine.state in _MOVING_MEMORY}
     on_a_card = {wanted.engines[label] for label, engine in seen.engines.items() if engine.state not in _OFF_THE_CARD}
     for label, engine in seen.engines.items():
@@ -138,16 +138,16 @@ def _moves(wanted: Wanted, seen: Seen) -> Iterator[Move]:
         if engine.failure:
             continue
         if engine.state == "up" and model not in wanted.awake:
-            yield Move(label, "drain")
+            yield Transition(label, "drain")
         if moving.intersection(wanted.neighbours.get(label, ())):
             continue
         has_turn = model in wanted.awake and on_a_card.isdisjoint(wanted.rivals.get(model, ()))
         if engine.state == "draining" and engine.drained:
-            yield Move(label, "sleep")
+            yield Transition(label, "sleep")
         elif engine.state == "asleep" and has_turn:
-            yield Move(label, "wake")
+            yield Transition(label, "wake")
         elif engine.state == "off" and has_turn and not engine.backing_off:
-            yield Move(label, "start")
+            yield Transition(label, "start")
         else:
             continue
         moving.add(label)

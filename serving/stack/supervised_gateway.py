@@ -11,7 +11,7 @@ from serving.messages.supervision import SUPERVISOR_FD, GatewayStatus, Superviso
 from serving.stack.control_socket import REPLY_SECONDS, ControlSocket
 from serving.stack.log_files import LogFile
 from serving.stack.logged_process import LoggedProcess
-from serving.stack.steps import BACKOFF_RESET_SECONDS, SeenGateway
+from serving.stack.steps import BACKOFF_RESET_SECONDS, ObservedGateway
 
 MAX_TIMEOUTS = 60
 
@@ -42,9 +42,9 @@ class SupervisedGateway:
     def exchange(self, command: SupervisorCommand) -> GatewayStatus:
         return self._socket.exchange(command) if self._socket else GatewayStatus()
 
-    def look(self) -> SeenGateway:
+    def look(self) -> ObservedGateway:
         if not self.process or not self._socket:
-            return SeenGateway(running=False, backing_off=monotonic() < self._start_at)
+            return ObservedGateway(running=False, backing_off=monotonic() < self._start_at)
         if monotonic() - self._started > BACKOFF_RESET_SECONDS:
             self._crashes = 0
         failure = None
@@ -52,7 +52,7 @@ class SupervisedGateway:
             failure = self.process.describe_exit(status)
         elif self._socket.timeouts >= MAX_TIMEOUTS:
             failure = f"has not answered for {MAX_TIMEOUTS * REPLY_SECONDS} s"
-        return SeenGateway(failure=failure, crashes=self._crashes)
+        return ObservedGateway(failure=failure, crashes=self._crashes)
 
     def reap(self, failure: str, pause: float) -> str:
         """Returns how it ended."""

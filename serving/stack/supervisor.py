@@ -11,24 +11,24 @@ from serving.engine.processes import ProcessGroup
 from serving.errors import EngineError
 from serving.messages.supervision import GatewayStatus, ModelStatus, ReplicaStatus, SupervisorCommand
 from serving.stack.output import warn
-from serving.stack.progress import Progress
+from serving.stack.progress import ProgressReporter
 from serving.stack.running_gateway import GatewayAddress
 from serving.stack.steps import (
     Announce,
-    Move,
+    DesiredState,
+    ObservedGateway,
+    ObservedState,
     Reap,
     ReapGateway,
-    Seen,
-    SeenGateway,
     StartGateway,
     Step,
     Stop,
-    Wanted,
+    Transition,
     next_steps,
 )
-from serving.stack.supervised import EXIT_SECONDS, HOST_ERRORS, EnginePolicy, SupervisedEngine
+from serving.stack.supervised_engine import EXIT_SECONDS, HOST_ERRORS, EnginePolicy, SupervisedEngine
 from serving.stack.supervised_gateway import SupervisedGateway
-from serving.stack.turns import SeenModel, TurnRules, next_awake
+from serving.stack.swap_policy import ObservedModel, SwapPolicy, next_awake
 
 _POLL_SECONDS = 0.1
 # A swap takes several looks, and a request waits through them all.
@@ -51,7 +51,7 @@ class Supervisor:
         logs: Path,
         say: Callable[[str], None],
         rivals: Mapping[str, Collection[str]],
-        rules: TurnRules,
+        rules: SwapPolicy,
     ) -> None:
         self._address, self._logs, self._say = address, logs, say
         self._rivals, self._rules = rivals, rules
@@ -59,7 +59,7 @@ class Supervisor:
         self._engines: dict[str, SupervisedEngine] = {}
         self._awake: set[str] = set()
         self._announced: set[str] = set()
-        self._progress = Progress(say, address)
+        self._progress = ProgressReporter(say, address)
         self._on_ready = say
         self._stop_requests = 0
         self._cleanup = contextlib.ExitStack()
@@ -121,10 +121,10 @@ class Supervisor:
         models = {name: self._seen_model(name, status.models.get(name, ModelStatus())) for name in names.values()}
         self._awake = next_awake(self._awake, models, self._rivals, self._rules)
         neighbours = {label: self._neighbours(engine) for label, engine in engines.items()}
-        wanted = Wanted(engines=names, awake=self._awake, rivals=self._rivals, neighbours=neighbours, stop=stop)
-        seen = Seen(
+        wanted = DesiredState(engines=names, awake=self._awake, rivals=self._rivals, neighbours=neighbours, stop=stop)
+        seen = ObservedState(
             engines=looks,
-            gateway=self._gateway.look() if self._gateway else SeenGateway(),
+            gateway=self._gateway.look() if self._gateway else ObservedGateway(),
             untried=[name for name, model in models.items() if model.untried],
             announced=self._announced,
         )
@@ -148,10 +148,10 @@ class Supervisor:
                 warn(f"{problem}. Trying again every {_RETRY_SECONDS} s.")
             self._errors.add(problem)
 
-    def _seen_model(self, name: str, status: ModelStatus) -> SeenModel:
+    def _seen_model(self, name: str, status: ModelStatus) -> ObservedModel:
         own = [each for each in self._engines.values() if each.launch.plan.name == name and each.state != "failed"]
         checked = [engine.checked_at for engine in own if engine.checked_at is not None]
-        return SeenModel(
+        return ObservedModel(
             in_service_for=time.monotonic() - max(checked) if own and len(checked) == len(own) else None,
             untried=not all(engine.tried for engine in own),
             failed=not own,
@@ -166,7 +166,7 @@ class Supervisor:
 
     def _take(self, step: Step) -> None:
         match step:
-            case Move(label, action):
+            case Transition(label, action):
                 engine = self._engines[label]
                 {"start": engine.start, "drain": engine.drain, "sleep": engine.sleep, "wake": engine.wake}[action]()
                 if action == "start":

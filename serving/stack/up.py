@@ -18,21 +18,21 @@ import yaml
 from serving.catalog.flags import parse_flags
 from serving.catalog.paths import home
 from serving.catalog.plan import LaunchPlan
-from serving.engine.checkpoints.pinning import pinned
+from serving.catalog.reference_match import reference_for
+from serving.engine.checkpoints.pinned_plan import pin_plan
 from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
 from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.errors import UsageError
-from serving.stack.fitting import reference_for
+from serving.stack.gpu_sharing import can_sleep, check_host_memory, find_conflicts, with_sleep_mode
 from serving.stack.log_files import replace_file, warn_of_unwritable
 from serving.stack.output import warn
 from serving.stack.placement import Placement
 from serving.stack.running_gateway import GatewayAddress
-from serving.stack.sharing import can_sleep, check_host_memory, fit_for_sleep, rivals_of
-from serving.stack.supervised import EnginePolicy
+from serving.stack.supervised_engine import EnginePolicy
 from serving.stack.supervisor import Supervisor
-from serving.stack.turns import TurnRules
+from serving.stack.swap_policy import SwapPolicy
 
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
@@ -45,7 +45,7 @@ class SupervisorOptions:
     take_turns: bool = False
     sleep: bool = True
     spare: bool | None = None
-    rules: TurnRules = field(default_factory=TurnRules)
+    rules: SwapPolicy = field(default_factory=SwapPolicy)
 
     def policy_of(self, plan: LaunchPlan, *, has_rivals: bool) -> EnginePolicy:
         rests = has_rivals or self.rules.idle is not None
@@ -54,13 +54,13 @@ class SupervisorOptions:
 
 
 def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str, options: SupervisorOptions) -> None:
-    rivals = rivals_of(placements, forced=options.take_turns)
+    rivals = find_conflicts(placements, forced=options.take_turns)
     policies = {
         each.plan.name: options.policy_of(each.plan, has_rivals=each.plan.name in rivals) for each in placements
     }
     sleepers = {name for name, policy in policies.items() if policy.sleeps}
     placements = [
-        fit_for_sleep(each, len(sleepers.intersection(rivals.get(each.plan.name, ()))))
+        with_sleep_mode(each, len(sleepers.intersection(rivals.get(each.plan.name, ()))))
         if each.plan.name in sleepers
         else each
         for each in placements
@@ -82,7 +82,7 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str,
         for replicas in launches.values():
             check_launch(replicas[0])
         for name, replicas in launches.items():
-            plan = pinned(replicas[0].plan, typer.echo)
+            plan = pin_plan(replicas[0].plan, typer.echo)
             key = secrets.token_hex()
             launches[name] = [replace(launch, plan=plan, api_key=key) for launch in replicas]
         config = yaml.safe_dump(gateway_config(placements, launches, guard, options.wait), sort_keys=False).encode()
@@ -136,7 +136,7 @@ def gateway_config(
         if placement.plan.checkpoint != recipe.checkpoint:
             # What was confirmed for the recipe's checkpoint says nothing about another.
             answers["confirmed"] = False
-        if guard == "enforce" and answers["prompts"] and placement.plan.value("load-format") == "dummy":
+        if guard == "enforce" and answers["prompts"] and placement.plan.option("load-format") == "dummy":
             warn(f"Random weights fail the known answers, so '{recipe.name}' will be served only with --guard warn.")
         models[recipe.name] = {
             "replicas": [f"http://{launch.host}:{launch.port}" for launch in launches[recipe.name]],

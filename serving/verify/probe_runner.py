@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from serving.catalog.suggest import suggest
+from serving.catalog.suggestions import suggest
 from serving.engine.hardware import visible_devices
-from serving.engine.remote import EngineCrashError, ask_engine
+from serving.engine.run_in_engine import EngineCrashError, run_in_engine
 from serving.errors import UsageError
 from serving.messages.probes import Needs, Presence, ProbeRequest
 from serving.patching.installation import find_installation
@@ -67,7 +67,7 @@ def _run_group(python: Path, needs: Needs, probes: Sequence[Probe]) -> list[Prob
         "seconds": _SECONDS_PER_PROBE,
     }
     try:
-        findings = ask_engine(python, "probes.runner", request, timeout=_SECONDS_PER_PROBE * (len(probes) + 1))
+        findings = run_in_engine(python, "probes.runner", request, timeout=_SECONDS_PER_PROBE * (len(probes) + 1))
     except EngineCrashError as crash:
         return [ProbeResult(probe.name, Presence.COULD_NOT_RUN, str(crash)) for probe in probes]
     return [ProbeResult(name, Presence(verdict), detail) for name, (verdict, detail) in findings.items()]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from serving.engine.remote import ask_engine
+from serving.engine.run_in_engine import run_in_engine
 from serving.errors import EngineError
 from serving.messages.sweep import Case, Status, SweepAnswer, SweepCell, SweepRequest, all_cases
 
@@ -24,7 +24,7 @@ def run_sweep(python: Path, cases: Sequence[Case] | None = None) -> list[SweepCe
         "workers": min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
         "seconds": _SECONDS_PER_CASE,
     }
-    answer: SweepAnswer = ask_engine(python, "sweep.runner", request)
+    answer: SweepAnswer = run_in_engine(python, "sweep.runner", request)
     if "failure" in answer:
         raise EngineError(f"{python} cannot run expert layers on a GPU: {answer['failure']}")
     return [SweepCell.from_json(fields) for fields in answer["cells"]]

@@ -10,7 +10,7 @@ from typing import Any
 
 from serving.catalog.pin import current_pin
 from serving.engine.hardware import visible_devices
-from serving.environments.building import chosen_python, engine_python, is_installed
+from serving.environments.builder import engine_python, external_python, is_installed
 from serving.errors import EngineError, UsageError
 from serving.messages.probes import Needs, Presence
 from serving.patching.installation import find_installation
@@ -56,7 +56,7 @@ class Verification:
 
 def choose_pythons(given: Path | None, *, omni: bool, vllm: str | None = None) -> dict[Needs, Path]:
     """The interpreter for each kind of probe. `omni` builds the omni engine even if it has never been installed."""
-    if python := (_find_python(given) if given else chosen_python()):
+    if python := (_find_python(given) if given else external_python()):
         if omni and not find_installation(python, "vllm-omni"):
             raise UsageError(f"--omni needs vllm-omni, which {python} lacks.")
         if vllm and (found := find_installation(python, "vllm")) and found.release != vllm:

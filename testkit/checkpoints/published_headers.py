@@ -10,7 +10,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from serving.environments.building import chosen_python, engine_python
+from serving.environments.builder import engine_python, external_python
 from testkit.checkpoints import configs
 from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_INT4, MODELOPT_FP8, MODELOPT_NVFP4
 from testkit.checkpoints.shards import write_checkpoint
@@ -19,7 +19,7 @@ GLM_LAYERS = 78
 
 
 def saved_by_transformers(*settings):
-    python = chosen_python() or engine_python(stock=True)
+    python = external_python() or engine_python(stock=True)
     command = [python, "-P", Path(__file__).with_name("transformers_names.py")]
     answer = subprocess.run(command, input=json.dumps(settings), stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(answer.stdout)

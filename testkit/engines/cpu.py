@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from serving.engine.asking import ask, fetch
+from serving.engine.http import http_request, try_get
 from serving.engine.ports import LOOPBACK
 from serving.engine.processes import ProcessGroup
 from testkit.waiting import eventually
@@ -22,7 +22,7 @@ class Engine:
     def ready(self):
         def answers():
             assert self.process.poll() is None, self.process.log_tail()
-            return fetch(LOOPBACK, self.port, "/health") is not None
+            return try_get(LOOPBACK, self.port, "/health") is not None
 
         eventually(answers, "the engine", START_SECONDS)
         return self
@@ -31,7 +31,7 @@ class Engine:
 class CpuEngine(Engine):
     def __init__(self, log, port, recipe, options=(), flags=(), threads=1, tool_parser="hermes"):
         command = [sys.executable, "-m", "serving.cli", "serve", recipe, "--port", str(port), *options, "--"]
-        command += ["--worker-extension-cls", "testkit.engines.planting.Planting"]
+        command += ["--worker-extension-cls", "testkit.engines.fault_injection.FaultInjector"]
         command += ["--enable-auto-tool-choice", "--tool-call-parser", tool_parser, *flags]
         environment = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
         environment |= {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(Path(__file__).parents[2])}
@@ -41,7 +41,7 @@ class CpuEngine(Engine):
     def with_fault(self, fault):
         def plant(name):
             body = json.dumps({"method": "plant", "args": [name]}).encode()
-            status, reply = ask(LOOPBACK, self.port, "/collective_rpc", timeout=600, json=body)
+            status, reply = http_request(LOOPBACK, self.port, "/collective_rpc", timeout=600, json=body)
             assert status == 200, reply
 
         self.ready()

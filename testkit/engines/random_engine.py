@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from serving.engine.asking import ask, fetch
+from serving.engine.http import http_request, try_get
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
 from serving.errors import EngineError
@@ -21,7 +21,7 @@ ENVIRONMENT = {
     "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
-RANDOM_WEIGHTS = ("--load-format", "dummy", "--worker-extension-cls", "testkit.engines.random_worker.RouterWatch")
+RANDOM_WEIGHTS = ("--load-format", "dummy", "--worker-extension-cls", "testkit.engines.random_worker.RouterRecorder")
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class Engine:
     port: int
 
     def wait(self, deadline):
-        while fetch(LOOPBACK, self.port, "/health") is None:
+        while try_get(LOOPBACK, self.port, "/health") is None:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise EngineError("it did not start")
             time.sleep(1)
 
     def post(self, route, **body):
-        status, reply = ask(LOOPBACK, self.port, route, timeout=120, json=json.dumps(body).encode())
+        status, reply = http_request(LOOPBACK, self.port, route, timeout=120, json=json.dumps(body).encode())
         if status != 200:
             raise EngineError(f"{route} answered {status}")
         return reply

@@ -17,7 +17,7 @@ def _routers(worker):
     return [module.router for module in worker.get_model().modules() if isinstance(module, MoERunner)]
 
 
-class RouterWatch:
+class RouterRecorder:
     """Sees the batches that run outside CUDA graphs, and costs nothing until it is switched on."""
 
     def watch_routers(self):

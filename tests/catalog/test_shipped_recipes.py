@@ -10,7 +10,7 @@ from serving.catalog.pin import current_pin
 from serving.catalog.plan import Overrides, plan_launch, presets
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.engine.launch import Launch
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 
 RECIPES = [load_recipe(name) for name in shipped_recipe_names()]
 PINNED, *OTHERS = current_pin().engines()

@@ -10,7 +10,7 @@ import pytest
 from uv import find_uv_bin
 
 from serving.environments import store
-from serving.environments.building import environment_name
+from serving.environments.builder import environment_name
 from testkit.terminal import running_stack, survivors
 
 ROOT = Path(__file__).parents[2]

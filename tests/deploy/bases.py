@@ -12,8 +12,8 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from serving.catalog.pin import current_pin
-from serving.environments.building import engine_python, environment_name
-from testkit.tools import lacking
+from serving.environments.builder import engine_python, environment_name
+from testkit.tools import skip_or_fail
 from tests.deploy.images import REGISTRY, derive, in_image, inspect
 from tests.deploy.tools import program, run
 
@@ -53,7 +53,7 @@ def python_base():
     if _exists(PYTHON):
         return PYTHON
     if os.geteuid() != 0 or not (shutil.which("debootstrap") or shutil.which("apt-get")):
-        lacking("making a base image takes root and debootstrap. PYTHON_BASE=python:3.12-slim names one to pull")
+        skip_or_fail("making a base image takes root and debootstrap. PYTHON_BASE=python:3.12-slim names one to pull")
     if not shutil.which("debootstrap"):
         run("apt-get", "update")
         run("apt-get", "install", "--yes", "debootstrap")
@@ -147,7 +147,7 @@ def valkey_substitute(base):
     """Stands in for Valkey's image: the real server, with that image's user and folder."""
     image, prefix = f"{REGISTRY}/patchbay:valkey", program("valkey-server").resolve().parents[1]
     if not (prefix / "conda-meta").is_dir():
-        lacking("the Valkey on the PATH cannot be copied into an image")
+        skip_or_fail("the Valkey on the PATH cannot be copied into an image")
     dockerfile = f"""
         FROM {base}
         COPY bin/valkey-server bin/valkey-cli /opt/valkey/bin/

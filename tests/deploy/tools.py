@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from serving.catalog.paths import home
-from testkit.tools import lacking
+from testkit.tools import skip_or_fail
 
 ROOT = Path(__file__).parents[2]
 CACHE = home() / "deploy-tools"
@@ -59,7 +59,7 @@ def _from_debian(name):
     prefix = CACHE / _DEBIAN_PACKAGES[name]
     if not (prefix / "usr/bin" / name).exists():
         if not shutil.which("apt-get"):
-            lacking(f"{name} is missing, and so is apt-get, which could fetch it")
+            skip_or_fail(f"{name} is missing, and so is apt-get, which could fetch it")
         prefix.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder:
             if run("apt-get", "download", prefix.name, cwd=folder, check=False).returncode:
@@ -73,7 +73,7 @@ def _from_conda_forge(name):
     prefix = CACHE / name
     if not (prefix / "bin" / name).exists():
         if not shutil.which("micromamba"):
-            lacking(f"{name} is missing, and so is micromamba, which could install it")
+            skip_or_fail(f"{name} is missing, and so is micromamba, which could install it")
         run("micromamba", "create", "--quiet", "--yes", "-p", prefix, "-c", "conda-forge", _CONDA_PACKAGES[name])
     return prefix / "bin" / name
 
@@ -81,9 +81,9 @@ def _from_conda_forge(name):
 def docker_environment():
     """The variables under which `docker` has its compose and buildx plugins."""
     if not shutil.which("docker"):
-        lacking("Docker is not installed")
+        skip_or_fail("Docker is not installed")
     if (info := run("docker", "info", check=False)).returncode:
-        lacking(f"Docker's daemon does not answer: {info.stderr.strip()[:200]}")
+        skip_or_fail(f"Docker's daemon does not answer: {info.stderr.strip()[:200]}")
     if all(run("docker", plugin, "version", check=False).returncode == 0 for plugin in ("compose", "buildx")):
         return {}
     plugins = CACHE / "docker-config" / "cli-plugins"

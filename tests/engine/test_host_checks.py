@@ -18,10 +18,10 @@ from serving.engine.hardware import Device
 from serving.engine.host_checks import check_host
 from serving.engine.launch import Launch
 from serving.engine.ports import reserved_port
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.errors import EngineError
 from testkit.terminal import patchbay
-from testkit.tools import lacking
+from testkit.tools import skip_or_fail
 
 COMPATIBLE = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
 IN_IMAGE = {"PATCHBAY_ENGINE_PYTHON": "python3"}
@@ -54,7 +54,7 @@ def libcuda(tmp_path):
         return {"LD_LIBRARY_PATH": str(tmp_path)}
 
     if not shutil.which("cc"):
-        lacking("needs a C compiler")
+        skip_or_fail("needs a C compiler")
     return built
 
 

@@ -2,7 +2,7 @@ import os
 
 from huggingface_hub import constants
 
-from serving.engine.phases import Download, start_phase
+from serving.engine.phases import DownloadMonitor, start_phase
 
 # From a start of vLLM 0.35.0 on an H200.
 LOG = [
@@ -25,7 +25,7 @@ def test_a_growing_file_in_the_hubs_cache_is_a_download(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     (blobs := tmp_path / "models--org--model" / "blobs").mkdir(parents=True)
     (part := blobs / "abc.123.incomplete").touch()
-    download, other = Download("org/model"), Download("org/other")
+    download, other = DownloadMonitor("org/model"), DownloadMonitor("org/other")
     assert not download.is_active()
     part.write_text("more")
     os.utime(part, (0, 0))  # Its time is a wall clock's, which may have been stepped.

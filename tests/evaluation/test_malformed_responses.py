@@ -9,7 +9,7 @@ import pytest
 from serving.catalog.known_answers import KnownAnswer
 from serving.catalog.recipes import load_recipe
 from serving.catalog.references import load_reference
-from serving.engine.asking import ask
+from serving.engine.http import http_request
 from serving.errors import CouldNotTellError
 from serving.evaluation.checks import CheckResult, EvalTarget, decoding, teacher_forcing
 from serving.evaluation.checks.chat_template import require_same_vocabulary
@@ -66,7 +66,7 @@ class Recording:
             if "max_tokens" in request and not request.keys() & {"tool_choice", "response_format"}:
                 request["max_tokens"] = min(request["max_tokens"], 4)
             options["json"] = options["json"] and json.dumps(request).encode()
-            status, body = ask(host, port, path, **options)
+            status, body = http_request(host, port, path, **options)
             if path == "/metrics":
                 body += COUNTERS.format(100 * self.readings, 60 * self.readings).encode()
             self.replies[key] = status, body
@@ -74,7 +74,7 @@ class Recording:
 
     def run(self, step, target, changed):
         self.changed, self.readings = changed, 0
-        with mock.patch("serving.evaluation.server.ask", self):
+        with mock.patch("serving.evaluation.server.http_request", self):
             try:
                 return step(target)
             except CouldNotTellError as error:
@@ -111,10 +111,10 @@ def mutated(draw, body):
 
 
 @pytest.fixture(scope="module")
-def target(living):
+def target(demo_engines):
     whole = load_reference(load_recipe("demo").reference)
     short = {"texts": whole.texts[:1], "long": whole.texts[1], "conversations": whole.conversations[:1]}
-    return EvalTarget(Server(address_of(living(1)[0].ready().url), model="demo"), whole.model_copy(update=short))
+    return EvalTarget(Server(address_of(demo_engines(1)[0].ready().url), model="demo"), whole.model_copy(update=short))
 
 
 @pytest.mark.parametrize("name", STEPS)

@@ -19,8 +19,8 @@ REFERENCE = load_recipe("demo").reference
 
 
 @pytest.fixture
-def engine(living):
-    return living(1)[0].ready()
+def engine(demo_engines):
+    return demo_engines(1)[0].ready()
 
 
 @pytest.mark.move

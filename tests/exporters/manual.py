@@ -5,7 +5,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from serving.environments.building import tool_python
+from serving.environments.builder import tool_python
 
 ROOT = Path(__file__).parents[2]
 LOCK = Path(__file__).with_name("exporters.txt")

@@ -9,7 +9,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
-from testkit.tools import lacking
+from testkit.tools import skip_or_fail
 from tests.deploy.tools import run
 from tests.gateway.fake_engine import DONE, USAGE, FakeEngine, event, responds, says, streams
 from tests.gateway.harness import PARIS, RunningGateway, chat, model, until
@@ -23,7 +23,7 @@ MARKUP = '<img src=x onerror="document.title=1"><b id="planted">'
 def chromium():
     if not shutil.which("chromedriver"):
         if os.geteuid() != 0 or not shutil.which("apt-get"):
-            lacking("chromedriver is missing, and installing it takes root and apt-get")
+            skip_or_fail("chromedriver is missing, and installing it takes root and apt-get")
         install = "apt-get install --yes --no-install-recommends -o DPkg::Lock::Timeout=600 chromium chromium-driver"
         run("sh", "-c", f"apt-get update; {install}")
     options = webdriver.ChromeOptions()

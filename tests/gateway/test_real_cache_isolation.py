@@ -22,8 +22,8 @@ def text_of(words):
 
 
 @pytest.fixture
-async def gateway(serve, living):
-    demo = await asyncio.to_thread(living(1)[0].ready)
+async def gateway(serve, demo_engines):
+    demo = await asyncio.to_thread(demo_engines(1)[0].ready)
     gateway = await serve(models={"demo": model(demo)}, keys=KEYS, key="owner", checks={"health-timeout": 60})
     await gateway.wait_for_replicas("state", "serving")
     return gateway

@@ -51,8 +51,8 @@ def front(serve, cleanup):
     return start
 
 
-async def test_each_api_answers_and_its_tokens_are_counted(front, living):
-    gateway = await front(living(2))
+async def test_each_api_answers_and_its_tokens_are_counted(front, demo_engines):
+    gateway = await front(demo_engines(2))
     client, greedy, question = gateway.openai, {"extra_body": {"temperature": 0}}, FRANCE["messages"][0]["content"]
     reply = await client.chat.completions.create(**FRANCE | {"model": load_recipe("demo").checkpoint}, **greedy)
     assert "Paris" in reply.choices[0].message.content
@@ -81,8 +81,8 @@ async def test_each_api_answers_and_its_tokens_are_counted(front, living):
         await client.chat.completions.create(**chat("word " * 3000, "demo"))
 
 
-async def test_a_stored_response_is_reached_from_another_gateway(front, living):
-    first, second = [await front(living(2), stored_responses=True) for _ in range(2)]
+async def test_a_stored_response_is_reached_from_another_gateway(front, demo_engines):
+    first, second = [await front(demo_engines(2), stored_responses=True) for _ in range(2)]
     short = {"model": "demo", "max_output_tokens": 4}
     for number in range(4):
         stored = await first.openai.responses.create(input=f"Remember the number {number}.", **short)
@@ -93,8 +93,8 @@ async def test_a_stored_response_is_reached_from_another_gateway(front, living):
     assert (await second.openai.responses.cancel(slow.id)).status == "cancelled"
 
 
-async def test_a_disconnect_aborts_generation(front, living):
-    [engine] = living(1)
+async def test_a_disconnect_aborts_generation(front, demo_engines):
+    [engine] = demo_engines(1)
     gateway = await front([engine], states=["serving"])
 
     async def running_is(count):
@@ -132,15 +132,15 @@ async def converse(gateway, seed):
     return cached, total
 
 
-async def test_prefix_routing_caches_more_than_round_robin(front, living):
-    by_prefix = await converse(await front(living(2)), seed=1)
-    in_turn = await converse(await front(living(2), routing="round-robin"), seed=2)
+async def test_prefix_routing_caches_more_than_round_robin(front, demo_engines):
+    by_prefix = await converse(await front(demo_engines(2)), seed=1)
+    in_turn = await converse(await front(demo_engines(2), routing="round-robin"), seed=2)
     print(f"\nCached and all prompt tokens: {by_prefix} by prefix, {in_turn} under round robin")
     assert by_prefix[0] > 1.25 * in_turn[0]
 
 
-async def test_a_replica_with_a_weakened_layer_is_quarantined_while_it_still_says_paris(front, living):
-    _, weak = engines = living(2)
+async def test_a_replica_with_a_weakened_layer_is_quarantined_while_it_still_says_paris(front, demo_engines):
+    _, weak = engines = demo_engines(2)
     with weak.with_fault("weak_layer 15 0.5"):
         gateway = await front(engines, states=["serving", "quarantined"])
         sound, drifted = await gateway.replicas("check")
@@ -151,8 +151,8 @@ async def test_a_replica_with_a_weakened_layer_is_quarantined_while_it_still_say
     await gateway.wait_for_replicas("state", "serving", "serving", seconds=120)
 
 
-async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, living):
-    _, victim = engines = living(2)
+async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, demo_engines):
+    _, victim = engines = demo_engines(2)
     gateway = await front(engines, routing="round-robin")
     endings, begun = Counter(), set()
 
@@ -200,10 +200,12 @@ def corrupted_checkpoint(folder):
     return str(folder)
 
 
-async def test_corrupted_weights_are_quarantined_and_a_wrong_template_is_named(front, living, start_demo, tmp_path):
+async def test_corrupted_weights_are_quarantined_and_a_wrong_template_is_named(
+    front, demo_engines, start_demo, tmp_path
+):
     # Its template also lacks the system message that the right one starts with.
     broken = start_demo("--checkpoint", corrupted_checkpoint(tmp_path / "corrupted"), flags=["--chat-template", CHATML])
-    gateway = await front([*living(1), broken], states=["serving", "quarantined"], routing="round-robin")
+    gateway = await front([*demo_engines(1), broken], states=["serving", "quarantined"], routing="round-robin")
     _, check = await gateway.replicas("check")
     print(f"\nThe corrupted replica: {check}")
     assert check["outcome"] in ("wrong", "degenerate")

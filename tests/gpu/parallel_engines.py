@@ -11,7 +11,7 @@ from serving.engine.hardware import visible_devices
 from serving.engine.launch import Launch
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from testkit.engines.cpu import Engine
 
 ROOT = Path(__file__).parents[2]

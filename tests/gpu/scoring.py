@@ -10,10 +10,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.evaluation.server import Server, address_of
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
-from testkit.engines.bare import started
+from testkit.engines.standalone import running_engine
 from testkit.terminal import PATCHBAY
 
 ROOT = Path(__file__).parents[2]
@@ -67,7 +67,7 @@ def serving(folder, recipe, *arguments, env=None):
     own = {"PYTHONPATH": path, "RECORDS": str(folder), "VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     environment = {name: value for name, value in os.environ.items() if name != FP8_PREFILL_ENV} | own | (env or {})
     begun = time.monotonic()
-    with started(folder, [*PATCHBAY, "serve", recipe, "--port", "{port}", *arguments], environment) as engine:
+    with running_engine(folder, [*PATCHBAY, "serve", recipe, "--port", "{port}", *arguments], environment) as engine:
         try:
             recorded = Recorded(engine, folder)
             print(f"The engine started in {time.monotonic() - begun:.0f} s", flush=True)

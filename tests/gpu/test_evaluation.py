@@ -12,21 +12,21 @@ import yaml
 
 from serving.catalog.paths import home
 from serving.catalog.recipes import RECIPES, load_recipe
-from serving.catalog.references import errors_between, floor_of, load_reference
+from serving.catalog.references import compare_scores, load_reference, noise_floor_of
 from serving.evaluation.checks import EvalTarget
 from serving.evaluation.runner import CHECKS, evaluate
-from testkit.engines.bare import (
+from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper
+from testkit.engines.standalone import (
     FEW_MEDIA,
     KERNELS,
     SMALL,
     make_reference,
-    patched,
+    patched_engine,
     server_of,
-    stock,
+    stock_engine,
     write_checkpoint,
 )
-from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper
-from testkit.evaluating import SHORT_PROMPTS, over_floor, under_load
+from testkit.evaluation import SHORT_PROMPTS, error_over_noise_floor, under_load
 
 pytestmark = needs_hopper
 
@@ -55,7 +55,7 @@ def small_recipe(name, checkpoint):
 
 
 def shown(title, results):
-    print(f"\n| {title} | {over_floor(results.values()):.2f} |")
+    print(f"\n| {title} | {error_over_noise_floor(results.values()):.2f} |")
     for name, result in results.items():
         print(f"  {name}: {result.outcome}. {result.summary}", *result.measures, sep="\n    ", flush=True)
     return {name: result.outcome for name, result in results.items()}
@@ -74,11 +74,11 @@ def granite():
 @pytest.mark.parametrize("kernels", ["FP8", "Marlin", "stock"])
 def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
     if kernels == "stock":
-        start, logged = stock(tmp_path, granite, GRANITE), "Humming"
+        start, logged = stock_engine(tmp_path, granite, GRANITE), "Humming"
     else:
         flags, env, logged = KERNELS[kernels]
         # So that the long text is one batch, and large enough for FP8.
-        start = patched(tmp_path, granite / "recipe.yaml", *flags, "--max-num-batched-tokens", "2048", env=env)
+        start = patched_engine(tmp_path, granite / "recipe.yaml", *flags, "--max-num-batched-tokens", "2048", env=env)
     verdicts, bf16 = [], load_reference(granite / "reference.json")
     with start as engine:
         reference = bf16
@@ -94,7 +94,7 @@ def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
     assert logged in engine.process.log.read_text()
     if kernels == "FP8":
         error = evaluation.results["long"].measures[0].value
-        assert error > 1.3 * floor_of([bf16.long]).mean, "so little noise means that no batch ran in FP8"
+        assert error > 1.3 * noise_floor_of([bf16.long]).mean, "so little noise means that no batch ran in FP8"
 
 
 def with_default_batches(file, checkpoint):
@@ -105,7 +105,7 @@ def with_default_batches(file, checkpoint):
 def test_defaults_are_as_accurate_as_bf16_beside_long_prompts(granite, tmp_path):
     reference, ratios, verdicts = load_reference(granite / "reference.json"), [], []
     assert not reference.fp8_prefill
-    with patched(tmp_path, with_default_batches(tmp_path / "recipe.yaml", granite)) as engine:
+    with patched_engine(tmp_path, with_default_batches(tmp_path / "recipe.yaml", granite)) as engine:
         subject = EvalTarget(server_of(engine), reference)
         for load in ("idle", "beside long prompts") * 2:
             prompts = [list(reference.long.ids)] * 2
@@ -125,7 +125,7 @@ def test_defaults_are_as_accurate_as_bf16_beside_long_prompts(granite, tmp_path)
 
 def test_defaults_show_a_layer_at_half_strength(granite, tmp_path):
     weakened = write_checkpoint("weakened", tmp_path / "checkpoint", source=granite)
-    with patched(tmp_path, with_default_batches(tmp_path / "recipe.yaml", weakened)) as engine:
+    with patched_engine(tmp_path, with_default_batches(tmp_path / "recipe.yaml", weakened)) as engine:
         evaluation = evaluate(EvalTarget(server_of(engine), load_reference(granite / "reference.json")))
     assert shown("Granite, defaults, a layer at half", evaluation.results)["texts"] == "fail"
 
@@ -133,7 +133,7 @@ def test_defaults_show_a_layer_at_half_strength(granite, tmp_path):
 def test_a_reference_from_the_gpu_is_that_from_the_cpu(granite, tmp_path):
     here = make_reference(granite / "recipe.yaml", tmp_path / "reference.json")
     there = load_reference(granite / "reference.json")
-    errors = errors_between([(a.exact, b.exact) for a, b in zip(here.texts, there.texts, strict=True)])
+    errors = compare_scores([(a.exact, b.exact) for a, b in zip(here.texts, there.texts, strict=True)])
     print(f"\nBetween the two: {errors}. Their floors: {here.floor}, {there.floor}")
     assert errors.mean < there.floor.mean / 20
     assert here.floor.mean == pytest.approx(there.floor.mean, rel=0.2)
@@ -143,7 +143,7 @@ def test_a_reference_from_the_gpu_is_that_from_the_cpu(granite, tmp_path):
 def test_a_family_passes_and_fails_with_a_layer_at_half_strength(name, tmp_path):
     folder = write_checkpoint(name, tmp_path / "checkpoint")
     recipe = small_recipe(name, folder)
-    with patched(tmp_path, recipe) as engine:
+    with patched_engine(tmp_path, recipe) as engine:
         own = make_reference(recipe, tmp_path / "own.json")
         stronger = make_reference(small_recipe(name, folder / "stronger"), tmp_path / "stronger.json")
         server = server_of(engine)
@@ -161,7 +161,7 @@ def test_a_family_passes_and_fails_with_a_layer_at_half_strength(name, tmp_path)
 def test_stock_0_30_0_fails_on_llama_4(tmp_path):
     folder = write_checkpoint("llama-4", tmp_path / "checkpoint")
     options = SMALL | {"kv-cache-dtype": "fp8", "language-model-only": True, "enforce-eager": True}
-    with stock(tmp_path, folder, options, "0.30.0") as engine:
+    with stock_engine(tmp_path, folder, options, "0.30.0") as engine:
         reference = make_reference(small_recipe("llama-4", folder), tmp_path / "reference.json")
         result = CHECKS["texts"].run(EvalTarget(server_of(engine), reference))
     assert shown("llama-4, stock 0.30.0", {"texts": result}) == {"texts": "fail"}

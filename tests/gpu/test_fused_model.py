@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serving.catalog.pin import current_pin
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from testkit.engines.random_engine import started
 from testkit.engines.random_stack import FUSED_LAYERS, needs_hopper

@@ -10,13 +10,13 @@ import pytest
 import yaml
 
 from serving.catalog.recipes import RECIPES, load_recipe, shipped_recipe_names
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.evaluation.limits import error_limits
 from serving.evaluation.server import COMPLETIONS
 from serving.patching.applier import pinned_upstreams
 from serving.patching.series import read_series
-from testkit.engines.bare import FEW_MEDIA, SMALL, make_reference, server_of, write_checkpoint
 from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
+from testkit.engines.standalone import FEW_MEDIA, SMALL, make_reference, server_of, write_checkpoint
 from testkit.terminal import patchbay
 from tests.gpu.parallel_engines import MOST_SHARING_NCCL, parallel_engine
 

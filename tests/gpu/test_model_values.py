@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import yaml
 
 from serving.catalog.recipes import RECIPES
-from testkit.engines.bare import FEW_MEDIA, SMALL
 from testkit.engines.random_stack import FUSED_LAYERS, needs_hopper
+from testkit.engines.standalone import FEW_MEDIA, SMALL
 from tests.gpu import scoring
 from tests.gpu.scoring import chat, complete, in_parts, random_ids, random_text, rows_of
 from tests.gpu.small_decoders import kv_scales

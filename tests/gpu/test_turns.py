@@ -11,7 +11,7 @@ from serving.catalog.references import load_reference
 from serving.evaluation.checks import EvalTarget
 from serving.evaluation.runner import evaluate
 from serving.evaluation.server import Server, address_of
-from testkit.asking import answer, first_token_seconds, metric
+from testkit.client import answer, first_token_seconds, metric
 from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
 from testkit.terminal import PATCHBAY, running_stack, survivors
 from tests.gpu.test_evaluation import GRANITE, granite, shown  # noqa: F401

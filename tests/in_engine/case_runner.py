@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from serving.catalog.pin import current_pin
-from serving.engine.remote import ask_engine
+from serving.engine.run_in_engine import run_in_engine
 
 REPOSITORY = Path(__file__).parents[2]
 # The older pins are slow only so that `make test` stays short.
@@ -22,7 +22,7 @@ def run_cases(python, module, *functions):
     """Each function returns `absent` of some JSON."""
     probes = {name: f"{module}:{name}" for name in functions}
     request = {"probes": probes, "needs": "vllm", "workers": 2, "seconds": 900}
-    findings = ask_engine(python, "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
+    findings = run_in_engine(python, "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
     crashes = {name: detail for name, (verdict, detail) in findings.items() if verdict == "could-not-run"}
     assert not crashes, crashes
     return {name: json.loads(detail) for name, (_, detail) in findings.items()}

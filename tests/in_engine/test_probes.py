@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from serving.catalog.pin import current_pin
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.messages.probes import Presence
 from serving.patching.series import read_series
 from serving.verify.probe_list import all_probes

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from serving.engine.remote import ask_engine
+from serving.engine.run_in_engine import run_in_engine
 from serving.in_engine.probes import NotInThisReleaseError, check_cases, import_or_skip
 
 REPOSITORY = Path(__file__).parents[2]
@@ -15,7 +15,9 @@ REPOSITORY = Path(__file__).parents[2]
 def run(*functions, seconds=300):
     probes = {name: f"tests.in_engine.runner_cases:{name}" for name in functions}
     request = {"probes": probes, "needs": "gpu", "workers": 1, "seconds": seconds}
-    return ask_engine(Path(sys.executable), "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
+    return run_in_engine(
+        Path(sys.executable), "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from serving.catalog.pin import current_pin
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.errors import UsageError
 from serving.messages.probes import Presence
 from serving.patching.applier import apply_patches
@@ -17,7 +17,7 @@ from serving.patching.series import read_series, series_problems
 from serving.repinning.forecast import forecast
 from serving.verify.probe_runner import ProbeResult
 from testkit.terminal import patchbay
-from tests.small_vllm import HEADER, SOURCES
+from tests.fake_vllm import HEADER, SOURCES
 
 
 def git(folder, *arguments):
@@ -68,16 +68,16 @@ def test_show_prints_a_patch_from_each_series_that_has_it():
         (Presence.ABSENT, ["not-needed", "not-needed"]),
     ],
 )
-def test_the_forecast_for_a_release_that_moved_one_file_and_rewrote_another(series, small_vllm, verdict, states):
+def test_the_forecast_for_a_release_that_moved_one_file_and_rewrote_another(series, fake_vllm, verdict, states):
     moved = {"vllm/head.py": "import os\n" + SOURCES["vllm/head.py"], "vllm/router.py": "route = None\n"}
-    installed = find_installation(small_vllm("9.9.9", SOURCES | moved).python, "vllm")
+    installed = find_installation(fake_vllm("9.9.9", SOURCES | moved).python, "vllm")
     probes = {"a-probe": ProbeResult("a-probe", verdict, "")}
     assert [row.state for row in forecast(installed, read_series(series), probes)] == states
 
 
 @pytest.fixture
-def workbench(series, small_vllm, tmp_path):
-    vllm = small_vllm()
+def workbench(series, fake_vllm, tmp_path):
+    vllm = fake_vllm()
     create_patch_repo(find_installation(vllm.python, "vllm"), series, tmp_path / "bench")
     return vllm, tmp_path / "bench"
 

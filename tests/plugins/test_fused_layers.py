@@ -2,7 +2,7 @@
 
 import pytest
 
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from tests.in_engine.case_runner import TEXT_PINS, run_cases
 
 

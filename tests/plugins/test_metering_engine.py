@@ -22,7 +22,7 @@ ENDLESS_RESPONSE = {"input": "Count.", "max_output_tokens": 1500, "ignore_eos": 
 
 @pytest.fixture
 def url(request):
-    return os.environ.get("METERED_URL") or request.getfixturevalue("living")(1)[0].ready().url
+    return os.environ.get("METERED_URL") or request.getfixturevalue("demo_engines")(1)[0].ready().url
 
 
 @pytest.fixture

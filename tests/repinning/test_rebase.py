@@ -15,7 +15,7 @@ from serving.patching.patch_repo import git
 from serving.patching.series import read_series
 from serving.repinning import move, pin_files
 from serving.verify.probe_runner import ProbeResult
-from tests.small_vllm import PATCHES, SOURCES
+from tests.fake_vllm import PATCHES, SOURCES
 
 NEW = "9.9.9"
 
@@ -25,17 +25,17 @@ def keep_seed(wanted, lock):
 
 
 @pytest.fixture
-def release(tmp_path, monkeypatch, series, small_vllm):
+def release(tmp_path, monkeypatch, series, fake_vllm):
     """Makes the new release of these sources. Installing, locking and probing have tests of their own."""
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(pin, "CONFIGS", shutil.copytree(pin.CONFIGS, tmp_path / "configs"))
     monkeypatch.setattr(pin_files, "compile_lock", keep_seed)
-    old = small_vllm()
+    old = fake_vllm()
     monkeypatch.setattr(move, "engine_python", lambda *_, **__: old.python)
     (series / "router.patch").write_text((series / "router.patch").read_text().replace("a-probe", "router-probe"))
 
     def publish(sources, router=Presence.PRESENT):
-        new = small_vllm(NEW, sources, "new")
+        new = fake_vllm(NEW, sources, "new")
         probes = [ProbeResult("a-probe", Presence.PRESENT, ""), ProbeResult("router-probe", router, "no Router")]
         monkeypatch.setattr(move, "locked_python", lambda *_: new.python)
         monkeypatch.setattr(move, "run_probes", lambda _: probes)
@@ -125,13 +125,13 @@ def test_a_skipped_patch_is_lost_unless_its_code_is_gone(release, tmp_path, verd
     assert re.search(said, result.stdout)
 
 
-def test_the_omni_pin_moves_with_both_of_its_series(release, series, small_vllm, monkeypatch):
+def test_the_omni_pin_moves_with_both_of_its_series(release, series, fake_vllm, monkeypatch):
     before = pin.current_pin()
     older, omni = (upstream.patch_folder for upstream in before.upstreams("omni"))
     shutil.copytree(series, older, dirs_exist_ok=True)
     (omni / "stage.patch").write_text(PATCHES["head.patch"].replace("vllm/", "vllm_omni/"))
     (omni / "series").write_text("stage.patch\n")
-    old, new = small_vllm(before.omni_vllm, folder="old"), release(SOURCES | {"vllm/more.py": "x = 1\n"})
+    old, new = fake_vllm(before.omni_vllm, folder="old"), release(SOURCES | {"vllm/more.py": "x = 1\n"})
     monkeypatch.setattr(move, "engine_python", lambda *_, **__: old.python)
     old.add_omni(before.vllm_omni, {"vllm_omni/head.py": SOURCES["vllm/head.py"]})
     new.add_omni("9.9.9rc1", {"vllm_omni/head.py": "import os\n\n" + SOURCES["vllm/head.py"]})

@@ -10,7 +10,7 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import load_recipe
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from testkit.checkpoints import random_models
 from testkit.terminal import running_stack
 

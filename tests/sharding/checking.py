@@ -10,7 +10,7 @@ from pathlib import Path
 
 from serving.catalog.plan import presets
 from serving.engine.processes import interpreter_environment
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.messages.dry_load import LAYER_PARTITION
 from serving.preflight.remedies.overlays import PatchOverlays
 from serving.preflight.session import gpu_spec

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from serving.messages.supervision import ReplicaStatus
-from serving.stack import supervised
-from serving.stack.supervised import EnginePolicy, SupervisedEngine
+from serving.stack import supervised_engine
+from serving.stack.supervised_engine import EnginePolicy, SupervisedEngine
 
 DAY = 86400
 
@@ -23,9 +23,9 @@ def test_ten_minutes_without_a_crash_reset_the_count_unless_they_were_a_start(
     clock, process, launch = mock.Mock(return_value=DAY), mock.MagicMock(), mock.MagicMock()
     process.recent_output.return_value, process.log_tail.return_value = b"", ""
     launch.plan.checkpoint = "org/model"
-    monkeypatch.setattr(supervised, "monotonic", clock)
-    monkeypatch.setattr(supervised, "LoggedProcess", lambda *_: process)
-    monkeypatch.setattr(supervised, "fetch", lambda *_: b"")
+    monkeypatch.setattr(supervised_engine, "monotonic", clock)
+    monkeypatch.setattr(supervised_engine, "LoggedProcess", lambda *_: process)
+    monkeypatch.setattr(supervised_engine, "try_get", lambda *_: b"")
 
     def look_after(seconds, exit_status=None):
         clock.return_value += seconds

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from serving.engine.launch import STARTER
+from serving.engine.launch import LAUNCHER
 
 CORE = """
 import gc, json, os
@@ -23,7 +23,7 @@ def run(status, **_):
 """
 SERVER = """
 import multiprocessing, os, socket, sys, types
-from starter import EarlyCore, stand_by
+from launcher import EarlyCore, stand_by
 from vllm.launcher_hooks import hooks
 
 hooks.adopt_core = EarlyCore(["core", *{later}]).adopt
@@ -48,7 +48,7 @@ def command(tmp_path, monkeypatch, patched_python):
     (hooks,) = patched_python.parents[1].glob("lib/*/site-packages/vllm/launcher_hooks.py")
     (tmp_path / "vllm" / hooks.name).symlink_to(hooks)
     (tmp_path / "core.py").write_text(CORE)
-    (tmp_path / "starter.py").symlink_to(STARTER)
+    (tmp_path / "launcher.py").symlink_to(LAUNCHER)
     monkeypatch.chdir(tmp_path)
     return lambda **parts: [sys.executable, "-uc", SERVER.format(**{"change": "", "later": (), "after": ""} | parts)]
 

@@ -15,8 +15,8 @@ import openai
 import psutil
 import pytest
 
-from serving.engine.asking import ask
-from testkit.asking import answer
+from serving.engine.http import http_request
+from testkit.client import answer
 from testkit.terminal import engine_of, patchbay, running_stack, survivors
 from testkit.waiting import eventually
 from tests.gateway.harness import PARIS
@@ -245,7 +245,12 @@ def test_an_engine_takes_only_the_gateways_key_and_gets_none_of_its_secrets(up, 
     url, own = engine_of(log)
     keys = [{}, {"Authorization": "Bearer sk-one"}, {"Authorization": "Bearer sk-users"}, own]
     port = int(url.rpartition(":")[2])
-    assert [ask("127.0.0.1", port, "/v1/models", timeout=30, headers=key)[0] for key in keys] == [401, 401, 401, 200]
+    assert [http_request("127.0.0.1", port, "/v1/models", timeout=30, headers=key)[0] for key in keys] == [
+        401,
+        401,
+        401,
+        200,
+    ]
     assert not secrets.keys() & engine.environ().keys()
     visible = stack.output + " ".join([*engine.cmdline(), *gateway_of(stack).cmdline()])
     assert engine.environ()["VLLM_API_KEY"] not in visible and "sk-one" not in visible

@@ -4,10 +4,10 @@ import pytest
 
 from serving.catalog.plan import Overrides
 from serving.catalog.recipes import load_recipe
-from serving.engine.surprises import surprises
+from serving.engine.launch_warnings import launch_warnings
 from serving.errors import DoesNotFitError, EngineError, UsageError
+from serving.stack.gpu_sharing import check_host_memory, find_conflicts, with_sleep_mode
 from serving.stack.placement import place
-from serving.stack.sharing import check_host_memory, fit_for_sleep, rivals_of
 
 
 def cards(environment, *names, gpu=None, replicas=1, **overrides):
@@ -33,8 +33,8 @@ def test_too_few_cards_are_shared_and_only_models_that_meet_take_turns(host_with
     recipes = [load_recipe(name) for name in ("gemma-4", "llama-4", "demo", "nemotron-3")]
     placements = place(recipes, None, 1, Overrides(environment=host_with("h200", "h200")))
     assert [[device.index for device in each.replicas[0]] for each in placements] == [[0], [1], [], [0]]
-    assert rivals_of(placements, forced=False) == {"gemma-4": {"nemotron-3"}, "nemotron-3": {"gemma-4"}}
-    assert fit_for_sleep(placements[0], 2).plan.flags[-3:] == (
+    assert find_conflicts(placements, forced=False) == {"gemma-4": {"nemotron-3"}, "nemotron-3": {"gemma-4"}}
+    assert with_sleep_mode(placements[0], 2).plan.flags[-3:] == (
         "--enable-sleep-mode",
         "--gpu-memory-utilization",
         "0.91",
@@ -44,9 +44,9 @@ def test_too_few_cards_are_shared_and_only_models_that_meet_take_turns(host_with
 def test_models_whose_shares_fit_stay_awake_side_by_side(host_with):
     overrides = Overrides(environment=host_with("h200"), flags=["--gpu-memory-utilization", "0.45"])
     placements = place([load_recipe("gemma-4"), load_recipe("llama-4")], None, 1, overrides)
-    assert rivals_of(placements, forced=False) == {}
-    assert rivals_of(placements, forced=True).keys() == {"gemma-4", "llama-4"}
-    assert fit_for_sleep(placements[0], 1).plan.flags[-1] == "0.45"
+    assert find_conflicts(placements, forced=False) == {}
+    assert find_conflicts(placements, forced=True).keys() == {"gemma-4", "llama-4"}
+    assert with_sleep_mode(placements[0], 1).plan.flags[-1] == "0.45"
 
 
 def test_too_little_host_memory_for_sleep_is_refused(host_with):
@@ -101,7 +101,7 @@ def test_a_broken_driver_is_not_mistaken_for_no_gpu(host_with, tmp_path):
 def warnings(environment, name, gpu=None, **overrides):
     overrides = Overrides(environment=environment, **overrides)
     [placement] = place([load_recipe(name)], gpu, 1, overrides)
-    return " ".join(surprises(placement.recipe, placement.plan, gpu, overrides))
+    return " ".join(launch_warnings(placement.recipe, placement.plan, gpu, overrides))
 
 
 def test_the_cpu_is_not_used_beside_a_gpu_without_a_word(host_with, tmp_path):

@@ -11,8 +11,8 @@ import openai
 import pytest
 
 from serving.catalog.recipes import load_recipe
-from serving.engine.asking import ask
-from testkit.asking import answer
+from serving.engine.http import http_request
+from testkit.client import answer
 from testkit.terminal import PATCHBAY, engine_of, running_stack, survivors
 
 pytestmark = pytest.mark.slow
@@ -72,7 +72,7 @@ def test_the_sleep_routes_need_their_secret_and_the_gateway_has_none(stack):
     _, key = engine_of(stack.engine_log("tuned"), "tuned")
 
     def post(port, path, headers=None):
-        return ask("127.0.0.1", port, path, timeout=60, headers=key | (headers or {}), json=b"{}")[0]
+        return http_request("127.0.0.1", port, path, timeout=60, headers=key | (headers or {}), json=b"{}")[0]
 
     assert post(port, "/v1/completions", {"Authorization": "Bearer none"}) == 401
     assert {post(port, path) for path in ("/patchbay/sleep", "/sleep", "/collective_rpc")} == {404}

@@ -33,7 +33,7 @@ def begin():
     threading.Thread(target=sample, args=[threading.get_ident()], daemon=True).start()
 
 
-if any("starter.py" in word or "forkserver" in word or "spawn_main" in word for word in sys.orig_argv):
+if any("launcher.py" in word or "forkserver" in word or "spawn_main" in word for word in sys.orig_argv):
     begin()
     os.register_at_fork(after_in_child=begin)
     gc.callbacks.append(lambda phase, details: details["generation"] == 2 and note(f"gc {phase}"))

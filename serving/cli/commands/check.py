@@ -18,7 +18,7 @@ from serving.cli.options import (
     TakesVllmFlags,
     TargetArgument,
     VllmOption,
-    deployment_of,
+    build_deployment,
     vllm_flags,
 )
 from serving.errors import UsageError
@@ -26,7 +26,7 @@ from serving.messages.dry_load import LIBRARIES, REMEDY_SECONDS
 
 
 def _libraries(given: list[str]) -> list[str]:
-    from serving.catalog.suggest import suggest
+    from serving.catalog.suggestions import suggest
 
     names = [name.strip().lower().replace("_", "-") for listed in given for name in listed.split(",")]
     if unknown := [name for name in names if name not in LIBRARIES]:
@@ -55,7 +55,7 @@ def check(
 ) -> None:
     """Say whether a deployment will load, with no GPU and no weights. Exit 0: no fault, 1: fault, 3: cannot tell."""
     from serving.catalog.plan import Overrides
-    from serving.environments.building import chosen_vllm
+    from serving.environments.builder import external_vllm
     from serving.preflight.check import Check
     from serving.preflight.report import EXIT_CODES
     from serving.preflight.terminal import printable, render
@@ -68,9 +68,9 @@ def check(
         environment=os.environ,
         flags=flags,
         vllm=vllm,
-        installed_vllm=chosen_vllm(),
+        installed_vllm=external_vllm(),
     )
-    deployment = deployment_of(target, gpu, overrides)
+    deployment = build_deployment(target, gpu, overrides)
 
     def progress(step: str) -> None:
         # A log that takes both streams must still be JSON.

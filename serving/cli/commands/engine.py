@@ -11,21 +11,21 @@ StockOption = Annotated[bool, typer.Option("--stock", help="Without the patches 
 
 def install(omni: OmniOption = False, stock: StockOption = False, vllm: VllmOption = None) -> None:
     """Build an engine environment, unless it is already up to date."""
-    from serving.environments.building import engine_python
+    from serving.environments.builder import engine_python
 
     typer.echo(f"The engine is ready: {engine_python('omni' if omni else 'text', vllm=vllm, stock=stock)}")
 
 
 def python(omni: OmniOption = False, stock: StockOption = False, vllm: VllmOption = None) -> None:
     """Print the path of an engine's interpreter, building the engine if needed."""
-    from serving.environments.building import engine_python
+    from serving.environments.builder import engine_python
 
     typer.echo(engine_python("omni" if omni else "text", vllm=vllm, stock=stock))
 
 
 def prune() -> None:
     """Remove the environments of other locks and patches, except those that are running."""
-    from serving.environments.building import prune as prune_engines
+    from serving.environments.builder import prune as prune_engines
 
     removed = prune_engines()
     typer.echo("\n".join(f"Removed {folder}" for folder in removed) or "Nothing to remove.")

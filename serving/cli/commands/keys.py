@@ -87,7 +87,7 @@ def create(
     as_json: JsonOption = False,
 ) -> None:
     """Print a new key, once, and add its hash to the file. A gateway that follows the file takes it at once."""
-    from serving.catalog.suggest import suggest
+    from serving.catalog.suggestions import suggest
     from serving.gateway.config.keys import load_config
     from serving.gateway.config.keys_file import create_key
 

@@ -37,7 +37,7 @@ def list_patches(as_json: JsonOption = False) -> None:
 def show(name: Annotated[str, typer.Argument(help="A patch's name.")]) -> None:
     """Print a patch, from each series that has it."""
     from serving.catalog.pin import current_pin
-    from serving.catalog.suggest import suggest
+    from serving.catalog.suggestions import suggest
     from serving.patching.series import read_series
 
     files: dict[str, list[Path]] = {}
@@ -51,10 +51,10 @@ def show(name: Annotated[str, typer.Argument(help="A patch's name.")]) -> None:
 
 def apply(python: PythonOption = None) -> None:
     """Apply the series to a vLLM installation: all of it or nothing."""
-    from serving.environments.building import chosen_python, engine_python
+    from serving.environments.builder import engine_python, external_python
     from serving.patching.applier import apply_patches
 
-    changes = apply_patches(python or chosen_python() or engine_python())
+    changes = apply_patches(python or external_python() or engine_python())
     names = dict.fromkeys(name for change in changes for name in change.patches)
     typer.echo("\n".join(f"Applied {name}" for name in names) or "Every patch is already applied.")
 
@@ -97,7 +97,7 @@ def lint() -> None:
 
 def edit(folder: FolderArgument, omni: OmniOption = False, vllm: VllmOption = None) -> None:
     """Make a git repository of upstream's source, with one commit for each patch."""
-    from serving.environments.building import engine_python
+    from serving.environments.builder import engine_python
     from serving.patching.applier import installed_upstreams
     from serving.patching.patch_repo import create_patch_repo
 

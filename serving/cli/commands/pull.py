@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from serving.cli.options import CheckpointOption, GpuCountOption, RevisionOption, TakesVllmFlags, overrides_of
+from serving.cli.options import CheckpointOption, GpuCountOption, RevisionOption, TakesVllmFlags, build_overrides
 from serving.errors import UsageError
 
 
@@ -20,12 +20,12 @@ def pull(
     gpu_count: GpuCountOption = None,
 ) -> None:
     """Download checkpoints ahead, with their drafts and adapters. Run it again to resume."""
-    from serving.adoption.pulling import Pull, plans_of
+    from serving.auto_recipe.pull import Pull, plans_to_pull
 
     if (revision or checkpoint) and len(targets) > 1:
         raise UsageError("--revision goes with one checkpoint, and so does --checkpoint.")
-    overrides, say = overrides_of(context, checkpoint, revision, gpu_count, None), partial(typer.echo, err=True)
-    pulling = Pull([plan for target in targets for plan in plans_of(target, gpu, overrides)], update=update)
+    overrides, say = build_overrides(context, checkpoint, revision, gpu_count, None), partial(typer.echo, err=True)
+    pulling = Pull([plan for target in targets for plan in plans_to_pull(target, gpu, overrides)], update=update)
     folders = pulling.download(say) if download else {}
     for line in pulling.save_pins():
         say(line)

@@ -11,8 +11,8 @@ from serving.cli.options import (
     RevisionOption,
     TakesVllmFlags,
     TargetArgument,
-    deployment_of,
-    overrides_of,
+    build_deployment,
+    build_overrides,
 )
 
 
@@ -32,7 +32,7 @@ def reference(
     from serving.evaluation.limits import describe_sensitivity
     from serving.evaluation.reference_builder import make_reference
 
-    deployment = deployment_of(target, gpu, overrides_of(context, checkpoint, revision, None, None))
+    deployment = build_deployment(target, gpu, build_overrides(context, checkpoint, revision, None, None))
     bar = Progress(console=Console(stderr=True))
     layers = bar.add_task("Layers", total=None)
 

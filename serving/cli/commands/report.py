@@ -18,8 +18,8 @@ from serving.cli.options import (
     SweepOption,
     TakesVllmFlags,
     VllmOption,
-    overrides_of,
-    warn_of,
+    build_overrides,
+    print_warnings,
 )
 
 
@@ -39,11 +39,11 @@ def report(
     from dataclasses import replace
 
     from serving.catalog.recipes import load_recipe
-    from serving.engine.checkpoints.pinning import pinned
+    from serving.engine.checkpoints.pinned_plan import pin_plan
     from serving.engine.hardware import choose_gpu
     from serving.engine.launch import Launch
+    from serving.engine.launch_warnings import launch_warnings
     from serving.engine.ports import LOOPBACK, reserved_port
-    from serving.engine.surprises import surprises
     from serving.evaluation.host_report import HostReport
     from serving.preflight.deployment import Deployment
     from serving.stack.placement import place
@@ -52,9 +52,9 @@ def report(
 
     select_probes(only)  # so that a misspelt name costs no start
     loaded = load_recipe(recipe)
-    overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
+    overrides = build_overrides(context, checkpoint, revision, gpu_count, vllm)
     [placement] = place([loaded], gpu, 1, overrides)
-    warn_of(placement.plan, surprises(loaded, placement.plan, gpu, overrides))
+    print_warnings(placement.plan, launch_warnings(loaded, placement.plan, gpu, overrides))
     card, _ = choose_gpu(loaded, gpu, os.environ)
     # The check is of the layout that this host's GPUs allow, which may not be the preferred one.
     overrides = replace(overrides, gpu_count=placement.plan.gpu_count or None)
@@ -63,7 +63,7 @@ def report(
     with reserved_port() as port:
         launch = Launch(plan=placement.plan, devices=placement.replicas[0], host=LOOPBACK, port=port)
         check_launch(launch)
-        launch = replace(launch, plan=pinned(launch.plan, typer.echo), api_key=secrets.token_hex())
+        launch = replace(launch, plan=pin_plan(launch.plan, typer.echo), api_key=secrets.token_hex())
         status = HostReport(deployment, launch, path, typer.echo).run(only, sweep=sweep and not only)
     typer.echo(f"Wrote {path}, and sent nothing. It holds the engine's log, so read it before you share it.")
     raise typer.Exit(status)

@@ -16,10 +16,10 @@ from serving.cli.options import (
     TakesVllmFlags,
     TargetArgument,
     VllmOption,
-    overrides_of,
-    warn_of,
+    build_overrides,
+    print_warnings,
 )
-from serving.cli.targets import NameOption, WriteRecipeOption, recipes_for
+from serving.cli.targets import NameOption, WriteRecipeOption, resolve_recipes
 from serving.errors import EngineError
 
 
@@ -41,24 +41,24 @@ def serve(
 ) -> None:
     """Become one engine, with no gateway in front."""
     from serving.catalog.plan import plan_launch
-    from serving.engine.checkpoints.pinning import pinned
+    from serving.engine.checkpoints.pinned_plan import pin_plan
     from serving.engine.hardware import choose_gpu
     from serving.engine.host_checks import check_host
     from serving.engine.launch import Launch
-    from serving.engine.surprises import surprises
-    from serving.environments.building import engine_python
+    from serving.engine.launch_warnings import launch_warnings
+    from serving.environments.builder import engine_python
 
-    overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
-    [loaded] = recipes_for([recipe], gpu, overrides, name, write_recipe, must_exist=not dry_run)
+    overrides = build_overrides(context, checkpoint, revision, gpu_count, vllm)
+    [loaded] = resolve_recipes([recipe], gpu, overrides, name, write_recipe, must_exist=not dry_run)
     target, devices = choose_gpu(loaded, gpu, os.environ, must_exist=not dry_run)
     plan = plan_launch(loaded, target, overrides, available=len(devices) or None)
-    warn_of(plan, surprises(loaded, plan, gpu, overrides))
+    print_warnings(plan, launch_warnings(loaded, plan, gpu, overrides))
     devices = devices[: plan.gpu_count // plan.nodes]
     launch = Launch(plan=plan, devices=devices, host=host, port=port, node_rank=node_rank, leader=leader)
     say = partial(typer.echo, err=True)
     if dry_run:
         try:
-            launch = replace(launch, plan=pinned(plan, say, dry_run=True))
+            launch = replace(launch, plan=pin_plan(plan, say, dry_run=True))
         except EngineError as error:
             say(f"A real start pins a commit, which cannot be shown here. {error}")
         assignments = [f"{variable}={shlex.quote(value)}" for variable, value in launch.settings.items()]
@@ -66,7 +66,7 @@ def serve(
         return
     launch.check()
     check_host(launch, os.environ)
-    launch = replace(launch, plan=pinned(plan, say))
+    launch = replace(launch, plan=pin_plan(plan, say))
     python = engine_python(plan.engine, vllm=plan.vllm)
     os.execve(python, launch.command(python), launch.environment(python, os.environ))
 

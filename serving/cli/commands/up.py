@@ -12,10 +12,10 @@ from serving.cli.options import (
     RevisionOption,
     TakesVllmFlags,
     VllmOption,
-    overrides_of,
-    warn_of,
+    build_overrides,
+    print_warnings,
 )
-from serving.cli.targets import NameOption, WriteRecipeOption, recipes_for
+from serving.cli.targets import NameOption, WriteRecipeOption, resolve_recipes
 from serving.errors import UsageError
 
 
@@ -56,23 +56,23 @@ def up(
     write_recipe: WriteRecipeOption = None,
 ) -> None:
     """Start engines and the gateway on this host, installing the engine first if needed."""
-    from serving.engine.surprises import surprises
+    from serving.engine.launch_warnings import launch_warnings
     from serving.stack.output import unblock_standard_streams
     from serving.stack.placement import place
-    from serving.stack.turns import TurnRules
+    from serving.stack.swap_policy import SwapPolicy
     from serving.stack.up import SupervisorOptions, run_stack
 
     unblock_standard_streams()
     targets = recipes or ["demo"]
     if len(targets) > 1 and (checkpoint or revision):
         raise UsageError("--checkpoint and --revision go with one recipe. For several, write a recipe file for each.")
-    overrides = overrides_of(context, checkpoint, revision, gpu_count, vllm)
-    loaded = recipes_for(targets, gpu, overrides, name, write_recipe, replicas=replicas)
+    overrides = build_overrides(context, checkpoint, revision, gpu_count, vllm)
+    loaded = resolve_recipes(targets, gpu, overrides, name, write_recipe, replicas=replicas)
     placements = place(loaded, gpu, replicas, overrides)
     for placement in placements:
-        warn_of(placement.plan, surprises(placement.recipe, placement.plan, gpu, overrides))
+        print_warnings(placement.plan, launch_warnings(placement.recipe, placement.plan, gpu, overrides))
     options = SupervisorOptions(
-        wait=wait, take_turns=take_turns, sleep=sleep, spare=spare, rules=TurnRules(turn=turn, idle=idle)
+        wait=wait, take_turns=take_turns, sleep=sleep, spare=spare, rules=SwapPolicy(turn=turn, idle=idle)
     )
     run_stack(placements, host, port, guard, options)
 

@@ -24,14 +24,14 @@ def verify(
     vllm: VllmOption = None,
 ) -> None:
     """Probe an installation for the known faults. Exit 0: none found. 1: one is present. 3: a probe could not run."""
-    from serving.environments.building import chosen_python
+    from serving.environments.builder import external_python
     from serving.verify.probe_runner import select_probes
     from serving.verify.verification import COULD_NOT_TELL, choose_pythons, older_pythons, run_verification
 
     count = len(select_probes(only))
     try:
         pythons = choose_pythons(python, omni=omni, vllm=None if python else vllm)
-        older = [] if python or vllm or chosen_python() else older_pythons()
+        older = [] if python or vllm or external_python() else older_pythons()
         places = " and ".join(map(str, [pythons["vllm"], *older]))
         typer.echo(f"Running {count} probe{'s' if count > 1 else ''} on {places}.", err=True)
         audit = run_verification(pythons, only, sweep=sweep and not only, older=older)

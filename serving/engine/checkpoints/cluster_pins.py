@@ -12,7 +12,7 @@ from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 import msgspec
 
 from serving.engine.checkpoints.hub import Hub
-from serving.engine.checkpoints.revisions import Pin, current_commit, decode_pin, is_commit, newest_commit
+from serving.engine.checkpoints.revisions import RevisionPin, current_commit, decode_pin, is_commit, newest_commit
 from serving.errors import EngineError
 
 CONFIG_MAP, GENERATION = "PATCHBAY_PINS_CONFIGMAP", "PATCHBAY_PINS_GENERATION"
@@ -34,7 +34,7 @@ class ClusterPins:
         found = self._request("GET")
         while key not in found.get("data", {}):
             resolve = newest_commit if self._generation and not hub.offline else current_commit
-            pin = msgspec.json.encode(Pin(1, repository, revision, resolve(repository, revision, hub))).decode()
+            pin = msgspec.json.encode(RevisionPin(1, repository, revision, resolve(repository, revision, hub))).decode()
             # With this version in it, the patch is rejected if another pod has written since.
             metadata = {"resourceVersion": found["metadata"]["resourceVersion"]}
             found = self._request("PATCH", {"metadata": metadata, "data": {key: pin}})

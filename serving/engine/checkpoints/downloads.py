@@ -16,7 +16,7 @@ from serving.errors import EngineError, UsageError
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadOptions:
     """How an engine reads a repository, which decides the files that it needs."""
 
     load_format: str = "auto"
@@ -24,7 +24,7 @@ class Reading:
     everything: bool = False
 
 
-NO_WEIGHTS = Reading("dummy")
+NO_WEIGHTS = LoadOptions("dummy")
 
 
 class _Index(msgspec.Struct):
@@ -35,9 +35,9 @@ class Download:
     """Finds what is missing, or raises the reason that it cannot be had. A folder lacks nothing."""
 
     def __init__(
-        self, checkpoint: str, revision: str | None, reading: Reading | None = None, hub: Hub | None = None
+        self, checkpoint: str, revision: str | None, reading: LoadOptions | None = None, hub: Hub | None = None
     ) -> None:
-        self.checkpoint, self.hub, reading = checkpoint, hub or Hub(), reading or Reading()
+        self.checkpoint, self.hub, reading = checkpoint, hub or Hub(), reading or LoadOptions()
         self._folder, self._commit = Path(checkpoint).expanduser(), ""
         if self._folder.is_dir():
             files = (file for file in self._folder.rglob("*") if file.is_file())

@@ -37,7 +37,7 @@ class Hub:
         env = plan.env
         cache = env.get("HF_HUB_CACHE") or (env.get("HF_HOME") and Path(env["HF_HOME"], "hub"))
         return cls(
-            HfApi(endpoint=env.get("HF_ENDPOINT"), token=plan.value("hf-token") or env.get("HF_TOKEN")),
+            HfApi(endpoint=env.get("HF_ENDPOINT"), token=plan.option("hf-token") or env.get("HF_TOKEN")),
             Path(cache or constants.HF_HUB_CACHE).expanduser(),
             constants.HF_HUB_OFFLINE or is_on(env.get("HF_HUB_OFFLINE")),
         )

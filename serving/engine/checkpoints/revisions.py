@@ -25,7 +25,7 @@ _COMMIT = r"\A[0-9a-f]{40}\Z"
 _TIMEOUT_SECONDS = 30
 
 
-class Pin(msgspec.Struct, frozen=True):
+class RevisionPin(msgspec.Struct, frozen=True):
     format: Literal[1]
     repository: str
     revision: str
@@ -36,9 +36,9 @@ def is_commit(revision: str | None) -> bool:
     return bool(re.match(_COMMIT, revision or ""))
 
 
-def decode_pin(text: str | bytes, place: object) -> Pin:
+def decode_pin(text: str | bytes, place: object) -> RevisionPin:
     try:
-        return msgspec.json.decode(text, type=Pin)
+        return msgspec.json.decode(text, type=RevisionPin)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise EngineError(f"The pin in {place} cannot be read: {error}. Delete it to pin again.") from None
 
@@ -119,7 +119,7 @@ def save_pin(repository: str, revision: str | None, commit: str, hub: Hub, *, up
         with WeakFileLock(file.with_suffix(".lock")):
             if not update and (earlier := _pinned(file)):
                 return earlier
-            _write(file, msgspec.json.encode(Pin(1, repository, revision, commit)))
+            _write(file, msgspec.json.encode(RevisionPin(1, repository, revision, commit)))
     except OSError as error:
         # A read-only cache is changed only by its owner.
         if update or known_commit(repository, revision, hub) != commit:

@@ -3,7 +3,15 @@
 import secrets
 import statistics
 
-from serving.catalog.references import PERCENTILE, Errors, Passage, Scores, errors_between, floor_of, gaps
+from serving.catalog.references import (
+    PERCENTILE,
+    ErrorStats,
+    ReferenceText,
+    TokenScores,
+    compare_scores,
+    logprob_diffs,
+    noise_floor_of,
+)
 from serving.evaluation.checks import CheckResult, EvalTarget, Measure, result_from_measures
 from serving.evaluation.limits import error_limits, small_sample_limit
 from serving.evaluation.responses import NextTokenResponse
@@ -17,7 +25,7 @@ _CACHED_PLACES = 24
 def check_texts(target: EvalTarget) -> CheckResult:
     reference = target.needed_reference()
     pairs = pair_with_reference(reference.texts, target.server.score([text.ids for text in reference.texts]))
-    errors = gaps(pairs)
+    errors = logprob_diffs(pairs)
     return result_from_measures(
         f"{len(errors):,} tokens of {len(pairs)} texts.", _measures(pairs, reference.floor), errors
     )
@@ -28,7 +36,7 @@ def check_long_text(target: EvalTarget) -> CheckResult:
     long = reference.long
     pairs = pair_with_reference([long], target.server.score([long.ids], cache_salt=salt))
     # One text's floor can be low by chance.
-    floor = Errors(*map(max, floor_of([long]), reference.floor))
+    floor = ErrorStats(*map(max, noise_floor_of([long]), reference.floor))
     measures, summary = _measures(pairs, floor), f"The last {len(long.exact.logprobs)} of {len(long.ids):,} tokens"
     if (cached := _errors_from_cache(target, long, salt)) is None:
         return result_from_measures(f"{summary}. The server took none of it from a prefix cache.", measures)
@@ -38,11 +46,11 @@ def check_long_text(target: EvalTarget) -> CheckResult:
     return result_from_measures(f"{summary}, then {len(cached)} of them from the prefix cache.", measures)
 
 
-def _measures(pairs: list[tuple[Scores, Scores]], floor: Errors) -> list[Measure]:
-    return [Measure(*each) for each in zip(_NAMES, errors_between(pairs), floor, error_limits(floor), strict=True)]
+def _measures(pairs: list[tuple[TokenScores, TokenScores]], floor: ErrorStats) -> list[Measure]:
+    return [Measure(*each) for each in zip(_NAMES, compare_scores(pairs), floor, error_limits(floor), strict=True)]
 
 
-def _errors_from_cache(target: EvalTarget, long: Passage, salt: str) -> list[float] | None:
+def _errors_from_cache(target: EvalTarget, long: ReferenceText, salt: str) -> list[float] | None:
     """Scoring a prompt bypasses the cache, so the text is cut short and its next token is the only one allowed."""
     right, errors, hits = long.exact.logprobs, [], 0
     for back in range(1, len(right), max(1, len(right) // _CACHED_PLACES))[:_CACHED_PLACES]:

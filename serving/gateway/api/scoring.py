@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from serving.catalog.references import Passage, Reference, Scores, floor_of, gaps
+from serving.catalog.references import Reference, ReferenceText, TokenScores, logprob_diffs, noise_floor_of
 from serving.gateway.api.answers import GuardVerdict
 from serving.gateway.api.response import EngineResponse
 
@@ -34,17 +34,19 @@ class _Completion(msgspec.Struct):
     choices: list[_Choice]
 
 
-class ScoredText(Scores):
+class ScoredText(TokenScores):
     best: tuple[float, ...]
     """The log-probability of each likeliest token."""
 
 
-def pair_with_reference(passages: Sequence[Passage], scores: Sequence[Scores]) -> list[tuple[Scores, Scores]]:
+def pair_with_reference(
+    passages: Sequence[ReferenceText], scores: Sequence[TokenScores]
+) -> list[tuple[TokenScores, TokenScores]]:
     """Each passage's exact scores, beside the server's for the same last tokens."""
     pairs = []
     for passage, got in zip(passages, scores, strict=True):
         count = len(passage.exact.logprobs)
-        pairs.append((passage.exact, Scores(logprobs=got.logprobs[-count:], top=got.top[-count:])))
+        pairs.append((passage.exact, TokenScores(logprobs=got.logprobs[-count:], top=got.top[-count:])))
     return pairs
 
 
@@ -69,7 +71,7 @@ def _scores(choice: _Choice, ids: Sequence[int]) -> ScoredText:
     return ScoredText(logprobs=logprobs, top=top, best=tuple(max(place.values()) for place in places))
 
 
-def _guarded_texts(reference: Reference) -> Sequence[Passage]:
+def _guarded_texts(reference: Reference) -> Sequence[ReferenceText]:
     return reference.texts[:_GUARD_TEXTS]
 
 
@@ -85,8 +87,8 @@ def judge_drift(reference: Reference, reply: EngineResponse) -> GuardVerdict:
     texts = _guarded_texts(reference)
     if reply.status != 200 or not (scores := read_scores(reply.body, [text.ids for text in texts])):
         return scoring_failed(reply.summary())
-    error = statistics.fmean(gaps(pair_with_reference(texts, scores)))
-    limit = _GUARD_MARGIN * max(reference.floor.mean, floor_of(texts).mean)
+    error = statistics.fmean(logprob_diffs(pair_with_reference(texts, scores)))
+    limit = _GUARD_MARGIN * max(reference.floor.mean, noise_floor_of(texts).mean)
     return GuardVerdict(
         "passed" if error <= limit else "drifted", _ASKED, f"an error of {error:.3f}; the limit is {limit:.3f}"
     )

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from serving.catalog.documents import YamlFile, did_you_mean, gc_paused, read_text
+from serving.catalog.documents import YamlFile, gc_paused, read_text
+from serving.catalog.suggestions import did_you_mean
 from serving.errors import UsageError
 from serving.gateway.config.schema import GatewayConfig, KeyConfig, KeysFile, check_secret
 

@@ -14,7 +14,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from serving.catalog.documents import YamlFile, did_you_mean, gc_paused
+from serving.catalog.documents import YamlFile, gc_paused
+from serving.catalog.suggestions import did_you_mean
 from serving.errors import UsageError
 from serving.gateway.config.key_lines import line_ending, list_as_yaml, list_without, with_entry, without_entry
 from serving.gateway.config.key_schema import KeyConfig, check_name, hash_of

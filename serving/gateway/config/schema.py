@@ -17,11 +17,11 @@ from pydantic import (
     model_validator,
 )
 
-from serving.catalog.documents import Document, did_you_mean, key_error
+from serving.catalog.documents import Document, key_error
 from serving.catalog.known_answers import KnownAnswers, as_list
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.catalog.references import Reference, load_reference
-from serving.catalog.suggest import suggest
+from serving.catalog.suggestions import did_you_mean, suggest
 from serving.errors import UsageError
 from serving.gateway.config.key_schema import KeyConfig as KeyConfig
 from serving.gateway.config.key_schema import KeysFile as KeysFile

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from serving.in_engine.fake_gpu.meta import StandInGapError
-from serving.in_engine.forks import Lost, each_in_a_fork
+from serving.in_engine.fork_pool import WorkerFailure, run_in_forks
 
 T = TypeVar("T")
 
@@ -14,8 +14,8 @@ _AT_ONCE = min(2, len(os.sched_getaffinity(0)))
 
 def in_forks(tasks: Sequence[Callable[[], T]], seconds: float | None = None) -> list[T]:
     results = []
-    for result in each_in_a_fork(tasks, _AT_ONCE, *[seconds] if seconds else []):
-        if isinstance(result, Lost):
+    for result in run_in_forks(tasks, _AT_ONCE, *[seconds] if seconds else []):
+        if isinstance(result, WorkerFailure):
             raise StandInGapError(f"the dry load did not finish. {result.reason}")
         results.append(result)
     return results

@@ -94,7 +94,7 @@ class Rank:
         self._config.kv_transfer_config = None
         try:
             if plan := plan_for_one_rank(self._config, result, self._card_memory):
-                return versions.give_kv_cache(worker.worker, plan)
+                return versions.allocate_kv_cache(worker.worker, plan)
         except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
             failure = explain(error)
             if failure.severity == "fault":

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from serving.in_engine.forks import describe_crash
+from serving.in_engine.fork_pool import describe_crash
 from serving.messages.probes import Finding as Finding
 from serving.messages.probes import Needs, Presence
 

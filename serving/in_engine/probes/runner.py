@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from serving.in_engine import sandbox
-from serving.in_engine.forks import Lost, each_in_a_fork
+from serving.in_engine.fork_pool import WorkerFailure, run_in_forks
 from serving.in_engine.probes import Finding
 from serving.messages.probes import Presence, ProbeRequest
 
@@ -19,7 +19,7 @@ _COSTLY_IMPORTS = ("flashinfer", "openai", "torch._inductor.compile_fx")
 
 
 def answer(request: ProbeRequest) -> dict[str, Finding]:
-    sandbox.stay_on_this_host()
+    sandbox.go_offline()
     if request["needs"] != "gpu":
         _install_stand_in(omni=request["needs"] == "omni")
         own = [target.partition(":")[0] for target in request["probes"].values()]
@@ -30,9 +30,9 @@ def answer(request: ProbeRequest) -> dict[str, Finding]:
         gc.freeze()
         gc.enable()
     tasks = [partial(_run, target) for target in request["probes"].values()]
-    results = each_in_a_fork(tasks, request["workers"], request["seconds"])
+    results = run_in_forks(tasks, request["workers"], request["seconds"])
     return {
-        name: Finding(Presence.COULD_NOT_RUN, result.reason) if isinstance(result, Lost) else result
+        name: Finding(Presence.COULD_NOT_RUN, result.reason) if isinstance(result, WorkerFailure) else result
         for name, result in zip(request["probes"], results, strict=True)
     }
 
@@ -41,7 +41,7 @@ def _install_stand_in(*, omni: bool = False) -> None:
     # The verdict is about the installed code, whatever the caller's shell sets.
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         del os.environ[name]
-    sandbox.enclose(Path(tempfile.mkdtemp()))
+    sandbox.isolate(Path(tempfile.mkdtemp()))
     # Compiling for the CPU would take a C++ compiler.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", VLLM_PLUGINS="")
     gc.disable()  # saves a fifth of the import time

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.fake_gpu.layers import worker_context
-from serving.in_engine.forks import describe_crash
+from serving.in_engine.fork_pool import describe_crash
 from serving.in_engine.sweep.layer import SweepLayer, relative_error
 from serving.in_engine.sweep.pool import Measure
 from serving.messages.sweep import Case, Status, SweepCell

@@ -18,7 +18,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from serving.engine.checkpoints.hub import Hub
 from serving.engine.checkpoints.revisions import known_commit, save_pin
-from serving.engine.hub_access import explain_refusal
+from serving.engine.hub_access import explain_access_error
 from serving.errors import UsageError
 from serving.preflight.checkpoints.hub_cache import HubCache, Listing
 from serving.preflight.report import FindingError
@@ -131,7 +131,7 @@ def _explaining_failures(name: str, revision: str | None) -> Iterator[None]:
     except errors.HFValidationError:
         raise UsageError(f"'{name}' is not a recipe, a folder or a hub id such as org/name.") from None
     except errors.RevisionNotFoundError as error:
-        raise FindingError("access", *explain_refusal(error, name, revision)) from None
+        raise FindingError("access", *explain_access_error(error, name, revision)) from None
     # The hub client's HTTP library depends on its version, so its base error is taken from there.
     except (errors.HTTPError, OSError) as error:  # type: ignore[attr-defined]
         reply: Any = getattr(error, "response", None)
@@ -139,7 +139,7 @@ def _explaining_failures(name: str, revision: str | None) -> Iterator[None]:
         if status == 429:
             raise _RateLimitError(_wait_asked_for(reply.headers)) from None
         if status in (401, 403, 404):
-            raise FindingError("access", *explain_refusal(error, name, revision), "unknown") from None
+            raise FindingError("access", *explain_access_error(error, name, revision), "unknown") from None
         reason = f"HTTP {status}" if status else str(error) or type(error).__name__
         remedy = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the checkpoint."
         raise FindingError("network", f"The hub cannot be reached: {reason}", remedy, "unknown") from None

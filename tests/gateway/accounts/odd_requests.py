@@ -11,7 +11,7 @@ from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from serving.engine.asking import fetch
+from serving.engine.http import try_get
 from serving.engine.ports import LOOPBACK
 from tests.gateway.harness import CHAT, chat, until
 
@@ -58,7 +58,7 @@ def odd_request(draw, path, model):
 def counters(engine):
     """Of a pipeline's stages, only the first makes text."""
     totals = Counter()
-    for family in text_string_to_metric_families(fetch(LOOPBACK, engine.port, "/metrics").decode()):
+    for family in text_string_to_metric_families(try_get(LOOPBACK, engine.port, "/metrics").decode()):
         for sample in family.samples:
             if sample.labels.get("stage", "0") == "0":
                 totals[sample.name] += sample.value

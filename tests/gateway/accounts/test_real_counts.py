@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from serving.engine.asking import ask
+from serving.engine.http import http_request
 from serving.engine.ports import LOOPBACK
 from tests.gateway.accounts.odd_requests import KEYS, TEXT, assert_ledger_follows_counters, counters, since
 from tests.gateway.harness import CHAT, chat, model, until
@@ -21,8 +21,8 @@ BODIES = {
 
 
 @pytest.fixture
-async def demo(living):
-    return await asyncio.to_thread(living(1)[0].ready)
+async def demo(demo_engines):
+    return await asyncio.to_thread(demo_engines(1)[0].ready)
 
 
 @pytest.fixture
@@ -54,7 +54,9 @@ async def test_a_stream_that_asked_for_no_usage_is_as_the_engine_would_send_it(g
     body = {"model": "demo", "max_tokens": 1, "stream": True} | (
         chat(model="demo") if path == CHAT else {"prompt": "A"}
     )
-    _, direct = await asyncio.to_thread(ask, LOOPBACK, demo.port, path, timeout=120, json=json.dumps(body).encode())
+    _, direct = await asyncio.to_thread(
+        http_request, LOOPBACK, demo.port, path, timeout=120, json=json.dumps(body).encode()
+    )
     assert fields((await gateway.post(body, path)).body) == fields(direct) != []
 
 

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from typer.testing import CliRunner
 
-from serving.adoption.families import inherited
+from serving.auto_recipe.families import inherited_settings
 from serving.catalog.gpus import find_gpu
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.cli.app import build_app
@@ -54,7 +54,9 @@ async def test_every_recipe_and_adopted_checkpoint_withholds_a_replica_that_is_a
     engine.probe = says(NONSENSE)
     models = {name: model(engine, recipe=name) for name in shipped_recipe_names()}
     for name, family in {"of-a-family": load_recipe("llama-4"), "of-none": None}.items():
-        models[name] = model(engine, **{"known-answers": inherited(family, {}, find_gpu("h200"), 1)["known-answers"]})
+        models[name] = model(
+            engine, **{"known-answers": inherited_settings(family, {}, find_gpu("h200"), 1)["known-answers"]}
+        )
     gateway = await serve(models=models)
     await gateway.wait_for_replicas("state", *["quarantined"] * len(models))
     assert {(await gateway.post(chat() | {"model": name})).status for name in models} == {503}

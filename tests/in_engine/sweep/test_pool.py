@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from serving.in_engine.forks import SetUpError
+from serving.in_engine.fork_pool import WorkerSetupError
 from serving.in_engine.sweep.pool import measure_all
 from serving.messages.sweep import Case, Status, SweepCell
 
@@ -55,6 +55,6 @@ def test_a_worker_that_cannot_start_ends_the_sweep():
     def set_up():
         raise ImportError("no module named vllm")
 
-    with pytest.raises(SetUpError, match="no module named vllm"):
+    with pytest.raises(WorkerSetupError, match="no module named vllm"):
         list(measure_all([Case("bf16", "auto")] * 4, set_up, 2, 60))
     assert multiprocessing.active_children() == []

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from serving.in_engine.fake_gpu.meta import driver, host
-from serving.in_engine.forks import Lost, each_in_a_fork
+from serving.in_engine.fork_pool import WorkerFailure, run_in_forks
 from serving.messages.dry_load import GpuSpec
 
 
@@ -33,8 +33,8 @@ def _in_a_fork(task):
     """What the fork had to import is then imported here, so that the next one need not."""
     gc.freeze()  # vLLM collects several times in each load
     before = set(sys.modules)
-    [result] = each_in_a_fork([lambda: (task(), [m for m in sys.modules if m not in before], time.process_time())], 1)
-    if isinstance(result, Lost):
+    [result] = run_in_forks([lambda: (task(), [m for m in sys.modules if m not in before], time.process_time())], 1)
+    if isinstance(result, WorkerFailure):
         return {"faults": [f"The load did not finish. {result.reason}"], "backends": {}, "seconds": 0}
     outcome, modules, seconds = result
     for module in modules:

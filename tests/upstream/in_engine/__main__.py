@@ -24,7 +24,7 @@ CASES = (
 
 
 def _install_stand_in():
-    sandbox.enclose(Path(tempfile.mkdtemp()))
+    sandbox.isolate(Path(tempfile.mkdtemp()))
     # With an empty list of devices vLLM keeps Triton, which the Mamba layers import. The Hopper plugin needs a GPU.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", VLLM_PLUGINS="")
     gc.disable()  # the imports are faster

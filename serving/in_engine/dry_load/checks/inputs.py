@@ -32,7 +32,7 @@ def check_inputs(config: Any, template: str | None, *, sketch: bool) -> DryLoadR
     try:
         if not sketch and not model.skip_tokenizer_init:
             outcome.problems += _text_problems(model, template)
-        if versions.takes_media(model) and all(problem.severity == "warning" for problem in outcome.problems):
+        if versions.is_multimodal(model) and all(problem.severity == "warning" for problem in outcome.problems):
             outcome.problems += _media_problems(config, sketch=sketch)
     except Exception as error:  # noqa: BLE001 - the weights' verdict stands without this
         traceback.print_exception(error)
@@ -115,7 +115,7 @@ def _load_processor(budget: Any) -> None:
         budget.processor.info.get_hf_processor()
         return
     # That step takes seconds, but it alone tells whether the model does without a processor of Transformers'.
-    versions.make_profiling_media(budget)
+    versions.make_dummy_encoder_inputs(budget)
 
 
 def _sizes_by_config(info: Any, model: Any) -> dict[str, int]:

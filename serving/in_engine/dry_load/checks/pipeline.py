@@ -13,7 +13,7 @@ def cut_sharing(config: Any, model: nn.Module) -> list[Problem]:
     """In sparse attention, a layer without an indexer attends to the tokens that an earlier layer's indexer picked."""
     settings = config.model_config.hf_text_config
     shares = (getattr(settings, "index_topk_freq", None) or 1) > 1 or getattr(settings, "index_topk_pattern", None)
-    if not shares or versions.sends_picked_tokens(model):
+    if not shares or versions.sends_topk_indices(model):
         return []
     sparse = ((name, m) for name, m in model.named_modules() if hasattr(m, "indexer") and hasattr(m, "kv_b_proj"))
     name, first = next(sparse, ("", None))

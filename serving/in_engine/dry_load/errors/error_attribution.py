@@ -13,7 +13,7 @@ from serving.in_engine.fake_gpu.meta import simulated_values
 from serving.in_engine.fake_gpu.meta.contents import contents_of
 from serving.in_engine.fake_gpu.meta.driver import Inert
 from serving.in_engine.fake_gpu.meta.tensors import watch
-from serving.in_engine.forks import each_in_a_fork
+from serving.in_engine.fork_pool import run_in_forks
 
 _ENGINE = ("vllm", "vllm_omni", "compressed_tensors", "transformers", "huggingface_hub", "pydantic")
 # These also look at the host's compiler and files, so only their rules about sizes count.
@@ -88,7 +88,7 @@ def real_tensors_fail_alike(error: BaseException) -> bool:
 
     # A call that fails touches no memory, and one that does not could touch gigabytes.
     is_torchs_own = not isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
-    return is_torchs_own and each_in_a_fork([repeat], 1, _REPLAY_SECONDS) == [True]
+    return is_torchs_own and run_in_forks([repeat], 1, _REPLAY_SECONDS) == [True]
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,9 @@ def _taken(rank: Loaded) -> int:
 def _budget(config: Any, ranks: list[Loaded], card_memory: int | None) -> int | None:
     """vLLM applies its share of the card only when it has a cache to size."""
     sizes_a_cache = any(rank.kv_specs for rank in ranks) and not config.cache_config.kv_cache_memory_bytes
-    return card_memory and int(card_memory * (versions.memory_share(config.cache_config) if sizes_a_cache else 1))
+    return card_memory and int(
+        card_memory * (versions.gpu_memory_utilization(config.cache_config) if sizes_a_cache else 1)
+    )
 
 
 def _room(config: Any, rank: Loaded, budget: int | None) -> int:

@@ -43,10 +43,12 @@ def reserve_after_warm_up(config: Any, runner: Any, models: list[nn.Module], wei
     Call it once attention is set up, with the bytes that the cache was given for that.
     """
     free, total = torch.cuda.mem_get_info()
-    budget = int(total * versions.memory_share(config.cache_config))
+    budget = int(total * versions.gpu_memory_utilization(config.cache_config))
     resident = weights + _kept(config, models, weights + cache) + _graphs(config)
     transient = max(_peak(config, runner, models), _prompt_logprobs(config, runner))
-    room = versions.room_after_warm_up(free_at_start=free, budget=budget, resident=resident, transient=transient)
+    room = versions.kv_cache_bytes_after_warm_up(
+        free_at_start=free, budget=budget, resident=resident, transient=transient
+    )
     # With no room at all, the rule does not say how much is lacking.
     return budget - weights - room if room else max(budget - weights, resident - weights + transient)
 

@@ -32,7 +32,7 @@ def join(rank: int, world_size: int, nodes: int = 1) -> None:
     new_group = torch.distributed.distributed_c10d.new_group
     torch.distributed.new_group = lambda ranks=None, **_: new_group(ranks, backend="fake")
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [nodes == 1] * group.size()
-    versions.pipeline_over_collectives()
+    versions.use_nccl_for_pipeline()
     parallel_state._node_count = constant(1)
     shm_broadcast.MessageQueue.create_from_process_group = constant(None)
     type(current_platform).get_device_communicator_cls = constant(f"{__name__}.Communicator")

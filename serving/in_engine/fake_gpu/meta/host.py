@@ -13,7 +13,7 @@ from serving.messages.dry_load import LIBRARIES
 
 def install(scratch: Path, without: Iterable[str]) -> None:
     """Call before torch is imported."""
-    sandbox.enclose(scratch)
+    sandbox.isolate(scratch)
     for module in (module for library in without for module in LIBRARIES[library]):
         sys.modules[module] = None  # type: ignore[assignment]
     sys.addaudithook(_refuse_network)

@@ -10,7 +10,7 @@ from serving.in_engine.fake_gpu.meta import constant
 
 
 def install() -> None:
-    if not importlib.util.find_spec("humming") or not versions.offers("humming.device"):
+    if not importlib.util.find_spec("humming") or not versions.has_module("humming.device"):
         return
     from humming import device, tune
     from humming.ops import weight

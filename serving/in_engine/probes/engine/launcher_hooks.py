@@ -11,7 +11,7 @@ from serving.in_engine.probes import Finding, check_cases, present, probe
 
 @probe("launcher-hooks", "A launcher cannot start the core early, or keep a spare engine (start time only)")
 def launcher_hooks() -> Finding:
-    if not versions.offers("vllm.launcher_hooks"):
+    if not versions.has_module("vllm.launcher_hooks"):
         return present("a start has no hooks")
     from vllm.launcher_hooks import hooks
 

@@ -15,7 +15,7 @@ _SCALES = {"_k_scale": 2.0, "_v_scale": 3.0}
 
 @probe("draft-kv-scales", "Gemma-4's MTP draft reads its target's FP8 KV cache without the target's scales")
 def draft_kv_scales() -> Finding:
-    if not versions.offers(_SPECULATOR):
+    if not versions.has_module(_SPECULATOR):
         return not_applicable("this release has no such draft")
     # Importing vLLM's compiler needs its compiled kernels.
     sys.modules["vllm.compilation.backends"] = mock.MagicMock()

@@ -11,7 +11,7 @@ from serving.in_engine.fake_gpu.cuda_platform import B200, B300, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, VOCABULARY, engine_config, modelopt, worker_context
 from serving.in_engine.fake_gpu.stub_modules import StubModule, stubbed_layers
 from serving.in_engine.probes import Finding, NotInThisReleaseError, check_cases, import_or_skip, probe
-from serving.in_engine.versions import offers
+from serving.in_engine.versions import has_module
 
 # DeepSeek-V3's config, which every release of transformers can read.
 _TARGET = {
@@ -62,7 +62,7 @@ def _missing_plan(module_name: str, class_name: str) -> str | None:
 
 def _discarded_head(module_name: str, class_name: str) -> str | None:
     config = _mtp_config(_TARGET)
-    runners = [_attach_as_runner_v1] if offers("vllm.v1.spec_decode.eagle") else []
+    runners = [_attach_as_runner_v1] if has_module("vllm.v1.spec_decode.eagle") else []
     with worker_context(config):
         for attach_head in (*runners, _attach_as_runner_v2):
             draft = _build_draft(module_name, class_name, config)

@@ -25,5 +25,5 @@ def under_load(server, prompts=SHORT_PROMPTS, tokens=24):
         thread.join()
 
 
-def over_floor(results):
+def error_over_noise_floor(results):
     return max(m.value / m.floor for result in results for m in result.measures if m.name.startswith("mean"))

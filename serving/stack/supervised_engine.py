@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from serving.engine.asking import NoAnswerError, ask, fetch
+from serving.engine.http import NoResponseError, http_request, try_get
 from serving.engine.launch import Launch
 from serving.engine.logs import describe_end
-from serving.engine.phases import Download, start_phase
+from serving.engine.phases import DownloadMonitor, start_phase
 from serving.engine.processes import SpawnError
 from serving.messages.supervision import Hold, ReplicaCommand, ReplicaStatus
 from serving.stack.log_files import LogFile, replace_file
 from serving.stack.logged_process import LoggedProcess
 from serving.stack.output import BackgroundWriter
 from serving.stack.spare import Spare
-from serving.stack.steps import BACKOFF_RESET_SECONDS, EngineState, SeenEngine
+from serving.stack.steps import BACKOFF_RESET_SECONDS, EngineState, ObservedEngine
 
 # What a host raises when it is short of descriptors, processes, threads or memory, or has lost a file.
 HOST_ERRORS = (OSError, RuntimeError, MemoryError, SpawnError)
@@ -51,7 +51,7 @@ class SupervisedEngine:
         self.url = f"http://{launch.host}:{launch.port}"
         self.log = LogFile(logs / f"engine-{label}.log")
         self._crash_log = BackgroundWriter(partial(replace_file, logs / f"engine-{label}.died.log"))
-        self._download = Download(launch.plan.checkpoint)
+        self._download = DownloadMonitor(launch.plan.checkpoint)
         self.process: LoggedProcess | None = None
         self.state: EngineState = "off"
         self.phase = "waiting to start"
@@ -77,14 +77,14 @@ class SupervisedEngine:
         otherwise: Hold = "down" if self._dead else "asleep" if self.state == "off" and self.tried else "starting"
         return ReplicaCommand(_HOLDS.get(self.state, otherwise), self.phase, self.launch.plan.commit)
 
-    def look(self, seen: ReplicaStatus) -> SeenEngine:
+    def look(self, seen: ReplicaStatus) -> ObservedEngine:
         self.quarantine_notice = seen.quarantine_notice
         self.has_served |= self.state == "up" and seen.model_has_served
         if self.state != "starting" and monotonic() > self._backoff_reset_at:
             self.crashes = 0
         if self.process:
             self._failure = self._follow(self.process, seen)
-        return SeenEngine(
+        return ObservedEngine(
             self.state,
             self._failure,
             self.has_served,
@@ -117,7 +117,7 @@ class SupervisedEngine:
         return None
 
     def _follow_start(self, process: LoggedProcess, lasted: float) -> str | None:
-        if fetch(self.launch.host, self.launch.port, "/health") is not None:
+        if try_get(self.launch.host, self.launch.port, "/health") is not None:
             self._dead = False
             # The time that a start takes is no proof of health.
             self._backoff_reset_at += lasted
@@ -168,9 +168,11 @@ class SupervisedEngine:
         def post() -> None:
             try:
                 path = f"/patchbay/{action}"
-                status, _ = ask(launch.host, launch.port, path, timeout=_SLEEP_SECONDS, headers=headers, json=b"{}")
+                status, _ = http_request(
+                    launch.host, launch.port, path, timeout=_SLEEP_SECONDS, headers=headers, json=b"{}"
+                )
                 call.set_result(None if status == 200 else f"it answered {status}")
-            except NoAnswerError as error:
+            except NoResponseError as error:
                 call.set_result(str(error))
 
         threading.Thread(target=post, daemon=True).start()

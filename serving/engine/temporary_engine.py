@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from serving.engine.asking import NoAnswerError, ask, fetch
+from serving.engine.http import NoResponseError, http_request, try_get
 from serving.engine.launch import Launch
 from serving.engine.logs import PROGRESS_SECONDS, describe_death, latest_activity
 from serving.engine.processes import ProcessGroup
@@ -17,11 +17,11 @@ _REPLY_SECONDS = 900
 
 
 @contextlib.contextmanager
-def running_engine(launch: Launch, python: Path, log: Path, say: Callable[[str], None]) -> Iterator[None]:
+def temporary_engine(launch: Launch, python: Path, log: Path, say: Callable[[str], None]) -> Iterator[None]:
     """Enters once the engine is healthy. Raises EngineError if it dies first."""
     with ProcessGroup(launch.command(python), launch.environment(python, os.environ), log) as process:
         started = said = time.monotonic()
-        while fetch(launch.host, launch.port, "/health") is None:
+        while try_get(launch.host, launch.port, "/health") is None:
             if (status := process.poll()) is not None:
                 raise EngineError(describe_death("The engine", process, status))
             if time.monotonic() - said >= PROGRESS_SECONDS:
@@ -33,7 +33,7 @@ def running_engine(launch: Launch, python: Path, log: Path, say: Callable[[str],
 
 def post(launch: Launch, path: str, body: bytes, max_bytes: int | None = None) -> tuple[int, bytes]:
     try:
-        return ask(
+        return http_request(
             launch.host,
             launch.port,
             path,
@@ -42,5 +42,5 @@ def post(launch: Launch, path: str, body: bytes, max_bytes: int | None = None) -
             json=body,
             max_bytes=max_bytes,
         )
-    except NoAnswerError as error:
+    except NoResponseError as error:
         raise EngineError(f"The engine gave no answer: {error}.") from None

@@ -5,18 +5,18 @@ import time
 import pytest
 
 from serving.catalog import pin
-from serving.environments import building, store
-from serving.environments.building import engine_python, environment_name
+from serving.environments import builder, store
+from serving.environments.builder import engine_python, environment_name
 from serving.errors import EngineError, PatchError, UsageError
 
 
 @pytest.fixture
-def small_home(tmp_path, monkeypatch, series, small_vllm):
+def small_home(tmp_path, monkeypatch, series, fake_vllm):
     """A home whose stock engine is the three-file vLLM."""
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("PATCHBAY_ENGINE_PYTHON", raising=False)
     store.engines_folder().mkdir(parents=True)
-    small_vllm().python.parents[1].rename(store.engines_folder() / environment_name("text", stock=True))
+    fake_vllm().python.parents[1].rename(store.engines_folder() / environment_name("text", stock=True))
 
 
 def route(python):
@@ -42,7 +42,7 @@ def test_a_changed_patch_builds_a_new_engine_and_leaves_the_others_alone(series)
     (series / "series").write_text("head.patch\n")
     second = engine_python()
     assert [route(python) for python in (first, second, engine_python(stock=True))] == [2, 4, 4]
-    assert building.prune() == [first.parents[1]]
+    assert builder.prune() == [first.parents[1]]
     assert (first.exists(), second.exists()) == (False, True)
 
 
@@ -50,7 +50,7 @@ def test_a_changed_patch_builds_a_new_engine_and_leaves_the_others_alone(series)
 def test_prune_spares_an_engine_that_is_running(series):
     with subprocess.Popen([engine_python(), "-c", "input()"], stdin=subprocess.PIPE) as running:
         (series / "series").write_text("head.patch\n")
-        assert building.prune() == []
+        assert builder.prune() == []
         running.communicate(b"\n")
 
 
@@ -81,10 +81,10 @@ def build(target):
     time.sleep(600)
 build_once("engine", build, print)
 """
-    with subprocess.Popen([sys.executable, "-c", code]) as building:
-        while building.poll() is None and not list(tmp_path.glob("engines/*/bin/python")):
+    with subprocess.Popen([sys.executable, "-c", code]) as builder:
+        while builder.poll() is None and not list(tmp_path.glob("engines/*/bin/python")):
             time.sleep(0.05)
-        building.kill()
+        builder.kill()
 
     def build(target):
         (target / "bin").mkdir(parents=True)
@@ -94,12 +94,12 @@ build_once("engine", build, print)
 
 
 @pytest.mark.usefixtures("series")
-def test_a_chosen_interpreter_must_be_patched(small_vllm, monkeypatch):
-    python = small_vllm().python
+def test_a_chosen_interpreter_must_be_patched(fake_vllm, monkeypatch):
+    python = fake_vllm().python
     monkeypatch.setenv("PATCHBAY_ENGINE_PYTHON", str(python))
     with pytest.raises(EngineError, match="lacks these patches and may answer wrongly: head, router"):
         engine_python()
-    building.apply_patches(python)
+    builder.apply_patches(python)
     assert engine_python() == python
     with pytest.raises(EngineError, match="needs vllm-omni"):
         engine_python("omni")
@@ -108,14 +108,14 @@ def test_a_chosen_interpreter_must_be_patched(small_vllm, monkeypatch):
         engine_python()
 
 
-def test_a_chosen_interpreter_gets_the_series_of_its_own_release(series, small_vllm, monkeypatch):
+def test_a_chosen_interpreter_gets_the_series_of_its_own_release(series, fake_vllm, monkeypatch):
     older = pin.current_pin().older_vllm[0]
     folder = pin.Upstream("vllm", older).patch_folder
     (folder / "old-head.patch").write_text((series / "head.patch").read_text())
     (folder / "series").write_text("old-head.patch\n")
-    python = small_vllm(f"{older}+cu129").python
+    python = fake_vllm(f"{older}+cu129").python
     monkeypatch.setenv("PATCHBAY_ENGINE_PYTHON", str(python))
-    assert [change.patches for change in building.apply_patches(python)] == [("old-head",)]
-    assert (building.chosen_vllm(), engine_python(), engine_python(vllm=older)) == (older, python, python)
+    assert [change.patches for change in builder.apply_patches(python)] == [("old-head",)]
+    assert (builder.external_vllm(), engine_python(), engine_python(vllm=older)) == (older, python, python)
     with pytest.raises(EngineError, match=f"needs vLLM {pin.current_pin().vllm}, and .* has {older}"):
         engine_python(vllm=pin.current_pin().vllm)

@@ -9,15 +9,14 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from typer.testing import CliRunner
 
-from serving.catalog.flags import parse_flags
+from serving.catalog.flags import adapter_path, last_values, parse_flags, speculative_config
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import Recipe
-from serving.catalog.sources import adapter_path, last_values, speculative_config
 from serving.cli.app import build_app
 from serving.engine.checkpoints import revisions
 from serving.engine.checkpoints.hub import Hub
-from serving.engine.checkpoints.pinning import pinned
+from serving.engine.checkpoints.pinned_plan import pin_plan
 from serving.engine.checkpoints.revisions import save_pin
 from serving.errors import EngineError, UsageError
 from serving.preflight.checkpoints.hub import Repository, download
@@ -37,7 +36,7 @@ def first(hub):
 
 def started(*flags, said=None, **recipe):
     plan = plan_launch(Recipe.model_validate(RECIPE | recipe), find_gpu("h200"), Overrides(flags=flags))
-    return pinned(plan, ([] if said is None else said).append)
+    return pin_plan(plan, ([] if said is None else said).append)
 
 
 def cli(*words):
@@ -49,9 +48,9 @@ def commits_in(plan):
     [adapter] = map(adapter_path, last_values(flags, "lora-modules"))
     assert Path(adapter, "model.safetensors").exists()
     return {
-        "model": plan.value("revision"),
+        "model": plan.option("revision"),
         "draft": speculative_config(flags)["revision"],
-        "words": plan.value("tokenizer-revision"),
+        "words": plan.option("tokenizer-revision"),
         "lora": Path(adapter).name,
     }
 
@@ -125,7 +124,7 @@ def test_a_commit_that_the_user_names_wins_and_moves_no_pin(hub, first, tmp_path
     hub.push("model")
     (file := tmp_path / "vllm.yaml").write_text(json.dumps({"revision": (newest := hub.main("model"))}))
     plans = [started(revision=newest), started("--revision", newest), started("--config", str(file))]
-    assert [(plan.value("revision"), plan.flags.count("--revision")) for plan in plans] == [(newest, 1)] * 3
+    assert [(plan.option("revision"), plan.flags.count("--revision")) for plan in plans] == [(newest, 1)] * 3
     assert started().commit == first["model"]
 
 
@@ -140,14 +139,14 @@ def test_a_commit_that_the_user_names_wins_and_moves_no_pin(hub, first, tmp_path
 )
 def test_each_spelling_of_a_draft(first, flags, repository):
     plan = started(*shlex.split(flags))
-    assert json.loads(plan.value("speculative-config"))["revision"] == first[repository]
+    assert json.loads(plan.option("speculative-config"))["revision"] == first[repository]
 
 
 def test_code_and_configs_in_other_repositories(hub, first):
     hub.add("model", {"config.json": {"auto_map": {"AutoModel": "org/words--modeling.Model"}}})
     plan = started("--trust-remote-code", "--hf-config-path", "org/draft")
-    assert plan.value("code-revision") == first["words"]
-    assert plan.value("hf-config-path").endswith(first["draft"])
+    assert plan.option("code-revision") == first["words"]
+    assert plan.option("hf-config-path").endswith(first["draft"])
 
 
 def test_an_engine_that_ignores_the_revision_gets_the_commits_folder(hub, first):
@@ -156,7 +155,7 @@ def test_an_engine_that_ignores_the_revision_gets_the_commits_folder(hub, first)
     for plan, name in ((omni, "model"), (speculator, "draft")):
         assert plan.arguments[1] == str(hub.cache / f"models--org--{name}" / "snapshots" / first[name])
         assert Path(plan.arguments[1], "model.safetensors").exists()
-    assert speculator.value("revision") == first["model"]
+    assert speculator.option("revision") == first["model"]
 
 
 def test_replicas_that_start_together_agree(hub):

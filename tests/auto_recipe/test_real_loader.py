@@ -11,8 +11,8 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import Recipe
-from serving.engine.checkpoints.downloads import Download, Reading
-from serving.engine.checkpoints.pinning import pinned
+from serving.engine.checkpoints.downloads import Download, LoadOptions
+from serving.engine.checkpoints.pinned_plan import pin_plan
 from testkit.checkpoints.preprocessors import write_tokenizer
 from testkit.checkpoints.shards import write_shard
 
@@ -44,7 +44,7 @@ def random_folders(root):
 
 
 def chosen_bytes(folder, load_format):
-    return Download(folder, None, Reading(load_format, everything=True)).weight_bytes
+    return Download(folder, None, LoadOptions(load_format, everything=True)).weight_bytes
 
 
 def test_vllm_reads_the_pinned_commit_and_the_files_that_pull_chooses(hub, tmp_path, patched_python):
@@ -53,7 +53,7 @@ def test_vllm_reads_the_pinned_commit_and_the_files_that_pull_chooses(hub, tmp_p
     write_tokenizer(hub.folder / "model", 100)
     options = {"max-model-len": 64, "speculative-config": {"method": "mtp", "num_speculative_tokens": 1}}
     recipe = Recipe.model_validate({"name": "m", "checkpoint": "org/model", "options": options, "gpus": {"cpu": {}}})
-    plan = pinned(plan_launch(recipe, find_gpu("cpu")), print)
+    plan = pin_plan(plan_launch(recipe, find_gpu("cpu")), print)
     first = hub.main("model")
     hub.push("model")
     write_tokenizer(hub.folder / "model", 200)

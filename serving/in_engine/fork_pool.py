@@ -19,13 +19,13 @@ _A_DAY = 86400
 
 
 @dataclass(frozen=True)
-class Lost:
+class WorkerFailure:
     """An item has no result, since its worker raised, died or hung."""
 
     reason: str
 
 
-class SetUpError(Exception):
+class WorkerSetupError(Exception):
     """A worker could not get ready, so no item can be done."""
 
 
@@ -35,14 +35,14 @@ def describe_crash(error: BaseException) -> str:
     return f"{type(error).__name__}: {message} ({Path(place.filename).name}:{place.lineno})"
 
 
-def in_workers(
+def map_in_workers(
     items: Sequence[Item],
     set_up: Callable[[], AbstractContextManager[Callable[[Item], Result]]],
     workers: int,
     seconds: float,
     *,
     reuse: bool = True,
-) -> Iterator[tuple[int, Result | Lost]]:
+) -> Iterator[tuple[int, Result | WorkerFailure]]:
     """Yield each item's index and result, as it ends. Setting a worker up, and each item, may take `seconds`."""
     waiting = list(reversed(range(len(items))))
     pool: list[_Worker] = []
@@ -54,12 +54,12 @@ def in_workers(
             for worker in [worker for worker in pool if worker.is_due()]:
                 message = worker.receive()
                 if not worker.ready:
-                    if isinstance(message, Lost):
-                        raise SetUpError(message.reason)
+                    if isinstance(message, WorkerFailure):
+                        raise WorkerSetupError(message.reason)
                     worker.assign(worker.index)
                     continue
                 yield worker.index, message
-                if waiting and reuse and not isinstance(message, Lost):
+                if waiting and reuse and not isinstance(message, WorkerFailure):
                     worker.assign(waiting.pop())
                 else:
                     pool.remove(worker)
@@ -69,9 +69,11 @@ def in_workers(
             worker.stop()
 
 
-def each_in_a_fork(tasks: Sequence[Callable[[], Result]], workers: int, seconds: float = _A_DAY) -> list[Result | Lost]:
+def run_in_forks(
+    tasks: Sequence[Callable[[], Result]], workers: int, seconds: float = _A_DAY
+) -> list[Result | WorkerFailure]:
     """The results in order. No task sees another's state."""
-    results = dict(in_workers(tasks, lambda: contextlib.nullcontext(_call), workers, seconds, reuse=False))
+    results = dict(map_in_workers(tasks, lambda: contextlib.nullcontext(_call), workers, seconds, reuse=False))
     return [results[index] for index in range(len(tasks))]
 
 
@@ -102,7 +104,7 @@ class _Worker:
                     _send(pipe, do(items[pipe.recv()]))
         except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
             traceback.print_exc()
-            _send(pipe, Lost(describe_crash(error)))
+            _send(pipe, WorkerFailure(describe_crash(error)))
 
     def assign(self, index: int) -> None:
         self.index, self.ready, self.deadline = index, True, time.monotonic() + self._seconds
@@ -114,12 +116,12 @@ class _Worker:
 
     def receive(self) -> Any:
         if not self.pipe.poll():
-            return Lost(f"It was stopped after {self._seconds:g} s.")
+            return WorkerFailure(f"It was stopped after {self._seconds:g} s.")
         try:
             return self.pipe.recv()
         except (EOFError, ConnectionError):
             self._process.join()
-            return Lost(f"Its process ended with status {self._process.exitcode}.")
+            return WorkerFailure(f"Its process ended with status {self._process.exitcode}.")
 
     def stop(self) -> None:
         self._process.kill()

@@ -3,9 +3,9 @@ import json
 import pytest
 import yaml
 
-from serving.adoption import adopting
-from serving.adoption.families import family_of, inherited, name_for
-from serving.adoption.sizing import sized
+from serving.auto_recipe import generator
+from serving.auto_recipe.families import family_of, inherited_settings, name_for
+from serving.auto_recipe.sizing import fit_to_gpus
 from serving.catalog.gpus import all_gpus, find_gpu
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import Recipe, is_model_name, load_recipe, shipped_recipe_names
@@ -35,7 +35,7 @@ def test_the_family_is_chosen_by_type_and_then_by_size():
 def test_a_checkpoint_of_a_family_gets_its_flags_on_each_card(family):
     for gpu in all_gpus().values():
         for layout in (each for each in family.gpus.get(gpu.name, ()) if not each.unsupported and each.nodes == 1):
-            document = inherited(family, {"num_nextn_predict_layers": 1}, gpu, layout.count)
+            document = inherited_settings(family, {"num_nextn_predict_layers": 1}, gpu, layout.count)
             adopted = Recipe.model_validate(document | {"name": family.name, "checkpoint": family.checkpoint})
             shipped = family.model_copy(update={"gpus": {gpu.name: (layout,)}})
             assert plan_launch(adopted, gpu) == plan_launch(shipped, gpu)
@@ -43,16 +43,16 @@ def test_a_checkpoint_of_a_family_gets_its_flags_on_each_card(family):
 
 def test_a_draft_that_the_checkpoint_lacks_and_what_a_cpu_cannot_do_are_left_out():
     glm = load_recipe("glm-5.3")
-    assert "speculative-config" not in inherited(glm, {}, find_gpu("h200"), 8)["options"]
-    assert "kv-cache-dtype" not in inherited(glm, {}, find_gpu("cpu"), 1)["options"]
+    assert "speculative-config" not in inherited_settings(glm, {}, find_gpu("h200"), 8)["options"]
+    assert "kv-cache-dtype" not in inherited_settings(glm, {}, find_gpu("cpu"), 1)["options"]
 
 
 @pytest.mark.parametrize("layers", [4, 5])
 def test_the_mtp_draft_is_served_only_if_its_layer_was_saved(layers, tmp_path, monkeypatch):
     config, tensors = qwen3_moe(num_hidden_layers=layers)
     config |= {"model_type": "glm_moe_dsa", "num_hidden_layers": 4, "num_nextn_predict_layers": 1}
-    monkeypatch.setattr(adopting, "sized", lambda documents, *_: next(documents))
-    adopted = adopting.adopt(
+    monkeypatch.setattr(generator, "fit_to_gpus", lambda documents, *_: next(documents))
+    adopted = generator.generate_recipe(
         str(write_checkpoint(tmp_path, config, tensors)), "h200", Overrides(), print, must_exist=False
     )
     assert ("speculative-config" in adopted.document["options"]) == (layers == 5)
@@ -70,7 +70,7 @@ def chosen(*outcomes, longest=None):
         return Report(checkpoint="", gpu="", stages=[Stage(kv_tokens=outcome, max_model_len=min(outcome, 131072))])
 
     options = {"max-model-len": longest} if longest else {}
-    document = sized(({"count": 2**n, "options": options} for n in range(len(outcomes))), check, print)
+    document = fit_to_gpus(({"count": 2**n, "options": options} for n in range(len(outcomes))), check, print)
     return document["count"], document["options"]["max-model-len"]
 
 

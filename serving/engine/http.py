@@ -7,11 +7,11 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from serving.errors import EngineError
 
 
-class NoAnswerError(EngineError):
+class NoResponseError(EngineError):
     """No HTTP reply came."""
 
 
-def ask(
+def http_request(
     host: str,
     port: int,
     path: str,
@@ -30,16 +30,16 @@ def ask(
             reply = connection.getresponse()
             return reply.status, reply.read(max_bytes)
         except OSError as error:
-            raise NoAnswerError(str(error)) from None
+            raise NoResponseError(str(error)) from None
         except HTTPException as error:
             # It may quote the server's bytes.
-            raise NoAnswerError(repr(error)[:200]) from None
+            raise NoResponseError(repr(error)[:200]) from None
 
 
-def fetch(host: str, port: int, path: str, headers: Mapping[str, str] | None = None) -> bytes | None:
+def try_get(host: str, port: int, path: str, headers: Mapping[str, str] | None = None) -> bytes | None:
     """The body, if it comes soon and with a 200."""
     try:
-        status, body = ask(host, port, path, timeout=2, headers=headers)
-    except NoAnswerError:
+        status, body = http_request(host, port, path, timeout=2, headers=headers)
+    except NoResponseError:
         return None
     return body if status == 200 else None

@@ -51,7 +51,9 @@ def check_cpu_can_run(checkpoint: str, tensors: Iterable[Tensor], *, quantized: 
     raise DoesNotFitError(f"{checkpoint} {problem}{'' if asked_for else '. This host has no supported GPU'}.")
 
 
-def sized(documents: Iterable[Document], check: Callable[[Document], Report], warn: Callable[[str], None]) -> Document:
+def fit_to_gpus(
+    documents: Iterable[Document], check: Callable[[Document], Report], warn: Callable[[str], None]
+) -> Document:
     """The first of these layouts that leaves a useful context, or else the last that loads, with its context."""
     best, report = None, None
     for document in documents:

@@ -3,7 +3,7 @@
 import torch
 
 
-class Planting:
+class FaultInjector:
     _undo = ()
 
     def plant(self, fault):

@@ -28,7 +28,7 @@ from serving.patching.series import listed_files
 ENGINE_PYTHON = "PATCHBAY_ENGINE_PYTHON"
 _NOT_INSTALLED = "The engine could not be installed; uv gives the cause above. Run this again to resume."
 
-Report = Callable[[str], None]
+ReportProgress = Callable[[str], None]
 
 
 def _to_stderr(message: str) -> None:
@@ -36,10 +36,10 @@ def _to_stderr(message: str) -> None:
 
 
 def engine_python(
-    variant: Variant = "text", *, vllm: str | None = None, stock: bool = False, report: Report = _to_stderr
+    variant: Variant = "text", *, vllm: str | None = None, stock: bool = False, report: ReportProgress = _to_stderr
 ) -> Path:
     """The engine's interpreter, built first if need be. PATCHBAY_ENGINE_PYTHON stands in for the patched one."""
-    if not stock and (chosen := chosen_python()):
+    if not stock and (chosen := external_python()):
         _require_patched(chosen, variant, vllm)
         return chosen
     vllm = current_pin().vllm_for(variant, vllm)
@@ -56,7 +56,7 @@ def engine_python(
     return _python_of(store.build_once(environment_name(variant, vllm=vllm), build, report))
 
 
-def release_python(requirements: Sequence[str], report: Report = _to_stderr) -> Path:
+def release_python(requirements: Sequence[str], report: ReportProgress = _to_stderr) -> Path:
     """The interpreter of an unpatched, unlocked environment, for looking at other upstream releases."""
 
     def build(target: Path) -> None:
@@ -67,7 +67,7 @@ def release_python(requirements: Sequence[str], report: Report = _to_stderr) -> 
     return _python_of(store.build_once(name, build, report))
 
 
-def tool_python(lock: Path, report: Report = _to_stderr) -> Path:
+def tool_python(lock: Path, report: ReportProgress = _to_stderr) -> Path:
     """The interpreter of a program that only some commands need."""
 
     def build(target: Path) -> None:
@@ -77,7 +77,7 @@ def tool_python(lock: Path, report: Report = _to_stderr) -> Path:
     return _python_of(store.build_once(f"{lock.stem}-{_digest(_lock_inputs(lock))}", build, report))
 
 
-def locked_python(variant: Variant, vllm: str, lock: Path, report: Report = _to_stderr) -> Path:
+def locked_python(variant: Variant, vllm: str, lock: Path, report: ReportProgress = _to_stderr) -> Path:
     """The stock engine of a lock that is not pinned yet."""
     return _python_of(_stock_environment(variant, vllm, report, lock))
 
@@ -90,7 +90,7 @@ def compile_lock(requirements: Path, lock: Path) -> None:
     _uv("pip", "compile", *options, str(requirements), "--output-file", str(lock), failure=failure)
 
 
-def chosen_python() -> Path | None:
+def external_python() -> Path | None:
     if not (chosen := os.environ.get(ENGINE_PYTHON)):
         return None
     if not (found := shutil.which(Path(chosen).expanduser())):
@@ -99,9 +99,9 @@ def chosen_python() -> Path | None:
     return Path(found).absolute()
 
 
-def chosen_vllm() -> str | None:
+def external_vllm() -> str | None:
     """The vLLM release that PATCHBAY_ENGINE_PYTHON has, if it is set."""
-    python = chosen_python()
+    python = external_python()
     return pinned_upstreams(python)[0][0].version if python else None
 
 
@@ -142,7 +142,7 @@ def _lock_inputs(lock: Path) -> list[bytes]:
     return [lock.read_bytes(), sys.implementation.cache_tag.encode(), platform.machine().encode()]
 
 
-def _stock_environment(variant: Variant, vllm: str, report: Report, lock: Path | None = None) -> Path:
+def _stock_environment(variant: Variant, vllm: str, report: ReportProgress, lock: Path | None = None) -> Path:
     lock = lock or current_pin().lock_file(variant, vllm)
 
     def build(target: Path) -> None:

@@ -17,7 +17,7 @@ _SLEEPER_MIB = 3072
 _PROCESS_BYTES = 6 * 2**30
 
 
-def rivals_of(placements: Sequence[Placement], *, forced: bool) -> dict[str, set[str]]:
+def find_conflicts(placements: Sequence[Placement], *, forced: bool) -> dict[str, set[str]]:
     """Models take turns on a card unless their shares of its memory fit side by side. `forced` includes the CPU."""
     rivals: dict[str, set[str]] = {}
     for users in _users_by_card(placements).values():
@@ -32,7 +32,7 @@ def can_sleep(plan: LaunchPlan) -> bool:
     return plan.gpu.card is not None and plan.engine == "text"
 
 
-def fit_for_sleep(placement: Placement, rival_count: int) -> Placement:
+def with_sleep_mode(placement: Placement, rival_count: int) -> Placement:
     plan = placement.plan
     assert plan.gpu.card
     flags = ["--enable-sleep-mode"]

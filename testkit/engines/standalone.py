@@ -10,7 +10,7 @@ import yaml
 from serving.catalog.references import load_reference
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import interpreter_environment
-from serving.environments.building import engine_python
+from serving.environments.builder import engine_python
 from serving.evaluation.server import Server, address_of
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from testkit.engines.cpu import Engine
@@ -43,7 +43,7 @@ def make_reference(recipe, output, device="cuda", env=None):
 
 
 @contextlib.contextmanager
-def started(folder, command, environment):
+def running_engine(folder, command, environment):
     with reserved_port() as port:
         words = [str(word).replace("{port}", str(port)) for word in command]
         engine = Engine(folder / "engine.log", port, words, environment)
@@ -51,16 +51,18 @@ def started(folder, command, environment):
             yield engine
 
 
-def patched(folder, recipe, *flags, env=None):
-    return started(folder, [*PATCHBAY, "serve", recipe, "--port", "{port}", "--", *flags], os.environ | (env or {}))
+def patched_engine(folder, recipe, *flags, env=None):
+    return running_engine(
+        folder, [*PATCHBAY, "serve", recipe, "--port", "{port}", "--", *flags], os.environ | (env or {})
+    )
 
 
-def stock(folder, checkpoint, options, vllm=None):
+def stock_engine(folder, checkpoint, options, vllm=None):
     python = engine_python(vllm=vllm, stock=True)
     (folder / "options.yaml").write_text(yaml.safe_dump(options))
     command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, "--host", LOOPBACK]
     command += ["--port", "{port}", "--config", folder / "options.yaml"]
-    return started(folder, command, interpreter_environment(python, os.environ))
+    return running_engine(folder, command, interpreter_environment(python, os.environ))
 
 
 def server_of(engine):

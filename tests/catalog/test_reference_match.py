@@ -9,10 +9,10 @@ import pytest
 from serving.catalog.gpus import find_gpu
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
+from serving.catalog.reference_match import fp8_prefill_of, reference_for, target_of
 from serving.errors import UsageError
 from serving.messages.reference import FP8_SWITCH
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
-from serving.stack.fitting import fp8_prefill_of, reference_for, target_of
 
 
 @pytest.mark.parametrize(

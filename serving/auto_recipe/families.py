@@ -40,7 +40,7 @@ def _types_of(recipe: Recipe) -> tuple[str | None, ...]:
     return (recipe.model_type,) if recipe.engine == "omni" else (recipe.model_type, f"{recipe.model_type}_text")
 
 
-def inherited(family: Recipe | None, config: Mapping[str, Any], gpu: Gpu, count: int) -> dict[str, Any]:
+def inherited_settings(family: Recipe | None, config: Mapping[str, Any], gpu: Gpu, count: int) -> dict[str, Any]:
     """A recipe's keys but for its name and checkpoint, with one layout of `count` GPUs."""
     if family is None:
         return {"options": {}, "gpus": {gpu.name: {"count": count}}, "known-answers": _KNOWN_ANSWERS}

@@ -1,4 +1,4 @@
-"""`python starter.py serve ...` is `vllm serve ...`, made to start sooner, to stand by and to sleep.
+"""`python launcher.py serve ...` is `vllm serve ...`, made to start sooner, to stand by and to sleep.
 
 It is run by path and imports nothing of Patchbay, so any engine's interpreter will do.
 """

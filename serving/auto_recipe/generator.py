@@ -10,14 +10,14 @@ from pathlib import Path
 
 import yaml
 
-from serving.adoption.families import READING_OPTIONS, family_of, inherited, name_for
-from serving.adoption.sizing import Document, check_cpu_can_run, counts_that_hold, in_one_line, sized
+from serving.auto_recipe.families import READING_OPTIONS, family_of, inherited_settings, name_for
+from serving.auto_recipe.sizing import Document, check_cpu_can_run, counts_that_hold, fit_to_gpus, in_one_line
 from serving.catalog.flags import parse_flags
 from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import NODE_SIZES
 from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import Recipe
-from serving.engine.checkpoints.downloads import Download, Reading, check_disk, weight_bytes
+from serving.engine.checkpoints.downloads import Download, LoadOptions, check_disk, weight_bytes
 from serving.engine.checkpoints.hub import Hub, is_hub_id
 from serving.engine.checkpoints.revisions import current_commit, save_pin
 from serving.engine.hardware import choose_gpu
@@ -31,14 +31,14 @@ from serving.preflight.report import FindingError, Report
 _REMEDY_SECONDS = 20
 
 
-def names_a_checkpoint(target: str) -> bool:
+def is_checkpoint(target: str) -> bool:
     """A recipe's file can have any name."""
     is_other_file = Path(target).is_file() and not target.endswith((".gguf", ".safetensors"))
     return not is_recipe(target) and not is_other_file
 
 
 @dataclass(frozen=True)
-class Adoption:
+class GeneratedRecipe:
     document: Document
     family: str | None
 
@@ -63,7 +63,7 @@ class Adoption:
             yaml.safe_dump(self.document, opened, sort_keys=False, allow_unicode=True)
 
 
-def adopt(
+def generate_recipe(
     target: str,
     gpu_name: str | None,
     overrides: Overrides,
@@ -72,7 +72,7 @@ def adopt(
     name: str | None = None,
     replicas: int = 1,
     must_exist: bool = True,
-) -> Adoption:
+) -> GeneratedRecipe:
     target = os.path.normpath(Path(target).expanduser().absolute()) if is_local(target) else target
     bare = recipe_for(target, overrides)
     gpu, devices = choose_gpu(bare, gpu_name, overrides.environment, must_exist=must_exist)
@@ -94,7 +94,7 @@ def adopt(
     own = {key: value for key, value in own.items() if value}
 
     def document(count: int) -> Document:
-        return own | inherited(family, config, gpu, count)
+        return own | inherited_settings(family, config, gpu, count)
 
     if gpu.card is None:
         quantized = bool(checkpoint.quantization)
@@ -104,12 +104,12 @@ def adopt(
     else:
         counts = _counts(family, gpu, len(devices) // replicas or NODE_SIZES[-1], plan.gpu_count, overrides)
         documents = map(document, counts_that_hold(target, weights_gb or 0, gpu, counts))
-        chosen = sized(documents, lambda each: _checked(each, gpu, overrides, say), say)
+        chosen = fit_to_gpus(documents, lambda each: _checked(each, gpu, overrides, say), say)
     if must_exist and not is_local(target):
-        _check_disk(target, commit or plan.revision, Reading(plan.value("load-format") or "auto"), hub)
+        _check_disk(target, commit or plan.revision, LoadOptions(plan.option("load-format") or "auto"), hub)
     if commit:
         save_pin(target, plan.revision, commit, hub)
-    return Adoption(chosen, family.name if family else None)
+    return GeneratedRecipe(chosen, family.name if family else None)
 
 
 def _opened(target: str, revision: str | None, scratch: Path, flags: set[str]) -> Checkpoint:
@@ -130,7 +130,7 @@ def _opened(target: str, revision: str | None, scratch: Path, flags: set[str]) -
     return checkpoint
 
 
-def _check_disk(target: str, revision: str | None, reading: Reading, hub: Hub) -> None:
+def _check_disk(target: str, revision: str | None, reading: LoadOptions, hub: Hub) -> None:
     try:
         download = Download(target, revision, reading, hub)
     except EngineError:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from serving.adoption.adopting import names_a_checkpoint
+from serving.auto_recipe.generator import is_checkpoint
 from serving.catalog.gpus import find_gpu
 from serving.catalog.layouts import why_unsupported
 from serving.catalog.plan import LaunchPlan, Overrides, plan_launch
@@ -12,14 +12,14 @@ from serving.catalog.recipes import load_recipe
 from serving.engine.checkpoints.cluster_pins import CONFIG_MAP, GENERATION, ClusterPins
 from serving.engine.checkpoints.downloads import Download, check_disk
 from serving.engine.checkpoints.hub import Hub, is_hub_id
-from serving.engine.checkpoints.pinning import Pinning, Source
+from serving.engine.checkpoints.pinned_plan import PinnedPlan, Source
 from serving.engine.checkpoints.revisions import known_commit, newest_commit, pin_commit, save_pin
 from serving.preflight.deployment import recipe_for
 
 
-def plans_of(target: str, gpu: str | None, overrides: Overrides) -> list[LaunchPlan]:
+def plans_to_pull(target: str, gpu: str | None, overrides: Overrides) -> list[LaunchPlan]:
     """A recipe's draft may depend on the layout, so without `gpu` there is a plan for each card."""
-    if names_a_checkpoint(target):
+    if is_checkpoint(target):
         return [plan_launch(recipe_for(target, overrides), find_gpu(gpu or "h200"), overrides)]
     recipe = load_recipe(target)
     cards = (
@@ -37,7 +37,7 @@ class Pull:
         self._resolve = cluster.commit if cluster else newest_commit if update else pin_commit
         self._update = update
         self._commits: dict[tuple[str, str | None], str] = {}
-        pinnings = [Pinning(plan, self._commit) for plan in plans]
+        pinnings = [PinnedPlan(plan, self._commit) for plan in plans]
         self._sources: dict[Source, Hub] = {source: each.hub for each in pinnings for source in each.sources}
         self._others = dict.fromkeys(plan.checkpoint for plan in plans if not is_hub_id(plan.checkpoint))
 

@@ -14,7 +14,7 @@ from serving.errors import PatchbayError
 _FAMILY_OPTIONS = ("chat-template", "tool-call-parser", "reasoning-parser", "tokenizer")
 
 
-def surprises(recipe: Recipe, plan: LaunchPlan, requested_gpu: str | None, overrides: Overrides) -> Iterator[str]:
+def launch_warnings(recipe: Recipe, plan: LaunchPlan, requested_gpu: str | None, overrides: Overrides) -> Iterator[str]:
     if plan.gpu.card is None and not requested_gpu:
         yield from _idle_gpus(recipe, overrides)
     if plan.checkpoint != recipe.checkpoint:

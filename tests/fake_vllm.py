@@ -74,7 +74,7 @@ def _add_distribution(site, package, version, sources):
 
 
 @dataclass
-class SmallVllm:
+class FakeVllm:
     python: Path
     site: Path
 
@@ -100,13 +100,13 @@ def series(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def small_vllm(tmp_path):
+def fake_vllm(tmp_path):
     """Installs it, for damage that the real one must be spared."""
 
     def install(version=None, sources=SOURCES, folder="venv"):
         venv.create(tmp_path / folder, symlinks=True, clear=True)
         site = next((tmp_path / folder).glob("lib/python*/site-packages"))
         _add_distribution(site, "vllm", version or pin.current_pin().vllm, sources)
-        return SmallVllm(tmp_path / folder / "bin/python", site)
+        return FakeVllm(tmp_path / folder / "bin/python", site)
 
     return install

@@ -8,7 +8,7 @@ _LINGER_SECONDS = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
-class TurnRules:
+class SwapPolicy:
     turn: float = 10
     """Seconds for which a busy model keeps its cards while another waits."""
     idle: float | None = None
@@ -16,7 +16,7 @@ class TurnRules:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SeenModel:
+class ObservedModel:
     in_service_for: float | None = None
     """Seconds since its answers were checked in this turn. None until then."""
     untried: bool = False
@@ -27,7 +27,10 @@ class SeenModel:
 
 
 def next_awake(
-    awake: Collection[str], models: Mapping[str, SeenModel], rivals: Mapping[str, Collection[str]], rules: TurnRules
+    awake: Collection[str],
+    models: Mapping[str, ObservedModel],
+    rivals: Mapping[str, Collection[str]],
+    rules: SwapPolicy,
 ) -> set[str]:
     def is_unused(name: str) -> bool:
         model = models[name]

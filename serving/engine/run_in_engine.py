@@ -18,7 +18,7 @@ class EngineCrashError(EngineError):
     """The interpreter ended without an answer."""
 
 
-def ask_engine(
+def run_in_engine(
     python: Path,
     module: str,
     request: Any,

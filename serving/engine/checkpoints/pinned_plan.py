@@ -10,19 +10,21 @@ from typing import Any
 
 import yaml
 
-from serving.catalog.flags import Flag, parse_flags, render
-from serving.catalog.plan import LaunchPlan
-from serving.catalog.settings import Options
-from serving.catalog.sources import (
+from serving.catalog.flags import (
     SPECULATIVE_CONFIG,
+    Flag,
     adapter_path,
     draft_of,
     last_value,
     last_values,
+    parse_flags,
+    render,
     speculative_config,
     with_adapter_path,
 )
-from serving.engine.checkpoints.downloads import NO_WEIGHTS, Download, Reading, check_disk
+from serving.catalog.plan import LaunchPlan
+from serving.catalog.settings import Options
+from serving.engine.checkpoints.downloads import NO_WEIGHTS, Download, LoadOptions, check_disk
 from serving.engine.checkpoints.hub import HUB_ERRORS, Hub, is_hub_id, is_on
 from serving.engine.checkpoints.revisions import PINS_FOLDER, is_commit, pin_commit
 from serving.errors import EngineError, UsageError
@@ -36,7 +38,7 @@ class Source:
     repository: str
     revision: str | None
     commit: str
-    reading: Reading
+    reading: LoadOptions
     as_folder: bool = False
     """vLLM takes no revision for it, so it gets the snapshot's folder, which has to be downloaded first."""
 
@@ -45,7 +47,7 @@ class Source:
         return f"{self.repository} is at commit {self.commit}{pinned}."
 
 
-class Pinning:
+class PinnedPlan:
     """`plan` is the pinned plan, and `sources` what it reads from the hub."""
 
     def __init__(self, plan: LaunchPlan, resolve: Resolve = pin_commit) -> None:
@@ -55,7 +57,7 @@ class Pinning:
             return
         self._resolve, self._flags = resolve, _with_config_file(parse_flags(plan.flags))
         self._revision = last_value(self._flags, "revision")
-        self._reading = Reading(last_value(self._flags, "load-format") or "auto")
+        self._reading = LoadOptions(last_value(self._flags, "load-format") or "auto")
         self._options: Options = {}
         if is_hub_id(plan.checkpoint):
             self._pin_checkpoint()
@@ -65,12 +67,12 @@ class Pinning:
         kept = [word for flag in parse_flags(plan.flags) if flag.name not in self._options for word in flag.typed]
         self.plan = replace(self.plan, flags=(*kept, *render(self._options)))
 
-    def _commit(self, repository: str, revision: str | None, reading: Reading, *, as_folder: bool = False) -> str:
+    def _commit(self, repository: str, revision: str | None, reading: LoadOptions, *, as_folder: bool = False) -> str:
         commit = self._resolve(repository, revision, self.hub)
         self.sources.append(Source(repository, revision, commit, reading, as_folder))
         return commit
 
-    def _folder(self, repository: str, revision: str | None, reading: Reading) -> str:
+    def _folder(self, repository: str, revision: str | None, reading: LoadOptions) -> str:
         return str(self.hub.snapshot(repository, self._commit(repository, revision, reading, as_folder=True)))
 
     @property
@@ -142,7 +144,9 @@ class Pinning:
     def _pin_adapters(self) -> None:
         modules = last_values(self._flags, "lora-modules")
         pinned = [
-            with_adapter_path(module, self._folder(path, None, Reading("hf"))) if path and is_hub_id(path) else module
+            with_adapter_path(module, self._folder(path, None, LoadOptions("hf")))
+            if path and is_hub_id(path)
+            else module
             for module, path in zip(modules, map(adapter_path, modules), strict=True)
         ]
         if pinned != list(modules):
@@ -161,9 +165,9 @@ class Pinning:
             download.run(say)
 
 
-def pinned(plan: LaunchPlan, say: Callable[[str], None], *, dry_run: bool = False) -> LaunchPlan:
+def pin_plan(plan: LaunchPlan, say: Callable[[str], None], *, dry_run: bool = False) -> LaunchPlan:
     """The plan to start. It says which commits that serves."""
-    pinning = Pinning(plan)
+    pinning = PinnedPlan(plan)
     for line in dict.fromkeys(source.describe() for source in pinning.sources):
         say(line)
     branches = [source for source in pinning.sources if source.revision != source.commit]
