@@ -15,7 +15,7 @@ from testkit.terminal import PATCHBAY, patchbay, running_stack, survivors
 def test_help_needs_no_engine_and_imports_nothing_heavy():
     code = "import sys; from serving.cli.app import build_app; build_app(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert loaded.isdisjoint({"torch", "vllm", "fastapi", "huggingface_hub"})
+    assert loaded.isdisjoint({"torch", "vllm", "fastapi", "huggingface_hub", "httpx2", "psutil"})
     assert "recipes" in patchbay("--help").stdout
 
 
