@@ -1,8 +1,10 @@
-"""Probes: each builds real vLLM layers and tells from their shapes and values whether one fault is there.
+"""Probes: each runs real vLLM code and decides from shapes and values whether one known bug is present.
 
-A probe is a function of any module here, marked with `@probe`. It runs in a process of its own, so it may replace
-what it likes. It returns `absent`, `present` or `not_applicable`. Whatever it raises is reported as "could not run",
-so it catches only the very error that is the fault's symptom.
+A probe is a function in any subpackage, decorated with `@probe`. It runs in its own process, so it may monkeypatch
+anything. It returns `absent`, `present` or `not_applicable`. Any exception is reported as "could not run", so a probe
+catches only the exact error that is the bug's symptom.
+
+Most probes run a `_check_*` function on several cases. It returns a description of the problem, or None.
 """
 
 import importlib
@@ -14,14 +16,14 @@ from serving.in_engine.fork_pool import describe_crash
 from serving.messages.probes import Finding as Finding
 from serving.messages.probes import Needs, Presence
 
-Probe = Callable[[], Finding]
+ProbeFunction = Callable[[], Finding]
 
 
-def probe(name: str, fault: str, *, needs: Needs = "vllm") -> Callable[[Probe], Probe]:
+def probe(name: str, fault: str, *, needs: Needs = "vllm") -> Callable[[ProbeFunction], ProbeFunction]:
     """Declare a probe. The arguments must be literals: `serving.verify.probe_list` reads them without importing.
 
-    `vllm` and `omni` probes run on the stand-in GPU, the latter where vllm-omni is installed. `gpu` probes run on
-    a real GPU, with no stand-in.
+    `fault` is the one-line description of the bug that users see. `vllm` and `omni` probes run on the fake GPU, the
+    latter only where vllm-omni is installed. `gpu` probes run on a real GPU.
     """
     return lambda function: function
 
@@ -35,28 +37,28 @@ def present(detail: str) -> Finding:
 
 
 def not_applicable(detail: str) -> Finding:
-    """The installation lacks the code that could have the fault."""
+    """Return the finding for an installation that lacks the code that could have the bug."""
     return Finding(Presence.NOT_APPLICABLE, detail)
 
 
-def combine_cases(faults: Mapping[str, str | None], sound: str) -> Finding:
-    """The finding over several cases, each of which maps to what is wrong with it or to None."""
-    if not faults:
-        return not_applicable("This release has none of the code that the probe looks at.")
-    if found := {case: fault for case, fault in faults.items() if fault}:
-        return present(_grouped(found))
-    return absent(f"{', '.join(faults)}: {sound}")
+def combine_cases(problems: Mapping[str, str | None], ok_detail: str) -> Finding:
+    """Return one finding for several cases. `problems` maps each case to its problem, or to None if it passed."""
+    if not problems:
+        return not_applicable("This release has none of the code that the probe tests.")
+    if found := {case: problem for case, problem in problems.items() if problem}:
+        return present(_group_by_detail(found))
+    return absent(f"{', '.join(problems)}: {ok_detail}")
 
 
-def _grouped(remarks: Mapping[str, str]) -> str:
-    cases_by_remark: dict[str, list[str]] = {}
-    for case, remark in remarks.items():
-        cases_by_remark.setdefault(remark, []).append(case)
-    return "; ".join(f"{', '.join(cases)}: {remark}" for remark, cases in cases_by_remark.items())
+def _group_by_detail(details: Mapping[str, str]) -> str:
+    cases_by_detail: dict[str, list[str]] = {}
+    for case, detail in details.items():
+        cases_by_detail.setdefault(detail, []).append(case)
+    return "; ".join(f"{', '.join(cases)}: {detail}" for detail, cases in cases_by_detail.items())
 
 
 class NotInThisReleaseError(Exception):
-    """The code that a case looks at does not exist here."""
+    """Skips a case because this release lacks the code that it tests."""
 
 
 def import_or_skip(module: str) -> Any:
@@ -69,27 +71,27 @@ def import_or_skip(module: str) -> Any:
         raise
 
 
-def check_cases(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]], sound: str) -> Finding:
-    """`judge` what `check` says of each case's arguments.
+def check_cases(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]], ok_detail: str) -> Finding:
+    """Call `check` with each case's arguments, and combine the results.
 
-    A case that crashes cannot undo a fault seen in another, but it does rule out "absent".
+    A case that crashes does not hide a bug found by another case, but it does rule out "absent".
     """
-    faults, crashes = {}, {}
+    problems, crashes = {}, {}
     for case, arguments in cases.items():
         try:
-            faults[case] = check(*arguments)
+            problems[case] = check(*arguments)
         except NotInThisReleaseError:
             continue
         except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
             crashes[case] = describe_crash(error)
-    finding = combine_cases(faults, sound)
+    finding = combine_cases(problems, ok_detail)
     if not crashes:
         return finding
     if finding.verdict == Presence.PRESENT:
-        return present(f"{finding.detail} (could not examine {', '.join(crashes)})")
-    return Finding(Presence.COULD_NOT_RUN, _grouped(crashes))
+        return present(f"{finding.detail} (could not check {', '.join(crashes)})")
+    return Finding(Presence.COULD_NOT_RUN, _group_by_detail(crashes))
 
 
 def raised_in(error: BaseException, function: str) -> bool:
-    """Whether the error passed through a function of this name."""
+    """Return whether the error's traceback includes a function of this name."""
     return any(frame.name == function for frame in traceback.extract_tb(error.__traceback__))

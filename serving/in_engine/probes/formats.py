@@ -71,5 +71,5 @@ FORMATS: dict[str, dict[str, Any]] = {
 
 
 def config_for(format: str, **engine_args: Any) -> Any:
-    """The VllmConfig of a tiny checkpoint in this format."""
+    """Return the VllmConfig of a tiny checkpoint in this format."""
     return engine_config(TINY_MOE | {"quantization_config": FORMATS[format]}, **engine_args)

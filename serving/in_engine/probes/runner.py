@@ -14,17 +14,17 @@ from serving.in_engine.fork_pool import WorkerFailure, run_in_forks
 from serving.in_engine.probes import Finding
 from serving.messages.probes import Presence, ProbeRequest
 
-# vLLM imports these late, so each of many probes would spend a second on them.
-_COSTLY_IMPORTS = ("flashinfer", "openai", "torch._inductor.compile_fx")
+# vLLM imports these lazily, so each probe would otherwise spend a second on them.
+_SLOW_IMPORTS = ("flashinfer", "openai", "torch._inductor.compile_fx")
 
 
 def answer(request: ProbeRequest) -> dict[str, Finding]:
     sandbox.go_offline()
     if request["needs"] != "gpu":
-        _install_stand_in(omni=request["needs"] == "omni")
-        own = [target.partition(":")[0] for target in request["probes"].values()]
-        for module in (*own, *(_COSTLY_IMPORTS if len(own) > request["workers"] else ())):
-            # Only to share the import. If it fails, it fails again in the probe's process, which reports it.
+        _install_fake_gpu(omni=request["needs"] == "omni")
+        modules = [target.partition(":")[0] for target in request["probes"].values()]
+        for module in (*modules, *(_SLOW_IMPORTS if len(modules) > request["workers"] else ())):
+            # Imported here so that the forks share it. If it fails, it fails again in the fork, which reports it.
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
         gc.freeze()
@@ -37,12 +37,12 @@ def answer(request: ProbeRequest) -> dict[str, Finding]:
     }
 
 
-def _install_stand_in(*, omni: bool = False) -> None:
-    # The verdict is about the installed code, whatever the caller's shell sets.
+def _install_fake_gpu(*, omni: bool = False) -> None:
+    # The verdict must depend on the installed code alone, not on the caller's environment.
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         del os.environ[name]
     sandbox.isolate(Path(tempfile.mkdtemp()))
-    # Compiling for the CPU would take a C++ compiler.
+    # Compiling for the CPU would need a C++ compiler.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", VLLM_PLUGINS="")
     gc.disable()  # saves a fifth of the import time
     from serving.in_engine.fake_gpu import cuda_platform
@@ -52,13 +52,13 @@ def _install_stand_in(*, omni: bool = False) -> None:
         cuda_platform.install_omni()
     from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config, modelopt
 
-    engine_config(TINY_MOE | {"quantization_config": modelopt("NVFP4")})  # the first one imports much more
+    engine_config(TINY_MOE | {"quantization_config": modelopt("NVFP4")})  # triggers more imports to share
 
 
-def _find(target: str) -> Any:
+def _import_probe(target: str) -> Any:
     module, _, function = target.partition(":")
     return getattr(importlib.import_module(module), function)
 
 
 def _run(target: str) -> Finding:
-    return Finding(*_find(target)())
+    return Finding(*_import_probe(target)())

@@ -7,7 +7,7 @@ from unittest import mock
 from serving.in_engine.probes import Finding, combine_cases, probe
 
 
-@probe("grammar-cache-salt", "A client can tell by timing whether another has used a schema")
+@probe("grammar-cache-salt", "Grammar cache timing reveals whether another client has used a schema")
 def grammar_cache_salt() -> Finding:
     import xgrammar
     from vllm.v1.structured_output import StructuredOutputManager
@@ -22,7 +22,7 @@ def grammar_cache_salt() -> Finding:
         backend = XgrammarBackend(mock.Mock(speculative_config=None), tokenizer, len(words))
     compile_schema, was_cached = xgrammar.GrammarCompiler.compile_json_schema, []
 
-    def noting(compiler: Any, *arguments: Any, **options: Any) -> Any:
+    def record_cache_hit(compiler: Any, *arguments: Any, **options: Any) -> Any:
         before = compiler.get_cache_size_bytes()
         grammar = compile_schema(compiler, *arguments, **options)
         was_cached.append(compiler.get_cache_size_bytes() == before)
@@ -32,11 +32,11 @@ def grammar_cache_salt() -> Finding:
     for salt in "aab":
         request = mock.Mock(cache_salt=salt, sampling_params=None)
         request.structured_output_request.structured_output_key = StructuredOutputOptions.JSON, '{"type": "integer"}'
-        given = {"self": mock.Mock(backend=backend), "request": request, "backend": backend}
-        with mock.patch.object(xgrammar.GrammarCompiler, "compile_json_schema", noting):
-            create(*(given[name] for name in inspect.signature(create).parameters))
-    faults = {
+        available = {"self": mock.Mock(backend=backend), "request": request, "backend": backend}
+        with mock.patch.object(xgrammar.GrammarCompiler, "compile_json_schema", record_cache_hit):
+            create(*(available[name] for name in inspect.signature(create).parameters))
+    problems = {
         "the same salt": None if was_cached[1] else "compiles the schema again",
-        "another salt": "finds the schema compiled" if was_cached[2] else None,
+        "another salt": "hits the first salt's cache" if was_cached[2] else None,
     }
-    return combine_cases(faults, "has its own grammars")
+    return combine_cases(problems, "has its own grammars")

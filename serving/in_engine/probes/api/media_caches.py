@@ -1,4 +1,4 @@
-"""Whether one request's media can spoil another's, through the caches."""
+"""Whether one request's media can corrupt another request through the multimodal caches."""
 
 from typing import Any
 from unittest import mock
@@ -7,7 +7,7 @@ from serving.in_engine.fake_gpu.layers import engine_config
 from serving.in_engine.probes import Finding, combine_cases, probe
 
 
-@probe("media-uuid", "Two pictures with the same `uuid` are taken for the same picture")
+@probe("media-uuid", "Two different images with the same `uuid` share one cache entry")
 def media_uuid() -> Finding:
     from PIL import Image
     from vllm.multimodal.parse import MultiModalDataParser
@@ -21,18 +21,18 @@ def media_uuid() -> Finding:
     renderer._mm_req_counter = renderer._mm_timing_registry = mock.Mock()
 
     def key(colour: str | None) -> Any:
-        picture = colour and Image.new("RGB", (4, 4), colour)
-        return renderer._process_multimodal([1], {"image": [picture]}, {"image": ["mine"]}, None)
+        image = colour and Image.new("RGB", (4, 4), colour)
+        return renderer._process_multimodal([1], {"image": [image]}, {"image": ["mine"]}, None)
 
     red = key("red")
-    faults = {
-        "the uuid alone": None if key(None) == red else "does not find its picture",
-        "another picture": None if key("blue") != red else "has the first one's cache key",
+    problems = {
+        "the uuid alone": None if key(None) == red else "does not find its image",
+        "another image": None if key("blue") != red else "has the first one's cache key",
     }
-    return combine_cases(faults, "has the right cache key")
+    return combine_cases(problems, "has the right cache key")
 
 
-@probe("media-after-refusal", "After a request is refused, the next one with the same media fails")
+@probe("media-after-refusal", "After a request is rejected, the next one with the same media fails")
 def media_after_refusal() -> Finding:
     from vllm.config import MultiModalConfig, ParallelConfig
     from vllm.multimodal import MULTIMODAL_REGISTRY, cache
@@ -44,6 +44,8 @@ def media_after_refusal() -> Finding:
     with mock.patch.object(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", create=True):
         sender = factory.processor_cache_from_config(config)
     processed: Any = MultiModalKwargsItem.dummy(), []
-    sender.get_and_update_item(processed, "picture")  # and the request goes no further
-    item, _ = sender.get_and_update_item(processed, "picture")
-    return combine_cases({"the next request": "is sent without it" if item is None else None}, "carries the picture")
+    sender.get_and_update_item(processed, "image")  # this request is rejected before it reaches the engine
+    item, _ = sender.get_and_update_item(processed, "image")
+    return combine_cases(
+        {"the next request": "is sent without the image" if item is None else None}, "carries the image"
+    )

@@ -8,20 +8,20 @@ from unittest import mock
 from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
 
 
-class _AdmittedError(Exception):
-    """The request got as far as being rendered."""
+class _RenderReachedError(Exception):
+    """The request passed validation and reached the renderer."""
 
 
-@probe("request-media-options", "Requests with `mm_processor_kwargs` or `media_io_kwargs` are refused")
+@probe("request-media-options", "Requests with `mm_processor_kwargs` or `media_io_kwargs` are rejected")
 def request_media_options() -> Finding:
     cases = {
         "mm_processor_kwargs": ({"mm_processor_kwargs": {"max_soft_tokens": 560, "use_audio_in_video": True}},),
         "media_io_kwargs": ({"media_io_kwargs": {"video": {"num_frames": 16}}},),
     }
-    return check_cases(_refusal, cases, "ordinary values are taken")
+    return check_cases(_check_accepted, cases, "ordinary values are accepted")
 
 
-def _refusal(fields: dict[str, Any]) -> str | None:
+def _check_accepted(fields: dict[str, Any]) -> str | None:
     online = import_or_skip("vllm.renderers.online_renderer")
     from vllm.exceptions import VLLMValidationError
     from vllm.renderers.hf import HfRenderer
@@ -30,7 +30,7 @@ def _refusal(fields: dict[str, Any]) -> str | None:
 
     config = engine_config()
     renderer = HfRenderer(config, None)
-    renderer.render_cmpl_async = mock.Mock(side_effect=_AdmittedError)
+    renderer.render_cmpl_async = mock.Mock(side_effect=_RenderReachedError)
     options = {"request_logger": None, "chat_template": None, "chat_template_content_format": "auto"}
     server = call_with_supported_args(
         online.OnlineRenderer, model_config=config.model_config, renderer=renderer, **options
@@ -39,7 +39,7 @@ def _refusal(fields: dict[str, Any]) -> str | None:
     try:
         asyncio.run(server.preprocess_cmpl(request, ["Hello"]))
     except VLLMValidationError:
-        return "refused whatever the values"
-    except _AdmittedError:
+        return "rejected with any value"
+    except _RenderReachedError:
         return None
-    raise RuntimeError("The request was neither refused nor rendered.")
+    raise RuntimeError("The request was neither rejected nor rendered.")

@@ -1,4 +1,4 @@
-"""Whether a plugin can count a request's tokens and keep its cache keys apart."""
+"""Whether a plugin can count a request's tokens and isolate its cache keys."""
 
 import asyncio
 import inspect
@@ -15,36 +15,38 @@ _scope = ContextVar("scope", default="")
 _counted: list[int] = []
 
 
-class OfferedHooks:
+class PluginHooks:
     def cache_scope(self) -> str:
         return _scope.get()
 
     def admit(self, request: Any) -> Any:
-        request.cache_salt = "offered"
+        request.cache_salt = "probe_plugin"
         return request
 
     def observer(self, request: Any, parent: Any) -> Any:
         return lambda output, _: _counted.extend(output.new_token_ids)
 
 
-@probe("request-hooks", "Abandoned requests are not billed, and all clients share the caches")
+@probe("request-hooks", "Aborted requests are not billed, and all clients share the caches")
 def request_hooks() -> Finding:
     from vllm.v1.engine.output_processor import OutputProcessor
 
     request = _admitted_request()
-    faults = {
-        "a request": None if request.cache_salt == "offered" else "is not shown to the plugin",
-        "its output": _uncounted(OutputProcessor, request),
+    problems = {
+        "a request": None if request.cache_salt == "probe_plugin" else "does not reach the plugin",
+        "its output": _check_tokens_counted(OutputProcessor, request),
         "a media key": None if asyncio.run(_media_key("a")) != asyncio.run(_media_key("b")) else "has no scope",
     }
-    return combine_cases(faults, "passes through the plugin")
+    return combine_cases(problems, "passes through the plugin")
 
 
-@probe("omni-request-hooks", "The omni engine reports no tokens to the gateway", needs="omni")
+@probe("omni-request-hooks", "The omni engine reports no token counts to the gateway", needs="omni")
 def omni_request_hooks() -> Finding:
     from vllm_omni.outputs.output_processor import MultimodalOutputProcessor
 
-    return combine_cases({"a stage's output": _uncounted(MultimodalOutputProcessor, _admitted_request())}, "is counted")
+    return combine_cases(
+        {"a stage's output": _check_tokens_counted(MultimodalOutputProcessor, _admitted_request())}, "is counted"
+    )
 
 
 def _admitted_request() -> Any:
@@ -52,9 +54,9 @@ def _admitted_request() -> Any:
     from vllm.renderers import renderer_from_config
     from vllm.v1.engine.input_processor import InputProcessor
 
-    info = Path(tempfile.mkdtemp(), "offered-1.dist-info")
+    info = Path(tempfile.mkdtemp(), "probe_plugin-1.dist-info")
     info.mkdir()
-    (info / "entry_points.txt").write_text(f"[vllm.request_hooks]\noffered = {__name__}:OfferedHooks\n")
+    (info / "entry_points.txt").write_text(f"[vllm.request_hooks]\nprobe_plugin = {__name__}:PluginHooks\n")
     sys.path.insert(0, str(info.parent))
 
     config = engine_config()
@@ -65,14 +67,14 @@ def _admitted_request() -> Any:
     return request
 
 
-def _uncounted(output_processor: Any, request: Any) -> str | None:
+def _check_tokens_counted(output_processor: Any, request: Any) -> str | None:
     from vllm.v1.engine import EngineCoreOutput
 
     stats = {"log_stats", "collect_stats"} & inspect.signature(output_processor).parameters.keys()
     processor = output_processor(None, **dict.fromkeys(stats, False))
     processor.add_request(request, None)
     processor.process_outputs([EngineCoreOutput(request.request_id, [7])])
-    return None if _counted == [7] else "is not shown to the plugin"
+    return None if _counted == [7] else "does not reach the plugin"
 
 
 async def _media_key(scope: str) -> Any:

@@ -1,4 +1,4 @@
-"""Whether a request that the engine cannot bear is refused, and as the client's fault."""
+"""Whether a request that would crash the engine is rejected with a 4xx status instead."""
 
 import contextlib
 import os
@@ -17,14 +17,14 @@ def _config() -> Any:
     return engine_config(TINY_MOE | {"vocab_size": VOCABULARY, "eos_token_id": VOCABULARY - 1})
 
 
-@probe("request-limits", "A `logit_bias` of 1,025 entries, or another value past a worker's limit, kills the engine")
+@probe("request-limits", "A `logit_bias` of 1,025 entries, or another value over a worker's limit, crashes the engine")
 def request_limits() -> Finding:
     from vllm.v1.engine.input_processor import InputProcessor
 
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # a GPU's default, in the releases that have a choice
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # the default on a GPU, in releases that have both runners
     processor = InputProcessor(_config())
     processor.generation_config_fields["eos_token_id"] = VOCABULARY - 1
-    edges = {
+    limits = {
         "logit_bias": (1024, lambda count: {"logit_bias": dict.fromkeys(range(count), 1.0)}),
         "allowed_token_ids": (1024, lambda count: {"allowed_token_ids": list(range(count))}),
         "stop_token_ids": (127, lambda count: {"stop_token_ids": list(range(count)), "min_tokens": 1}),
@@ -33,15 +33,15 @@ def request_limits() -> Finding:
         "top_k": (2**64 - 1, lambda count: {"top_k": count}),
     }
 
-    def fault(edge: int, fields: Any) -> str | None:
-        if not _admits(processor, fields(edge)):
-            return "refused within the limit"
-        return "reaches the engine core one past the limit" if _admits(processor, fields(edge + 1)) else None
+    def check(limit: int, fields: Any) -> str | None:
+        if not _accepts(processor, fields(limit)):
+            return "rejected within the limit"
+        return "reaches the engine core one past the limit" if _accepts(processor, fields(limit + 1)) else None
 
-    return check_cases(fault, edges, "taken at the limit, and refused one past it")
+    return check_cases(check, limits, "accepted at the limit, and rejected one past it")
 
 
-def _admits(processor: Any, fields: dict[str, Any]) -> bool:
+def _accepts(processor: Any, fields: dict[str, Any]) -> bool:
     from vllm.exceptions import VLLMValidationError
     from vllm.sampling_params import SamplingParams
 
@@ -54,23 +54,23 @@ def _admits(processor: Any, fields: dict[str, Any]) -> bool:
     return True
 
 
-@probe("wide-request-fields", "More than 128 `stop_token_ids`, or a `priority` beyond 32 bits, are refused")
+@probe("wide-request-fields", "More than 128 `stop_token_ids`, or a `priority` beyond 32 bits, is rejected")
 def wide_request_fields() -> Finding:
     from pydantic import ValidationError
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-    def refusal(fields: dict[str, Any]) -> str | None:
+    def check(fields: dict[str, Any]) -> str | None:
         try:
             ChatCompletionRequest(messages=HELLO, **fields).to_sampling_params(1, {})
         except ValidationError:
-            return "refused"
+            return "rejected"
         return None
 
     cases = {"stop_token_ids": ({"stop_token_ids": list(range(200))},), "priority": ({"priority": 2**40},)}
-    return check_cases(refusal, cases, "taken")
+    return check_cases(check, cases, "accepted")
 
 
-@probe("schema-array-bounds", "A schema with a huge `minItems` stalls the server and takes all memory")
+@probe("schema-array-bounds", "A schema with a huge `minItems` hangs the server and exhausts its memory")
 def schema_array_bounds() -> Finding:
     from vllm.exceptions import VLLMValidationError
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -84,14 +84,14 @@ def schema_array_bounds() -> Finding:
                 validate_guidance_grammar(SamplingParams(structured_outputs=schema), None)
             return bool(matcher.validate_grammar.called)
 
-    faults = {
-        "at the limit": None if is_compiled(2**18) else "is refused",
+    problems = {
+        "at the limit": None if is_compiled(2**18) else "is rejected",
         "past the limit": "is unrolled" if is_compiled(2**18 + 1) else None,
     }
-    return combine_cases(faults, "compiled only up to the limit")
+    return combine_cases(problems, "compiled only up to the limit")
 
 
-@probe("malformed-requests", "A malformed request gets a 500")
+@probe("malformed-requests", "A malformed request gets a 500 instead of a 400")
 def malformed_requests() -> Finding:
     from fastapi import FastAPI
     from fastapi.testclient import TestClient
@@ -107,7 +107,7 @@ def malformed_requests() -> Finding:
     return combine_cases({"an empty tool": None if status == 400 else f"gets a {status}"}, "gets a 400")
 
 
-@probe("omni-stage-limits", "vllm-omni hands a client's sampling parameters to later stages unchecked", needs="omni")
+@probe("omni-stage-limits", "vllm-omni passes sampling parameters to later stages without validation", needs="omni")
 def omni_stage_limits() -> Finding:
     from vllm.exceptions import VLLMValidationError
     from vllm_omni.entrypoints.openai.serving_chat import OmniOpenAIServingChat
@@ -116,16 +116,16 @@ def omni_stage_limits() -> Finding:
     server.engine_client = mock.Mock(stage_configs=[], default_sampling_params_list=[])
     server.engine_client.engine.stage_vllm_configs = [_config()] * 2
 
-    def fault(sound: dict[str, Any], unsound: dict[str, Any]) -> str | None:
-        server._to_sampling_params_list([{}, sound])
+    def check(valid: dict[str, Any], invalid: dict[str, Any]) -> str | None:
+        server._to_sampling_params_list([{}, valid])
         try:
-            server._to_sampling_params_list([{}, unsound])
+            server._to_sampling_params_list([{}, invalid])
         except VLLMValidationError:
             return None
         return "reaches the second stage"
 
     cases = {
-        "a token beyond the logits": ({"logit_bias": {VOCABULARY - 1: 1.0}}, {"logit_bias": {VOCABULARY: 1.0}}),
+        "a token id outside the vocabulary": ({"logit_bias": {VOCABULARY - 1: 1.0}}, {"logit_bias": {VOCABULARY: 1.0}}),
         "a value of the wrong type": ({"seed": 1}, {"seed": "one"}),
     }
-    return check_cases(fault, cases, "refused")
+    return check_cases(check, cases, "rejected")

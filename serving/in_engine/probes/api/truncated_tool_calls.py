@@ -1,4 +1,4 @@
-"""How a chat reply ends when max_tokens cuts it off after a tool call has begun."""
+"""The `finish_reason` of a chat completion that `max_tokens` truncates after a tool call has begun."""
 
 import asyncio
 import inspect
@@ -12,21 +12,29 @@ from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
 
 _CALL = ("<tool_call>", '{"name": "delete", "arguments": {"path": "old"}}', "</tool_call>")
 _TOOL = {"type": "function", "function": {"name": "delete", "parameters": {"type": "object", "properties": {}}}}
-_SOUND = "it ends with 'length'"
+_OK_DETAIL = "finish_reason is 'length'"
 
 
-@probe("cut-tool-call", "A tool call that `max_tokens` cut off ends with `tool_calls`")
+@probe("cut-tool-call", "A tool call truncated by `max_tokens` finishes with `tool_calls`, not `length`")
 def cut_tool_call() -> Finding:
     chat = import_or_skip("vllm.entrypoints.openai.chat_completion.serving").OpenAIServingChat
-    return check_cases(_wrong_ending, {"whole": (chat, False, None), "streamed": (chat, True, None)}, _SOUND)
+    return check_cases(
+        _check_finish_reason, {"non-streaming": (chat, False, None), "streaming": (chat, True, None)}, _OK_DETAIL
+    )
 
 
-@probe("omni-cut-tool-call", "Under vllm-omni, a cut tool call ends with `tool_calls` or `stop`", needs="omni")
+@probe("omni-cut-tool-call", "In vllm-omni, a truncated tool call finishes with `tool_calls` or `stop`", needs="omni")
 def omni_cut_tool_call() -> Finding:
     from vllm_omni.entrypoints.openai.serving_chat import OmniOpenAIServingChat
 
-    cases = {"whole": (False, ["text"]), "streamed": (True, ["text"]), "with speech": (True, ["text", "audio"])}
-    return check_cases(_wrong_ending, {name: (OmniOpenAIServingChat, *case) for name, case in cases.items()}, _SOUND)
+    cases = {
+        "non-streaming": (False, ["text"]),
+        "streaming": (True, ["text"]),
+        "with speech": (True, ["text", "audio"]),
+    }
+    return check_cases(
+        _check_finish_reason, {name: (OmniOpenAIServingChat, *case) for name, case in cases.items()}, _OK_DETAIL
+    )
 
 
 def _tokenizer() -> Any:
@@ -53,7 +61,7 @@ def _server(chat: Any, tokenizer: Any) -> Any:
 
 
 async def _outputs(stream: bool, modalities: list[str] | None) -> AsyncIterator[Any]:
-    """The call, cut off, and then the end of its speech if that is asked for."""
+    """Yield the truncated tool call, and then the final audio output if audio was requested."""
     from vllm.outputs import CompletionOutput, RequestOutput
 
     def output(text: str, tokens: list[int], reason: str | None, modality: str = "text") -> Any:
@@ -89,9 +97,9 @@ async def _choices(chat: Any, stream: bool, modalities: list[str] | None) -> lis
     return [choice for event in events[:-1] for choice in json.loads(event)["choices"]]
 
 
-def _wrong_ending(chat: Any, stream: bool, modalities: list[str] | None) -> str | None:
+def _check_finish_reason(chat: Any, stream: bool, modalities: list[str] | None) -> str | None:
     choices = asyncio.run(_choices(chat, stream, modalities))
     if not any(choice["delta" if stream else "message"].get("tool_calls") for choice in choices):
         raise RuntimeError("The parser found no call.")
     [reason] = (choice["finish_reason"] for choice in choices if choice.get("finish_reason"))
-    return None if reason == "length" else f"it ends with '{reason}'"
+    return None if reason == "length" else f"finish_reason is '{reason}'"

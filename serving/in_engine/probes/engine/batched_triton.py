@@ -8,13 +8,13 @@ from serving.messages.sweep import Case
 
 
 @probe("batched-triton-choice", "--moe-backend batched_triton is accepted on CUDA, then fails after loading")
-def choice() -> Finding:
+def batched_triton_choice() -> Finding:
     with worker_context():
         try:
             layer = SweepLayer(Case("bf16", "batched_triton"))
         except ValueError as error:
             if is_backend_rejection(error):
-                return absent("It is declined at selection.")
+                return absent("It is rejected at backend selection.")
             raise
         try:
             layer.prepare_kernel()

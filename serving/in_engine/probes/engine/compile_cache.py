@@ -1,4 +1,4 @@
-"""Whether a compiled model is kept apart from one that was compiled around other kernels."""
+"""Whether the torch.compile cache key includes the linear kernel that a model was compiled with."""
 
 import os
 import sys
@@ -17,17 +17,17 @@ from serving.in_engine.probes import Finding, check_cases, probe
 from serving.in_engine.probes.formats import config_for
 
 
-@probe("compile-cache-kernels", "A model compiled around one linear kernel is reused on another's weights")
+@probe("compile-cache-kernels", "The compile cache reuses a graph that was built for another linear kernel")
 def compile_cache_kernels() -> Finding:
     set_capability(B200)
     os.environ.update(VLLM_CACHE_ROOT=tempfile.mkdtemp(), VLLM_USE_AOT_COMPILE="1", VLLM_DISABLE_COMPILE_CACHE="0")
-    # The compiler needs a GPU's libraries, and the look-up does not need the compiler.
+    # The compiler needs a GPU's libraries, and the cache lookup does not need the compiler.
     sys.modules["vllm.compilation.backends"] = mock.Mock(model_tag="backbone")
     cases = {name: (name,) for name in ("ModelOpt NVFP4", "compressed-tensors NVFP4")}
-    return check_cases(_shared_entry, cases, "each kernel has its own entry in the compile cache")
+    return check_cases(_check_cache_key, cases, "each kernel has its own entry in the compile cache")
 
 
-def _shared_entry(format: str) -> str | None:
+def _check_cache_key(format: str) -> str | None:
     with worker_context(config_for(format)) as config:
         config.compilation_config.mode = CompilationMode.VLLM_COMPILE
         first, entry = _kernel_and_entry(config)
@@ -41,24 +41,24 @@ def _shared_entry(format: str) -> str | None:
     return f"{second.__name__} gets the graph of {first.__name__}" if entry == other_entry else None
 
 
-class _LookedUpError(Exception):
-    """Ends the call before anything is compiled."""
+class _CacheLookupError(Exception):
+    """Stops the forward call before anything is compiled."""
 
 
 def _kernel_and_entry(config: Any) -> tuple[type, str]:
     with mock.patch.object(decorators.TorchCompileWithNoGuardsWrapper, "__init__", return_value=None):
-        model = _Model(vllm_config=config)
-    with mock.patch.object(decorators, "_try_load_aot_compiled_fn", side_effect=_LookedUpError) as look_up:
+        model = _OneLinearModel(vllm_config=config)
+    with mock.patch.object(decorators, "_try_load_aot_compiled_fn", side_effect=_CacheLookupError) as look_up:
         try:
             model(torch.zeros(2, 256))
-        except _LookedUpError:
+        except _CacheLookupError:
             method = getattr(model.projection, "scheme", model.projection.quant_method)
             return type(method.kernel), look_up.call_args.args[1]
-    raise RuntimeError("the compile cache was not asked")
+    raise RuntimeError("the compile cache was not queried")
 
 
 @decorators.support_torch_compile(dynamic_arg_dims={"x": 0})
-class _Model(torch.nn.Module):
+class _OneLinearModel(torch.nn.Module):
     def __init__(self, *, vllm_config: Any) -> None:
         super().__init__()
         self.projection = ReplicatedLinear(256, 256, quant_config=vllm_config.quant_config, prefix="model.o_proj")

@@ -1,4 +1,4 @@
-"""Whether a launcher is asked at each point of a start that it needs."""
+"""Whether vLLM calls the launcher's hooks at each step of engine startup."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,28 +9,35 @@ from serving.in_engine.fake_gpu.layers import call_with_supported_args, engine_c
 from serving.in_engine.probes import Finding, check_cases, present, probe
 
 
-@probe("launcher-hooks", "A launcher cannot start the core early, or keep a spare engine (start time only)")
+@probe("launcher-hooks", "A launcher cannot pre-start the engine core or keep a standby (startup time only)")
 def launcher_hooks() -> Finding:
     if not versions.has_module("vllm.launcher_hooks"):
-        return present("a start has no hooks")
+        return present("this vLLM has no launcher hooks")
     from vllm.launcher_hooks import hooks
 
-    cases = {"the port": _port, "the standby point": _standby, "the core": _core, "the heap": _heap}
-    return check_cases(_unasked, {name: (check, hooks) for name, check in cases.items()}, "the launcher decides")
+    cases = {
+        "bind": _calls_bind,
+        "before_engines": _calls_before_engines,
+        "adopt_core": _adopts_core,
+        "unfreeze_heap": _calls_unfreeze_heap,
+    }
+    return check_cases(
+        _check_hook, {name: (is_called, hooks) for name, is_called in cases.items()}, "the hook is called"
+    )
 
 
-def _unasked(check: Callable[[Any], bool], hooks: Any) -> str | None:
-    return None if check(hooks) else "vLLM goes on without the launcher"
+def _check_hook(is_called: Callable[[Any], bool], hooks: Any) -> str | None:
+    return None if is_called(hooks) else "the hook is not used"
 
 
-def _port(hooks: Any) -> bool:
+def _calls_bind(hooks: Any) -> bool:
     from vllm.entrypoints.launchers.launcher import create_server_socket
 
     with mock.patch.object(hooks, "bind") as bind, create_server_socket(("127.0.0.1", 0), reuse_port=False) as sock:
         return bool(bind.called and sock.getsockname()[1] == 0)
 
 
-def _standby(hooks: Any) -> bool:
+def _calls_before_engines(hooks: Any) -> bool:
     from vllm.v1.engine import utils
 
     with (
@@ -44,13 +51,13 @@ def _standby(hooks: Any) -> bool:
     return False
 
 
-def _core(hooks: Any) -> bool:
+def _adopts_core(hooks: Any) -> bool:
     from vllm.v1.engine import core, utils
     from vllm.v1.executor import UniProcExecutor
 
-    config, early = engine_config(), mock.Mock(exitcode=None)
+    config, prestarted = engine_config(), mock.Mock(exitcode=None)
     with (
-        mock.patch.object(hooks, "adopt_core", return_value=early) as adopt,
+        mock.patch.object(hooks, "adopt_core", return_value=prestarted) as adopt,
         mock.patch.object(utils, "shutdown"),
         mock.patch("multiprocessing.process.BaseProcess.start") as spawn,
     ):
@@ -66,7 +73,7 @@ def _core(hooks: Any) -> bool:
             log_stats=False,
             collect_stats=False,
         )
-    if spawn.called or manager.processes != [early]:
+    if spawn.called or manager.processes != [prestarted]:
         return False
     name, target, keywords = adopt.call_args.args
     return bool(
@@ -74,7 +81,7 @@ def _core(hooks: Any) -> bool:
     )
 
 
-def _heap(hooks: Any) -> bool:
+def _calls_unfreeze_heap(hooks: Any) -> bool:
     from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 
     with mock.patch.object(hooks, "unfreeze_heap") as unfreeze, freeze_gc_for_cudagraph_capture():

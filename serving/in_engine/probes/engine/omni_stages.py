@@ -1,4 +1,4 @@
-"""Qwen3-Omni's stages as vllm-omni configures them, and how they stop."""
+"""How vllm-omni configures Qwen3-Omni's stages, and whether it drains them on shutdown."""
 
 import threading
 from typing import Any
@@ -30,24 +30,24 @@ def default_stages(folder: str, **flags: Any) -> Any:
     ).stage_configs
 
 
-@probe("omni-drain", "vllm-omni refuses --shutdown-timeout, and cuts off replies when it stops", needs="omni")
+@probe("omni-drain", "vllm-omni rejects --shutdown-timeout, and drops running requests on shutdown", needs="omni")
 def omni_drain() -> Finding:
     set_capability(B200)
-    return combine_cases({"the flag": _refusal_of_the_flag(), "a request in progress": _cut_off()}, "is honoured")
+    return combine_cases({"the flag": _check_flag(), "a request in progress": _check_drain()}, "is honoured")
 
 
-def _refusal_of_the_flag() -> str | None:
+def _check_flag() -> str | None:
     try:
         default_stages(qwen3_omni_folder(), shutdown_timeout=60)
     except ValueError as error:
         if "shutdown_timeout" in str(error):
-            return "is refused"
+            return "is rejected"
         raise
     return None
 
 
-def _cut_off() -> str | None:
-    """Stops a client, with no stages behind it, whose one request ends a second later."""
+def _check_drain() -> str | None:
+    """Shut down a client that has no stages, and one request that finishes a second later."""
     from vllm_omni.entrypoints.async_omni import AsyncOmni
 
     client = object.__new__(AsyncOmni)

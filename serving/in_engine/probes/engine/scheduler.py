@@ -1,4 +1,4 @@
-"""What the scheduler does with a request's blocks: when it is preempted by priority, and for each decoded token."""
+"""The scheduler's handling of KV cache blocks, on priority preemption and on each decode step."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -33,29 +33,29 @@ def _scheduler(config: Any, blocks: int) -> Any:
 
 
 def _preempt(config: Any, blocks: int) -> tuple[int, int] | None:
-    """How many of a long prompt's tokens are cached, and how many were run, once an urgent one has displaced it."""
+    """Preempt a long prompt with an urgent one. Return its cached and computed token counts, or None if both fit."""
     scheduler = _scheduler(config, blocks)
-    patient, computed = _request("patient", LONG, priority=9), 0
-    for arrivals in ([patient], [_request("urgent", SHORT, priority=0)], [], []):
+    victim, computed = _request("victim", LONG, priority=9), 0
+    for arrivals in ([victim], [_request("urgent", SHORT, priority=0)], [], []):
         for request in arrivals:
             scheduler.add_request(request)
-        computed += scheduler.schedule().num_scheduled_tokens.get("patient", 0)
-        if patient.num_preemptions:
+        computed += scheduler.schedule().num_scheduled_tokens.get("victim", 0)
+        if victim.num_preemptions:
             return scheduler.kv_cache_manager.get_computed_blocks(_request("again", LONG, priority=0))[1], computed
     return None
 
 
-@probe("preempted-blocks", "A request preempted by priority leaves blocks in the prefix cache that it never ran")
+@probe("preempted-blocks", "Priority preemption leaves blocks in the prefix cache that were never computed")
 def preempted_blocks() -> Finding:
-    # The cap lets a second request in while a prompt is half done.
+    # Chunked prefill lets a second request in while the first prompt is half computed.
     options: dict[str, Any] = {"long_prefill_token_threshold": 3 * BLOCK, "max_model_len": 256, "block_size": BLOCK}
     config = engine_config(scheduling_policy="priority", enable_prefix_caching=True, **options)
     outcomes = [outcome for blocks in range(17, 25) if (outcome := _preempt(config, blocks))]
     cached, computed = max(outcomes, key=lambda outcome: outcome[0] - outcome[1])
-    return (present if cached > computed else absent)(f"{cached} tokens are cached, and {computed} were run")
+    return (present if cached > computed else absent)(f"{cached} tokens are cached, and {computed} were computed")
 
 
-@probe("decode-bookkeeping", "Each decoded token costs the scheduler a pass over all groups of blocks (speed only)")
+@probe("decode-bookkeeping", "The scheduler visits every KV cache group for each decoded token (speed only)")
 def decode_bookkeeping() -> Finding:
     scheduler = _scheduler(engine_config(enable_prefix_caching=True, block_size=BLOCK), 8)
     scheduler.add_request(request := _request("decoding", range(BLOCK + 1), priority=0))

@@ -1,4 +1,4 @@
-"""The scales with which a draft reads its target's KV cache."""
+"""The scales with which a draft model reads its target's FP8 KV cache."""
 
 import sys
 from types import SimpleNamespace
@@ -13,10 +13,10 @@ _TARGET = "model.layers.0.self_attn.attn"
 _SCALES = {"_k_scale": 2.0, "_v_scale": 3.0}
 
 
-@probe("draft-kv-scales", "Gemma-4's MTP draft reads its target's FP8 KV cache without the target's scales")
+@probe("draft-kv-scales", "Gemma-4's MTP draft model reads the shared FP8 KV cache without its scales")
 def draft_kv_scales() -> Finding:
     if not versions.has_module(_SPECULATOR):
-        return not_applicable("this release has no such draft")
+        return not_applicable("this release has no Gemma-4 draft model")
     # Importing vLLM's compiler needs its compiled kernels.
     sys.modules["vllm.compilation.backends"] = mock.MagicMock()
     from vllm.model_executor.layers.attention import Attention

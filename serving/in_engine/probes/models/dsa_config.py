@@ -1,4 +1,4 @@
-"""GLM-5 and DeepSeek-V3.2, from a config.json that leaves out what Transformers has built into their code."""
+"""GLM-5 and DeepSeek-V3.2 with a config.json that omits settings which Transformers hard-codes."""
 
 from typing import Any
 from unittest import mock
@@ -39,35 +39,35 @@ _DEEPSEEK = _SHARED | {"architectures": ["DeepseekV32ForCausalLM"], "model_type"
 def dsa_config_defaults() -> Finding:
     set_capability(B200)
     cases = {
-        "GLM": (_wrong_layers, _GLM, True),
-        "DeepSeek-V3.2": (_wrong_layers, _DEEPSEEK, False),
-        "GLM without interleaving": (_accepted, _GLM, "indexer_rope_interleave", False),
-        "DeepSeek-V3.2 with interleaving": (_accepted, _DEEPSEEK, "indexer_rope_interleave", True),
-        "GLM with softmax routing": (_accepted, _GLM, "scoring_func", "softmax"),
-        "GLM with attention biases": (_accepted, _GLM, "attention_bias", True),
+        "GLM": (_check_layers, _GLM, True),
+        "DeepSeek-V3.2": (_check_layers, _DEEPSEEK, False),
+        "GLM without interleaving": (_check_rejected, _GLM, "indexer_rope_interleave", False),
+        "DeepSeek-V3.2 with interleaving": (_check_rejected, _DEEPSEEK, "indexer_rope_interleave", True),
+        "GLM with softmax routing": (_check_rejected, _GLM, "scoring_func", "softmax"),
+        "GLM with attention biases": (_check_rejected, _GLM, "attention_bias", True),
     }
-    return check_cases(lambda check, *arguments: check(*arguments), cases, "is built as in Transformers, or refused")
+    return check_cases(lambda check, *arguments: check(*arguments), cases, "is built as in Transformers, or rejected")
 
 
-def _wrong_layers(hf_config: dict[str, Any], interleaved: bool) -> str | None:
+def _check_layers(hf_config: dict[str, Any], interleaved: bool) -> str | None:
     config = engine_config(hf_config, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
     with worker_context(config):
         second = _decoder_layer(config, config.model_config.hf_config, 1)
         draft = _decoder_layer(config, config.speculative_config.draft_model_config.hf_config, 2)
-    faults: dict[str, bool] = {}
-    for name, layer in {"the model": second, "its draft": draft}.items():
-        faults |= {
+    problems: dict[str, bool] = {}
+    for name, layer in {"the model": second, "its draft model": draft}.items():
+        problems |= {
             f"{name} has the wrong RoPE in its indexer": layer.self_attn.indexer_rope_emb.is_neox_style == interleaved,
             f"{name} routes by softmax": layer.mlp.experts.routed_experts.scoring_func != "sigmoid",
             f"{name} has no routing bias": layer.mlp.gate.e_score_correction_bias is None,
         }
     shares_indexer = "indexer_types" in hf_config
-    faults["`indexer_types` is ignored"] = (second.self_attn.indexer is None) != shares_indexer
-    return ", ".join(fault for fault, found in faults.items() if found) or None
+    problems["`indexer_types` is ignored"] = (second.self_attn.indexer is None) != shares_indexer
+    return ", ".join(problem for problem, found in problems.items() if found) or None
 
 
 def _decoder_layer(config: Any, hf_config: Any, number: int) -> Any:
-    """Without the attention backend and the indexer's own layers, which need compiled kernels."""
+    """Build a decoder layer without its attention backend and indexer, which need compiled kernels."""
     model = import_or_skip("vllm.models.deepseek_v32.nvidia.model")
 
     def no_backend(attention: Any, **_: Any) -> None:
@@ -86,7 +86,7 @@ class _NoIndexer(StubModule):
     k_cache = mock.Mock()
 
 
-def _accepted(hf_config: dict[str, Any], key: str, value: Any) -> str | None:
+def _check_rejected(hf_config: dict[str, Any], key: str, value: Any) -> str | None:
     try:
         engine_config(hf_config | {key: value})
     except ValueError as error:

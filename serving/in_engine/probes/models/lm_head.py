@@ -1,4 +1,4 @@
-"""Qwen3-Omni's language head, which needs the name by which an ignore list knows it."""
+"""Qwen3-Omni's LM head, which needs a module prefix to match the quantization ignore list."""
 
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.utils import configure_quant_config
@@ -8,21 +8,21 @@ from serving.in_engine.fake_gpu.layers import HIDDEN, TINY_MOE, engine_config, m
 from serving.in_engine.fake_gpu.stub_modules import stubbed_layers
 from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
 
-_SOUND = "an ignored head stays BF16"
+_OK_DETAIL = "an ignored head stays BF16"
 
 
-@probe("head-prefix", "Qwen3-Omni's head, which the checkpoint keeps in BF16, is allocated as NVFP4 and fails to load")
+@probe("head-prefix", "Qwen3-Omni's BF16 LM head is allocated as NVFP4, and fails to load")
 def head_prefix() -> Finding:
-    return check_cases(_packed_head, {"Thinker": ("vllm.model_executor.models.qwen3_omni_moe_thinker",)}, _SOUND)
+    return check_cases(_check_head, {"Thinker": ("vllm.model_executor.models.qwen3_omni_moe_thinker",)}, _OK_DETAIL)
 
 
-@probe("omni-head-prefix", "vllm-omni allocates the Thinker's BF16 head as NVFP4", needs="omni")
+@probe("omni-head-prefix", "vllm-omni allocates the Thinker's BF16 LM head as NVFP4", needs="omni")
 def omni_head_prefix() -> Finding:
     module = "vllm_omni.model_executor.models.qwen3_omni.qwen3_omni_moe_thinker"
-    return check_cases(_packed_head, {"Thinker": (module,)}, _SOUND)
+    return check_cases(_check_head, {"Thinker": (module,)}, _OK_DETAIL)
 
 
-def _packed_head(module_name: str) -> str | None:
+def _check_head(module_name: str) -> str | None:
     set_capability(B200)
     module = import_or_skip(module_name)
     model_class = module.Qwen3MoeLLMForCausalLM

@@ -30,6 +30,8 @@ def local_attention_query_length() -> Finding:
         local, _ = utils.make_local_attention_virtual_batches(CHUNK, batch, BLOCK)
     lengths = {"max_query_len": local.max_query_len, "max_seq_len": local.max_seq_len}
     assert set(lengths.values()) == {CHUNK}
-    if odd := [f"{name} is a {type(value).__name__}" for name, value in lengths.items() if type(value) is not int]:
-        return present(", ".join(odd))
+    if wrong_types := [
+        f"{name} is a {type(value).__name__}" for name, value in lengths.items() if type(value) is not int
+    ]:
+        return present(", ".join(wrong_types))
     return absent("its lengths are Python integers")

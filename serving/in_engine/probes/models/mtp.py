@@ -1,4 +1,4 @@
-"""Multi-token-prediction drafts."""
+"""Multi-token prediction (MTP) draft models."""
 
 import sys
 from typing import Any
@@ -27,30 +27,30 @@ _TARGET = {
     "tie_word_embeddings": False,
     "quantization_config": modelopt("NVFP4", ignore=["lm_head", "model.layers.1.shared_head*"]),
 }
-_BULK = ("DecoderLayer", "Attention")
+_STUBBED_LAYERS = ("DecoderLayer", "Attention")
 # The plan is tuned for this hidden size alone.
 _GLM = {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "hidden_size": 6144}
 _GLM_DRAFT = ("vllm.models.deepseek_v32.nvidia.mtp", "DeepseekV32MTP")
 _DRAFTS = (_GLM_DRAFT, ("vllm.model_executor.models.deepseek_mtp", "DeepSeekMTP"))
 
 
-@probe("mtp-draft-head", "GLM's MTP draft allocates a head only to discard it, which aborts an NVFP4 load")
+@probe("mtp-draft-head", "GLM's MTP draft model allocates an unused LM head, which breaks NVFP4 loading")
 def mtp_draft_head() -> Finding:
     set_capability(B200)
     return check_cases(
-        _discarded_head,
+        _check_head,
         {class_name: (module, class_name) for module, class_name in _DRAFTS},
-        "no head is built, a shipped one is skipped, and each model runner attaches the target's",
+        "no head is built, one in the checkpoint is skipped, and each model runner attaches the target's",
     )
 
 
-@probe("mtp-eh-proj-plan", "GLM's draft never builds its low-latency eh_proj plan on SM103 (speed only)")
+@probe("mtp-eh-proj-plan", "GLM's MTP draft model never builds its low-latency eh_proj plan on SM103 (speed only)")
 def mtp_eh_proj_plan() -> Finding:
     set_capability(B300)
-    return check_cases(_missing_plan, {_GLM_DRAFT[1]: _GLM_DRAFT}, "eh_proj has its plan")
+    return check_cases(_check_plan, {_GLM_DRAFT[1]: _GLM_DRAFT}, "eh_proj has its plan")
 
 
-def _missing_plan(module_name: str, class_name: str) -> str | None:
+def _check_plan(module_name: str, class_name: str) -> str | None:
     import_or_skip(module_name)
     config = _mtp_config(_TARGET | _GLM)
     with worker_context(config):
@@ -60,7 +60,7 @@ def _missing_plan(module_name: str, class_name: str) -> str | None:
     return None if layer._eh_plan else "eh_proj has no plan"
 
 
-def _discarded_head(module_name: str, class_name: str) -> str | None:
+def _check_head(module_name: str, class_name: str) -> str | None:
     config = _mtp_config(_TARGET)
     runners = [_attach_as_runner_v1] if has_module("vllm.v1.spec_decode.eagle") else []
     with worker_context(config):
@@ -86,7 +86,7 @@ def _build_draft(module_name: str, class_name: str, config: Any) -> Any:
     draft_class = getattr(module, class_name)
     config.compilation_config.static_forward_context.clear()
     with (
-        stubbed_layers(module, lambda cls: cls.__name__.endswith(_BULK)),
+        stubbed_layers(module, lambda cls: cls.__name__.endswith(_STUBBED_LAYERS)),
         mock.patch.object(draft_class, "extract_moe_parameters", _no_redundant_experts, create=True),
     ):
         return draft_class(vllm_config=config)
@@ -97,11 +97,11 @@ def _no_redundant_experts(draft: Any, _example_layer: Any) -> None:
 
 
 def _checkpoint_with_a_head() -> list[tuple[str, Any]]:
-    """As DeepSeek-V3.2 ships it, with a scale as if it were quantized."""
+    """Return DeepSeek-V3.2's MTP head weights, plus a scale as if the head were quantized."""
     head = torch.ones(VOCABULARY, HIDDEN)
     layer = "model.layers.1"
-    shipped = [(f"{layer}.shared_head.head.weight", head), (f"{layer}.shared_head.head.weight_scale", torch.ones(1))]
-    return [(f"{layer}.enorm.weight", torch.ones(HIDDEN)), *shipped, ("lm_head.weight", head)]
+    stored = [(f"{layer}.shared_head.head.weight", head), (f"{layer}.shared_head.head.weight_scale", torch.ones(1))]
+    return [(f"{layer}.enorm.weight", torch.ones(HIDDEN)), *stored, ("lm_head.weight", head)]
 
 
 def _target() -> Any:

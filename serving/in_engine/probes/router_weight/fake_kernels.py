@@ -1,8 +1,8 @@
-"""PyTorch in place of the compiled expert kernels, for layers that send each token to one expert.
+"""PyTorch fakes of the compiled MoE kernels, for layers with top-1 routing.
 
-Only the leaves are replaced: the layer, its quantization method, prepare, the experts class and finalize are vLLM's.
-A stand-in multiplies by the float32 matrices that the checkpoint stands for, so packing, sorting and quantizing do
-nothing. It multiplies by a router weight exactly where the kernel would.
+Only the kernels are replaced: the layer, its quantization method, prepare, the experts class and finalize are vLLM's.
+A fake GEMM multiplies by the checkpoint's dequantized float32 weights, so packing, sorting and quantizing are no-ops.
+It applies the router weight exactly where the real kernel would.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ import torch
 from serving.in_engine.fake_gpu.meta import humming as humming_stand_in
 from serving.in_engine.sweep.layer import SweepLayer
 
-_CARD = SimpleNamespace(
-    name="stand-in GPU",
+_GPU_PROPERTIES = SimpleNamespace(
+    name="fake GPU",
     major=9,
     minor=0,
     multi_processor_count=132,
@@ -29,9 +29,9 @@ _CARD = SimpleNamespace(
 )
 
 
-def replace_function(name: str, stand_in: Callable[..., Any]) -> None:
-    """Replace a function in each module that has it. `stand_in` names those of its parameters that it wants."""
-    wanted = inspect.signature(stand_in).parameters
+def replace_function(name: str, fake: Callable[..., Any]) -> None:
+    """Replace a function in every vLLM module that has it. `fake` gets only the arguments that it declares."""
+    fake_parameters = inspect.signature(fake).parameters
 
     def adapt(original: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(original)
@@ -40,7 +40,7 @@ def replace_function(name: str, stand_in: Callable[..., Any]) -> None:
             bound = signature.bind(*arguments, **keywords)
             bound.apply_defaults()
             given = bound.arguments | bound.kwargs
-            return stand_in(**{parameter: given[parameter] for parameter in wanted})
+            return fake(**{parameter: given[parameter] for parameter in fake_parameters})
 
         vars(call)["__signature__"] = signature
         return call
@@ -64,22 +64,22 @@ def _fill(target: Any, values: Any) -> Any:
 
 
 def install_humming_gpu() -> None:
-    """Humming asks the driver itself, as soon as a layer is built."""
-    torch.cuda.get_device_name = lambda device=None: _CARD.name
-    torch.cuda.get_device_properties = lambda device=None: _CARD
+    """Fake the device queries that Humming makes directly as soon as a layer is built."""
+    torch.cuda.get_device_name = lambda device=None: _GPU_PROPERTIES.name
+    torch.cuda.get_device_properties = lambda device=None: _GPU_PROPERTIES
     torch.cuda.device = lambda _: contextlib.nullcontext()
     humming_stand_in.install()
 
 
 class FakeKernels:
-    """Stands in for the kernels of one gated layer, whose tokens go to the experts `chosen`."""
+    """Installs fake kernels for one gated layer. `chosen` is the expert of each token."""
 
     def __init__(self, layer: SweepLayer, chosen: Any) -> None:
         self._layer = layer
         self._chosen = chosen.tolist()
 
     def gemm(self, values: Any) -> Any:
-        """The gate and up projections, or the down projection, whichever takes rows of this length."""
+        """Apply the gate and up projections, or the down projection, depending on the input's width."""
         shards = ("w1", "w3") if values.shape[-1] == self._layer.case.hidden else ("w2",)
         rows = zip(values.flatten(0, -2).float(), self._chosen, strict=True)
         return torch.stack([torch.cat([self._layer.matrices[e][shard] @ row for shard in shards]) for row, e in rows])
@@ -134,10 +134,10 @@ class FakeKernels:
         torch.accelerator.synchronize = lambda: None
 
     def flashinfer(self) -> None:
-        def whole(input: Any, token_final_scales: Any, output: Any) -> None:
+        def fused_moe(input: Any, token_final_scales: Any, output: Any) -> None:
             _fill(output, _weighted(self.gemm(_silu_and_mul(self.gemm(input))), token_final_scales))
 
-        replace_function("flashinfer_cutlass_fused_moe", whole)
+        replace_function("flashinfer_cutlass_fused_moe", fused_moe)
 
     def humming(self) -> None:
         import vllm.utils.humming
@@ -148,7 +148,7 @@ class FakeKernels:
 
         operations = vars(importlib.import_module("humming.ops"))
         operations["repack_weight"] = lambda inputs, **_: inputs
-        operations["convert_weight"] = lambda *_, **__: torch.tensor(False)  # asked whether it could convert
+        operations["convert_weight"] = lambda *_, **__: torch.tensor(False)  # reports that nothing was converted
         vllm.utils.humming.get_heuristics_config = lambda **_: []
         vllm.utils.humming.humming_forward = lambda _, inputs, outputs, **__: _fill(outputs, self.gemm(inputs))
         vllm.utils.humming.may_process_input = process_input
@@ -159,7 +159,7 @@ class FakeKernels:
         )
 
     def triton_with_lora(self) -> None:
-        """Half of each projection is in the base weights, and half in an adapter."""
+        """Fake Triton with LoRA: half of each projection is in the base weights, and half in an adapter."""
 
         def base(A: Any, C: Any, topk_weights: Any, mul_routed_weight: bool) -> None:
             _fill(C, _weighted(self.gemm(A) / 2, topk_weights, mul_routed_weight))

@@ -1,4 +1,4 @@
-"""Llama 4's expert layer on the real kernels, against float32."""
+"""Forward passes of Llama 4's MoE layer on the real kernels, compared with float32."""
 
 from dataclasses import replace
 
@@ -7,28 +7,28 @@ from serving.in_engine.sweep.measurement import measurement_context
 from serving.messages.sweep import Case, Status
 
 
-@probe("router-weight-marlin-gpu", "Marlin's kernels answer wrongly for Llama 4", needs="gpu")
+@probe("router-weight-marlin-gpu", "Marlin's kernels give wrong outputs for Llama 4", needs="gpu")
 def marlin() -> Finding:
-    return _measured("marlin", "nvfp4", "int4", "fp8-channel")
+    return _check_backend("marlin", "nvfp4", "int4", "fp8-channel")
 
 
-@probe("router-weight-cutlass-gpu", "CUTLASS's kernels answer wrongly for Llama 4", needs="gpu")
+@probe("router-weight-cutlass-gpu", "CUTLASS's kernels give wrong outputs for Llama 4", needs="gpu")
 def cutlass() -> Finding:
-    return _measured("cutlass", "fp8-channel", "int4-fp8", "nvfp4")
+    return _check_backend("cutlass", "fp8-channel", "int4-fp8", "nvfp4")
 
 
-@probe("router-weight-humming-gpu", "Humming's kernels do not run Llama 4", needs="gpu")
+@probe("router-weight-humming-gpu", "Humming's kernels cannot run Llama 4", needs="gpu")
 def humming() -> Finding:
-    return _measured("humming", "nvfp4")
+    return _check_backend("humming", "nvfp4")
 
 
-def _measured(backend: str, *formats: str) -> Finding:
-    faults: dict[str, str | None] = {}
+def _check_backend(backend: str, *formats: str) -> Finding:
+    problems: dict[str, str | None] = {}
     outcomes = []
     with measurement_context() as measure:
         for format in formats:
             # The same layer with the weight on its output shows that the kernel works here at all.
-            # Gated NVFP4 experts would show the loss of their unequal scales as well.
+            # Gated NVFP4 experts on Marlin would also hit the separate bug with unequal gate and up scales.
             control = measure(Case(format, backend, gated=format != "nvfp4" or backend != "marlin"))
             if control.status in (Status.NOT_RUN, Status.DECLINED):
                 continue
@@ -38,8 +38,10 @@ def _measured(backend: str, *formats: str) -> Finding:
             if cell.status == Status.CRASHED and not cell.detail.startswith("AssertionError"):
                 raise RuntimeError(f"{cell.case}: {cell.detail}")
             outcome = cell.detail or f"relative error {cell.error:.3f}"
-            faults[format] = outcome if cell.status in (Status.WRONG, Status.CRASHED) else None
+            problems[format] = outcome if cell.status in (Status.WRONG, Status.CRASHED) else None
             outcomes.append(outcome)
     return (
-        combine_cases(faults, "; ".join(outcomes)) if faults else not_applicable(f"This host does not run {backend}.")
+        combine_cases(problems, "; ".join(outcomes))
+        if problems
+        else not_applicable(f"This host does not run {backend}.")
     )

@@ -1,4 +1,4 @@
-"""prepare() scales a copy of the hidden states, since the shared expert reads the original."""
+"""prepare() must scale a copy of the hidden states, because the shared expert reads the original."""
 
 import contextlib
 from unittest import mock
@@ -29,15 +29,17 @@ _SIZES = {
 
 
 class _DispatchReachedError(Exception):
-    """The tokens would now go to other ranks."""
+    """Stops prepare() where it would dispatch the tokens to other ranks."""
 
 
 @probe("router-weight-in-place", "Applying Llama 4's router weight overwrites the shared expert's input")
 def in_place() -> Finding:
-    return check_cases(_overwrites, {name: (name,) for name in _CLASSES}, "prepare() leaves its input as it was")
+    return check_cases(
+        _check_input_unchanged, {name: (name,) for name in _CLASSES}, "prepare() does not modify its input"
+    )
 
 
-def _overwrites(name: str) -> str | None:
+def _check_input_unchanged(name: str) -> str | None:
     module = import_or_skip(f"vllm.model_executor.layers.fused_moe.prepare_finalize.{name}")
     dispatch = mock.Mock(side_effect=_DispatchReachedError)
     module.get_ep_group = group = mock.Mock()

@@ -1,4 +1,4 @@
-"""Dense layers under tensor parallelism, where a rank's even share is no whole number of scale groups."""
+"""Dense layers under tensor parallelism, where a rank's shard is not a whole number of scale groups."""
 
 from typing import Any
 from unittest import mock
@@ -13,7 +13,7 @@ from serving.in_engine.probes.formats import config_for
 _GEMMA_MLP_WIDTH = 2112
 
 
-@probe("dense-split-groups", "Tensor parallelism cuts through a dense layer's scale groups, so it loads wrong scales")
+@probe("dense-split-groups", "Tensor parallelism splits a dense layer's scale groups, so it loads wrong scales")
 def dense_split_groups() -> Finding:
     set_capability(B200)
     cases = {
@@ -21,23 +21,23 @@ def dense_split_groups() -> Finding:
         for format, group in {"compressed-tensors NVFP4": 16, "compressed-tensors MXFP4": 32}.items()
         for ranks in (2, 4, 8)
     }
-    return check_cases(_wrong_scales, cases, "a split between groups loads, and one through a group is refused")
+    return check_cases(_check_scales, cases, "a split between groups loads, and one through a group is rejected")
 
 
-def _wrong_scales(format: str, group: int, ranks: int) -> str | None:
+def _check_scales(format: str, group: int, ranks: int) -> str | None:
     from vllm.model_executor import parameter
     from vllm.model_executor.layers import linear
 
     groups = _GEMMA_MLP_WIDTH // group
-    place: dict[str, Any] = {
+    last_rank: dict[str, Any] = {
         "get_tensor_model_parallel_rank": lambda: ranks - 1,
         "get_tensor_model_parallel_world_size": lambda: ranks,
     }
     stored = torch.arange(groups).remainder(64).to(torch.uint8).expand(HIDDEN, groups)
     with (
         worker_context(config_for(format)) as config,
-        mock.patch.multiple(linear, **place),
-        mock.patch.multiple(parameter, **place),
+        mock.patch.multiple(linear, **last_rank),
+        mock.patch.multiple(parameter, **last_rank),
     ):
         try:
             layer = linear.RowParallelLinear(
@@ -50,6 +50,6 @@ def _wrong_scales(format: str, group: int, ranks: int) -> str | None:
                 return None
             raise
     channels = _GEMMA_MLP_WIDTH // ranks
-    wanted = stored.repeat_interleave(group, dim=1)[:, -channels:]
-    held = scales.data.view(torch.uint8).repeat_interleave(group, dim=1)
-    return None if torch.equal(held, wanted) else "the last rank loads the scales of other channels"
+    expected = stored.repeat_interleave(group, dim=1)[:, -channels:]
+    actual = scales.data.view(torch.uint8).repeat_interleave(group, dim=1)
+    return None if torch.equal(actual, expected) else "the last rank loads the scales of other channels"

@@ -14,16 +14,16 @@ from serving.in_engine.probes.formats import config_for
 _OWN_SCALE, _OTHER_RANKS_SCALE = 1.0, 4.0
 
 
-@probe("dispatched-input-scales", "With data and expert parallelism, ranks quantize and dequantize with other scales")
+@probe("dispatched-input-scales", "With data and expert parallelism, ranks disagree on the experts' input scales")
 def dispatched_input_scales() -> Finding:
     set_capability(B200)
     install_weight_kernels()
     backends = {"ModelOpt FP8": "triton", "Quark FP8": "triton", "compressed-tensors NVFP4": "flashinfer_cutlass"}
     cases = {format: (format, backend) for format, backend in backends.items()}
-    return check_cases(_own_scale, cases, "every rank takes the largest input scale of all")
+    return check_cases(_check_input_scale, cases, "every rank uses the largest input scale across ranks")
 
 
-def _own_scale(format: str, backend: str) -> str | None:
+def _check_input_scale(format: str, backend: str) -> str | None:
     from vllm.distributed import parallel_state
 
     with worker_context(config_for(format, moe_backend=backend)) as config:

@@ -1,4 +1,4 @@
-"""Experts under tensor parallelism, where a rank's even share is no whole number of scale blocks."""
+"""Experts under tensor parallelism, where a rank's shard is not a whole number of scale blocks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +13,12 @@ from serving.in_engine.probes.formats import config_for
 _RANKS = 8
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _E8M0_BIAS = 127
-_SOUND = "the ranks' outputs add up to the whole expert's"
+_OK_DETAIL = "the ranks' outputs sum to the unsharded output"
 
 
 @dataclass(frozen=True)
-class Storage:
-    """Blocks of 16 have E4M3 scales, and blocks of 32 have E8M0 ones."""
+class BlockFormat:
+    """A block-scaled weight format. Blocks of 16 have E4M3 scales, and blocks of 32 have E8M0 scales."""
 
     weight: str
     bits: int
@@ -43,48 +43,50 @@ class Storage:
         return self.dequantize(getattr(layer, f"{fused}_{self.weight}")[0], getattr(layer, f"{fused}_weight_scale")[0])
 
 
-@probe("nvfp4-split-blocks", "Tensor parallelism cuts through NVFP4 scale blocks, so experts load wrong scales")
+@probe("nvfp4-split-blocks", "Tensor parallelism splits NVFP4 scale blocks, so experts load wrong scales")
 def nvfp4_split_blocks() -> Finding:
     set_capability(B200)
     cases = {
-        "Gemma-4 at TP8": ("ModelOpt NVFP4", Storage("weight", 4, 16)),
-        "Gemma-4 from compressed-tensors": ("compressed-tensors NVFP4", Storage("weight_packed", 4, 16)),
-        "Nemotron-3 Nano at TP8": ("ModelOpt NVFP4", Storage("weight", 4, 16), 1856, False),
+        "Gemma-4 at TP8": ("ModelOpt NVFP4", BlockFormat("weight", 4, 16)),
+        "Gemma-4 from compressed-tensors": ("compressed-tensors NVFP4", BlockFormat("weight_packed", 4, 16)),
+        "Nemotron-3 Nano at TP8": ("ModelOpt NVFP4", BlockFormat("weight", 4, 16), 1856, False),
     }
-    return check_cases(_wrong_sum, cases, _SOUND)
+    return check_cases(_check_rank_sum, cases, _OK_DETAIL)
 
 
-@probe("mx-split-blocks", "Tensor parallelism cuts through MXFP4 and MXFP8 scale blocks, so experts load wrong scales")
+@probe("mx-split-blocks", "Tensor parallelism splits MXFP4 and MXFP8 scale blocks, so experts load wrong scales")
 def mx_split_blocks() -> Finding:
     formats = {
-        "compressed-tensors MXFP4": Storage("weight_packed", 4, 32),
-        "compressed-tensors MXFP8": Storage("weight", 8, 32),
-        "AutoRound MXFP4": Storage("weight_packed", 4, 32),
+        "compressed-tensors MXFP4": BlockFormat("weight_packed", 4, 32),
+        "compressed-tensors MXFP8": BlockFormat("weight", 8, 32),
+        "AutoRound MXFP4": BlockFormat("weight_packed", 4, 32),
     }
-    return check_cases(_wrong_sum, {format: (format, storage) for format, storage in formats.items()}, _SOUND)
+    return check_cases(
+        _check_rank_sum, {format: (format, block_format) for format, block_format in formats.items()}, _OK_DETAIL
+    )
 
 
-def _wrong_sum(format: str, storage: Storage, width: int = 704, gated: bool = True) -> str | None:
+def _check_rank_sum(format: str, block_format: BlockFormat, width: int = 704, gated: bool = True) -> str | None:
     torch.manual_seed(0)
-    shards = {shard: storage.random_matrix(width, HIDDEN) for shard in (("w1", "w3") if gated else ("w1",))}
-    down = storage.random_matrix(HIDDEN, width)
+    shards = {shard: block_format.random_matrix(width, HIDDEN) for shard in (("w1", "w3") if gated else ("w1",))}
+    down = block_format.random_matrix(HIDDEN, width)
     inputs = torch.randn(4, HIDDEN, dtype=torch.float64)
-    w13 = torch.cat([storage.dequantize(*shard) for shard in shards.values()])
-    wanted = expert_output(inputs, w13, storage.dequantize(*down), gated)
-    total = torch.zeros_like(wanted)
+    w13 = torch.cat([block_format.dequantize(*shard) for shard in shards.values()])
+    expected = expert_output(inputs, w13, block_format.dequantize(*down), gated)
+    total = torch.zeros_like(expected)
     with worker_context(config_for(format)) as config:
         for rank in range(_RANKS):
             layer = expert_layer(config.quant_config, width, gated=gated, tp_size=_RANKS)
             layer.moe_config.moe_parallel_config.tp_rank = rank
             for parameter in layer.parameters():
-                parameter.data.fill_(2)  # as memory that nothing has cleared
+                parameter.data.fill_(2)  # simulates uninitialized memory
             for shard, (stored, scales) in (shards | {"w2": down}).items():
                 fused = "w2" if shard == "w2" else "w13"
-                load_shard(layer, f"{fused}_{storage.weight}", shard, stored)
+                load_shard(layer, f"{fused}_{block_format.weight}", shard, stored)
                 load_shard(layer, f"{fused}_weight_scale", shard, scales)
-            total += expert_output(inputs, storage.loaded(layer, "w13"), storage.loaded(layer, "w2"), gated)
-    error = float((total - wanted).norm() / wanted.norm())
-    return None if error < 1e-9 else f"the ranks' outputs add up with a relative error of {error:.2f}"
+            total += expert_output(inputs, block_format.loaded(layer, "w13"), block_format.loaded(layer, "w2"), gated)
+    error = float((total - expected).norm() / expected.norm())
+    return None if error < 1e-9 else f"the sum over ranks has a relative error of {error:.2f}"
 
 
 def expert_output(inputs: Any, w13: Any, w2: Any, gated: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Llama 4 from ModelOpt, whose checkpoint stacks all experts in one tensor and fuses gate and up, scales included."""
+"""ModelOpt's Llama 4 checkpoints, which stack all experts in one tensor and fuse gate and up, scales included."""
 
 import uuid
 from functools import partial
@@ -13,28 +13,28 @@ from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, TINY_MOE, engine_config, worker_context
 from serving.in_engine.probes import Finding, check_cases, probe, raised_in
 from serving.in_engine.probes.formats import FORMATS
-from serving.in_engine.probes.scales.expert_tp_split import Storage, expert_output
+from serving.in_engine.probes.scales.expert_tp_split import BlockFormat, expert_output
 
 _EXPERTS = 4
-_NVFP4 = Storage("weight", 4, 16)
-_SOUND = "the ranks' outputs add up to the whole experts'"
+_NVFP4 = BlockFormat("weight", 4, 16)
+_OK_DETAIL = "the ranks' outputs sum to the unsharded output"
 
 
 @probe("fused-gate-up-scales", "Under tensor parallelism, Llama 4's NVFP4 experts load other ranks' block scales")
 def fused_gate_up_scales() -> Finding:
     set_capability(B200)
     cases = {"TP1": (1, 256), "TP2": (2, 256), "TP4": (4, 256), "TP8": (8, 256), "TP8 with padding": (8, 704)}
-    return check_cases(_wrong_sum, cases, _SOUND)
+    return check_cases(_check_rank_sum, cases, _OK_DETAIL)
 
 
 @probe("stacked-expert-scales", "Under expert parallelism, Llama 4's NVFP4 experts fail to load their block scales")
 def stacked_expert_scales() -> Finding:
     set_capability(B200)
     cases = {"EP2": (2, 128), "EP3": (3, 96), "EP4": (4, 128)}
-    return check_cases(partial(_wrong_sum, expert_parallel=True), cases, _SOUND)
+    return check_cases(partial(_check_rank_sum, expert_parallel=True), cases, _OK_DETAIL)
 
 
-def _wrong_sum(ranks: int, width: int, *, expert_parallel: bool = False) -> str | None:
+def _check_rank_sum(ranks: int, width: int, *, expert_parallel: bool = False) -> str | None:
     torch.manual_seed(0)
     w13 = [_NVFP4.random_matrix(2 * width, HIDDEN) for _ in range(_EXPERTS)]
     w2 = [_NVFP4.random_matrix(HIDDEN, width) for _ in range(_EXPERTS)]
@@ -43,14 +43,14 @@ def _wrong_sum(ranks: int, width: int, *, expert_parallel: bool = False) -> str 
     def output(gate_up: tuple[Any, Any], down: tuple[Any, Any]) -> Any:
         return expert_output(inputs, _NVFP4.dequantize(*gate_up), _NVFP4.dequantize(*down), gated=True)
 
-    # The scales have the names that vLLM's multimodal wrapper gives them. Inputs come before outputs.
+    # The scales have the names that vLLM's multimodal wrapper gives them. The layout is [expert, in, out].
     checkpoint = {
         f"layers.0.feed_forward.experts.{name}": torch.stack(tensors).mT
         for names, experts in ((("gate_up_proj", "w13_weight_scale"), w13), (("down_proj", "w2_weight_scale"), w2))
         for name, tensors in zip(names, zip(*experts, strict=True), strict=True)
     }
-    wanted = torch.stack([output(*expert) for expert in zip(w13, w2, strict=True)])
-    total = torch.zeros_like(wanted)
+    expected = torch.stack([output(*expert) for expert in zip(w13, w2, strict=True)])
+    total = torch.zeros_like(expected)
     with worker_context(_llama4_config(width, expert_parallel)) as config:
         for rank in range(ranks):
             model = _model_with_sharded_experts(config, rank, ranks)
@@ -65,8 +65,8 @@ def _wrong_sum(ranks: int, width: int, *, expert_parallel: bool = False) -> str 
                 if local >= 0:
                     gate_up = layer.w13_weight[local], layer.w13_weight_scale[local]
                     total[expert] += output(gate_up, (layer.w2_weight[local], layer.w2_weight_scale[local]))
-    error_norm = float((total - wanted).norm() / wanted.norm())
-    return None if error_norm < 1e-9 else f"the ranks' outputs add up with a relative error of {error_norm:.2f}"
+    error_norm = float((total - expected).norm() / expected.norm())
+    return None if error_norm < 1e-9 else f"the sum over ranks has a relative error of {error_norm:.2f}"
 
 
 def _llama4_config(width: int, expert_parallel: bool) -> Any:
@@ -82,14 +82,14 @@ def _llama4_config(width: int, expert_parallel: bool) -> Any:
 
 
 def _model_with_sharded_experts(config: Any, rank: int, ranks: int) -> Any:
-    """A model with one rank's share of the routed experts. It has no attention, and its other layers are whole."""
+    """Build a model with one rank's shard of the routed experts, no attention, and its other layers unsharded."""
     with (
         mock.patch.object(llama4, "Llama4Attention", torch.nn.Identity),
         mock.patch.object(llama4, "FusedMoEFactory", partial(llama4.FusedMoEFactory, tp_size=ranks)),
         mock.patch.object(moe_config, "get_tensor_model_parallel_rank", return_value=rank),
     ):
-        # vLLM refuses a second layer of the same name.
+        # vLLM rejects a second layer of the same name.
         model = llama4.Llama4Model(vllm_config=config, prefix=f"model_{uuid.uuid4().hex}")
     for parameter in model.parameters():
-        parameter.data.fill_(2)  # as memory that nothing has cleared
+        parameter.data.fill_(2)  # simulates uninitialized memory
     return model

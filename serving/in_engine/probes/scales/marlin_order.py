@@ -1,4 +1,4 @@
-"""The order in which Marlin's integer experts keep their group scales."""
+"""The order in which Marlin stores the group scales of integer experts."""
 
 import torch
 
@@ -10,7 +10,7 @@ from serving.in_engine.probes.formats import config_for
 _GROUP = 32
 
 
-@probe("marlin-scale-order", "Marlin reads wrong scales where a rank's share of the integer experts is one group wide")
+@probe("marlin-scale-order", "Marlin reads wrong scales if a rank's shard of integer experts is one group wide")
 def marlin_scale_order() -> Finding:
     install_weight_kernels()
     formats = {"GPTQ": "scales", "AWQ": "scales", "compressed-tensors INT4": "weight_scale"}
@@ -19,10 +19,10 @@ def marlin_scale_order() -> Finding:
         for format, name in formats.items()
         for width in (_GROUP, 4 * _GROUP)
     }
-    return check_cases(_misordered, cases, "the scales are in the order for an input of several groups")
+    return check_cases(_check_order, cases, "the scales are in the order for an input of several groups")
 
 
-def _misordered(format: str, name: str, width: int) -> str | None:
+def _check_order(format: str, name: str, width: int) -> str | None:
     torch.manual_seed(0)
     shapes = {"w1": (HIDDEN, width), "w3": (HIDDEN, width), "w2": (width, HIDDEN)}
     scales = {shard: torch.rand(inputs // _GROUP, outputs).bfloat16() for shard, (inputs, outputs) in shapes.items()}
@@ -32,10 +32,10 @@ def _misordered(format: str, name: str, width: int) -> str | None:
             fused = "w2" if shard == "w2" else "w13"
             load_shard(layer, f"{fused}_{name}", shard, stored if name == "scales" else stored.T)
         layer.quant_method.process_weights_after_loading(layer)
-    # After padding, both inputs have several groups. Marlin then keeps each 64 scales as a transposed 8 x 8.
+    # After padding, both inputs have several groups. Marlin then stores every 64 scales as a transposed 8 x 8.
     w13, w2 = (getattr(layer, f"{fused}_{name}")[0] for fused in ("w13", "w2"))
-    w13, w2 = (held.reshape(-1, 8, 8).mT.reshape(held.shape) for held in (w13, w2))
+    w13, w2 = (actual.reshape(-1, 8, 8).mT.reshape(actual.shape) for actual in (w13, w2))
     gate, up = w13.chunk(2, dim=1)
-    held = {"w1": gate[:, :width], "w3": up[:, :width], "w2": w2[: width // _GROUP]}
-    wrong = [shard for shard in scales if not torch.equal(held[shard], scales[shard])]
+    actual = {"w1": gate[:, :width], "w3": up[:, :width], "w2": w2[: width // _GROUP]}
+    wrong = [shard for shard in scales if not torch.equal(actual[shard], scales[shard])]
     return f"the scales of {', '.join(wrong)} are out of order" if wrong else None

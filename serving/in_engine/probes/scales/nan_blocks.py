@@ -12,24 +12,24 @@ from serving.in_engine.probes.formats import config_for
 
 _WIDTH = 128
 _NAN_BYTES = (0x7F, 0xFF)
-# Two codes to a byte: 0 and -0, and what ModelOpt stores after it has divided a block by NaN.
+# Bytes of two FP4 codes: 0 and -0, and what ModelOpt stores after dividing a block by NaN.
 _ZEROS, _OVERWRITTEN = 0x80, 0x77
 _MODELOPT = "ModelOpt NVFP4"
 
 
-@probe("nan-block-scales", "A NaN block scale is refused as 'never loaded', or reaches the kernel")
+@probe("nan-block-scales", "A NaN block scale is misreported as 'never loaded', or reaches the kernel")
 def nan_block_scales() -> Finding:
     set_capability(B200)
     cases: dict[str, tuple[Any, ...]] = {
-        f"{format} {scales}": (_mishandled_nan, format, scales)
+        f"{format} {scales}": (_check_nan_scale, format, scales)
         for format in (_MODELOPT, "compressed-tensors NVFP4", "Quark NVFP4")
         for scales in ("weight_scale", "w13_weight_scale", "w2_weight_scale")
     }
-    cases["unloaded shard"] = (_unloaded_shard,)
+    cases["unloaded shard"] = (_check_unloaded_shard,)
     return check_cases(
         lambda check, *arguments: check(*arguments),
         cases,
-        "NaN is refused unless its block is zero, as is an unloaded scale",
+        "NaN is rejected unless its block is zero, and so is an unloaded scale",
     )
 
 
@@ -44,7 +44,7 @@ def _linear(quant: Any) -> Any:
     return MergedColumnParallelLinear(HIDDEN, [_WIDTH, _WIDTH], bias=False, quant_config=quant, prefix="mlp.gate_up")
 
 
-def _refusal(layer: Any) -> str | None:
+def _load_error(layer: Any) -> str | None:
     try:
         layer.quant_method.process_weights_after_loading(layer)
     except (RuntimeError, ValueError) as error:
@@ -54,7 +54,7 @@ def _refusal(layer: Any) -> str | None:
     return None
 
 
-def _mishandled_nan(format: str, scales: str) -> str | None:
+def _check_nan_scale(format: str, scales: str) -> str | None:
     weight = scales.removesuffix("_scale") + ("_packed" if format.startswith("compressed-tensors") else "")
     with worker_context(config_for(format, moe_backend="cutlass")) as config:
         harmless, damaged = (_layer_of_ones(config.quant_config, experts=scales != "weight_scale") for _ in range(2))
@@ -62,24 +62,24 @@ def _mishandled_nan(format: str, scales: str) -> str | None:
             # The second block of two rows.
             getattr(layer, scales).data.view(torch.uint8).flatten(0, -2)[-2:, 1] = torch.tensor(_NAN_BYTES)
             getattr(layer, weight).data.flatten(0, -2)[-2:, 8:16] = codes
-        if _refusal(harmless):
-            return "a NaN scale is refused, even for a block of zeros"
+        if _load_error(harmless):
+            return "a NaN scale is rejected, even for a block of zeros"
         prepared = getattr(harmless, scales).float()
         if prepared.isnan().any():
             return "NaN reaches the kernel"
         if int((prepared != 1).sum()) > len(_NAN_BYTES):
             return "the repair changes other scales"
-        refusal = _refusal(damaged)
-    if refusal is None:
+        error_message = _load_error(damaged)
+    if error_message is None:
         return "a block whose weights are lost is accepted"
-    return None if "mlp." in refusal else "the refusal does not name the layer"
+    return None if "mlp." in error_message else "the error does not name the layer"
 
 
-def _unloaded_shard() -> str | None:
+def _check_unloaded_shard() -> str | None:
     with worker_context(config_for(_MODELOPT)) as config:
         layer = _linear(config.quant_config)
         layer.input_scale.data.fill_(1)
         layer.weight_scale_2.data.fill_(1)
         layer.weight.data.zero_()
         layer.weight_scale.weight_loader(layer.weight_scale, torch.ones(_WIDTH, HIDDEN // 16), 0)
-        return None if "never loaded" in (_refusal(layer) or "") else "is accepted"
+        return None if "never loaded" in (_load_error(layer) or "") else "is accepted"

@@ -1,4 +1,4 @@
-"""A dense layer whose share of the outputs is not a width that its kernel takes."""
+"""A dense layer whose output shard has a width that its kernel does not support."""
 
 import torch
 
@@ -6,11 +6,11 @@ from serving.in_engine.fake_gpu.layers import HIDDEN, worker_context
 from serving.in_engine.probes import Finding, absent, present, probe, raised_in
 from serving.in_engine.probes.formats import config_for
 
-# Of Nemotron-3 Nano's in_proj at TP8.
+# The output width of Nemotron-3 Nano's in_proj at TP8.
 _ROWS = 1288
 
 
-@probe("fp8-channel-padding", "A dense FP8 layer with channel scales fails to load if its outputs need padding")
+@probe("fp8-channel-padding", "A dense FP8 layer with per-channel scales fails to load if it needs padding")
 def fp8_channel_padding() -> Finding:
     from vllm.model_executor.layers.linear import ColumnParallelLinear
 
@@ -24,7 +24,7 @@ def fp8_channel_padding() -> Finding:
             if raised_in(error, "set_weight_attrs"):
                 return present("padding the scales fails an assertion")
             raise
-    held = layer.weight_scale.flatten()
-    if len(held) == layer.weight.shape[1] and torch.equal(held[:_ROWS], scales):
-        return absent(f"the weight and its scales have {len(held)} channels")
+    actual = layer.weight_scale.flatten()
+    if len(actual) == layer.weight.shape[1] and torch.equal(actual[:_ROWS], scales):
+        return absent(f"the weight and its scales have {len(actual)} channels")
     return present("the scales do not match the padded weight")

@@ -1,7 +1,7 @@
-"""The padding of an expert width that a kernel cannot take.
+"""Padding of experts whose intermediate size a kernel does not support.
 
-Padding is right if it changes nothing: the prepared weights must equal those of a layer that has the padded width
-from the start, and whose checkpoint ends each shard with zeros. That holds whatever the kernel's layout.
+Padding is correct if the prepared weights equal those of a layer that is built with the padded width, from a checkpoint
+whose shards end in zeros. This test works for any kernel's weight layout.
 """
 
 import re
@@ -18,11 +18,11 @@ from serving.in_engine.probes.formats import config_for
 _GEMMA_WIDTH = 704
 _NEMOTRON_WIDTH = 1856
 _WEIGHTS_AND_SCALES = re.compile(r"w(13|2)_(q?weight|weight_packed|weight_scale|scales)")
-_REFUSALS = ("padding for w1 and w3", "must be divisible by 128", "is invalid for input of size")
-_SOUND = "each shard is padded with zeros, and the values stay paired"
+_ALIGNMENT_ERRORS = ("padding for w1 and w3", "must be divisible by 128", "is invalid for input of size")
+_OK_DETAIL = "each shard is padded with zeros, and gate and up stay aligned"
 
 
-@probe("nvfp4-gated-padding", "The CUTLASS and CuteDSL backends refuse gated NVFP4 experts of an unaligned width")
+@probe("nvfp4-gated-padding", "The CUTLASS and CuteDSL backends reject gated NVFP4 experts of an unaligned width")
 def nvfp4_gated_padding() -> Finding:
     backends = {"flashinfer_cutlass": RTX5090, "cutlass": B200, "flashinfer_cutedsl": B200}
     cases = {
@@ -30,19 +30,19 @@ def nvfp4_gated_padding() -> Finding:
         for backend, gpu in backends.items()
         for ranks in (2, 4)
     }
-    return check_cases(_wrong_padding, cases, _SOUND)
+    return check_cases(_check_padding, cases, _OK_DETAIL)
 
 
-@probe("nvfp4-trtllm-padding", "TRT-LLM's NVFP4 padding is too short, or mispairs gate and up")
+@probe("nvfp4-trtllm-padding", "TRT-LLM's NVFP4 padding is too short, or misaligns gate and up")
 def nvfp4_trtllm_padding() -> Finding:
     case = (B200, "ModelOpt NVFP4", "flashinfer_trtllm", _GEMMA_WIDTH // 4, True)
-    return check_cases(_wrong_padding, {"Gemma-4 at TP4": case}, _SOUND)
+    return check_cases(_check_padding, {"Gemma-4 at TP4": case}, _OK_DETAIL)
 
 
-@probe("fp8-flashinfer-padding", "FlashInfer's FP8 padding mispairs gate and up")
+@probe("fp8-flashinfer-padding", "FlashInfer's FP8 padding misaligns gate and up")
 def fp8_flashinfer_padding() -> Finding:
     case = (H200, "ModelOpt FP8", "flashinfer_cutlass", _GEMMA_WIDTH // 8, True)
-    return check_cases(_wrong_padding, {"Gemma-4 at TP8": case}, _SOUND)
+    return check_cases(_check_padding, {"Gemma-4 at TP8": case}, _OK_DETAIL)
 
 
 @probe("marlin-fp8-single-shard", "Marlin's FP8 padding assumes two shards, so non-gated experts fail to load")
@@ -61,29 +61,29 @@ def _marlin_padding(widths: dict[str, int]) -> Finding:
         for format, width in widths.items()
         for gated in (False, True)
     }
-    return check_cases(_wrong_padding, cases, _SOUND)
+    return check_cases(_check_padding, cases, _OK_DETAIL)
 
 
-def _wrong_padding(gpu: Capability, format: str, backend: str, width: int, gated: bool) -> str | None:
+def _check_padding(gpu: Capability, format: str, backend: str, width: int, gated: bool) -> str | None:
     set_capability(gpu)
     install_weight_kernels()
     with worker_context(config_for(format, moe_backend=backend)) as config:
         padded = expert_layer(config.quant_config, width, gated=gated)
         checkpoint = _fill_at_random(padded)
-        if refusal := _refusal_to_prepare(padded):
-            return refusal
+        if problem := _prepare_error(padded):
+            return problem
         padded_width = width * _down_projection_bytes(_tensors(padded)) // _down_projection_bytes(checkpoint)
         if padded_width == width:
-            raise NotInThisReleaseError("another kernel, which takes this width, was chosen")
+            raise NotInThisReleaseError("a kernel that needs no padding at this width was selected")
         native = expert_layer(config.quant_config, padded_width, gated=gated)
         _fill_with_zero_tails(native, checkpoint, shards=2 if gated else 1)
         native.quant_method.process_weights_after_loading(native)
-    got, wanted = _tensors(padded), _tensors(native)
-    wrong = [name for name in wanted if _WEIGHTS_AND_SCALES.fullmatch(name) and not _same(got[name], wanted[name])]
+    got, expected = _tensors(padded), _tensors(native)
+    wrong = [name for name in expected if _WEIGHTS_AND_SCALES.fullmatch(name) and not _same(got[name], expected[name])]
     return f"{', '.join(wrong)} is misplaced after padding to {padded_width}" if wrong else None
 
 
-def _refusal_to_prepare(layer: Any) -> str | None:
+def _prepare_error(layer: Any) -> str | None:
     try:
         layer.quant_method.process_weights_after_loading(layer)
     except MarlinTileError:
@@ -91,8 +91,8 @@ def _refusal_to_prepare(layer: Any) -> str | None:
     except (AssertionError, RuntimeError) as error:
         if raised_in(error, "get_shuffle_matrix_sf_a_row_indices"):
             return "the rows do not fill the tiles of the scale shuffle"
-        if refusal := next((refusal for refusal in _REFUSALS if refusal in str(error)), None):
-            return f"the load stops with '... {refusal} ...'"
+        if problem := next((problem for problem in _ALIGNMENT_ERRORS if problem in str(error)), None):
+            return f"loading fails with '... {problem} ...'"
         raise
     return None
 
@@ -110,7 +110,7 @@ def _down_projection_bytes(tensors: dict[str, Any]) -> int:
 def _fill_at_random(layer: Any) -> dict[str, Any]:
     torch.manual_seed(0)
     for tensor in _tensors(layer).values():
-        # Scales of a whole tensor stay 1, so that nothing is quantized again.
+        # Per-tensor scales stay 1, so that nothing is requantized.
         tensor.copy_(torch.randint(1, 100, tensor.shape) if tensor.ndim == 3 else torch.ones(tensor.shape))
     return {name: tensor.clone() for name, tensor in _tensors(layer).items()}
 
@@ -124,8 +124,8 @@ def _fill_with_zero_tails(layer: Any, checkpoint: dict[str, Any], shards: int) -
             continue
         tensor.zero_()
         count = shards if name.startswith("w13") else 1
-        for place, shard in zip(tensor.chunk(count, axis), stored.chunk(count, axis), strict=True):
-            place.narrow(axis, 0, shard.shape[axis]).copy_(shard)
+        for destination, shard in zip(tensor.chunk(count, axis), stored.chunk(count, axis), strict=True):
+            destination.narrow(axis, 0, shard.shape[axis]).copy_(shard)
 
 
 def _same(first: Any, second: Any) -> bool:

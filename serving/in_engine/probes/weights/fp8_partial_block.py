@@ -10,19 +10,19 @@ WIDTH = 704  # Gemma-4's: five blocks and a half
 
 
 @probe("fp8-partial-block", "Block FP8 experts fail to load if their width is not a multiple of the block")
-def partial_block() -> Finding:
+def fp8_partial_block() -> Finding:
     with worker_context():
         try:
-            faults = {f"TP{ranks}": _misplaced_scales(ranks) for ranks in (1, 2)}
+            problems = {f"TP{ranks}": _check_scales(ranks) for ranks in (1, 2)}
         except ValueError as error:
             if "is not divisible by weight quantization block" in str(error):
-                return not_applicable("This release refuses such a width before it loads anything.")
+                return not_applicable("This release rejects such a width before loading.")
             raise
-    return combine_cases(faults, "each channel has the scale of its block")
+    return combine_cases(problems, "each channel has the scale of its block")
 
 
-def _misplaced_scales(ranks: int) -> str | None:
-    """On the last of these ranks."""
+def _check_scales(ranks: int) -> str | None:
+    """Check the scales that the last of `ranks` ranks loads."""
     layer = expert_layer(quant_config("fp8", FP8_BLOCK), WIDTH, tp_size=ranks)
     layer.moe_config.moe_parallel_config.tp_rank = ranks - 1
     gate, up, down = torch.rand(3, WIDTH // BLOCK + 1, HIDDEN // BLOCK, dtype=torch.float32)

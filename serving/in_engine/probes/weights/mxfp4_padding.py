@@ -1,4 +1,4 @@
-"""MXFP4 experts on Marlin, at a width that its tiles do not divide."""
+"""MXFP4 experts on Marlin, at a width that is not a multiple of its tile."""
 
 import torch
 
@@ -11,15 +11,15 @@ from serving.messages.sweep import UNALIGNED_WIDTH, Case
 MARLIN_TILE = 64
 
 
-@probe("mxfp4-marlin-width", "MXFP4 experts reach Marlin at a width that its kernels refuse")
-def marlin_width() -> Finding:
+@probe("mxfp4-marlin-width", "MXFP4 experts reach Marlin at a width that its kernels reject")
+def mxfp4_marlin_width() -> Finding:
     with worker_context():
         return check_cases(
-            _unfit, {"gated": (True,), "non-gated": (False,)}, "each shard is padded with zeros to the tile"
+            _check_padding, {"gated": (True,), "non-gated": (False,)}, "each shard is padded with zeros to the tile"
         )
 
 
-def _unfit(gated: bool) -> str | None:
+def _check_padding(gated: bool) -> str | None:
     case = Case("mxfp4", "marlin", gated, width=UNALIGNED_WIDTH, hidden=256, experts=2)
     layer = SweepLayer(case)
     shards = ("w1", "w3") if gated else ("w1",)
@@ -39,7 +39,7 @@ def _unfit(gated: bool) -> str | None:
     gate_and_up, down = repacked[0], repacked[case.experts]
     width = down.shape[1] * 2
     if width % MARLIN_TILE:
-        return f"Marlin is handed {width} channels, which is no multiple of {MARLIN_TILE}"
+        return f"Marlin gets {width} channels, which is not a multiple of {MARLIN_TILE}"
     real = torch.arange(width) < case.width
     placed = gate_and_up.eq(real.repeat(len(shards))[:, None]).all() and down.eq(real[::2]).all()
     return None if placed else "the padding is misplaced, or not zero"

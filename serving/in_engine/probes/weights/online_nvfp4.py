@@ -13,10 +13,10 @@ from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
 @probe("online-nvfp4-rounding", "Online NVFP4 rounds scaled weights to BF16 before it quantizes them")
 def online_nvfp4_rounding() -> Finding:
     set_capability(B200)
-    return check_cases(_rounded_first, {"nvfp4_per_token": ()}, "the quantizer gets the exact weights")
+    return check_cases(_check_quantizer_input, {"nvfp4_per_token": ()}, "the quantizer gets the exact weights")
 
 
-def _rounded_first() -> str | None:
+def _check_quantizer_input() -> str | None:
     online = import_or_skip("vllm.model_executor.layers.quantization.online.nvfp4")
     seen = []
 
@@ -34,6 +34,6 @@ def _rounded_first() -> str | None:
         with mock.patch.object(online, "scaled_fp4_quant", record), CudaToCpuMode():
             layer.quant_method._quantize_weights(layer)
     exact = [weight.float() / getattr(layer, f"{name}_scale_2")[:, None, None] for name, weight in weights.items()]
-    wanted = torch.cat([scaled.flatten() for scaled in exact])
-    error = float((torch.cat(seen) - wanted).norm() / wanted.norm())
+    expected = torch.cat([scaled.flatten() for scaled in exact])
+    error = float((torch.cat(seen) - expected).norm() / expected.norm())
     return None if error < 1e-5 else f"the quantizer gets weights with a relative error of {error:.4f}"
