@@ -1,5 +1,6 @@
 """Refuses, within seconds, a start that vLLM would give up on much later and with a stack trace."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from serving.engine.checkpoints.hub import Hub, is_hub_id, is_on
 from serving.engine.checkpoints.revisions import known_commit
 from serving.engine.drivers import check_driver
 from serving.engine.launch import Launch
-from serving.errors import EngineError
+from serving.errors import EngineError, UsageError
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -27,6 +28,20 @@ def check_host(launch: Launch, environment: Mapping[str, str]) -> None:
     check_driver(launch, environment)
     _check_shared_memory(launch)
     _check_hub_access(launch, environment)
+
+
+def check_launch(launch: Launch) -> None:
+    """For an engine that Patchbay itself must reach."""
+    launch.check()
+    check_host(launch, os.environ)
+    plan = launch.plan
+    if taken := {"host", "port", "uds", "api-key"} & {flag.name for flag in parse_flags(plan.flags)}:
+        raise UsageError(
+            f"--{taken.pop()} would cut Patchbay off from its engine. Put --host and --port before the `--`, "
+            "and keys in PATCHBAY_API_KEYS."
+        )
+    if plan.name not in plan.served_names:
+        raise UsageError(f"--served-model-name must include '{plan.name}', the name under which the gateway lists it.")
 
 
 def _check_shared_memory(launch: Launch) -> None:

@@ -9,15 +9,16 @@ from pathlib import Path
 
 from serving.catalog.reference_match import fp8_prefill_of, target_of
 from serving.catalog.references import FORMAT, Reference, ReferenceText, RenderedChat, TokenScores, compare_scores
+from serving.engine.checkpoints.downloads import LoadOptions, download_snapshot
+from serving.engine.checkpoints.hub import Hub, is_hub_id
+from serving.engine.checkpoints.revisions import pin_commit
 from serving.engine.run_in_engine import run_in_engine
 from serving.environments.builder import engine_python
-from serving.errors import CouldNotTellError, UsageError
+from serving.errors import CouldNotTellError, EngineError, UsageError
 from serving.evaluation.corpus import load_corpus
 from serving.messages.reference import PROGRESS_FILE, Conversation, ReferenceProgress, ReferenceRequest, ReferenceResult
-from serving.preflight.checkpoints.hub import download
 from serving.preflight.checkpoints.reader import is_local
 from serving.preflight.deployment import Deployment
-from serving.preflight.report import FindingError
 
 
 def make_reference(
@@ -38,8 +39,8 @@ def make_reference(
             show(json.loads((work / PROGRESS_FILE).read_text()))
 
     try:
-        folder, revision = _fetch(plan.checkpoint, plan.revision)
-        context = deployment.value("max-model-len") or ""
+        folder, revision = fetch_checkpoint(plan.checkpoint, plan.revision)
+        context = deployment.plan.option("max-model-len") or ""
         request = ReferenceRequest(
             folder=str(folder),
             work=str(work.absolute()),
@@ -70,26 +71,29 @@ def make_reference(
     return reference
 
 
-def _fetch(checkpoint: str, revision: str | None) -> tuple[Path, str | None]:
+def fetch_checkpoint(checkpoint: str, revision: str | None) -> tuple[Path, str | None]:
     if is_local(checkpoint):
         if not (folder := Path(checkpoint).expanduser().absolute()).joinpath("config.json").is_file():
             raise UsageError(f"{checkpoint} is not a folder with a config.json.")
         return folder, None
+    if not is_hub_id(checkpoint):
+        raise UsageError(f"'{checkpoint}' is not a recipe, a folder or a hub id such as org/name.")
+    hub = Hub()
     try:
-        folder = download(checkpoint, revision)
-    except FindingError as error:
-        raise CouldNotTellError(f"{error.finding.message} {error.finding.remedy}") from None
-    return folder, folder.name
+        commit = pin_commit(checkpoint, revision, hub)
+        return download_snapshot(checkpoint, commit, LoadOptions("safetensors"), hub, say=lambda _: None), commit
+    except EngineError as error:
+        raise CouldNotTellError(str(error)) from None
 
 
 def _template(deployment: Deployment) -> str | None:
-    template = deployment.value("chat-template")
+    template = deployment.plan.option("chat-template")
     return template if not template or "{" in template else Path(template).read_text(encoding="utf-8")
 
 
 def _template_settings(deployment: Deployment) -> dict[str, object]:
     try:
-        return dict(json.loads(deployment.value("default-chat-template-kwargs") or "{}"))
+        return dict(json.loads(deployment.plan.option("default-chat-template-kwargs") or "{}"))
     except (ValueError, TypeError):
         raise UsageError("Give --default-chat-template-kwargs as one JSON object.") from None
 

@@ -93,7 +93,7 @@ class Check:
         deployment, progress = self._deployment, self._progress
         with_code, with_weights = (
             deployment.switched_on("trust-remote-code"),
-            deployment.value("load-format") != "dummy",
+            deployment.plan.option("load-format") != "dummy",
         )
         models = dict(filter(None, [(deployment.plan.checkpoint, deployment.plan.revision), deployment.draft]))
         for name, revision in models.items():
@@ -105,8 +105,8 @@ class Check:
                 ),
             )
         companions: list[tuple[str, str, str | None]] = [("adapter", name, None) for name in deployment.adapters]
-        if (tokenizer := deployment.value("tokenizer")) and tokenizer not in models:
-            companions.append(("tokenizer", tokenizer, deployment.value("tokenizer-revision")))
+        if (tokenizer := deployment.plan.option("tokenizer")) and tokenizer not in models:
+            companions.append(("tokenizer", tokenizer, deployment.plan.option("tokenizer-revision")))
         for kind, name, revision in companions:
             progress(f"Reading the {kind} {name}.")
             try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from serving.catalog.flags import Flag, adapter_path, draft_of, last_value, last_values, parse_flags
+from serving.catalog.flags import Flag, adapter_path, draft_of, last_values, parse_flags
 from serving.catalog.gpus import Gpu, all_gpus
 from serving.catalog.plan import LaunchPlan, Overrides, engine_defaults, plan_launch
 from serving.catalog.recipes import Recipe, is_recipe_name_or_file, load_recipe
@@ -55,9 +55,6 @@ class Deployment:
     @cached_property
     def _flags(self) -> list[Flag]:
         return parse_flags(self.plan.flags)
-
-    def value(self, name: str) -> str | None:
-        return last_value(self._flags, name)
 
     def switched_on(self, name: str) -> bool:
         given = [flag for flag in self._flags if flag.name == name]

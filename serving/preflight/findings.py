@@ -19,7 +19,7 @@ def tell_of_missing_tokenizer(
     deployment: Deployment, checkpoints: Mapping[str, Checkpoint], outcome: DryLoadResult
 ) -> None:
     """Says so plainly, in place of what the libraries make of it."""
-    source = checkpoints[deployment.value("tokenizer") or deployment.plan.checkpoint]
+    source = checkpoints[deployment.plan.option("tokenizer") or deployment.plan.checkpoint]
     if source.is_sketch and not deployment.switched_on("skip-tokenizer-init"):
         outcome.notes.append(f"{source.name} has no tokenizer, so serving it needs --tokenizer.")
     for problem in outcome.problems:

@@ -15,16 +15,14 @@ from typing import Any
 import typer
 import yaml
 
-from serving.catalog.flags import parse_flags
 from serving.catalog.paths import home
 from serving.catalog.plan import LaunchPlan
 from serving.catalog.reference_match import reference_for
 from serving.engine.checkpoints.pinned_plan import pin_plan
-from serving.engine.host_checks import check_host
+from serving.engine.host_checks import check_launch
 from serving.engine.launch import Launch
 from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
 from serving.environments.builder import engine_python
-from serving.errors import UsageError
 from serving.stack.gpu_sharing import can_sleep, check_host_memory, find_conflicts, with_sleep_mode
 from serving.stack.log_files import replace_file, warn_of_unwritable
 from serving.stack.output import warn
@@ -108,20 +106,6 @@ def _write_copy(config: bytes, path: Path) -> None:
         path.parent.chmod(0o700)
     except OSError as error:
         warn_of_unwritable(path, error)
-
-
-def check_launch(launch: Launch) -> None:
-    """For an engine that Patchbay itself must reach."""
-    launch.check()
-    check_host(launch, os.environ)
-    plan = launch.plan
-    if taken := {"host", "port", "uds", "api-key"} & {flag.name for flag in parse_flags(plan.flags)}:
-        raise UsageError(
-            f"--{taken.pop()} would cut Patchbay off from its engine. Put --host and --port before the `--`, "
-            "and keys in PATCHBAY_API_KEYS."
-        )
-    if plan.name not in plan.served_names:
-        raise UsageError(f"--served-model-name must include '{plan.name}', the name under which the gateway lists it.")
 
 
 def gateway_config(

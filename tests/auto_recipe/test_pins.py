@@ -18,8 +18,9 @@ from serving.engine.checkpoints import revisions
 from serving.engine.checkpoints.hub import Hub
 from serving.engine.checkpoints.pinned_plan import pin_plan
 from serving.engine.checkpoints.revisions import save_pin
-from serving.errors import EngineError, UsageError
-from serving.preflight.checkpoints.hub import Repository, download
+from serving.errors import CouldNotTellError, EngineError, UsageError
+from serving.evaluation.reference_builder import fetch_checkpoint
+from serving.preflight.checkpoints.hub import Repository
 
 MODEL = {"config.json": {}, "model.safetensors": "weights"}
 RECIPE = {"name": "mine", "checkpoint": "org/model", "gpus": {"h200": {}}}
@@ -67,7 +68,7 @@ def test_every_repository_stays_at_its_commit_until_it_is_updated(hub, first, tm
     (file := tmp_path / "mine.yaml").write_text(json.dumps(RECIPE | recipe))
     assert cli("pull", file).stdout.count(first["model"]) == 1
     assert commits_in(started(**recipe)) == first
-    assert Repository("org/model", None).commit == download("org/model", None).name == first["model"]
+    assert Repository("org/model", None).commit == fetch_checkpoint("org/model", None)[1] == first["model"]
     with monkeypatch.context() as offline:
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
         hub.asked.clear()
@@ -90,10 +91,19 @@ def test_serve_shows_the_commit_and_passes_it_on(hub, first, tmp_path):
 
 @pytest.mark.parametrize("command", ["pull", "reference"])
 def test_the_first_download_pins(hub, first, command):
-    cli("pull", "org/model") if command == "pull" else download("org/model", None)
+    cli("pull", "org/model") if command == "pull" else fetch_checkpoint("org/model", None)
     hub.push("model")
     snapshot_download("org/model")
     assert started().commit == first["model"]
+
+
+def test_a_reference_uses_the_cached_snapshot_when_offline(hub, first, monkeypatch):
+    folder, commit = fetch_checkpoint("org/model", None)
+    assert (commit, (folder / "model.safetensors").read_text()) == (first["model"], "weights")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_checkpoint("org/model", None) == (folder, commit)
+    with pytest.raises(CouldNotTellError, match="HF_HUB_OFFLINE"):
+        fetch_checkpoint("org/draft", None)
 
 
 def test_an_update_that_fails_leaves_the_pin(hub, first):

@@ -41,13 +41,13 @@ def report(
     from serving.catalog.recipes import load_recipe
     from serving.engine.checkpoints.pinned_plan import pin_plan
     from serving.engine.hardware import choose_gpu
+    from serving.engine.host_checks import check_launch
     from serving.engine.launch import Launch
     from serving.engine.launch_warnings import launch_warnings
     from serving.engine.ports import LOOPBACK, reserved_port
     from serving.evaluation.host_report import HostReport
     from serving.preflight.deployment import Deployment
     from serving.stack.placement import place
-    from serving.stack.up import check_launch
     from serving.verify.probe_runner import select_probes
 
     select_probes(only)  # so that a misspelt name costs no start

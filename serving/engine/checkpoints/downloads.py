@@ -97,6 +97,18 @@ def check_disk(downloads: Collection[Download]) -> None:
             )
 
 
+def download_snapshot(repository: str, commit: str, options: LoadOptions, hub: Hub, say: Callable[[str], None]) -> Path:
+    """Download one commit and return its folder. If the hub is unreachable, use the cached snapshot, as vLLM does."""
+    try:
+        download = Download(repository, commit, options, hub)
+    except EngineError:
+        if (cached := hub.snapshot(repository, commit)).is_dir():
+            return cached
+        raise
+    check_disk([download])
+    return download.run(say)
+
+
 def weight_bytes(checkpoint: str, revision: str | None) -> int | None:
     try:
         return Download(checkpoint, revision).weight_bytes

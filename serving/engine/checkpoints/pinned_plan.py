@@ -24,10 +24,10 @@ from serving.catalog.flags import (
 )
 from serving.catalog.plan import LaunchPlan
 from serving.catalog.settings import Options
-from serving.engine.checkpoints.downloads import NO_WEIGHTS, Download, LoadOptions, check_disk
+from serving.engine.checkpoints.downloads import NO_WEIGHTS, LoadOptions, download_snapshot
 from serving.engine.checkpoints.hub import HUB_ERRORS, Hub, is_hub_id, is_on
 from serving.engine.checkpoints.revisions import PINS_FOLDER, is_commit, pin_commit
-from serving.errors import EngineError, UsageError
+from serving.errors import UsageError
 
 Resolve = Callable[[str, str | None, Hub], str]
 """Gives the commit for a repository and a revision."""
@@ -154,15 +154,7 @@ class PinnedPlan:
 
     def download_folders(self, say: Callable[[str], None]) -> None:
         for source in (source for source in self.sources if source.as_folder):
-            try:
-                download = Download(source.repository, source.commit, source.reading, self.hub)
-            except EngineError:
-                # Without the hub, what is here is used, as vLLM would.
-                if self.hub.snapshot(source.repository, source.commit).is_dir():
-                    continue
-                raise
-            check_disk([download])
-            download.run(say)
+            download_snapshot(source.repository, source.commit, source.reading, self.hub, say)
 
 
 def pin_plan(plan: LaunchPlan, say: Callable[[str], None], *, dry_run: bool = False) -> LaunchPlan:

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, errors, get_token, hf_hub_url, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, get_token, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     get_session,
@@ -16,8 +16,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     parse_ratelimit_headers,
 )
 
-from serving.engine.checkpoints.hub import Hub
-from serving.engine.checkpoints.revisions import known_commit, save_pin
+from serving.engine.checkpoints.revisions import known_commit
 from serving.engine.hub_access import explain_access_error
 from serving.errors import UsageError
 from serving.preflight.checkpoints.hub_cache import HubCache, Listing
@@ -153,15 +152,6 @@ def _wait_asked_for(headers: Any) -> float | None:
         return max(0, parsedate_to_datetime(after).timestamp() - time.time())
     limit = parse_ratelimit_headers(headers)
     return limit.reset_in_seconds + 1 if limit and not limit.remaining else None
-
-
-def download(name: str, revision: str | None) -> Path:
-    """The weights, settings and tokenizer, in a folder that is named for their commit, which is pinned."""
-    with _explaining_failures(name, revision):
-        if commit := known_commit(name, revision) or HfApi().model_info(name, revision=revision).sha:
-            revision = save_pin(name, revision, commit, Hub())
-        wanted = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
 
 
 def downloaded_copy(name: str, revision: str | None) -> Path | None:

@@ -96,7 +96,7 @@ def _with_another_layout(deployment: Deployment, outcome: DryLoadResult, fault: 
             if stage.budget and (stage.weights or 0) * count / larger < stage.budget:
                 yield deployment.with_flags(gpu_count=larger)
     if fault.kind in ("backend", "kernel", "width"):
-        chosen = [name for name in _BACKEND_FLAGS if deployment.value(name) not in (None, "auto")]
+        chosen = [name for name in _BACKEND_FLAGS if deployment.plan.option(name) not in (None, "auto")]
         yield from (deployment.with_flags(f"--{name}", "auto") for name in chosen)
     if fault.kind == "kernel" and "on each GPU" in fault.message and resizable:
         yield deployment.with_flags(gpu_count=2 * count)

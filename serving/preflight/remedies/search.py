@@ -38,7 +38,9 @@ class Trials:
     def job(self, deployment: Deployment) -> DryLoadJob:
         checkpoints = {name: self._checkpoint(deployment, name) for name in self._originals}
         job = deployment.job({name: checkpoint.folder for name, checkpoint in checkpoints.items()})
-        return replace(job, sketch=checkpoints[deployment.value("tokenizer") or deployment.plan.checkpoint].is_sketch)
+        return replace(
+            job, sketch=checkpoints[deployment.plan.option("tokenizer") or deployment.plan.checkpoint].is_sketch
+        )
 
     def causes(self, deployment: Deployment, outcome: DryLoadResult) -> list[Cause]:
         """A draft may have a checkpoint of its own."""
