@@ -21,30 +21,30 @@ MESSAGE_BYTES = 2000
 Json = dict[str, Any]
 
 
-def _text(chance: random.Random, size: int) -> str:
+def _text(rng: random.Random, size: int) -> str:
     """Sentences that take about this many bytes in JSON."""
-    return "".join(chance.choices(SENTENCES, k=max(1, size // 76)))
+    return "".join(rng.choices(SENTENCES, k=max(1, size // 76)))
 
 
-def _tool(chance: random.Random, number: int) -> Json:
-    properties = {name: {"type": "string", "description": _text(chance, 80)} for name in ("path", "pattern", "text")}
+def _tool(rng: random.Random, number: int) -> Json:
+    properties = {name: {"type": "string", "description": _text(rng, 80)} for name in ("path", "pattern", "text")}
     parameters = {"type": "object", "properties": properties, "required": ["path"]}
-    function = {"name": f"tool_{number}", "description": _text(chance, 300), "parameters": parameters}
+    function = {"name": f"tool_{number}", "description": _text(rng, 300), "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def _tool_turn(chance: random.Random, number: int) -> list[Json]:
-    function = {"name": "tool_0", "arguments": json.dumps({"path": "src/main.py", "text": _text(chance, 200)})}
+def _tool_turn(rng: random.Random, number: int) -> list[Json]:
+    function = {"name": "tool_0", "arguments": json.dumps({"path": "src/main.py", "text": _text(rng, 200)})}
     call = {"id": f"call_{number}", "type": "function", "function": function}
     return [
-        {"role": "assistant", "content": _text(chance, 300), "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": _text(chance, MESSAGE_BYTES)},
+        {"role": "assistant", "content": _text(rng, 300), "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": _text(rng, MESSAGE_BYTES)},
     ]
 
 
-def _image_message(chance: random.Random, size: int) -> Json:
-    url = "data:image/png;base64," + base64.b64encode(chance.randbytes(size * 3 // 4)).decode()
-    parts = [{"type": "text", "text": _text(chance, 150)}, {"type": "image_url", "image_url": {"url": url}}]
+def _image_message(rng: random.Random, size: int) -> Json:
+    url = "data:image/png;base64," + base64.b64encode(rng.randbytes(size * 3 // 4)).decode()
+    parts = [{"type": "text", "text": _text(rng, 150)}, {"type": "image_url", "image_url": {"url": url}}]
     return {"role": "user", "content": parts}
 
 
@@ -54,20 +54,20 @@ def chat(size: int, seed: int, **more: object) -> bytes:
     From 10 KB it has tools. From 1 MB, images are three quarters of it, starting in the first message.
     Even seeds escape what is not ASCII, as Python's `json` does; odd ones send UTF-8, as JavaScript does.
     """
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     opening = min(size // 2 - 40, MESSAGE_BYTES)
-    messages = [{"role": role, "content": _text(chance, opening)} for role in ("system", "user")]
+    messages = [{"role": role, "content": _text(rng, opening)} for role in ("system", "user")]
     request: Json = {"model": MODEL, "messages": messages, "temperature": 0.7}
 
     def encoded(value: object) -> bytes:
         return json.dumps(value, ensure_ascii=seed % 2 == 0).encode()
 
     if size >= 1_000_000:
-        messages[1:] = [_image_message(chance, size // 4) for _ in range(3)]
+        messages[1:] = [_image_message(rng, size // 4) for _ in range(3)]
     if size >= 10_000:
-        request["tools"] = [_tool(chance, number) for number in range(12)]
+        request["tools"] = [_tool(rng, number) for number in range(12)]
         missing = size - len(encoded(request))
         while missing > MESSAGE_BYTES // 2:
-            messages += (turn := _tool_turn(chance, len(messages)))
+            messages += (turn := _tool_turn(rng, len(messages)))
             missing -= len(encoded(turn))
     return encoded(request | more)

@@ -35,19 +35,19 @@ def complete(port: int, key: str, prompt: list[int]) -> tuple[float, int]:
     started = time.perf_counter()
     with urllib.request.urlopen(
         urllib.request.Request(f"http://127.0.0.1:{port}/v1/completions", body, headers)
-    ) as reply:
-        details = json.load(reply)["usage"]["prompt_tokens_details"]
+    ) as response:
+        details = json.load(response)["usage"]["prompt_tokens_details"]
     return time.perf_counter() - started, details["cached_tokens"] if details else 0
 
 
 def measure(port: int, tokens: int, rounds: int) -> dict[str, list[tuple[float, int]]]:
-    draw = random.Random(0)
+    rng = random.Random(0)
     results: dict[str, list[tuple[float, int]]] = {WRONG: [], RIGHT: [], SHARED: []}
     for _ in range(rounds):
-        secret, guess = ([draw.randrange(100, 250) for _ in range(tokens)] for _ in range(2))
+        secret, guess = ([rng.randrange(100, 250) for _ in range(tokens)] for _ in range(2))
         complete(port, "owner", secret)
         arms = [(WRONG, "other", guess), (RIGHT, "other", secret), (SHARED, "peer", secret)]
-        for name, key, prompt in draw.sample(arms, len(arms)):
+        for name, key, prompt in rng.sample(arms, len(arms)):
             results[name].append(complete(port, key, prompt))
     return results
 

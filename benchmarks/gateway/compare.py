@@ -16,7 +16,7 @@ import aiohttp
 import uvloop
 
 from benchmarks.gateway.bodies import chat
-from benchmarks.gateway.processes import BASELINE, KEY, Contender, free_port, started
+from benchmarks.gateway.processes import BASELINE, KEY, GatewayProcess, free_port, started
 from serving.engine.processes import ProcessGroup
 
 NAMES = ("patchbay", "vllm-router", "litellm")
@@ -37,28 +37,28 @@ MEMORY_TARGET = 100
 Figures = dict[str, dict[str, list[float]]]
 
 
-def session_for(contender: Contender) -> aiohttp.ClientSession:
+def session_for(gateway: GatewayProcess) -> aiohttp.ClientSession:
     headers = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
-    return aiohttp.ClientSession(contender.url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
+    return aiohttp.ClientSession(gateway.url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
 
 
-async def post(session: aiohttp.ClientSession, body: bytes, must_hold: bytes) -> None:
-    async with session.post("/v1/chat/completions", data=aiohttp.BytesPayload(body)) as reply:
-        if must_hold not in (text := await reply.read()):
-            raise aiohttp.ClientError(f"{reply.url} answered {reply.status}: {text[-300:]!r}")
+async def post(session: aiohttp.ClientSession, body: bytes, expected: bytes) -> None:
+    async with session.post("/v1/chat/completions", data=aiohttp.BytesPayload(body)) as response:
+        if expected not in (text := await response.read()):
+            raise aiohttp.ClientError(f"{response.url} answered {response.status}: {text[-300:]!r}")
 
 
-async def wait_until_serving(contender: Contender) -> None:
+async def wait_until_serving(gateway: GatewayProcess) -> None:
     deadline = time.monotonic() + 600
-    async with session_for(contender) as session:
-        while contender.group.poll() is None and time.monotonic() < deadline:
+    async with session_for(gateway) as session:
+        while gateway.group.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(aiohttp.ClientError):
                 return await post(session, chat(1000, 0), b"Paris")
             await asyncio.sleep(0.5)
-    sys.exit(f"{contender.name} did not start:\n{contender.group.log_tail()}")
+    sys.exit(f"{gateway.name} did not start:\n{gateway.group.log_tail()}")
 
 
-async def cost_per_request(contender: Contender, bodies: list[bytes], seconds: float) -> float:
+async def cost_per_request(gateway: GatewayProcess, bodies: list[bytes], seconds: float) -> float:
     next_body, done = itertools.cycle(bodies), 0
 
     async def client(until: float) -> None:
@@ -67,44 +67,44 @@ async def cost_per_request(contender: Contender, bodies: list[bytes], seconds: f
             await post(session, next(next_body), b"Paris")
             done += 1
 
-    async with session_for(contender) as session:
+    async with session_for(gateway) as session:
         await asyncio.gather(*(client(time.monotonic() + seconds / 5) for _ in range(CLIENTS)))
-        before, done = contender.cpu_seconds(), 0
+        before, done = gateway.cpu_seconds(), 0
         await asyncio.gather(*(client(time.monotonic() + seconds) for _ in range(CLIENTS)))
-        return (contender.cpu_seconds() - before) / done * 1e6
+        return (gateway.cpu_seconds() - before) / done * 1e6
 
 
-async def cost_per_chunk(contender: Contender) -> tuple[float, float]:
+async def cost_per_chunk(gateway: GatewayProcess) -> tuple[float, float]:
     """CPU for a chunk, with its share of the stream's start and end; and the most memory seen meanwhile."""
     bodies = [chat(1000, seed, max_tokens=CHUNKS, stream=True) for seed in range(STREAMS)]
-    async with session_for(contender) as session:
-        before, resident = contender.cpu_seconds(), 0.0
+    async with session_for(gateway) as session:
+        before, resident = gateway.cpu_seconds(), 0.0
         streams = asyncio.gather(*(post(session, body, b"[DONE]") for body in bodies))
         while not streams.done():
             await asyncio.wait([streams], timeout=0.5)
-            resident = max(resident, contender.resident_mb())
+            resident = max(resident, gateway.resident_mb())
         await streams
-        return (contender.cpu_seconds() - before) / (STREAMS * CHUNKS) * 1e6, resident
+        return (gateway.cpu_seconds() - before) / (STREAMS * CHUNKS) * 1e6, resident
 
 
-async def measure(contenders: list[Contender], rounds: int, seconds: float) -> Figures:
+async def measure(gateways: list[GatewayProcess], rounds: int, seconds: float) -> Figures:
     """The gateways take turns within each round, so that a change in the machine's load falls on all."""
-    figures: Figures = {contender.name: defaultdict(list) for contender in contenders}
+    figures: Figures = {gateway.name: defaultdict(list) for gateway in gateways}
     bodies = {label: [chat(size, seed) for seed in range(CLIENTS)] for label, size in SIZES.items()}
-    for contender in contenders:
-        await wait_until_serving(contender)
+    for gateway in gateways:
+        await wait_until_serving(gateway)
     # A shared core's speed varies more from turn to turn than two commits differ, so those are loaded at once.
-    turns = [contenders] if BASELINE in figures else [[contender] for contender in contenders]
+    turns = [gateways] if BASELINE in figures else [[gateway] for gateway in gateways]
     for number in range(rounds):
         print(f"Round {number + 1} of {rounds}", file=sys.stderr)
         for label, turn in itertools.product(SIZES, turns):
             costs = await asyncio.gather(*(cost_per_request(each, bodies[label], seconds) for each in turn))
-            for contender, cost in zip(turn, costs, strict=True):
-                figures[contender.name][label].append(cost)
+            for gateway, cost in zip(turn, costs, strict=True):
+                figures[gateway.name][label].append(cost)
         for turn in turns:
-            for contender, costs in zip(turn, await asyncio.gather(*map(cost_per_chunk, turn)), strict=True):
+            for gateway, costs in zip(turn, await asyncio.gather(*map(cost_per_chunk, turn)), strict=True):
                 for label, figure in zip((CHUNK, MEMORY), costs, strict=True):
-                    figures[contender.name][label].append(figure)
+                    figures[gateway.name][label].append(figure)
         turns.reverse()  # so that none is always the first, or always follows the same load
     return figures
 
@@ -152,10 +152,10 @@ def main() -> None:
         stack.enter_context(ProcessGroup(fake_replicas, os.environ, scratch / "replicas.log"))
         replicas = [f"http://127.0.0.1:{port}" for port in ports]
         names = [NAMES[0], BASELINE] if options.baseline else [name for name in NAMES if name not in options.without]
-        contenders = [
+        gateways = [
             stack.enter_context(started(name, replicas, options.peers, scratch, options.baseline)) for name in names
         ]
-        figures = uvloop.run(measure(contenders, options.rounds, options.seconds))
+        figures = uvloop.run(measure(gateways, options.rounds, options.seconds))
     sys.exit(0 if report(figures) else 1)
 
 

@@ -17,40 +17,40 @@ import aiohttp
 from benchmarks.gateway.processes import free_port, gateway_running
 from serving.engine.processes import ProcessGroup
 
-PLACES, HEAVY_CLIENTS, TOKENS = 4, 32, 16
+SLOTS, HEAVY_CLIENTS, TOKENS = 4, 32, 16
 TARGET = 3
 # The light client's key, and the places that the gateway gives out. One key's requests keep their order.
 ARMS = {
     "first come": ("heavy", 512),
     "own key, in vLLM's queue": ("light", 512),
-    "own key, in the gateway's queue": ("light", PLACES),
+    "own key, in the gateway's queue": ("light", SLOTS),
 }
 
 
-async def first_token(session: aiohttp.ClientSession, key: str, tokens: int) -> float:
+async def measure_ttft(session: aiohttp.ClientSession, key: str, tokens: int) -> float:
     """Seconds to the first token of a reply that is then read to its end."""
     body = {"prompt": f"{random.random()} is", "max_tokens": tokens, "ignore_eos": True, "stream": True}
     headers = {"authorization": f"Bearer {key}"}
     if key == "heavy":  # which tries to jump the queue
         body["priority"], headers["x-vllm-priority"] = -100, "-100"
     started = time.monotonic()
-    async with session.post("/v1/completions", json=body, headers=headers, raise_for_status=True) as reply:
-        await reply.content.readline()
+    async with session.post("/v1/completions", json=body, headers=headers, raise_for_status=True) as response:
+        await response.content.readline()
         waited = time.monotonic() - started
-        await reply.read()
+        await response.read()
         return waited
 
 
 async def measure(url: str, key: str, samples: int) -> tuple[list[float], float]:
     """The light client's waits, and the heavy client's replies a second meanwhile."""
-    replies = 0
+    responses = 0
 
     async def heavy() -> None:
-        nonlocal replies
+        nonlocal responses
         while True:
             # Unequal lengths, so that places come free one at a time.
-            await first_token(session, "heavy", random.randint(TOKENS // 2, TOKENS * 3 // 2))
-            replies += 1
+            await measure_ttft(session, "heavy", random.randint(TOKENS // 2, TOKENS * 3 // 2))
+            responses += 1
 
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
     async with (
@@ -58,15 +58,15 @@ async def measure(url: str, key: str, samples: int) -> tuple[list[float], float]
         asyncio.TaskGroup() as group,
     ):
         load = [group.create_task(heavy()) for _ in range(HEAVY_CLIENTS)]
-        while replies < PLACES:
+        while responses < SLOTS:
             await asyncio.sleep(0.1)
-        started, before, waits = time.monotonic(), replies, []
+        started, before, waits = time.monotonic(), responses, []
         for _ in range(samples):
             await asyncio.sleep(random.uniform(0.5, 1.5))
-            waits.append(await first_token(session, key, TOKENS))
+            waits.append(await measure_ttft(session, key, TOKENS))
         for task in load:
             task.cancel()
-        return waits, (replies - before) / (time.monotonic() - started)
+        return waits, (responses - before) / (time.monotonic() - started)
 
 
 def main() -> None:
@@ -86,14 +86,14 @@ def main() -> None:
         "--port",
         str(port),
         "--",
-        f"--max-num-seqs={PLACES}",
+        f"--max-num-seqs={SLOTS}",
     ]
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="patchbay-bench-")))
         stack.enter_context(ProcessGroup(serve, os.environ | {"OMP_NUM_THREADS": "1"}, scratch / "engine.log"))
-        for _, (arm, (key, places)) in itertools.product(range(options.rounds), ARMS.items()):
+        for _, (arm, (key, slots)) in itertools.product(range(options.rounds), ARMS.items()):
             config = {
-                "models": {"demo": {"replicas": f"http://127.0.0.1:{port}", "replica-concurrency": places}},
+                "models": {"demo": {"replicas": f"http://127.0.0.1:{port}", "replica-concurrency": slots}},
                 "keys": {"heavy": "heavy", "light": "light"},
                 "timeouts": {"queue": 600},
             }

@@ -38,18 +38,18 @@ def event(delta: dict[str, str] | None, finish_reason: str | None, **more: objec
     return framed(b"data: %b\n\n" % json.dumps(chunk, separators=(",", ":")).encode())
 
 
-def whole(document: object, headers: bytes = b"") -> bytes:
+def json_response(document: object, headers: bytes = b"") -> bytes:
     body = json.dumps(document, separators=(",", ":")).encode()
     return HEAD + b"content-type: application/json\r\n%bcontent-length: %d\r\n\r\n%b" % (headers, len(body), body)
 
 
 HEAD = b"HTTP/1.1 200 OK\r\nx-patchbay-engine: 1\r\n"
 CHOICE = {"index": 0, "message": {"role": "assistant", "content": ANSWER}, "finish_reason": "stop"}
-COMPLETION = whole(
+COMPLETION = json_response(
     {**ENVELOPE, "object": "chat.completion", "choices": [CHOICE], "usage": USAGE}, b"x-patchbay-usage: 250,60,32\r\n"
 )
-COUNTS = whole({"prompt_tokens": 250, "output_tokens": 60, "cached_tokens": 32, "final": True})
-MODELS = whole({"object": "list", "data": [{"id": "bench", "object": "model", "max_model_len": 1_048_576}]})
+COUNTS = json_response({"prompt_tokens": 250, "output_tokens": 60, "cached_tokens": 32, "final": True})
+MODELS = json_response({"object": "list", "data": [{"id": "bench", "object": "model", "max_model_len": 1_048_576}]})
 STREAM_HEAD = HEAD + b"content-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 WORDS = [event({"content": f" {word}"}, None) for word in ANSWER.split()]
 STOP, USAGE_EVENT = event({}, "stop"), event(None, None, usage=USAGE)
@@ -60,7 +60,7 @@ class Replica(asyncio.Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport = transport
         self.parser = httptools.HttpRequestParser(self)
-        self.url = self.ending = b""
+        self.url = self.tail = b""
 
     def data_received(self, data: bytes) -> None:
         self.parser.feed_data(data)
@@ -69,18 +69,18 @@ class Replica(asyncio.Protocol):
         self.url += url
 
     def on_body(self, body: bytes) -> None:
-        self.ending = (self.ending + body[-2048:])[-2048:]
+        self.tail = (self.tail + body[-2048:])[-2048:]
 
     def on_message_complete(self) -> None:
-        url, ending, self.url, self.ending = self.url, self.ending, b"", b""
+        url, tail, self.url, self.tail = self.url, self.tail, b"", b""
         if url.startswith(b"/patchbay/usage/"):
             self.transport.write(COUNTS)
         elif url == b"/v1/models":
             self.transport.write(MODELS)
-        elif re.search(rb'"stream": ?true', ending):
+        elif re.search(rb'"stream": ?true', tail):
             self.transport.write(STREAM_HEAD)
-            chunks = int(re.findall(rb'"max_(?:completion_)?tokens": ?(\d+)', ending)[0])
-            self.stream(chunks, STOP + (USAGE_EVENT if b"include_usage" in ending else b"") + DONE)
+            chunks = int(re.findall(rb'"max_(?:completion_)?tokens": ?(\d+)', tail)[0])
+            self.stream(chunks, STOP + (USAGE_EVENT if b"include_usage" in tail else b"") + DONE)
         else:
             self.transport.write(COMPLETION)
 

@@ -36,7 +36,7 @@ def _cpu_seconds(pid: int) -> float:
 
 
 @dataclass
-class Contender:
+class GatewayProcess:
     name: str
     url: str
     group: ProcessGroup
@@ -79,7 +79,9 @@ def _litellm(replicas: list[str], config: Path, peers: Path) -> list[str | Path]
 
 
 @contextlib.contextmanager
-def started(name: str, replicas: list[str], peers: Path, scratch: Path, baseline: Path | None) -> Iterator[Contender]:
+def started(
+    name: str, replicas: list[str], peers: Path, scratch: Path, baseline: Path | None
+) -> Iterator[GatewayProcess]:
     config, port = scratch / f"{name}.yaml", free_port()
     source = {"PYTHONPATH": str(baseline)} if name == BASELINE else {}
     if name in ("patchbay", BASELINE):
@@ -92,11 +94,11 @@ def started(name: str, replicas: list[str], peers: Path, scratch: Path, baseline
     offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
     command += ["--host", "127.0.0.1", "--port", str(port)]
     with ProcessGroup(command, {**os.environ, **offline, **source}, scratch / f"{name}.log") as group:
-        yield Contender(name, f"http://127.0.0.1:{port}", group, psutil.Process(group.pid))
+        yield GatewayProcess(name, f"http://127.0.0.1:{port}", group, psutil.Process(group.pid))
 
 
 @contextlib.contextmanager
-def gateway_running(settings: Mapping[str, object], scratch: Path, until: str = "/health") -> Iterator[Contender]:
+def gateway_running(settings: Mapping[str, object], scratch: Path, until: str = "/health") -> Iterator[GatewayProcess]:
     """Patchbay's gateway with these settings, once that path answers."""
     port, deadline = free_port(), time.monotonic() + 900
     (config := scratch / f"{port}.yaml").write_text(json.dumps({"store": f"{port}.db", **settings}))
@@ -105,4 +107,4 @@ def gateway_running(settings: Mapping[str, object], scratch: Path, until: str = 
             if group.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"{until} did not answer:\n{group.log_tail()}")
             time.sleep(0.2)
-        yield Contender("patchbay", f"http://127.0.0.1:{port}", group, psutil.Process(group.pid))
+        yield GatewayProcess("patchbay", f"http://127.0.0.1:{port}", group, psutil.Process(group.pid))

@@ -20,15 +20,14 @@ KEYS, MODELS, DAYS, HOURS = 1000, 3, 365, 8
 GROUPS = ("key", "model", "day", "key,model")
 
 
-async def fill(place: str) -> None:
+async def fill(location: str) -> None:
     """Each key uses one of the models in each of eight hours of every day."""
-    store, chance = open_store(parse_store(place)), random.Random(0)
+    store, rng = open_store(parse_store(location)), random.Random(0)
     for number in range(DAYS * HOURS):
         day, hour = divmod(number, HOURS)
         period = f"{datetime.now(UTC) - timedelta(days=day):%Y-%m-%d}T{hour:02}"
         rows = [
-            (period, f"key-{key}", f"model-{chance.randrange(MODELS)}", [9, 9000, 4000, 900, 0, 0])
-            for key in range(KEYS)
+            (period, f"key-{key}", f"model-{rng.randrange(MODELS)}", [9, 9000, 4000, 900, 0, 0]) for key in range(KEYS)
         ]
         await store.sync("benchmark", [Batch("benchmark", number + 1, rows)], [], period[:10])
     await store.close()
@@ -37,9 +36,9 @@ async def fill(place: str) -> None:
 def seconds(url: str, group: str, expected: str) -> float:
     command = [sys.executable, "-m", "serving.cli", "usage", "--url", url, "--by", group, "--since", f"{DAYS - 1}d"]
     started = time.monotonic()
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    if expected not in said:
-        sys.exit(f"Expected {expected} in:\n{said[-500:]}")
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    if expected not in output:
+        sys.exit(f"Expected {expected} in:\n{output[-500:]}")
     return time.monotonic() - started
 
 
@@ -49,11 +48,11 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="patchbay-bench-") as folder:
         scratch = Path(folder)
-        asyncio.run(fill(place := options.store or f"{scratch}/full.db"))
+        asyncio.run(fill(location := options.store or f"{scratch}/full.db"))
         if not options.store:
-            print(f"The file has {Path(place).stat().st_size / 1e6:.0f} MB")
+            print(f"The file has {Path(location).stat().st_size / 1e6:.0f} MB")
         config = {"models": {"m": {"replicas": f"http://127.0.0.1:{free_port()}"}}}
-        with gateway_running(config, scratch) as empty, gateway_running(config | {"store": place}, scratch) as full:
+        with gateway_running(config, scratch) as empty, gateway_running(config | {"store": location}, scratch) as full:
             print(f"{'Seconds, median of seven':26}{'empty':>8}{'a year':>8}")
             slowest, requests = 0.0, f"{9 * KEYS * DAYS * HOURS:,}"
             for group in GROUPS:

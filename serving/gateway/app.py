@@ -21,9 +21,9 @@ from serving.gateway.fleet.supervision import serve_supervisor
 from serving.gateway.relay.buffers import BufferBudget
 from serving.gateway.relay.dispatch import Dispatcher
 from serving.gateway.relay.http import HttpRelay, request_from
-from serving.gateway.relay.websocket import SocketRelay
+from serving.gateway.relay.websocket import WebSocketRelay
 from serving.gateway.tasks import spawn
-from serving.gateway.wire.unauthenticated import Strangers
+from serving.gateway.wire.unauthenticated import UnauthenticatedConnections
 from serving.messages.supervision import SUPERVISOR_FD
 
 _SETTLE_SECONDS = 2
@@ -33,35 +33,40 @@ class Gateway:
     def __init__(self, settings: LiveConfig, host: str) -> None:
         self._settings = settings
         self._keyring = Keyring()
-        self.strangers = Strangers()
+        self.unauthenticated = UnauthenticatedConnections()
         self._fleet = Fleet(settings.config, Metrics())
         self._accounting = Accounting(settings.store, self._keyring, settings.positional_names)
         self._dispatcher, buffers = Dispatcher(self._fleet, self._accounting), BufferBudget()
         self._relay = HttpRelay(self._dispatcher, self._keyring, buffers)
-        self._socket_relay = SocketRelay(self._dispatcher, self._keyring, buffers)
-        self._browsers = BrowserGuard(host, os.environ)
+        self._websocket_relay = WebSocketRelay(self._dispatcher, self._keyring, buffers)
+        self._browser_guard = BrowserGuard(host, os.environ)
         self._cors: ASGIApp | None = None
-        self._api = FastAPI(openapi_url=None, lifespan=self._lifespan, exception_handlers={ApiError: _refuse})
+        self._api = FastAPI(openapi_url=None, lifespan=self._lifespan, exception_handlers={ApiError: _handle_api_error})
         endpoints = Endpoints(
-            settings, self._fleet, self._keyring, self._accounting, self.strangers, self._dispatcher.deferred.finish
+            settings,
+            self._fleet,
+            self._keyring,
+            self._accounting,
+            self.unauthenticated,
+            self._dispatcher.deferred.finish,
         )
         endpoints.add_to(self._api)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan":
             return self._api(scope, receive, send)
-        if refusal := self._browsers.check(scope):
-            return _reject(refusal, scope, receive, send)
+        if error := self._browser_guard.check(scope):
+            return _reject(error, scope, receive, send)
         if scope["type"] == "websocket":
-            return self._socket_relay(scope, receive, send)
+            return self._websocket_relay(scope, receive, send)
         if self._cors and any(name == b"origin" for name, _ in scope["headers"]):
-            scope["state"]["link"].end_request()  # A preflight gets no further.
+            scope["state"]["connection"].end_request()  # A preflight gets no further.
             return self._cors(scope, receive, send)
         return self._serve(scope, receive, send)
 
     def _serve(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if is_endpoint(scope):
-            scope["state"]["link"].end_request()
+            scope["state"]["connection"].end_request()
             return self._api(scope, receive, send)
         return self._relay(scope, receive, send)
 
@@ -74,7 +79,7 @@ class Gateway:
         self._fleet.configure(self._settings.config)
         for pool in self._fleet.pools.values():
             pool.slots.shared = sum(caller.may_use(pool.name) for caller in self._keyring.callers.values()) > 1
-        self._browsers.configure(self._settings)
+        self._browser_guard.configure(self._settings)
         self._cors = with_cors(self._serve, origins) if (origins := self._settings.origins) else None
 
     def _reloaded(self) -> None:
@@ -102,21 +107,21 @@ class Gateway:
         await keeper
 
 
-def _error_response(refusal: ApiError, scope: Scope) -> Response:
+def _error_response(error: ApiError, scope: Scope) -> Response:
     request = request_from(scope)
-    headers = {name.decode(): value.decode() for name, value in refusal.headers() + request.reply_headers()}
-    return Response(refusal.body(request.dialect), refusal.status, headers)
+    headers = {name.decode(): value.decode() for name, value in error.headers() + request.response_headers()}
+    return Response(error.body(request.dialect), error.status, headers)
 
 
-async def _refuse(request: Request, refusal: ApiError) -> Response:
-    return _error_response(refusal, request.scope)
+async def _handle_api_error(request: Request, error: ApiError) -> Response:
+    return _error_response(error, request.scope)
 
 
-async def _reject(refusal: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+async def _reject(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
     """Answer a request or a WebSocket's handshake that reaches no route."""
-    link = scope["state"]["link"]
+    connection = scope["state"]["connection"]
     if scope["type"] == "websocket":
-        link.detach()
+        connection.detach()
     else:
-        link.end_request()
-    await _error_response(refusal, scope)(scope, receive, send)
+        connection.end_request()
+    await _error_response(error, scope)(scope, receive, send)

@@ -77,16 +77,16 @@ class BrowserGuard:
         host, browser = headers.get(b"host", b"")[:_MAX_NAME_LENGTH].decode("latin-1").lower(), _is_browser(headers)
         if not self._allows_host(host, browser, has_origin=b"origin" in headers):
             name = _parse_host(host)[0]
-            advice = f"If that name is yours, add it to 'allowed-hosts' or {HOSTS_VARIABLE}"
-            return _rejection("host_not_allowed", f"it does not answer to the name {name!r}. {advice}")
+            hint = f"If that name is yours, add it to 'allowed-hosts' or {HOSTS_VARIABLE}"
+            return _rejection("host_not_allowed", f"it does not answer to the name {name!r}. {hint}")
         if not browser and b"origin" not in headers:
             return None
         # Any page may link to the console, which holds no data and cannot be framed.
         if scope["path"] in ("/ui", "/ui/") and scope.get("method") == "GET" and b"origin" not in headers:
             return None
-        if page := self._foreign_page(headers, host):
-            advice = f"To allow a page, add its origin to 'cors-origins' or {ORIGINS_VARIABLE}"
-            return _rejection("origin_not_allowed", f"it rejects requests from {page!r}. {advice}")
+        if page := self._disallowed_origin(headers, host):
+            hint = f"To allow a page, add its origin to 'cors-origins' or {ORIGINS_VARIABLE}"
+            return _rejection("origin_not_allowed", f"it rejects requests from {page!r}. {hint}")
         return None
 
     def _allows_host(self, host: str, browser: bool, *, has_origin: bool) -> bool:
@@ -99,7 +99,7 @@ class BrowserGuard:
         # Programs on other machines know the gateway by names that it cannot guess.
         return bool(_PRIVATE_NAME.fullmatch(name)) or not (self._loopback_only or has_origin)
 
-    def _foreign_page(self, headers: Mapping[bytes, bytes], host: str) -> str | None:
+    def _disallowed_origin(self, headers: Mapping[bytes, bytes], host: str) -> str | None:
         """The origin of the page that sent a request, unless it is listed or the gateway's own."""
         url = (headers.get(b"origin") or headers.get(b"referer", b""))[:_MAX_NAME_LENGTH].decode("latin-1").lower()
         origin, site = "/".join(url.split("/")[:3]), headers.get(b"sec-fetch-site")

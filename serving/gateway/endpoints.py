@@ -27,14 +27,14 @@ from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.registry import Fleet
 from serving.gateway.fleet.replica import Replica
 from serving.gateway.throttle import Throttle
-from serving.gateway.wire.unauthenticated import Strangers
+from serving.gateway.wire.unauthenticated import UnauthenticatedConnections
 
 METRICS_KEY_VARIABLE = "PATCHBAY_METRICS_KEY"
 _PATHS = ("/health", "/ready", "/metrics", "/status", "/usage", "/v1/models", "/ui")
-_FOLDERS = ("/v1/models/", "/ui/")
-_READ = ["GET", "HEAD"]
-_WITHHELD = "The gateway's log has the cause, and an admin key sees it."
-_DRAFT_READ_PAUSE = 0.5
+_PATH_PREFIXES = ("/v1/models/", "/ui/")
+_READ_METHODS = ["GET", "HEAD"]
+_REDACTED = "The gateway's log has the cause, and an admin key sees it."
+_SPEC_DECODE_READ_PAUSE = 0.5
 
 
 class _View(NamedTuple):
@@ -45,7 +45,7 @@ class _View(NamedTuple):
 
 
 def is_endpoint(scope: Scope) -> bool:
-    return scope["method"] in _READ and (scope["path"] in _PATHS or scope["path"].startswith(_FOLDERS))
+    return scope["method"] in _READ_METHODS and (scope["path"] in _PATHS or scope["path"].startswith(_PATH_PREFIXES))
 
 
 class Endpoints:
@@ -57,31 +57,31 @@ class Endpoints:
         fleet: Fleet,
         keyring: Keyring,
         accounting: Accounting,
-        strangers: Strangers,
+        unauthenticated: UnauthenticatedConnections,
         flush_metrics: Callable[[], None],
     ) -> None:
         self._settings = settings
         self._fleet = fleet
         self._keyring = keyring
         self._accounting = accounting
-        self._strangers = strangers
+        self._unauthenticated = unauthenticated
         self._flush_metrics = flush_metrics
         self._started = int(time.time())
         self._metrics_key = secret_from_environment(METRICS_KEY_VARIABLE)
         self._scrapes: defaultdict[_View, Throttle[bytes]] = defaultdict(Throttle)
         self._statuses: defaultdict[_View, Throttle[bytes]] = defaultdict(Throttle)
-        self._draft_reads: defaultdict[str, Throttle[SpecDecodeCounters | None]] = defaultdict(
-            lambda: Throttle(_DRAFT_READ_PAUSE)
+        self._spec_decode_reads: defaultdict[str, Throttle[SpecDecodeCounters | None]] = defaultdict(
+            lambda: Throttle(_SPEC_DECODE_READ_PAUSE)
         )
 
     def add_to(self, api: FastAPI) -> None:
-        api.add_api_route("/health", self._health, methods=_READ)
-        api.add_api_route("/ready", self._ready, methods=_READ)
-        api.add_api_route("/metrics", self._metrics, methods=_READ)
-        api.add_api_route("/status", self._status, methods=_READ)
-        api.add_api_route("/v1/models", self._models, methods=_READ)
-        api.add_api_route("/v1/models/{name:path}", self._model, methods=_READ)
-        api.add_api_route("/usage", self._usage, methods=_READ)
+        api.add_api_route("/health", self._health, methods=_READ_METHODS)
+        api.add_api_route("/ready", self._ready, methods=_READ_METHODS)
+        api.add_api_route("/metrics", self._metrics, methods=_READ_METHODS)
+        api.add_api_route("/status", self._status, methods=_READ_METHODS)
+        api.add_api_route("/v1/models", self._models, methods=_READ_METHODS)
+        api.add_api_route("/v1/models/{name:path}", self._model, methods=_READ_METHODS)
+        api.add_api_route("/usage", self._usage, methods=_READ_METHODS)
         add_console(api)
 
     def _caller(self, request: Request) -> Caller:
@@ -124,7 +124,7 @@ class Endpoints:
     async def _render_metrics(self, view: _View) -> bytes:
         self._flush_metrics()
         metrics = self._fleet.metrics
-        metrics.dropped_connections = self._strangers.dropped
+        metrics.dropped_connections = self._unauthenticated.dropped
         metrics.store_up, metrics.unsent_requests = (
             not self._accounting.problem,
             self._accounting.ledger.unsent_requests(),
@@ -135,7 +135,7 @@ class Endpoints:
         caller = self._caller(request)
         if name := request.query_params.get("drafted"):
             pool, timeout = self._fleet.find(name, caller), self._fleet.config.checks.health_timeout
-            counters = await self._draft_reads[pool.name].run(lambda: fetch_spec_decode_counters(pool, timeout))
+            counters = await self._spec_decode_reads[pool.name].run(lambda: fetch_spec_decode_counters(pool, timeout))
             return JSONResponse({"model": pool.name, "drafted": counters})
         view = self._view(caller)
         report = await self._statuses[view].run(lambda: self._render_status(view, caller))
@@ -148,7 +148,7 @@ class Endpoints:
             "models": [
                 _describe(pool, view.admin) | {"traffic": traffic[pool.name].summary()} for pool in self._pools(view)
             ],
-            "config_error": error and (error if view.admin else _WITHHELD),
+            "config_error": error and (error if view.admin else _REDACTED),
             "store_error": store_error(self._accounting, caller),
             "store_warning": store_warning(self._accounting, caller),
         }
@@ -161,11 +161,13 @@ class Endpoints:
     async def _models(self, request: Request) -> Response:
         pools = self._fleet.usable_by(self._caller(request))
         serving = [pool for pool in pools if pool.accepts_requests]
-        cards = [self._card(name, pool, request) for pool in serving for name in (pool.name, *pool.config.adapters)]
+        entries = [
+            self._model_entry(name, pool, request) for pool in serving for name in (pool.name, *pool.config.adapters)
+        ]
         if "anthropic-version" not in request.headers:
-            return JSONResponse({"object": "list", "data": cards})
-        first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
-        return JSONResponse({"data": cards, "has_more": False, "first_id": first, "last_id": last})
+            return JSONResponse({"object": "list", "data": entries})
+        first, last = (entries[0]["id"], entries[-1]["id"]) if entries else (None, None)
+        return JSONResponse({"data": entries, "has_more": False, "first_id": first, "last_id": last})
 
     async def _model(self, name: str, request: Request) -> Response:
         if not name:
@@ -173,9 +175,9 @@ class Endpoints:
         pool = self._fleet.find(name, self._caller(request))
         if not pool.accepts_requests:
             raise pool.unavailable()
-        return JSONResponse(self._card(name if name in pool.config.adapters else pool.name, pool, request))
+        return JSONResponse(self._model_entry(name if name in pool.config.adapters else pool.name, pool, request))
 
-    def _card(self, name: str, pool: Pool, request: Request) -> dict[str, Any]:
+    def _model_entry(self, name: str, pool: Pool, request: Request) -> dict[str, Any]:
         # A request can go to any serving replica. While none serves, their last reports stand.
         length = min(filter(None, (each.max_model_len for each in pool.serving or pool.replicas)), default=None)
         if "anthropic-version" not in request.headers:
@@ -192,7 +194,7 @@ class Endpoints:
 
 def _describe(pool: Pool, admin: bool) -> dict[str, Any]:
     names = replica_names(pool)
-    describe_replica = _replica_in_full if admin else _replica_in_brief
+    describe_replica = _detailed_replica if admin else _redacted_replica
     # A recipe's checkpoint is an alias, and can be a folder.
     aliases = [alias for alias in pool.config.aliases if admin or not alias.startswith(("/", "~", "."))]
     return {
@@ -206,7 +208,7 @@ def _describe(pool: Pool, admin: bool) -> dict[str, Any]:
     }
 
 
-def _replica_in_brief(replica: Replica, name: str) -> dict[str, Any]:
+def _redacted_replica(replica: Replica, name: str) -> dict[str, Any]:
     """With no address, and no text from an engine, a file or the operating system."""
     return {
         "name": name,
@@ -215,14 +217,14 @@ def _replica_in_brief(replica: Replica, name: str) -> dict[str, Any]:
         "phase": replica.phase and replica.phase.partition(":")[0],
         "commit": replica.commit,
         "load": replica.load,
-        "problem": replica.problem and _WITHHELD,
+        "problem": replica.problem and _REDACTED,
         "check": replica.verdict and GuardVerdict(replica.verdict.outcome)._asdict(),
-        "quarantine_notice": replica.quarantine_notice and _WITHHELD,
+        "quarantine_notice": replica.quarantine_notice and _REDACTED,
     }
 
 
-def _replica_in_full(replica: Replica, name: str) -> dict[str, Any]:
-    return _replica_in_brief(replica, name) | {
+def _detailed_replica(replica: Replica, name: str) -> dict[str, Any]:
+    return _redacted_replica(replica, name) | {
         "url": replica.url,
         "phase": replica.phase,
         "problem": replica.problem,

@@ -12,13 +12,13 @@ from time import monotonic
 import msgspec
 
 _FLUSH_SECONDS = 0.1
-_SELDOM_SECONDS = 10
+_RATE_LIMIT_SECONDS = 10
 _STDERR = 2
 _encoder = msgspec.json.Encoder(enc_hook=str)
 
 # Lines wait here for a thread to write them. If nobody reads stderr the oldest are lost, and serving goes on.
 _pending: deque[bytes] = deque(maxlen=20_000)
-_quiet_until: dict[str, float] = {}
+_suppressed_until: dict[str, float] = {}
 
 
 def _encode(line: object) -> bytes:
@@ -39,8 +39,8 @@ def log_struct(line: msgspec.Struct) -> None:
 
 def log_rate_limited(event: str, **fields: object) -> None:
     """A warning about something that can happen thousands of times a second."""
-    if (now := monotonic()) >= _quiet_until.get(event, 0):
-        _quiet_until[event] = now + _SELDOM_SECONDS
+    if (now := monotonic()) >= _suppressed_until.get(event, 0):
+        _suppressed_until[event] = now + _RATE_LIMIT_SECONDS
         log(event, "warning", **fields)
 
 

@@ -18,7 +18,7 @@ from serving.gateway.app import Gateway
 from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.logs import log, writing_logs
 from serving.gateway.relay.websocket import GatewayWebSocketProtocol
-from serving.gateway.wire.client_connection import KEEP_ALIVE_SECONDS, LinkedProtocol
+from serving.gateway.wire.client_connection import KEEP_ALIVE_SECONDS, GatewayHttpProtocol
 
 _BACKLOG = 4096
 _TICKS_BETWEEN_TRIMS = 20  # uvicorn ticks ten times a second
@@ -74,7 +74,10 @@ def run(config_path: Path, host: str, port: int) -> None:
     _raise_file_limit()
     gateway = Gateway(settings, host)
     protocol = functools.partial(
-        LinkedProtocol, timeouts=lambda: settings.config.timeouts, strangers=gateway.strangers, admits=gateway.admits
+        GatewayHttpProtocol,
+        timeouts=lambda: settings.config.timeouts,
+        unauthenticated=gateway.unauthenticated,
+        admits=gateway.admits,
     )
     config = uvicorn.Config(
         gateway,

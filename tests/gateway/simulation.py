@@ -49,7 +49,7 @@ class Model:
         self.pool = pool.Pool("m", config.models["m"])
         self.pool.slots.shared = shared
         self.pool.replicas = [replica.Replica(address) for address in self.pool.config.replicas]
-        self.containment = tracker.Containment(SimpleNamespace(config=config, metrics=Metrics()))
+        self.poison_requests = tracker.PoisonRequestState(SimpleNamespace(config=config, metrics=Metrics()))
         self.restart = restart
         self.crashes = []
         self.running = Counter()
@@ -92,8 +92,8 @@ class Model:
         """`ok`, or the error's code. A body that starts with `fatal` crashes its engine after `seconds`."""
         await asyncio.sleep(after)
         claim = self.pool.fair_share.claim(SimpleNamespace(name=key, weight=1, batch=batch), 10 * sequences, sequences)
-        tries = retries.Attempts(
-            self.containment, self.pool, claim, route="/", body=body.encode(), request_id="r", key=key, only=only
+        tries = retries.RetryState(
+            self.poison_requests, self.pool, claim, route="/", body=body.encode(), request_id="r", key=key, only=only
         )
         usage = None
         try:
@@ -122,5 +122,5 @@ class Model:
     async def assert_nothing_is_held(self):
         await asyncio.sleep(5)
         assert (self.pool.queued, sum(each.load for each in self.pool.replicas)) == (0, 0)
-        assert not any([self.containment.copies, self.pool.slots._held, self.pool.slots._excess])
-        assert not any(each._running or each._waiting for each in self.containment.isolations.values())
+        assert not any([self.poison_requests.copies, self.pool.slots._held, self.pool.slots._excess])
+        assert not any(each._running or each._waiting for each in self.poison_requests.isolations.values())

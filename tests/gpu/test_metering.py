@@ -5,7 +5,7 @@ import pytest
 from testkit.checkpoints import random_models
 from testkit.engines.random_stack import needs_hopper, serving_random_weights
 from testkit.terminal import engine_of
-from tests.plugins.metered_client import Call, metric
+from tests.plugins.metered_client import MeteredCall, metric
 
 pytestmark = needs_hopper
 
@@ -24,16 +24,16 @@ def test_counts_and_limits_hold(recipe, tmp_path, monkeypatch):
         url, headers = engine_of(served.log)
         monkeypatch.setenv("VLLM_API_KEY", headers["Authorization"].removeprefix("Bearer "))
 
-        whole = Call(url, CHAT, body | {"max_tokens": 9}, cache_scope="a")
+        whole = MeteredCall(url, CHAT, body | {"max_tokens": 9}, cache_scope="a")
         prompt = whole.json()["usage"]["prompt_tokens"]
         assert whole.counts()[:2] == (prompt, 9)
 
-        limited = Call(url, CHAT, body | {"max_tokens": 99, "stream": True}, token_limit=prompt + 6, sequences=1)
+        limited = MeteredCall(url, CHAT, body | {"max_tokens": 99, "stream": True}, token_limit=prompt + 6, sequences=1)
         assert limited.read().counts()[:2] == (prompt, 6)
-        assert Call(url, CHAT, body, token_limit=prompt - 1).read().status == 429
+        assert MeteredCall(url, CHAT, body, token_limit=prompt - 1).read().status == 429
 
         before = metric(url, "generation_tokens_total")
-        abandoned = Call(url, CHAT, body | {"max_tokens": 2000})
+        abandoned = MeteredCall(url, CHAT, body | {"max_tokens": 2000})
         abandoned.wait_for_output()
         abandoned.connection.close()
         assert 0 < abandoned.counts()[1] < 2000
@@ -41,7 +41,7 @@ def test_counts_and_limits_hold(recipe, tmp_path, monkeypatch):
         if recipe == "qwen3-omni":
             # The talker's 30 tokens are not counted.
             stages = [{"max_tokens": 8, "ignore_eos": True}, {"max_tokens": 30}, {"max_tokens": 65536}]
-            spoken = Call(url, CHAT, body | {"modalities": ["audio"], "sampling_params_list": stages})
+            spoken = MeteredCall(url, CHAT, body | {"modalities": ["audio"], "sampling_params_list": stages})
             assert spoken.read().counts()[:2] == (prompt, 8)
         else:
             assert metric(url, "generation_tokens_total") - before == abandoned.counts()[1]

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 
-class Call:
+class MeteredCall:
     """One request, sent at once and read when asked."""
 
     def __init__(self, url, path, body=None, **given):
@@ -33,7 +33,7 @@ class Call:
         return json.loads(self.read().text)
 
     def usage(self, wait):
-        return Call(self.url, f"/patchbay/usage/{self.id}?wait={wait}").json()
+        return MeteredCall(self.url, f"/patchbay/usage/{self.id}?wait={wait}").json()
 
     def counts(self):
         usage = self.usage(120)
@@ -49,5 +49,5 @@ class Call:
 
 
 def metric(url, name):
-    text = Call(url, "/metrics").read().text
+    text = MeteredCall(url, "/metrics").read().text
     return sum(float(value) for value in re.findall(rf"^vllm:{name}{{.*}} (.+)$", text, re.MULTILINE))

@@ -15,7 +15,7 @@ from serving.plugins.metering import records
 from serving.plugins.metering.access import AccessMiddleware
 from serving.plugins.metering.meter import Meter, TokenLimitError
 from serving.plugins.metering.middleware import MeteringMiddleware
-from serving.plugins.metering.peers import Peers
+from serving.plugins.metering.peers import ApiServerPeers
 
 KEY = {"authorization": "Bearer secret"}
 FOREIGN = {"origin": "https://other.example"}
@@ -58,7 +58,7 @@ def test_a_finished_request_frees_what_it_did_not_use():
 
 async def test_finished_records_are_bounded_and_expire(monkeypatch):
     monkeypatch.setattr(records, "MAX_FINISHED", 2)
-    kept = records.Records()
+    kept = records.UsageRecords()
     for name in "abcde":
         kept.start(name, Meter())
     for name in "abc":
@@ -71,8 +71,8 @@ async def test_finished_records_are_bounded_and_expire(monkeypatch):
 
 async def test_any_api_server_finds_an_id_or_says_that_it_cannot_tell(monkeypatch):
     monkeypatch.setattr(records, "MAX_UNKNOWN_WAIT_SECONDS", 0.01)
-    held, parent = [records.Records() for _ in range(3)], secrets.randbits(60)
-    servers = [Peers(own, 3, parent) for own in held]
+    held, parent = [records.UsageRecords() for _ in range(3)], secrets.randbits(60)
+    servers = [ApiServerPeers(own, 3, parent) for own in held]
     for server in servers:
         await server.listen()
     held[2].start("id", meter := Meter())

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.plugins.metered_client import Call, metric
+from tests.plugins.metered_client import MeteredCall, metric
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +54,7 @@ def counted(url):
     ],
 )
 def test_the_counts_are_vllms_own(url, counted, path, body):
-    call = Call(url, path, body).read()
+    call = MeteredCall(url, path, body).read()
     assert call.status == 200
     counts = call.counts()
     assert counts == counted()
@@ -76,7 +76,7 @@ def test_the_counts_are_vllms_own(url, counted, path, body):
     ],
 )
 def test_an_abandoned_request_is_aborted_and_counted(url, counted, path, body):
-    call = Call(url, path, body)
+    call = MeteredCall(url, path, body)
     call.wait_for_output()
     call.connection.close()
     counts = call.counts()
@@ -87,11 +87,11 @@ def test_an_abandoned_request_is_aborted_and_counted(url, counted, path, body):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_background_response_is_final_only_when_cancelled(url, counted, stream):
     name = f"resp_{secrets.token_hex(8)}"
-    call = Call(url, RESPONSES, ENDLESS_RESPONSE | {"background": True, "stream": stream, "request_id": name})
+    call = MeteredCall(url, RESPONSES, ENDLESS_RESPONSE | {"background": True, "stream": stream, "request_id": name})
     call.wait_for_output()
     call.connection.close()
     assert not call.usage(0.3)["final"]
-    assert Call(url, f"{RESPONSES}/{name}/cancel", {}).json()["id"] == name
+    assert MeteredCall(url, f"{RESPONSES}/{name}/cancel", {}).json()["id"] == name
     assert call.counts() == counted()
 
 
@@ -106,7 +106,7 @@ def test_a_background_response_is_final_only_when_cancelled(url, counted, stream
     ],
 )
 def test_output_is_shared_evenly_within_the_limit(url, counted, body, limit, outputs):
-    call = Call(url, COMPLETIONS, body | {"return_token_ids": True}, token_limit=limit)
+    call = MeteredCall(url, COMPLETIONS, body | {"return_token_ids": True}, token_limit=limit)
     assert [len(choice["token_ids"]) for choice in call.json()["choices"]] == outputs
     assert sum(counted()[:2]) <= limit
 
@@ -125,7 +125,7 @@ def test_output_is_shared_evenly_within_the_limit(url, counted, body, limit, out
     ],
 )
 def test_prompts_past_the_limit_get_429(url, counted, path, body):
-    call = Call(url, path, body, token_limit=20)
+    call = MeteredCall(url, path, body, token_limit=20)
     assert (call.json()["error"]["code"], call.status) == ("budget_exceeded", 429)
     assert call.headers["x-patchbay-usage"] == ",".join(map(str, call.counts()))
     assert call.counts() == counted()
@@ -133,13 +133,13 @@ def test_prompts_past_the_limit_get_429(url, counted, path, body):
 
 
 def test_a_stream_that_has_started_ends_with_the_refusal(url):
-    call = Call(url, COMPLETIONS, {"prompt": [5] * 4, "n": 5, "stream": True}, token_limit=20).read()
+    call = MeteredCall(url, COMPLETIONS, {"prompt": [5] * 4, "n": 5, "stream": True}, token_limit=20).read()
     error, done = (event.removeprefix("data: ") for event in call.text.strip().split("\n\n"))
     assert (json.loads(error)["error"]["code"], done) == ("budget_exceeded", "[DONE]")
 
 
 def test_counting_a_prompt_is_not_limited(url):
-    call = Call(url, "/v1/messages/count_tokens", {"messages": HELLO}, token_limit=1)
+    call = MeteredCall(url, "/v1/messages/count_tokens", {"messages": HELLO}, token_limit=1)
     assert call.json()["input_tokens"] > 1
     assert call.counts() == (0, 0, 0)
 
@@ -149,7 +149,7 @@ def test_the_prefix_cache_is_shared_only_within_a_scope_and_a_salt(url):
 
     def cached(salt=None, **scope):
         body = {"prompt": prompt, "max_tokens": 1, "cache_salt": salt}
-        return Call(url, COMPLETIONS, body, **scope).read().counts()[2] > 0
+        return MeteredCall(url, COMPLETIONS, body, **scope).read().counts()[2] > 0
 
     assert [cached(cache_scope="a"), cached(cache_scope="a"), cached(cache_scope="b")] == [False, True, False]
     assert [cached(), cached("a")] == [False, False]
@@ -158,11 +158,13 @@ def test_the_prefix_cache_is_shared_only_within_a_scope_and_a_salt(url):
 
 def test_a_scoped_request_keeps_to_its_schema(url):
     body = {"prompt": "Two and two are", "structured_outputs": {"json": {"enum": [7]}}}
-    assert [Call(url, COMPLETIONS, body, cache_scope=scope).json()["choices"][0]["text"] for scope in "ab"] == ["7"] * 2
+    assert [MeteredCall(url, COMPLETIONS, body, cache_scope=scope).json()["choices"][0]["text"] for scope in "ab"] == [
+        "7"
+    ] * 2
 
 
 def test_a_request_whose_body_never_comes_is_final_at_zero(url):
-    call = Call(url, "/health").read()
+    call = MeteredCall(url, "/health").read()
     call.id = secrets.token_hex(8)
     assert call.usage(0.05)["error"]["code"] == "unknown_usage_id"
     headers = {"x-patchbay-usage-id": call.id, "content-length": "100", "content-type": "application/json"}

@@ -31,29 +31,29 @@ class Affinity(msgspec.Struct, frozen=True, gc=False):
     follow_up: bool
 
 
-class _PastTheOpening(Exception):
+class _OpeningComplete(Exception):
     pass
 
 
-_read_so_far: list["_Message"] = []
+_decoded: list["_PromptMessage"] = []
 
 
-class _Message(msgspec.Struct, gc=False):
+class _PromptMessage(msgspec.Struct, gc=False):
     role: Raw = Raw()
     content: Raw = Raw()
 
     def __post_init__(self) -> None:
         """Stops the decoder, which would otherwise read the whole history."""
-        if _has_whole_opening():
-            raise _PastTheOpening
-        _read_so_far.append(self)
+        if _opening_is_complete():
+            raise _OpeningComplete
+        _decoded.append(self)
 
 
-def _has_whole_opening() -> bool:
-    return bool(_read_so_far) and (_read_so_far[-1].role == _USER or len(_read_so_far) == _OPENING_MESSAGES)
+def _opening_is_complete() -> bool:
+    return bool(_decoded) and (_decoded[-1].role == _USER or len(_decoded) == _OPENING_MESSAGES)
 
 
-_decode_messages = msgspec.json.Decoder(list[_Message]).decode
+_decode_messages = msgspec.json.Decoder(list[_PromptMessage]).decode
 
 
 def _head(raw: Raw, size: int = _PIECE_BYTES) -> bytes:
@@ -75,14 +75,14 @@ def _opening(prompt: Raw) -> tuple[list[bytes], bool]:
     """The texts up to the first user message, and whether more follows."""
     try:
         return [_text(message.content) for message in _decode_messages(memoryview(prompt)[:_MAX_OPENING_BYTES])], False
-    except _PastTheOpening:
-        return [_text(message.content) for message in _read_so_far], True
+    except _OpeningComplete:
+        return [_text(message.content) for message in _decoded], True
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        if _has_whole_opening():  # The next message is very long, or holds a lone surrogate.
-            return [_text(message.content) for message in _read_so_far], True
+        if _opening_is_complete():  # The next message is very long, or holds a lone surrogate.
+            return [_text(message.content) for message in _decoded], True
         return [_text(prompt)], False
     finally:
-        _read_so_far.clear()
+        _decoded.clear()
 
 
 def affinity_of(fields: Fields, scope: bytes = b"") -> Affinity | None:

@@ -7,17 +7,17 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from serving.catalog.known_answers import KnownAnswer, KnownAnswers
-from serving.gateway.api.repetition import ends_in_a_loop, holds_a_loop
+from serving.gateway.api.repetition import ends_in_repetition, has_repetition
 from serving.gateway.api.response import EngineResponse
 
 Outcome = Literal["passed", "wrong", "degenerate", "drifted", "inconclusive"]
 
-_QUOTED_CHARACTERS = 200
-_BUSY = (408, 429, 502, 503, 504)
+_MAX_QUOTED_CHARACTERS = 200
+_BUSY_STATUSES = (408, 429, 502, 503, 504)
 _TEXT_VALUES = re.compile(rb'"(?:content|text|delta|reasoning|reasoning_content|thinking)": ?"([^"]*)"')
 _BACKSLASH = ord("\\")
 # A letter or digit, except of the scripts that put no space after a word: Thai, Lao, Burmese, Khmer and CJK.
-_JOINING = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
+_WORD_CHARACTER = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
 
 
 class GuardVerdict(NamedTuple):
@@ -53,13 +53,13 @@ def completion_request(model: str, text: str) -> bytes:
     return msgspec.json.encode(request | {"cache_salt": secrets.token_hex(16)})
 
 
-def looks_degenerate(reply: bytes, *, streamed: bool) -> bool:
+def looks_degenerate(response: bytes, *, streamed: bool) -> bool:
     """A guess from a live reply's raw JSON, in any of the APIs. It is only ever grounds for a recheck."""
-    if _BACKSLASH in reply:
+    if _BACKSLASH in response:
         # With escaped quotes out of the way, a string ends at the next quote, which is far quicker to find.
-        reply = reply.replace(b"\\\\", b"\\/").replace(b'\\"', b"\\'")
-    texts = _TEXT_VALUES.findall(reply)
-    return ends_in_a_loop(b"".join(texts)) if streamed else any(map(ends_in_a_loop, texts))
+        response = response.replace(b"\\\\", b"\\/").replace(b'\\"', b"\\'")
+    texts = _TEXT_VALUES.findall(response)
+    return ends_in_repetition(b"".join(texts)) if streamed else any(map(ends_in_repetition, texts))
 
 
 class _Message(msgspec.Struct):
@@ -79,10 +79,10 @@ class _Completion(msgspec.Struct):
     choices: list[_Choice]
 
 
-def _holds_whole(said: str, expected: str) -> bool:
+def _contains_word(said: str, expected: str) -> bool:
     """Paris is not in "comparison", and 42 is not in 142, -42 or 42.5."""
-    before = f"(?<!{_JOINING})" if re.match(_JOINING, expected[0]) else ""
-    after = f"(?!{_JOINING})" if re.match(_JOINING, expected[-1]) else ""
+    before = f"(?<!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, expected[0]) else ""
+    after = f"(?!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, expected[-1]) else ""
     if expected[0].isdigit():
         before += r"(?<!\d[.,])(?<!(?<![\w-])[-\u2212])"
     if expected[-1].isdigit():
@@ -90,39 +90,39 @@ def _holds_whole(said: str, expected: str) -> bool:
     return bool(re.search(before + re.escape(expected.casefold()) + after, said.casefold()))
 
 
-def _choices(reply: EngineResponse) -> list[_Choice] | None:
+def _choices(response: EngineResponse) -> list[_Choice] | None:
     try:
-        return msgspec.json.decode(reply.body, type=_Completion).choices
+        return msgspec.json.decode(response.body, type=_Completion).choices
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
 
 
-def is_truncated(reply: EngineResponse) -> bool:
-    return any(choice.finish_reason == "length" for choice in _choices(reply) or ())
+def is_truncated(response: EngineResponse) -> bool:
+    return any(choice.finish_reason == "length" for choice in _choices(response) or ())
 
 
-def is_rejection(reply: EngineResponse) -> bool:
-    return 400 <= reply.status < 500 and reply.status not in _BUSY
+def is_rejection(response: EngineResponse) -> bool:
+    return 400 <= response.status < 500 and response.status not in _BUSY_STATUSES
 
 
-def judge(prompt: KnownAnswer, reply: EngineResponse) -> GuardVerdict:
-    def judged(outcome: Outcome, said: str) -> GuardVerdict:
-        return GuardVerdict(outcome, prompt.ask, said[:_QUOTED_CHARACTERS])
+def judge(prompt: KnownAnswer, response: EngineResponse) -> GuardVerdict:
+    def verdict(outcome: Outcome, said: str) -> GuardVerdict:
+        return GuardVerdict(outcome, prompt.ask, said[:_MAX_QUOTED_CHARACTERS])
 
-    raw = reply.summary()
-    if reply.status != 200:
-        return judged("inconclusive" if reply.status in _BUSY else "wrong", raw)
-    if (choices := _choices(reply)) is None:
-        return judged("wrong", raw)
+    raw = response.summary()
+    if response.status != 200:
+        return verdict("inconclusive" if response.status in _BUSY_STATUSES else "wrong", raw)
+    if (choices := _choices(response)) is None:
+        return verdict("wrong", raw)
     messages = [choice.message or _Message(choice.text) for choice in choices]
     answer = "".join(message.content or "" for message in messages).strip()
     thinking = "".join(message.reasoning or message.reasoning_content or "" for message in messages).strip()
     # A model that ran out of tokens while thinking is judged on its thoughts.
     said = answer or thinking
     if not said and any(message.tool_calls for message in messages):
-        return judged("wrong", raw)
-    if holds_a_loop(said, cut_short=is_truncated(reply)):
-        return judged("degenerate", said)
-    if any(_holds_whole(said, expected) for expected in prompt.expect):
-        return judged("passed", said)
-    return judged("wrong" if any(map(str.isalnum, said)) else "degenerate", said)
+        return verdict("wrong", raw)
+    if has_repetition(said, truncated=is_truncated(response)):
+        return verdict("degenerate", said)
+    if any(_contains_word(said, expected) for expected in prompt.expect):
+        return verdict("passed", said)
+    return verdict("wrong" if any(map(str.isalnum, said)) else "degenerate", said)

@@ -24,9 +24,9 @@ _DEFAULT_COMPLETION_TOKENS = 16
 _PROMPT_FIELDS = frozenset(("messages", "prompt", "input", "system", "instructions", "tools"))
 _POOLED_FIELDS = ("input", "documents", "items", "text_2", "data_2")
 _QUERY_FIELDS = ("query", "queries", "text_1", "data_1")
-_STARTS_OF_PROMPTS = b'"[{'
+_PROMPT_FIRST_BYTES = b'"[{'
 
-_SAMPLED_FROM, _SAMPLES = 16384, 16
+_MIN_SAMPLED_BYTES, _SAMPLES = 16384, 16
 _BASE64 = re.compile(rb"(?:[A-Za-z0-9+/]|\\/){64}")
 _MEDIA_KEY = re.compile(rb'"(?:[a-z_]*url|(?:file_)?data)"\s*:\s*"\Z')
 
@@ -74,8 +74,10 @@ def read_demand(route: Route, fields: Fields, body: bytes | bytearray) -> Demand
     if route is COMPLETIONS:
         prompts = sum([_count_prompts(fields, name) for name in ("prompt", "prompt_embeds") if name in fields]) or 1
     size = sum([len(fields[name]) for name in _PROMPT_FIELDS.intersection(fields)])
-    likely, most = _prompt_tokens(body, size, len(body) + prompts * _MAX_TEMPLATE_TOKENS)
-    demand = Demand(prompts * n, likely * n, most * n, *_max_tokens(route, fields), values.boolean(fields, "stream"))
+    estimate, maximum = _prompt_tokens(body, size, len(body) + prompts * _MAX_TEMPLATE_TOKENS)
+    demand = Demand(
+        prompts * n, estimate * n, maximum * n, *_max_tokens(route, fields), values.boolean(fields, "stream")
+    )
     demand.hides_output = "include_reasoning" in fields and not values.boolean(fields, "include_reasoning")
     demand.beam_search = "use_beam_search" in fields and values.boolean(fields, "use_beam_search")
     if route is RESPONSES:
@@ -99,16 +101,18 @@ def _count_prompts(fields: Fields, name: str) -> int:
     if (raw := fields.get(name)) is None:
         return 1
     items, first = list_shape(raw)
-    return items if items > 1 and first in _STARTS_OF_PROMPTS else 1
+    return items if items > 1 and first in _PROMPT_FIRST_BYTES else 1
 
 
 def _prompt_tokens(body: bytes | bytearray, size: int, max_size: int) -> tuple[int, int]:
     """The likely and the largest number of tokens. The length of base64 media says little of theirs."""
-    if len(body) < _SAMPLED_FROM:
+    if len(body) < _MIN_SAMPLED_BYTES:
         return size // _BYTES_PER_TOKEN, max_size + _MAX_MEDIA_TOKENS * body.count(b"base64")
     media = _media_sizes(body)
-    likely = max(size - sum(media), 0) // _BYTES_PER_TOKEN + _MEDIA_TOKENS * len(media)
-    return likely, max_size + sum([max(_MAX_MEDIA_TOKENS, each // _MIN_MEDIA_BYTES_PER_TOKEN) - each for each in media])
+    estimate = max(size - sum(media), 0) // _BYTES_PER_TOKEN + _MEDIA_TOKENS * len(media)
+    return estimate, max_size + sum(
+        [max(_MAX_MEDIA_TOKENS, each // _MIN_MEDIA_BYTES_PER_TOKEN) - each for each in media]
+    )
 
 
 def _media_sizes(body: bytes | bytearray) -> list[int]:

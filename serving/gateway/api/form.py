@@ -5,7 +5,7 @@ from email.parser import BytesHeaderParser
 from email.utils import collapse_rfc2231_value
 from urllib.parse import quote, unquote_to_bytes
 
-from serving.gateway.api.json_body import MAX_NAME_BYTES, Pieces, invalid_body, model_twice
+from serving.gateway.api.json_body import MAX_NAME_BYTES, Pieces, duplicate_model, invalid_body
 
 MAX_PARTS = 128
 _MAX_HEAD_BYTES = 4096
@@ -37,7 +37,7 @@ class Form:
             self._parts.append(slice(start, found))
             if _part_name(bytes(raw[start:head_end])) == "model":
                 if self._model:
-                    raise model_twice()
+                    raise duplicate_model()
                 self._model = slice(head_end + 4, found)
         raise invalid_body(f"The body has more than {MAX_PARTS} parts.")
 

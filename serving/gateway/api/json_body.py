@@ -19,8 +19,8 @@ _MAX_UNCHECKED_BYTES = MIB
 # `json.loads` and `json.dumps` take up to 14 times a text's bytes, and 200 bytes for each value.
 _LENIENT_SHARE_OF_LIMIT = 1 / 5
 _LIMIT_BYTES_PER_LENIENT_VALUE = 256
-_MAX_FIELDS_LOCATED_LATE = 32
-_BLANKS_AT_ONCE = 4096
+_MAX_LAZILY_LOCATED_FIELDS = 32
+_WHITESPACE_BLOCK = 4096
 
 _BOM = b"\xef\xbb\xbf"
 # One character takes up to ten steps of this pattern, as in `\ud83d\ude00`.
@@ -38,7 +38,7 @@ def invalid_body(message: str) -> ApiError:
     return ApiError(400, "invalid_body", message)
 
 
-def model_twice() -> ApiError:
+def duplicate_model() -> ApiError:
     return invalid_body("The body gives 'model' more than once.")
 
 
@@ -67,9 +67,9 @@ class JsonBody:
             raise invalid_body("The body is nested too deeply.") from None
         self.fields: Fields = dict(self._members)
         if len(self.fields) < len(self._members) and sum(name == "model" for name, _ in self._members) > 1:
-            raise model_twice()
+            raise duplicate_model()
         # Time spent here is charged to the key, and time spent in `edited` is not.
-        self._spans = self._locate() if len(self._members) > _MAX_FIELDS_LOCATED_LATE else None
+        self._spans = self._locate() if len(self._members) > _MAX_LAZILY_LOCATED_FIELDS else None
 
     def _locate(self) -> list[_Span]:
         lengths = (len(value) for _, value in self._members)
@@ -102,7 +102,7 @@ class _Name:
 _names: list[str] = []
 
 
-def _note_name(_: type, name: str) -> _Name:
+def _record_name(_: type, name: str) -> _Name:
     _names.append(name)
     if len(_names) > MAX_FIELDS:
         raise _too_many_fields()
@@ -111,7 +111,7 @@ def _note_name(_: type, name: str) -> _Name:
     return _Name()
 
 
-_decode_object = msgspec.json.Decoder(dict[_Name, Raw], dec_hook=_note_name).decode
+_decode_object = msgspec.json.Decoder(dict[_Name, Raw], dec_hook=_record_name).decode
 _decode_value = msgspec.json.Decoder(Raw).decode
 _decode_name = msgspec.json.Decoder(str | None).decode
 
@@ -134,31 +134,31 @@ def _views(data: bytearray, length_at: Callable[[int], int]) -> list[tuple[str, 
 
 
 def _spans(data: bytearray, length_at: Callable[[int], int]) -> Iterator[_Span]:
-    at, count = _past(data, _skip_blanks(data, 0), b"{"), 0
+    at, count = _consume(data, _skip_whitespace(data, 0), b"{"), 0
     while not data.startswith(b"}", at):
         if count == MAX_FIELDS:
             raise _too_many_fields()
-        if not (match := _NAME.match(data, _past(data, at, b",") if count else at)):
+        if not (match := _NAME.match(data, _consume(data, at, b",") if count else at)):
             raise ValueError(f"expected a field's name (byte {at})")
         if not match[1] or len(name := json.loads(match[0].decode())) > MAX_FIELD_NAME:
             raise _name_too_long()
-        start = _past(data, _skip_blanks(data, match.end()), b":")
+        start = _consume(data, _skip_whitespace(data, match.end()), b":")
         end = start + length_at(start)
         yield name, start, end
-        at, count = _skip_blanks(data, end), count + 1
-    if _past(data, at, b"}") < len(data):
+        at, count = _skip_whitespace(data, end), count + 1
+    if _consume(data, at, b"}") < len(data):
         raise ValueError(f"trailing characters (byte {at + 1})")
 
 
-def _past(data: bytearray, at: int, token: bytes) -> int:
+def _consume(data: bytearray, at: int, token: bytes) -> int:
     if not data.startswith(token, at):
         raise ValueError(f"expected '{token.decode()}' (byte {at})")
-    return _skip_blanks(data, at + 1)
+    return _skip_whitespace(data, at + 1)
 
 
-def _skip_blanks(data: bytearray, at: int) -> int:
+def _skip_whitespace(data: bytearray, at: int) -> int:
     while data[at : at + 1].isspace():
-        piece = data[at : at + _BLANKS_AT_ONCE]
+        piece = data[at : at + _WHITESPACE_BLOCK]
         at += len(piece) if piece.isspace() else len(piece) - len(piece.lstrip())  # `isspace` is several times faster
     return at
 
@@ -171,7 +171,7 @@ def _value_length(data: bytearray, start: int) -> int:
         if not (trailing := _TRAILING.search(str(error))):
             raise
     end = start + int(trailing[1]) - 1
-    while (piece := data[max(start, end - _BLANKS_AT_ONCE) : end]).isspace():
+    while (piece := data[max(start, end - _WHITESPACE_BLOCK) : end]).isspace():
         end -= len(piece)
     return end - len(piece) + len(piece.rstrip()) - start
 

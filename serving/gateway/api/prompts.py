@@ -63,7 +63,7 @@ def list_shape(raw: Raw) -> tuple[int, bytes]:
     return _count(raw, first) // (2 if first == b'"' else 1), first
 
 
-def _may_hold_uuid(raw: Raw) -> bool:
+def _may_contain_uuid(raw: Raw) -> bool:
     return any(spelling in chunk for chunk in _chunks(raw, overlap=5) for spelling in _UUID_SPELLINGS)
 
 
@@ -88,12 +88,12 @@ def has_media_uuid(fields: Fields) -> bool:
         if not pending:
             return False
         raw, in_content = pending.pop()
-        opening = bytes(memoryview(raw)[:1])
-        if opening not in (b"[", b"{") or not _may_hold_uuid(raw):
+        first_byte = bytes(memoryview(raw)[:1])
+        if first_byte not in (b"[", b"{") or not _may_contain_uuid(raw):
             continue
         if (bytes_left := bytes_left - len(raw)) < 0:
             return True
-        if opening == b"[":
+        if first_byte == b"[":
             if (items := _items(raw)) is None or len(pending) > _MAX_VISITS:
                 return True
             pending += [(item, in_content) for item in items]

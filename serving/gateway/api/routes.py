@@ -21,14 +21,14 @@ class Route:
     """Vectors or scores come back."""
 
 
-def line_opening(word: bytes, rest: bytes = b"") -> re.Pattern[bytes]:
+def line_start_pattern(word: bytes, rest: bytes = b"") -> re.Pattern[bytes]:
     """As `^word` in multiline mode, but many times quicker: `re` can skip ahead only to a pattern's first letters."""
     return re.compile(rb"%b(?<![^\n]%b)%b" % (word, word, rest))
 
 
-_DONE = line_opening(b"data:", rb" ?\[DONE\]")
-_MESSAGE_STOP = line_opening(b"event:", rb" ?message_stop")
-_RESPONSE_END = line_opening(b"event:", rb" ?response\.(completed|incomplete|failed)")
+_DONE = line_start_pattern(b"data:", rb" ?\[DONE\]")
+_MESSAGE_STOP = line_start_pattern(b"event:", rb" ?message_stop")
+_RESPONSE_END = line_start_pattern(b"event:", rb" ?response\.(completed|incomplete|failed)")
 
 CHAT = Route("/v1/chat/completions", generates=True, last_event=_DONE)
 COMPLETIONS = Route("/v1/completions", generates=True, last_event=_DONE)

@@ -25,13 +25,13 @@ class _Candidate(msgspec.Struct):
     logprob: Logprob
 
 
-class _Choice(msgspec.Struct):
+class _ScoredChoice(msgspec.Struct):
     index: int
     prompt_logprobs: list[dict[int, _Candidate] | None]
 
 
-class _Completion(msgspec.Struct):
-    choices: list[_Choice]
+class _ScoredCompletion(msgspec.Struct):
+    choices: list[_ScoredChoice]
 
 
 class ScoredText(TokenScores):
@@ -55,38 +55,40 @@ def scoring_request(texts: Sequence[Sequence[int]]) -> dict[str, Any]:
     return {"prompt": texts, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 1, "cache_salt": secrets.token_hex()}
 
 
-def read_scores(reply: bytes, texts: Sequence[Sequence[int]]) -> list[ScoredText] | None:
+def read_scores(response: bytes, texts: Sequence[Sequence[int]]) -> list[ScoredText] | None:
     """Of every token but a text's first. None if the reply lacks any."""
     try:
-        choices = sorted(msgspec.json.decode(reply, type=_Completion).choices, key=lambda choice: choice.index)
+        choices = sorted(msgspec.json.decode(response, type=_ScoredCompletion).choices, key=lambda choice: choice.index)
         return [_scores(choice, ids) for choice, ids in zip(choices, texts, strict=True)]
     except (msgspec.DecodeError, ValueError, KeyError):
         return None
 
 
-def _scores(choice: _Choice, ids: Sequence[int]) -> ScoredText:
-    places = [{token: each.logprob for token, each in (place or {}).items()} for place in choice.prompt_logprobs[1:]]
-    logprobs = tuple(place[token] for place, token in zip(places, ids[1:], strict=True))
-    top = tuple(max(place, key=place.__getitem__) for place in places)
-    return ScoredText(logprobs=logprobs, top=top, best=tuple(max(place.values()) for place in places))
+def _scores(choice: _ScoredChoice, ids: Sequence[int]) -> ScoredText:
+    positions = [
+        {token: each.logprob for token, each in (position or {}).items()} for position in choice.prompt_logprobs[1:]
+    ]
+    logprobs = tuple(position[token] for position, token in zip(positions, ids[1:], strict=True))
+    top = tuple(max(position, key=position.__getitem__) for position in positions)
+    return ScoredText(logprobs=logprobs, top=top, best=tuple(max(position.values()) for position in positions))
 
 
-def _guarded_texts(reference: Reference) -> Sequence[ReferenceText]:
+def _guard_texts(reference: Reference) -> Sequence[ReferenceText]:
     return reference.texts[:_GUARD_TEXTS]
 
 
 def drift_request(model: str, reference: Reference) -> bytes:
-    return msgspec.json.encode({"model": model} | scoring_request([text.ids for text in _guarded_texts(reference)]))
+    return msgspec.json.encode({"model": model} | scoring_request([text.ids for text in _guard_texts(reference)]))
 
 
 def scoring_failed(cause: str) -> GuardVerdict:
     return GuardVerdict("inconclusive", _ASKED, f"no scores: {cause}")
 
 
-def judge_drift(reference: Reference, reply: EngineResponse) -> GuardVerdict:
-    texts = _guarded_texts(reference)
-    if reply.status != 200 or not (scores := read_scores(reply.body, [text.ids for text in texts])):
-        return scoring_failed(reply.summary())
+def judge_drift(reference: Reference, response: EngineResponse) -> GuardVerdict:
+    texts = _guard_texts(reference)
+    if response.status != 200 or not (scores := read_scores(response.body, [text.ids for text in texts])):
+        return scoring_failed(response.summary())
     error = statistics.fmean(logprob_diffs(pair_with_reference(texts, scores)))
     limit = _GUARD_MARGIN * max(reference.floor.mean, noise_floor_of(texts).mean)
     return GuardVerdict(

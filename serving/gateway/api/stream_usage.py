@@ -6,21 +6,21 @@ import re
 from serving.gateway.api import values
 from serving.gateway.api.json_body import Fields
 
-_ASK_FOR_USAGE = b'{"include_usage":true}'
+_INCLUDE_USAGE = b'{"include_usage":true}'
 
 _EVENT = re.compile(rb"[^\n]*(?:\n(?!\r?\n)[^\n]*)*(?:\n\r?\n)?")
 # Inside a JSON string the quotes would be escaped, so generated text cannot pass for any of these.
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 _USAGE = re.compile(rb', ?"usage": ?\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}')
 _FINGERPRINT = re.compile(rb',"system_fingerprint":"(?:[^"\\]|\\.)*"')
-COUNTED, FINISHED = b'"prompt_tokens"', b'"finish_reason":"'
+USAGE_MARKER, FINISH_MARKER = b'"prompt_tokens"', b'"finish_reason":"'
 """The filter leaves alone an event that has neither."""
 
 
 def options_with_usage(fields: Fields) -> bytes | None:
     """`stream_options` that ask for usage. None if the client's own already do."""
     if not (given := values.mapping(fields, "stream_options")):
-        return _ASK_FOR_USAGE
+        return _INCLUDE_USAGE
     try:
         if values.BOOLEAN.validate_python(given.get("include_usage")):
             return None
@@ -34,25 +34,25 @@ def options_with_usage(fields: Fields) -> bytes | None:
 def has_final_usage(events: bytes) -> bool:
     """Whether the last of these is the chunk in which a chat or a completion gives its whole usage."""
     last = events[events.rfind(b"\ndata") + 1 :]
-    return COUNTED in last and bool(_NO_CHOICES.search(last))
+    return USAGE_MARKER in last and bool(_NO_CHOICES.search(last))
 
 
 class UsageFilter:
     """With usage, vLLM moves its fingerprint from the finishing chunk to the next. So that chunk waits for the next."""
 
-    __slots__ = ("finishing",)
+    __slots__ = ("held_chunk",)
 
     def __init__(self) -> None:
-        self.finishing = b""
+        self.held_chunk = b""
 
     def __call__(self, events: bytes) -> bytes:
-        if not self.finishing and events.rfind(COUNTED) < 0 and events.rfind(FINISHED) < 0:
+        if not self.held_chunk and events.rfind(USAGE_MARKER) < 0 and events.rfind(FINISH_MARKER) < 0:
             return events
-        return b"".join([self._pass(event) for event in _EVENT.findall(events) if event])
+        return b"".join([self._filter_event(event) for event in _EVENT.findall(events) if event])
 
-    def _pass(self, event: bytes) -> bytes:
+    def _filter_event(self, event: bytes) -> bytes:
         held = self.flush()
-        if COUNTED in event:
+        if USAGE_MARKER in event:
             if _NO_CHOICES.search(event):
                 fingerprint = _FINGERPRINT.search(event)
                 if fingerprint and held and not _FINGERPRINT.search(held):
@@ -60,11 +60,11 @@ class UsageFilter:
                     return start + fingerprint[0] + brace + end
                 return held
             event = _USAGE.sub(b"", event)
-        if FINISHED in event:
-            self.finishing = event
+        if FINISH_MARKER in event:
+            self.held_chunk = event
             return held
         return held + event
 
     def flush(self) -> bytes:
-        held, self.finishing = self.finishing, b""
+        held, self.held_chunk = self.held_chunk, b""
         return held

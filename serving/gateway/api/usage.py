@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-_WINDOW = 640
+_WINDOW_BYTES = 640
 _COUNTS = re.compile(rb'"([a-z_]+)_tokens": ?(\d{1,12})')
 # How vLLM spells it for a chat or a completion.
-_USUAL = re.compile(
+_VLLM_USAGE = re.compile(
     rb'"usage":\{"prompt_tokens":(\d{1,12}),"total_tokens":\d+,"completion_tokens":(\d{1,12})'
     rb'(?:\}|,"prompt_tokens_details":(?:null|\{"cached_tokens":(\d{1,12})))'
 )
@@ -21,13 +21,13 @@ class Usage(NamedTuple):
 NO_USAGE = Usage(0, 0, 0)
 
 
-def find_usage(reply: bytes) -> Usage | None:
+def find_usage(body: bytes) -> Usage | None:
     # Inside a JSON string the quotes would be escaped, so generated text cannot pass for this field.
-    if (start := reply.rfind(b'"usage":')) < 0:
+    if (start := body.rfind(b'"usage":')) < 0:
         return None
-    if usual := _USUAL.match(reply, start):
-        return Usage(int(usual[1]), int(usual[2]), int(usual[3] or 0))
-    counts = dict(reversed(_COUNTS.findall(reply, start, start + _WINDOW)))
+    if match := _VLLM_USAGE.match(body, start):
+        return Usage(int(match[1]), int(match[2]), int(match[3] or 0))
+    counts = dict(reversed(_COUNTS.findall(body, start, start + _WINDOW_BYTES)))
     if (prompt := counts.get(b"prompt") or counts.get(b"input")) is None:
         return None
     # Anthropic's input_tokens leaves out what was read from the cache or written to it.

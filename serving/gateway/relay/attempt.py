@@ -6,14 +6,14 @@ from time import monotonic
 from serving.gateway.api.response import EngineResponse
 from serving.gateway.api.usage import Usage
 from serving.gateway.fleet.destination import Destination
-from serving.gateway.relay.request import Request, random_id
+from serving.gateway.relay.request import RequestContext, random_id
 from serving.gateway.wire.upstream_connection import Pieces
 
 
 class Attempt(ABC):
     """`open` goes as far as it can while another replica could still take over. `relay` commits to this one."""
 
-    def __init__(self, request: Request, replica: Destination) -> None:
+    def __init__(self, request: RequestContext, replica: Destination) -> None:
         self.request = request
         self.replica = replica
         self.usage_id = random_id()

@@ -9,13 +9,13 @@ from serving.gateway.api.demand import Demand
 from serving.gateway.api.usage import Usage
 from serving.gateway.fleet.fair_share import Claim
 from serving.gateway.fleet.pool import Pool
-from serving.gateway.relay.request import Request
+from serving.gateway.relay.request import RequestContext
 
 
-class Charge(msgspec.Struct, gc=False):
+class RequestCharge(msgspec.Struct, gc=False):
     _accounting: Accounting
     _reservations: Reservations
-    _request: Request
+    _request: RequestContext
     caller: Caller
     reservation: TokenReservation | None = None
     answered: bool = False

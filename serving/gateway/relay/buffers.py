@@ -11,8 +11,8 @@ from serving.gateway.accounts.callers import Caller
 from serving.gateway.api.errors import ApiError, client_left
 from serving.gateway.api.json_body import MIB
 from serving.gateway.config.schema import GatewayConfig, Limits
-from serving.gateway.wire.client_connection import Link
-from serving.gateway.wire.cycle import cycle_behind
+from serving.gateway.wire.client_connection import ClientConnection
+from serving.gateway.wire.cycle import cycle_of
 
 _RESERVED_SHARE = 1 / 8
 _OVERFLOW_SHARE = 1 / 16
@@ -21,7 +21,7 @@ _MIN_PACED_SECONDS = 0.0005
 _RECENT_SECONDS = 1
 _MAX_SMALL_BYTES = 256 * 1024
 
-_Lane = tuple[str, bool]
+_QueueKey = tuple[str, bool]
 
 
 class BufferBudget:
@@ -65,33 +65,33 @@ class ParsePacer:
     """After a slow parse, a key's next body waits, so that slow parses take at most half of the event loop's time."""
 
     def __init__(self) -> None:
-        self._resume_at: dict[_Lane, float] = {}
+        self._resume_at: dict[_QueueKey, float] = {}
         self.paused_until = 0.0
         """From then on, no key has to wait."""
-        self._turns: defaultdict[_Lane, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[_QueueKey, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def wait(self, caller: Caller, size: int) -> None:
-        if (lane := _lane(caller, size)) in self._resume_at and self._resume_at[lane] > monotonic():
-            async with self._turns[lane]:
-                while (pause := self._resume_at.get(lane, 0) - monotonic()) > 0:
+        if (queue := _queue_key(caller, size)) in self._resume_at and self._resume_at[queue] > monotonic():
+            async with self._locks[queue]:
+                while (pause := self._resume_at.get(queue, 0) - monotonic()) > 0:
                     await asyncio.sleep(max(pause, 0.001))
 
     def record(self, caller: Caller, size: int, seconds: float) -> None:
         if seconds < _MIN_PACED_SECONDS:
             return
-        now, lane = monotonic(), _lane(caller, size)
-        others = {other: at for other, at in self._resume_at.items() if other != lane and at > now - _RECENT_SECONDS}
+        now, queue = monotonic(), _queue_key(caller, size)
+        others = {other: at for other, at in self._resume_at.items() if other != queue and at > now - _RECENT_SECONDS}
         # Each of the others gets a turn and a pause meanwhile, so several keys together get no more time than one.
-        self._resume_at = others | {lane: now + seconds * (1 + 2 * len(others))}
+        self._resume_at = others | {queue: now + seconds * (1 + 2 * len(others))}
         self.paused_until = max(self._resume_at.values())
 
 
-def _lane(caller: Caller, size: int) -> _Lane:
+def _queue_key(caller: Caller, size: int) -> _QueueKey:
     """Small bodies do not wait for large ones, which matters where everyone shares a key."""
     return caller.name, size > _MAX_SMALL_BYTES
 
 
-class Upload:
+class BufferedBody:
     """A body, held for as long as its request could be retried. Only bytes that have come are charged."""
 
     __slots__ = ("_buffers", "_caller", "_charged", "_parse_began", "_unparsed")
@@ -104,27 +104,29 @@ class Upload:
         self._unparsed: bytearray | None = None
 
     async def read(
-        self, headers: Mapping[bytes, bytes], link: Link, receive: Receive, config: GatewayConfig
+        self, headers: Mapping[bytes, bytes], connection: ClientConnection, receive: Receive, config: GatewayConfig
     ) -> bytearray:
         """Returns when it is the key's turn to have a body parsed. Call `parsed` before the next `await`."""
         if (encoding := headers.get(b"content-encoding")) is not None and encoding.lower() != b"identity":
             raise ApiError(415, "compressed_body", "Send the body uncompressed.")
-        if (cycle := cycle_behind(receive)) and (body := cycle.take_whole_body()) is not None:
+        if (cycle := cycle_of(receive)) and (body := cycle.take_complete_body()) is not None:
             self._charge(len(body), config.limits)
         else:
-            body = await self._receive(int(headers.get(b"content-length", 0)), link, receive, config)
+            body = await self._receive(int(headers.get(b"content-length", 0)), connection, receive, config)
         if self._buffers.pacer.paused_until > monotonic():
             await self._buffers.pacer.wait(self._caller, len(body))
         self._unparsed, self._parse_began = body, monotonic()
         return body
 
-    async def _receive(self, declared: int, link: Link, receive: Receive, config: GatewayConfig) -> bytearray:
+    async def _receive(
+        self, declared: int, connection: ClientConnection, receive: Receive, config: GatewayConfig
+    ) -> bytearray:
         limits, timeouts = config.limits, config.timeouts
         _check_size(declared, limits)
         self._buffers.check(self._caller, declared, limits)
         body, more, deadline = bytearray(), True, monotonic() + timeouts.upload
         while more:
-            link.reading.set(min(timeouts.upload_stall, deadline - monotonic()))
+            connection.read_deadline.set(min(timeouts.upload_stall, deadline - monotonic()))
             message = await receive()
             if message["type"] != "http.request":
                 raise client_left()
@@ -132,7 +134,7 @@ class Upload:
             # One buffer that grows, since a list of parts and their join would hold the body twice.
             body += message["body"]
             more = message["more_body"]
-        link.reading.clear()
+        connection.read_deadline.clear()
         return body
 
     def _charge(self, size: int, limits: Limits) -> None:

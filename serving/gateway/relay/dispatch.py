@@ -19,25 +19,25 @@ from serving.gateway.fleet.destination import Destination
 from serving.gateway.fleet.pool import Pool
 from serving.gateway.fleet.registry import Fleet
 from serving.gateway.relay.attempt import Attempt
-from serving.gateway.relay.billing import Charge
+from serving.gateway.relay.billing import RequestCharge
 from serving.gateway.relay.deferred import DeferredCalls
 from serving.gateway.relay.http_attempt import HttpAttempt
-from serving.gateway.relay.metering import Meters, metering_lines
+from serving.gateway.relay.metering import UsageCollector, metering_header_lines
 from serving.gateway.relay.observability import record
-from serving.gateway.relay.poison_requests.tracker import Containment
-from serving.gateway.relay.request import Request
-from serving.gateway.relay.retries import Attempts, Failure
+from serving.gateway.relay.poison_requests.tracker import PoisonRequestState
+from serving.gateway.relay.request import RequestContext
+from serving.gateway.relay.retries import Failure, RetryState
 from serving.gateway.relay.rewrite import Payload, read_payload
-from serving.gateway.relay.sinks import SessionSink, Sink
+from serving.gateway.relay.sinks import Sink, WebSocketSink
 from serving.gateway.relay.stored_responses import ResponseOwners, find_replica, not_found, not_stored
-from serving.gateway.relay.websocket_attempt import SessionAttempt
+from serving.gateway.relay.websocket_attempt import WebSocketAttempt
 from serving.gateway.wire.errors import OutOfDescriptorsError, ReadTimeoutError, UnreachableError, UpstreamError
 
 _INSPECTED_BYTES = 64 * 1024
 _MAX_HOLD_SECONDS = 2
 
 
-def _refusal_for(error: UpstreamError) -> ApiError:
+def _api_error_for(error: UpstreamError) -> ApiError:
     if isinstance(error, OutOfDescriptorsError):
         return out_of_descriptors()
     if isinstance(error, UnreachableError):
@@ -51,26 +51,26 @@ class Dispatcher:
         self.fleet = fleet
         self.accounting = accounting
         self.reservations = Reservations(accounting)
-        self.meters = Meters(accounting)
-        self.containment = Containment(fleet)
+        self.meters = UsageCollector(accounting)
+        self.poison_requests = PoisonRequestState(fleet)
         self.owners = ResponseOwners()
         self.deferred = DeferredCalls()
 
-    async def dispatch(self, request: Request, sink: Sink) -> None:
+    async def dispatch(self, request: RequestContext, sink: Sink) -> None:
         """Serve a request whose route and caller are known. Raises `ApiError`. Cancelling it aborts the generation."""
         assert request.route
         assert request.caller
-        charge = Charge(self.accounting, self.reservations, request, request.caller)
+        charge = RequestCharge(self.accounting, self.reservations, request, request.caller)
         await charge.admit()
         try:
-            await _Handler(self, request, request.route, charge, sink).run()
+            await _RequestHandler(self, request, request.route, charge, sink).run()
         finally:
             if request.body:
                 request.body.discard()
             if request.metering is None:
                 charge.close()
 
-    def record(self, request: Request) -> None:
+    def record(self, request: RequestContext) -> None:
         """The client has had its reply, or its error."""
         request.ended = monotonic()
         if request.metering is None or request.metering.done():
@@ -78,10 +78,10 @@ class Dispatcher:
         else:
             request.metering.add_done_callback(lambda _: self._record(request))
 
-    def _record(self, request: Request) -> None:
+    def _record(self, request: RequestContext) -> None:
         record(request, self.fleet.metrics, access_log=self.fleet.config.access_log)
 
-    def watch_for_loops(self, pool: Pool, replica: Destination, tail: bytes, streamed: bool) -> None:
+    def check_for_repetition(self, pool: Pool, replica: Destination, tail: bytes, streamed: bool) -> None:
         if pool.guarded and not replica.suspected and looks_degenerate(tail, streamed=streamed):
             replica.schedule_guard_check()
             self.fleet.metrics.degenerate_replies[pool.name,] += 1
@@ -91,17 +91,17 @@ class Dispatcher:
         self.deferred.finish()
 
 
-class _Handler(msgspec.Struct, gc=False):
+class _RequestHandler(msgspec.Struct, gc=False):
     """One request on its way to a replica."""
 
     _dispatcher: Dispatcher
-    _request: Request
+    _request: RequestContext
     _route: Route
-    _charge: Charge
+    _charge: RequestCharge
     _sink: Sink
     _payload: Payload = None  # type: ignore[assignment]
     _affinity: Affinity | None = None
-    _only: Destination | None = None
+    _pinned_replica: Destination | None = None
     _committed: bool = False
     """The client has a part of a replica's reply, so no other replica can take over."""
     _in_background: bool = False
@@ -118,7 +118,7 @@ class _Handler(msgspec.Struct, gc=False):
             await asyncio.sleep(0)
             if stored_id or pool is None:
                 pool = await self._find_stored([pool] if pool else fleet.usable_by(caller), stored_id or "")
-            if pool.config.fallbacks and not self._only:
+            if pool.config.fallbacks and not self._pinned_replica:
                 await self._fall_back([pool, *fleet.fallbacks(pool, caller)])
             else:
                 await self._send_to(pool)
@@ -147,29 +147,29 @@ class _Handler(msgspec.Struct, gc=False):
             request.body.parsed()
 
     async def _find_stored(self, pools: list[Pool], response_id: str) -> Pool:
-        if not (storing := [pool for pool in pools if pool.config.stored_responses]):
+        if not (with_storage := [pool for pool in pools if pool.config.stored_responses]):
             raise not_stored(400 if self._route.body else 404)
         if not self._dispatcher.owners.owns(self._charge.caller, response_id):
             raise not_found(response_id)
         timeout = self._dispatcher.fleet.config.checks.health_timeout
-        pool, self._only = await find_replica(storing, response_id, timeout)
+        pool, self._pinned_replica = await find_replica(with_storage, response_id, timeout)
         return pool
 
     async def _fall_back(self, pools: list[Pool]) -> None:
-        refusals = []
+        errors = []
         for pool in pools:
             try:
                 return await self._send_to(pool)
-            except ApiError as refusal:
-                if refusal.code != "model_unavailable" or self._committed:
+            except ApiError as error:
+                if error.code != "model_unavailable" or self._committed:
                     raise
-                refusals.append(refusal.with_traceback(None))
+                errors.append(error.with_traceback(None))
                 self._charge.release()
             finally:
                 if pool is not pools[0] and self._committed:
                     self._dispatcher.fleet.metrics.fallbacks[pools[0].name, pool.name] += 1
         self._request.model, self._request.replica = pools[0].name, None
-        raise refusals[0]
+        raise errors[0]
 
     async def _send_to(self, pool: Pool) -> None:
         dispatcher, request, payload, caller = self._dispatcher, self._request, self._payload, self._charge.caller
@@ -177,12 +177,12 @@ class _Handler(msgspec.Struct, gc=False):
         request.model = pool.name
         if not pool.serving:
             await pool.wait_for_model_names(payload.model, timeouts.queue, caller.name)
-        payload.address(pool, request)
+        payload.set_model(pool, request)
         if self._route is RESPONSES and pool.config.stored_responses and caller.cache_scope:
             payload.changes["request_id"] = msgspec.json.encode(dispatcher.owners.new_id(caller))
         claim = await self._charge.reserve(pool, payload.demand, timeouts.reply)
-        attempts = Attempts(
-            dispatcher.containment,
+        attempts = RetryState(
+            dispatcher.poison_requests,
             pool,
             claim,
             request.path,
@@ -190,7 +190,7 @@ class _Handler(msgspec.Struct, gc=False):
             request.id.decode(),
             caller.name,
             self._affinity,
-            self._only,
+            self._pinned_replica,
         )
         try:
             while True:
@@ -203,7 +203,7 @@ class _Handler(msgspec.Struct, gc=False):
             if not self._in_background:
                 attempts.close()
         if isinstance(failure, UpstreamError):
-            raise _refusal_for(failure)
+            raise _api_error_for(failure)
         self._committed = True
         attempt.forward(failure)
 
@@ -211,8 +211,8 @@ class _Handler(msgspec.Struct, gc=False):
         request, payload, config = self._request, self._payload, self._dispatcher.fleet.config
         request.replica = replica.url
         request.attempts += 1
-        if isinstance(self._sink, SessionSink):
-            return SessionAttempt(request, replica, self._sink, config, self._charge.count)
+        if isinstance(self._sink, WebSocketSink):
+            return WebSocketAttempt(request, replica, self._sink, config, self._charge.count)
         return HttpAttempt(
             request, self._route, replica, self._sink, config.timeouts, payload.demand.streamed, payload.hides_usage
         )
@@ -222,16 +222,16 @@ class _Handler(msgspec.Struct, gc=False):
         limit, max_tokens = (
             (charge.reservation.token_limit, charge.reservation.max_tokens) if charge.reservation else (0, 0)
         )
-        lines = self._request.engine_lines()
+        lines = self._request.upstream_header_lines()
         if attempt.metered:
             sequences = payload.demand.sequences if self._route.generates else 0
-            lines += metering_lines(attempt.usage_id, charge.caller.cache_scope, limit, sequences)
+            lines += metering_header_lines(attempt.usage_id, charge.caller.cache_scope, limit, sequences)
         if self._route.generates:
             lines += b"x-vllm-priority: %d\r\n" % priority
         body = payload.body(metered=attempt.metered, max_tokens=max_tokens, context=pool.max_model_len)
         return await attempt.open(lines, body)
 
-    async def _run(self, pool: Pool, attempt: Attempt, attempts: Attempts, priority: int) -> Failure | None:
+    async def _run(self, pool: Pool, attempt: Attempt, attempts: RetryState, priority: int) -> Failure | None:
         """One attempt, after which the replica's place is given up. Returns how it failed."""
         request, charge = self._request, self._charge
         failure: Failure | None = None
@@ -260,18 +260,18 @@ class _Handler(msgspec.Struct, gc=False):
                 attempt.finish()
         return failure
 
-    def _commit(self, pool: Pool, attempt: Attempt, attempts: Attempts) -> None:
+    def _commit(self, pool: Pool, attempt: Attempt, attempts: RetryState) -> None:
         self._committed = True
         if not attempt.has_ended:
-            attempts.seal()
+            attempts.hash_body()
         self._payload.discard()
         if self._request.body:
             self._request.body.discard()
         if self._route is RESPONSES and pool.config.stored_responses and (response_id := attempt.response_id()):
-            self._dispatcher.owners.note(self._charge.caller, response_id)
+            self._dispatcher.owners.record_owner(self._charge.caller, response_id)
 
     def _end(
-        self, pool: Pool, attempt: Attempt, attempts: Attempts, failure: Failure | None, *, abandoned: bool
+        self, pool: Pool, attempt: Attempt, attempts: RetryState, failure: Failure | None, *, abandoned: bool
     ) -> None:
         """Bill the attempt, unless it failed before the client had any of it, and give up its place."""
         dispatcher, request, demand, committed = self._dispatcher, self._request, self._payload.demand, self._committed
@@ -282,7 +282,9 @@ class _Handler(msgspec.Struct, gc=False):
         if committed and self._route.generates and attempt.status == 200:
             # Also when the client has left, which is what people do on seeing `!!!!`.
             tail = attempt.tail()[-_INSPECTED_BYTES:]
-            dispatcher.deferred.add(dispatcher.watch_for_loops, pool, attempt.replica, tail, attempt.is_event_stream)
+            dispatcher.deferred.add(
+                dispatcher.check_for_repetition, pool, attempt.replica, tail, attempt.is_event_stream
+            )
         if committed or abandoned:
             self._charge.answered = attempt.has_ended and not failure
             dispatcher.meters.bill(self._charge, attempt, demand, pool.max_model_len, abandoned=abandoned)
@@ -295,6 +297,6 @@ class _Handler(msgspec.Struct, gc=False):
             self._charge.leave()
 
 
-def _end_in_background(attempts: Attempts) -> None:
+def _end_in_background(attempts: RetryState) -> None:
     attempts.end(None, begun=True, answered=False)
     attempts.close()

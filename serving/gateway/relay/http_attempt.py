@@ -14,36 +14,36 @@ from serving.gateway.config.schema import Timeouts
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.metering import ENGINE_HEADER, USAGE_HEADER, parse_usage_header
-from serving.gateway.relay.request import Request
-from serving.gateway.relay.sinks import ReplySink
+from serving.gateway.relay.request import RequestContext
+from serving.gateway.relay.sinks import ResponseSink
 from serving.gateway.wire.errors import UpstreamError
-from serving.gateway.wire.sse import EventStream, opens_with_server_error
+from serving.gateway.wire.sse import EventStream, starts_with_server_error
 from serving.gateway.wire.upstream_connection import Pieces, UpstreamConnection
 
 # A reply up to this size is read whole before the client gets any of it, so it can still be retried if it breaks.
-_WHOLE_BYTES = 2**20
+_MAX_BUFFERED_BYTES = 2**20
 _TAIL_BYTES = 8192
 # Comments wait for the first event, but not for so long that a proxy drops the connection that they keep alive.
 _HELD_COMMENT_SECONDS = 20
-_PLAYED_AS_IT_COMES = (b"audio/", b"application/octet-stream")
+_STREAMED_CONTENT_TYPES = (b"audio/", b"application/octet-stream")
 _RETRY_AFTER = {429: b"1", 503: b"1", 500: b"5", 502: b"5", 504: b"5"}
 _OVER_BUDGET = re.compile(rb'"code": ?"budget_exceeded"')
 _FIRST_ID = re.compile(rb'"id": ?"(%b)"' % RESPONSE_ID.pattern.encode())
-_WITHHELD = frozenset(
+_STRIPPED_HEADERS = frozenset(
     b"connection keep-alive transfer-encoding content-length trailer upgrade date server x-request-id".split()
 ) | {USAGE_HEADER, ENGINE_HEADER}
 
 
 class HttpAttempt(Attempt):
-    _opening: EngineResponse
+    _response_start: EngineResponse
     _lines: bytes
 
     def __init__(
         self,
-        request: Request,
+        request: RequestContext,
         route: Route,
         replica: Destination,
-        sink: ReplySink,
+        sink: ResponseSink,
         timeouts: Timeouts,
         streamed: bool,
         hides_usage: bool,
@@ -51,7 +51,7 @@ class HttpAttempt(Attempt):
         super().__init__(request, replica)
         self._route = route
         self._sink = sink
-        self._stall = timeouts.stream_stall
+        self._stall_timeout = timeouts.stream_stall
         self._timeout = timeouts.stream_stall if streamed else timeouts.reply
         self._connection: UpstreamConnection | None = None
         self._filter = UsageFilter() if hides_usage else None
@@ -61,7 +61,7 @@ class HttpAttempt(Attempt):
         self._size = 0
         self._last_read = self.started
         self.events: EventStream | None = None
-        self.whole = False
+        self.buffered = False
 
     async def open(self, lines: bytes, body: Pieces) -> EngineResponse | None:
         request = self.request
@@ -69,19 +69,19 @@ class HttpAttempt(Attempt):
             self._route.method.encode(), request.target(), lines, body, self._timeout, reuse=request.attempts == 1
         )
         if self._read_headers(connection.headers) and connection.complete:
-            first, self.whole = connection.take(), True
+            first, self.buffered = connection.take(), True
         else:
-            first, self.whole = await self._read_opening(connection)
-        self._opening = reply = EngineResponse(connection.status, connection.headers, first)
-        if reply.status in _RETRY_AFTER:
-            return None if reply.status == 429 and _OVER_BUDGET.search(first) else reply
-        return reply if self.events and opens_with_server_error(first) else None
+            first, self.buffered = await self._read_start(connection)
+        self._response_start = response = EngineResponse(connection.status, connection.headers, first)
+        if response.status in _RETRY_AFTER:
+            return None if response.status == 429 and _OVER_BUDGET.search(first) else response
+        return response if self.events and starts_with_server_error(first) else None
 
     def _read_headers(self, headers: Headers) -> bool:
         """Returns whether they give the body's length."""
         lines, has_length = b"", False
         for name, value in headers:
-            if name not in _WITHHELD:
+            if name not in _STRIPPED_HEADERS:
                 lines += name + b": " + value + b"\r\n"
             elif name == USAGE_HEADER:
                 self.metered_usage = parse_usage_header(value)
@@ -90,24 +90,24 @@ class HttpAttempt(Attempt):
         self._lines = lines
         return has_length
 
-    async def _read_opening(self, connection: UpstreamConnection) -> tuple[bytes, bool]:
+    async def _read_start(self, connection: UpstreamConnection) -> tuple[bytes, bool]:
         """The body so far, and whether that is all of it."""
         fields = dict(connection.headers)
-        kind, length = fields.get(b"content-type", b""), fields.get(b"content-length")
-        connection.set_patience(self._stall)
-        if connection.status >= 400 or (length and int(length) <= _WHOLE_BYTES):
-            return await connection.read_whole(64 * _WHOLE_BYTES), True
-        if kind.startswith(b"text/event-stream"):
+        content_type, length = fields.get(b"content-type", b""), fields.get(b"content-length")
+        connection.set_read_timeout(self._stall_timeout)
+        if connection.status >= 400 or (length and int(length) <= _MAX_BUFFERED_BYTES):
+            return await connection.read_all(64 * _MAX_BUFFERED_BYTES), True
+        if content_type.startswith(b"text/event-stream"):
             return await self._read_first_events(connection), False
-        if length or kind.startswith(_PLAYED_AS_IT_COMES):
+        if length or content_type.startswith(_STREAMED_CONTENT_TYPES):
             return await connection.read(), False
         body = bytearray()
         while data := await connection.read():
             body += data
-            if len(body) > _WHOLE_BYTES:
+            if len(body) > _MAX_BUFFERED_BYTES:
                 return bytes(body), False
-        if b"transfer-encoding" not in fields and kind.startswith(b"application/json"):
-            _check_whole_json(body)
+        if b"transfer-encoding" not in fields and content_type.startswith(b"application/json"):
+            _check_complete_json(body)
         return bytes(body), True
 
     async def _read_first_events(self, connection: UpstreamConnection) -> bytes:
@@ -115,38 +115,40 @@ class HttpAttempt(Attempt):
         held, deadline = bytearray(), monotonic() + _HELD_COMMENT_SECONDS
         while data := await connection.read():
             held += events.feed(data)
-            if events.has_begun or len(held) > _WHOLE_BYTES or (held and monotonic() >= deadline):
+            if events.has_started or len(held) > _MAX_BUFFERED_BYTES or (held and monotonic() >= deadline):
                 return bytes(held)
         raise UpstreamError("the engine ended its stream before the first event")
 
     def response_id(self) -> str | None:
         """For /v1/responses, whose reply and whose first event open with it."""
-        found = _FIRST_ID.search(self._opening.body, 0, _TAIL_BYTES)
+        found = _FIRST_ID.search(self._response_start.body, 0, _TAIL_BYTES)
         return found[1].decode() if found else None
 
     async def relay(self, *, hold_end: bool) -> None:
         connection, sink, events = self._connection, self._sink, self.events
-        self.status, first = self._opening.status, self._opening.body
-        if self.whole:
+        self.status, first = self._response_start.status, self._response_start.body
+        if self.buffered:
             self._tail, self._size = first, len(first)
             return
         assert connection
-        self._opening = msgspec.structs.replace(self._opening, body=first[:_TAIL_BYTES])
+        self._response_start = msgspec.structs.replace(self._response_start, body=first[:_TAIL_BYTES])
         self._hold_end, self._last_read = hold_end, monotonic()
         if events:
             if self._route.dialect == "anthropic":  # which gives the prompt's tokens first
                 self._usage = find_usage(first)
-            await sink.begin(self.status, self._lines + b"x-accel-buffering: no\r\n", self._pass(first), events)
+            await sink.begin(
+                self.status, self._lines + b"x-accel-buffering: no\r\n", self._filter_events(first), events
+            )
         else:
-            self._note_bytes(first)
+            self._record_bytes(first)
             await sink.begin(self.status, self._lines, first, None)
         del first
         sink.attach(connection)
         try:
             if events:
-                await connection.pour(self._write_events, sink.shortcut(events))
+                await connection.stream_to(self._write_events, sink.passthrough(events))
             else:
-                await connection.pour(self._write_bytes)
+                await connection.stream_to(self._write_bytes)
         except UpstreamError:
             if not self.has_ended:
                 raise
@@ -156,12 +158,12 @@ class HttpAttempt(Attempt):
         finally:
             sink.attach(None)
 
-    def _pass(self, events: bytes) -> bytes:
+    def _filter_events(self, events: bytes) -> bytes:
         """What the client gets of these events now."""
         request = self.request
         # Only the Responses API sends events before the prompt has been processed.
-        if request.first_token is None and (b".delta" if self._route.dialect == "responses" else b"data") in events:
-            request.first_token = monotonic() - request.started
+        if request.ttft is None and (b".delta" if self._route.dialect == "responses" else b"data") in events:
+            request.ttft = monotonic() - request.started
         if self._filter:
             events = self._filter(events)
         if self._hold_end and (self._held or self.has_ended):
@@ -172,14 +174,14 @@ class HttpAttempt(Attempt):
     def _write_events(self, data: bytes) -> bool:
         """Returns True once later events can skip parsing and go straight to the client."""
         assert self.events
-        self._sink.write(self._pass(self.events.feed(data)))
-        return not (self.request.first_token is None or self._held or (self._filter and self._filter.finishing))
+        self._sink.write(self._filter_events(self.events.feed(data)))
+        return not (self.request.ttft is None or self._held or (self._filter and self._filter.held_chunk))
 
     def _write_bytes(self, data: bytes) -> None:
-        self._note_bytes(data)
+        self._record_bytes(data)
         self._sink.write(data)
 
-    def _note_bytes(self, data: bytes) -> None:
+    def _record_bytes(self, data: bytes) -> None:
         # Megabytes of log-probabilities or scores can follow the usage.
         seen, self._size = self._tail + data, self._size + len(data)
         self._usage, self._tail = find_usage(seen) or self._usage, seen[-_TAIL_BYTES:]
@@ -194,18 +196,18 @@ class HttpAttempt(Attempt):
 
     def close(self) -> None:
         if connection := self._connection:
-            self._connection, self._last_read = None, max(self._last_read, connection.poured_at)
+            self._connection, self._last_read = None, max(self._last_read, connection.last_streamed_at)
             connection.release()
 
     def finish(self) -> None:
         if not self.status:
             return
-        if not self.whole:
+        if not self.buffered:
             self._sink.write(self._held + self._filter.flush() if self._filter else self._held)
         elif self.status == 200 and not self._filter:
             self._sink.send(200, self._lines, self._tail)
         else:
-            self.forward(self._opening)
+            self.forward(self._response_start)
 
     def forward(self, error: EngineResponse) -> None:
         lines, body = self._lines, error.body
@@ -221,7 +223,7 @@ class HttpAttempt(Attempt):
 
     @property
     def has_ended(self) -> bool:
-        if self.whole or self._complete:
+        if self.buffered or self._complete:
             return True
         return bool(self.events and self._route.last_event and self.events.has_ended(self._route.last_event))
 
@@ -248,7 +250,7 @@ class HttpAttempt(Attempt):
         return self.events.max_tokens() if self.events else self._size, self._last_read
 
 
-def _check_whole_json(body: bytearray) -> None:
+def _check_complete_json(body: bytearray) -> None:
     """A reply that ends only by the closing of its connection does not show whether it was cut short."""
     try:
         msgspec.json.decode(body, type=msgspec.Raw)

@@ -15,7 +15,7 @@ from serving.gateway.api.demand import Demand
 from serving.gateway.api.usage import NO_USAGE, Usage, find_usage
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.relay.attempt import Attempt
-from serving.gateway.relay.billing import Charge
+from serving.gateway.relay.billing import RequestCharge
 from serving.gateway.tasks import spawn
 from serving.gateway.wire.errors import UpstreamError
 
@@ -23,10 +23,10 @@ USAGE_HEADER, ENGINE_HEADER = b"x-patchbay-usage", b"x-patchbay-engine"
 MAX_TOKENS_PER_SECOND = 2000
 """No model decodes one sequence faster."""
 
-_REPLY_SECONDS = 30
+_RESPONSE_TIMEOUT_SECONDS = 30
 _UPDATE_SECONDS = 5
 _IN_TRANSIT_SECONDS = 1
-_CLOSING_SECONDS = 2
+_SHUTDOWN_SECONDS = 2
 _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.05, 2
 
 
@@ -34,7 +34,7 @@ class UnknownRequestError(UpstreamError):
     """The engine has no record of it."""
 
 
-class _Counts(msgspec.Struct):
+class _UsageCounts(msgspec.Struct):
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int
@@ -45,10 +45,10 @@ class _StoredResponse(msgspec.Struct):
     status: str
 
 
-_decode_counts = msgspec.json.Decoder(_Counts).decode
+_decode_counts = msgspec.json.Decoder(_UsageCounts).decode
 
 
-def metering_lines(usage_id: bytes, cache_scope: bytes, token_limit: int | None, sequences: int) -> bytes:
+def metering_header_lines(usage_id: bytes, cache_scope: bytes, token_limit: int | None, sequences: int) -> bytes:
     lines = b"x-patchbay-usage-id: %b\r\n" % usage_id
     if cache_scope:
         lines += b"x-patchbay-cache-scope: %b\r\n" % cache_scope
@@ -71,13 +71,13 @@ async def follow_usage(replica: Destination, usage_id: bytes, interval: int, cou
     """The final counts. Until then, `count` gets the running total after each `interval` seconds."""
     path = f"/patchbay/usage/{usage_id.decode()}?wait={interval}"
     while True:
-        reply = await replica.get(path, interval + _REPLY_SECONDS)
-        if reply.status == 404:
+        response = await replica.get(path, interval + _RESPONSE_TIMEOUT_SECONDS)
+        if response.status == 404:
             raise UnknownRequestError
         try:
-            counts = _decode_counts(reply.body)
+            counts = _decode_counts(response.body)
         except msgspec.DecodeError:
-            raise UpstreamError(reply.summary()) from None
+            raise UpstreamError(response.summary()) from None
         usage = Usage(counts.prompt_tokens, counts.output_tokens, counts.cached_tokens)
         if counts.final:
             return usage
@@ -88,29 +88,29 @@ async def follow_usage(replica: Destination, usage_id: bytes, interval: int, cou
 async def _poll_response(replica: Destination, response_id: str) -> Usage | None:
     """The usage of a background response on an engine that is not metered. A cancelled one has none."""
     pause = _FIRST_POLL_SECONDS
-    while (reply := await replica.get(f"/v1/responses/{response_id}", _REPLY_SECONDS)).status == 200:
+    while (response := await replica.get(f"/v1/responses/{response_id}", _RESPONSE_TIMEOUT_SECONDS)).status == 200:
         try:
-            status = msgspec.json.decode(reply.body, type=_StoredResponse).status
+            status = msgspec.json.decode(response.body, type=_StoredResponse).status
         except msgspec.DecodeError:
             break
         if status not in ("queued", "in_progress"):
-            return find_usage(reply.body)
+            return find_usage(response.body)
         await asyncio.sleep(pause)
         pause = min(2 * pause, _MAX_POLL_SECONDS)
     return None
 
 
-class _Meter(msgspec.Struct, gc=False):
+class _AttemptUsage(msgspec.Struct, gc=False):
     """Finds out what an attempt that has ended is to be charged."""
 
-    charge: Charge
+    charge: RequestCharge
     attempt: Attempt
     demand: Demand
     context: int | None
     abandoned: bool
     ended: float
 
-    async def ask_engine(self) -> None:
+    async def fetch_from_engine(self) -> None:
         attempt = self.attempt
         try:
             self.count(await follow_usage(attempt.replica, attempt.usage_id, _UPDATE_SECONDS, self.charge.count))
@@ -148,8 +148,8 @@ class _Meter(msgspec.Struct, gc=False):
         attempt, demand = self.attempt, self.demand
         if attempt.status >= 400:
             return
-        reported, is_whole = attempt.reported_usage()
-        if (reported and is_whole) or not demand.max_prompt_tokens:
+        reported, is_final = attempt.reported_usage()
+        if (reported and is_final) or not demand.max_prompt_tokens:
             self.charge.count(reported or NO_USAGE)
             return
         context, sequences = self.context, demand.sequences
@@ -172,21 +172,23 @@ class _Meter(msgspec.Struct, gc=False):
             self.charge.count(Usage(demand.max_prompt(context), output, 0), estimated=True)
 
 
-class Meters:
+class UsageCollector:
     def __init__(self, accounting: Accounting) -> None:
         self._accounting = accounting
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def bill(self, charge: Charge, attempt: Attempt, demand: Demand, context: int | None, *, abandoned: bool) -> None:
+    def bill(
+        self, charge: RequestCharge, attempt: Attempt, demand: Demand, context: int | None, *, abandoned: bool
+    ) -> None:
         """Count the attempt and close the charge: now, or in the task that becomes the request's `metering`."""
         request = attempt.request
-        meter = _Meter(charge, attempt, demand, context, abandoned, monotonic())
+        meter = _AttemptUsage(charge, attempt, demand, context, abandoned, monotonic())
         if request.response_id:  # A stored response is counted when it is made.
             charge.count(NO_USAGE)
         elif attempt.metered_usage is not None:
             meter.count(attempt.metered_usage)
         elif attempt.metered:
-            request.metering = self._start(meter.ask_engine(), brief=not demand.background)
+            request.metering = self._start(meter.fetch_from_engine(), brief=not demand.background)
             return
         elif demand.background and attempt.status == 200 and (response_id := attempt.response_id()):
             request.metering = self._start(meter.poll_engine(response_id), brief=False)
@@ -205,7 +207,7 @@ class Meters:
     async def close(self) -> None:
         """What the engines have not reported in a moment is estimated."""
         if self._tasks:
-            _, pending = await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
+            _, pending = await asyncio.wait(self._tasks, timeout=_SHUTDOWN_SECONDS)
             for task in pending:
                 task.cancel()
             await asyncio.gather(*pending)

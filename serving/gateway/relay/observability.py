@@ -7,7 +7,7 @@ import msgspec
 
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.logs import log_struct
-from serving.gateway.relay.request import Request
+from serving.gateway.relay.request import RequestContext
 
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-")
 
@@ -31,16 +31,16 @@ class _AccessLine(msgspec.Struct, gc=False):
     estimated: bool
 
 
-def record(request: Request, metrics: Metrics, *, access_log: bool) -> None:
+def record(request: RequestContext, metrics: Metrics, *, access_log: bool) -> None:
     seconds, route = request.ended - request.started, request.route.path if request.route else ""
     model, usage, key = request.model, request.usage, request.caller.name if request.caller else ""
     metrics.requests[route, model, key, request.status] += 1
     if request.status == 200:
         metrics.duration[model].observe(seconds)
     if usage or request.status == 200:
-        metrics.traffic[model].record(usage, seconds, request.first_token)
-    if request.first_token is not None:
-        metrics.ttft[model].observe(request.first_token)
+        metrics.traffic[model].record(usage, seconds, request.ttft)
+    if request.ttft is not None:
+        metrics.first_token[model].observe(request.ttft)
     if request.attempts > 1:
         metrics.retries[model,] += request.attempts - 1
     if usage:

@@ -18,10 +18,10 @@ from serving.gateway.wire.cycle import header_pairs
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 # An allow-list keeps back keys and cookies, and the headers with which a caller could jump vLLM's queue.
-_FORWARDED = frozenset(
+_FORWARDED_HEADERS = frozenset(
     b"content-type accept traceparent tracestate baggage anthropic-version anthropic-beta x-session-id".split()
 )
-_WITHHELD_PARAMETERS = (b"api_key", b"api-key", b"key", b"access_token", b"vllm_omni_warmup")
+_STRIPPED_PARAMETERS = (b"api_key", b"api-key", b"key", b"access_token", b"vllm_omni_warmup")
 MODEL_HEADER = b"x-patchbay-model"
 MAX_TOKENS_HEADER = b"x-patchbay-max-tokens"
 
@@ -44,7 +44,7 @@ class BodySource(Protocol):
     def discard(self) -> None: ...
 
 
-class Request:
+class RequestContext:
     def __init__(self, path: str, query: bytes, headers: Headers) -> None:
         self.started = monotonic()
         self.ended = 0.0
@@ -65,7 +65,7 @@ class Request:
         """What a budget lowered its limit to."""
         self.status = 0
         self.error: str | None = None
-        self.first_token: float | None = None
+        self.ttft: float | None = None
         self.usage: Usage | None = None
         self.estimated = False
         self.metering: asyncio.Task[None] | None = None
@@ -86,16 +86,16 @@ class Request:
         if not self.query:
             return self.path.encode()
         pairs = self.query.split(b"&")
-        kept = [pair for pair in pairs if unquote_to_bytes(pair.partition(b"=")[0]).lower() not in _WITHHELD_PARAMETERS]
+        kept = [pair for pair in pairs if unquote_to_bytes(pair.partition(b"=")[0]).lower() not in _STRIPPED_PARAMETERS]
         return (self.path.encode() + b"?" + b"&".join(kept)).removesuffix(b"?")
 
-    def engine_lines(self) -> bytes:
+    def upstream_header_lines(self) -> bytes:
         lines = b"x-request-id: %b\r\n" % self.id
-        for name in _FORWARDED.intersection(self.headers):
+        for name in _FORWARDED_HEADERS.intersection(self.headers):
             lines += b"%b: %b\r\n" % (name, self.headers[name])
         return lines
 
-    def reply_lines(self) -> bytes:
+    def response_header_lines(self) -> bytes:
         lines = b"x-request-id: %b\r\n" % self.id
         if self.dialect == "anthropic":  # whose clients look for the id under another name
             lines += b"request-id: %b\r\n" % self.id
@@ -107,5 +107,5 @@ class Request:
             lines += self.caller.header_lines()
         return lines
 
-    def reply_headers(self) -> Headers:
-        return header_pairs(self.reply_lines())
+    def response_headers(self) -> Headers:
+        return header_pairs(self.response_header_lines())

@@ -13,7 +13,7 @@ from serving.gateway.api.prompts import has_media_uuid
 from serving.gateway.api.routes import CHAT, COMPLETIONS, Route
 from serving.gateway.api.stream_usage import options_with_usage
 from serving.gateway.fleet.pool import Pool
-from serving.gateway.relay.request import Request
+from serving.gateway.relay.request import RequestContext
 from serving.gateway.wire.upstream_connection import Pieces
 
 
@@ -41,7 +41,7 @@ class Payload(msgspec.Struct, gc=False):
             self._media_uuid = bool(self._scoped and self.json and has_media_uuid(self.json.fields))
         return self._media_uuid
 
-    def address(self, pool: Pool, request: Request) -> None:
+    def set_model(self, pool: Pool, request: RequestContext) -> None:
         """Name the model as this pool's engines do."""
         if self.model and self.model != pool.name and not pool.engines_may_serve(self.model):
             self.model, self._renamed = pool.name, True
@@ -73,7 +73,7 @@ class Payload(msgspec.Struct, gc=False):
         self.json, self.form, self.original = None, None, ()
 
 
-def read_payload(request: Request, route: Route, raw: bytearray, cache_scope: bytes, limit: float) -> Payload:
+def read_payload(request: RequestContext, route: Route, raw: bytearray, cache_scope: bytes, limit: float) -> Payload:
     if route.body == "multipart":
         form = Form(raw, request.headers.get(b"content-type", b""))
         return Payload(form.model, Demand(), form=form, original=form.without_boundary())

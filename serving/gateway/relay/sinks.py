@@ -3,11 +3,11 @@
 from abc import abstractmethod
 
 from serving.gateway.wire.sse import EventStream
-from serving.gateway.wire.sse_passthrough import Shortcut
+from serving.gateway.wire.sse_passthrough import SsePassthrough
 from serving.gateway.wire.upstream_connection import UpstreamConnection
 
 
-class ReplySink:
+class ResponseSink:
     """Takes the reply to an HTTP request. `lines` are the engine's header lines."""
 
     __slots__ = ()
@@ -28,11 +28,11 @@ class ReplySink:
         """The connection to pause while the sink is full."""
 
     @abstractmethod
-    def shortcut(self, events: EventStream) -> Shortcut | None:
+    def passthrough(self, events: EventStream) -> SsePassthrough | None:
         """A way for plain events to skip parsing and `write`."""
 
 
-class SessionSink:
+class WebSocketSink:
     """The client's end of a WebSocket session."""
 
     __slots__ = ()
@@ -52,4 +52,4 @@ class SessionSink:
         """The engine closed the session in this way."""
 
 
-Sink = ReplySink | SessionSink
+Sink = ResponseSink | WebSocketSink

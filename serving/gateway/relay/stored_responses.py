@@ -31,7 +31,7 @@ class ResponseOwners:
         stem = f"resp_{secrets.token_hex(12)}"
         return stem + _tag(caller, stem)
 
-    def note(self, caller: Caller, response_id: str) -> None:
+    def record_owner(self, caller: Caller, response_id: str) -> None:
         """An engine other than vLLM may choose its own ids."""
         if not self.owns(caller, response_id):
             self._untagged[response_id] = caller.name
@@ -56,7 +56,9 @@ def not_stored(status: int) -> ApiError:
     return ApiError(status, "responses_not_stored", message)
 
 
-async def _ask(pool: Pool, replica: Destination, response_id: str, timeout: float) -> tuple[int, Pool, Destination]:
+async def _query_replica(
+    pool: Pool, replica: Destination, response_id: str, timeout: float
+) -> tuple[int, Pool, Destination]:
     try:
         return (await replica.get(f"/v1/responses/{response_id}", timeout)).status, pool, replica
     except UpstreamError:
@@ -68,19 +70,19 @@ async def find_replica(pools: list[Pool], response_id: str, timeout: float) -> t
     if not RESPONSE_ID.fullmatch(response_id):
         raise missing
     replicas = [(pool, replica) for pool in pools for replica in pool.replicas]
-    questions = [asyncio.create_task(_ask(*each, response_id, timeout)) for each in replicas if each[1].healthy]
-    denials = 0
+    queries = [asyncio.create_task(_query_replica(*each, response_id, timeout)) for each in replicas if each[1].healthy]
+    misses = 0
     try:
-        for answer in asyncio.as_completed(questions):
-            status, pool, replica = await answer
+        for finished in asyncio.as_completed(queries):
+            status, pool, replica = await finished
             if status == 200:
                 return pool, replica
-            denials += status < 500
+            misses += status < 500
     finally:
-        for question in questions:
-            question.cancel()
+        for query in queries:
+            query.cancel()
     # A replica that is down has most likely lost its store. One that is only slow to answer has not.
-    if denials < len(questions) or not questions:
+    if misses < len(queries) or not queries:
         message = "The replica that may hold this response is not answering."
         raise ApiError(503, "model_unavailable", message, retry_after=5)
     raise missing

@@ -14,8 +14,8 @@ from serving.gateway.config.schema import Limits
 from serving.gateway.relay.buffers import BufferBudget
 from serving.gateway.relay.dispatch import Dispatcher
 from serving.gateway.relay.http import request_from
-from serving.gateway.relay.request import Request
-from serving.gateway.relay.sinks import SessionSink
+from serving.gateway.relay.request import RequestContext
+from serving.gateway.relay.sinks import WebSocketSink
 
 # A browser cannot set a WebSocket's headers, so OpenAI's clients offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -28,8 +28,8 @@ class GatewayWebSocketProtocol(WebSocketsSansIOProtocol):
         try:
             if self.handshake_initiated and (charge := self.scope["state"].get("charge")):
                 charge(len(data))
-        except ApiError as refusal:
-            self.conn.fail(CloseCode.TRY_AGAIN_LATER, str(refusal))
+        except ApiError as error:
+            self.conn.fail(CloseCode.TRY_AGAIN_LATER, str(error))
             self.transport.write(b"".join(self.conn.data_to_send()))
             self.transport.close()
         else:
@@ -39,7 +39,7 @@ class GatewayWebSocketProtocol(WebSocketsSansIOProtocol):
         """uvicorn would close the session at once. It gets the time to drain that a stream gets."""
 
 
-class SocketRelay:
+class WebSocketRelay:
     """The ASGI application for WebSocket routes."""
 
     def __init__(self, dispatcher: Dispatcher, keyring: Keyring, buffers: BufferBudget) -> None:
@@ -48,40 +48,40 @@ class SocketRelay:
         self._buffers = buffers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["state"]["link"].detach()
+        scope["state"]["connection"].detach()
         request = request_from(scope)
-        client = _Client(request, scope["subprotocols"], receive, send, self._keyring)
+        client = _AsgiWebSocketSink(request, scope["subprotocols"], receive, send, self._keyring)
         await receive()
         try:
             with contextlib.suppress(OSError):  # which is how uvicorn says that the client has gone
                 await self._serve(request, client, scope)
         finally:
             if not client.accepted and not request.attempts:
-                scope["state"]["link"].drop()
+                scope["state"]["connection"].drop()
             self._dispatcher.record(request)
 
-    async def _serve(self, request: Request, client: "_Client", scope: Scope) -> None:
+    async def _serve(self, request: RequestContext, client: "_AsgiWebSocketSink", scope: Scope) -> None:
         try:
             if (route := WEBSOCKETS.get(request.path)) is None:
                 raise unknown_route(request.path)
             request.route = route
             request.caller = caller = client.identify()
-            client.buffered = _Buffered(self._buffers, caller, self._dispatcher.fleet.config.limits)
+            client.buffered = _SessionBuffer(self._buffers, caller, self._dispatcher.fleet.config.limits)
             scope["state"]["charge"] = client.buffered.charge
             try:
                 await self._dispatcher.dispatch(request, client)
             finally:
                 del scope["state"]["charge"]
                 client.buffered.release(client.buffered.size)
-        except ApiError as refusal:
-            await client.refuse(refusal)
+        except ApiError as error:
+            await client.send_error(error)
         except asyncio.CancelledError:
-            await client.refuse(shutting_down())
+            await client.send_error(shutting_down())
         else:
             await client.finish()
 
 
-class _Buffered:
+class _SessionBuffer:
     """The bytes that a session has read and not yet passed to its engine."""
 
     def __init__(self, buffers: BufferBudget, caller: Caller, limits: Limits) -> None:
@@ -97,17 +97,19 @@ class _Buffered:
         self.size -= size
 
 
-class _Client(SessionSink):
-    buffered: _Buffered
+class _AsgiWebSocketSink(WebSocketSink):
+    buffered: _SessionBuffer
 
-    def __init__(self, request: Request, protocols: list[str], receive: Receive, send: Send, keyring: Keyring) -> None:
+    def __init__(
+        self, request: RequestContext, protocols: list[str], receive: Receive, send: Send, keyring: Keyring
+    ) -> None:
         self._request = request
         self._protocols = protocols
         self._receive = receive
         self._send = send
         self._keyring = keyring
-        self._handed_over = 0
-        self._closing: Message = {"type": "websocket.close"}
+        self._forwarded_bytes = 0
+        self._close_message: Message = {"type": "websocket.close"}
         self.accepted = False
 
     def identify(self) -> Caller:
@@ -120,16 +122,16 @@ class _Client(SessionSink):
         self._request.status, self.accepted = 101, True
         protocol = next((offer for offer in self._protocols if not offer.startswith(_KEY_PROTOCOL)), None)
         await self._send(
-            {"type": "websocket.accept", "subprotocol": protocol, "headers": self._request.reply_headers()}
+            {"type": "websocket.accept", "subprotocol": protocol, "headers": self._request.response_headers()}
         )
 
     async def send(self, message: str | bytes) -> None:
         await self._send({"type": "websocket.send", "text" if isinstance(message, str) else "bytes": message})
 
     async def receive(self) -> str | bytes | int:
-        self.buffered.release(self._handed_over)
+        self.buffered.release(self._forwarded_bytes)
         message = await self._receive()
-        self._handed_over = self.buffered.size
+        self._forwarded_bytes = self.buffered.size
         if message["type"] != "websocket.receive":
             return int(message.get("code", 0))
         # A session can carry new requests for ever, so its key has to hold for each message.
@@ -141,19 +143,19 @@ class _Client(SessionSink):
         return content
 
     def close(self, code: int, reason: str) -> None:
-        self._closing.update(code=code, reason=reason)
+        self._close_message.update(code=code, reason=reason)
 
     async def finish(self) -> None:
-        await self._send(self._closing)
+        await self._send(self._close_message)
 
-    async def refuse(self, refusal: ApiError) -> None:
+    async def send_error(self, error: ApiError) -> None:
         request, send = self._request, self._send
         if self.accepted:
-            await self.send(refusal.message())
-            request.status, request.error = refusal.status, refusal.code
-            await send({"type": "websocket.close", "code": _CLOSE_CODES.get(refusal.code, CloseCode.POLICY_VIOLATION)})
+            await self.send(error.message())
+            request.status, request.error = error.status, error.code
+            await send({"type": "websocket.close", "code": _CLOSE_CODES.get(error.code, CloseCode.POLICY_VIOLATION)})
         else:
-            request.status, request.error = refusal.status, refusal.code
-            headers = refusal.headers() + request.reply_headers()
-            await send({"type": "websocket.http.response.start", "status": refusal.status, "headers": headers})
-            await send({"type": "websocket.http.response.body", "body": refusal.body("openai")})
+            request.status, request.error = error.status, error.code
+            headers = error.headers() + request.response_headers()
+            await send({"type": "websocket.http.response.start", "status": error.status, "headers": headers})
+            await send({"type": "websocket.http.response.body", "body": error.body("openai")})

@@ -16,8 +16,8 @@ from serving.gateway.config.schema import GatewayConfig
 from serving.gateway.fleet.destination import Destination
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.metering import follow_usage
-from serving.gateway.relay.request import Request
-from serving.gateway.relay.sinks import SessionSink
+from serving.gateway.relay.request import RequestContext
+from serving.gateway.relay.sinks import WebSocketSink
 from serving.gateway.tasks import spawn
 from serving.gateway.wire.cycle import header_pairs
 from serving.gateway.wire.engine_client import tls_context
@@ -28,18 +28,18 @@ from serving.gateway.wire.upstream_connection import Pieces
 _UPDATE_SECONDS = 1
 
 
-def _can_be_sent(code: int) -> bool:
+def _is_valid_close_code(code: int) -> bool:
     return code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000
 
 
-class SessionAttempt(Attempt):
+class WebSocketAttempt(Attempt):
     """A session has no end to wait for, so `count` gets its running total as that grows."""
 
     def __init__(
         self,
-        request: Request,
+        request: RequestContext,
         replica: Destination,
-        sink: SessionSink,
+        sink: WebSocketSink,
         config: GatewayConfig,
         count: Callable[[Usage], None],
     ) -> None:
@@ -49,7 +49,7 @@ class SessionAttempt(Attempt):
         self._count = count
         self._engine: ClientConnection | None = None
         self._usage = NO_USAGE
-        self._refusal: ApiError | None = None
+        self._error: ApiError | None = None
         self._closed = False
 
     async def open(self, lines: bytes, body: Pieces) -> EngineResponse | None:
@@ -90,39 +90,39 @@ class SessionAttempt(Attempt):
         assert engine
         self._count(NO_USAGE)
         await self._sink.accept()
-        tasks = [spawn(self._pass_to_engine(engine)), *([spawn(self._follow_usage())] if self.metered else [])]
+        tasks = [spawn(self._forward_to_engine(engine)), *([spawn(self._follow_usage())] if self.metered else [])]
         try:
             with contextlib.suppress(ConnectionClosed):
                 async for message in engine:
-                    self._note_usage(message)
+                    self._record_usage(message)
                     await self._sink.send(message)
         finally:
             for task in tasks:
                 task.cancel()
         code = CloseCode.NORMAL_CLOSURE if engine.close_code == CloseCode.NO_STATUS_RCVD else engine.close_code or 0
-        if self._refusal:
-            raise self._refusal
-        if not _can_be_sent(code):
+        if self._error:
+            raise self._error
+        if not _is_valid_close_code(code):
             raise UpstreamError("the connection to the engine was lost")
         self._closed = True
         self._sink.close(code, engine.close_reason or "")
 
-    async def _pass_to_engine(self, engine: ClientConnection) -> None:
+    async def _forward_to_engine(self, engine: ClientConnection) -> None:
         with contextlib.suppress(ConnectionClosed):
             try:
                 while not isinstance(message := await self._sink.receive(), int):
                     await engine.send(message)
                     del message
                 code = message
-            except ApiError as refusal:
-                self._refusal, code = refusal, 0
-            await engine.close(code if _can_be_sent(code) else CloseCode.GOING_AWAY)
+            except ApiError as error:
+                self._error, code = error, 0
+            await engine.close(code if _is_valid_close_code(code) else CloseCode.GOING_AWAY)
 
     async def _follow_usage(self) -> None:
         with contextlib.suppress(UpstreamError):
             await follow_usage(self.replica, self.usage_id, _UPDATE_SECONDS, self._count)
 
-    def _note_usage(self, message: str | bytes) -> None:
+    def _record_usage(self, message: str | bytes) -> None:
         if isinstance(message, str) and '"usage":' in message and (usage := find_usage(message.encode())):
             self._usage = Usage(*map(operator.add, usage, self._usage))
             self._count(self._usage)

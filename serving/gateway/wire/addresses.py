@@ -59,15 +59,15 @@ def parse_address(url: object) -> Address:
 _lookups: dict[str, Future[list[str]]] = {}
 
 
-def _look_up(host: str, answer: Future[list[str]]) -> None:
+def _look_up(host: str, result: Future[list[str]]) -> None:
     try:
         records = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except OSError as error:
         del _lookups[host]
-        answer.set_exception(error)
+        result.set_exception(error)
     else:
         del _lookups[host]
-        answer.set_result(list(dict.fromkeys(str(record[4][0]) for record in records)))
+        result.set_result(list(dict.fromkeys(str(record[4][0]) for record in records)))
 
 
 async def look_up(host: str) -> list[str]:
@@ -76,11 +76,11 @@ async def look_up(host: str) -> list[str]:
         return [str(ipaddress.ip_address(host))]
     # A name that does not exist can take seconds to fail. In the event loop's few shared threads, several
     # such names would hold up the ones that do exist, so each name gets a thread of its own.
-    if (answer := _lookups.get(host)) is None:
-        answer = _lookups[host] = Future()
-        answer.set_running_or_notify_cancel()
-        threading.Thread(target=_look_up, args=(host, answer), daemon=True).start()
-    return await asyncio.wrap_future(answer)
+    if (result := _lookups.get(host)) is None:
+        result = _lookups[host] = Future()
+        result.set_running_or_notify_cancel()
+        threading.Thread(target=_look_up, args=(host, result), daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 async def discover(name: Address) -> list[Address]:

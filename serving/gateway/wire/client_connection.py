@@ -10,12 +10,12 @@ from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from serving.gateway.api.errors import CLIENT_LEFT, ApiError, client_left
-from serving.gateway.wire.cycle import Cycle, header_lines
+from serving.gateway.wire.cycle import RequestCycle, header_lines
 from serving.gateway.wire.deadline import Deadline
-from serving.gateway.wire.runner import Runner
+from serving.gateway.wire.runner import RequestRunner
 from serving.gateway.wire.sse import EventStream
-from serving.gateway.wire.sse_passthrough import Shortcut
-from serving.gateway.wire.unauthenticated import Strangers
+from serving.gateway.wire.sse_passthrough import SsePassthrough
+from serving.gateway.wire.unauthenticated import UnauthenticatedConnections
 from serving.gateway.wire.upstream_connection import UpstreamConnection
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they close first.
@@ -24,11 +24,11 @@ _MAX_HEAD_BYTES = 64 * 1024
 _MAX_FIELDS = 256
 _MAX_PIPELINED = 64
 _FRAMING_BYTES = 128  # for each piece of a body: its size line and chunk extensions
-_BULKY_BYTES = 4096
+_BUFFERING_BYTES = 4096
 _TOO_LONG = "The request's headers are too long."
 
 
-class Patience(Protocol):
+class ClientTimeouts(Protocol):
     """The seconds for which a client may send nothing, and read nothing."""
 
     @property
@@ -37,18 +37,18 @@ class Patience(Protocol):
     def slow_reader(self) -> float: ...
 
 
-class Link:
+class ClientConnection:
     """Ends the request in progress by cancelling its task, and leaves the reason in `interruption`."""
 
-    def __init__(self, transport: asyncio.Transport, timeouts: Callable[[], Patience]) -> None:
+    def __init__(self, transport: asyncio.Transport, timeouts: Callable[[], ClientTimeouts]) -> None:
         self._transport = transport
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[Any] | None = None
-        self._source: UpstreamConnection | None = None
-        self._blocked = False
-        self._writing = Deadline(self._drop_slow_reader)
-        self.reading = Deadline(self._end_stalled_upload)
+        self._upstream: UpstreamConnection | None = None
+        self._write_paused = False
+        self._write_deadline = Deadline(self._drop_slow_reader)
+        self.read_deadline = Deadline(self._end_stalled_upload)
         self.interruption: ApiError | None = None
         self.expect_headers()
 
@@ -56,17 +56,17 @@ class Link:
         if self._transport.is_closing():
             raise client_left()
         self._task, self.interruption = asyncio.current_task(self._loop), None
-        self.reading.clear()
+        self.read_deadline.clear()
 
     def end_request(self) -> None:
         """From here on nothing interrupts the task."""
-        self._task = self._source = None
+        self._task = self._upstream = None
         if not self._transport.is_closing():
-            self.reading.set(KEEP_ALIVE_SECONDS)
+            self.read_deadline.set(KEEP_ALIVE_SECONDS)
 
     def expect_headers(self) -> None:
         if self._task is None:
-            self.reading.set(self._timeouts().upload_stall)
+            self.read_deadline.set(self._timeouts().upload_stall)
 
     def _interrupt(self, reason: ApiError) -> None:
         if self._task and not self.interruption:
@@ -77,16 +77,16 @@ class Link:
         if self._task:
             self._interrupt(ApiError(408, "upload_stalled", "The request's body stopped arriving, or came too slowly."))
         else:
-            self.hang_up()
+            self.close_gracefully()
 
     def _drop_slow_reader(self) -> None:
         self._interrupt(ApiError(CLIENT_LEFT, "slow_reader", "The client stopped reading."))
         self._transport.abort()
 
-    def hang_up(self) -> None:
+    def close_gracefully(self) -> None:
         """Close once what has been written is sent, if the client takes it in time."""
         if not self._transport.is_closing():
-            self._writing.set(self._timeouts().slow_reader)
+            self._write_deadline.set(self._timeouts().slow_reader)
             self._transport.close()
 
     def drop(self) -> None:
@@ -98,32 +98,32 @@ class Link:
 
     def detach(self) -> None:
         """The connection is closed, or has become a WebSocket."""
-        self.reading.close()
-        self._writing.close()
+        self.read_deadline.close()
+        self._write_deadline.close()
         self._interrupt(client_left())
 
-    def draw_from(self, source: UpstreamConnection) -> None:
+    def attach_upstream(self, upstream: UpstreamConnection) -> None:
         """Read from the engine only as fast as the client reads from us."""
-        self._source = source
-        if self._blocked:
-            source.pause()
+        self._upstream = upstream
+        if self._write_paused:
+            upstream.pause()
         else:
-            source.resume()
+            upstream.resume()
 
-    def set_blocked(self, blocked: bool) -> None:
-        self._blocked = blocked
-        if blocked:
-            self._writing.set(self._timeouts().slow_reader)
+    def set_write_paused(self, paused: bool) -> None:
+        self._write_paused = paused
+        if paused:
+            self._write_deadline.set(self._timeouts().slow_reader)
         else:
-            self._writing.clear()
-        if self._source:
-            self.draw_from(self._source)
+            self._write_deadline.clear()
+        if self._upstream:
+            self.attach_upstream(self._upstream)
 
-    def stop_drawing(self) -> None:
-        self._source = None
+    def detach_upstream(self) -> None:
+        self._upstream = None
 
-    def shortcut(self, events: EventStream) -> Shortcut:
-        return Shortcut(events, self._transport)
+    def passthrough(self, events: EventStream) -> SsePassthrough:
+        return SsePassthrough(events, self._transport)
 
     def write_chunk(self, data: bytes) -> None:
         """Continue a chunked reply that ASGI will end."""
@@ -135,7 +135,7 @@ class _LimitError(Exception):
     """Stops the parser in the middle of a read."""
 
 
-class LinkedProtocol(HttpToolsProtocol):
+class GatewayHttpProtocol(HttpToolsProtocol):
     """uvicorn's protocol, with limits on what a client can make it hold, and a Link in each `scope["state"]`.
 
     It has its own callbacks for the parser, which leave out the work for options that the gateway does not use.
@@ -144,88 +144,88 @@ class LinkedProtocol(HttpToolsProtocol):
     # Python reads an object's attributes more slowly once its dictionary has more than 30.
     __slots__ = (
         "_admits",
+        "_authenticated",
+        "_cached_scope",
+        "_connection",
         "_head_began",
-        "_head_bound",
-        "_known",
-        "_line",
-        "_line_scope",
-        "_link",
-        "_not_body",
-        "_read",
+        "_max_head_size",
+        "_non_body_bytes",
+        "_read_size",
         "_receiving",
+        "_request_line",
         "_runner",
     )
 
     def __init__(
         self,
         *args: Any,
-        timeouts: Callable[[], Patience],
-        strangers: Strangers,
+        timeouts: Callable[[], ClientTimeouts],
+        unauthenticated: UnauthenticatedConnections,
         admits: Callable[[Mapping[bytes, bytes]], bool],
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self._timeouts = timeouts
-        self._strangers = strangers
+        self._unauthenticated = unauthenticated
         self._admits = admits
-        self._known = False
-        self._keyless_bytes = 0
-        self._not_body = 0
+        self._authenticated = False
+        self._unauthenticated_bytes = 0
+        self._non_body_bytes = 0
         self._header_count = 0
-        self._plain_head = b""
-        self._receiving: Cycle | None = None
+        self._head_without_upgrade = b""
+        self._receiving: RequestCycle | None = None
         self._head_began = False
-        self._read = self._head_bound = 0
+        self._read_size = self._max_head_size = 0
         """The size of the latest read, and of all those since the one in which the latest request began."""
-        self._line: tuple[bytes, bytes] | None = None
+        self._request_line: tuple[bytes, bytes] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(cast(asyncio.Transport, transport))
-        self._link = Link(self.transport, self._timeouts)
-        self._runner = Runner(self.app, self.tasks)
-        self.app_state = {"link": self._link}
-        self._strangers.add(self)
+        self._connection = ClientConnection(self.transport, self._timeouts)
+        self._runner = RequestRunner(self.app, self.tasks)
+        self.app_state = {"connection": self._connection}
+        self._unauthenticated.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         # After a reset, its requests, which refer back to it, would keep the connection's buffers in memory.
         self.pipeline.clear()
         self.cycle = self._receiving = None  # type: ignore[assignment]
-        self._strangers.discard(self)
-        self._runner.dismiss()
-        self._link.detach()
+        self._unauthenticated.discard(self)
+        self._runner.close()
+        self._connection.detach()
 
-    def turn_away(self) -> None:
+    def evict(self) -> None:
         if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
             message = "The gateway has too many connections that have shown no API key. Connect again."
-            refusal = ApiError(503, "too_many_connections", message, retry_after=1)
-            body = refusal.body("openai")
-            headers = [*refusal.headers(), (b"connection", b"close"), (b"content-length", b"%d" % len(body))]
+            error = ApiError(503, "too_many_connections", message, retry_after=1)
+            body = error.body("openai")
+            headers = [*error.headers(), (b"connection", b"close"), (b"content-length", b"%d" % len(body))]
             self.transport.write(STATUS_LINE[503] + header_lines(headers) + b"\r\n" + body)
-        self._link.drop()
+        self._connection.drop()
 
     def data_received(self, data: bytes) -> None:
-        self._read = size = len(data)
-        self._not_body += size
-        self._head_bound += size
+        self._read_size = size = len(data)
+        self._non_body_bytes += size
+        self._max_head_size += size
         try:
             self._parse(data)
         except httptools.HttpParserError as error:
             cause = error.__context__
-            self._refuse(str(cause) if isinstance(cause, _LimitError) else "Invalid HTTP request received.")
+            self._reject(str(cause) if isinstance(cause, _LimitError) else "Invalid HTTP request received.")
         else:
             # The parser gathers a header, a trailer or a URL without limit before it reports one.
-            if self._not_body > _MAX_HEAD_BYTES or len(self.headers or ()) > _MAX_FIELDS:
-                self._refuse(_TOO_LONG)
-            elif self._not_body < 0:
-                self._not_body = 0
+            if self._non_body_bytes > _MAX_HEAD_BYTES or len(self.headers or ()) > _MAX_FIELDS:
+                self._reject(_TOO_LONG)
+            elif self._non_body_bytes < 0:
+                self._non_body_bytes = 0
         if self._head_began:
             self._head_began = False
-            self._link.expect_headers()
-        if not self._known:
-            self._keyless_bytes += size
-            if self._keyless_bytes > _BULKY_BYTES or self.pipeline:
-                self._strangers.note_bulk(self)
+            self._connection.expect_headers()
+        if not self._authenticated:
+            self._unauthenticated_bytes += size
+            if self._unauthenticated_bytes > _BUFFERING_BYTES or self.pipeline:
+                self._unauthenticated.mark_buffering(self)
 
     def _parse(self, data: bytes) -> None:
         while True:
@@ -233,23 +233,23 @@ class LinkedProtocol(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                if not self._plain_head:
+                if not self._head_without_upgrade:
                     self._switch_protocol()
                     return
                 # The parser stops at any offer to upgrade. A new one reads the request as if it had made none.
-                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                data, self._head_without_upgrade = self._head_without_upgrade + data[upgrade.args[0] :], b""
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def _switch_protocol(self) -> None:
         if self._should_upgrade() and (self.cycle is None or self.cycle.response_complete):
-            self._strangers.discard(self)
-            self._runner.dismiss()
+            self._unauthenticated.discard(self)
+            self._runner.close()
             self.handle_websocket_upgrade()
         else:
-            self._refuse("The connection cannot change its protocol here.")
+            self._reject("The connection cannot change its protocol here.")
 
-    def _refuse(self, problem: str) -> None:
+    def _reject(self, problem: str) -> None:
         if self.headers:
             self.headers.clear()
         if not self.transport.is_closing():
@@ -262,34 +262,36 @@ class LinkedProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self.url, self.headers = b"", []
-        self._head_began, self._head_bound = True, self._read
+        self._head_began, self._max_head_size = True, self._read_size
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
         parser, headers, self._head_began = self.parser, self.headers, False
-        if len(headers) > _MAX_FIELDS or self._head_bound > _MAX_HEAD_BYTES:
+        if len(headers) > _MAX_FIELDS or self._max_head_size > _MAX_HEAD_BYTES:
             self._check_fields()
         if len(self.pipeline) >= _MAX_PIPELINED:
             raise _LimitError(f"More than {_MAX_PIPELINED} requests are waiting on this connection.")
         if (upgrades := parser.should_upgrade()) and self._decline_upgrade():
             return
-        self._not_body, self._header_count = 0, len(headers)
-        if not self._known and self._admits(dict(headers)):
-            self._known = True
-            self._strangers.discard(self)
+        self._non_body_bytes, self._header_count = 0, len(headers)
+        if not self._authenticated and self._admits(dict(headers)):
+            self._authenticated = True
+            self._unauthenticated.discard(self)
         # A client mostly asks for the same route again.
-        if (line := (parser.get_method(), self.url)) != self._line:
-            self._line_scope, self._line = self._scope_for(*line, parser.get_http_version()), line
-        self.scope = self._line_scope.copy()
+        if (line := (parser.get_method(), self.url)) != self._request_line:
+            self._cached_scope, self._request_line = self._scope_for(*line, parser.get_http_version()), line
+        self.scope = self._cached_scope.copy()
         self.scope["headers"] = headers
         if upgrades and self._should_upgrade():
             return
         earlier = self.cycle
-        self.cycle = self._receiving = Cycle(self, self.scope["http_version"] != "1.0" and parser.should_keep_alive())
+        self.cycle = self._receiving = RequestCycle(
+            self, self.scope["http_version"] != "1.0" and parser.should_keep_alive()
+        )
         if earlier is None or earlier.response_complete:
-            self._link.reading.clear()
+            self._connection.read_deadline.clear()
             self._runner.start(self.cycle)
         else:
             self.flow.pause_reading()
@@ -319,29 +321,29 @@ class LinkedProtocol(HttpToolsProtocol):
         if len(kept) == len(self.headers) or (method == b"GET" and self._should_upgrade()):
             return False
         version = self.parser.get_http_version().encode()
-        self._plain_head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(kept))
+        self._head_without_upgrade = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(kept))
         return True
 
     def on_body(self, body: bytes) -> None:
-        self._not_body -= len(body) + _FRAMING_BYTES
+        self._non_body_bytes -= len(body) + _FRAMING_BYTES
         if (cycle := self._receiving) and not cycle.response_complete:
             cycle.body += body
             if len(cycle.body) > HIGH_WATER_LIMIT:
                 self.flow.pause_reading()
-            if cycle.has_listener:
+            if cycle.has_receiver:
                 cycle.message_event.set()
 
     def on_message_complete(self) -> None:
-        if self._plain_head:
+        if self._head_without_upgrade:
             return
         if len(self.headers) > self._header_count:
             # The parser reports trailers as headers.
             self._check_fields()
             del self.headers[self._header_count :]
-        self._not_body = 0
+        self._non_body_bytes = 0
         if cycle := self._receiving:
             cycle.more_body, self._receiving = False, None
-            if cycle.has_listener:
+            if cycle.has_receiver:
                 cycle.message_event.set()
         # With reading paused after a large body, nobody would notice the client leave.
         if self.flow.read_paused and not self.pipeline:
@@ -352,13 +354,13 @@ class LinkedProtocol(HttpToolsProtocol):
         if self.flow.read_paused and not self.transport.is_closing():
             self.flow.resume_reading()
         if self.pipeline and not self.transport.is_closing():
-            self._runner.start(cast(Cycle, self.pipeline.pop()[0]))
+            self._runner.start(cast(RequestCycle, self.pipeline.pop()[0]))
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._link.set_blocked(True)
-        self._strangers.note_bulk(self)
+        self._connection.set_write_paused(True)
+        self._unauthenticated.mark_buffering(self)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._link.set_blocked(False)
+        self._connection.set_write_paused(False)

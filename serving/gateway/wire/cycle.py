@@ -25,7 +25,7 @@ def header_pairs(lines: bytes) -> Headers:
     return [line.partition(b": ")[::2] for line in lines.split(b"\r\n")[:-1]]
 
 
-class Cycle(RequestResponseCycle):
+class RequestCycle(RequestResponseCycle):
     """uvicorn's, which makes what only `receive` and `send` need when they first ask for it.
 
     Header lines are trusted: a parser has passed them, or they are ours.
@@ -44,11 +44,13 @@ class Cycle(RequestResponseCycle):
         self.keep_alive = keep_alive
         self.body = bytearray()
         self.more_body = True
-        self.disconnected = self.response_started = self.response_complete = self.has_listener = self.posted = False
+        self.disconnected = self.response_started = self.response_complete = self.has_receiver = (
+            self.response_scheduled
+        ) = False
 
     @functools.cached_property
     def message_event(self) -> asyncio.Event:  # type: ignore[override]
-        event, self.has_listener = asyncio.Event(), True
+        event, self.has_receiver = asyncio.Event(), True
         if self.body or not self.more_body:
             event.set()
         return event
@@ -64,21 +66,21 @@ class Cycle(RequestResponseCycle):
     def on_response(self) -> None:
         self._protocol.on_response_complete()
 
-    def take_whole_body(self) -> bytearray | None:
+    def take_complete_body(self) -> bytearray | None:
         if self.more_body or self.disconnected:
             return None
         body, self.body = self.body, bytearray()
         return body
 
-    def post_reply(self, status: int, lines: bytes, body: bytes) -> bool:
+    def schedule_response(self, status: int, lines: bytes, body: bytes) -> bool:
         """False if it has to go through `send`. A write wakes the client, so requests that are ready get on first."""
         if self.flow.write_paused:
             return False
-        self.response_started = self.posted = True
-        self._protocol.loop.call_soon(self._write_reply, status, lines + b"content-length: %d\r\n" % len(body), body)
+        self.response_started = self.response_scheduled = True
+        self._protocol.loop.call_soon(self._write_response, status, lines + b"content-length: %d\r\n" % len(body), body)
         return True
 
-    def _write_reply(self, status: int, lines: bytes, body: bytes) -> None:
+    def _write_response(self, status: int, lines: bytes, body: bytes) -> None:
         self._write(status, lines, body)
         self.response_complete = True
         if not self.keep_alive:
@@ -97,11 +99,11 @@ class Cycle(RequestResponseCycle):
         if not self.keep_alive:
             lines += b"connection: close\r\n"
         if not self.transport.is_closing():
-            usual = header_lines(self._protocol.server_state.default_headers)
-            self.transport.write(b"".join((STATUS_LINE[status], usual, lines, b"\r\n", body)))
+            default_lines = header_lines(self._protocol.server_state.default_headers)
+            self.transport.write(b"".join((STATUS_LINE[status], default_lines, lines, b"\r\n", body)))
 
 
-def cycle_behind(channel: object) -> Cycle | None:
+def cycle_of(channel: object) -> RequestCycle | None:
     """Whose `receive` or `send` this is, unless a middleware has wrapped it."""
     cycle = getattr(channel, "__self__", None)
-    return cycle if type(cycle) is Cycle else None
+    return cycle if type(cycle) is RequestCycle else None

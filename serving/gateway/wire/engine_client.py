@@ -24,9 +24,9 @@ from serving.gateway.wire.errors import (
 from serving.gateway.wire.unauthenticated import OUT_OF_DESCRIPTORS
 from serving.gateway.wire.upstream_connection import Pieces, UpstreamConnection
 
-_IDLE_CONNECTIONS = 256
+_MAX_IDLE_CONNECTIONS = 256
 _STALE_SECONDS = 1
-_FETCH_LIMIT = 64 * 2**20
+_MAX_FETCH_BYTES = 64 * 2**20
 
 
 @functools.cache
@@ -41,10 +41,10 @@ class EngineClient:
         self.key: str | None = None
         self.connect_timeout = 3.0
         self.busy: set[UpstreamConnection] = set()
-        self.unpoured: list[tuple[UpstreamConnection, bytes]] = []
+        self.pending_reads: list[tuple[UpstreamConnection, bytes]] = []
         self.reads = 0
         self._idle: list[UpstreamConnection] = []
-        self._retired = False
+        self._pooling_stopped = False
         host = f"{address.tls_name}:{address.port}" if address.tls_name else address.authority
         self._before_target = f" {address.prefix}".encode()
         self._after_target = f" HTTP/1.1\r\nhost: {host}\r\ncontent-length: ".encode()
@@ -86,7 +86,7 @@ class EngineClient:
         method, headers = (b"POST", b"content-type: application/json\r\n") if json else (b"GET", b"")
         connection = await self.send(method, path.encode(), headers, [json], timeout)
         try:
-            return EngineResponse(connection.status, connection.headers, await connection.read_whole(_FETCH_LIMIT))
+            return EngineResponse(connection.status, connection.headers, await connection.read_all(_MAX_FETCH_BYTES))
         finally:
             connection.release()
 
@@ -128,12 +128,12 @@ class EngineClient:
         )
         return connection
 
-    def keep(self, connection: UpstreamConnection) -> None:
-        if self._retired:
+    def put_idle(self, connection: UpstreamConnection) -> None:
+        if self._pooling_stopped:
             connection.close()
             return
         self._idle.append(connection)
-        if len(self._idle) > _IDLE_CONNECTIONS:
+        if len(self._idle) > _MAX_IDLE_CONNECTIONS:
             self._idle.pop(0).close()
 
     def abort_all(self, reason: str) -> None:
@@ -143,6 +143,6 @@ class EngineClient:
 
     def stop_pooling(self) -> None:
         """Keep no more connections. Exchanges in progress run to their end."""
-        self._retired = True
+        self._pooling_stopped = True
         while self._idle:
             self._idle.pop().close()

@@ -4,21 +4,21 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from serving.gateway.wire.cycle import Cycle
+from serving.gateway.wire.cycle import RequestCycle
 
 
-class Runner:
-    __slots__ = ("_app", "_busy", "_dismissed", "_idle", "_loop", "_next")
+class RequestRunner:
+    __slots__ = ("_app", "_busy", "_closed", "_idle", "_loop", "_next")
 
     def __init__(self, app: Callable[..., Awaitable[None]], busy: set[asyncio.Task[None]]) -> None:
         """`busy` has the tasks that the server waits for as it drains."""
         self._app, self._busy = app, busy
         self._loop = asyncio.get_running_loop()
         self._idle: asyncio.Task[None] | None = None
-        self._next: asyncio.Future[Cycle | None]
-        self._dismissed = False
+        self._next: asyncio.Future[RequestCycle | None]
+        self._closed = False
 
-    def start(self, cycle: Cycle) -> None:
+    def start(self, cycle: RequestCycle) -> None:
         task, self._idle = self._idle, None
         if task is None or self._next.done():
             task = self._loop.create_task(self._run(cycle))
@@ -26,13 +26,13 @@ class Runner:
             self._next.set_result(cycle)
         self._busy.add(task)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         """No more requests will come."""
         if self._idle and not self._next.done():
             self._next.set_result(None)
-        self._idle, self._dismissed = None, True
+        self._idle, self._closed = None, True
 
-    async def _run(self, cycle: Cycle | None) -> None:
+    async def _run(self, cycle: RequestCycle | None) -> None:
         task = asyncio.current_task()
         assert task
         while cycle:
@@ -44,10 +44,10 @@ class Runner:
                     await cycle.send_500_response()
             finally:
                 self._busy.discard(task)
-                if not cycle.posted and not cycle.response_complete:
+                if not cycle.response_scheduled and not cycle.response_complete:
                     cycle.transport.close()
             # A pipelined request may have begun in a task of its own. No request inherits another's cancellation.
-            if self._idle or self._dismissed or task.cancelling():
+            if self._idle or self._closed or task.cancelling():
                 return
             self._idle, self._next = task, self._loop.create_future()
             cycle = await self._next

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from serving.gateway.api.routes import line_opening
+from serving.gateway.api.routes import line_start_pattern
 from serving.gateway.wire.errors import UpstreamError
 
 _MAX_EVENT_BYTES = 64 * 2**20
@@ -11,9 +11,9 @@ _RECENT_READS = 24
 RECENT_BYTES = 2048
 _MEASURED_BYTES = 65536
 _NEWLINE = ord("\n")
-_DATA = line_opening(b"data")
-_ERROR_NAME = line_opening(b"event:", rb" ?(?:error|response\.failed)")
-_ERROR_DATA = line_opening(b"data:", rb' ?\{(?:"type": ?)?"error"')
+_DATA = line_start_pattern(b"data")
+_ERROR_NAME = line_start_pattern(b"event:", rb" ?(?:error|response\.failed)")
+_ERROR_DATA = line_start_pattern(b"data:", rb' ?\{(?:"type": ?)?"error"')
 _EVENT = re.compile(rb"^(?:event:.*\n)?data:.*\n\n", re.MULTILINE)
 _TEXTS = re.compile(rb'"(?:content|text|delta|reasoning(?:_content)?|thinking|arguments|partial_json)": ?"([^"]*)"')
 _SERVER_ERROR = re.compile(
@@ -37,10 +37,10 @@ class EventStream:
             return data
         # Comments, such as keep-alives, say nothing of how far the reply has come.
         if data.startswith(b"data") or _DATA.search(data):
-            self.note(data, 1 if data.find(_NEWLINE) == len(data) - 2 else data.count(b"\n\n") or 1, len(data))
+            self.record(data, 1 if data.find(_NEWLINE) == len(data) - 2 else data.count(b"\n\n") or 1, len(data))
         return data
 
-    def note(self, events: bytes, count: int, size: int) -> None:
+    def record(self, events: bytes, count: int, size: int) -> None:
         """Whole events have passed. HTTP's framing may stand on lines of its own around them."""
         self._recent.append(self._last[-RECENT_BYTES:])
         self._last = events
@@ -48,7 +48,7 @@ class EventStream:
         self.size += size
 
     @property
-    def has_begun(self) -> bool:
+    def has_started(self) -> bool:
         return bool(self._last)
 
     def _split(self, data: bytes) -> bytes:
@@ -57,11 +57,11 @@ class EventStream:
         held += data
         ends = [found + len(blank) for blank in (b"\n\n", b"\n\r\n") if (found := held.rfind(blank, start)) >= 0]
         end = max(ends, default=0)
-        whole = bytes(held[:end])
+        complete = bytes(held[:end])
         del held[:end]
         if len(held) > _MAX_EVENT_BYTES:
             raise UpstreamError("the engine sent an event that does not end")
-        return whole
+        return complete
 
     @property
     def remainder(self) -> bytes:
@@ -81,17 +81,17 @@ class EventStream:
 
     def has_ended(self, last_event: re.Pattern[bytes]) -> bool:
         """Whether the client has been told how the reply turned out."""
-        return bool(last_event.search(self._last)) or _holds_error(self._last)
+        return bool(last_event.search(self._last)) or _has_error(self._last)
 
     def reports_error(self) -> bool:
-        return _holds_error(self._last) or (bool(self._recent) and _holds_error(self._recent[-1]))
+        return _has_error(self._last) or (bool(self._recent) and _has_error(self._recent[-1]))
 
 
-def _holds_error(events: bytes) -> bool:
+def _has_error(events: bytes) -> bool:
     return bool(_ERROR_DATA.search(events) or _ERROR_NAME.search(events))
 
 
-def opens_with_server_error(events: bytes) -> bool:
+def starts_with_server_error(events: bytes) -> bool:
     """vLLM sends a stream's headers early, so an engine that dies before the first token says so in an event."""
     first = _DATA.search(events)
     return bool(first and _SERVER_ERROR.match(events, first.start()))

@@ -8,41 +8,41 @@ from typing import Protocol
 from serving.gateway.logs import log_rate_limited
 
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
-_MOST = 4096
-_SHARE_OF_DESCRIPTORS = 4
-_MOST_BULKY = 64
+_MAX_CONNECTIONS = 4096
+_DESCRIPTOR_LIMIT_DIVISOR = 4
+_MAX_BUFFERING = 64
 
 
-class Stranger(Protocol):
-    def turn_away(self) -> None: ...
+class Evictable(Protocol):
+    def evict(self) -> None: ...
 
 
-class Strangers:
+class UnauthenticatedConnections:
     """The oldest makes room for the newest, so a probe or a client with a key always gets in."""
 
     def __init__(self) -> None:
-        self.most = min(_MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_DESCRIPTORS)
+        self.limit = min(_MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTOR_LIMIT_DIVISOR)
         self.dropped = 0
-        self._all: OrderedDict[Stranger, None] = OrderedDict()
-        self._bulky: OrderedDict[Stranger, None] = OrderedDict()
+        self._all: OrderedDict[Evictable, None] = OrderedDict()
+        self._buffering: OrderedDict[Evictable, None] = OrderedDict()
 
-    def add(self, stranger: Stranger) -> None:
-        self._join(self._all, stranger, self.most)
+    def add(self, connection: Evictable) -> None:
+        self._enqueue(self._all, connection, self.limit)
 
-    def note_bulk(self, stranger: Stranger) -> None:
+    def mark_buffering(self, connection: Evictable) -> None:
         """It may be holding buffers, and there is room for far fewer of those."""
-        if stranger in self._all:
-            self._join(self._bulky, stranger, _MOST_BULKY)
+        if connection in self._all:
+            self._enqueue(self._buffering, connection, _MAX_BUFFERING)
 
-    def discard(self, stranger: Stranger) -> None:
-        self._all.pop(stranger, None)
-        self._bulky.pop(stranger, None)
+    def discard(self, connection: Evictable) -> None:
+        self._all.pop(connection, None)
+        self._buffering.pop(connection, None)
 
-    def _join(self, line: OrderedDict[Stranger, None], stranger: Stranger, most: int) -> None:
-        line[stranger] = None
-        if len(line) > most:
-            oldest = next(iter(line))
+    def _enqueue(self, queue: OrderedDict[Evictable, None], connection: Evictable, limit: int) -> None:
+        queue[connection] = None
+        if len(queue) > limit:
+            oldest = next(iter(queue))
             self.discard(oldest)
             self.dropped += 1
-            log_rate_limited("keyless_connections", problem=f"More than {most} connections have shown no key.")
-            oldest.turn_away()
+            log_rate_limited("keyless_connections", problem=f"More than {limit} connections have shown no key.")
+            oldest.evict()

@@ -15,43 +15,43 @@ from serving.gateway.wire.errors import (
     ReadTimeoutError,
     UpstreamError,
 )
-from serving.gateway.wire.sse_passthrough import Shortcut, ends_between_events
+from serving.gateway.wire.sse_passthrough import SsePassthrough, ends_between_events
 
 _IDLE_SECONDS = 4  # vLLM closes an idle connection after 5
 _SMALL_BYTES = 16384
 
 Pieces = Sequence[bytes | bytearray | memoryview]
 """A request's body, in the parts that editing left, so that it is never copied."""
-Sink = Callable[[bytes], bool | None]
+ChunkHandler = Callable[[bytes], bool | None]
 """Takes a part of a body. True says that it holds nothing back, so what comes next may go round it."""
 
 
-class Owner(Protocol):
+class ConnectionPool(Protocol):
     """Counts its connections' reads, knows which are busy, and takes each back after an exchange."""
 
     loop: asyncio.AbstractEventLoop
     reads: int
     busy: set["UpstreamConnection"]
-    unpoured: list[tuple["UpstreamConnection", bytes]]
+    pending_reads: list[tuple["UpstreamConnection", bytes]]
 
-    def keep(self, connection: "UpstreamConnection") -> None: ...
+    def put_idle(self, connection: "UpstreamConnection") -> None: ...
 
 
-def _pour_all(owner: Owner) -> None:
+def _flush_reads(pool: ConnectionPool) -> None:
     """Python runs several times slower between system calls than in one stretch, so the writes come last."""
-    reads, owner.unpoured = owner.unpoured, []
-    owner.reads += len(reads)
+    reads, pool.pending_reads = pool.pending_reads, []
+    pool.reads += len(reads)
     writes: list[tuple[asyncio.Transport, bytes]] = []
     now = monotonic()
     for connection, data in reads:
         connection.reads += 1
-        connection.poured_at = now
-        if (shortcut := connection.open_shortcut) and shortcut.takes(data):
-            writes.append((shortcut.client, data))
+        connection.last_streamed_at = now
+        if (passthrough := connection.active_passthrough) and passthrough.accept(data):
+            writes.append((passthrough.client, data))
             continue
         _write_all(writes)  # One may be this stream's.
         try:
-            connection.pour_read(data)
+            connection.process_read(data)
         except Exception:  # one stream's fault must not strand the others
             logging.exception("A stream failed")
             connection.fail(UpstreamError("the gateway could not pass it on"))
@@ -66,43 +66,43 @@ def _write_all(writes: list[tuple[asyncio.Transport, bytes]]) -> None:
 
 
 class UpstreamConnection(asyncio.Protocol):
-    """Carries one exchange at a time. Read its reply with `read`, or have it pushed with `pour`."""
+    """Carries one exchange at a time. Read its reply with `read`, or have it pushed with `stream_to`."""
 
     __slots__ = (
         "_busy",
         "_chunks",
-        "_client",
         "_error",
+        "_on_chunk",
         "_parser",
-        "_patience",
+        "_passthrough",
         "_paused",
+        "_pool",
+        "_read_deadline",
+        "_read_timeout",
         "_reusable",
-        "_shortcut",
-        "_silence",
-        "_sink",
         "_transport",
         "_waiter",
+        "active_passthrough",
         "complete",
         "headers",
-        "open_shortcut",
-        "poured_at",
+        "last_streamed_at",
         "reads",
         "status",
     )
 
-    def __init__(self, client: Owner) -> None:
-        self._client = client
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._pool = pool
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._silence = Deadline(self._give_up)
+        self._read_deadline = Deadline(self._on_read_timeout)
         self._waiter: asyncio.Future[None] | None = None
-        self._sink: Sink | None = None
-        self._shortcut: Shortcut | None = None
-        self.open_shortcut: Shortcut | None = None
-        self.poured_at = -math.inf
+        self._on_chunk: ChunkHandler | None = None
+        self._passthrough: SsePassthrough | None = None
+        self.active_passthrough: SsePassthrough | None = None
+        self.last_streamed_at = -math.inf
         self._chunks: list[bytes] = []
         self._error: UpstreamError | None = None
         self._busy = self._paused = self._reusable = False
-        self._patience = 0.0
+        self._read_timeout = 0.0
         self.reads = 0
         self.status = 0
         self.headers: Headers = []
@@ -112,7 +112,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._silence.close()
+        self._read_deadline.close()
         self._parser = None
         framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
         if self.status and not framed and exc is None and not self._error:
@@ -120,21 +120,21 @@ class UpstreamConnection(asyncio.Protocol):
         self.fail(UpstreamError("the engine closed the connection"))
 
     def data_received(self, data: bytes) -> None:
-        client = self._client
-        if self._sink:
+        pool = self._pool
+        if self._on_chunk:
             # An engine's step gives each of its streams an event. All are read before the first is written.
-            if not client.unpoured:
-                client.loop.call_soon(_pour_all, client)
-            client.unpoured.append((self, data))
+            if not pool.pending_reads:
+                pool.loop.call_soon(_flush_reads, pool)
+            pool.pending_reads.append((self, data))
             if len(data) > _SMALL_BYTES:
-                _pour_all(client)  # so that a slow reader holds the engine back before the next read
+                _flush_reads(pool)  # so that a slow reader holds the engine back before the next read
         elif self._busy:
             self.reads += 1
-            client.reads += 1
+            pool.reads += 1
             self._parse(data)
             awaited = self._wake()
             if not self.complete:
-                self._silence.set(self._patience)
+                self._read_deadline.set(self._read_timeout)
                 if not awaited:
                     self.pause()
         else:
@@ -147,21 +147,21 @@ class UpstreamConnection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(UpstreamError("the engine's reply is not HTTP"))
 
-    def pour_read(self, data: bytes) -> None:
-        self.open_shortcut = None
-        if self._sink is None:  # The exchange has ended since this was read.
+    def process_read(self, data: bytes) -> None:
+        self.active_passthrough = None
+        if self._on_chunk is None:  # The exchange has ended since this was read.
             self._transport.abort()
             return
         self._parse(data)
         if chunks := self._chunks:
             last = chunks[-1]
             try:
-                clear = self._sink(chunks.pop() if len(chunks) == 1 else self.take())
+                nothing_buffered = self._on_chunk(chunks.pop() if len(chunks) == 1 else self.take())
             except UpstreamError as error:
                 self.fail(error)
             else:
-                if clear and not self.complete and not self._error and ends_between_events(data, last):
-                    self.open_shortcut = self._shortcut
+                if nothing_buffered and not self.complete and not self._error and ends_between_events(data, last):
+                    self.active_passthrough = self._passthrough
         if self.complete:
             self._wake()
 
@@ -194,11 +194,11 @@ class UpstreamConnection(asyncio.Protocol):
         self._transport.abort()
         self._wake()
 
-    def _give_up(self) -> None:
-        if (left := self.poured_at + self._patience - monotonic()) > 0:
-            self._silence.set(left)
+    def _on_read_timeout(self) -> None:
+        if (left := self.last_streamed_at + self._read_timeout - monotonic()) > 0:
+            self._read_deadline.set(left)
         else:
-            self.fail(ReadTimeoutError(f"the engine sent nothing for {self._patience:g} s"))
+            self.fail(ReadTimeoutError(f"the engine sent nothing for {self._read_timeout:g} s"))
 
     def _wake(self) -> bool:
         if self._waiter is None or self._waiter.done():
@@ -209,7 +209,7 @@ class UpstreamConnection(asyncio.Protocol):
     def _wait(self) -> asyncio.Future[None]:
         if self._error:
             raise type(self._error)(*self._error.args)
-        self._waiter = self._client.loop.create_future()
+        self._waiter = self._pool.loop.create_future()
         return self._waiter
 
     def take(self) -> bytes:
@@ -217,32 +217,32 @@ class UpstreamConnection(asyncio.Protocol):
         self._chunks.clear()
         return data
 
-    def set_patience(self, seconds: float) -> None:
+    def set_read_timeout(self, seconds: float) -> None:
         """How long the engine may stay silent."""
-        self._patience = seconds
+        self._read_timeout = seconds
         if not self._paused and not self._error:
-            self._silence.set(seconds)
+            self._read_deadline.set(seconds)
 
     def pause(self) -> None:
         if not self._paused and not self._transport.is_closing():
             self._paused = True
-            self._silence.clear()
+            self._read_deadline.clear()
             self._transport.pause_reading()
 
     def resume(self) -> None:
         if self._paused and not self._transport.is_closing():
             self._paused = False
-            self._silence.set(self._patience)
+            self._read_deadline.set(self._read_timeout)
             self._transport.resume_reading()
 
     async def exchange(self, head: bytes, body: Pieces, timeout: float) -> None:
         """Send a request and wait for the reply's status and headers."""
         self._busy, self.complete, self.status, self.headers = True, False, 0, []
-        self._client.busy.add(self)
+        self._pool.busy.add(self)
         try:
-            self.set_patience(timeout)
+            self.set_read_timeout(timeout)
             # A write wakes its reader, which may take this core. So requests that are ready are all prepared first.
-            self._client.loop.call_soon(self._write, head, body)
+            self._pool.loop.call_soon(self._write, head, body)
             await self._wait()
             while not self.status:
                 self.resume()
@@ -266,7 +266,7 @@ class UpstreamConnection(asyncio.Protocol):
             await self._wait()
         return self.take()
 
-    async def read_whole(self, limit: int) -> bytes:
+    async def read_all(self, limit: int) -> bytes:
         parts, size = [], 0
         while self._chunks or not self.complete:
             parts.append(await self.read())
@@ -274,27 +274,27 @@ class UpstreamConnection(asyncio.Protocol):
                 raise UpstreamError(f"the engine's reply is longer than {limit} bytes")
         return b"".join(parts)
 
-    async def pour(self, sink: Sink, shortcut: Shortcut | None = None) -> None:
+    async def stream_to(self, on_chunk: ChunkHandler, passthrough: SsePassthrough | None = None) -> None:
         """Hand over the rest of the body as it arrives. No task wakes for a chunk."""
-        self._sink, self._shortcut = sink, shortcut
+        self._on_chunk, self._passthrough = on_chunk, passthrough
         if self._chunks:
-            sink(self.take())
+            on_chunk(self.take())
         while not self.complete:
             await self._wait()
 
     def release(self) -> None:
         """End the exchange. Closing an unfinished one is what makes vLLM abort its generation."""
         self._busy = False
-        if self._sink:
-            self._sink = self._shortcut = self.open_shortcut = None
-            self.poured_at = -math.inf
+        if self._on_chunk:
+            self._on_chunk = self._passthrough = self.active_passthrough = None
+            self.last_streamed_at = -math.inf
         self._chunks.clear()
-        self._client.busy.discard(self)
+        self._pool.busy.discard(self)
         if self.complete and self._reusable and not self._error and not self._transport.get_write_buffer_size():
             if self._paused:
                 self.resume()
-            self._silence.set(_IDLE_SECONDS)
-            self._client.keep(self)
+            self._read_deadline.set(_IDLE_SECONDS)
+            self._pool.put_idle(self)
         else:
             self.close()
 

@@ -14,9 +14,9 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
 from serving.plugins.metering.access import AccessMiddleware
-from serving.plugins.metering.meter import Reservation, TokenLimitError
+from serving.plugins.metering.meter import SequenceReservation, TokenLimitError
 from serving.plugins.metering.middleware import MeteringMiddleware
-from serving.plugins.metering.request import cache_scope, current_exchange
+from serving.plugins.metering.request import cache_scope, current_request
 
 # These start a stream, or answer for a background response, before they add their request.
 _GENERATING = ("/completions", "/responses", "/messages")
@@ -28,7 +28,7 @@ class Hooks:
     def __init__(self) -> None:
         # By the identity of the request's own parameters, since vLLM changes its id and copies it for `n`.
         # An entry lasts as long as its meter holds the reservation.
-        self._admitted: WeakValueDictionary[int, Reservation] = WeakValueDictionary()
+        self._admitted: WeakValueDictionary[int, SequenceReservation] = WeakValueDictionary()
 
     def install(self, app: Any) -> None:
         """Wrap the whole stack. What `add_middleware` adds would not see the reply to an unhandled exception."""
@@ -45,13 +45,13 @@ class Hooks:
         return cache_scope.get()
 
     def rendered(self, engine_input: Any) -> None:
-        if (exchange := current_exchange.get()) is None:
+        if (metered := current_request.get()) is None:
             return
         prompt = engine_input.get("decoder_prompt", engine_input)
-        exchange.meter.expect(_length(prompt.get("prompt_token_ids"), prompt.get("prompt_embeds")))
-        if exchange.scope["path"].endswith(_GENERATING):
+        metered.meter.expect(_length(prompt.get("prompt_token_ids"), prompt.get("prompt_embeds")))
+        if metered.scope["path"].endswith(_GENERATING):
             with _as_http_error():
-                exchange.meter.check_expected()
+                metered.meter.check_expected()
 
     def admit(self, request: Any) -> Any:
         params = request.sampling_params
@@ -60,16 +60,16 @@ class Hooks:
             request.cache_salt = hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
             if params and params.extra_args:
                 params.extra_args = {k: v for k, v in params.extra_args.items() if k not in _TRANSFER_PARAMS}
-        if (exchange := current_exchange.get()) is None:
+        if (metered := current_request.get()) is None:
             return request
-        if exchange.meter.closed:
+        if metered.meter.closed:
             raise GracefulHTTPError("The client has disconnected.", HTTPStatus.REQUEST_TIMEOUT)
         n, max_tokens = (params.n, params.max_tokens) if params else (1, 0)
-        if exchange.scope["type"] == "websocket" and not request.resumable and list(request.prompt_token_ids) == [0]:
+        if metered.scope["type"] == "websocket" and not request.resumable and list(request.prompt_token_ids) == [0]:
             max_tokens = 1  # vLLM's marker for the end of a session's input
         prompt_tokens = _length(request.prompt_token_ids, request.prompt_embeds)
         with _as_http_error():
-            reservation, max_tokens = exchange.meter.reserve(
+            reservation, max_tokens = metered.meter.reserve(
                 request.request_id, prompt_tokens, max_tokens, n, resumable=request.resumable
             )
         if params:
@@ -86,8 +86,8 @@ class Hooks:
         return reservation.observe
 
     def runs_in_background(self, task: asyncio.Task[Any]) -> None:
-        if exchange := current_exchange.get():
-            exchange.background = task
+        if metered := current_request.get():
+            metered.background = task
 
 
 def _length(token_ids: Any, embeds: Any) -> int:

@@ -11,7 +11,7 @@ class TokenLimitError(Exception):
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Reservation:
+class SequenceReservation:
     """The worst case of one vLLM request, held until all its sequences have finished."""
 
     meter: "Meter"
@@ -41,15 +41,15 @@ class Meter:
     def __init__(self, limit: int | None = None, max_prompts: int | None = None) -> None:
         self.limit = limit
         self.prompt_tokens = self.output_tokens = self.cached_tokens = 0
-        self.refusal: str | None = None
+        self.limit_error: str | None = None
         self.closed = False
         """No more requests are admitted."""
         self.final = asyncio.Event()
-        self._unfinished: set[Reservation] = set()
+        self._unfinished: set[SequenceReservation] = set()
         self._reserved = 0
         self._max_prompts = max_prompts
         self._rendered = self._waiting_prompts = self._waiting_tokens = 0
-        self._sessions: dict[str, Reservation] = {}
+        self._sessions: dict[str, SequenceReservation] = {}
         self._lock = threading.Lock()
 
     def expect(self, prompt_tokens: int) -> None:
@@ -62,22 +62,22 @@ class Meter:
 
     def check_expected(self) -> None:
         """Refuse the rendered prompts if each cannot have one token of output."""
-        self._room_after(self._waiting_tokens + self._waiting_prompts)
+        self._available_after(self._waiting_tokens + self._waiting_prompts)
 
     def reserve(
         self, request_id: str, prompt_tokens: int, max_tokens: int, n: int = 1, *, resumable: bool = False
-    ) -> tuple[Reservation, int]:
+    ) -> tuple[SequenceReservation, int]:
         """Reserve `n` sequences, and return the `max_tokens` that each may have. Pooling has 0."""
         with self._lock:
             self._waiting_prompts = max(self._waiting_prompts - 1, 0)
             self._waiting_tokens = max(self._waiting_tokens - prompt_tokens, 0) if self._waiting_prompts else 0
             if self.limit is not None:
-                least = min(max_tokens, 1)
+                min_tokens = min(max_tokens, 1)
                 sequences = n * (1 + self._waiting_prompts)
-                room = self._room_after(n * (prompt_tokens + self._waiting_tokens) + sequences * least)
+                available = self._available_after(n * (prompt_tokens + self._waiting_tokens) + sequences * min_tokens)
                 # The next chunk of a session's input can arrive while this one runs, so it keeps half.
-                max_tokens = min(max_tokens, least + room // (2 if resumable else sequences))
-            reservation = Reservation(self, request_id)
+                max_tokens = min(max_tokens, min_tokens + available // (2 if resumable else sequences))
+            reservation = SequenceReservation(self, request_id)
             if resumable:
                 reservation = self._sessions.setdefault(request_id, reservation)
             tokens = n * (prompt_tokens + max_tokens)
@@ -87,7 +87,7 @@ class Meter:
             self._unfinished.add(reservation)
         return reservation, max_tokens
 
-    def finish_sequence(self, reservation: Reservation) -> None:
+    def finish_sequence(self, reservation: SequenceReservation) -> None:
         with self._lock:
             reservation.unfinished -= 1
             if reservation.unfinished == 0:
@@ -104,13 +104,13 @@ class Meter:
             self._sessions.clear()
         return request_ids
 
-    def _room_after(self, needed: int) -> int:
+    def _available_after(self, needed: int) -> int:
         if self.limit is None:
             return 0
         if (left := self.limit - self._reserved) < needed:
-            self.refusal = (
+            self.limit_error = (
                 f"This request needs at least {self._reserved + needed} tokens, "
                 f"and the key's budget has {self.limit} left for it."
             )
-            raise TokenLimitError(self.refusal)
+            raise TokenLimitError(self.limit_error)
         return left - needed

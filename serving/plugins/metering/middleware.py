@@ -10,9 +10,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from serving.plugins.metering.access import route_path
 from serving.plugins.metering.errors import send_error
 from serving.plugins.metering.meter import Meter
-from serving.plugins.metering.peers import Peers
-from serving.plugins.metering.records import Records
-from serving.plugins.metering.request import Exchange, cache_scope, current_exchange
+from serving.plugins.metering.peers import ApiServerPeers
+from serving.plugins.metering.records import UsageRecords
+from serving.plugins.metering.request import MeteredRequest, cache_scope, current_request
 
 MAX_WAIT_SECONDS = 300.0
 _USAGE_PATH = "/patchbay/usage/"
@@ -27,8 +27,8 @@ _KEYED_BY_REQUEST_ID = (*_AUDIO, "/score", "/rerank")
 class MeteringMiddleware:
     def __init__(self, app: ASGIApp, api_servers: int = 1) -> None:
         self.app = app
-        self._records = Records()
-        self._peers = Peers(self._records, api_servers) if api_servers > 1 else None
+        self._records = UsageRecords()
+        self._peers = ApiServerPeers(self._records, api_servers) if api_servers > 1 else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -36,15 +36,15 @@ class MeteringMiddleware:
                 await self._peers.listen()
             await self.app(scope, receive, send)
         elif scope.get("method") == "GET" and route_path(scope).startswith(_USAGE_PATH):
-            await self._report(scope, receive, send)
+            await self._serve_usage(scope, receive, send)
         else:
             await self._serve(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         given = {name: headers[f"x-patchbay-{name}"] for name in _FORMATS if f"x-patchbay-{name}" in headers}
-        if fault := self._fault_in(given):
-            await send_error(scope, receive, send, 400, "invalid_header", fault)
+        if problem := self._validate(given):
+            await send_error(scope, receive, send, 400, "invalid_header", problem)
             return
         cache_scope.set(given.get("cache-scope", ""))
         if "cache-scope" in given and scope["path"].endswith(_KEYED_BY_REQUEST_ID):
@@ -52,18 +52,18 @@ class MeteringMiddleware:
             chosen = headers.get("x-request-id")
             MutableHeaders(scope=scope)["x-request-id"] = f"{chosen}-{unique}" if chosen else unique
         if (usage_id := given.get("usage-id")) is None:
-            current_exchange.set(None)
+            current_request.set(None)
             await self.app(scope, receive, send)
             return
         limit, sequences = (int(given[name]) if name in given else None for name in ("token-limit", "sequences"))
         # Long audio is cut into more prompts than the gateway can know of.
         meter = Meter(limit, None if scope["path"].endswith(_AUDIO) else sequences)
         self._records.start(usage_id, meter)
-        exchange = Exchange(scope, receive, send, meter, lambda: self._records.finish(usage_id))
-        current_exchange.set(exchange)
-        await exchange.run(self.app)
+        metered = MeteredRequest(scope, receive, send, meter, lambda: self._records.finish(usage_id))
+        current_request.set(metered)
+        await metered.run(self.app)
 
-    def _fault_in(self, given: dict[str, str]) -> str | None:
+    def _validate(self, given: dict[str, str]) -> str | None:
         for name, value in given.items():
             if not _FORMATS[name].fullmatch(value):
                 return f"x-patchbay-{name} must match {_FORMATS[name].pattern}."
@@ -71,7 +71,7 @@ class MeteringMiddleware:
             return "x-patchbay-token-limit needs x-patchbay-usage-id." if "token-limit" in given else None
         return "This x-patchbay-usage-id has been used." if given["usage-id"] in self._records else None
 
-    async def _report(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve_usage(self, scope: Scope, receive: Receive, send: Send) -> None:
         usage_id = route_path(scope).removeprefix(_USAGE_PATH)
         try:
             wait = float(QueryParams(scope["query_string"]).get("wait", "0"))

@@ -6,11 +6,11 @@ import errno
 import json
 import os
 
-from serving.plugins.metering.records import Records, Usage
+from serving.plugins.metering.records import MeteredUsage, UsageRecords
 
 
-class Peers:
-    def __init__(self, records: Records, count: int, parent: int | None = None) -> None:
+class ApiServerPeers:
+    def __init__(self, records: UsageRecords, count: int, parent: int | None = None) -> None:
         self._records = records
         # Abstract Unix sockets, which leave no file behind.
         self._addresses = [f"\0patchbay-usage-{parent or os.getppid()}-{rank}" for rank in range(count)]
@@ -20,32 +20,32 @@ class Peers:
         """Take the first address that no other server has."""
         for address in self._addresses:
             try:
-                self.server = await asyncio.start_unix_server(self._answer, address)
+                self.server = await asyncio.start_unix_server(self._handle_query, address)
                 return
             except OSError as error:
                 if error.errno != errno.EADDRINUSE or address == self._addresses[-1]:
                     raise
 
-    async def find(self, usage_id: str, wait: float) -> Usage | None:
-        """As `Records.find`. Raises OSError if no server knows the id and one could not be asked."""
+    async def find(self, usage_id: str, wait: float) -> MeteredUsage | None:
+        """As `UsageRecords.find`. Raises OSError if no server knows the id and one could not be asked."""
         if usage_id in self._records:
             return await self._records.find(usage_id, wait)
-        questions = [asyncio.create_task(self._ask(address, usage_id, wait)) for address in self._addresses]
+        queries = [asyncio.create_task(self._query(address, usage_id, wait)) for address in self._addresses]
         failure = None
         try:
-            for question in asyncio.as_completed(questions):
-                if isinstance(answer := await question, OSError):
+            for query in asyncio.as_completed(queries):
+                if isinstance(answer := await query, OSError):
                     failure = answer
                 elif answer:
                     return answer
         finally:
-            for task in questions:
+            for task in queries:
                 task.cancel()
         if failure:
             raise failure
         return None
 
-    async def _ask(self, address: str, usage_id: str, wait: float) -> Usage | OSError | None:
+    async def _query(self, address: str, usage_id: str, wait: float) -> MeteredUsage | OSError | None:
         try:
             reader, writer = await asyncio.open_unix_connection(address)
             with contextlib.closing(writer):
@@ -55,7 +55,7 @@ class Peers:
             return error
         return json.loads(line) if line else ConnectionResetError("An API server gave no answer.")
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle_query(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             usage_id, wait = json.loads(await reader.readline())
             writer.write(json.dumps(await self._records.find(usage_id, wait)).encode() + b"\n")

@@ -14,15 +14,15 @@ MAX_UNKNOWN_WAIT_SECONDS = 1.0
 _POLL_SECONDS = 0.02
 
 
-class Usage(TypedDict):
+class MeteredUsage(TypedDict):
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int
     final: bool
 
 
-def usage_of(meter: Meter) -> Usage:
-    return Usage(
+def usage_of(meter: Meter) -> MeteredUsage:
+    return MeteredUsage(
         prompt_tokens=meter.prompt_tokens,
         output_tokens=meter.output_tokens,
         cached_tokens=meter.cached_tokens,
@@ -30,10 +30,10 @@ def usage_of(meter: Meter) -> Usage:
     )
 
 
-class Records:
+class UsageRecords:
     def __init__(self) -> None:
         self._running: dict[str, Meter] = {}
-        self._finished: OrderedDict[str, tuple[float, Usage]] = OrderedDict()
+        self._finished: OrderedDict[str, tuple[float, MeteredUsage]] = OrderedDict()
 
     def __contains__(self, usage_id: str) -> bool:
         return usage_id in self._running or usage_id in self._finished
@@ -48,7 +48,7 @@ class Records:
         while len(self._finished) > MAX_FINISHED or next(iter(self._finished.values()))[0] < now - MAX_AGE_SECONDS:
             self._finished.popitem(last=False)
 
-    async def find(self, usage_id: str, wait: float) -> Usage | None:
+    async def find(self, usage_id: str, wait: float) -> MeteredUsage | None:
         """The counts, as soon as they are final or after `wait` seconds."""
         started = time.monotonic()
         # The question can overtake its request, which comes on another connection.

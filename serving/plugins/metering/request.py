@@ -14,10 +14,10 @@ from serving.plugins.metering.meter import Meter
 logger = logging.getLogger("vllm.patchbay")
 
 cache_scope: ContextVar[str] = ContextVar("cache_scope", default="")
-current_exchange: ContextVar["Exchange | None"] = ContextVar("current_exchange", default=None)
+current_request: ContextVar["MeteredRequest | None"] = ContextVar("current_exchange", default=None)
 
 
-class Exchange:
+class MeteredRequest:
     def __init__(self, scope: Scope, receive: Receive, send: Send, meter: Meter, on_final: Callable[[], None]) -> None:
         self.scope, self.meter = scope, meter
         self.background: asyncio.Task[Any] | None = None
@@ -25,7 +25,7 @@ class Exchange:
         self._receive, self._send, self._on_final = receive, send, on_final
         self._disconnect: asyncio.Task[Message] | None = None
         self._closing: asyncio.Task[None] | None = None
-        self._started = self._whole = self._refused = False
+        self._started = self._has_length = self._rejected = False
 
     async def run(self, app: ASGIApp) -> None:
         try:
@@ -45,9 +45,9 @@ class Exchange:
         try:
             await app(self.scope, self._receive_watched, self._send_counted)
         except Exception:
-            if not self.meter.refusal:
+            if not self.meter.limit_error:
                 raise
-            await self._refuse(self.meter.refusal)
+            await self._reject(self.meter.limit_error)
 
     async def _receive_watched(self) -> Message:
         if self._disconnect:
@@ -65,11 +65,11 @@ class Exchange:
         return message
 
     async def _send_counted(self, message: Message) -> None:
-        if self._refused:
+        if self._rejected:
             return
-        if self.meter.refusal and not self._whole:
+        if self.meter.limit_error and not self._has_length:
             # Each of vLLM's routes reports the error in its own way, some as a 500.
-            await self._refuse(self.meter.refusal)
+            await self._reject(self.meter.limit_error)
         elif self._started:
             await self._send(message)
         else:
@@ -78,17 +78,17 @@ class Exchange:
     async def _start(self, message: Message) -> None:
         self._started = True
         headers = list(message.get("headers", ()))
-        self._whole = any(name == b"content-length" for name, _ in headers)
-        if self._whole and not self.background:
+        self._has_length = any(name == b"content-length" for name, _ in headers)
+        if self._has_length and not self.background:
             await asyncio.shield(self._close())
             counts = self.meter.prompt_tokens, self.meter.output_tokens, self.meter.cached_tokens
             message["headers"] = [*headers, (b"x-patchbay-usage", b"%d,%d,%d" % counts)]
         await self._send(message)
 
-    async def _refuse(self, reason: str) -> None:
-        if self._refused or self._whole:
+    async def _reject(self, reason: str) -> None:
+        if self._rejected or self._has_length:
             return
-        self._refused = True
+        self._rejected = True
         await asyncio.shield(self._close())
         if self._started:
             event = error_event(self.scope["path"], 429, "budget_exceeded", reason)

@@ -8,7 +8,7 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from serving.gateway.relay.poison_requests.history import MAX_RECORDS, Crash, Records
+from serving.gateway.relay.poison_requests.history import MAX_RECORDS, Crash, CrashRecords
 from tests.gateway.fake_engine import DONE, begin_stream, completion, disconnects, event, responds
 from tests.gateway.harness import chat, model, raw_request, until
 
@@ -231,7 +231,7 @@ async def test_harmless_copies_reach_every_replica(fleet):
 
 
 def test_the_records_are_bounded_and_keep_a_body_that_comes_back():
-    records, kept = Records(), (("m", "a", "/", 0, 0), b"kept")
+    records, kept = CrashRecords(), (("m", "a", "/", 0, 0), b"kept")
     records.open(*kept).add(Crash("http://a"), 0, 300)
     for number in range(1, 2 * MAX_RECORDS):
         records.open(("m", "a", "/", number, 0), b"").add(Crash("http://a"), 0, 300)

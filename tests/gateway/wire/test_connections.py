@@ -75,8 +75,8 @@ async def test_connections_without_a_key_make_room_for_others(serve, engine, cle
     reader, writer = await cleanup.enter_async_context(gateway.raw(keyed))
     assert (await read_reply(reader))[0] == 200
     openings = [b"", b"GET /hea", HEALTH, raw_request(b"{", length=100)] * 50
-    strangers = [await cleanup.enter_async_context(gateway.raw(opening)) for opening in openings]
-    status, body = await read_reply(strangers[0][0])
+    unauthenticated = [await cleanup.enter_async_context(gateway.raw(opening)) for opening in openings]
+    status, body = await read_reply(unauthenticated[0][0])
     assert (status, json.loads(body)["error"]["code"]) == (503, "too_many_connections")
     for request in (HEALTH, keyed):
         async with gateway.raw(request) as (newcomer, _):

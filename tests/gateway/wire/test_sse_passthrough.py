@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.gateway.wire.sse import EventStream
-from serving.gateway.wire.sse_passthrough import Shortcut
+from serving.gateway.wire.sse_passthrough import SsePassthrough
 from serving.gateway.wire.upstream_connection import UpstreamConnection
 from tests.gateway.fake_engine import DONE, USAGE, event, streams
 from tests.gateway.harness import chat, hypothesis_settings, model, until
@@ -25,7 +25,7 @@ def framed(data):
 
 async def poured(turns):
     """What a client gets of these reads, how many events are counted, and how many reads went round the parser."""
-    owner = SimpleNamespace(loop=asyncio.get_running_loop(), reads=0, busy=set(), unpoured=[])
+    owner = SimpleNamespace(loop=asyncio.get_running_loop(), reads=0, busy=set(), pending_reads=[])
     connection, events, got = UpstreamConnection(owner), EventStream(), []
     transport = Mock(is_closing=lambda: False, write=lambda read: got.append(read.partition(b"\r\n")[2][:-2]))
     connection.connection_made(Mock(is_closing=lambda: False))
@@ -38,7 +38,7 @@ async def poured(turns):
         got.append(events.feed(data))
         return True
 
-    pouring = asyncio.create_task(connection.pour(sink, Shortcut(events, transport)))
+    pouring = asyncio.create_task(connection.stream_to(sink, SsePassthrough(events, transport)))
     for reads in [*turns, [framed(b"")]]:
         await asyncio.sleep(0)
         for read in reads:

@@ -19,12 +19,12 @@ class Crash:
     """One crash of one replica. The records of all the requests that it cut off share it."""
 
     url: str
-    sole_suspect: "Record | None" = None
+    sole_suspect: "CrashRecord | None" = None
     """The one body under suspicion that was running there."""
-    cause: "Record | None" = None
+    cause: "CrashRecord | None" = None
 
 
-class Record:
+class CrashRecord:
     """The crashes under one body."""
 
     __slots__ = ("blocked_until", "blocks", "crashes", "forget_at", "reported", "run_seconds")
@@ -71,14 +71,14 @@ class Record:
         self.forget_at = max(now, self.blocked_until) + _REMEMBERED_SECONDS
 
 
-class Records:
+class CrashRecords:
     """Of bounded size. A body that keeps coming back is the last to be forgotten."""
 
     def __init__(self) -> None:
-        self._records: OrderedDict[tuple[Fingerprint, bytes], Record] = OrderedDict()
+        self._records: OrderedDict[tuple[Fingerprint, bytes], CrashRecord] = OrderedDict()
         self.fingerprints: Counter[Fingerprint] = Counter()
 
-    def find(self, fingerprint: Fingerprint, digest: bytes) -> Record | None:
+    def find(self, fingerprint: Fingerprint, digest: bytes) -> CrashRecord | None:
         if (record := self._records.get((fingerprint, digest))) is None:
             return None
         if monotonic() >= record.forget_at:
@@ -87,9 +87,9 @@ class Records:
         self._records.move_to_end((fingerprint, digest))
         return record
 
-    def open(self, fingerprint: Fingerprint, digest: bytes) -> Record:
+    def open(self, fingerprint: Fingerprint, digest: bytes) -> CrashRecord:
         if (record := self.find(fingerprint, digest)) is None:
-            record = self._records[fingerprint, digest] = Record()
+            record = self._records[fingerprint, digest] = CrashRecord()
             self.fingerprints[fingerprint] += 1
             if len(self._records) > MAX_RECORDS:
                 self.forget(*next(iter(self._records)))

@@ -16,7 +16,7 @@ from serving.gateway.relay.poison_requests.history import MAX_CRASHES
 from serving.gateway.tasks import spawn
 from serving.gateway.wire.deadline import wait_for_event
 
-_GATHERING_SECONDS, _POLL_SECONDS = 0.05, 0.25
+_BATCHING_SECONDS, _POLL_SECONDS = 0.05, 0.25
 _MARGIN_FACTOR, _MARGIN_SECONDS = 2, 1
 _HEAD_START_SECONDS = 2
 
@@ -53,7 +53,7 @@ class Turn:
         return now < self.delivered_at + _MARGIN_FACTOR * self.suspect.run_seconds + _MARGIN_SECONDS
 
 
-class Isolation:
+class SuspectScheduler:
     """The suspects of one model."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class Isolation:
 
     async def _grant_turns(self) -> None:
         try:
-            await asyncio.sleep(_GATHERING_SECONDS)  # for the others that the same crash cut off
+            await asyncio.sleep(_BATCHING_SECONDS)  # for the others that the same crash cut off
             while self._waiting:
                 self._grant()
                 await wait_for_event(self.changed, _POLL_SECONDS)

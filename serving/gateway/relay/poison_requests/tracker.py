@@ -24,8 +24,8 @@ from serving.gateway.fleet.queue import RoutingConstraints
 from serving.gateway.fleet.registry import Fleet
 from serving.gateway.fleet.slots import ReplicaSlots
 from serving.gateway.logs import log
-from serving.gateway.relay.poison_requests.history import MAX_CRASHES, Crash, Fingerprint, Record, Records
-from serving.gateway.relay.poison_requests.isolation import Isolation, Turn
+from serving.gateway.relay.poison_requests.history import MAX_CRASHES, Crash, CrashRecord, CrashRecords, Fingerprint
+from serving.gateway.relay.poison_requests.isolation import SuspectScheduler, Turn
 from serving.gateway.tasks import spawn
 
 Buffer = bytes | bytearray | memoryview
@@ -33,7 +33,7 @@ Buffer = bytes | bytearray | memoryview
 # How long a new body's copies stay on two replicas, unless one is answered sooner.
 _TRIAL_SECONDS = 1.0
 # A crashing engine can drop its requests a moment before its /health says so.
-CRASHING_SECONDS = 0.5
+CRASH_DETECTION_SECONDS = 0.5
 # How long suspects are kept apart: on other replicas, and after they have had to wait for a restart anyway.
 _FAILOVER_SECONDS, _RESTART_SECONDS = 20, 60
 _POLL_SECONDS = 0.05
@@ -63,15 +63,15 @@ class _Copies(msgspec.Struct, gc=False):
             self.replicas[replica] = left
 
 
-class Containment:
+class PoisonRequestState:
     """What all the trackers of one gateway share."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
-        self.records = Records()
+        self.records = CrashRecords()
         self.copies: dict[Fingerprint, _Copies] = {}
         self.crashes: WeakValueDictionary[tuple[Destination, int], Crash] = WeakValueDictionary()
-        self.isolations: defaultdict[str, Isolation] = defaultdict(Isolation)
+        self.isolations: defaultdict[str, SuspectScheduler] = defaultdict(SuspectScheduler)
         self.tasks: set[asyncio.Task[None]] = set()
 
 
@@ -90,20 +90,20 @@ class CrashTracker:
         "_failed_on",
         "_fingerprint",
         "_isolation",
-        "_owner",
         "_pool",
         "_request_id",
         "_run_seconds",
+        "_state",
         "_turn",
     )
     _constraints: RoutingConstraints
 
     def __init__(
-        self, owner: Containment, pool: Pool, key: str, path: str, request_id: str, body: Sequence[Buffer]
+        self, state: PoisonRequestState, pool: Pool, key: str, path: str, request_id: str, body: Sequence[Buffer]
     ) -> None:
-        self._owner = owner
+        self._state = state
         self._pool = pool
-        self._isolation = owner.isolations[pool.name]
+        self._isolation = state.isolations[pool.name]
         self._request_id = request_id
         self._body = body
         self._digest = b""
@@ -115,10 +115,10 @@ class CrashTracker:
         if size > _FINGERPRINT_BYTES:
             ends = crc32(body[-1][-_FINGERPRINT_BYTES:], ends)
         self._fingerprint = fingerprint = pool.name, key, path, size, ends
-        self._copies = owner.copies.get(fingerprint) or owner.copies.setdefault(fingerprint, _Copies())
+        self._copies = state.copies.get(fingerprint) or state.copies.setdefault(fingerprint, _Copies())
         self._copies.holders += 1
 
-    def seal(self) -> bytes:
+    def hash_body(self) -> bytes:
         """Hash the body and let go of it."""
         if not self._digest:
             digest = sha256()
@@ -127,18 +127,18 @@ class CrashTracker:
             self._digest, self._body = digest.digest(), ()
         return self._digest
 
-    def _record(self) -> Record | None:
-        records = self._owner.records
-        return records.find(self._fingerprint, self.seal()) if self._fingerprint in records.fingerprints else None
+    def _record(self) -> CrashRecord | None:
+        records = self._state.records
+        return records.find(self._fingerprint, self.hash_body()) if self._fingerprint in records.fingerprints else None
 
     @property
     def identity(self) -> Hashable:
-        return self._fingerprint, self.seal()
+        return self._fingerprint, self.hash_body()
 
     @property
     def suspicion(self) -> int:
         """A failure that is not yet confirmed counts only as a first crash."""
-        if self._owner.records.fingerprints and (record := self._record()) and (crashes := record.suspicion):
+        if self._state.records.fingerprints and (record := self._record()) and (crashes := record.suspicion):
             return crashes
         return 1 if self._failed_on else 0
 
@@ -170,12 +170,12 @@ class CrashTracker:
         return slots
 
     async def _await_other_requests(self, timeout: float) -> None:
-        give_up = monotonic() + timeout
+        deadline = monotonic() + timeout
         while not self.suspicion and self._pool.serving:
             if self._copies.may_spread and not self._isolation.holds_new_requests:
                 return
-            if self._copies.unconfirmed and monotonic() >= give_up:
-                raise _undecided()
+            if self._copies.unconfirmed and monotonic() >= deadline:
+                raise _unconfirmed_failure_error()
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _acquire_turn(self, timeout: float) -> ReplicaSlots | None:
@@ -194,7 +194,7 @@ class CrashTracker:
         try:
             await asyncio.wait([turn.granted], timeout=seconds + max(timeout, pool.config.wait))
             if not turn.granted.done():
-                raise _undecided()
+                raise _unconfirmed_failure_error()
             if (replica := turn.granted.result()) and (slots := await self._acquire_on(replica, timeout)):
                 self._turn = turn
                 return slots
@@ -206,8 +206,8 @@ class CrashTracker:
     async def _acquire_on(self, replica: Destination, timeout: float) -> ReplicaSlots | None:
         try:
             slots = await self._pool.acquire(msgspec.structs.replace(self._constraints, only=replica), timeout)
-        except ApiError as refusal:
-            if refusal.code == "model_unavailable":
+        except ApiError as error:
+            if error.code == "model_unavailable":
                 return None
             raise
         if replica in (self.eligible_replicas() or ()):
@@ -225,7 +225,7 @@ class CrashTracker:
             return [replica for replica in replicas if replica in copies.replicas]
         return replicas
 
-    def _is_contained(self, record: Record) -> bool:
+    def _is_contained(self, record: CrashRecord) -> bool:
         if record.fatal:
             return monotonic() < record.blocked_until
         if not _is_confined(record):
@@ -237,7 +237,7 @@ class CrashTracker:
         if not (record := self._record()) or not self._is_contained(record):
             return
         self._report(record)
-        self._owner.fleet.metrics.contained_requests[self._pool.name,] += 1
+        self._state.fleet.metrics.contained_requests[self._pool.name,] += 1
         seconds = math.ceil(record.blocked_until - monotonic())
         doubt = "" if record.fatal else " It may only have run beside the cause."
         message = (
@@ -246,12 +246,12 @@ class CrashTracker:
         )
         raise ApiError(503, "request_contained", message, retry_after=seconds)
 
-    def _report(self, record: Record) -> None:
+    def _report(self, record: CrashRecord) -> None:
         if record.reported:
             return
         record.reported = True
         model, key, path, _, _ = self._fingerprint
-        self._owner.fleet.metrics.contained_bodies[model,] += 1
+        self._state.fleet.metrics.contained_bodies[model,] += 1
         log(
             "contained",
             "warning",
@@ -273,14 +273,14 @@ class CrashTracker:
         if answered:
             copies.survived = True
             if copies.holders > 1 and not copies.answered:
-                copies.answered = self.seal()
-            if self._fingerprint in self._owner.records.fingerprints:
-                self._owner.records.forget(self._fingerprint, self.seal())
+                copies.answered = self.hash_body()
+            if self._fingerprint in self._state.records.fingerprints:
+                self._state.records.forget(self._fingerprint, self.hash_body())
 
     def investigate(self, slots: ReplicaSlots, *, failed: bool) -> None:
         """The replica failed, or the client left before any reply. It stays at risk until its health is known."""
         self._pool.release(slots)
-        self.seal()
+        self.hash_body()
         self._copies.holders += 1
         self._copies.unconfirmed += 1
         now, run = monotonic(), (slots.replica, slots.replica.epoch)
@@ -289,18 +289,18 @@ class CrashTracker:
             self._failed_on += (run,)
         task = spawn(self._confirm_crash(run, self._turn, now, self._run_seconds))
         self._turn = None
-        self._owner.tasks.add(task)
-        task.add_done_callback(self._owner.tasks.discard)
+        self._state.tasks.add(task)
+        task.add_done_callback(self._state.tasks.discard)
 
     async def _confirm_crash(self, run: tuple[Destination, int], turn: Turn | None, ended: float, ran: float) -> None:
-        (replica, epoch), checks, copies = run, self._owner.fleet.config.checks, self._copies
-        proof_after = ended + CRASHING_SECONDS
-        give_up = proof_after + (checks.health_timeout + checks.health_interval) * checks.health_failures
+        (replica, epoch), checks, copies = run, self._state.fleet.config.checks, self._copies
+        proof_after = ended + CRASH_DETECTION_SECONDS
+        deadline = proof_after + (checks.health_timeout + checks.health_interval) * checks.health_failures
         try:
-            if await replica.survives(epoch, proof_after, give_up):
+            if await replica.survives(epoch, proof_after, deadline):
                 copies.survived |= run in self._failed_on
             elif copies.answered != self._digest:
-                self._add_crash(self._owner.crashes.get(run) or self._attribute_crash(run, ended), ran)
+                self._add_crash(self._state.crashes.get(run) or self._attribute_crash(run, ended), ran)
         finally:
             self._failed_on = tuple(each for each in self._failed_on if each != run)
             copies.unconfirmed -= 1
@@ -312,12 +312,12 @@ class CrashTracker:
 
     def _attribute_crash(self, run: tuple[Destination, int], crashed_at: float) -> Crash:
         """Decided at the first news of a crash, so that no other request is rejected for it meanwhile."""
-        crash = self._owner.crashes[run] = Crash(run[0].url)
+        crash = self._state.crashes[run] = Crash(run[0].url)
         suspects = cast(list[CrashTracker], self._isolation.likeliest(run[0], crashed_at))
         suspects = [suspect for suspect in suspects if suspect._was_suspect_before(run)]
         if len({suspect.identity for suspect in suspects}) == 1:
             suspect = suspects[0]
-            crash.sole_suspect = self._owner.records.open(suspect._fingerprint, suspect.seal())
+            crash.sole_suspect = self._state.records.open(suspect._fingerprint, suspect.hash_body())
             suspect._add_crash(crash, crashed_at - suspect._delivered)
         return crash
 
@@ -326,16 +326,16 @@ class CrashTracker:
         return bool(record and record.suspicion) or any(each != run for each in self._failed_on)
 
     def _add_crash(self, crash: Crash, run_seconds: float) -> None:
-        record = self._owner.records.open(self._fingerprint, self._digest)
-        record.add(crash, run_seconds, self._owner.fleet.config.checks.containment)
+        record = self._state.records.open(self._fingerprint, self._digest)
+        record.add(crash, run_seconds, self._state.fleet.config.checks.containment)
         if record.fatal:
             self._report(record)
 
     async def await_verdict(self, attempts: int) -> None:
         """Before a last failure is reported: if it was a second crash, the client should hear of the rejection."""
         if attempts > 1 or self._record():
-            give_up = monotonic() + 2 * CRASHING_SECONDS
-            while self._copies.unconfirmed and monotonic() < give_up:
+            deadline = monotonic() + 2 * CRASH_DETECTION_SECONDS
+            while self._copies.unconfirmed and monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
             self._reject_if_contained()
 
@@ -343,14 +343,14 @@ class CrashTracker:
         self._body = ()
         self._copies.holders -= 1
         if not self._copies.holders:
-            del self._owner.copies[self._fingerprint]
+            del self._state.copies[self._fingerprint]
 
 
-def _is_confined(record: Record) -> bool:
+def _is_confined(record: CrashRecord) -> bool:
     """Two replicas have crashed under it, so it may run only on those."""
     return monotonic() < record.blocked_until and len(set(record.urls)) >= MAX_CRASHES and record.suspicion > 0
 
 
-def _undecided() -> ApiError:
+def _unconfirmed_failure_error() -> ApiError:
     message = "A replica failed under this request, and it is not yet known why. Try again in 5 s."
     return ApiError(503, "model_unavailable", message, retry_after=5)
