@@ -40,7 +40,7 @@ def record(request: RequestContext, metrics: Metrics, *, access_log: bool) -> No
     if usage or request.status == 200:
         metrics.traffic[model].record(usage, seconds, request.ttft)
     if request.ttft is not None:
-        metrics.first_token[model].observe(request.ttft)
+        metrics.ttft[model].observe(request.ttft)
     if request.attempts > 1:
         metrics.retries[model,] += request.attempts - 1
     if usage:
