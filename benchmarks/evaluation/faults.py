@@ -1,4 +1,4 @@
-"""Evaluates real engines on the CPU, sound and with planted faults, and prints the table of docs/evaluating.md."""
+"""Evaluates real engines on the CPU, healthy and with injected faults, and prints a Markdown table of the results."""
 
 import argparse
 import contextlib
@@ -17,23 +17,23 @@ from testkit.engines.cpu import CpuEngine
 from testkit.evaluation import error_over_noise_floor, under_load
 from testkit.terminal import patchbay
 
-# The part that should find each fault, and the fault as `testkit/engines/fault_injection.py` takes it.
+# The check that should find each fault, and the fault as `testkit/engines/fault_injection.py` takes it.
 FAULTS = {
     "Layer 3's feed-forward block at half strength": ("texts", "weak_layer 3 0.5"),
-    "Layer 12's": ("texts", "weak_layer 12 0.5"),
-    "Layer 20's": ("texts", "weak_layer 20 0.5"),
+    "Layer 12's at half strength": ("texts", "weak_layer 12 0.5"),
+    "Layer 20's at half strength": ("texts", "weak_layer 20 0.5"),
     "Layer 12's at 75%": ("texts", "weak_layer 12 0.75"),
-    "Every expert or feed-forward block 10% weak": ("texts", "weak_experts 0.9"),
-    "5% weak": ("texts", "weak_experts 0.95"),
-    "2% weak": ("texts", "weak_experts 0.98"),
-    "A rotary base of 10,000": ("texts", "rotary_base 10000"),
-    "Attention cut to 1,024 tokens": ("long", "short_window 1024"),
-    "Attention 10% weak in decoding alone": ("decoding", "weak_decoding 0.9"),
+    "Every expert or feed-forward block at 90%": ("texts", "weak_experts 0.9"),
+    "The same at 95%": ("texts", "weak_experts 0.95"),
+    "The same at 98%": ("texts", "weak_experts 0.98"),
+    "A RoPE base of 10,000": ("texts", "rotary_base 10000"),
+    "Attention limited to 1,024 tokens": ("long", "short_window 1024"),
+    "Attention at 90%, in decode only": ("decoding", "weak_decoding 0.9"),
 }
 EXPERT_FAULTS = {
-    "An eighth of the experts silent": ("texts", "silent_experts 0.125"),
-    "One expert of 32 silent": ("texts", "silent_experts 0.03"),
-    "The router weight twice": ("texts", "router_weight_twice"),
+    "An eighth of the experts zeroed": ("texts", "silent_experts 0.125"),
+    "One expert of 32 zeroed": ("texts", "silent_experts 0.03"),
+    "The router weight applied twice": ("texts", "router_weight_twice"),
     "Up scales dropped that are within 1.25 times the gate's": ("texts", "dropped_up_scale 1.25"),
 }
 MODELS = {
@@ -42,27 +42,29 @@ MODELS = {
 }
 
 
-def sound_runs(target, count):
+def healthy_runs(target, count):
     for number in range(count):
         state, started = ("idle", "under load")[number % 2], time.monotonic()
         with under_load(target.server) if number % 2 else contextlib.nullcontext():
             evaluation = evaluate(target)
-        doubts = [f"{name}: {r.summary}" for name, r in evaluation.results.items() if r.outcome in ("fail", "unknown")]
+        problems = [
+            f"{name}: {r.summary}" for name, r in evaluation.results.items() if r.outcome in ("fail", "unknown")
+        ]
         figure, seconds = error_over_noise_floor(evaluation.results.values()), time.monotonic() - started
-        print(f"| None, {state}, in {seconds:.0f} s | {figure:.1f} | {evaluation.verdict} |", *doubts, flush=True)
+        print(f"| None, {state}, in {seconds:.0f} s | {figure:.1f} | {evaluation.verdict} |", *problems, flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("--runs", type=int, default=6, help="of the sound engine, every other one under load")
+    parser.add_argument("--runs", type=int, default=6, help="of the healthy engine, every other one under load")
     parser.add_argument("--reference", type=Path, help="default: a new one")
-    parser.add_argument("--sound-only", action="store_true", help="plant no faults")
+    parser.add_argument("--healthy-only", action="store_true", help="inject no faults")
     options = parser.parse_args()
     checkpoint, tool_parser, faults = MODELS[options.model]
     with tempfile.TemporaryDirectory(prefix="patchbay-bench-") as scratch, reserved_port() as port:
         recipe, reference = Path(scratch, "model.yaml"), options.reference or Path(scratch, "reference.json")
-        # In float32, a sound engine has no error at all.
+        # In float32, a healthy engine has no error at all.
         settings = {"dtype": "bfloat16", "max-model-len": 2048}
         recipe.write_text(json.dumps({"checkpoint": checkpoint, "gpus": {"cpu": {"options": settings}}}))
         if not options.reference:
@@ -72,11 +74,11 @@ def main():
         with engine.process:
             target = EvalTarget(Server(address_of(engine.ready().url), model="model"), load_reference(reference))
             print("| Fault | Mean error over the floor | Verdict |\n|---|---|---|")
-            for title, (part, fault) in () if options.sound_only else faults.items():
+            for title, (check, fault) in () if options.healthy_only else faults.items():
                 with engine.with_fault(fault):
-                    result = CHECKS[part].run(target)
+                    result = CHECKS[check].run(target)
                 print(f"| {title} | {error_over_noise_floor([result]):.1f} | {result.outcome} |", flush=True)
-            sound_runs(target, options.runs)
+            healthy_runs(target, options.runs)
 
 
 if __name__ == "__main__":

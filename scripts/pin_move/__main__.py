@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def rebase(vllm: str, omni: str | None) -> None:
-    """Exits unless the pin is written. A lost patch does not stop the move, since the probes list it."""
+    """Run the rebase, and exit unless it wrote the pin. A lost patch does not stop the move: the probes report it."""
     command = [sys.executable, "-m", "serving.cli", "patches", "rebase", f"--vllm={vllm}"]
     status = subprocess.run([*command, *[f"--vllm-omni={omni}"] * bool(omni)], check=False).returncode
     pin = current_pin()
@@ -25,7 +25,7 @@ def rebase(vllm: str, omni: str | None) -> None:
 
 
 def problems(variant: Variant, vllm: str) -> Iterator[str]:
-    # Its imports read the pin.
+    # Imported after the rebase, because its imports read the pin.
     from scripts.pin_move import checks
 
     steps = {
@@ -43,12 +43,12 @@ def problems(variant: Variant, vllm: str) -> Iterator[str]:
             yield f"{title}: {error}"
 
 
-def reviews() -> Iterator[str]:
+def manual_steps() -> Iterator[str]:
     from scripts.pin_move.pin_docs import mentions
 
     command = ["git", "show", f"HEAD:{pin_file().relative_to(ROOT)}"]
-    last = yaml.safe_load(subprocess.check_output(command, cwd=ROOT))
-    for release in sorted({last["vllm"], last["omni-vllm"]} - set(current_pin().vllm_versions())):
+    previous = yaml.safe_load(subprocess.check_output(command, cwd=ROOT))
+    for release in sorted({previous["vllm"], previous["omni-vllm"]} - set(current_pin().vllm_versions())):
         yield from (f"Check what is said of vLLM {release} in {lines}" for lines in mentions(release))
     yield "Give the changelog the release's dropped options and changed defaults, and review the recipes against them"
     yield "Run `.ci/run`, and on a Hopper GPU `make test-gpu sweep bench-gpu bench-starts`"
@@ -64,7 +64,7 @@ def main() -> None:
     left = list(problems("omni" if arguments.omni else "text", vllm))
     print(f"\n== Left to do for vLLM {vllm}")
     print("".join(f"FIX     {problem}\n" for problem in left), end="")
-    print("".join(f"REVIEW  {review}\n" for review in reviews()), end="")
+    print("".join(f"REVIEW  {step}\n" for step in manual_steps()), end="")
     sys.exit(1 if left else 0)
 
 

@@ -34,36 +34,38 @@ def check_recipes(recipes: Iterable[Recipe]) -> Iterator[str]:
             yield f"{recipe.name}: `on-vllm: {vllm}` no longer applies. Give it the new release, or delete it"
 
 
-def judge_probes(stock: Iterable[ProbeResult], patched: Iterable[ProbeResult], named: Collection[str]) -> Iterator[str]:
-    """`named` has the probes that the series names. Stock vLLM must have those faults alone, and Patchbay none."""
+def probe_problems(
+    stock: Iterable[ProbeResult], patched: Iterable[ProbeResult], named: Collection[str]
+) -> Iterator[str]:
+    """Yield each violation: stock vLLM must have exactly the bugs in `named`, and patched vLLM none."""
     for before, after in zip(stock, patched, strict=True):
         if after.skipped:
             continue
         if after.verdict == Presence.PRESENT:
             state = "its patch does not fix it" if after.name in named else "no patch in the series names it"
-            yield f"{after.name} finds its fault, and {state}: {after.detail}"
+            yield f"{after.name} finds its bug, and {state}: {after.detail}"
         elif after.verdict != Presence.ABSENT:
             yield f"{after.name} gives no verdict when patched: {after.detail}"
         elif before.verdict not in (Presence.PRESENT, Presence.ABSENT):
             yield f"{before.name} gives no verdict on stock: {before.detail}"
         elif before.verdict == Presence.ABSENT and before.name in named:
-            yield f"{before.name} finds no fault on stock. Drop its patch, or take it out of the patch's `Probe:`"
+            yield f"{before.name} finds no bug on stock. Drop its patch, or take it out of the patch's `Probe:`"
 
 
 def check_probes(variant: Variant, vllm: str) -> Iterator[str]:
-    """Also records the verdicts for docs/fixes.md."""
+    """Probe stock and patched vLLM, and record the verdicts for the docs."""
     only = [probe.name for probe in all_probes() if probe.needs != "gpu"]
     columns = (vllm, f"{fault_table.PATCHBAY}-{vllm}")
-    stock, patched = audits = [
+    stock, patched = verifications = [
         run_verification(fault_table.pythons_of(column), only, sweep=False) for column in columns
     ]
     verdicts = fault_table.read_verdicts()
-    for column, audit in zip(columns, audits, strict=True):
-        fault_table.record(verdicts, column, audit.to_json())
+    for column, verification in zip(columns, verifications, strict=True):
+        fault_table.record(verdicts, column, verification.to_json())
     fault_table.write_verdicts(verdicts)
     series = (read_series(upstream.patch_folder) for upstream in current_pin().upstreams(variant))
     named = {name for patches in series for patch in patches for name in patch.probes}
-    yield from judge_probes(stock.probes, patched.probes, named)
+    yield from probe_problems(stock.probes, patched.probes, named)
 
 
 def regenerate() -> Iterator[str]:
@@ -74,13 +76,13 @@ def regenerate() -> Iterator[str]:
 
 
 def run_tests() -> Iterator[str]:
-    """Those marked `move`: every recipe's flags and variables, a dry load of each, and the demo against float32."""
+    """Run the tests marked `move`: every recipe's flags, variables and dry load, and the demo against float32."""
     with tempfile.NamedTemporaryFile(suffix=".xml") as results:
         command = [sys.executable, "-m", "pytest", "-m", "move", "--quiet", "--tb=short", f"--junitxml={results.name}"]
         status = subprocess.run(command, cwd=ROOT, check=False).returncode
         cases = ElementTree.parse(results.name).iter("testcase") if status == 1 else ()
-        failed = [(case, fault) for case in cases for fault in case if fault.tag in ("failure", "error")]
-    for case, fault in failed:
-        yield f"{case.get('classname')}::{case.get('name')}: {fault.get('message', '').splitlines()[0][:200]}"
+        failed = [(case, failure) for case in cases for failure in case if failure.tag in ("failure", "error")]
+    for case, failure in failed:
+        yield f"{case.get('classname')}::{case.get('name')}: {failure.get('message', '').splitlines()[0][:200]}"
     if status and not failed:
         yield f"`pytest -m move` exits with status {status}"

@@ -1,4 +1,4 @@
-"""Says whether an installation defines a dotted name, from its source alone: many modules need a GPU to import."""
+"""Checks from source alone whether an installation defines a dotted name, since many modules need a GPU to import."""
 
 import ast
 import importlib.util
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-# What these bases add is of no interest, and they would otherwise make every attribute unknowable.
-_PLAIN_BASES = ("ABC", "Generic", "Protocol", "object", "Enum", "IntEnum", "NamedTuple")
+# These bases are ignored. As classes of another package, they would make every attribute count as defined.
+_IGNORED_BASES = ("ABC", "Generic", "Protocol", "object", "Enum", "IntEnum", "NamedTuple")
 
 
 @dataclass
 class _Namespace:
-    """A module's or a class's. A member is a class, the dotted name that it was imported from, or None."""
+    """A module's or a class's members. Each is a class, the dotted name that it was imported from, or None."""
 
     members: dict[str, "_Namespace | str | None"] = field(default_factory=dict)
     inherited: list[str] = field(default_factory=list)
@@ -25,16 +25,16 @@ class DefinedNames:
     def __init__(self, site_packages: Path) -> None:
         self._site_packages = site_packages
         self._modules: dict[str, _Namespace] = {}
-        self._answers: dict[str, bool] = {}
+        self._cache: dict[str, bool] = {}
 
     def has(self, name: str) -> bool:
         package, *parts = name.split(".")
         if package not in ("vllm", "vllm_omni"):
             return True
-        if name not in self._answers:
-            self._answers[name] = False  # Imports can form a cycle.
-            self._answers[name] = self._in_module(package, parts)
-        return self._answers[name]
+        if name not in self._cache:
+            self._cache[name] = False  # Imports can form a cycle.
+            self._cache[name] = self._in_module(package, parts)
+        return self._cache[name]
 
     def _in_module(self, module: str, parts: list[str]) -> bool:
         path = self._site_packages.joinpath(*module.split("."))
@@ -74,7 +74,7 @@ def _read(scope: ast.Module | ast.ClassDef, module: str, package: str) -> _Names
     namespace = _Namespace()
     if isinstance(scope, ast.ClassDef):
         bases = (ast.unparse(base).partition("[")[0] for base in scope.bases)
-        namespace.inherited = [f"{module}.{base}" for base in bases if base.rpartition(".")[2] not in _PLAIN_BASES]
+        namespace.inherited = [f"{module}.{base}" for base in bases if base.rpartition(".")[2] not in _IGNORED_BASES]
     for node in _own_nodes(scope):
         match node:
             case ast.ClassDef(name=name):

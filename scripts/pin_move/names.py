@@ -31,14 +31,14 @@ def patch_problems(vllm: str) -> Iterator[str]:
 
 
 def missing_names(vllm: str) -> dict[str, str]:
-    """Each name that the patched engine lacks, with a place that uses it."""
+    """Return each name that the patched engine lacks, with one place that uses it."""
     has_omni, defined = _variant_on(vllm) == "omni", DefinedNames(_site_packages(vllm))
     used = {name: place for name, place in used_names(ROOT).items() if has_omni or name.split(".")[0] == "vllm"}
     missing = {name: place for name, place in used.items() if not defined.has(name)}
     return {name: place for name, place in missing.items() if name.rpartition(".")[0] not in missing}
 
 
-def known_to_lack(vllm: str) -> set[str]:
+def expected_missing_names(vllm: str) -> set[str]:
     return {
         line
         for line in (release_folder(vllm) / MISSING_NAMES_FILE).read_text().splitlines()
@@ -47,10 +47,10 @@ def known_to_lack(vllm: str) -> set[str]:
 
 
 def drop_stale_entries(vllm: str, missing: Mapping[str, str]) -> None:
-    entries = sorted(known_to_lack(vllm) & missing.keys())
+    entries = sorted(expected_missing_names(vllm) & missing.keys())
     (release_folder(vllm) / MISSING_NAMES_FILE).write_text(_HEADER + "".join(f"{name}\n" for name in entries))
 
 
 def name_problems(vllm: str, missing: Mapping[str, str]) -> Iterator[str]:
-    known = known_to_lack(vllm)
+    known = expected_missing_names(vllm)
     yield from (f"{place}: vLLM {vllm} has no {name}" for name, place in missing.items() if name not in known)

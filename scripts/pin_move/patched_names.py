@@ -12,7 +12,7 @@ from scripts.pin_move.used_names import uses_in
 
 
 def unresolved_names(patched: Path, stock: Path, files: Sequence[str]) -> Iterator[str]:
-    """Those in `files` below one site-packages folder that are not also unresolved below the stock one."""
+    """Yield the names in `files` that are unresolved in the patched site-packages, but not in the stock one."""
     before = _unresolved(stock, [file for file in files if (stock / file).exists()])
     for (file, name), line in _unresolved(patched, files).items():
         if (file, name) not in before:

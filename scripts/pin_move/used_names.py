@@ -8,14 +8,14 @@ from pathlib import Path
 _DOTTED = re.compile(r"vllm(_omni)?(\.\w+)+")
 _VARIABLE = re.compile(r"VLLM_\w*[A-Z0-9]")
 _IMPORTS_VLLM = re.compile(r"^\s*(from|import) vllm", re.MULTILINE)
-_NAME_AN_ATTRIBUTE = ("getattr", "setattr", "hasattr", "patch.object")
+_ATTRIBUTE_FUNCTIONS = ("getattr", "setattr", "hasattr", "patch.object")
 # Strings that only look like such names: Patchbay's logger, its entry point groups, and an expert backend.
 _OTHER_STRINGS = ("vllm.patchbay", "vllm.nvfp4_", "VLLM_CUTLASS")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def used_names(root: Path) -> dict[str, str]:
-    """Each dotted name, with one place that uses it. A variable is named as an attribute of `vllm.envs`."""
+    """Return each dotted name, with one place that uses it. An environment variable counts as `vllm.envs.NAME`."""
     places: dict[str, str] = {}
     for source in _sources(root):
         for name, line in uses_in(ast.parse(source.read_bytes())):
@@ -28,7 +28,7 @@ def used_names(root: Path) -> dict[str, str]:
 
 
 def uses_in(module: ast.Module) -> Iterator[tuple[str, int]]:
-    """Each dotted name, with its line."""
+    """Yield each dotted name that the module uses, with its line number."""
     return _uses(module, {})
 
 
@@ -92,6 +92,6 @@ def _name_of(node: ast.expr, aliases: Mapping[str, str]) -> str | None:
         case ast.Attribute(value=owner, attr=attribute):
             return (name := _name_of(owner, aliases)) and f"{name}.{attribute}"
         case ast.Call(func=function, args=[owner, ast.Constant(value=str(attribute)), *_]):
-            if ast.unparse(function).endswith(_NAME_AN_ATTRIBUTE):
+            if ast.unparse(function).endswith(_ATTRIBUTE_FUNCTIONS):
                 return (name := _name_of(owner, aliases)) and f"{name}.{attribute}"
     return None

@@ -1,4 +1,4 @@
-"""Asks a running gateway about itself."""
+"""The CLI's client for a running gateway's own routes, such as `/status` and `/usage`."""
 
 import contextlib
 import json
@@ -12,24 +12,24 @@ from serving.evaluation.server import address_of
 from serving.gateway.config.keys import KEYS_VARIABLE, cli_api_key
 
 
-def ask_gateway(url: str, target: str, fields: Set[str]) -> Any:
-    """Its JSON, which has to have these fields."""
-    at, headers = address_of(url), {"x-api-key": key} if (key := cli_api_key(os.environ)) else {}
+def query_gateway(url: str, target: str, fields: Set[str]) -> Any:
+    """GET `target` and return its JSON object, which must have these fields."""
+    address, headers = address_of(url), {"x-api-key": key} if (key := cli_api_key(os.environ)) else {}
     try:
         status, body = http_request(
-            at.host, at.port, at.prefix + target, timeout=10, headers=headers, tls=bool(at.tls_name)
+            address.host, address.port, address.prefix + target, timeout=10, headers=headers, tls=bool(address.tls_name)
         )
     except NoResponseError as error:
-        raise PatchbayError(f"No gateway answers at {at}: {error}. Start one, or name it with --url.") from None
+        raise PatchbayError(f"No gateway answers at {address}: {error}. Start one, or name it with --url.") from None
     if status == 401:
-        raise PatchbayError(f"The gateway at {at} needs a valid key. Put one first in {KEYS_VARIABLE}.")
+        raise PatchbayError(f"The gateway at {address} needs a valid key. Put one first in {KEYS_VARIABLE}.")
     with contextlib.suppress(ValueError, LookupError, TypeError):
         if isinstance(report := json.loads(body), dict) and fields <= report.keys():
             return report
         if report["error"]["code"] in ("invalid_query", "admin_key_required", "store_unavailable", "unknown_route"):
             raise (UsageError if status == 400 else PatchbayError)(report["error"]["message"])
-    raise PatchbayError(f"{at} is not a Patchbay gateway: {target.partition('?')[0]} answered {status}.")
+    raise PatchbayError(f"{address} is not a Patchbay gateway: {target.partition('?')[0]} answered {status}.")
 
 
 def gateway_status(url: str) -> Any:
-    return ask_gateway(url, "/status", {"models", "config_error"})
+    return query_gateway(url, "/status", {"models", "config_error"})

@@ -1,1 +1,1 @@
-"""Judges a deployment by what it answers: `patchbay reference`, `eval`, `report` and `status`."""
+"""Checks a deployment's outputs: `patchbay reference`, `eval` and `report`."""

@@ -1,4 +1,4 @@
-"""The texts and conversations that references are made of."""
+"""The texts and conversations that a reference scores."""
 
 import random
 from functools import cache
@@ -25,16 +25,16 @@ class Corpus(BaseModel):
     conversations: dict[str, CorpusConversation]
 
     def long_text(self) -> str:
-        """Its quotations can be predicted only by attending far back."""
-        draw, entries, lines = random.Random(0), [], ["The harbour's log"]
+        """Generate a log whose repeated entries can be predicted only by attending far back."""
+        rng, entries, lines = random.Random(0), [], ["The harbour's log"]
         for number in range(1, _LOG_ENTRIES):
             ship, port, cargo, remark = (
-                draw.choice(self.log[kind]) for kind in ("ships", "ports", "cargoes", "remarks")
+                rng.choice(self.log[kind]) for kind in ("ships", "ports", "cargoes", "remarks")
             )
-            entries.append(f"The {ship} left for {port} with {draw.randint(11, 99)} crates of {cargo}.")
+            entries.append(f"The {ship} left for {port} with {rng.randint(11, 99)} crates of {cargo}.")
             lines.append(f"Entry {number}: {entries[-1]} {remark}")
             if number % 3 == 0:
-                earlier = draw.randrange(number // 2)
+                earlier = rng.randrange(number // 2)
                 lines.append(f"The clerk reads out entry {earlier + 1}: {entries[earlier]}")
         return "\n".join(lines)
 

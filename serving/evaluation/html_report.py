@@ -1,4 +1,4 @@
-"""An evaluation as one HTML page, with no script and nothing fetched."""
+"""Renders an evaluation as one self-contained HTML page, with no scripts."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ svg text {font-size: 12px; fill: #444} svg.plot {max-width: 40rem} small {displa
 """
 _LEFT, _WIDTH, _HEIGHT = 50, 560, 260
 _DECADES = range(-3, 2)
-_BAR = 120
+_BAR_WIDTH = 120
 
 
 def render_html(evaluation: Evaluation, scores: Sequence[Score] = ()) -> str:
@@ -45,14 +45,14 @@ def _row(name: str, result: CheckResult) -> str:
 
 
 def _bar(measure: Measure) -> str:
-    """The limit is the dark mark in the middle, and the floor the grey one."""
+    """Return an SVG bar for the value. The dark mark in the middle is the limit, and the grey one the noise floor."""
 
     def x(value: float) -> float:
-        return min(_BAR, _BAR / 2 * value / measure.limit)
+        return min(_BAR_WIDTH, _BAR_WIDTH / 2 * value / measure.limit)
 
     marks = [(measure.limit, "#222"), *([(measure.floor, "#999")] if measure.floor else [])]
     return (
-        f'<svg width="{_BAR}" height="12" class="{"pass" if measure.holds else "fail"}">'
+        f'<svg width="{_BAR_WIDTH}" height="12" class="{"pass" if measure.passed else "fail"}">'
         f'<rect y="3" width="{x(measure.value):.1f}" height="6" fill="currentColor"/>'
         + "".join(f'<rect x="{x(value):.1f}" width="2" height="12" fill="{colour}"/>' for value, colour in marks)
         + "</svg>"
@@ -78,8 +78,8 @@ def _plot(errors: list[float], floor: list[float]) -> str:
         f'<text x="{_LEFT + _WIDTH * n / 100}" y="{_HEIGHT + 28}" text-anchor="middle">{n}%</text>'
         for n in range(0, 101, 25)
     )
-    curves = curve(floor, "#777", "The floor: rounding alone", 50) + curve(errors, "#0b57d0", "The server", 32)
+    curves = curve(floor, "#777", "Noise floor (rounding only)", 50) + curve(errors, "#0b57d0", "The server", 32)
     return (
-        "<h3>Each token's error of log-probability, in order of size</h3>"
+        "<h3>Log-probability error per token, by percentile</h3>"
         f'<svg class="plot" role="img" viewBox="0 0 {_LEFT + _WIDTH + 30} {_HEIGHT + 50}">{grid}{curves}</svg>'
     )

@@ -1,6 +1,6 @@
-"""lm-eval's command line, with a model that Patchbay answers for. lm-eval's interpreter runs this file.
+"""lm-eval's command line, with a model that forwards prompts to Patchbay. It runs in lm-eval's interpreter.
 
-The model sends its questions on an inherited socket as one JSON list, and reads back a list of answers.
+The model sends its prompts on an inherited socket as one JSON list, and reads back a list of answers.
 """
 
 import json
@@ -20,10 +20,10 @@ class PatchbayModel(LocalChatCompletion):
         self._patchbay = Connection(descriptor)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
-        self._patchbay.send_bytes(json.dumps([self._question(request) for request in requests]).encode())
+        self._patchbay.send_bytes(json.dumps([self._task_prompt(request) for request in requests]).encode())
         return json.loads(self._patchbay.recv_bytes())
 
-    def _question(self, request: Any) -> dict[str, Any]:
+    def _task_prompt(self, request: Any) -> dict[str, Any]:
         prompt, settings = request.args
         fields = normalize_gen_kwargs(settings, default_max_gen_toks=0)
         fields.pop("do_sample", None)

@@ -1,4 +1,4 @@
-"""What `patchbay reference` does: get the checkpoint, have the reference model run, and write the file."""
+"""`patchbay reference`: downloads the checkpoint, runs the reference model in an engine, and writes the file."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ from serving.preflight.deployment import Deployment
 
 
 def make_reference(
-    deployment: Deployment, output: Path, device: str, show: Callable[[ReferenceProgress], None]
+    deployment: Deployment, output: Path, device: str, on_progress: Callable[[ReferenceProgress], None]
 ) -> Reference:
     plan, texts = deployment.plan, load_corpus()
     target, template, settings = target_of(plan), _template(deployment), _template_settings(deployment)
@@ -34,9 +34,9 @@ def make_reference(
         raise UsageError(f"Cannot write beside {output}: {error.strerror}.") from None
     (work / PROGRESS_FILE).unlink(missing_ok=True)
 
-    def look() -> None:
+    def poll_progress() -> None:
         with contextlib.suppress(FileNotFoundError):
-            show(json.loads((work / PROGRESS_FILE).read_text()))
+            on_progress(json.loads((work / PROGRESS_FILE).read_text()))
 
     try:
         folder, revision = fetch_checkpoint(plan.checkpoint, plan.revision)
@@ -56,15 +56,15 @@ def make_reference(
         )
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "HF_HUB_OFFLINE": "1"}
         python = engine_python(plan.engine, vllm=plan.vllm)
-        answer = run_in_engine(python, "reference.runner", request, env=environment, meanwhile=look)
+        answer = run_in_engine(python, "reference.runner", request, env=environment, meanwhile=poll_progress)
     finally:
         with contextlib.suppress(OSError):
             work.rmdir()
     if "refused" in answer:
         shutil.rmtree(work, ignore_errors=True)
-        raise CouldNotTellError(f"No reference can be made of {plan.checkpoint}. {answer['refused']}")
+        raise CouldNotTellError(f"Cannot compute a reference for {plan.checkpoint}. {answer['refused']}")
     reference = _assemble(deployment, revision, answer)
-    # Renamed into place, so that an earlier file is never left half overwritten.
+    # Renamed into place, so that an existing file is never left half overwritten.
     (work / "reference.json").write_text(reference.model_dump_json() + "\n", encoding="utf-8")
     (work / "reference.json").rename(output)
     shutil.rmtree(work)

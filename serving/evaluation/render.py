@@ -1,4 +1,4 @@
-"""An evaluation in words."""
+"""Renders an evaluation as lines of text."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ OUTCOME_LABELS = {"pass": "pass", "fail": "FAIL", "unknown": "could not tell", "
 
 def result_lines(name: str, result: CheckResult) -> list[str]:
     lines = [f"{name:9} {OUTCOME_LABELS[result.outcome]:15} {result.summary}"]
-    lines += [f"{'':10}{'' if measure.holds else 'over':16}{measure}" for measure in result.measures]
+    lines += [f"{'':10}{'' if measure.passed else 'over':16}{measure}" for measure in result.measures]
     if result.outcome == "fail":
         lines.append(f"{'':26}The usual cause: {CHECKS[name].usual_cause}.")
     return lines
@@ -22,9 +22,7 @@ def result_lines(name: str, result: CheckResult) -> list[str]:
 def score_lines(scores: Sequence[Score]) -> list[str]:
     lines = [str(score) for score in scores]
     if any(score.cut_answers for score in scores):
-        lines.append(
-            "Answers that are cut short can lower a score. Raise --max-tokens, or the server's --max-model-len."
-        )
+        lines.append("Truncated answers can lower a score. Raise --max-tokens, or the server's --max-model-len.")
     return lines
 
 
@@ -34,7 +32,7 @@ def verdict_lines(evaluation: Evaluation) -> list[str]:
     lines = [f"Verdict: {OUTCOME_LABELS[verdict]}" + ("." if verdict == "pass" else f" ({named}).")]
     if reference:
         lines.append(
-            f"The floor is that of {reference.checkpoint!r} on {reference.target}. {describe_sensitivity(reference)}"
+            f"The noise floor is for {reference.checkpoint!r} on {reference.target}. {describe_sensitivity(reference)}"
         )
         if reference.fp8_prefill:
             lines.append(f"Unless the server has {FP8_SWITCH}=1, make the reference again to find smaller faults.")

@@ -1,16 +1,22 @@
-"""The shapes of the replies that an evaluation reads. A reply of another shape says nothing about the model."""
+"""Schemas of the responses that an evaluation reads. A response that does not match says nothing about the model."""
 
+import re
+from itertools import islice
 from typing import Annotated, Any, NotRequired, TypedDict, TypeVar
 
+import httpx2
 import msgspec
 from msgspec import Meta
 
 from serving.errors import CouldNotTellError
 from serving.gateway.api.scoring import Logprob
 
-# The largest real reply, the scores of the long text, has a few MiB.
+# The largest real response, the long text's prompt log-probabilities, is a few MiB.
 MAX_RESPONSE_BYTES = 2**26
-MALFORMED = "Malformed reply"
+MALFORMED = "Malformed response"
+# An event has at least one token, and no streaming request asks for nearly this many.
+_MAX_EVENTS = 2**14
+_NON_SSE_LINE = re.compile(rb"^(?!data:|event:|id:|retry:|:|\r?$)", re.MULTILINE)
 
 T = TypeVar("T")
 Count = Annotated[float, Meta(ge=0, le=2**53)]
@@ -29,13 +35,25 @@ def check_size(path: str, body: bytes) -> bytes:
     return body
 
 
-def decode(path: str, body: bytes, shape: type[T]) -> T:
+def decode(path: str, body: bytes, schema: type[T]) -> T:
     try:
-        return msgspec.json.decode(body, type=shape)
+        return msgspec.json.decode(body, type=schema)
     except msgspec.ValidationError as error:
         raise MalformedResponseError(path, str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise MalformedResponseError(path, f"it is not valid JSON, and begins {body[:60]!r}") from None
+
+
+def decode_events(path: str, body: bytes, schema: type[T]) -> list[T]:
+    """Decode the JSON events of a complete SSE body, without the final `[DONE]`."""
+    # Latin-1 maps each byte to one character, so that `decode` gets any invalid UTF-8 unchanged and rejects it.
+    headers = {"content-type": "text/event-stream; charset=latin-1"}
+    response = httpx2.Response(200, headers=headers, content=body, request=httpx2.Request("POST", path))
+    events = list(islice(httpx2.EventSource(response, max_event_size=None), _MAX_EVENTS + 1))
+    # An SSE parser skips lines that it does not know, and the lost tokens would look like a wrong answer.
+    if len(events) > _MAX_EVENTS or _NON_SSE_LINE.search(body):
+        raise MalformedResponseError(path, f"it is not a valid event stream, and begins {body[:60]!r}")
+    return [decode(path, event.data.encode("latin-1"), schema) for event in events if event.data != "[DONE]"]
 
 
 class _ListedModel(TypedDict):

@@ -1,4 +1,4 @@
-"""What `patchbay eval` does: runs every part against a server, and gives the verdict."""
+"""`patchbay eval`: runs every check against a server, and combines the results into a verdict."""
 
 import dataclasses
 from collections.abc import Callable
@@ -30,28 +30,29 @@ class EvalCheck(NamedTuple):
 
 CHECKS = {
     "template": EvalCheck(
-        chat_template.check_template, "another chat template or tokenizer than the checkpoint's or the recipe's"
+        chat_template.check_template, "a chat template or tokenizer that differs from the checkpoint's or recipe's"
     ),
     "texts": EvalCheck(
         teacher_forcing.check_texts,
-        "wrong scales, routing or shards; other weights; or a reference that was made for another card or cache type",
+        "wrong scales, routing or shards; different weights; or a reference for another GPU or KV cache dtype",
     ),
     "long": EvalCheck(
-        teacher_forcing.check_long_text, "if the short texts pass, wrong rotary settings, windows or cache scales"
+        teacher_forcing.check_long_text,
+        "if the short texts pass, wrong RoPE settings, attention windows or KV cache scales",
     ),
     "decoding": EvalCheck(
-        decoding.check_decoding, "a fault in a small-batch kernel, a CUDA graph, the KV cache or the sampler"
+        decoding.check_decoding, "a bug in a small-batch kernel, a CUDA graph, the KV cache or the sampler"
     ),
-    "schemas": EvalCheck(structured_output.check_schemas, "a reasoning parser that never hands over to the grammar"),
-    "tools": EvalCheck(structured_output.check_tool_calls, "a --tool-call-parser that is not this model's"),
+    "schemas": EvalCheck(structured_output.check_schemas, "a reasoning parser that never enables the grammar"),
+    "tools": EvalCheck(structured_output.check_tool_calls, "a --tool-call-parser for another model"),
     "image": EvalCheck(
         multimodal.check_image, "an encoder whose weights were not loaded, or a template that drops the image"
     ),
     "sound": EvalCheck(
-        multimodal.check_audio, "an encoder whose weights were not loaded, or a template that drops the sound"
+        multimodal.check_audio, "an encoder whose weights were not loaded, or a template that drops the audio"
     ),
     "draft": EvalCheck(
-        speculative_decoding.check_draft, "a draft whose weights were not loaded, or that is for another model"
+        speculative_decoding.check_draft, "a draft model whose weights were not loaded, or that is for another model"
     ),
 }
 
@@ -71,13 +72,15 @@ class Evaluation:
 
     def as_json(self) -> dict[str, Any]:
         reference, server = self.target.reference, self.target.server
-        made = reference and reference.model_dump(include={"checkpoint", "revision", "gpu", "fp8_cache", "fp8_prefill"})
+        reference_json = reference and reference.model_dump(
+            include={"checkpoint", "revision", "gpu", "fp8_cache", "fp8_prefill"}
+        )
         return {
             "format": FORMAT,
             "verdict": self.verdict,
             "url": str(server.address),
             "model": server.model,
-            "reference": made,
+            "reference": reference_json,
             "smallest_weakening": reference and round(smallest_weakening(reference), 3),
             "parts": [
                 {
@@ -96,22 +99,22 @@ def error_json(error: CouldNotTellError) -> dict[str, Any]:
     return {"format": FORMAT, "verdict": "unknown", "error": str(error), "parts": []}
 
 
-def evaluate(target: EvalTarget, report: Callable[[str, CheckResult], None] = lambda *_: None) -> Evaluation:
+def evaluate(target: EvalTarget, on_result: Callable[[str, CheckResult], None] = lambda *_: None) -> Evaluation:
     if target.reference:
         chat_template.require_same_vocabulary(target.server, target.reference)
     results = {}
-    for name, part in CHECKS.items():
-        results[name] = _result_of(part, target)
-        report(name, results[name])
+    for name, check in CHECKS.items():
+        results[name] = _run_check(check, target)
+        on_result(name, results[name])
     return Evaluation(target, results)
 
 
-def _result_of(part: EvalCheck, target: EvalTarget) -> CheckResult:
+def _run_check(check: EvalCheck, target: EvalTarget) -> CheckResult:
     try:
-        return part.run(target)
+        return check.run(target)
     except HttpStatusError as error:
-        return CheckResult("fail" if error.is_a_fault else "unknown", str(error))
+        return CheckResult("fail" if error.is_engine_failure else "unknown", str(error))
     except CouldNotTellError as error:
         return CheckResult("unknown", str(error))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        return CheckResult("unknown", f"A reply lacks what vLLM's would have: {error!r}")
+        return CheckResult("unknown", f"A response is not in vLLM's format: {error!r}")

@@ -1,4 +1,4 @@
-"""A running vLLM or gateway, as an evaluation asks it."""
+"""The evaluation's client for a running vLLM server or gateway."""
 
 import contextlib
 import json
@@ -18,26 +18,27 @@ from serving.gateway.wire.addresses import Address, parse_address
 
 CHAT, COMPLETIONS = routes.CHAT.path, routes.COMPLETIONS.path
 # A first request may compile kernels.
-_REPLY_SECONDS = 900
-_GLANCE_SECONDS = 10
-_PAUSES_WHEN_BUSY = (1, 2, 4, 8, 15)
-_QUOTED_CHARACTERS = 300
-_SEARCHED_CHARACTERS = 4000
-# A chunk holds a token or more, and no streamed request asks for nearly as many.
-_MAX_CHUNKS = 2**14
+_POST_TIMEOUT_SECONDS = 900
+_GET_TIMEOUT_SECONDS = 10
+_RETRY_DELAYS_ON_429 = (1, 2, 4, 8, 15)
+_MAX_QUOTED_CHARACTERS = 300
+_MAX_MESSAGE_CHARACTERS = 4000
+
 
 T = TypeVar("T")
 
 
 class HttpStatusError(CouldNotTellError):
-    def __init__(self, path: str, status: int, said: str) -> None:
-        super().__init__(f"{path} answered {status}: {said[:_QUOTED_CHARACTERS]!r}")
-        self.status, self.said = status, said[:_SEARCHED_CHARACTERS]
+    """The server returned an error status. `message` is its error message."""
+
+    def __init__(self, path: str, status: int, message: str) -> None:
+        super().__init__(f"{path} returned {status}: {message[:_MAX_QUOTED_CHARACTERS]!r}")
+        self.status, self.message = status, message[:_MAX_MESSAGE_CHARACTERS]
 
     @property
-    def is_a_fault(self) -> bool:
-        """The engine ran a sound request and broke. A NaN makes it fail to write its reply."""
-        return self.status == 500 or "Out of range float" in self.said
+    def is_engine_failure(self) -> bool:
+        """Whether the engine failed on a valid request. A NaN makes vLLM fail to serialize its response."""
+        return self.status == 500 or "Out of range float" in self.message
 
 
 def address_of(url: str) -> Address:
@@ -53,11 +54,11 @@ class Server:
     key: str | None = field(default=None, repr=False)
     model: str = ""
     chat_fields: Mapping[str, Any] = field(default_factory=dict)
-    """What a recipe adds to each chat request."""
-    timeout: float = _REPLY_SECONDS
+    """Fields that a recipe adds to each chat request."""
+    timeout: float = _POST_TIMEOUT_SECONDS
 
-    def with_model(self, model: str | None, likely: str | None = None) -> Self:
-        """This server with that model, or else the likely or the only one, once it has been seen to answer."""
+    def with_model(self, model: str | None, preferred: str | None = None) -> Self:
+        """Return a client for `model`, or else the preferred or only model, after checking that it responds."""
         try:
             cards = responses.decode("/v1/models", self.get("/v1/models"), responses.ModelList)["data"]
         except MalformedResponseError as error:
@@ -66,11 +67,11 @@ class Server:
             raise CouldNotTellError(f"{self.address} is not a vLLM server that is ready: {error}.") from None
         # vLLM lists one model under each of its names.
         names = list({card.get("root", card["id"]): card["id"] for card in reversed(cards)}.values())[::-1]
-        listed = ", ".join(map(repr, names))[:_SEARCHED_CHARACTERS]
-        # A gateway may have the likely one out of service, and must not be judged on another in its place.
+        listed = ", ".join(map(repr, names))[:_MAX_MESSAGE_CHARACTERS]
+        # A gateway may have the preferred model out of service, and another must not be evaluated in its place.
         is_one_engine = len(names) == 1 and "root" in cards[0]
-        if model is None and likely and not is_one_engine:
-            model = likely
+        if model is None and preferred and not is_one_engine:
+            model = preferred
         if model is None and len(names) > 1:
             raise UsageError(f"{self.address} serves {listed}. Name one with --model.")
         if model is None and not names:
@@ -81,30 +82,22 @@ class Server:
         except (HttpStatusError, MalformedResponseError) as error:
             others = f" It serves {listed}." if names and chosen.model not in names else ""
             raise CouldNotTellError(
-                f"{chosen.model!r} cannot be asked: {str(error).removesuffix('.')}.{others}"
+                f"{chosen.model!r} is not usable: {str(error).removesuffix('.')}.{others}"
             ) from None
         return chosen
 
     def get(self, path: str) -> bytes:
-        return self._exchange(path, None, _GLANCE_SECONDS)
+        return self._request(path, None, _GET_TIMEOUT_SECONDS)
 
-    def post(self, path: str, shape: type[T] = dict, /, **fields: Any) -> T:  # type: ignore[assignment]
-        return responses.decode(path, self._post(path, fields), shape)
+    def post(self, path: str, schema: type[T] = dict, /, **fields: Any) -> T:  # type: ignore[assignment]
+        return responses.decode(path, self._post(path, fields), schema)
 
-    def chat(self, messages: list[dict[str, Any]], shape: type[T] = dict, /, **fields: Any) -> T:  # type: ignore[assignment]
-        return self.post(CHAT, shape, **{"temperature": 0, **self.chat_fields, "messages": messages, **fields})
+    def chat(self, messages: list[dict[str, Any]], schema: type[T] = dict, /, **fields: Any) -> T:  # type: ignore[assignment]
+        return self.post(CHAT, schema, **{"temperature": 0, **self.chat_fields, "messages": messages, **fields})
 
     def chat_events(self, messages: list[dict[str, Any]], **fields: Any) -> list[responses.ChatChunk]:
         body = self._post(CHAT, {"temperature": 0, **self.chat_fields, "messages": messages, **fields, "stream": True})
-        lines = [
-            line for line in body.splitlines() if line and not line.startswith((b":", b"event:", b"id:", b"retry:"))
-        ]
-        if len(lines) > _MAX_CHUNKS or not all(line.startswith(b"data:") for line in lines):
-            raise MalformedResponseError(
-                CHAT, f"it is not the event stream that was asked for, and begins {body[:60]!r}"
-            )
-        payloads = (line.removeprefix(b"data:").strip() for line in lines)
-        events = [responses.decode(CHAT, each, responses.ChatChunk) for each in payloads if each != b"[DONE]"]
+        events = responses.decode_events(CHAT, body, responses.ChatChunk)
         if error := next((event["error"] for event in events if "error" in event), None):
             raise HttpStatusError(
                 CHAT, error["code"] if error.get("code") in range(400, 600) else 502, error["message"]
@@ -131,35 +124,37 @@ class Server:
 
     def _post(self, path: str, fields: Mapping[str, Any]) -> bytes:
         body = json.dumps({"model": self.model, **fields}).encode()
-        for pause in _PAUSES_WHEN_BUSY:
+        for delay in _RETRY_DELAYS_ON_429:
             try:
-                return self._exchange(path, body, self.timeout)
+                return self._request(path, body, self.timeout)
             except HttpStatusError as error:
                 if error.status != 429:
                     raise
-            time.sleep(pause)
-        return self._exchange(path, body, self.timeout)
+            time.sleep(delay)
+        return self._request(path, body, self.timeout)
 
-    def _exchange(self, path: str, body: bytes | None, timeout: float) -> bytes:
-        at, headers = self.address, {"authorization": f"Bearer {self.key}"} if self.key else {}
+    def _request(self, path: str, body: bytes | None, timeout: float) -> bytes:
+        address, headers = self.address, {"authorization": f"Bearer {self.key}"} if self.key else {}
         try:
-            status, reply = http_request(
-                at.host,
-                at.port,
-                at.prefix + path,
+            status, content = http_request(
+                address.host,
+                address.port,
+                address.prefix + path,
                 timeout=timeout,
                 headers=headers,
                 json=body,
-                tls=bool(at.tls_name),
+                tls=bool(address.tls_name),
                 max_bytes=responses.MAX_RESPONSE_BYTES,
             )
         except NoResponseError as error:
-            raise CouldNotTellError(f"No server answers at {at}: {error}. Start one, or name it with --url.") from None
+            raise CouldNotTellError(
+                f"No server answers at {address}: {error}. Start one, or name it with --url."
+            ) from None
         if status == 401:
-            raise CouldNotTellError(f"The server at {at} needs a valid key. Put one first in {KEYS_VARIABLE}.")
+            raise CouldNotTellError(f"The server at {address} needs a valid key. Put one first in {KEYS_VARIABLE}.")
         if status != 200:
-            said = reply.decode(errors="replace")
+            message = content.decode(errors="replace")
             with contextlib.suppress(MalformedResponseError):
-                said = responses.decode(path, reply, responses.ErrorResponse)["error"]["message"]
-            raise HttpStatusError(path, status, said)
-        return responses.check_size(path, reply)
+                message = responses.decode(path, content, responses.ErrorResponse)["error"]["message"]
+            raise HttpStatusError(path, status, message)
+        return responses.check_size(path, content)

@@ -1,4 +1,4 @@
-"""Has lm-eval run a benchmark against a server."""
+"""Runs lm-eval benchmarks against a server, and reads their scores."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from serving.errors import CouldNotTellError
 from serving.evaluation.server import Server
 from serving.evaluation.task_client import TaskClient, TaskPrompt
 
-_SHARES = ("exact_match", "acc")
+_FRACTION_METRICS = ("exact_match", "acc")
 _STANDARD_ERRORS_FOR_95 = 1.96
 
 
@@ -29,15 +29,15 @@ class Score:
     metric: str
     value: float
     interval: tuple[float, float] | None
-    """It holds the true score 95 times in 100."""
+    """The 95% confidence interval."""
     samples: int | None
     cut_answers: int
-    """How many reached the token limit or the end of the context."""
+    """How many answers reached the token limit or the end of the context."""
 
     def __str__(self) -> str:
         interval = f" ({self.interval[0]:.3f} to {self.interval[1]:.3f})" if self.interval else ""
         samples = f" on {self.samples} samples" if self.samples else ""
-        return f"{self.task}, {self.metric}: {self.value:.3f}{interval}{samples}, {self.cut_answers} cut short"
+        return f"{self.task}, {self.metric}: {self.value:.3f}{interval}{samples}, {self.cut_answers} truncated"
 
 
 def run_tasks(server: Server, names: Sequence[str], limit: int | None, max_tokens: int | None = None) -> list[Score]:
@@ -51,29 +51,31 @@ def run_tasks(server: Server, names: Sequence[str], limit: int | None, max_token
         environment = interpreter_environment(python, os.environ)
         with ProcessGroup(command, environment, Path(scratch, "log"), [theirs.fileno()]) as process:
             theirs.close()
-            cut = _answer_until_closed(ours, TaskClient(server, max_tokens))
+            num_truncated = _answer_until_closed(ours, TaskClient(server, max_tokens))
             process.wait(None)
         if not (files := list(Path(scratch).rglob("results*.json"))):
             last_line = process.log_tail().strip().rpartition("\n")[2]
             raise CouldNotTellError(f"lm-eval gave no score: {last_line}")
-        return _scores(json.loads(files[0].read_text()), cut)
+        return _scores(json.loads(files[0].read_text()), num_truncated)
 
 
-def _answer_until_closed(lm_eval: Connection, answerer: TaskClient) -> Counter[str]:
-    """Returns the number of cut answers in each task."""
-    cut: Counter[str] = Counter()
+def _answer_until_closed(lm_eval: Connection, client: TaskClient) -> Counter[str]:
+    """Answer lm-eval's prompts until it exits. Return the number of truncated answers in each task."""
+    num_truncated: Counter[str] = Counter()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            questions = [TaskPrompt(**each) for each in json.loads(lm_eval.recv_bytes())]
-            answers = answerer.answer_all(questions)
-            cut.update(question.task for question, answer in zip(questions, answers, strict=True) if answer.is_cut)
+            prompts = [TaskPrompt(**each) for each in json.loads(lm_eval.recv_bytes())]
+            answers = client.answer_all(prompts)
+            num_truncated.update(
+                prompt.task for prompt, answer in zip(prompts, answers, strict=True) if answer.truncated
+            )
             lm_eval.send_bytes(json.dumps([answer.text for answer in answers]).encode())
-    return cut
+    return num_truncated
 
 
-def _scores(results: dict[str, Any], cut: Counter[str]) -> list[Score]:
-    def cut_in(task: str) -> int:
-        return cut[task] + sum(map(cut_in, results["group_subtasks"].get(task, ())))
+def _scores(results: dict[str, Any], num_truncated: Counter[str]) -> list[Score]:
+    def truncated_in(task: str) -> int:
+        return num_truncated[task] + sum(map(truncated_in, results["group_subtasks"].get(task, ())))
 
     scores = []
     for task, row in results["results"].items():
@@ -82,11 +84,11 @@ def _scores(results: dict[str, Any], cut: Counter[str]) -> list[Score]:
             if not extraction or metric.endswith("_stderr") or not isinstance(value, int | float):
                 continue
             error = row.get(f"{metric}_stderr,{extraction}")
-            reach = _STANDARD_ERRORS_FOR_95 * error if isinstance(error, float) else None
-            least, most = (0, 1) if metric.startswith(_SHARES) else (-math.inf, math.inf)
-            interval = None if reach is None else (max(value - reach, least), min(value + reach, most))
+            margin = _STANDARD_ERRORS_FOR_95 * error if isinstance(error, float) else None
+            lowest, highest = (0, 1) if metric.startswith(_FRACTION_METRICS) else (-math.inf, math.inf)
+            interval = None if margin is None else (max(value - margin, lowest), min(value + margin, highest))
             samples = int(results["n-samples"].get(task, {}).get("effective", 0)) or None
             scores.append(
-                Score(task, key.removesuffix(",none").replace(",", ", "), value, interval, samples, cut_in(task))
+                Score(task, key.removesuffix(",none").replace(",", ", "), value, interval, samples, truncated_in(task))
             )
     return scores

@@ -1,4 +1,4 @@
-"""What `patchbay verify` and the probes say to each other."""
+"""Messages between `patchbay verify` and the probe runner in the engine."""
 
 from enum import Enum
 from typing import Literal, NamedTuple, TypedDict
@@ -16,7 +16,7 @@ class ProbeRequest(TypedDict):
 
 
 class Presence(str, Enum):  # noqa: UP042 - a probed installation may be on Python 3.10
-    """Whether a probe's fault is there."""
+    """Whether the bug that a probe tests for is present."""
 
     ABSENT = "absent"
     PRESENT = "present"

@@ -1,4 +1,4 @@
-"""What `patchbay reference` and the reference model say to each other."""
+"""Messages between `patchbay reference` and the reference model in the engine."""
 
 from typing import Any, TypedDict
 
@@ -8,10 +8,10 @@ FP8_SWITCH = "PATCHBAY_FP8_PREFILL"
 
 
 class RoundingTarget(TypedDict):
-    """What decides how a right server rounds."""
+    """The properties of a deployment that determine its rounding error."""
 
     capability: int
-    """The card's compute capability, as in 90. 0 for the CPU."""
+    """The GPU's compute capability, as in 90. 0 for the CPU."""
     fp8_cache: bool | None
     """None leaves it to the checkpoint, as vLLM's `auto` does."""
 
@@ -24,7 +24,7 @@ class Conversation(TypedDict):
 class ReferenceRequest(TypedDict):
     folder: str
     work: str
-    """A folder for the progress file, and for the state from which an interrupted run goes on."""
+    """A folder for the progress file, and for the state from which an interrupted run resumes."""
     device: str
     target: RoundingTarget
     fp8_prefill: bool
@@ -47,7 +47,7 @@ class TokenScores(TypedDict):
     top: list[int]
 
 
-class ScoredText(TypedDict):
+class ReferenceText(TypedDict):
     ids: list[int]
     text: str
     exact: TokenScores
@@ -59,12 +59,12 @@ class ReferenceResult(TypedDict):
     fp8_cache: bool
     fp8_prefill: bool
     noisier_switches: list[str]
-    texts: list[ScoredText]
-    long: ScoredText
+    texts: list[ReferenceText]
+    long: ReferenceText
     weakening: float
     weakened: list[TokenScores]
     renderings: list[list[list[int]]]
-    """For each conversation, the token ids that a right server may make of it. None of them, if that cannot be said."""
+    """For each conversation, the token sequences that a correct server may render. Empty if they are unknown."""
 
 
 class ReferenceRejection(TypedDict):

@@ -1,4 +1,4 @@
-"""What the sweep covers and what it reports."""
+"""The cases of the MoE sweep, and its messages between the host and the engine."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ UNALIGNED_WIDTH = 352  # Gemma-4 at TP2: a multiple of 32, but not of any kernel
 
 _FLASHINFER = ("flashinfer_cutlass", "flashinfer_trtllm")
 _FP8 = ("triton", "marlin", "humming", "hpc", *_FLASHINFER)
-# The values of --moe-backend that vLLM takes on CUDA for each checkpoint format.
+# The values of --moe-backend that vLLM accepts on CUDA for each checkpoint format.
 BACKENDS = {
     "bf16": ("auto", "triton", "batched_triton", *_FLASHINFER),
     "fp8-tensor": ("auto", "cutlass", *_FP8),
@@ -49,9 +49,9 @@ class Case:
 
 class Status(StrEnum):
     RIGHT = "right"  # within the tolerance
-    WRONG = "wrong"  # answered, and outside it
-    DECLINED = "declined"  # refused while the layer was built, before any weight was loaded
-    CRASHED = "crashed"  # raised, died or hung: says nothing about the numbers
+    WRONG = "wrong"  # ran, and outside the tolerance
+    DECLINED = "declined"  # rejected while the layer was built, before any weight was loaded
+    CRASHED = "crashed"  # raised, crashed or timed out, so accuracy is unknown
     NOT_RUN = "not-run"  # this host lacks the backend's library, or the GPU that it needs
 
 
@@ -59,8 +59,8 @@ class Status(StrEnum):
 class SweepCell:
     """The outcome of one case.
 
-    `error` is the norm of the difference from float32 over the norm of float32's answer, at the worse batch size. It
-    is None if the layer gave no answer or one that is not finite. `kernel` names the class that vLLM selected, and
+    `error` is the relative L2 error against float32, at the batch size where it is largest. It is None if the layer
+    gave no output or a non-finite one. `kernel` names the class that vLLM selected, and
     `detail` says why there is no error.
     """
 

@@ -1,4 +1,4 @@
-"""Applies patch series to an installation: all or nothing, and safe to repeat."""
+"""Applies patch series to an installation, atomically and idempotently."""
 
 import shutil
 import subprocess
@@ -12,7 +12,7 @@ from serving.patching.diffs import ConflictError, FileDiff
 from serving.patching.installation import Installation, find_installation
 from serving.patching.series import Patch, read_series
 
-_STAGED = ".patchbay-new"
+_STAGED_SUFFIX = ".patchbay-new"
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,19 @@ class Change:
 
 
 def installed_upstreams(python: Path) -> list[tuple[Upstream, Installation]]:
-    """vLLM, and vllm-omni where it is installed. Each has the series of its own release, or else the newest one."""
+    """Return vLLM, and vllm-omni if installed, each with its release's patch series, or else the newest."""
     vllm, omni = (find_installation(python, name) for name in ("vllm", "vllm-omni"))
     if vllm is None:
         raise PatchError(f"vLLM is not installed in {python}. `patchbay engine install` builds an engine.")
     pairs = []
     for installed in filter(None, (vllm, omni)):
         named = [upstream for upstream in current_pin().all_upstreams() if upstream.name == installed.name]
-        pairs.append((next((own for own in named if own.version == installed.release), named[0]), installed))
+        pairs.append((next((each for each in named if each.version == installed.release), named[0]), installed))
     return pairs
 
 
 def pinned_upstreams(python: Path) -> list[tuple[Upstream, Installation]]:
-    """As `installed_upstreams`, but refuses a release that has no series."""
+    """Like `installed_upstreams`, but raises PatchError for a release that has no series."""
     pairs = installed_upstreams(python)
     for upstream, installed in pairs:
         if installed.release != upstream.version:
@@ -49,7 +49,7 @@ def pinned_upstreams(python: Path) -> list[tuple[Upstream, Installation]]:
 
 
 def pending_changes(python: Path) -> list[Change]:
-    """What applying would change. Refuses another version, and a file that someone else has modified."""
+    """Return what applying would change. Raises PatchError for an unpinned version or a modified file."""
     return [
         change
         for upstream, installed in pinned_upstreams(python)
@@ -67,7 +67,7 @@ def apply_patches(python: Path) -> list[Change]:
 
 
 def patched_texts(patch: Patch, read: Callable[[str], str]) -> dict[str, str]:
-    """The files that one patch changes, as it leaves them."""
+    """Return the new text of each file that the patch changes."""
     return {diff.path: diff.apply(read(diff.path)) for diff in patch.files}
 
 
@@ -91,7 +91,7 @@ def plan_changes(installed: Installation, series: Sequence[Patch]) -> list[Chang
 
 
 def _steps_applied(installed: Installation, path: str, text: str, diffs: list[FileDiff]) -> int:
-    """How many of a file's diffs must be undone to get the wheel's own file back."""
+    """Return how many of a file's diffs are applied, by reversing them until it matches the wheel's hash."""
     for count in range(len(diffs) + 1):
         undone = text
         try:
@@ -108,7 +108,7 @@ def _steps_applied(installed: Installation, path: str, text: str, diffs: list[Fi
 
 
 def write_changes(changes: Sequence[Change]) -> None:
-    """Files are replaced, never written through: they may be hard links into uv's cache or a stock engine."""
+    """Replace the files, or roll back. Never write in place: they may be hard links into uv's cache or an engine."""
     replaced: list[Change] = []
     try:
         for change in changes:
@@ -128,7 +128,7 @@ def write_changes(changes: Sequence[Change]) -> None:
 
 
 def _staged(file: Path) -> Path:
-    return file.with_name(file.name + _STAGED)
+    return file.with_name(file.name + _STAGED_SUFFIX)
 
 
 def _stage(file: Path, text: str) -> Path:

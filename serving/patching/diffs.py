@@ -35,7 +35,7 @@ class FileDiff:
         return FileDiff(self.path, tuple(Hunk(h.new_start, h.old_start, h.new, h.old) for h in self.hunks))
 
     def apply(self, text: str) -> str:
-        """Every line of a hunk must match. It may have moved, if only one place matches."""
+        """Return the patched text. Every line of a hunk must match. A hunk may move, if only one place matches."""
         lines = _lines(text)
         result: list[str] = []
         done = drift = 0
@@ -111,5 +111,5 @@ def _parse_hunk(lines: list[str], at: int) -> tuple[Hunk, int]:
         if mark != "-":
             new.append(line)
     if (len(old), len(new)) != (old_size, new_size):
-        raise PatchError(f"the hunk {header[0]} does not have the lines that it announces")
+        raise PatchError(f"the hunk {header[0]} does not have the lines that its header counts")
     return Hunk(old_start, new_start, tuple(old), tuple(new)), at

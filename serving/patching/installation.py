@@ -1,4 +1,4 @@
-"""An installed distribution, as its own interpreter and its wheel's RECORD describe it."""
+"""An installed Python distribution, located through its interpreter and checked against its wheel's RECORD."""
 
 import base64
 import csv
@@ -36,7 +36,7 @@ class Installation:
         return {row[0]: row[1] for row in csv.reader(self.record.splitlines()) if len(row) > 1}
 
     def read(self, path: str) -> str:
-        """A file's text; empty if it does not exist, as it is to a diff that adds it."""
+        """Return a file's text. A missing file reads as empty, which is what a diff that adds it expects."""
         file = self.site_packages / path
         return file.read_bytes().decode(errors="surrogateescape") if file.exists() else ""
 
@@ -50,8 +50,8 @@ class Installation:
 
 def find_installation(python: Path, name: str) -> Installation | None:
     try:
-        answer = subprocess.run([python, "-B", "-c", _LOCATE, name], capture_output=True, text=True, check=True)
-        found = json.loads(answer.stdout.splitlines()[-1])
+        process = subprocess.run([python, "-B", "-c", _LOCATE, name], capture_output=True, text=True, check=True)
+        found = json.loads(process.stdout.splitlines()[-1])
     except OSError as error:
         raise EngineError(f"Cannot run {python}: {error.strerror}.") from None
     except (subprocess.CalledProcessError, ValueError, IndexError):

@@ -1,4 +1,4 @@
-"""The maintainer's round trip: a series becomes git commits over upstream's source, and back."""
+"""The git repository in which a series is edited, with one commit per patch on top of upstream's source."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from serving.patching.series import SERIES_FILE, SOURCE_SUFFIXES, listed_files, 
 
 BASE_TAG = "upstream"
 _NAME_TRAILER = re.compile(r"\n+Patch-name: *(\S+)[ \t]*$", re.MULTILINE)
-# No user setting may change a diff's bytes, and no checkout above the folder may be mistaken for it.
+# No user setting may change a diff's bytes, and git must not find a repository above the folder.
 _GIT_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 _IDENTITY = ("-c", "user.name=patchbay", "-c", "user.email=patchbay@localhost")
 
@@ -70,7 +70,7 @@ def patch_repo_upstream(folder: Path) -> str:
 
 
 def patch_repo_version(folder: Path) -> str:
-    """The upstream release under the commits, which the first commit's subject gives."""
+    """Return the upstream version under the patches, from the base commit's subject."""
     return git(folder, "log", "-1", "--format=%s", BASE_TAG).split()[-1].partition("+")[0]
 
 
@@ -87,7 +87,7 @@ def export_patch_repo(folder: Path, series_folder: Path) -> list[str]:
             raise UsageError(f"Two commits would be {name}. Give one a different 'Patch-name:' line.")
         files[name] = text
     files[SERIES_FILE] = "".join(f"{name}\n" for name in files)
-    # A file that the series does not list was never a commit here, so it is someone's unfinished work.
+    # A file that the series does not list was never a commit here, so it is unfinished work and is kept.
     listed = listed_files(series_folder) if (series_folder / SERIES_FILE).exists() else []
     dropped = [path for path in sorted(series_folder.glob("*.patch")) if path.name in set(listed) - set(files)]
     changed = [name for name, text in files.items() if _read(series_folder / name) != text]

@@ -62,7 +62,7 @@ def read_series(folder: Path) -> list[Patch]:
 
 
 def series_problems(folder: Path, known_probes: Collection[str]) -> list[str]:
-    """What keeps a series from being shipped. Needs no engine."""
+    """Return the lint errors of a series. Needs no engine."""
     names = listed_files(folder)
     present = {path.name for path in folder.iterdir()} - {SERIES_FILE}
     problems = [f"{name} is not listed in {SERIES_FILE}" for name in sorted(present - set(names))]

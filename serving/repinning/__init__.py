@@ -1,1 +1,1 @@
-"""Moves a pin: what another vLLM release would do to each patch, and the move itself."""
+"""Moves a pin to another vLLM release, and predicts what that does to each patch."""

@@ -10,8 +10,8 @@ from serving.catalog.releases import MISSING_NAMES_FILE, RELEASE_FILE
 from serving.environments.builder import ReportProgress, compile_lock
 
 
-def draft_release(folder: Path, variant: Variant, source: str, target: Pin, report: ReportProgress) -> None:
-    """Fill `folder` for the release that `variant` moves to. Files that were prepared in its place are kept."""
+def prepare_release_folder(folder: Path, variant: Variant, source: str, target: Pin, report: ReportProgress) -> None:
+    """Write the settings and locks of the new release into `folder`. Files already prepared for it are kept."""
     vllm = target.vllm_for(variant)
     folder.mkdir(parents=True)
     settings = (release_folder(source) / RELEASE_FILE).read_text()
@@ -22,29 +22,29 @@ def draft_release(folder: Path, variant: Variant, source: str, target: Pin, repo
     # A text recipe may run on vllm-omni's release too.
     variants: set[Variant] = {variant, "text"}
     for each in sorted(variants):
-        wanted = [f"vllm[audio]=={vllm}", *[f"vllm-omni=={target.vllm_omni}"] * (each == "omni")]
+        required = [f"vllm[audio]=={vllm}", *[f"vllm-omni=={target.vllm_omni}"] * (each == "omni")]
         requirements, lock = folder / f"{each}.in", folder / f"{each}.txt"
-        if not (requirements.exists() and set(wanted) <= set(requirements.read_text().split())):
-            requirements.write_text("".join(f"{line}\n" for line in wanted))
+        if not (requirements.exists() and set(required) <= set(requirements.read_text().split())):
+            requirements.write_text("".join(f"{line}\n" for line in required))
             lock.unlink(missing_ok=True)
         if not lock.exists():
             report(f"Locking the {each} engine on vLLM {vllm}.")
-            # uv keeps every version in the last lock that still fits.
+            # Seeded with the previous lock, so that uv keeps every version that is still compatible.
             shutil.copy(current_pin().lock_file(each, source if each == "text" else None), lock)
             compile_lock(requirements, lock)
 
 
 def replace_pin(target: Pin) -> None:
-    """Write `pin.yaml`, and delete the series and locks that only the last pin used."""
-    last, text = current_pin(), pin_file().read_text()
+    """Write `pin.yaml`, and delete the series and locks that only the previous pin used."""
+    previous, text = current_pin(), pin_file().read_text()
     for key, version in target.model_dump(by_alias=True).items():
         text = re.sub(rf"(?m)^{key}: \S+", f"{key}: {version}", text)
     pin_file().write_text(text)
     current_pin.cache_clear()
-    for variant, vllm in set(last.engines()) - set(target.engines()):
+    for variant, vllm in set(previous.engines()) - set(target.engines()):
         for suffix in (".in", ".txt"):
-            last.lock_file(variant, vllm).with_suffix(suffix).unlink()
-    for folder in set(_folders(last)) - set(_folders(target)):
+            previous.lock_file(variant, vllm).with_suffix(suffix).unlink()
+    for folder in set(_folders(previous)) - set(_folders(target)):
         shutil.rmtree(folder)
 
 

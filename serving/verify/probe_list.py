@@ -1,4 +1,4 @@
-"""The probes' declarations, read from their source: importing a probe takes torch and vLLM."""
+"""The probes' declarations, parsed from their source, because importing a probe needs torch and vLLM."""
 
 import ast
 from dataclasses import dataclass
@@ -25,9 +25,9 @@ def all_probes() -> tuple[Probe, ...]:
         module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
         functions = (node for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef))
         for function in functions:
-            for mark in function.decorator_list:
-                if isinstance(mark, ast.Call) and ast.unparse(mark.func) == "probe":
+            for decorator in function.decorator_list:
+                if isinstance(decorator, ast.Call) and ast.unparse(decorator.func) == "probe":
                     target = f"{module}:{function.name}"
-                    options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in mark.keywords}
-                    probes.append(Probe(target, *map(ast.literal_eval, mark.args), **options))
+                    options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in decorator.keywords}
+                    probes.append(Probe(target, *map(ast.literal_eval, decorator.args), **options))
     return tuple(probes)

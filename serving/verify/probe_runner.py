@@ -14,14 +14,14 @@ from serving.messages.probes import Needs, Presence, ProbeRequest
 from serving.patching.installation import find_installation
 from serving.verify.probe_list import Probe, all_probes
 
-# A probe takes seconds. The limit is for one that hangs, and leaves a GPU probe time to compile a kernel.
-_SECONDS_PER_PROBE = 600
-_MOST_WORKERS = 4
+# A probe takes seconds. The timeout is for one that hangs, and leaves a GPU probe time to compile a kernel.
+_PROBE_TIMEOUT_SECONDS = 600
+_MAX_WORKERS = 4
 
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """`skipped` marks a probe that was not tried, since the host has no GPU or the installation no vllm-omni."""
+    """One probe's result. `skipped` means that it needs a GPU or vllm-omni, which is missing."""
 
     name: str
     verdict: Presence
@@ -50,7 +50,7 @@ def run_probes_on(pythons: Mapping[Needs, Path], probes: Sequence[Probe]) -> lis
     if not find_installation(pythons["vllm"], "vllm"):
         raise UsageError(f"{pythons['vllm']} has no vLLM. Name the interpreter of the environment that vLLM runs in.")
     groups = {needs: [probe for probe in probes if probe.needs == needs] for needs in pythons}
-    # Importing vllm-omni alters vLLM, so the groups never share a process.
+    # Importing vllm-omni monkeypatches vLLM, so the groups never share a process.
     with ThreadPoolExecutor() as pool:
         running = [pool.submit(_run_group, pythons[needs], needs, group) for needs, group in groups.items() if group]
         results = {result.name: result for group in running for result in group.result()}
@@ -58,22 +58,22 @@ def run_probes_on(pythons: Mapping[Needs, Path], probes: Sequence[Probe]) -> lis
 
 
 def _run_group(python: Path, needs: Needs, probes: Sequence[Probe]) -> list[ProbeResult]:
-    if lacking := _what_is_lacking(python, needs):
-        return [ProbeResult(probe.name, Presence.NOT_APPLICABLE, lacking, skipped=True) for probe in probes]
+    if reason := _skip_reason(python, needs):
+        return [ProbeResult(probe.name, Presence.NOT_APPLICABLE, reason, skipped=True) for probe in probes]
     request: ProbeRequest = {
         "probes": {probe.name: probe.target for probe in probes},
         "needs": needs,
-        "workers": 1 if needs == "gpu" else min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
-        "seconds": _SECONDS_PER_PROBE,
+        "workers": 1 if needs == "gpu" else min(_MAX_WORKERS, len(os.sched_getaffinity(0))),
+        "seconds": _PROBE_TIMEOUT_SECONDS,
     }
     try:
-        findings = run_in_engine(python, "probes.runner", request, timeout=_SECONDS_PER_PROBE * (len(probes) + 1))
+        findings = run_in_engine(python, "probes.runner", request, timeout=_PROBE_TIMEOUT_SECONDS * (len(probes) + 1))
     except EngineCrashError as crash:
         return [ProbeResult(probe.name, Presence.COULD_NOT_RUN, str(crash)) for probe in probes]
     return [ProbeResult(name, Presence(verdict), detail) for name, (verdict, detail) in findings.items()]
 
 
-def _what_is_lacking(python: Path, needs: Needs) -> str | None:
+def _skip_reason(python: Path, needs: Needs) -> str | None:
     if needs == "gpu" and not visible_devices(os.environ):
         return "it needs a GPU"
     if needs == "omni" and not find_installation(python, "vllm-omni"):

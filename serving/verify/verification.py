@@ -1,4 +1,4 @@
-"""Everything that `patchbay verify` finds out about an installation: the probes, and the sweep if there is a GPU."""
+"""The result of `patchbay verify` for an installation: the probes, and the sweep if there is a GPU."""
 
 import dataclasses
 import os
@@ -23,9 +23,10 @@ CLEAN, FAULT, COULD_NOT_TELL = 0, 1, 3
 
 @dataclass(frozen=True)
 class Verification:
-    """`sweep` is None if it was not run, and then `sweep_failure` says why if it was tried.
+    """The results for one installation.
 
-    `older` has the same for each older vLLM release that is installed beside this one.
+    `sweep` is None if the sweep did not run. If it was attempted, `sweep_failure` says why it failed.
+    `older` has the results for each older vLLM release that is also installed.
     """
 
     python: Path
@@ -40,7 +41,7 @@ class Verification:
     def exit_code(self) -> int:
         verdicts = {result.verdict for result in self.probes}
         statuses = {cell.status for cell in self.sweep or ()}
-        older = {audit.exit_code for audit in self.older}
+        older = {verification.exit_code for verification in self.older}
         if Presence.PRESENT in verdicts or Status.WRONG in statuses or FAULT in older:
             return FAULT
         if Presence.COULD_NOT_RUN in verdicts or Status.CRASHED in statuses or self.sweep_failure:
@@ -50,12 +51,12 @@ class Verification:
     def to_json(self) -> dict[str, Any]:
         declared = {probe.name: {"fault": probe.fault, "needs": probe.needs} for probe in all_probes()}
         probes = [dataclasses.asdict(result) | declared[result.name] for result in self.probes]
-        older = [audit.to_json() for audit in self.older]
+        older = [verification.to_json() for verification in self.older]
         return dataclasses.asdict(self) | {"python": str(self.python), "probes": probes, "older": older}
 
 
 def choose_pythons(given: Path | None, *, omni: bool, vllm: str | None = None) -> dict[Needs, Path]:
-    """The interpreter for each kind of probe. `omni` builds the omni engine even if it has never been installed."""
+    """Return the interpreter for each kind of probe. `omni` installs the omni engine if it is missing."""
     if python := (_find_python(given) if given else external_python()):
         if omni and not find_installation(python, "vllm-omni"):
             raise UsageError(f"--omni needs vllm-omni, which {python} lacks.")
@@ -69,7 +70,7 @@ def choose_pythons(given: Path | None, *, omni: bool, vllm: str | None = None) -
 
 
 def older_pythons() -> list[Path]:
-    """One engine for each older release that is installed. Each has a series of its own, so it is probed too."""
+    """Return one engine for each older installed release. Each has its own patch series, so it is probed too."""
     pin = current_pin()
     installed = {vllm: variant for variant, vllm in pin.engines() if vllm != pin.vllm and is_installed(variant, vllm)}
     return [engine_python(variant, vllm=vllm) for vllm, variant in installed.items()]
@@ -79,7 +80,7 @@ def _find_python(given: Path) -> Path:
     path = given.expanduser()
     if not (found := shutil.which(path / "bin" / "python" if path.is_dir() else path)):
         raise UsageError(f"--python names '{given}', which is neither a program nor a virtual environment.")
-    # Not resolved: a virtual environment's python is a link out of it.
+    # Not resolved: a virtual environment's python is a symlink that points outside it.
     return Path(found).absolute()
 
 
@@ -87,19 +88,23 @@ def run_verification(
     pythons: dict[Needs, Path], only: Collection[str] | None = None, *, sweep: bool = True, older: Collection[Path] = ()
 ) -> Verification:
     # vllm-omni is probed once, with the first engine.
-    of_vllm = [probe.name for probe in select_probes(only) if probe.needs != "omni"]
-    audits = (_audit(dict.fromkeys(pythons, python), of_vllm, sweep=sweep) for python in older if of_vllm)
-    return dataclasses.replace(_audit(pythons, only, sweep=sweep), older=tuple(audits))
+    vllm_probes = [probe.name for probe in select_probes(only) if probe.needs != "omni"]
+    verifications = (
+        _verify_one(dict.fromkeys(pythons, python), vllm_probes, sweep=sweep) for python in older if vllm_probes
+    )
+    return dataclasses.replace(_verify_one(pythons, only, sweep=sweep), older=tuple(verifications))
 
 
-def _audit(pythons: dict[Needs, Path], only: Collection[str] | None, *, sweep: bool) -> Verification:
+def _verify_one(pythons: dict[Needs, Path], only: Collection[str] | None, *, sweep: bool) -> Verification:
     probes = run_probes_on(pythons, select_probes(only))
     installed = (find_installation(pythons["vllm"], "vllm"), find_installation(pythons["omni"], "vllm-omni"))
     gpu = next((device.name for device in visible_devices(os.environ)), None)
-    audit = Verification(pythons["vllm"], {found.name: found.version for found in installed if found}, gpu, probes)
+    verification = Verification(
+        pythons["vllm"], {found.name: found.version for found in installed if found}, gpu, probes
+    )
     if not (sweep and gpu):
-        return audit
+        return verification
     try:
-        return dataclasses.replace(audit, sweep=run_sweep(pythons["gpu"]))
+        return dataclasses.replace(verification, sweep=run_sweep(pythons["gpu"]))
     except EngineError as error:
-        return dataclasses.replace(audit, sweep_failure=str(error))
+        return dataclasses.replace(verification, sweep_failure=str(error))

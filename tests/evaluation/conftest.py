@@ -9,27 +9,27 @@ from serving.evaluation.server import Server, address_of
 
 
 @pytest.fixture
-def faking():
-    """A subject whose server answers `behave(path, body)`: a status, or a reply. A list is sent as events."""
+def fake_target():
+    """Make an EvalTarget whose fake server returns `respond(path, body)`: a status or a body. A list is sent as SSE."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            reply = http.behave(
+            response = http.respond(
                 self.path, json.loads(self.rfile.read(int(self.headers["content-length"] or 0)) or "{}")
             )
-            self.send_response(reply if isinstance(reply, int) else 200)
+            self.send_response(response if isinstance(response, int) else 200)
             self.end_headers()
-            if isinstance(reply, list):
-                reply = "".join(f"data: {json.dumps(event)}\n\n" for event in reply)
-            self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
+            if isinstance(response, list):
+                response = "".join(f"data: {json.dumps(event)}\n\n" for event in response)
+            self.wfile.write((response if isinstance(response, str) else json.dumps(response)).encode())
 
         do_GET = do_POST
 
         def log_message(self, *_):
             pass
 
-    def start(behave, **more):
-        http.behave = behave
+    def start(respond, **more):
+        http.respond = respond
         return EvalTarget(Server(address_of(f"127.0.0.1:{http.server_port}"), model="m"), **more)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:

@@ -1,4 +1,4 @@
-"""Mutates a real engine's replies, one at a time, and replays them to each step of an evaluation."""
+"""Mutates a real engine's responses, one at a time, and replays them to each step of an evaluation."""
 
 import json
 import random
@@ -39,27 +39,27 @@ def start(target):
 def known_answer(target):
     prompt = KnownAnswer(ask="What is the capital of France?", expect=("Paris",))
     body = target.server._post(CHAT, {"messages": [{"role": "user", "content": prompt.ask}], "temperature": 0})
-    judged = judge_known_answer(prompt, EngineResponse(200, [], body))
-    return CheckResult({"passed": "pass", "inconclusive": "unknown"}.get(judged.outcome, "fail"), repr(judged.said))
+    verdict = judge_known_answer(prompt, EngineResponse(200, [], body))
+    return CheckResult({"passed": "pass", "inconclusive": "unknown"}.get(verdict.outcome, "fail"), repr(verdict.said))
 
 
-STEPS = {"start": start, "known answer": known_answer} | {name: part.run for name, part in CHECKS.items()}
+STEPS = {"start": start, "known answer": known_answer} | {name: check.run for name, check in CHECKS.items()}
 
 
-class Recording:
-    """Stands in for the HTTP client. The demo has no encoder and no draft, so this supplies both."""
+class RecordingClient:
+    """An HTTP client that records and replays. It also fakes an encoder and a draft model, which the demo lacks."""
 
     def __init__(self):
-        self.replies, self.changed, self.readings = {}, {}, 0
+        self.responses, self.changed, self.metrics_reads = {}, {}, 0
 
     def __call__(self, host, port, path, **options):
         request = json.loads(options["json"] or "{}")
         request.pop("cache_salt", None)
-        self.readings += path == "/metrics"
-        key = path, json.dumps(request), path == "/metrics" and self.readings
-        if key not in self.replies:
+        self.metrics_reads += path == "/metrics"
+        key = path, json.dumps(request), path == "/metrics" and self.metrics_reads
+        if key not in self.responses:
             if self.changed:
-                return 503, b"Only a mutated reply leads to this request."
+                return 503, b"Only a mutated response leads to this request."
             if request.get("top_logprobs"):
                 item, question = request["messages"][0]["content"]
                 request["messages"][0]["content"] = f"{json.dumps(item)[-200:-180]} {question['text']}"
@@ -68,12 +68,12 @@ class Recording:
             options["json"] = options["json"] and json.dumps(request).encode()
             status, body = http_request(host, port, path, **options)
             if path == "/metrics":
-                body += COUNTERS.format(100 * self.readings, 60 * self.readings).encode()
-            self.replies[key] = status, body
-        return self.changed.get(key, self.replies[key])
+                body += COUNTERS.format(100 * self.metrics_reads, 60 * self.metrics_reads).encode()
+            self.responses[key] = status, body
+        return self.changed.get(key, self.responses[key])
 
     def run(self, step, target, changed):
-        self.changed, self.readings = changed, 0
+        self.changed, self.metrics_reads = changed, 0
         with mock.patch("serving.evaluation.server.http_request", self):
             try:
                 return step(target)
@@ -81,54 +81,54 @@ class Recording:
                 return CheckResult("unknown", str(error))
 
 
-def mutated(draw, body):
-    """The body with one change, and whether that change leaves no wrong answer to find."""
-    if draw.random() < 0.2:
-        return draw.choice([*BODIES, body[: draw.randrange(min(len(body), 200))]]), True
+def mutated(rng, body):
+    """Return the body with one mutation, and whether the result is certainly malformed and so must not fail."""
+    if rng.random() < 0.2:
+        return rng.choice([*BODIES, body[: rng.randrange(min(len(body), 200))]]), True
     if body.startswith(b"#"):
-        return body + COUNTERS.format(*draw.sample(["1", draw.choice(NUMBERS)], 2)).encode(), True
+        return body + COUNTERS.format(*rng.sample(["1", rng.choice(NUMBERS)], 2)).encode(), True
     if body.startswith(b"data:"):
         events = body.split(b"\n\n")
-        at = draw.randrange(events.index(b"data: [DONE]"))
-        event, is_malformed = mutated(draw, events[at].removeprefix(b"data:"))
+        at = rng.randrange(events.index(b"data: [DONE]"))
+        event, is_malformed = mutated(rng, events[at].removeprefix(b"data:"))
         return b"\n\n".join([*events[:at], b"data: " + event, *events[at + 1 :]]), is_malformed
     parent, key = [json.loads(body)], 0
     top = parent
-    while isinstance(value := parent[key], dict | list) and value and (parent is top or draw.random() < 0.85):
+    while isinstance(value := parent[key], dict | list) and value and (parent is top or rng.random() < 0.85):
         keys = list(value) if isinstance(value, dict) else range(len(value))
-        # Most fields of a real reply are null, or are not read.
+        # Most fields of a real response are null, or are not read.
         weights = [
             5 if isinstance(value[each], dict | list) else 1 if value[each] is not None else 0.2 for each in keys
         ]
-        parent, [key] = value, draw.choices(keys, weights)
-    if draw.random() < 0.15:
+        parent, [key] = value, rng.choices(keys, weights)
+    if rng.random() < 0.15:
         del parent[key]
         return json.dumps(top[0]).encode(), False
-    is_number = isinstance(value, int | float) and draw.random() < 0.6
+    is_number = isinstance(value, int | float) and rng.random() < 0.6
     parent[key] = "<mutation>"
-    text = json.dumps(top[0]).replace('"<mutation>"', draw.choice(NUMBERS if is_number else OTHER_TYPES))
+    text = json.dumps(top[0]).replace('"<mutation>"', rng.choice(NUMBERS if is_number else OTHER_TYPES))
     return text.encode(), is_number
 
 
 @pytest.fixture(scope="module")
 def target(demo_engines):
-    whole = load_reference(load_recipe("demo").reference)
-    short = {"texts": whole.texts[:1], "long": whole.texts[1], "conversations": whole.conversations[:1]}
-    return EvalTarget(Server(address_of(demo_engines(1)[0].ready().url), model="demo"), whole.model_copy(update=short))
+    full = load_reference(load_recipe("demo").reference)
+    short = {"texts": full.texts[:1], "long": full.texts[1], "conversations": full.conversations[:1]}
+    return EvalTarget(Server(address_of(demo_engines(1)[0].ready().url), model="demo"), full.model_copy(update=short))
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_a_mutated_reply_gives_one_short_line_and_never_a_false_fault(target, name, monkeypatch):
-    monkeypatch.setattr(decoding, "_ROUNDS", [decoding._Round("3 streams", 3, 4, 0)])
-    monkeypatch.setattr(teacher_forcing, "_CACHED_PLACES", 3)
-    recording, draw = Recording(), random.Random(name)
+def test_a_mutated_response_gives_one_short_line_and_never_a_false_failure(target, name, monkeypatch):
+    monkeypatch.setattr(decoding, "_BATCHES", [decoding._Batch("3 streams", 3, 4, 0)])
+    monkeypatch.setattr(teacher_forcing, "_CACHED_POSITIONS", 3)
+    recording, rng = RecordingClient(), random.Random(name)
     assert recording.run(STEPS[name], target, {}).outcome == "pass"
-    real = {key: body for key, (status, body) in sorted(recording.replies.items()) if status == 200}
+    real = {key: body for key, (status, body) in sorted(recording.responses.items()) if status == 200}
     paths, outcomes = sorted({key[0] for key in real}), []
     for _ in range(MUTATIONS_PER_STEP):
-        path = draw.choice(paths)
-        key = draw.choice([key for key in real if key[0] == path])
-        body, is_malformed = mutated(draw, real[key])
+        path = rng.choice(paths)
+        key = rng.choice([key for key in real if key[0] == path])
+        body, is_malformed = mutated(rng, real[key])
         result = recording.run(STEPS[name], target, {key: (200, body)})
         assert not (is_malformed and result.outcome == "fail"), (result.summary, body[:2000])
         assert len(result.summary.splitlines()) <= 1 and len(result.summary) < 600

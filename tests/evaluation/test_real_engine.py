@@ -1,4 +1,4 @@
-"""`patchbay eval` on the demo's real engine, sound and with planted faults."""
+"""`patchbay eval` on the demo's real engine, healthy and with injected faults."""
 
 import json
 
@@ -24,22 +24,22 @@ def engine(demo_engines):
 
 
 @pytest.mark.move
-def test_a_sound_engine_passes(engine, tmp_path):
+def test_a_healthy_engine_passes(engine, tmp_path):
     done = patchbay("eval", "demo", "--url", f"{engine.url}/v1", "--json", "--html", tmp_path / "page.html")
-    said = json.loads(done.stdout)
-    assert (done.returncode, said["verdict"]) == (0, "pass"), done.stdout
-    parts = {part["name"]: part for part in said["parts"]}
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["verdict"]) == (0, "pass"), done.stdout
+    parts = {part["name"]: part for part in report["parts"]}
     assert [name for name, part in parts.items() if part["outcome"] == "absent"] == ["image", "sound", "draft"]
     assert "from the prefix cache" in parts["long"]["summary"]
     assert parts["texts"]["measures"][0]["value"] < 0.001, "in float32, vLLM and Transformers agree"
     assert (tmp_path / "page.html").read_text().count("<polyline") == 2
     for release in RELEASES:
         released = json.loads((release / "report.json").read_text()).get("eval", {})
-        assert set(fields(released)) - set(fields(said)) == set()
+        assert set(fields(released)) - set(fields(report)) == set()
 
 
 @pytest.mark.parametrize(
-    ("fault", "part", "over"),
+    ("fault", "part", "exceeded"),
     [
         ("weak_layer 15 0.5", "texts", "mean error"),
         ("weak_experts 0.9", "texts", "mean error"),
@@ -48,15 +48,15 @@ def test_a_sound_engine_passes(engine, tmp_path):
         ("weak_decoding 0.8 32", "decoding", "mean error at 64 streams"),
     ],
 )
-def test_a_planted_fault_fails_its_part(engine, fault, part, over):
+def test_an_injected_fault_fails_its_check(engine, fault, part, exceeded):
     with engine.with_fault(fault):
         result = CHECKS[part].run(EvalTarget(Server(address_of(engine.url), model="demo"), load_reference(REFERENCE)))
     assert result.outcome == "fail"
-    assert next(measure.name for measure in result.measures if not measure.holds) == over
+    assert next(measure.name for measure in result.measures if not measure.passed) == exceeded
 
 
 @pytest.mark.parametrize("shift", [1, 10**6], ids=["other words", "a larger vocabulary"])
-def test_a_reference_for_another_tokenizer_gets_one_line(engine, tmp_path, shift):
+def test_a_reference_for_another_tokenizer_gives_a_one_line_error(engine, tmp_path, shift):
     other = json.loads(REFERENCE.read_text()) | {"checkpoint": "org/other"}
     other["texts"][0]["ids"] = [token + shift for token in other["texts"][0]["ids"]]
     (tmp_path / "other.json").write_text(json.dumps(other))
@@ -77,11 +77,11 @@ def test_a_task_is_scored_by_lm_eval(engine, tmp_path):
     }
     (tmp_path / "task.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "exact_match"}]}))
     [score] = run_tasks(Server(address_of(engine.url), model="demo"), [str(tmp_path / "task.yaml")], None)
-    assert str(score) == "capitals, exact_match: 0.667 (0.013 to 1.000) on 3 samples, 0 cut short"
+    assert str(score) == "capitals, exact_match: 0.667 (0.013 to 1.000) on 3 samples, 0 truncated"
 
 
-def test_an_unknown_model_gets_one_line(engine):
+def test_an_unknown_model_gives_a_one_line_error(engine):
     done = patchbay("eval", "--url", engine.url, "--model", "dem0")
     [line] = done.stderr.splitlines()
     assert done.returncode == 3
-    assert "'dem0' cannot be asked" in line and "It serves 'demo'" in line
+    assert "'dem0' is not usable" in line and "It serves 'demo'" in line

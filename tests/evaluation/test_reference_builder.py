@@ -12,7 +12,7 @@ from serving.evaluation.corpus import load_corpus
 from testkit.checkpoints import random_models
 from testkit.terminal import PATCHBAY, patchbay, running_stack
 
-WRITE = """import sys, pathlib
+WRITE_CHECKPOINT = """import sys, pathlib
 from testkit.checkpoints import random_weights
 layers = {"num_hidden_layers": 6, "hybrid_override_pattern": "*E*E*E", "max_position_embeddings": 128}
 random_weights.write(pathlib.Path(sys.argv[1]), random_weights.nemotron() | layers, random_weights.modelopt_nvfp4)"""
@@ -20,9 +20,9 @@ DATED_TEMPLATE = "{% if messages | length == 1 %}{{ strftime_now('%Y') }}{% endi
 
 
 @pytest.mark.slow
-def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path, pytestconfig):
+def test_an_interrupted_run_resumes_from_its_last_layer(patched_python, tmp_path, pytestconfig):
     folder, output = random_models.write_chatml(tmp_path / "small", {"vocab_size": 1024}), tmp_path / "small.json"
-    subprocess.run([patched_python, "-c", WRITE, folder], cwd=pytestconfig.rootpath, check=True)
+    subprocess.run([patched_python, "-c", WRITE_CHECKPOINT, folder], cwd=pytestconfig.rootpath, check=True)
     arguments = ["reference", folder, "--gpu", "b200", "--output", output, "--", "--chat-template", DATED_TEMPLATE]
     with running_stack([*PATCHBAY, *arguments], tmp_path) as first:
         while not (tmp_path / "small.json.partial" / "state.pt").exists():
@@ -34,7 +34,7 @@ def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path
 
     second = patchbay(*arguments)
     assert second.returncode == 0, second.stderr
-    assert "Going on after layer" in second.stderr
+    assert "Resuming after layer" in second.stderr
     assert not (tmp_path / "small.json.partial").exists()
     made = load_reference(output)
     assert (made.checkpoint, made.gpu, len(made.long.ids)) == (str(folder), "b200", 127)
@@ -46,7 +46,7 @@ def test_an_interrupted_run_goes_on_from_its_last_layer(patched_python, tmp_path
 @pytest.mark.slow
 def test_a_hopper_floor_has_fp8_prefill_only_if_the_recipe_switches_it_on(patched_python, tmp_path, pytestconfig):
     folder = random_models.write_chatml(tmp_path / "small", {"vocab_size": 1024})
-    subprocess.run([patched_python, "-c", WRITE, folder], cwd=pytestconfig.rootpath, check=True)
+    subprocess.run([patched_python, "-c", WRITE_CHECKPOINT, folder], cwd=pytestconfig.rootpath, check=True)
 
     def made(**env):
         (tmp_path / "r.yaml").write_text(json.dumps({"checkpoint": str(folder), "env": env, "gpus": {"h200": {}}}))
@@ -60,7 +60,7 @@ def test_a_hopper_floor_has_fp8_prefill_only_if_the_recipe_switches_it_on(patche
     assert on.floor.mean > 1.5 * default.floor.mean
 
 
-def test_the_demos_reference_is_of_the_shipped_texts_and_small():
+def test_the_demo_reference_matches_the_corpus_and_is_small():
     recipe = load_recipe("demo")
     reference = load_reference(recipe.reference)
     assert (reference.checkpoint, [text.text for text in reference.texts]) == (recipe.checkpoint, load_corpus().texts)
@@ -68,14 +68,14 @@ def test_the_demos_reference_is_of_the_shipped_texts_and_small():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "message"),
     [
         (["demo", "--output", "absent/r.json"], "Cannot write beside"),
         (["./nothing", "--gpu", "h200", "--output", "r.json"], "not a folder with a config.json"),
         (["gemma-4", "--gpu", "b200", "--output", "r.json", "--", "--kv-cache-dtype", "nvfp4"], "cannot simulate"),
     ],
 )
-def test_a_mistake_is_refused_before_any_work(tmp_path, arguments, words):
+def test_bad_arguments_are_rejected_before_any_work(tmp_path, arguments, message):
     done = patchbay("reference", *arguments, cwd=tmp_path, timeout=60)
     assert (done.returncode, list(tmp_path.iterdir())) == (2, []), done.stderr
-    assert words in done.stderr
+    assert message in done.stderr

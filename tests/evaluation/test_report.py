@@ -19,7 +19,7 @@ def report(folder, *arguments):
 
 
 @pytest.mark.slow
-def test_a_wrong_answer_fails_a_report_that_holds_every_step(tmp_path):
+def test_a_wrong_answer_fails_the_report_and_every_step_is_recorded(tmp_path):
     prompts = [{"ask": "What is the capital of France?", "expect": city} for city in ("Paris", "Lyon")]
     recipe = {"checkpoint": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpus": {"cpu": {}}}
     recipe |= {"options": {"max-model-len": 512}, "known-answers": {"prompts": prompts}}
@@ -34,7 +34,7 @@ def test_a_wrong_answer_fails_a_report_that_holds_every_step(tmp_path):
     assert [probe["verdict"] for probe in written["verify"]["probes"]] == ["absent"]
     assert "(hidden)" in written["command"]
     assert any("Application startup complete" in line for line in written["log"])
-    # It holds the JSON of `check` and `verify` too. That of `eval` is whole only with a reference.
+    # The report includes the JSON of `check` and `verify`. That of `eval` is complete only with a reference.
     for release in RELEASES:
         released = json.loads((release / "report.json").read_text()) | {"environment": {}, "eval": {}}
         assert set(fields(released)) - set(fields(written)) == set()
@@ -48,7 +48,7 @@ def test_an_engine_that_does_not_start_is_reported_with_its_cause(tmp_path):
     assert "answers" not in written
 
 
-def test_a_file_that_cannot_be_written_is_refused_at_once(tmp_path):
+def test_an_unwritable_output_file_is_rejected_immediately(tmp_path):
     done = patchbay("report", "demo", "--output", tmp_path / "absent" / "report.json", timeout=60)
     assert done.returncode == 2
     assert "Cannot write" in done.stderr

@@ -1,4 +1,4 @@
-"""`patchbay eval --task` on scripted reasoning models, behind vLLM's rules for limits and stop strings."""
+"""`patchbay eval --task` on fake reasoning models that follow vLLM's rules for max_tokens and stop strings."""
 
 import json
 import random
@@ -18,10 +18,10 @@ STOPS = ["Question:", "\n\n", "a", "b", "END"]
 STYLES = ["parser", "tags", "closing tag", "parser, for hard questions"]
 
 
-def model(style, context):
+def fake_model(style, context):
     """A token is a character. The question "N,A" gets N tokens of reasoning, and then the answer A."""
 
-    def behave(path, body):
+    def respond(path, body):
         if path != "/v1/chat/completions":
             return {"data": [{"id": "m"}], "tokens": [1]}
         prompt = body["messages"][-1]["content"]
@@ -42,7 +42,7 @@ def model(style, context):
             message = {"reasoning": reasoning or None, "content": content or None}
         return {"choices": [{"message": message, "finish_reason": finish}]}
 
-    return behave
+    return respond
 
 
 def question(text, **more):
@@ -51,50 +51,50 @@ def question(text, **more):
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(("context", "max_tokens"), [(4096, None), (10**6, None), (10**6, 1000)])
-def test_an_answer_follows_any_reasoning_that_fits_and_is_cut_otherwise(faking, style, context, max_tokens):
-    draw, room = random.Random(0), min(context, max_tokens or DEFAULT_MAX_TOKENS)
-    lengths = [draw.choice([draw.randrange(1, room - 100), room + draw.randrange(99)]) for _ in range(12)]
+def test_an_answer_is_truncated_only_if_its_reasoning_does_not_fit(fake_target, style, context, max_tokens):
+    rng, room = random.Random(0), min(context, max_tokens or DEFAULT_MAX_TOKENS)
+    lengths = [rng.choice([rng.randrange(1, room - 100), room + rng.randrange(99)]) for _ in range(12)]
     questions = [
-        question(f"{length},{n}{draw.choice(['', *STOPS])}", max_tokens=draw.choice([None, 10, 256]))
+        question(f"{length},{n}{rng.choice(['', *STOPS])}", max_tokens=rng.choice([None, 10, 256]))
         for n, length in enumerate(lengths)
     ]
-    answers = TaskClient(faking(model(style, context)).server, max_tokens).answer_all(questions)
+    answers = TaskClient(fake_target(fake_model(style, context)).server, max_tokens).answer_all(questions)
     assert answers == [
         TaskAnswer(str(n), False) if length < room else TaskAnswer("", True) for n, length in enumerate(lengths)
     ]
 
 
-def test_a_model_that_does_not_reason_keeps_a_limit_only_if_the_task_has_one(faking):
+def test_a_model_that_does_not_reason_keeps_a_limit_only_if_the_task_has_one(fake_target):
     questions = [question("0," + "7" * 999), question("0,777777", max_tokens=3), question("0,7END77", max_tokens=5)]
-    answers = TaskClient(faking(model("none", 4096)).server).answer_all(questions)
+    answers = TaskClient(fake_target(fake_model("none", 4096)).server).answer_all(questions)
     assert answers == [TaskAnswer("7" * 999, False), TaskAnswer("777", True), TaskAnswer("7", False)]
 
 
-def test_the_timeout_grows_with_the_limit(faking):
-    server = faking(lambda *request: time.sleep(0.1) or model("parser", 10**6)(*request)).server
+def test_the_timeout_grows_with_the_limit(fake_target):
+    server = fake_target(lambda *request: time.sleep(0.1) or fake_model("parser", 10**6)(*request)).server
     assert TaskClient(replace(server, timeout=0.01)).answer_all([question("5,7")]) == [TaskAnswer("7", False)]
 
 
-@pytest.mark.parametrize("reply", ["<html>", 503, {"choices": [{"message": {}, "finish_reason": "abort"}]}])
-def test_a_failed_request_is_tried_again_and_is_never_scored(faking, reply):
-    failures = [reply] * 2
-    server = faking(lambda *request: failures.pop() if failures else model("parser", 4096)(*request)).server
+@pytest.mark.parametrize("response", ["<html>", 503, {"choices": [{"message": {}, "finish_reason": "abort"}]}])
+def test_a_failed_request_is_retried_and_never_scored(fake_target, response):
+    failures = [response] * 2
+    server = fake_target(lambda *request: failures.pop() if failures else fake_model("parser", 4096)(*request)).server
     assert TaskClient(server).answer_all([question("5,7")]) == [TaskAnswer("7", False)]
-    failures += [reply] * 3
+    failures += [response] * 3
     with pytest.raises(CouldNotTellError):
         TaskClient(server).answer_all([question("5,7")])
 
 
-def test_a_group_counts_the_cut_answers_of_its_tasks():
+def test_a_group_counts_the_truncated_answers_of_its_tasks():
     results = {"results": {name: {"acc,none": 0.5} for name in ("all", "a")}, "n-samples": {}}
     results["group_subtasks"] = {"all": ["some", "c"], "some": ["a", "b"], "a": []}
     assert [score.cut_answers for score in _scores(results, Counter(a=1, b=2, c=4, other=8))] == [7, 1]
 
 
 @pytest.mark.slow
-def test_lm_eval_scores_a_reasoning_model_and_cut_answers_are_shown(faking, tmp_path, monkeypatch):
+def test_lm_eval_scores_a_reasoning_model_and_reports_truncated_answers(fake_target, tmp_path, monkeypatch):
     monkeypatch.setattr("serving.evaluation.runner.CHECKS", {})
-    arguments = ["--url", faking(model("parser", 4096)).server.address]
+    arguments = ["--url", fake_target(fake_model("parser", 4096)).server.address]
     for name, lengths in {"easy": [300, 3000], "hard": [300, 5000]}.items():
         (rows := tmp_path / f"{name}.json").write_text(json.dumps([{"q": f"{n},{n}", "a": str(n)} for n in lengths]))
         task = {"task": name, "dataset_path": "json", "dataset_kwargs": {"data_files": str(rows)}}
@@ -107,4 +107,4 @@ def test_lm_eval_scores_a_reasoning_model_and_cut_answers_are_shown(faking, tmp_
     scores = {each["task"]: (each["value"], each["cut_answers"]) for each in json.loads(done.stdout)["scores"]}
     assert scores == {"easy": (1, 0), "hard": (0.5, 1)}
     page = (tmp_path / "page.html").read_text()
-    assert "on 2 samples, 1 cut short" in page and "--max-tokens" in page
+    assert "on 2 samples, 1 truncated" in page and "--max-tokens" in page

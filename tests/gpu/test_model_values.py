@@ -128,7 +128,7 @@ def test_gemma_with_its_draft(tmp_path):
         float(re.search(rf"^vllm:spec_decode_num_{name}_tokens_total\S* (\S+)", metrics, re.MULTILINE)[1])
         for name in ("draft", "accepted")
     )
-    print(f"{accepted:.0f} of {drafted:.0f} drafted tokens were accepted")
+    print(f"{accepted:.0f} of {drafted:.0f} draft tokens were accepted")
     assert scoring.faults_against_float32(tmp_path, replies, [OTHER_IMAGE, KEY_SCALE, LATE], fp8_cache=True) == []
     assert 50 < accepted < drafted - 50
     assert FUSED_LAYERS in engine.log

@@ -1,4 +1,4 @@
-"""Runs functions of a test module in an engine, on the stand-in GPU, and returns what each of them reports."""
+"""Runs functions of a test module in an engine, on the fake GPU, and returns what each of them reports."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from serving.catalog.pin import current_pin
 from serving.engine.run_in_engine import run_in_engine
 
 REPOSITORY = Path(__file__).parents[2]
-# The older pins are slow only so that `make test` stays short.
+# The older pins are marked slow only so that `make test` stays short.
 TEXT_PINS = [
     pytest.param(vllm, marks=[] if vllm == current_pin().vllm_for("text") else pytest.mark.slow)
     for variant, vllm in current_pin().engines()
@@ -19,7 +19,7 @@ TEXT_PINS = [
 
 
 def run_cases(python, module, *functions):
-    """Each function returns `absent` of some JSON."""
+    """Return each function's result by name. A function reports its result as `absent(json.dumps(result))`."""
     probes = {name: f"{module}:{name}" for name in functions}
     request = {"probes": probes, "needs": "vllm", "workers": 2, "seconds": 900}
     findings = run_in_engine(python, "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})

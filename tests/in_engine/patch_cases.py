@@ -1,4 +1,4 @@
-"""Run by an engine on the stand-in GPU. Each function reports what vLLM does, for a test to judge."""
+"""Runs in an engine, on the fake GPU. Each function reports what vLLM does, for a test to check."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ from serving.in_engine.reference import UnsupportedError
 from serving.in_engine.reference.formats import dequantize
 
 # GPU, format, backend, width, gated: layers that stock vLLM prepares correctly.
-UNCONCERNED = [
+UNAFFECTED_LAYERS = [
     (B200, "ModelOpt NVFP4", "auto", 176, True),
     (B200, "ModelOpt NVFP4", "cutlass", 704, True),
     (B200, "ModelOpt NVFP4", "flashinfer_cutedsl", 768, True),
@@ -48,7 +48,7 @@ def report(value):
 def prepared_weights():
     install_weight_kernels()
     digests = {}
-    for gpu, format, backend, width, gated in UNCONCERNED:
+    for gpu, format, backend, width, gated in UNAFFECTED_LAYERS:
         set_capability(gpu)
         with worker_context(config_for(format, moe_backend=backend)) as config:
             layer = expert_layer(config.quant_config, width, gated=gated)
@@ -64,7 +64,7 @@ def prepared_weights():
 
 
 def nan_scales():
-    """Per case, what the engine and the reference model make of three NaN scales over blocks of these codes."""
+    """Report how the engine and the reference model handle three NaN scales, for each content of their blocks."""
     set_capability(B200)
     outcomes = {}
     with worker_context(config_for("ModelOpt NVFP4", moe_backend="cutlass")) as config:

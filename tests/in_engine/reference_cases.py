@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter: the streamed model beside Transformers' whole one. Prints what it measured."""
+"""Runs in an engine's interpreter: compares the streamed model with Transformers' full model, and prints the errors."""
 
 import json
 import sys
@@ -16,8 +16,8 @@ from testkit.checkpoints import random_weights
 
 
 def modelopt_w4a16(weight):
-    stored, meant = random_weights.modelopt_nvfp4(weight)
-    return {name: tensor for name, tensor in stored.items() if name != "input_scale"}, meant
+    stored, dequantized = random_weights.modelopt_nvfp4(weight)
+    return {name: tensor for name, tensor in stored.items() if name != "input_scale"}, dequantized
 
 
 PROJECTIONS = r"_proj(\.weight)?$"
@@ -40,11 +40,11 @@ CASES = {
     "nemotron-fp8": (random_weights.nemotron, random_weights.compressed_fp8, PROJECTIONS),
     "omni-nvfp4": (random_weights.qwen3_omni, random_weights.modelopt_nvfp4, r"^thinker\.model.*_proj"),
 }
-CARDS = {
+ROUNDINGS = {
     "exact": Rounding(),
     "cpu": Rounding(torch.bfloat16),
     "hopper": Rounding(torch.bfloat16, 90),
-    "hopper, switched on": Rounding(torch.bfloat16, 90, fp8_prefill=True),
+    "hopper, FP8 prefill": Rounding(torch.bfloat16, 90, fp8_prefill=True),
     "fp8-cache": Rounding(torch.bfloat16, 0, fp8_cache=True),
     "blackwell": Rounding(torch.bfloat16, 100, fp8_prefill=True),
 }
@@ -56,7 +56,7 @@ POSITIONS = torch.arange(IDS.numel()).view(IDS.shape)[:, :-1].flatten()
 
 def streamed(folder):
     model = StreamedModel(read_config(folder), find_shards(folder), "cpu")
-    passes = {name: ForwardPass(IDS, rounding) for name, rounding in CARDS.items()}
+    passes = {name: ForwardPass(IDS, rounding) for name, rounding in ROUNDINGS.items()}
     for number in range(model.depth):
         model.advance(list(passes.values()), number)
     return {name: torch.tensor(model.scores(each, POSITIONS)[0]) for name, each in passes.items()}
@@ -65,15 +65,15 @@ def streamed(folder):
 def errors(folder, settings, *storage):
     whole = random_weights.write(folder, settings(), *storage)
     logprobs = getattr(whole, "thinker", whole)(input_ids=IDS).logits[:, :-1].log_softmax(-1)
-    right = logprobs.gather(2, IDS[:, 1:, None]).flatten()
-    found = {name: float((got - right).abs().mean()) for name, got in streamed(folder).items()}
+    expected = logprobs.gather(2, IDS[:, 1:, None]).flatten()
+    found = {name: float((got - expected).abs().mean()) for name, got in streamed(folder).items()}
     has_nvfp4 = Weights(find_shards(folder), str, "cpu").has_nvfp4()
     return found | {"has_nvfp4": has_nvfp4, "peak": float(logprobs.max(-1).values.exp().mean())}
 
 
-def refusal(folder, change):
+def rejection(folder, change):
     file = folder / "model.safetensors"
-    sound, tensors = file.read_bytes(), {name: tensor.clone() for name, tensor in load_file(file).items()}
+    original, tensors = file.read_bytes(), {name: tensor.clone() for name, tensor in load_file(file).items()}
     change(tensors, "language_model.model.layers.0.feed_forward.shared_expert.up_proj")
     save_file(tensors, file)
     try:
@@ -81,10 +81,10 @@ def refusal(folder, change):
     except UnsupportedError as error:
         return str(error)
     finally:
-        file.write_bytes(sound)
+        file.write_bytes(original)
 
 
-DAMAGE = {
+CORRUPTIONS = {
     "zero point": lambda tensors, layer: tensors.update({f"{layer}.weight_zero_point": torch.zeros(1)}),
     "no scale": lambda tensors, layer: tensors.pop(f"{layer}.weight_scale"),
     "no weight": lambda tensors, layer: tensors.pop(f"{layer}.weight_packed"),
@@ -97,5 +97,5 @@ if __name__ == "__main__":
     root = Path(sys.argv[1])
     with torch.no_grad():
         found = {name: errors(root / name, *case) for name, case in CASES.items()}
-        found |= {name: refusal(root / "llama-int4", change) for name, change in DAMAGE.items()}
+        found |= {name: rejection(root / "llama-int4", change) for name, change in CORRUPTIONS.items()}
     print(json.dumps(found | {"vllm": [name for name in sys.modules if name.startswith("vllm")]}))

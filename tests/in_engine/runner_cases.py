@@ -9,11 +9,11 @@ from serving.in_engine.probes import absent, present
 TOUCHED = []
 
 
-def sound():
+def passing():
     return present("an earlier probe's change is visible") if TOUCHED else absent("fine")
 
 
-def meddling():
+def mutating():
     TOUCHED.append(True)
     return present("found")
 
@@ -34,5 +34,5 @@ def hanging():
     time.sleep(600)
 
 
-def silent():
+def returning_none():
     return None

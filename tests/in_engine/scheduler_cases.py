@@ -1,4 +1,4 @@
-"""Run by an engine on the stand-in GPU: vLLM's scheduler under a crowd, and all that it does with its blocks."""
+"""Runs in an engine, on the fake GPU: vLLM's scheduler under load, with a hash of its KV cache state at every step."""
 
 import collections
 import hashlib
@@ -38,56 +38,59 @@ def _group(name, block_size, window):
     return kv.KVCacheGroup({name: kv.AttentionSpec(**shape)}, manager, block_size)
 
 
-def _scheduler(layout, caching, ahead):
+def _scheduler(layout, caching, is_async):
     groups, blocks = LAYOUTS[layout]
     options = {"max_model_len": 256, "max_num_seqs": 8, "block_size": 16}
-    config = engine_config(enable_prefix_caching=caching, async_scheduling=ahead, **options)
+    config = engine_config(enable_prefix_caching=caching, async_scheduling=is_async, **options)
     config.cache_config.num_gpu_blocks = blocks
     cache = kv.KVCacheConfig(blocks, [], [_group(f"layer{n}", *group) for n, group in enumerate(groups)])
     block_size, hashed = resolve_kv_cache_block_sizes(cache, config)
     no_grammar = mock.Mock(**{"should_advance.return_value": False})
-    scheduler = (AsyncScheduler if ahead else Scheduler)(config, cache, no_grammar, block_size, hashed)
+    scheduler = (AsyncScheduler if is_async else Scheduler)(config, cache, no_grammar, block_size, hashed)
     return scheduler, get_request_block_hasher(hashed, sha256) if caching else None
 
 
-def _answer(scheduler, planned):
-    names = list(planned.num_scheduled_tokens)
+def _sampled_requests(scheduler, scheduled):
+    names = list(scheduled.num_scheduled_tokens)
     return names, [name in scheduler.requests and not scheduler.requests[name].is_prefill_chunk for name in names]
 
 
-def _state(scheduler, planned):
+def _state(scheduler, scheduled):
     pool = scheduler.kv_cache_manager.block_pool
     free = [block.block_id for block in pool.free_block_queue.get_all_free_blocks()]
-    given = [request.block_ids for request in planned.scheduled_new_reqs], planned.scheduled_cached_reqs.new_block_ids
+    allocated = (
+        [request.block_ids for request in scheduled.scheduled_new_reqs],
+        scheduled.scheduled_cached_reqs.new_block_ids,
+    )
     return (
-        planned.num_scheduled_tokens,
-        given,
+        scheduled.num_scheduled_tokens,
+        allocated,
         free,
         [(block.ref_cnt, block.block_hash_num_tokens) for block in pool.blocks],
     )
 
 
-def _history(layout, caching, ahead):
-    scheduler, hasher = _scheduler(layout, caching, ahead)
-    draw, digest, pending, requests = random.Random(0), hashlib.sha256(), collections.deque(), []
+def _history(layout, caching, is_async):
+    scheduler, hasher = _scheduler(layout, caching, is_async)
+    rng, digest, pending, requests = random.Random(0), hashlib.sha256(), collections.deque(), []
     for step in range(900):
         if step % 12 == 0:
             # Often the start of an earlier conversation, with its answer.
-            earlier = list(draw.choice(requests).all_token_ids)[: draw.randrange(150)] if requests else []
-            prompt, settings = earlier + draw.choices(range(9), k=draw.randrange(1, 20)), {"ignore_eos": True}
-            sampling = SamplingParams(max_tokens=draw.randrange(1, 85), **settings)
+            earlier = list(rng.choice(requests).all_token_ids)[: rng.randrange(150)] if requests else []
+            prompt, settings = earlier + rng.choices(range(9), k=rng.randrange(1, 20)), {"ignore_eos": True}
+            sampling = SamplingParams(max_tokens=rng.randrange(1, 85), **settings)
             requests.append(Request(str(step), prompt, sampling, None, block_hasher=hasher))
             scheduler.add_request(requests[-1])
-        planned = scheduler.schedule()
-        pending.append((planned, *_answer(scheduler, planned)))
-        digest.update(repr(_state(scheduler, planned)).encode())
-        if len(pending) > ahead:
-            planned, names, sampled = pending.popleft()
-            places, tokens = {name: n for n, name in enumerate(names)}, [[draw.randrange(9)] * one for one in sampled]
+        scheduled = scheduler.schedule()
+        pending.append((scheduled, *_sampled_requests(scheduler, scheduled)))
+        digest.update(repr(_state(scheduler, scheduled)).encode())
+        if len(pending) > is_async:
+            scheduled, names, sampled = pending.popleft()
+            indices, tokens = {name: n for n, name in enumerate(names)}, [[rng.randrange(9)] * one for one in sampled]
             output = call_with_supported_args(
-                ModelRunnerOutput, req_ids=names, req_id_to_index=places, sampled_token_ids=tokens
+                ModelRunnerOutput, req_ids=names, req_id_to_index=indices, sampled_token_ids=tokens
             )
-            scheduler.update_from_output(planned, output)
+            scheduler.update_from_output(scheduled, output)
     return {
         "digest": digest.hexdigest(),
         "preemptions": sum(request.num_preemptions for request in requests),

@@ -1,4 +1,4 @@
-"""The probes on real engines: clean with the patches, and each patch's fault found without them."""
+"""The probes on real engines: no bug is present with the patches, and each patch's bug is present without them."""
 
 import functools
 import json
@@ -18,23 +18,23 @@ from testkit.terminal import patchbay
 
 CPU_PROBES = [probe for probe in all_probes() if probe.needs != "gpu"]
 PATCHES = [patch for upstream in current_pin().all_upstreams() for patch in read_series(upstream.patch_folder)]
-# The omni engine stands for the older release too.
+# The omni engine also covers the older vLLM release.
 PROBES = {"text": [probe for probe in CPU_PROBES if probe.needs != "omni"], "omni": CPU_PROBES}
 CASES = [(variant, probe.name) for variant, probes in PROBES.items() for probe in probes]
 
 
-def patched_faults(variant):
+def patched_bugs(variant):
     series = (read_series(upstream.patch_folder) for upstream in current_pin().upstreams(variant))
     return {name for patches in series for patch in patches for name in patch.probes}
 
 
-def files_of(python):
+def modification_times(python):
     return {path: path.lstat().st_mtime_ns for path in Path(python).parent.parent.rglob("*")}
 
 
 @pytest.fixture(scope="module")
 def patched(tmp_path_factory):
-    """Each engine's report, made with a bare environment whose variables would mislead a probe that heeded them."""
+    """Each engine's report, from a minimal environment with VLLM_ variables that the probes must ignore."""
 
     @functools.cache
     def verified(variant):
@@ -52,13 +52,13 @@ def patched(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stock(stock_python, stock_omni_python):
-    before = files_of(stock_python)
+    before = modification_times(stock_python)
     results = {
         (variant, result.name): result
         for variant, python in (("text", stock_python), ("omni", stock_omni_python))
         for result in run_probes_on({"vllm": python, "omni": python}, PROBES[variant])
     }
-    return {"results": results, "unchanged": files_of(stock_python) == before}
+    return {"results": results, "unchanged": modification_times(stock_python) == before}
 
 
 @pytest.mark.parametrize(
@@ -95,9 +95,9 @@ def test_each_patch_has_a_probe_that_needs_no_gpu(patch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("variant", "name"), CASES)
-def test_stock_has_the_patched_faults_and_no_other(stock, variant, name):
+def test_stock_has_exactly_the_bugs_that_are_patched(stock, variant, name):
     result = stock["results"][variant, name]
-    assert result.verdict == (Presence.PRESENT if name in patched_faults(variant) else Presence.ABSENT), result.detail
+    assert result.verdict == (Presence.PRESENT if name in patched_bugs(variant) else Presence.ABSENT), result.detail
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What the patches do beside removing their faults: warnings, refusals, and nothing at all to other models."""
+"""The patches' effects besides fixing their bugs: their error messages, and no change to unaffected models."""
 
 import pytest
 
@@ -15,7 +15,7 @@ def patched(patched_python):
     return run_cases(patched_python, CASES, *cases, "backend_probe_without_flashinfer")
 
 
-def test_layers_that_no_patch_concerns_are_prepared_bit_for_bit_as_before(patched, stock_python):
+def test_unaffected_layers_are_prepared_bit_for_bit_as_on_stock(patched, stock_python):
     stock = run_cases(stock_python, CASES, "prepared_weights")["prepared_weights"]
     assert stock
     assert patched["prepared_weights"] == stock
@@ -28,22 +28,22 @@ def test_nan_scales_over_zeros_leave_the_other_blocks_alone(patched):
 
 
 @pytest.mark.parametrize("case", ["one low code", "one high code"])
-def test_a_nan_scale_over_any_weight_is_refused_by_the_engine_and_the_reference(patched, case):
-    refusals = patched["nan_scales"][case]
-    assert "mlp.experts.w2_weight_scale is NaN for 1 of" in refusals["engine"]
-    assert "down_proj has NaN block scales" in refusals["reference"]
-    assert all("export it again" in refusal for refusal in refusals.values())
+def test_a_nan_scale_on_a_nonzero_block_is_rejected_by_the_engine_and_the_reference(patched, case):
+    errors = patched["nan_scales"][case]
+    assert "mlp.experts.w2_weight_scale is NaN for 1 of" in errors["engine"]
+    assert "down_proj has NaN block scales" in errors["reference"]
+    assert all("export it again" in error for error in errors.values())
 
 
-def test_requiring_flashinfer_on_hopper_names_the_variable_and_spares_weight_only_experts(patched):
+def test_requiring_flashinfer_on_hopper_fails_clearly_except_for_weight_only_experts(patched):
     outcomes = patched["flashinfer_required_on_hopper"]
     assert "VLLM_USE_FLASHINFER_MOE_FP4=1 requires" in outcomes["NVFP4"]
     assert outcomes["W4A16_NVFP4"] == "HUMMING"
 
 
-def test_a_missing_flashinfer_is_not_taken_for_ignored_variables(patched):
+def test_a_missing_flashinfer_is_not_mistaken_for_ignored_variables(patched):
     assert patched["backend_probe_without_flashinfer"] == "needs flashinfer"
 
 
-def test_a_tensor_that_cannot_be_split_in_whole_blocks_is_refused(patched):
+def test_a_tensor_that_cannot_be_split_into_whole_blocks_is_rejected(patched):
     assert "--enable-expert-parallel" in patched["odd_scales_at_an_uneven_split"]

@@ -1,4 +1,4 @@
-"""A crash is never read as a verdict."""
+"""The probe runner never reports a crash as a verdict."""
 
 import os
 import sys
@@ -26,23 +26,23 @@ def run(*functions, seconds=300):
         ("raising", "KeyError: 'w13' (runner_cases.py:"),
         ("exiting", "ended with status 0"),
         ("killed", "ended with status -9"),
-        ("silent", "TypeError"),
+        ("returning_none", "TypeError"),
         ("no_such_function", "AttributeError"),
     ],
 )
-def test_a_probe_that_gives_no_finding_could_not_run_and_the_next_one_does(function, cause):
-    findings = run(function, "sound")
+def test_a_crashed_probe_is_reported_and_the_next_one_still_runs(function, cause):
+    findings = run(function, "passing")
     assert findings[function][0] == "could-not-run"
     assert cause in findings[function][1]
-    assert findings["sound"] == ["absent", "fine"]
+    assert findings["passing"] == ["absent", "fine"]
 
 
-def test_a_probe_that_hangs_is_stopped():
+def test_a_probe_that_hangs_times_out():
     assert run("hanging", seconds=1) == {"hanging": ["could-not-run", "It was stopped after 1 s."]}
 
 
 def test_probes_do_not_see_each_others_changes():
-    assert run("meddling", "sound") == {"meddling": ["present", "found"], "sound": ["absent", "fine"]}
+    assert run("mutating", "passing") == {"mutating": ["present", "found"], "passing": ["absent", "fine"]}
 
 
 def outcome(value):
@@ -65,10 +65,10 @@ def outcome(value):
 )
 def test_the_verdict_over_several_cases(outcomes, verdict):
     cases = {f"case {number}": (value,) for number, value in enumerate(outcomes)}
-    assert check_cases(outcome, cases, "sound").verdict == verdict
+    assert check_cases(outcome, cases, "passing").verdict == verdict
 
 
-def test_a_module_that_lacks_a_dependency_is_not_taken_for_one_that_the_release_lacks(tmp_path, monkeypatch):
+def test_a_missing_dependency_is_not_mistaken_for_a_missing_module(tmp_path, monkeypatch):
     (tmp_path / "needs_a_library.py").write_text("import no_such_library\n")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ModuleNotFoundError):

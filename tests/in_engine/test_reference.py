@@ -20,7 +20,7 @@ def found(patched_python, tmp_path_factory, pytestconfig):
 
 
 @pytest.mark.parametrize("case", WEIGHTS_ONLY + FP8 + NVFP4)
-def test_it_equals_the_whole_model_and_rounds_as_each_card_does(found, case):
+def test_it_matches_the_full_model_and_simulates_each_gpus_rounding(found, case):
     errors = found[case]
     assert errors["peak"] > 0.2, "flat distributions would hide a fault"
     assert errors["exact"] < 1e-4 < errors["cpu"] < errors["fp8-cache"]
@@ -29,16 +29,16 @@ def test_it_equals_the_whole_model_and_rounds_as_each_card_does(found, case):
 
 
 @pytest.mark.parametrize("case", WEIGHTS_ONLY + FP8 + NVFP4)
-def test_fp8_prefill_adds_noise_to_nvfp4_checkpoints_alone(found, case):
+def test_fp8_prefill_adds_noise_only_to_nvfp4_checkpoints(found, case):
     errors = found[case]
-    off, on = errors["hopper"], errors["hopper, switched on"]
+    off, on = errors["hopper"], errors["hopper, FP8 prefill"]
     assert errors["has_nvfp4"] == (case in (*NVFP4, "gemma-w4a16"))
     assert on > 1.2 * off if errors["has_nvfp4"] else on == off
     assert on < errors["blackwell"] or case not in NVFP4
 
 
 @pytest.mark.parametrize(
-    ("damage", "words"),
+    ("corruption", "message"),
     [
         ("zero point", "comes with 'weight_zero_point'"),
         ("no scale", "has no scale"),
@@ -46,10 +46,10 @@ def test_fp8_prefill_adds_noise_to_nvfp4_checkpoints_alone(found, case):
         ("eight bits", "is [256, 512], and must be [256, 256]"),
     ],
 )
-def test_a_weight_that_cannot_be_understood_is_refused_by_name(found, damage, words):
-    assert words in found[damage]
-    assert "shared_expert.up_proj" in found[damage]
+def test_an_unsupported_weight_is_rejected_by_name(found, corruption, message):
+    assert message in found[corruption]
+    assert "shared_expert.up_proj" in found[corruption]
 
 
-def test_it_imports_nothing_of_vllm(found):
+def test_it_does_not_import_vllm(found):
     assert found["vllm"] == []

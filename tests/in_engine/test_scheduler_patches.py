@@ -7,7 +7,7 @@ from tests.in_engine.case_runner import TEXT_PINS, run_cases
 
 
 @pytest.mark.parametrize("vllm", TEXT_PINS)
-def test_every_block_is_given_cached_and_freed_as_on_stock(vllm):
+def test_every_block_is_allocated_cached_and_freed_as_on_stock(vllm):
     stock, patched = (
         run_cases(engine_python(vllm=vllm, stock=stock), "tests.in_engine.scheduler_cases", "histories")["histories"]
         for stock in (True, False)

@@ -40,7 +40,7 @@ def test_a_run_that_was_killed_between_files_is_completed(fake_vllm):
     assert vllm.snapshot() == PATCHED
 
 
-def test_another_version_is_refused_by_name(fake_vllm):
+def test_an_unpinned_version_is_rejected_by_name(fake_vllm):
     vllm = fake_vllm("0.1.2")
     with pytest.raises(PatchError, match=r"has vllm 0\.1\.2, but the patches are for"):
         apply_patches(vllm.python)
@@ -48,7 +48,7 @@ def test_another_version_is_refused_by_name(fake_vllm):
 
 
 @pytest.mark.parametrize("start", [SOURCES, PATCHED])
-def test_a_file_modified_far_from_any_hunk_is_refused_by_name(fake_vllm, start):
+def test_a_file_modified_outside_any_hunk_is_rejected_by_name(fake_vllm, start):
     vllm = fake_vllm()
     (vllm.site / "vllm/router.py").write_text(start["vllm/router.py"] + "\n\n# mine\n")
     before = vllm.snapshot()

@@ -45,6 +45,6 @@ def test_a_missing_final_newline_is_kept():
         ("--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n", "expected a changed or added file"),
     ],
 )
-def test_a_malformed_diff_is_refused(text, problem):
+def test_a_malformed_diff_is_rejected(text, problem):
     with pytest.raises(PatchError, match=problem):
         parse_diff(text)

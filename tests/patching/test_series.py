@@ -1,4 +1,4 @@
-"""Keeping the fork: the lint, the forecast for another release, and the round trip through git."""
+"""Maintaining a series: the lint, patch states on another release, and the round trip through git."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from serving.patching.applier import apply_patches
 from serving.patching.installation import find_installation
 from serving.patching.patch_repo import create_patch_repo, export_patch_repo
 from serving.patching.series import read_series, series_problems
-from serving.repinning.forecast import forecast
+from serving.repinning.patch_states import predict_states
 from serving.verify.probe_runner import ProbeResult
 from testkit.terminal import patchbay
 from tests.fake_vllm import HEADER, SOURCES
@@ -68,22 +68,22 @@ def test_show_prints_a_patch_from_each_series_that_has_it():
         (Presence.ABSENT, ["not-needed", "not-needed"]),
     ],
 )
-def test_the_forecast_for_a_release_that_moved_one_file_and_rewrote_another(series, fake_vllm, verdict, states):
+def test_patch_states_on_a_release_that_shifted_one_file_and_rewrote_another(series, fake_vllm, verdict, states):
     moved = {"vllm/head.py": "import os\n" + SOURCES["vllm/head.py"], "vllm/router.py": "route = None\n"}
     installed = find_installation(fake_vllm("9.9.9", SOURCES | moved).python, "vllm")
     probes = {"a-probe": ProbeResult("a-probe", verdict, "")}
-    assert [row.state for row in forecast(installed, read_series(series), probes)] == states
+    assert [row.state for row in predict_states(installed, read_series(series), probes)] == states
 
 
 @pytest.fixture
-def workbench(series, fake_vllm, tmp_path):
+def patch_repo(series, fake_vllm, tmp_path):
     vllm = fake_vllm()
-    create_patch_repo(find_installation(vllm.python, "vllm"), series, tmp_path / "bench")
-    return vllm, tmp_path / "bench"
+    create_patch_repo(find_installation(vllm.python, "vllm"), series, tmp_path / "repo")
+    return vllm, tmp_path / "repo"
 
 
-def test_a_new_commit_becomes_one_new_patch_and_nothing_else_changes(series, workbench):
-    vllm, folder = workbench
+def test_a_new_commit_becomes_one_new_patch_and_nothing_else_changes(series, patch_repo):
+    vllm, folder = patch_repo
     export_patch_repo(folder, series)
     (folder / "vllm/__init__.py").write_text("FIXED = True\n")
     git(folder, "commit", "-qam", f"Say that it is fixed\n\n{HEADER}")
@@ -94,17 +94,17 @@ def test_a_new_commit_becomes_one_new_patch_and_nothing_else_changes(series, wor
     assert vllm.snapshot()["vllm/__init__.py"] == "FIXED = True\n"
 
 
-def test_a_dropped_commit_removes_its_patch_and_no_other_file(series, workbench):
+def test_a_dropped_commit_removes_its_patch_and_no_other_file(series, patch_repo):
     (series / "draft.patch").touch()
-    git(workbench[1], "reset", "-q", "--hard", "HEAD~")
-    export_patch_repo(workbench[1], series)
+    git(patch_repo[1], "reset", "-q", "--hard", "HEAD~")
+    export_patch_repo(patch_repo[1], series)
     assert sorted(path.name for path in series.iterdir()) == ["draft.patch", "head.patch", "series"]
 
 
-def test_uncommitted_work_is_not_silently_left_out(series, workbench):
-    (workbench[1] / "vllm/new.py").write_text("x = 1\n")
+def test_uncommitted_work_is_not_silently_left_out(series, patch_repo):
+    (patch_repo[1] / "vllm/new.py").write_text("x = 1\n")
     with pytest.raises(UsageError, match="uncommitted"):
-        export_patch_repo(workbench[1], series)
+        export_patch_repo(patch_repo[1], series)
 
 
 @pytest.mark.slow
@@ -113,5 +113,5 @@ def test_the_shipped_series_makes_the_round_trip_unchanged(upstream, tmp_path):
     variant, vllm = next(engine for engine in current_pin().engines() if upstream in current_pin().upstreams(*engine))
     stock = engine_python(variant, vllm=vllm, stock=True)
     copy = shutil.copytree(upstream.patch_folder, tmp_path / "series")
-    create_patch_repo(find_installation(stock, upstream.name), copy, tmp_path / "bench")
-    assert export_patch_repo(tmp_path / "bench", copy) == []
+    create_patch_repo(find_installation(stock, upstream.name), copy, tmp_path / "repo")
+    assert export_patch_repo(tmp_path / "repo", copy) == []

@@ -17,15 +17,15 @@ from tests.plugins.transformers_reference import build_small_moe
 slow = pytest.mark.slow
 
 PROMPTS = ["Experts take turns, and each of them sees a window of only eight tokens at a time. " * 4, "Hello"]
-COUNT = 24
+MAX_TOKENS = 24
 # Below 1 it rewards repeats, which a random model would not make by itself.
 PENALTY = 0.3
-# A step is shorter than the first prompt, and the cache is too small for a large batch.
+# The first prompt needs chunked prefill, and the KV cache is small enough for a large batch to cause preemption.
 OPTIONS = {"max-num-batched-tokens": 48, "max-num-seqs": 32, "num-gpu-blocks-override": 16}
 OPTIONS |= {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
 
 
-def test_the_plugin_is_inert_unless_switched_on(monkeypatch):
+def test_the_plugin_is_inactive_unless_enabled(monkeypatch):
     monkeypatch.delenv("PATCHBAY_CPU_PLATFORM", raising=False)
     assert select_platform() is None
     monkeypatch.setenv("PATCHBAY_CPU_PLATFORM", "1")
@@ -33,7 +33,7 @@ def test_the_plugin_is_inert_unless_switched_on(monkeypatch):
 
 
 @slow
-def test_an_embedding_model_is_refused_at_the_start(tmp_path):
+def test_an_embedding_model_is_rejected_at_startup(tmp_path):
     command = [*PATCHBAY, "up", "--port", "{port}", "--", "--runner", "pooling"]
     with running_stack(command, tmp_path) as stack:
         stack.wait_for("The first error there")
@@ -45,7 +45,7 @@ def test_an_embedding_model_is_refused_at_the_start(tmp_path):
 def moe(tmp_path_factory, stock_python):
     folder = tmp_path_factory.mktemp("moe")
     tokenizer = load_recipe("demo").checkpoint
-    long, short = build_small_moe(stock_python, tokenizer, folder / "my weights", PROMPTS, COUNT, PENALTY)
+    long, short = build_small_moe(stock_python, tokenizer, folder / "my weights", PROMPTS, MAX_TOKENS, PENALTY)
     (folder / "mine.yaml").write_text(f"checkpoint: ./my weights\noptions: {json.dumps(OPTIONS)}\ngpus:\n  cpu:\n")
     # A model this small loses more to waiting threads than it gains.
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -56,7 +56,7 @@ def moe(tmp_path_factory, stock_python):
 
 
 def complete(moe, prompt="Hello", **fields):
-    fields = {"temperature": 0, "max_tokens": COUNT, "return_token_ids": True} | fields
+    fields = {"temperature": 0, "max_tokens": MAX_TOKENS, "return_token_ids": True} | fields
     return moe.client.completions.create(model="mine", prompt=prompt, extra_body=fields)
 
 
@@ -77,21 +77,21 @@ def test_a_cached_prefix_gives_the_same_tokens(moe):
 
 
 @slow
-def test_requests_that_outgrow_the_cache_resume_where_they_were(moe):
+def test_preempted_requests_resume_with_the_same_tokens(moe):
     # Twelve fit while each has one block. All reach their second block within a few steps.
     [alone] = tokens(moe, max_tokens=40)
     assert tokens(moe, ["Hello"] * 12, max_tokens=40) == [alone] * 12
 
 
 @slow
-def test_log_probabilities_of_prompt_and_reply_match_transformers(moe):
+def test_prompt_and_output_logprobs_match_transformers(moe):
     choices = complete(moe, PROMPTS, echo=True, logprobs=1, return_token_ids=False).choices
     for choice, reference in zip(choices, (moe.long, moe.short), strict=True):
         assert choice.logprobs.token_logprobs[1:] == pytest.approx(reference["logprobs"], abs=1e-3)
 
 
 @slow
-def test_penalties_see_the_prompt_and_the_reply(moe):
+def test_penalties_count_prompt_and_output_tokens(moe):
     assert moe.short["penalised"] != moe.short["greedy"]
     assert tokens(moe, PROMPTS, repetition_penalty=PENALTY) == [moe.long["penalised"], moe.short["penalised"]]
     pair = {"allowed_token_ids": [500, 600], "max_tokens": 100}
@@ -119,16 +119,16 @@ def test_the_narrowest_sampling_is_greedy(moe, narrowing):
 
 
 @slow
-def test_a_seed_fixes_a_reply_whatever_else_is_in_the_batch(moe):
+def test_a_seeded_output_does_not_depend_on_the_batch(moe):
     [alone] = tokens(moe, temperature=2, seed=-7)
     assert tokens(moe, PROMPTS, temperature=2, seed=-7)[1] == alone
-    assert len(set(alone)) == COUNT, "each position has noise of its own"
+    assert len(set(alone)) == MAX_TOKENS, "each position has noise of its own"
     others = [*tokens(moe, temperature=2, seed=7), *tokens(moe, temperature=2, n=2)]
-    assert len({tuple(reply) for reply in [alone, *others]}) == 4
+    assert len({tuple(response) for response in [alone, *others]}) == 4
 
 
 @slow
-def test_biases_bad_words_and_least_lengths_hold(moe):
+def test_logit_bias_bad_words_and_min_tokens_are_applied(moe):
     assert tokens(moe, logit_bias={"500": 100}, max_tokens=3) == [[500] * 3]
     [held] = tokens(moe, logit_bias={"500": 100}, stop_token_ids=[500], min_tokens=5)
     assert held == [*moe.short["greedy"][:5], 500]
@@ -137,7 +137,7 @@ def test_biases_bad_words_and_least_lengths_hold(moe):
 
 
 @slow
-def test_a_finished_grammar_ends_a_reply_before_its_least_length(moe):
+def test_a_finished_grammar_overrides_min_tokens(moe):
     [choice] = complete(moe, structured_outputs={"choice": ["red", "green"]}, min_tokens=10, temperature=1).choices
     assert (choice.text in ("red", "green"), choice.finish_reason) == (True, "stop")
 
@@ -146,14 +146,14 @@ def test_a_finished_grammar_ends_a_reply_before_its_least_length(moe):
 def test_a_named_tool_is_called_with_arguments_that_fit_its_schema(moe):
     schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
     tool = {"name": "weather", "parameters": schema | {"additionalProperties": False}, "strict": True}
-    reply = moe.client.chat.completions.create(
+    response = moe.client.chat.completions.create(
         model="mine",
         messages=[{"role": "user", "content": "Is it cold?"}],
         tools=[{"type": "function", "function": tool}],
         tool_choice={"type": "function", "function": {"name": "weather"}},
         temperature=0,
     )
-    [call] = reply.choices[0].message.tool_calls
+    [call] = response.choices[0].message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
 
 
@@ -167,8 +167,8 @@ def test_a_named_tool_is_called_with_arguments_that_fit_its_schema(moe):
     ],
     ids=["logit_bias", "allowed_token_ids", "stop_token_ids"],
 )
-def test_a_list_too_long_for_the_sampler_is_refused_and_the_engine_lives(moe, field, value):
-    # The model's end-of-text id counts as a stop token.
+def test_a_list_too_long_for_the_sampler_is_rejected_without_a_crash(moe, field, value):
+    # The model's EOS token counts as a stop token.
     count = len(value) + (field == "stop_token_ids")
     with pytest.raises(openai.BadRequestError, match=f"{field} has {count} tokens"):
         complete(moe, min_tokens=1, **{field: value})

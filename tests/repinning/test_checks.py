@@ -9,7 +9,7 @@ from serving.verify.probe_runner import ProbeResult
 
 
 @pytest.mark.parametrize(
-    ("stock", "patched", "named", "said"),
+    ("stock", "patched", "named", "message"),
     [
         ("present", "absent", True, None),
         ("absent", "absent", False, None),
@@ -21,13 +21,13 @@ from serving.verify.probe_runner import ProbeResult
         ("absent", "absent", True, "Drop its patch"),
     ],
 )
-def test_a_probe_must_find_its_fault_on_stock_alone(stock, patched, named, said):
+def test_a_probe_must_find_its_bug_only_on_stock(stock, patched, named, message):
     before, after = ([ProbeResult("probe", Presence(verdict), "why")] for verdict in (stock, patched))
-    problems = list(checks.judge_probes(before, after, ["probe"] * named))
-    assert [said in problem for problem in problems] == [True] * bool(said)
+    problems = list(checks.probe_problems(before, after, ["probe"] * named))
+    assert [message in problem for problem in problems] == [True] * bool(message)
 
 
-def test_a_setting_for_a_release_that_has_gone_is_listed(tmp_path):
+def test_a_setting_for_an_unpinned_release_is_listed(tmp_path):
     (tmp_path / "mine.yaml").write_text("checkpoint: a/b\ngpus: {h200: {on-vllm: {0.1.0: {options: {seed: 1}}}}}")
     [problem] = checks.check_recipes(map(load_recipe, [*shipped_recipe_names(), str(tmp_path / "mine.yaml")]))
     assert problem.startswith("mine: `on-vllm: 0.1.0` no longer applies")

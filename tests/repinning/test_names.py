@@ -39,10 +39,10 @@ def write(folder, files):
 
 def test_names_are_followed_through_imports_and_bases(tmp_path):
     defined = DefinedNames(write(tmp_path, INSTALLED))
-    there = ["_C.op", "envs.VLLM_KNOWN", "config.LIMIT", "config.Config.field", "config.Config.inherited"]
-    there += ["config.core.Layer.forward", "config.core.instance.anything"]
-    gone = ["gone", "_D", "envs.VLLM_GONE", "config.Gone", "config.Config.gone", "config.core.local"]
-    assert [name for name in there + gone if defined.has(f"vllm.{name}")] == there
+    existing = ["_C.op", "envs.VLLM_KNOWN", "config.LIMIT", "config.Config.field", "config.Config.inherited"]
+    existing += ["config.core.Layer.forward", "config.core.instance.anything"]
+    removed = ["gone", "_D", "envs.VLLM_GONE", "config.Gone", "config.Config.gone", "config.core.local"]
+    assert [name for name in existing + removed if defined.has(f"vllm.{name}")] == existing
 
 
 def test_imports_attributes_strings_and_settings_are_uses(tmp_path):
@@ -70,13 +70,13 @@ def test_imports_attributes_strings_and_settings_are_uses(tmp_path):
 
 
 @pytest.mark.parametrize("vllm", current_pin().vllm_versions())
-def test_each_pin_has_every_name_that_it_is_not_known_to_lack(vllm):
+def test_each_pin_has_every_used_name_except_the_expected_missing_ones(vllm):
     missing = names.missing_names(vllm)
     assert list(names.name_problems(vllm, missing)) == []
-    assert names.known_to_lack(vllm) - missing.keys() == set(), "These entries of missing-names are stale."
+    assert names.expected_missing_names(vllm) - missing.keys() == set(), "These entries of missing-names are stale."
 
 
-def test_a_patched_file_is_held_only_to_the_names_that_its_patches_brought(tmp_path):
+def test_only_names_that_a_patch_adds_are_reported(tmp_path):
     stock = {"vllm/__init__.py": "", "vllm/utils.py": "kept = 1", "vllm/router.py": "upstreams_own_mistake\n"}
     added = "def route():\n    from vllm.utils import kept, moved\n    logger.info(kept, moved)\n"
     patched = stock | {"vllm/router.py": stock["vllm/router.py"] + added, "vllm/new.py": "import vllm.gone"}

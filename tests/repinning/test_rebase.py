@@ -26,7 +26,7 @@ def keep_seed(wanted, lock):
 
 @pytest.fixture
 def release(tmp_path, monkeypatch, series, fake_vllm):
-    """Makes the new release of these sources. Installing, locking and probing have tests of their own."""
+    """Return a function that fakes a new release from sources. Installing, locking and probing are mocked."""
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(pin, "CONFIGS", shutil.copytree(pin.CONFIGS, tmp_path / "configs"))
     monkeypatch.setattr(pin_files, "compile_lock", keep_seed)
@@ -49,13 +49,13 @@ def rebase(*flags, vllm=NEW):
     return CliRunner().invoke(build_app(), ["patches", "rebase", "--vllm", vllm, *flags], catch_exceptions=False)
 
 
-def carried():
+def rebased_patches():
     return [patch.name for patch in read_series(pin.Upstream("vllm", NEW).patch_folder)]
 
 
 def test_patches_follow_a_renamed_file_and_the_pin_moves(release):
     before = pin.current_pin()
-    last_lock = before.lock_file("text").read_text()
+    previous_lock = before.lock_file("text").read_text()
     sources = {path.replace("router", "routing"): text for path, text in SOURCES.items()}
     new = release(sources | {"vllm/head.py": "import os\n\n" + SOURCES["vllm/head.py"]})
     assert rebase().exit_code == 0
@@ -63,21 +63,21 @@ def test_patches_follow_a_renamed_file_and_the_pin_moves(release):
     after = pin.current_pin()
     assert after.vllm_versions() == (NEW, before.omni_vllm)
     assert after.upstreams("omni") == before.upstreams("omni")
-    assert after.lock_file("text").read_text() == f"vllm[audio]=={NEW}\n{last_lock}"
+    assert after.lock_file("text").read_text() == f"vllm[audio]=={NEW}\n{previous_lock}"
     assert not pin.release_folder(before.vllm).exists()
     assert not before.upstreams("text")[0].patch_folder.exists()
     assert after.lock_file("omni").exists()
-    assert (rebase().exit_code, carried()) == (0, ["head", "router"]), "a second run changes nothing"
+    assert (rebase().exit_code, rebased_patches()) == (0, ["head", "router"]), "a second run changes nothing"
     assert f"vllm-openai:v{NEW}\n" in (pin.release_folder(NEW) / "release.yaml").read_text()
     apply_patches(new.python)
     assert new.snapshot()["vllm/routing.py"].count("x * 2") == 1
     assert "return first * second" in new.snapshot()["vllm/head.py"]
 
 
-def test_a_patch_whose_probes_find_nothing_is_left_behind_though_it_would_conflict(release):
+def test_a_patch_whose_bug_is_fixed_upstream_is_dropped_without_a_conflict(release):
     release(SOURCES | {"vllm/router.py": "route = None\n"}, router=Presence.ABSENT)
     result = rebase()
-    assert (result.exit_code, carried()) == (0, ["head"])
+    assert (result.exit_code, rebased_patches()) == (0, ["head"])
     assert "not-needed   router" in result.stdout
 
 
@@ -103,26 +103,26 @@ def test_a_conflict_pauses_until_it_is_resolved(paused):
 
     file.write_text("def route(x):\n    return 2 * x\n")
     git(file.parents[1], "add", "--all")
-    assert (rebase().exit_code, carried()) == (0, ["head", "router"])
+    assert (rebase().exit_code, rebased_patches()) == (0, ["head", "router"])
     apply_patches(new.python)
     assert new.snapshot()["vllm/router.py"] == "def route(x):\n    return 2 * x\n"
 
 
 @pytest.mark.parametrize(
-    ("verdict", "status", "said"),
+    ("verdict", "status", "pattern"),
     [
-        (Presence.PRESENT, 1, "lost +router .*the fault is still there"),
+        (Presence.PRESENT, 1, "lost +router .*the bug is still there"),
         (Presence.COULD_NOT_RUN, 1, "lost +router .*router-probe: no Router"),
         (Presence.NOT_APPLICABLE, 0, "left-out +router"),
     ],
 )
-def test_a_skipped_patch_is_lost_unless_its_code_is_gone(release, tmp_path, verdict, status, said):
+def test_a_skipped_patch_is_lost_unless_its_code_is_gone(release, tmp_path, verdict, status, pattern):
     release(SOURCES | {"vllm/router.py": "route = None\n"}, router=verdict)
     assert rebase().exit_code == 1
     git(next(tmp_path.glob("home/rebase/*/vllm")), "rebase", "--skip")
     result = rebase()
-    assert (result.exit_code, carried()) == (status, ["head"])
-    assert re.search(said, result.stdout)
+    assert (result.exit_code, rebased_patches()) == (status, ["head"])
+    assert re.search(pattern, result.stdout)
 
 
 def test_the_omni_pin_moves_with_both_of_its_series(release, series, fake_vllm, monkeypatch):
@@ -157,6 +157,6 @@ def test_an_aborted_move_leaves_nothing(paused):
 
 @pytest.mark.usefixtures("release")
 @pytest.mark.parametrize(("vllm", "cause"), [("../..", "not a version"), (pin.current_pin().omni_vllm, "has a series")])
-def test_a_bad_target_is_refused_at_once(vllm, cause):
+def test_a_bad_target_version_is_rejected_immediately(vllm, cause):
     with pytest.raises(UsageError, match=cause):
         rebase(vllm=vllm)

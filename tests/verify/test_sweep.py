@@ -14,12 +14,12 @@ def test_an_interpreter_without_the_engine_gives_an_error_and_no_cells():
         run_sweep(Path(sys.executable))
 
 
-def test_a_cell_survives_the_trip_through_json():
+def test_a_cell_round_trips_through_json():
     cell = SweepCell(Case("nvfp4", "marlin", False, "input", 352), Status.WRONG, 0.8, 0.02, "MarlinExperts")
     assert SweepCell.from_json(json.loads(json.dumps(dataclasses.asdict(cell)))) == cell
 
 
-def test_the_terminal_tells_the_statuses_apart():
+def test_the_table_shows_each_status():
     on_input = {"router_weight": "input"}
     lines = render_cells(
         [

@@ -1,4 +1,4 @@
-"""`patchbay verify` around the probes, which tests/in_engine/test_probes.py runs on real engines."""
+"""`patchbay verify`, apart from the probes themselves, which tests/in_engine/test_probes.py runs on real engines."""
 
 import json
 import os
@@ -55,7 +55,7 @@ def test_an_engine_that_cannot_start_gives_no_verdict(broken_engine):
     }
 
 
-def test_the_chosen_engine_is_probed_though_unpatched_and_its_failure_is_printed_once(broken_engine):
+def test_an_unpatched_engine_is_probed_and_its_failure_is_printed_once(broken_engine):
     run = verify(PATCHBAY_ENGINE_PYTHON=str(broken_engine / "bin" / "python"))
     assert run.returncode == 3
     assert run.stdout.count("No module named 'torch'") == 1
@@ -90,7 +90,7 @@ def test_probes_that_were_not_run_leave_the_exit_status_alone(broken_engine):
         (["--probe", "mtp-draft-hed"], 2, "Did you mean 'mtp-draft-head'?"),
     ],
 )
-def test_bad_input_is_never_reported_as_a_fault(arguments, status, cause):
+def test_bad_input_is_never_reported_as_a_bug(arguments, status, cause):
     run = verify(*arguments)
     assert (run.returncode, run.stdout) == (status, "")
     assert cause in run.stderr
@@ -109,11 +109,13 @@ def test_bad_input_is_never_reported_as_a_fault(arguments, status, cause):
 )
 def test_the_exit_status_and_the_json_cover_probes_and_sweep(verdicts, statuses, status):
     probes = [ProbeResult(probe_names()[0], verdict, "") for verdict in verdicts]
-    audit = Verification(
+    verification = Verification(
         Path("python"), {}, "H200", probes, [SweepCell(Case("bf16", "triton"), each) for each in statuses]
     )
-    assert audit.exit_code == status
-    assert [SweepCell.from_json(cell) for cell in json.loads(json.dumps(audit.to_json()))["sweep"]] == audit.sweep
+    assert verification.exit_code == status
+    assert [
+        SweepCell.from_json(cell) for cell in json.loads(json.dumps(verification.to_json()))["sweep"]
+    ] == verification.sweep
 
 
 @pytest.mark.parametrize(
@@ -121,9 +123,9 @@ def test_the_exit_status_and_the_json_cover_probes_and_sweep(verdicts, statuses,
 )
 def test_an_older_engine_counts_towards_the_exit_status(verdict, status):
     older = Verification(Path("older"), {}, None, [ProbeResult(probe_names()[0], verdict, "")])
-    audit = Verification(Path("python"), {}, None, [], older=(older,))
-    assert audit.exit_code == status
-    assert json.loads(json.dumps(audit.to_json()))["older"][0]["probes"][0]["verdict"] == verdict
+    verification = Verification(Path("python"), {}, None, [], older=(older,))
+    assert verification.exit_code == status
+    assert json.loads(json.dumps(verification.to_json()))["older"][0]["probes"][0]["verdict"] == verdict
 
 
 def test_a_sweep_that_cannot_start_is_not_clean():
@@ -135,10 +137,10 @@ def test_the_fault_table_is_the_generated_one():
     assert fault_table.PAGE.read_text() == fault_table.page_with_table(verdicts), "Run `make fixes-table`."
 
 
-def test_a_verdict_from_a_gpu_is_marked_and_outlasts_a_run_without_one():
+def test_a_gpu_verdict_names_its_gpu_and_is_kept_after_a_run_without_one():
     name = next(probe.name for probe in all_probes() if probe.needs == "gpu")
     verdicts = {}
     for gpu, verdict in (("NVIDIA H200", Presence.PRESENT), (None, Presence.NOT_APPLICABLE)):
-        audit = Verification(Path("python"), {}, gpu, [ProbeResult(name, verdict, "", skipped=gpu is None)])
-        fault_table.record(verdicts, fault_table.PINNED[0], audit.to_json())
+        verification = Verification(Path("python"), {}, gpu, [ProbeResult(name, verdict, "", skipped=gpu is None)])
+        fault_table.record(verdicts, fault_table.PINNED[0], verification.to_json())
     assert "| not run | **present** on H200 | not run |" in fault_table.render(verdicts)

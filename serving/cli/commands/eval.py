@@ -34,32 +34,34 @@ def _eval_target(recipe_name: str | None, url: str, model: str | None, reference
 
 def evaluate(
     recipe: Annotated[str | None, typer.Argument(help="A recipe, for its model's name and its reference.")] = None,
-    url: Annotated[str, typer.Option(envvar="PATCHBAY_URL", help="A gateway or a vLLM.")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str, typer.Option(envvar="PATCHBAY_URL", help="A gateway or vLLM server.")
+    ] = "http://127.0.0.1:8000",
     model: Annotated[str | None, typer.Option(help="Default: the recipe's, or the server's only one.")] = None,
     reference: Annotated[Path | None, typer.Option(help="From `patchbay reference`. Default: the recipe's.")] = None,
-    task: Annotated[list[str] | None, typer.Option(help="Also run this task of lm-eval, such as gsm8k.")] = None,
+    task: Annotated[list[str] | None, typer.Option(help="Also run this lm-eval task, such as gsm8k.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Samples for each task. Default: all.")] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="For each answer of a task, with its reasoning. Default: up to 32768.")
+        int | None, typer.Option(min=1, help="Per task answer, including reasoning. Default: up to 32768.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write a page with plots.")] = None,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write an HTML report with plots.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Judge a running server's answers. Exit 0: right, 1: fault, 3: cannot tell. Takes a key as `status` does."""
+    """Check a running server's outputs. Exit 0: pass, 1: fail, 3: unknown. Takes a key as `status` does."""
     from serving.evaluation import runner
     from serving.evaluation.html_report import render_html
     from serving.evaluation.render import result_lines, score_lines, verdict_lines
     from serving.evaluation.tasks import run_tasks
 
-    def say(*lines: object) -> None:
+    def echo_lines(*lines: object) -> None:
         for line in () if as_json else lines:
             typer.echo(line)
 
     def show(name: str, result: "CheckResult") -> None:
-        say(*result_lines(name, result))
+        echo_lines(*result_lines(name, result))
 
     if html and not os.access(html.parent, os.W_OK):
-        raise UsageError(f"Cannot write {html}: {html.parent} is not a folder that can be written in.")
+        raise UsageError(f"Cannot write {html}: {html.parent} is not a writable folder.")
     try:
         evaluation = runner.evaluate(_eval_target(recipe, url, model, reference), show)
     except CouldNotTellError as error:
@@ -68,16 +70,16 @@ def evaluate(
         raise
     fields, scores = {}, []
     if task:
-        say(f"Running {', '.join(task)} with lm-eval.")
+        echo_lines(f"Running {', '.join(task)} with lm-eval.")
         try:
             scores = run_tasks(evaluation.target.server, task, limit, max_tokens)
         except CouldNotTellError as error:
             evaluation = evaluation.with_unknown("tasks", error)
             show("tasks", evaluation.results["tasks"])
         else:
-            say(*score_lines(scores))
+            echo_lines(*score_lines(scores))
             fields["scores"] = [dataclasses.asdict(score) for score in scores]
-    say(*verdict_lines(evaluation))
+    echo_lines(*verdict_lines(evaluation))
     if as_json:
         typer.echo(json.dumps(evaluation.as_json() | fields, indent=2))
     if html:

@@ -11,7 +11,7 @@ from serving.cli.options import JsonOption, OmniOption, PythonOption, VllmOption
 from serving.errors import PatchError, UsageError
 
 if TYPE_CHECKING:
-    from serving.repinning.forecast import PatchState
+    from serving.repinning.patch_states import PatchState
 
 FolderArgument = Annotated[Path, typer.Argument(help="The git repository in which the series is edited.")]
 
@@ -50,7 +50,7 @@ def show(name: Annotated[str, typer.Argument(help="A patch's name.")]) -> None:
 
 
 def apply(python: PythonOption = None) -> None:
-    """Apply the series to a vLLM installation: all of it or nothing."""
+    """Apply the series to a vLLM installation, atomically."""
     from serving.environments.builder import engine_python, external_python
     from serving.patching.applier import apply_patches
 
@@ -66,7 +66,7 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Say whether each patch is applied. With --vllm: whether it applies, conflicts or is not needed there."""
-    from serving.repinning.states import states_on_installation, states_on_release
+    from serving.repinning.patch_states import states_on_installation, states_on_release
 
     if (vllm_omni and not vllm) or (vllm and python):
         raise UsageError("Give --python, or --vllm with or without --vllm-omni.")
@@ -91,7 +91,7 @@ def lint() -> None:
 
     folders = [upstream.patch_folder for upstream in current_pin().all_upstreams()]
     if problems := [f"{f.name}: {problem}" for f in folders for problem in series_problems(f, probe_names())]:
-        raise PatchError("The series is not fit to ship.\n" + "\n".join(problems))
+        raise PatchError("The series has errors.\n" + "\n".join(problems))
     typer.echo("The series is complete.")
 
 
@@ -123,11 +123,11 @@ def export(folder: FolderArgument) -> None:
 def rebase(
     vllm: Annotated[str, typer.Option(help="The vLLM release to move to.")],
     vllm_omni: Annotated[str | None, typer.Option(help="Move the omni pin, to this vllm-omni release.")] = None,
-    source: Annotated[str | None, typer.Option("--from", help="The series to carry. Default: the pin's.")] = None,
-    go_on: Annotated[bool, typer.Option("--continue", help="Go on after a conflict, as a plain rerun does.")] = False,
-    abort: Annotated[bool, typer.Option("--abort", help="Discard the move that is under way.")] = False,
+    source: Annotated[str | None, typer.Option("--from", help="The series to rebase. Default: the pin's.")] = None,
+    resume: Annotated[bool, typer.Option("--continue", help="Resume after a conflict, as a plain rerun does.")] = False,
+    abort: Annotated[bool, typer.Option("--abort", help="Discard the move in progress.")] = False,
 ) -> None:
-    """Carry the series to another release, and replace the pin. Exit 1: paused at a conflict, or a patch was lost."""
+    """Rebase the series onto another release, and move the pin. Exit 1: paused at a conflict, or a patch was lost."""
     from functools import partial
 
     from serving.catalog.pin import current_pin
@@ -135,18 +135,18 @@ def rebase(
 
     vllm = vllm.removeprefix("v")
     move = PinMove(vllm, vllm_omni and vllm_omni.removeprefix("v"), partial(typer.echo, err=True))
-    if (go_on or abort) and not move.is_under_way:
-        raise UsageError(f"No move to vLLM {vllm} is under way.")
+    if (resume or abort) and not move.in_progress:
+        raise UsageError(f"No move to vLLM {vllm} is in progress.")
     if abort:
-        move.abandon()
+        move.abort()
         typer.echo("The move is discarded. The checkout is unchanged.")
         return
     if move.target == current_pin():
         typer.echo(f"vLLM {vllm} is pinned already.")
         return
-    if not move.is_under_way:
+    if not move.in_progress:
         move.start(source)
-    if pause := move.go_on():
+    if pause := move.resume():
         _print_states([replace(pause.need, state="conflicts")])
         typer.echo("".join(f"{name}: {pause.patch.fields.get(name)}\n" for name in ("Cause", "Drop-when")), nl=False)
         typer.echo("".join(f"  {file}\n" for file in pause.files), nl=False)

@@ -25,7 +25,7 @@ def reference(
     revision: RevisionOption = None,
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where to compute it.")] = "cpu",
 ) -> None:
-    """Compute what a right server must say, and the noise floor of the card that will serve. It resumes if stopped."""
+    """Compute float32 log-probabilities for `eval`, and the target GPU's noise floor. Resumes if interrupted."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -38,7 +38,7 @@ def reference(
 
     def show(done: int, total: int, resumed_at: int) -> None:
         if resumed_at and bar.tasks[0].total is None:
-            typer.echo(f"Going on after layer {resumed_at}.", err=True)
+            typer.echo(f"Resuming after layer {resumed_at}.", err=True)
         if bar.console.is_terminal:
             bar.start()
         elif bar.tasks[0].total is None or done != bar.tasks[0].completed:
@@ -46,12 +46,14 @@ def reference(
         bar.update(layers, completed=done, total=total)
 
     try:
-        made = make_reference(deployment, output, device, lambda progress: show(**progress))
+        result = make_reference(deployment, output, device, lambda progress: show(**progress))
     finally:
         if bar.live.is_started:
             bar.stop()
-    typer.echo(f"Wrote {output}. On {made.target}, rounding alone moves a log-probability by {made.floor.mean:.3f}.")
-    typer.echo(describe_sensitivity(made))
+    typer.echo(
+        f"Wrote {output}. On {result.target}, the mean log-probability error from rounding is {result.floor.mean:.3f}."
+    )
+    typer.echo(describe_sensitivity(result))
 
 
 def register(app: typer.Typer) -> None:

@@ -35,7 +35,7 @@ def report(
     only: ProbeOption = None,
     vllm: VllmOption = None,
 ) -> None:
-    """Try a recipe on this host's GPUs, and write a report to send back. Exit 0: right, 1: fault, 3: cannot tell."""
+    """Test a recipe on this host's GPUs, and write a report to share. Exit 0: pass, 1: fail, 3: unknown."""
     from dataclasses import replace
 
     from serving.catalog.recipes import load_recipe
@@ -50,15 +50,17 @@ def report(
     from serving.stack.placement import place
     from serving.verify.probe_runner import select_probes
 
-    select_probes(only)  # so that a misspelt name costs no start
+    select_probes(only)  # reject a misspelt name before starting anything
     loaded = load_recipe(recipe)
     overrides = build_overrides(context, checkpoint, revision, gpu_count, vllm)
     [placement] = place([loaded], gpu, 1, overrides)
     print_warnings(placement.plan, launch_warnings(loaded, placement.plan, gpu, overrides))
-    card, _ = choose_gpu(loaded, gpu, os.environ)
-    # The check is of the layout that this host's GPUs allow, which may not be the preferred one.
+    gpu_profile, _ = choose_gpu(loaded, gpu, os.environ)
+    # Check the layout that this host's GPUs allow, which may not be the preferred one.
     overrides = replace(overrides, gpu_count=placement.plan.gpu_count or None)
-    deployment = Deployment(reference=recipe, recipe=loaded, gpu=card, gpu_spelling=card.name, overrides=overrides)
+    deployment = Deployment(
+        reference=recipe, recipe=loaded, gpu=gpu_profile, gpu_spelling=gpu_profile.name, overrides=overrides
+    )
     path = output or Path(f"patchbay-report-{loaded.name}-{time.strftime('%Y%m%d-%H%M%S')}.json")
     with reserved_port() as port:
         launch = Launch(plan=placement.plan, devices=placement.replicas[0], host=LOOPBACK, port=port)

@@ -55,13 +55,13 @@ def usage(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
     """Show what a gateway's keys have used. Takes a key from PATCHBAY_API_KEYS or its _FILE; an admin key sees all."""
-    from serving.cli.gateway_client import ask_gateway
+    from serving.cli.gateway_client import query_gateway
     from serving.cli.tables import print_csv
 
     if as_json and as_csv:
         raise UsageError("Give --json or --csv, not both.")
     query = {"by": ",".join(by or ()), "since": since, "until": until, "key": key, "model": model}
-    report = ask_gateway(url, f"/usage?{urlencode(query, errors='replace')}", {"rows", "total"})
+    report = query_gateway(url, f"/usage?{urlencode(query, errors='replace')}", {"rows", "total"})
     if as_json:
         typer.echo(json.dumps(report, indent=2))
     elif as_csv:

@@ -1,4 +1,4 @@
-"""The parts of `patchbay eval`. Each is a function from a `Subject` to a `Result`."""
+"""The checks of `patchbay eval`, which its output calls parts. Each maps an `EvalTarget` to a `CheckResult`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,7 +7,7 @@ from serving.catalog.references import Reference
 from serving.errors import CouldNotTellError
 from serving.evaluation.server import Server
 
-# A part is absent where the deployment does not offer what it is about.
+# A check is absent if the deployment does not have the feature that it tests.
 Outcome = Literal["pass", "fail", "unknown", "absent"]
 
 
@@ -16,9 +16,9 @@ class EvalTarget:
     server: Server
     reference: Reference | None = None
     has_draft: bool = False
-    """Its recipe asks for one."""
+    """Whether the recipe enables speculative decoding."""
 
-    def needed_reference(self) -> Reference:
+    def require_reference(self) -> Reference:
         if self.reference is None:
             raise CouldNotTellError("It needs a reference: see `patchbay reference`.")
         return self.reference
@@ -32,7 +32,7 @@ class Measure:
     limit: float
 
     @property
-    def holds(self) -> bool:
+    def passed(self) -> bool:
         return self.value <= self.limit
 
     def __str__(self) -> str:
@@ -46,8 +46,8 @@ class CheckResult:
     summary: str
     measures: list[Measure] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
-    """Each token's error, for the plot."""
+    """Each token's log-probability error, for the plot."""
 
 
 def result_from_measures(summary: str, measures: list[Measure], gaps: list[float] | None = None) -> CheckResult:
-    return CheckResult("pass" if all(measure.holds for measure in measures) else "fail", summary, measures, gaps or [])
+    return CheckResult("pass" if all(measure.passed for measure in measures) else "fail", summary, measures, gaps or [])

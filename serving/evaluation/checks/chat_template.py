@@ -1,4 +1,4 @@
-"""Holds the token ids of texts and rendered conversations to the reference's."""
+"""Compares the token ids of texts and rendered conversations with the reference's."""
 
 from collections.abc import Sequence
 
@@ -9,19 +9,19 @@ from serving.evaluation.responses import RenderedChat
 from serving.evaluation.server import HttpStatusError, Server
 
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 8, 200
-_OPENING_CHARACTERS = 40
+_PREFIX_CHARACTERS = 40
 
 
 def require_same_vocabulary(server: Server, reference: Reference) -> None:
-    """With another, every part would fail for no fault of the weights."""
+    """Raise CouldNotTellError if the tokenizers differ, since every check would then fail misleadingly."""
     first = reference.texts[0]
     try:
-        said = server.detokenize(first.ids)
+        text = server.detokenize(first.ids)
     except HttpStatusError as error:
         if error.status != 400:
             raise
-        said = ""
-    if first.text[:_OPENING_CHARACTERS] not in said:
+        text = ""
+    if first.text[:_PREFIX_CHARACTERS] not in text:
         raise CouldNotTellError(
             f"The reference is for {reference.checkpoint!r}, and {server.model!r} has another tokenizer. "
             "Make a reference of the checkpoint that is served, or check the server's --tokenizer."
@@ -29,24 +29,25 @@ def require_same_vocabulary(server: Server, reference: Reference) -> None:
 
 
 def check_template(target: EvalTarget) -> CheckResult:
-    server, reference = target.server, target.needed_reference()
+    server, reference = target.server, target.require_reference()
     for number, passage in enumerate(reference.texts, start=1):
-        if (got := tuple(server.tokenize(passage.text)[: len(passage.ids)])) != passage.ids:
-            return _differs(server, f"text {number}", got, passage.ids)
-    # The recipe's fields for the guard may switch thinking off, which the reference was rendered without.
+        if (actual := tuple(server.tokenize(passage.text)[: len(passage.ids)])) != passage.ids:
+            return _mismatch(server, f"text {number}", actual, passage.ids)
+    # The recipe's fields for the guard may disable reasoning, and the reference was rendered without them.
     plain = {"max_tokens": 1, "return_token_ids": True, "chat_template_kwargs": None, "reasoning_effort": None}
     for each in reference.conversations:
         tools = {"tools": each.tools, "tool_choice": "none"} if each.tools else {}
-        got = tuple(server.chat(each.messages, RenderedChat, **plain, **tools)["prompt_token_ids"])
-        if got not in each.renderings:
-            return _differs(server, f"the conversation with {each.name}", got, each.renderings[0])
+        actual = tuple(server.chat(each.messages, RenderedChat, **plain, **tools)["prompt_token_ids"])
+        if actual not in each.renderings:
+            return _mismatch(server, f"the conversation with {each.name}", actual, each.renderings[0])
     return CheckResult(
-        "pass", f"{len(reference.texts)} texts and {len(reference.conversations)} conversations have the right tokens."
+        "pass",
+        f"{len(reference.texts)} texts and {len(reference.conversations)} conversations have the expected tokens.",
     )
 
 
-def _differs(server: Server, what: str, got: Sequence[int], right: Sequence[int]) -> CheckResult:
-    pairs = enumerate(zip(got, right, strict=False))
-    at = next((place for place, (one, other) in pairs if one != other), min(len(got), len(right)))
-    has, needs = (server.detokenize(ids[at : at + _SHOWN_TOKENS])[:_SHOWN_CHARACTERS] for ids in (got, right))
+def _mismatch(server: Server, what: str, actual: Sequence[int], expected: Sequence[int]) -> CheckResult:
+    pairs = enumerate(zip(actual, expected, strict=False))
+    at = next((index for index, (one, other) in pairs if one != other), min(len(actual), len(expected)))
+    has, needs = (server.detokenize(ids[at : at + _SHOWN_TOKENS])[:_SHOWN_CHARACTERS] for ids in (actual, expected))
     return CheckResult("fail", f"From token {at} of {what}, the server has {has!r} and the reference {needs!r}.")

@@ -1,4 +1,4 @@
-"""A dead draft changes no answer and only costs time, so its counters are read."""
+"""Checks the draft acceptance rate. A broken draft model changes no output, so only the counters show it."""
 
 from urllib.parse import quote
 
@@ -9,8 +9,8 @@ from serving.evaluation.checks import CheckResult, EvalTarget, Measure, result_f
 from serving.evaluation.responses import DraftCounters, DraftStatus, MalformedResponseError, decode
 from serving.evaluation.server import COMPLETIONS, HttpStatusError, Server
 
-_EASY_TO_GUESS = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, " * 4 + "Monday,"
-_MOST_REJECTED = 0.9
+_PREDICTABLE_PROMPT = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, " * 4 + "Monday,"
+_MAX_REJECTED_FRACTION = 0.9
 _METRICS = {
     "vllm:spec_decode_num_draft_tokens_total": "proposed",
     "vllm:spec_decode_num_accepted_tokens_total": "accepted",
@@ -21,17 +21,17 @@ def check_draft(target: EvalTarget) -> CheckResult:
     server = target.server
     if (before := _counters(server)) is None:
         if target.has_draft:
-            return CheckResult("unknown", "The recipe has a draft, and the server counts no drafted tokens.")
-        return CheckResult("absent", "The server counts no drafted tokens.")
-    server.post(COMPLETIONS, prompt=_EASY_TO_GUESS, max_tokens=64, temperature=0, ignore_eos=True)
+            return CheckResult("unknown", "The recipe has a draft model, but the server counts no draft tokens.")
+        return CheckResult("absent", "The server counts no draft tokens.")
+    server.post(COMPLETIONS, prompt=_PREDICTABLE_PROMPT, max_tokens=64, temperature=0, ignore_eos=True)
     after = _counters(server) or before
     proposed, accepted = after["proposed"] - before["proposed"], after["accepted"] - before["accepted"]
     if proposed < 1:
-        return CheckResult("unknown", "The draft proposed no token.")
+        return CheckResult("unknown", "The draft model proposed no tokens.")
     if not 0 <= accepted <= proposed:
-        return CheckResult("unknown", f"The draft's counters disagree: {accepted:.0f} of {proposed:.0f} were accepted.")
-    rejected = Measure("share rejected", 1 - accepted / proposed, None, _MOST_REJECTED)
-    return result_from_measures(f"{accepted:.0f} of {proposed:.0f} drafted tokens were accepted.", [rejected])
+        return CheckResult("unknown", f"The counters are inconsistent: {accepted:.0f} of {proposed:.0f} were accepted.")
+    rejected = Measure("share rejected", 1 - accepted / proposed, None, _MAX_REJECTED_FRACTION)
+    return result_from_measures(f"{accepted:.0f} of {proposed:.0f} draft tokens were accepted.", [rejected])
 
 
 def _counters(server: Server) -> DraftCounters | None:

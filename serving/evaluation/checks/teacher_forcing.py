@@ -1,4 +1,4 @@
-"""Forces the reference's texts through the server's prefill, and compares each token's log-probability."""
+"""Prefills the reference's texts on the server, and compares each token's log-probability with the reference."""
 
 import secrets
 import statistics
@@ -18,12 +18,12 @@ from serving.evaluation.responses import NextTokenResponse
 from serving.evaluation.server import COMPLETIONS
 from serving.gateway.api.scoring import pair_with_reference
 
-_NAMES = ("mean error", f"{PERCENTILE}th percentile", "share with another top token")
-_CACHED_PLACES = 24
+_MEASURE_NAMES = ("mean error", f"{PERCENTILE}th percentile", "share with another top token")
+_CACHED_POSITIONS = 24
 
 
 def check_texts(target: EvalTarget) -> CheckResult:
-    reference = target.needed_reference()
+    reference = target.require_reference()
     pairs = pair_with_reference(reference.texts, target.server.score([text.ids for text in reference.texts]))
     errors = logprob_diffs(pairs)
     return result_from_measures(
@@ -32,14 +32,14 @@ def check_texts(target: EvalTarget) -> CheckResult:
 
 
 def check_long_text(target: EvalTarget) -> CheckResult:
-    reference, salt = target.needed_reference(), secrets.token_hex()
+    reference, salt = target.require_reference(), secrets.token_hex()
     long = reference.long
     pairs = pair_with_reference([long], target.server.score([long.ids], cache_salt=salt))
     # One text's floor can be low by chance.
     floor = ErrorStats(*map(max, noise_floor_of([long]), reference.floor))
     measures, summary = _measures(pairs, floor), f"The last {len(long.exact.logprobs)} of {len(long.ids):,} tokens"
     if (cached := _errors_from_cache(target, long, salt)) is None:
-        return result_from_measures(f"{summary}. The server took none of it from a prefix cache.", measures)
+        return result_from_measures(f"{summary}. The server had no prefix cache hits.", measures)
     measures.append(
         Measure("mean error from the cache", statistics.fmean(cached), floor.mean, small_sample_limit(floor))
     )
@@ -47,14 +47,19 @@ def check_long_text(target: EvalTarget) -> CheckResult:
 
 
 def _measures(pairs: list[tuple[TokenScores, TokenScores]], floor: ErrorStats) -> list[Measure]:
-    return [Measure(*each) for each in zip(_NAMES, compare_scores(pairs), floor, error_limits(floor), strict=True)]
+    return [
+        Measure(*each) for each in zip(_MEASURE_NAMES, compare_scores(pairs), floor, error_limits(floor), strict=True)
+    ]
 
 
 def _errors_from_cache(target: EvalTarget, long: ReferenceText, salt: str) -> list[float] | None:
-    """Scoring a prompt bypasses the cache, so the text is cut short and its next token is the only one allowed."""
-    right, errors, hits = long.exact.logprobs, [], 0
-    for back in range(1, len(right), max(1, len(right) // _CACHED_PLACES))[:_CACHED_PLACES]:
-        reply = target.server.post(
+    """Return errors measured on prefix cache hits, or None if there are no hits.
+
+    Prompt log-probabilities bypass the cache, so each request sends a prefix and allows only the text's next token.
+    """
+    expected, errors, hits = long.exact.logprobs, [], 0
+    for back in range(1, len(expected), max(1, len(expected) // _CACHED_POSITIONS))[:_CACHED_POSITIONS]:
+        response = target.server.post(
             COMPLETIONS,
             NextTokenResponse,
             prompt=long.ids[:-back],
@@ -64,9 +69,9 @@ def _errors_from_cache(target: EvalTarget, long: ReferenceText, salt: str) -> li
             logprobs=0,
             cache_salt=salt,
         )
-        errors.append(abs(reply["choices"][0]["logprobs"]["token_logprobs"][0] - right[-back]))
+        errors.append(abs(response["choices"][0]["logprobs"]["token_logprobs"][0] - expected[-back]))
         # Only some servers count cached tokens. The first request may be the one that fills the cache.
-        details = reply["usage"].get("prompt_tokens_details")
+        details = response["usage"].get("prompt_tokens_details")
         hits += not details or bool(details.get("cached_tokens"))
         if len(errors) > 1 and not hits:
             return None

@@ -1,5 +1,5 @@
-"""The reference model: Transformers' classes in float32, a layer at a time. It imports nothing of vLLM."""
+"""The reference model: Transformers' classes in float32, run one layer at a time. It does not import vLLM."""
 
 
 class UnsupportedError(Exception):
-    """No reference can be made of this checkpoint. The message says why."""
+    """The reference model cannot run this checkpoint. The message says why."""

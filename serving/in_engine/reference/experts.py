@@ -11,8 +11,8 @@ from serving.in_engine.reference.weights import Weights
 _LLAMA_4 = "Llama4TextExperts"
 
 
-def is_plain_experts(module: Any) -> bool:
-    """Transformers marks the classes that are two stacks and an activation. Any other is loaded whole."""
+def is_streamable_experts(module: Any) -> bool:
+    """Return whether the module is two stacked weights and an activation. Other experts are loaded whole."""
     if type(module).__name__ == _LLAMA_4:
         return True
     names = {name for name, _ in module.named_parameters()} if getattr(module, "is_concatenated", False) else set()
@@ -34,7 +34,7 @@ class StreamedExperts:
         return total
 
     def _preweighted(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        """Llama 4 hands each expert every token times its router weight, which is zero for most."""
+        """Llama 4's forward: each expert gets every token times its router weight, which is zero for most."""
         outputs = torch.zeros_like(hidden_states)
         count = self._module.num_experts
         for number, (inputs, output) in enumerate(zip(hidden_states.chunk(count), outputs.chunk(count), strict=True)):
@@ -45,13 +45,13 @@ class StreamedExperts:
     def _expert(self, number: int, inputs: torch.Tensor) -> torch.Tensor:
         module = self._module
         if not hasattr(module, "gate_up_proj"):
-            inner = module.act_fn(self._project("up_proj", number, inputs))
+            activated = module.act_fn(self._project("up_proj", number, inputs))
         elif self._is_llama:
             gate, up = self._project("gate_up_proj", number, inputs).chunk(2, -1)
-            inner = module.act_fn(gate) * up
+            activated = module.act_fn(gate) * up
         else:
-            inner = module._apply_gate(self._project("gate_up_proj", number, inputs))
-        return self._project("down_proj", number, inner)
+            activated = module._apply_gate(self._project("gate_up_proj", number, inputs))
+        return self._project("down_proj", number, activated)
 
     def _project(self, stack: str, number: int, inputs: torch.Tensor) -> torch.Tensor:
         inputs_first = self._is_llama or self._module.is_transposed

@@ -1,4 +1,4 @@
-"""Turns a stored matrix and its scales into float32. The format is told by the tensors' types and names."""
+"""Dequantizes a stored matrix to float32. The format is detected from the tensors' dtypes and names."""
 
 import math
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ import torch
 from serving.in_engine.reference import UnsupportedError
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# Any other tensor beside a weight, such as a zero point, would change its meaning.
-_UNDERSTOOD = {
+# Any other tensor stored with a weight, such as a zero point, would change its meaning.
+_SUPPORTED_TENSORS = {
     *("weight", "bias", "weight_shape", "weight_g_idx", "k_scale", "v_scale", "e_score_correction_bias"),
     *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale", "input_scale", "input_global_scale"),
 }
@@ -21,13 +21,13 @@ Parts = Mapping[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight, and how a card that has the units for it would quantize its input."""
+    """A dequantized weight, and how a GPU with native support for its format would quantize its input."""
 
     values: torch.Tensor
     inputs: Literal["fp4", "fp8", "fp8-blocks"] | None = None
     input_scale: float | None = None
     global_scale: float | None = None
-    """Of an NVFP4 weight."""
+    """Set only for an NVFP4 weight."""
 
 
 def dequantize(name: str, parts: Parts) -> Matrix:
@@ -35,8 +35,8 @@ def dequantize(name: str, parts: Parts) -> Matrix:
     scale = parts.get("weight_scale", parts.get("weight_scale_inv"))
     if scale is None and weight.is_floating_point() and weight.element_size() > 1:
         return Matrix(weight.float())
-    if strange := sorted(parts.keys() - _UNDERSTOOD):
-        raise UnsupportedError(f"{name} comes with '{strange[0]}', which the reference cannot apply.")
+    if unsupported := sorted(parts.keys() - _SUPPORTED_TENSORS):
+        raise UnsupportedError(f"{name} comes with '{unsupported[0]}', which the reference cannot apply.")
     if scale is None:
         raise UnsupportedError(f"{name} is stored as {weight.dtype}, and has no scale.")
     input_scale = _scale(parts, "input_scale", "input_global_scale")
@@ -55,14 +55,14 @@ def dequantize(name: str, parts: Parts) -> Matrix:
 
 
 def _scale(parts: Parts, multiplier: str, divisor: str) -> float | None:
-    """ModelOpt stores what compressed-tensors stores the inverse of."""
+    """Return a global scale as a multiplier. ModelOpt stores the multiplier, and compressed-tensors its inverse."""
     if multiplier in parts:
         return float(parts[multiplier])
     return 1 / float(parts[divisor]) if divisor in parts else None
 
 
 def _block_scales(name: str, packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """As in the engine, a scale may be NaN only where the block is zero under any scale."""
+    """Return the block scales with NaN replaced by 0. As in the engine, only an all-zero block may have NaN."""
     scales = scales.float()
     is_nan = scales.isnan()
     if is_nan.any() and _fp4(packed.unflatten(-1, (scales.shape[-1], -1))[is_nan]).any():
@@ -74,20 +74,20 @@ def _block_scales(name: str, packed: torch.Tensor, scales: torch.Tensor) -> torc
 
 
 def _fp4(packed: torch.Tensor) -> torch.Tensor:
-    """Two values in a byte, the low half first. The top bit of each is its sign."""
+    """Unpack FP4: two values per byte, the low nibble first. The top bit of each is its sign."""
     values = [*FP4_MAGNITUDES, *(-magnitude for magnitude in FP4_MAGNITUDES)]
     pairs = torch.tensor([[low, high] for high in values for low in values], device=packed.device)
     return pairs.index_select(0, packed.flatten().int()).view(len(packed), -1)
 
 
 def _int4(packed: torch.Tensor) -> torch.Tensor:
-    """Eight values in a word, the lowest bits first, each with 8 added."""
+    """Unpack INT4: eight values per int32, the lowest bits first, each offset by 8."""
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=packed.device)
     return ((packed[..., None] >> shifts & 15) - 8).flatten(1).float()
 
 
 def _scaled(name: str, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Each scale is for a block whose sides are powers of two. The last block of a side may be cut short."""
+    """Apply block scales in place. Block sides are powers of two, and the last block of an axis may be partial."""
     for axis, (size, count) in enumerate(zip(values.shape, scales.shape, strict=True)):
         side = 2 ** math.ceil(math.log2(max(size / count, 1)))
         if math.ceil(size / side) != count:

@@ -1,4 +1,4 @@
-"""Builds a checkpoint's model with no weights, and finds its text decoder and its shards."""
+"""Builds a checkpoint's model on the meta device, and finds its text decoder and its safetensors shards."""
 
 import json
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from serving.in_engine.reference import UnsupportedError
 
-_METHODS = (None, "fp8", "modelopt", "compressed-tensors")
+_SUPPORTED_QUANT_METHODS = (None, "fp8", "modelopt", "compressed-tensors")
 
 
 def read_config(folder: Path) -> Any:
@@ -21,7 +21,7 @@ def read_config(folder: Path) -> Any:
     except (OSError, ValueError) as error:
         raise UnsupportedError(f"Transformers cannot read config.json: {str(error).splitlines()[0]}") from None
     quantization = getattr(config, "quantization_config", None) or {}
-    if (method := quantization.get("quant_method")) not in _METHODS:
+    if (method := quantization.get("quant_method")) not in _SUPPORTED_QUANT_METHODS:
         raise UnsupportedError(f"The reference reads BF16, FP8, NVFP4 and compressed-tensors' INT4, and not {method}.")
     if quantization.get("transform_config"):
         raise UnsupportedError("The checkpoint's weights are rotated, which the reference cannot undo.")
@@ -39,7 +39,7 @@ def has_fp8_kv_cache(folder: Path, config: Any) -> bool:
 
 
 def build_meta_model(config: Any, device: str) -> Any:
-    """Its parameters are on the meta device. Tables that no checkpoint holds, such as rotary ones, are real."""
+    """Build the model with parameters on the meta device. Non-persistent buffers, such as RoPE's, are real."""
     name = (config.architectures or ["this architecture"])[0]
     if not hasattr(transformers, name):
         raise UnsupportedError(f"Transformers {transformers.__version__} has no class for {name}.")
@@ -55,7 +55,7 @@ def build_meta_model(config: Any, device: str) -> Any:
 
 
 def decoder_layers(model: Any) -> tuple[Any, Any]:
-    """The text decoder, and its layers."""
+    """Return the text decoder and its list of layers."""
     embedding = model.get_input_embeddings()
     for module in model.modules():
         lists = [child for child in module.children() if isinstance(child, torch.nn.ModuleList)]
@@ -65,7 +65,7 @@ def decoder_layers(model: Any) -> tuple[Any, Any]:
 
 
 def tensor_renamer(model: Any) -> Callable[[str], str]:
-    """From a checkpoint's name for a tensor to the model's."""
+    """Return a function that maps a checkpoint's tensor name to the model's."""
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
 
     def rename(name: str) -> str:

@@ -14,9 +14,9 @@ from serving.messages.reference import Conversation, ReferenceRequest
 
 _TEXT_TOKENS = 160
 _LONG_TOKENS = 1536
-_WINDOWS = ("sliding_window", "attention_chunk_size", "index_topk")
-_PAST_THE_WINDOW = 768
-_TWO_DAYS = (datetime(2001, 2, 3, 4, 5, 6), datetime(2012, 11, 10, 19, 18, 17))
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "index_topk")
+_TOKENS_PAST_WINDOW = 768
+_TWO_DATES = (datetime(2001, 2, 3, 4, 5, 6), datetime(2012, 11, 10, 19, 18, 17))
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -30,18 +30,21 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def token_ids(request: ReferenceRequest, tokenizer: Any, config: Any) -> tuple[list[list[int]], list[int]]:
-    """The short texts, and the long one. That reaches past the model's window of attention, if the context does."""
+    """Tokenize the short texts and the long one, which exceeds the attention window if the context allows."""
     text = config.get_text_config()
-    window = max(getattr(text, name, None) or 0 for name in _WINDOWS)
-    # A server wants room for one more token.
-    room = min(request["context"] or 2**31, getattr(text, "max_position_embeddings", 2**31)) - 1
-    length = max(_LONG_TOKENS, window + _PAST_THE_WINDOW if window < room else 0)
-    texts = [tokenizer.encode(each)[: min(_TEXT_TOKENS, room)] for each in request["texts"]]
-    return texts, tokenizer.encode(request["long_text"])[: min(length, room)]
+    window = max(getattr(text, name, None) or 0 for name in _WINDOW_SETTINGS)
+    # A server needs room to generate one token.
+    max_length = min(request["context"] or 2**31, getattr(text, "max_position_embeddings", 2**31)) - 1
+    length = max(_LONG_TOKENS, window + _TOKENS_PAST_WINDOW if window < max_length else 0)
+    texts = [tokenizer.encode(each)[: min(_TEXT_TOKENS, max_length)] for each in request["texts"]]
+    return texts, tokenizer.encode(request["long_text"])[: min(length, max_length)]
 
 
 def renderings(request: ReferenceRequest, tokenizer: Any, conversation: Conversation) -> list[list[int]]:
-    """A server passes a message's text as a string or as a list of parts, and a template may treat them differently."""
+    """Return the token sequences that a correct server may render for the conversation.
+
+    A server passes message content as a string or as a list of parts, and a template may treat the two differently.
+    """
 
     def render(messages: list[dict[str, Any]], clock: Callable[[str], str]) -> list[int] | None:
         try:
@@ -53,7 +56,7 @@ def renderings(request: ReferenceRequest, tokenizer: Any, conversation: Conversa
                 tokenize=False,
                 **request["template_settings"] | {"strftime_now": clock},
             )
-        except Exception:  # noqa: BLE001 - a template may refuse a conversation in any way
+        except Exception:  # noqa: BLE001 - a template may reject a conversation with any exception
             return None
         return list(tokenizer.encode(text, add_special_tokens=False))
 
@@ -68,10 +71,10 @@ def renderings(request: ReferenceRequest, tokenizer: Any, conversation: Conversa
     ]
     found: list[list[int]] = []
     for messages in (plain, in_parts):
-        first, second = (render(messages, day.strftime) for day in _TWO_DAYS)
+        first, second = (render(messages, date.strftime) for date in _TWO_DATES)
         if first != second:
-            return []  # It holds the date.
-        # A template that takes only strings prints a list as Python does.
+            return []  # The rendering depends on the date.
+        # A template that expects a string prints the list's Python repr.
         if first and first not in found and "'type': 'text'" not in tokenizer.decode(first):
             found.append(first)
     return found

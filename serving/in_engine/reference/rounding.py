@@ -1,4 +1,4 @@
-"""Simulates what a right server loses to rounding: in BF16, its quantized activations and its cache."""
+"""Simulates the rounding error of a correct server: BF16, quantized activations and the KV cache."""
 
 import math
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from torch.nn import functional
 from serving.in_engine.reference.formats import FP4_MAGNITUDES, Matrix
 
 _FP8_MAX = 448.0
-_FIRST_WITH_FP8, _HOPPER, _FIRST_WITH_FP4 = 89, 90, 100
-# An FP4 value times its block scale, over this, fits FP8.
-_FOLD = 8
+_MIN_FP8_CAPABILITY, _HOPPER, _MIN_FP4_CAPABILITY = 89, 90, 100
+# An FP4 value times its block scale fits in FP8 once it is divided by this.
+_FP8_SCALE = 8
 _FP4_BLOCK, _FP8_BLOCK = 16, 128
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """The default rounds nothing."""
+    """The roundings to simulate. The defaults round nothing."""
 
     dtype: torch.dtype = torch.float32
     capability: int = 0
@@ -26,8 +26,8 @@ class Rounding:
     fp8_prefill: bool = False
 
     @property
-    def folds(self) -> bool:
-        """Whether a large batch of an NVFP4 layer runs in FP8. A small one has less noise, so the floor covers it."""
+    def runs_nvfp4_in_fp8(self) -> bool:
+        """Whether NVFP4 layers run large batches in FP8. Small batches have less error, so the floor covers them."""
         return self.capability == _HOPPER and self.fp8_prefill
 
     def value(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -35,22 +35,22 @@ class Rounding:
 
     def cached(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.fp8_cache:
-            # The scale is 1, unless that would clip: an exporter then calibrates one.
+            # The scale is 1, unless that would clip, in which case an exporter would have calibrated one.
             return _fp8(tensor, (tensor.abs().max() / _FP8_MAX).clamp(min=1))
         return self.value(tensor)
 
     def indexed(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A query or key of sparse attention's indexer, which vLLM keeps in FP8 whatever the KV cache's type."""
-        return _fp8_inputs(tensor, Matrix(tensor, "fp8-blocks")) if self.capability >= _FIRST_WITH_FP8 else tensor
+        """Round a query or key of sparse attention's indexer, which vLLM keeps in FP8 for any KV cache dtype."""
+        return _fp8_inputs(tensor, Matrix(tensor, "fp8-blocks")) if self.capability >= _MIN_FP8_CAPABILITY else tensor
 
     def linear(self, inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None = None) -> torch.Tensor:
         inputs, weight = self.value(inputs), matrix.values
-        if matrix.inputs == "fp4" and self.capability >= _FIRST_WITH_FP4:
+        if matrix.inputs == "fp4" and self.capability >= _MIN_FP4_CAPABILITY:
             inputs = _fp4(inputs, matrix.input_scale or 1)
-        elif matrix.inputs in ("fp8", "fp8-blocks") and self.capability >= _FIRST_WITH_FP8:
+        elif matrix.inputs in ("fp8", "fp8-blocks") and self.capability >= _MIN_FP8_CAPABILITY:
             inputs = _fp8_inputs(inputs, matrix)
-        elif matrix.global_scale and self.folds:
-            inputs, weight = _fp8_inputs(inputs, Matrix(weight)), _folded(weight, matrix.global_scale)
+        elif matrix.global_scale and self.runs_nvfp4_in_fp8:
+            inputs, weight = _fp8_inputs(inputs, Matrix(weight)), _dequant_to_fp8(weight, matrix.global_scale)
         else:
             weight = self.value(weight)
         return self.value(functional.linear(inputs, weight, bias))
@@ -60,10 +60,10 @@ def _fp8(tensor: torch.Tensor, scale: torch.Tensor | float) -> torch.Tensor:
     return (tensor / scale).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).float() * scale
 
 
-def _folded(weight: torch.Tensor, global_scale: float) -> torch.Tensor:
-    """The kernels raise the block scales by a power of two, until the largest is near FP8's largest."""
+def _dequant_to_fp8(weight: torch.Tensor, global_scale: float) -> torch.Tensor:
+    """Round a weight as the Hopper kernels do: scaled by a power of two until the largest nears FP8's maximum."""
     headroom = FP4_MAGNITUDES[-1] * _FP8_MAX * global_scale / max(float(weight.abs().max()), 1e-30)
-    return _fp8(weight, _FOLD * global_scale / 2 ** max(0, math.floor(math.log2(headroom))))
+    return _fp8(weight, _FP8_SCALE * global_scale / 2 ** max(0, math.floor(math.log2(headroom))))
 
 
 def _fp8_inputs(inputs: torch.Tensor, matrix: Matrix) -> torch.Tensor:

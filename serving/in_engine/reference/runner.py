@@ -1,4 +1,4 @@
-"""The reference's entry point: takes every pass through each layer in turn, and saves its state after each."""
+"""The reference model's entry point: runs all passes through each layer in turn, and saves their state after each."""
 
 import hashlib
 import json
@@ -22,12 +22,12 @@ from serving.messages.reference import (
     ReferenceRejection,
     ReferenceRequest,
     ReferenceResult,
-    ScoredText,
+    ReferenceText,
     TokenScores,
 )
 
 _WEAKENING = 0.25
-_SCORED_OF_LONG = 512
+_LONG_SCORED_TOKENS = 512
 
 
 def answer(request: ReferenceRequest) -> ReferenceResult | ReferenceRejection:
@@ -48,31 +48,31 @@ def _compute(request: ReferenceRequest) -> ReferenceResult:
     # No token attends to a later one, so the padding changes nothing.
     width = max(map(len, texts))
     batch = torch.tensor([ids + ids[-1:] * (width - len(ids)) for ids in texts], device=device)
-    one = torch.tensor([long], device=device)
+    long_batch = torch.tensor([long], device=device)
     if (fp8_cache := request["target"]["fp8_cache"]) is None:
         fp8_cache = has_fp8_kv_cache(folder, config)
-    # The coarsest type that a server computes in, so that the floor holds whatever its --dtype.
-    card = Rounding(torch.bfloat16, request["target"]["capability"], fp8_cache, request["fp8_prefill"])
-    passes = [ForwardPass(batch, Rounding()), ForwardPass(batch, card), ForwardPass(batch, Rounding(), _WEAKENING)]
-    passes += [ForwardPass(one, Rounding()), ForwardPass(one, card)]
+    # BF16 is the least precise dtype that a server uses, so the floor holds for any --dtype.
+    rounding = Rounding(torch.bfloat16, request["target"]["capability"], fp8_cache, request["fp8_prefill"])
+    passes = [ForwardPass(batch, Rounding()), ForwardPass(batch, rounding), ForwardPass(batch, Rounding(), _WEAKENING)]
+    passes += [ForwardPass(long_batch, Rounding()), ForwardPass(long_batch, rounding)]
     model = StreamedModel(config, shards, device)
     _run_layers(model, passes, Path(request["work"]), _fingerprint(request, folder))
 
     spans = [range(row * width, row * width + len(ids) - 1) for row, ids in enumerate(texts)]
     exact, rounded, weakened = (_scores(model, each, spans) for each in passes[:3])
-    tail = range(max(0, len(long) - 1 - _SCORED_OF_LONG), len(long) - 1)
+    tail = range(max(0, len(long) - 1 - _LONG_SCORED_TOKENS), len(long) - 1)
     [long_exact], [long_rounded] = (_scores(model, each, [tail]) for each in passes[3:])
-    switch_matters = model.has_nvfp4() and replace(card, fp8_prefill=True).folds
+    switch_matters = model.has_nvfp4() and replace(rounding, fp8_prefill=True).runs_nvfp4_in_fp8
     return ReferenceResult(
         transformers=transformers.__version__,
         fp8_cache=fp8_cache,
-        fp8_prefill=switch_matters and card.fp8_prefill,
-        noisier_switches=["1"] if switch_matters and not card.fp8_prefill else [],
+        fp8_prefill=switch_matters and rounding.fp8_prefill,
+        noisier_switches=["1"] if switch_matters and not rounding.fp8_prefill else [],
         texts=[
-            ScoredText(ids=texts[row], text=text, exact=exact[row], rounded=rounded[row])
+            ReferenceText(ids=texts[row], text=text, exact=exact[row], rounded=rounded[row])
             for row, text in enumerate(request["texts"])
         ],
-        long=ScoredText(ids=long, text="", exact=long_exact, rounded=long_rounded),
+        long=ReferenceText(ids=long, text="", exact=long_exact, rounded=long_rounded),
         weakening=_WEAKENING,
         weakened=weakened,
         renderings=[prompts.renderings(request, tokenizer, each) for each in request["conversations"]],
@@ -87,27 +87,27 @@ def _fingerprint(request: ReferenceRequest, folder: Path) -> str:
 
 def _run_layers(model: StreamedModel, passes: list[ForwardPass], work: Path, fingerprint: str) -> None:
     saved, done = work / "state.pt", 0
-    if saved.exists() and (earlier := torch.load(saved))["fingerprint"] == fingerprint:
-        done = earlier["done"]
-        for each, state in zip(passes, earlier.pop("states"), strict=True):
+    if saved.exists() and (previous := torch.load(saved))["fingerprint"] == fingerprint:
+        done = previous["done"]
+        for each, state in zip(passes, previous.pop("states"), strict=True):
             each.state = state
-    _report(work, done, model.depth, done)
+    _write_progress(work, done, model.depth, done)
     for number in range(done, model.depth):
         model.advance(passes, number)
-        kept = {"fingerprint": fingerprint, "done": number + 1, "states": [each.state for each in passes]}
-        _replace(saved, partial(torch.save, kept))
-        _report(work, number + 1, model.depth, done)
+        snapshot = {"fingerprint": fingerprint, "done": number + 1, "states": [each.state for each in passes]}
+        _write_atomically(saved, partial(torch.save, snapshot))
+        _write_progress(work, number + 1, model.depth, done)
 
 
-def _report(work: Path, done: int, layers: int, resumed_at: int) -> None:
+def _write_progress(work: Path, done: int, layers: int, resumed_at: int) -> None:
     # The head counts as one more step.
     progress = json.dumps(ReferenceProgress(done=done, total=layers + 1, resumed_at=resumed_at))
-    _replace(work / PROGRESS_FILE, lambda path: path.write_text(progress))
+    _write_atomically(work / PROGRESS_FILE, lambda path: path.write_text(progress))
 
 
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    write(unfinished := path.with_suffix(".unfinished"))
-    unfinished.rename(path)
+def _write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    write(temporary := path.with_suffix(".unfinished"))
+    temporary.rename(path)
 
 
 def _scores(model: StreamedModel, done: ForwardPass, spans: list[range]) -> list[TokenScores]:

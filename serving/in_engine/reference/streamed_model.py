@@ -1,7 +1,7 @@
-"""Runs a model a layer at a time.
+"""Runs a model with only one layer's weights in memory at a time.
 
-Its own `forward` is called for each layer. The earlier layers hand back the state that was kept of them, and the call
-is cut off after the layer in question. So masks, positions and scalings are all Transformers' own.
+The model's own `forward` is called once per layer. Earlier layers return the saved hidden state, and an exception stops
+the call after the current layer. So masks, positions and scalings all come from Transformers.
 """
 
 import contextlib
@@ -16,25 +16,25 @@ from torch.nn import Parameter
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from serving.in_engine.reference import UnsupportedError
-from serving.in_engine.reference.experts import StreamedExperts, is_plain_experts
+from serving.in_engine.reference.experts import StreamedExperts, is_streamable_experts
 from serving.in_engine.reference.formats import Matrix
 from serving.in_engine.reference.model_builder import build_meta_model, decoder_layers, tensor_renamer
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.weights import Weights
 
-_POSITIONS_AT_ONCE = 512
+_LOGIT_CHUNK_POSITIONS = 512
 _INDEXER_OUTPUTS = (".indexer.wq_b", ".indexer.k_norm")
 _SDPA = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 @dataclass
 class ForwardPass:
-    """A batch of texts on its way through the layers."""
+    """A batch of texts, with its rounding and its hidden state after the last layer that ran."""
 
     ids: torch.Tensor
     rounding: Rounding
     weakening: float = 0
-    """The share of the middle layer's work that is left out."""
+    """The fraction of the middle layer's residual update to drop, which simulates a fault."""
     state: Any = None
 
 
@@ -55,7 +55,7 @@ class StreamedModel:
             raise UnsupportedError(f"{type(whole).__name__} predicts no tokens.")
         self._pass = ForwardPass(torch.empty(0), Rounding())
         self._matrices: dict[Any, Matrix] = {}
-        self._streamed = {module for module in self._layers.modules() if is_plain_experts(module)}
+        self._streamed = {module for module in self._layers.modules() if is_streamable_experts(module)}
         self._intercept(decoder)
         outer = [module for child in decoder.children() if child is not self._layers for module in child.modules()]
         self._load([decoder, *outer, self._head])
@@ -68,23 +68,23 @@ class StreamedModel:
         return self._weights.has_nvfp4()
 
     def advance(self, passes: list[ForwardPass], number: int) -> None:
-        """Take the passes through this layer."""
+        """Run each pass through layer `number`."""
         layer = self._layers[number]
         with self._loaded(layer), self._replaying(number):
             for self._pass in passes:
                 weakening = self._pass.weakening if number == self.depth // 2 else 0
-                keep = layer.register_forward_hook(partial(self._keep, weakening))
-                with keep, contextlib.suppress(_LayerDoneError):
+                hook = layer.register_forward_hook(partial(self._save_state_and_stop, weakening))
+                with hook, contextlib.suppress(_LayerDoneError):
                     self._model(input_ids=self._pass.ids, use_cache=False)
 
     def scores(self, done: ForwardPass, positions: torch.Tensor) -> tuple[list[float], list[int]]:
-        """At these positions of the flattened batch: the next token's log-probability, and the likeliest token."""
+        """Return the next token's log-probability, and the top token, at these positions of the flattened batch."""
         self._pass, logprobs, top = done, [], []
         with self._replaying(self.depth):
-            for some in positions.split(_POSITIONS_AT_ONCE):
-                with self._head.register_forward_pre_hook(partial(_only, some)):
+            for chunk in positions.split(_LOGIT_CHUNK_POSITIONS):
+                with self._head.register_forward_pre_hook(partial(_select_positions, chunk)):
                     logits = done.rounding.value(self._model(input_ids=done.ids, use_cache=False).logits[0])
-                logprobs += logits.log_softmax(-1).gather(1, done.ids.flatten()[some + 1, None])[:, 0].tolist()
+                logprobs += logits.log_softmax(-1).gather(1, done.ids.flatten()[chunk + 1, None])[:, 0].tolist()
                 top += logits.argmax(-1).tolist()
         return logprobs, top
 
@@ -106,10 +106,10 @@ class StreamedModel:
         return self._pass.rounding.value(output) if isinstance(output, torch.Tensor) else output
 
     def _attend(self, module: Any, query: Any, key: Any, value: Any, *more: Any, **options: Any) -> Any:
-        # The kernels for an FP8 cache quantize the query too.
+        # The kernels for an FP8 KV cache quantize the query too.
         return _SDPA(module, *map(self._pass.rounding.cached, (query, key, value)), *more, **options)
 
-    def _keep(self, weakening: float, _layer: Any, inputs: Any, output: Any) -> None:
+    def _save_state_and_stop(self, weakening: float, _layer: Any, inputs: Any, output: Any) -> None:
         if weakening:
             (output if isinstance(output, torch.Tensor) else output[0]).lerp_(inputs[0], weakening)
         self._pass.state = output
@@ -130,18 +130,18 @@ class StreamedModel:
     @contextlib.contextmanager
     def _loaded(self, layer: Any) -> Iterator[None]:
         modules = [module for module in layer.modules() if module not in self._streamed]
-        hollow = self._load(modules)
+        replaced = self._load(modules)
         try:
             yield
         finally:
-            for module, name, tensor in hollow:
+            for module, name, tensor in replaced:
                 setattr(module, name, tensor)
                 self._matrices.pop(module, None)
-            self._weights.let_go()
+            self._weights.unmap()
 
     def _load(self, modules: list[Any]) -> list[tuple[Any, str, Any]]:
-        """Returns what the weights have replaced."""
-        hollow, read = [], {}
+        """Load the modules' weights. Return the meta tensors that they replace."""
+        replaced, read = [], {}
         for module in modules:
             for name, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                 if not empty.is_meta:
@@ -159,9 +159,9 @@ class StreamedModel:
                 )
                 if name == "weight":
                     self._matrices[module] = read[source]
-                hollow.append((module, name, empty))
-        return hollow
+                replaced.append((module, name, empty))
+        return replaced
 
 
-def _only(positions: torch.Tensor, _head: Any, inputs: Any) -> Any:
+def _select_positions(positions: torch.Tensor, _head: Any, inputs: Any) -> Any:
     return inputs[0].flatten(0, 1)[None, positions]

@@ -21,7 +21,7 @@ class Weights:
         self._shard_of = {stored: shard for shard in shards for stored in self._file(shard).keys()}  # noqa: SIM118
         self._sorted = sorted(self._shard_of)
         self._stored_as = {rename(stored.replace(".weight_packed", ".weight")): stored for stored in self._sorted}
-        self.let_go()
+        self.unmap()
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored_as
@@ -29,15 +29,15 @@ class Weights:
     def has_nvfp4(self) -> bool:
         return any(stored.endswith(("weight_scale_2", "weight_global_scale")) for stored in self._sorted)
 
-    def let_go(self) -> None:
-        """Unmap the shards, whose pages would otherwise pile up as this process's memory."""
+    def unmap(self) -> None:
+        """Unmap the shards, whose pages would otherwise accumulate in this process's resident memory."""
         self._open.clear()
 
     def matrix(self, name: str) -> Matrix:
         return dequantize(name, {part: tensor.to(self._device) for part, tensor in self._parts(name).items()})
 
     def expert(self, stack: str, number: int, *, inputs_first: bool) -> list[Matrix]:
-        """One expert's share of a stacked parameter: a matrix, or the gate's and then the up projection's."""
+        """Return one expert's slice of a stacked parameter: one matrix, or the gate's and then the up projection's."""
         if stack not in self:
             experts, _, projection = stack.rpartition(".")
             names = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
@@ -46,11 +46,11 @@ class Weights:
             return [self.matrix(f"{experts}.{number}.{name}.weight") for name in names]
         parts = {}
         for part, stacked in self._parts(stack).items():
-            own = stacked[number] if stacked.numel() > 1 else stacked
-            if inputs_first and own.ndim > 2:
-                # ModelOpt measures them on the transposed weight, and applies them to other blocks.
+            tensor = stacked[number] if stacked.numel() > 1 else stacked
+            if inputs_first and tensor.ndim > 2:
+                # ModelOpt computes the scales on the transposed weight, and applies them to other blocks.
                 raise UnsupportedError(f"{stack} has ModelOpt's FP8 block scales, which do not match its blocks.")
-            parts[part] = (own.T.contiguous() if inputs_first and own.ndim == 2 else own).to(self._device)
+            parts[part] = (tensor.T.contiguous() if inputs_first and tensor.ndim == 2 else tensor).to(self._device)
         return [dequantize(stack, parts)]
 
     def _parts(self, name: str) -> dict[str, torch.Tensor]:
@@ -61,10 +61,10 @@ class Weights:
         if parts["weight"].is_floating_point() and parts["weight"].element_size() > 1:
             return parts
         module, _, last = stored.rpartition(".")
-        # The scales of a stacked parameter are joined on to its name.
+        # A stacked parameter's scales are named with a suffix on its own name.
         prefix = f"{module}." if last in ("weight", "weight_packed") else f"{stored}_"
-        beside = self._sorted[bisect.bisect(self._sorted, prefix) : bisect.bisect(self._sorted, f"{prefix}~")]
-        return parts | {other.removeprefix(prefix): self._read(other) for other in beside if other != stored}
+        siblings = self._sorted[bisect.bisect(self._sorted, prefix) : bisect.bisect(self._sorted, f"{prefix}~")]
+        return parts | {other.removeprefix(prefix): self._read(other) for other in siblings if other != stored}
 
     def _read(self, stored: str) -> torch.Tensor:
         return self._file(self._shard_of[stored]).get_tensor(stored)

@@ -1,1 +1,1 @@
-"""The numeric sweep: whole expert layers on a real GPU, each held against float32."""
+"""The numeric sweep: runs whole MoE layers on a real GPU, and compares each with float32."""

@@ -1,7 +1,7 @@
-"""Random expert weights as checkpoints store them, beside the float32 matrices that they stand for.
+"""Random expert weights in each checkpoint format, with their dequantized float32 matrices.
 
 The codes and scales are drawn directly and the matrix is computed from them, so rounding the weights adds no error.
-Scales differ by expert, row and block, which makes a misplaced one show.
+Scales differ by expert, row and block, so that a misplaced one causes an error.
 """
 
 import copy
@@ -28,7 +28,7 @@ Projection = tuple[dict[str, Any], Any]
 class Format:
     """`draw(case, rows, columns, size)` makes a projection whose entries are about `size`.
 
-    Where the checkpoint holds an `input_scale`, that is the largest activation over `input_range`.
+    Where the checkpoint holds an `input_scale`, it is the largest activation divided by `input_range`.
     """
 
     method: str | None
@@ -37,7 +37,7 @@ class Format:
     input_range: float | None = None
 
     def quantization(self, case: Case, method: str | None = None) -> Any:
-        """vLLM's reading of the checkpoint's `quantization_config`. `method` is what --quantization would choose."""
+        """Return vLLM's quantization config for the case. `method` overrides the method, as --quantization does."""
         return self.method and quant_config(method or self.method, copy.deepcopy(self.settings(case)))
 
 
@@ -45,7 +45,7 @@ def _scales(rows: int, columns: int) -> Any:
     return torch.rand(rows, columns, dtype=torch.float32) + 0.5
 
 
-def _spread(scales: Any, rows: int, columns: int) -> Any:
+def _expand(scales: Any, rows: int, columns: int) -> Any:
     return scales.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
 
 
@@ -71,12 +71,12 @@ def _fp8_channel(_: Case, rows: int, columns: int, size: float) -> Projection:
 def _fp8_block(_: Case, rows: int, columns: int, size: float) -> Projection:
     codes = _fp8_codes(rows, columns)
     scales = _scales(math.ceil(rows / BLOCK), math.ceil(columns / BLOCK)) * size / 64
-    matrix = codes.float() * _spread(scales, BLOCK, BLOCK)[:rows, :columns]
+    matrix = codes.float() * _expand(scales, BLOCK, BLOCK)[:rows, :columns]
     return {"weight": codes, "weight_scale_inv": scales}, matrix
 
 
 def _fp4_codes(rows: int, columns: int) -> tuple[Any, Any]:
-    """Packed two to a byte, and their values, which are about 3 in size."""
+    """Return random FP4 codes packed two per byte, and their values, whose magnitude is about 3."""
     codes, magnitudes = torch.randint(16, (rows, columns)), torch.tensor(_FP4_VALUES, dtype=torch.float32)
     return (codes[:, 0::2] | codes[:, 1::2] << 4).to(torch.uint8), torch.cat([magnitudes, -magnitudes])[codes]
 
@@ -84,16 +84,16 @@ def _fp4_codes(rows: int, columns: int) -> tuple[Any, Any]:
 def _nvfp4(_: Case, rows: int, columns: int, size: float) -> Projection:
     packed, values = _fp4_codes(rows, columns)
     scales = (_scales(rows, columns // 16) * 128).to(torch.float8_e4m3fn)
-    overall = torch.tensor(size / 128 / 3, dtype=torch.float32)
-    matrix = values * _spread(scales, 1, 16) * overall
-    return {"weight": packed, "weight_scale": scales, "weight_scale_2": overall}, matrix
+    global_scale = torch.tensor(size / 128 / 3, dtype=torch.float32)
+    matrix = values * _expand(scales, 1, 16) * global_scale
+    return {"weight": packed, "weight_scale": scales, "weight_scale_2": global_scale}, matrix
 
 
 def _mxfp4(_: Case, rows: int, columns: int, size: float) -> Projection:
     packed, values = _fp4_codes(rows, columns)
     exponents = (_scales(rows, columns // 32) * size / 3).log2().round()
     scales = (exponents + 127).to(torch.uint8)
-    return {"weight_packed": packed, "weight_scale": scales}, values * _spread(exponents.exp2(), 1, 32)
+    return {"weight_packed": packed, "weight_scale": scales}, values * _expand(exponents.exp2(), 1, 32)
 
 
 def _int4_group(case: Case) -> int:
@@ -104,7 +104,7 @@ def _int4(case: Case, rows: int, columns: int, size: float) -> Projection:
     group = _int4_group(case)
     codes, scales = torch.randint(1, 16, (rows, columns)), (_scales(rows, columns // group) * size / 4).bfloat16()
     packed = (codes.view(rows, -1, 8) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
-    return {"weight_packed": packed, "weight_scale": scales}, (codes - 8) * _spread(scales, 1, group)
+    return {"weight_packed": packed, "weight_scale": scales}, (codes - 8) * _expand(scales, 1, group)
 
 
 def _compressed(format: str, weights: Quantization, activations: Quantization | None = None) -> Quantization:

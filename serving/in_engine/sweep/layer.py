@@ -1,4 +1,4 @@
-"""A real expert layer, loaded as from a checkpoint, and the same layer in plain float32."""
+"""A real vLLM MoE layer with random checkpoint weights, and its float32 reference."""
 
 import uuid
 from typing import Any
@@ -15,7 +15,7 @@ from serving.messages.sweep import Case
 
 
 class SweepLayer:
-    """Building one selects its kernel. Use it inside `building`."""
+    """One MoE layer. Create it inside `worker_context`; vLLM selects its kernel at construction."""
 
     def __init__(self, case: Case, quantization: str | None = None, **options: Any) -> None:
         self.case = case
@@ -44,7 +44,7 @@ class SweepLayer:
         return self.experts.quant_method.experts_cls
 
     def draw_batch(self, tokens: int) -> tuple[Any, Any]:
-        """Hidden states and router logits. No two logits of a token tie, and no router weight is near 1."""
+        """Return random hidden states and router logits. A token's logits never tie, and no router weight is near 1."""
         ranks = torch.rand(tokens, self.case.experts, dtype=torch.float32).argsort(1)
         logits = -ranks / 4 - torch.rand(tokens, 1, dtype=torch.float32)
         return torch.randn(tokens, self.case.hidden).bfloat16(), logits.bfloat16()
@@ -59,7 +59,7 @@ class SweepLayer:
             self.matrices.append({})
             for shard, (rows, columns) in shapes.items():
                 size = (1 + expert / case.experts) / columns**0.5
-                # Up is from half to twice the gate. With one FP8 scale for each, vLLM rounds the smaller again.
+                # Up is from half to twice the gate. With one FP8 scale for each, vLLM requantizes the smaller.
                 if shard == "w3" and case.format == "nvfp4":
                     size *= 2 ** (2 * expert / (case.experts - 1) - 1)
                 tensors, self.matrices[expert][shard] = format.draw(case, rows, columns, size)
@@ -80,14 +80,14 @@ class SweepLayer:
         self.experts.quant_method.process_weights_after_loading(self.experts)
 
     def forward(self, hidden_states: Any, logits: Any) -> Any:
-        """The whole layer as a model calls it: routing, prepare, experts and finalize."""
+        """Run the whole layer as a model does: routing, prepare, experts and finalize."""
         context = set_forward_context(None, self._config, num_tokens=len(hidden_states))
         with context, set_default_torch_dtype(torch.float32):
-            whole = self._config.compilation_config.static_forward_context[self._name]
-            return whole(hidden_states=hidden_states.clone(), router_logits=logits)
+            moe = self._config.compilation_config.static_forward_context[self._name]
+            return moe(hidden_states=hidden_states.clone(), router_logits=logits)
 
     def reference(self, hidden_states: Any, logits: Any, peaks: dict[str, list[Any]] | None = None) -> Any:
-        """What `forward` should give. `peaks` collects the largest activation that each projection sees."""
+        """Compute the expected output in float32. `peaks` collects the largest input of each projection."""
         on_input = self.case.router_weight == "input"
         scores, chosen = logits.float().topk(1 if on_input else 2)
         weights = scores.sigmoid() if on_input else scores.softmax(1)
@@ -103,16 +103,18 @@ class SweepLayer:
             weight = weights[tokens, slots, None]
             values = hidden_states[tokens].float() * (weight if on_input else 1)
             first = project(expert, "w1", values)
-            inner = first * first.sigmoid() * project(expert, "w3", values) if self.case.gated else first.relu() ** 2
-            result.index_add_(0, tokens, project(expert, "w2", inner) * (1 if on_input else weight))
+            activated = (
+                first * first.sigmoid() * project(expert, "w3", values) if self.case.gated else first.relu() ** 2
+            )
+            result.index_add_(0, tokens, project(expert, "w2", activated) * (1 if on_input else weight))
         return result
 
     def release(self) -> None:
-        """vLLM keeps every layer by name, and with it the weights."""
+        """Unregister the layer. vLLM keeps every layer by name, which would keep its weights in memory."""
         compilation = self._config.compilation_config
         del compilation.static_forward_context[self._name]
         compilation.static_all_moe_layers.remove(self._name)
 
 
-def relative_error(answer: Any, wanted: Any) -> float:
-    return float((answer.float() - wanted).norm() / wanted.norm())
+def relative_error(actual: Any, expected: Any) -> float:
+    return float((actual.float() - expected).norm() / expected.norm())

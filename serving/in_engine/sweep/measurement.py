@@ -1,4 +1,4 @@
-"""Turns a case into a cell, on this process's GPU."""
+"""Measures the error of one sweep case on this process's GPU."""
 
 import contextlib
 import importlib
@@ -17,12 +17,12 @@ from serving.in_engine.sweep.layer import SweepLayer, relative_error
 from serving.in_engine.sweep.pool import Measure
 from serving.messages.sweep import Case, Status, SweepCell
 
-# Tokens times experts per token. Kernels change their tiles, and some their algorithm, between decoding and prefill.
+# Tokens times experts per token. Kernels change their tiles, and some their algorithm, between decode and prefill.
 BATCH_ROWS = (6, 120)
-# What rounding the activations costs a correct kernel, with room to spare. The weights are exact.
+# The error that activation quantization causes in a correct kernel, with a margin. The weights are exact.
 TOLERANCE = {None: 0.02, torch.float8_e4m3fn: 0.1, "float8e4m3": 0.1, "nvfp4": 0.25, "mxfp4": 0.3}
-# CUDA's words for a kernel that is newer than the driver.
-OLD_DRIVER = "compiled with an unsupported toolchain"
+# CUDA's error message for a kernel that is newer than the driver.
+OLD_DRIVER_ERROR = "compiled with an unsupported toolchain"
 
 
 @contextlib.contextmanager
@@ -37,12 +37,12 @@ def measurement_context() -> Iterator[Measure]:
 
 
 def measure(case: Case) -> SweepCell:
-    """Raises if the GPU has faulted, since nothing that this process measured afterwards could be trusted."""
+    """Measure one case. Raises after a GPU fault, since later results from this process could not be trusted."""
     try:
         cell = _measure(case)
     except Exception as error:  # noqa: BLE001 - reported, and never as a verdict
         traceback.print_exc()
-        status = Status.NOT_RUN if OLD_DRIVER in str(error) else Status.CRASHED
+        status = Status.NOT_RUN if OLD_DRIVER_ERROR in str(error) else Status.CRASHED
         cell = SweepCell(case, status, detail=describe_crash(error))
     _check_gpu()
     return cell
@@ -55,7 +55,7 @@ def _check_gpu() -> None:
 
 
 def limit_humming_tiles(batch_rows: Sequence[int]) -> None:
-    """Humming compiles a kernel for every batch size before it runs one, which takes minutes for each layer."""
+    """Make Humming compile only the tiles for these batch sizes. Compiling all of them takes minutes per layer."""
 
     def used_tiles(**options: Any) -> list[Any]:
         tiles = importlib.import_module("humming.tune").get_heuristics_config(**options)
@@ -73,8 +73,8 @@ def _measure(case: Case) -> SweepCell:
         except (ValueError, NotImplementedError, AssertionError) as error:
             if not is_backend_rejection(error):
                 raise
-            lacking = "current device" in str(error)
-            return SweepCell(case, Status.NOT_RUN if lacking else Status.DECLINED, detail=describe_crash(error))
+            needs_other_gpu = "current device" in str(error)
+            return SweepCell(case, Status.NOT_RUN if needs_other_gpu else Status.DECLINED, detail=describe_crash(error))
         batches = [layer.draw_batch(rows // layer.experts.top_k) for rows in BATCH_ROWS]
         layer.load(batches)
     try:
@@ -85,11 +85,11 @@ def _measure(case: Case) -> SweepCell:
     experts = layer.experts.quant_method.moe_kernel.fused_experts
     kernel, tolerance = type(experts).__name__, TOLERANCE[experts.quant_config.quant_dtype]
     if not all(map(math.isfinite, errors)):
-        return SweepCell(case, Status.WRONG, None, tolerance, kernel, "the answer is not finite")
+        return SweepCell(case, Status.WRONG, None, tolerance, kernel, "the output is not finite")
     return SweepCell(case, Status.RIGHT if max(errors) <= tolerance else Status.WRONG, max(errors), tolerance, kernel)
 
 
 def is_backend_rejection(error: BaseException) -> bool:
-    """Whether a backend's selector or a quantization method turned the layer down, and said why."""
+    """Return whether a backend selector or a quantization method rejected the layer, with a message."""
     source = traceback.extract_tb(error.__traceback__)[-1].filename
     return bool(str(error)) and ("/fused_moe/oracle/" in source or "/layers/quantization/" in source)

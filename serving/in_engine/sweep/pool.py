@@ -1,4 +1,4 @@
-"""Measures cases in workers, so that one that dies or hangs costs its own cell and no other."""
+"""Measures cases in worker processes, so that a crash or a hang loses only its own case."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +11,6 @@ SetUp = Callable[[], AbstractContextManager[Measure]]
 
 
 def measure_all(cases: Sequence[Case], set_up: SetUp, workers: int, seconds: float) -> Iterator[SweepCell]:
-    """Yield a cell for each case, as it ends. Setting a worker up, and each case, may take `seconds`."""
+    """Yield each case's cell as it finishes. `seconds` is the timeout for a worker's setup, and for each case."""
     for index, cell in map_in_workers(cases, set_up, workers, seconds):
         yield SweepCell(cases[index], Status.CRASHED, detail=cell.reason) if isinstance(cell, WorkerFailure) else cell

@@ -1,4 +1,4 @@
-"""The sweep's entry point. This process never imports vLLM: a process that has touched CUDA cannot be forked."""
+"""The sweep's entry point. This process never imports vLLM: a process that has initialized CUDA cannot be forked."""
 
 import dataclasses
 from contextlib import AbstractContextManager
@@ -12,7 +12,7 @@ from serving.messages.sweep import Case, SweepAnswer, SweepRequest
 def answer(request: SweepRequest) -> SweepAnswer:
     sandbox.go_offline()
     cases = [Case(**fields) for fields in request["cases"]]
-    # Cases that share a kernel are kept apart, so that one compiles it and the others find it in the cache.
+    # Cases that share a kernel run far apart, so that one compiles it and the others find it in the cache.
     spread = sorted(cases, key=lambda case: (case.backend == "auto", case.router_weight, case.gated, case.width))
     try:
         cells = {cell.case: cell for cell in measure_all(spread, set_up, request["workers"], request["seconds"])}

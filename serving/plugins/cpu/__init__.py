@@ -4,5 +4,5 @@ import os
 
 
 def select_platform() -> str | None:
-    """The `vllm.platform_plugins` entry point. It does nothing unless the cpu preset switches it on."""
+    """The `vllm.platform_plugins` entry point. Returns None unless the cpu preset enables the platform."""
     return "serving.plugins.cpu.platform.TorchCpuPlatform" if os.environ.get("PATCHBAY_CPU_PLATFORM") == "1" else None

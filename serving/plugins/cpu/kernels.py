@@ -1,6 +1,6 @@
 """PyTorch versions of vLLM's compiled CPU kernels, for unquantized causal decoders.
 
-Arguments follow vLLM's calls to `torch.ops._C`. What is not implemented raises, and is never approximated.
+Arguments follow vLLM's calls to `torch.ops._C`. Unsupported options raise, and are never approximated.
 The KV cache is laid out as [block, kv head, position in block, head size].
 """
 
@@ -11,26 +11,30 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def map_slots(query_starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int) -> None:
-    bounds = query_starts.tolist()
+def compute_slot_mapping(
+    query_start_loc: Tensor, positions: Tensor, block_table: Tensor, slot_mapping: Tensor, block_size: int
+) -> None:
+    bounds = query_start_loc.tolist()
     for request in range(len(bounds) - 1):
         tokens = slice(bounds[request], bounds[request + 1])
         blocks = block_table[request][positions[tokens] // block_size]
-        slots[tokens] = blocks.long() * block_size + positions[tokens] % block_size
+        slot_mapping[tokens] = blocks.long() * block_size + positions[tokens] % block_size
 
 
-def store_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: object) -> None:
+def reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, *_: object
+) -> None:
     block_size = key_cache.shape[2]
-    tokens = torch.where(slots[: key.shape[0]] >= 0)[0]  # padding has a negative slot
+    tokens = torch.where(slot_mapping[: key.shape[0]] >= 0)[0]  # padding has a negative slot
     for cache, new in ((key_cache, key), (value_cache, value)):
-        cache[slots[tokens] // block_size, :, slots[tokens] % block_size] = new[tokens]
+        cache[slot_mapping[tokens] // block_size, :, slot_mapping[tokens] % block_size] = new[tokens]
 
 
-def _history(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
-    """One request's cached tokens, as [1, kv head, token, head size]."""
+def _gather_kv(cache: Tensor, blocks: Tensor, seq_len: int) -> Tensor:
+    """Return one request's cached keys or values, as [1, kv head, token, head size]."""
     _, heads, block_size, head_size = cache.shape
-    used = cache[blocks[: (length + block_size - 1) // block_size]]
-    return used.permute(1, 0, 2, 3).reshape(1, heads, -1, head_size)[:, :, :length]
+    used = cache[blocks[: (seq_len + block_size - 1) // block_size]]
+    return used.permute(1, 0, 2, 3).reshape(1, heads, -1, head_size)[:, :, :seq_len]
 
 
 def paged_attention(
@@ -38,8 +42,8 @@ def paged_attention(
     key_cache: Tensor,
     value_cache: Tensor,
     output: Tensor,
-    query_starts: Tensor,
-    lengths: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
     scale: float,
     causal: bool,
     alibi_slopes: Tensor | None,
@@ -53,27 +57,27 @@ def paged_attention(
 ) -> None:
     if not causal or softcap or any(extra is not None for extra in (alibi_slopes, sinks, dynamic_causal)):
         raise NotImplementedError("Patchbay's CPU platform has causal attention only: no ALiBi, soft cap or sinks.")
-    bounds = query_starts.tolist()
-    for request, length in enumerate(lengths.tolist()):
+    bounds = query_start_loc.tolist()
+    for request, seq_len in enumerate(seq_lens.tolist()):
         tokens = slice(bounds[request], bounds[request + 1])
         new = tokens.stop - tokens.start
         if not new:
             continue
-        visible = torch.ones(new, length, dtype=torch.bool).tril(length - new)
+        mask = torch.ones(new, seq_len, dtype=torch.bool).tril(seq_len - new)
         if window > 0:
-            visible = visible.triu(length - new - window + 1)
+            mask = mask.triu(seq_len - new - window + 1)
         attended = functional.scaled_dot_product_attention(
             query[tokens].permute(1, 0, 2).unsqueeze(0),
-            _history(key_cache, block_table[request], length),
-            _history(value_cache, block_table[request], length),
-            attn_mask=visible,
+            _gather_kv(key_cache, block_table[request], seq_len),
+            _gather_kv(value_cache, block_table[request], seq_len),
+            attn_mask=mask,
             scale=scale,
             enable_gqa=True,
         )
         output[tokens] = attended.squeeze(0).permute(1, 0, 2)
 
 
-def rotate(
+def rotary_embedding(
     positions: Tensor,
     query: Tensor,
     key: Tensor | None,
@@ -84,7 +88,7 @@ def rotate(
     inverse: bool = False,
 ) -> None:
     if offset or inverse:
-        raise NotImplementedError("Patchbay's CPU platform has no offset or inverse rotary embedding.")
+        raise NotImplementedError("Patchbay's CPU platform has no offset or inverse RoPE.")
     pairs = cos_sin.shape[-1] // 2
     angles = cos_sin[positions.reshape(-1)].unsqueeze(1)
     cos, sin = angles[..., :pairs], angles[..., pairs:]
@@ -103,7 +107,7 @@ def _swiglu(gate_and_up: Tensor) -> Tensor:
     return functional.silu(gate_and_up[..., :width]) * gate_and_up[..., width:]
 
 
-def mix_experts(
+def fused_moe(
     output: Tensor,
     hidden: Tensor,
     w13: Tensor,
@@ -118,7 +122,7 @@ def mix_experts(
 ) -> None:
     if activation != "silu" or w13_bias is not None or w2_bias is not None:
         raise NotImplementedError("Patchbay's CPU platform has SiLU experts without bias only.")
-    # Summed apart from `output`, which may be `hidden` itself.
+    # Accumulated separately, because `output` may alias `hidden`.
     total = torch.zeros(hidden.shape, dtype=torch.float32)
     for expert in set(expert_ids.flatten().tolist()):
         tokens, choices = torch.where(expert_ids == expert)
@@ -128,13 +132,13 @@ def mix_experts(
 
 
 KERNELS: dict[str, Callable[..., object]] = {
-    "compute_slot_mapping_kernel_impl": map_slots,
-    "cpu_attn_reshape_and_cache": store_kv,
+    "compute_slot_mapping_kernel_impl": compute_slot_mapping,
+    "cpu_attn_reshape_and_cache": reshape_and_cache,
     "cpu_attention_with_kv_cache": paged_attention,
-    "rotary_embedding": rotate,
+    "rotary_embedding": rotary_embedding,
     "silu_and_mul": lambda output, gate_and_up: output.copy_(_swiglu(gate_and_up)),
-    "cpu_fused_moe": mix_experts,
-    # NUMA binding, work schedules and packed weights serve the compiled kernels alone.
+    "cpu_fused_moe": fused_moe,
+    # NUMA binding, work schedules and packed weights are only needed by the compiled kernels.
     "init_cpu_memory_env": lambda *_: None,
     "get_scheduler_metadata": lambda *_: torch.empty(0),
     "prepack_moe_weight": lambda weight, packed, _isa: packed.copy_(weight),

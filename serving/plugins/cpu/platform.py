@@ -6,8 +6,8 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-# vLLM adds the model's own end-of-text ids to a request's stop ids after the platform has seen them.
-_ROOM_FOR_END_OF_TEXT = 16
+# vLLM adds the model's EOS token ids to a request's stop token ids after the platform has validated them.
+_RESERVED_EOS_TOKEN_IDS = 16
 
 
 class _CommonPlatform(CpuPlatform):
@@ -37,12 +37,12 @@ class _StandaloneRunnerPlatform(_CommonPlatform):
 
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
-        # x86 is denied that runner, and the other named architectures are given more compiled kernels.
+        # vLLM does not allow that runner on x86, and calls more compiled kernels on the other named architectures.
         return CpuArchEnum.OTHER
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        """The runner checks these lengths only in mid-step, where an error ends the engine."""
+        """Reject lists that are too long. The runner checks them only during a step, where an error is fatal."""
         from vllm.exceptions import VLLMValidationError
         from vllm.sampling_params import SamplingParams
         from vllm.v1.worker.cpu import logits_processors as tables
@@ -51,7 +51,7 @@ class _StandaloneRunnerPlatform(_CommonPlatform):
             return
         limits = {"logit_bias": tables.MAX_NUM_LOGIT_BIAS_TOKENS, "allowed_token_ids": tables.MAX_NUM_ALLOWED_TOKEN_IDS}
         if params.min_tokens:
-            limits["stop_token_ids"] = tables.MAX_NUM_STOP_TOKEN_IDS - _ROOM_FOR_END_OF_TEXT
+            limits["stop_token_ids"] = tables.MAX_NUM_STOP_TOKEN_IDS - _RESERVED_EOS_TOKEN_IDS
         for field, limit in limits.items():
             if (count := len(getattr(params, field) or ())) > limit:
                 raise VLLMValidationError(f"{field} has {count} tokens, and the limit is {limit}.", parameter=field)

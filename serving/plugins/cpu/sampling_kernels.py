@@ -1,6 +1,6 @@
 """PyTorch versions of the sampling kernels of vLLM's standalone CPU runner.
 
-Each line of `logits` belongs to the request whose settings are in the matching one of `rows`.
+`logits[i]` belongs to the request whose sampling parameters are in row `rows[i]` of the runner's tables.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-def sample(
+def gumbel_sample(
     logits: Tensor,
     rows: Tensor,
     temperatures: Tensor,
@@ -20,21 +20,21 @@ def sample(
     is_drafting: bool,
     _use_float64: bool,
 ) -> Tensor:
-    """The Gumbel-max trick. The noise follows from the seed and position alone, whatever else is in the batch."""
+    """Sample with the Gumbel-max trick. The noise depends only on the seed and position, not on the batch."""
     if is_drafting:
-        raise NotImplementedError("Patchbay's CPU platform samples no drafts.")
+        raise NotImplementedError("Patchbay's CPU platform samples no draft tokens.")
     chosen = logits.argmax(dim=-1)
     settings = zip(temperatures[rows].tolist(), seeds[rows].tolist(), positions.tolist(), strict=True)
     for line, (temperature, seed, position) in enumerate(settings):
         if temperature:
-            # The position leads: it always fills one word of NumPy's key, so no two pairs share a key.
+            # The position comes first: it always fills one word of NumPy's key, so no two pairs share a key.
             noise = np.random.default_rng([position, seed % 2**64]).gumbel(size=logits.shape[1])
             scores = logits[line].double() / (temperature if apply_temperature else 1)
             chosen[line] = (scores + torch.from_numpy(noise)).argmax()
     return chosen
 
 
-def bias_logits(
+def apply_logit_bias(
     logits: Tensor,
     rows: Tensor,
     positions: Tensor,
@@ -43,7 +43,7 @@ def bias_logits(
     bias_counts: Tensor,
     bias_ids: Tensor,
     biases: Tensor,
-    least_lengths: Tensor,
+    min_lengths: Tensor,
     stop_counts: Tensor,
     may_stop_early: Tensor,
     stop_ids: Tensor,
@@ -58,13 +58,16 @@ def bias_logits(
             line[allowed] = kept
         if count := int(bias_counts[row]):
             line[bias_ids[row, :count]] += biases[row, :count]
-        if (count := int(stop_counts[row])) and position + 1 < least_lengths[row]:
+        if (count := int(stop_counts[row])) and position + 1 < min_lengths[row]:
             stops = stop_ids[row, :count]
             kept = line[stops]
             line[stops] = -torch.inf
-            # A finished grammar leaves nothing but a stop, which then wins over `min_tokens`.
+            # A finished grammar allows only a stop token, which then overrides `min_tokens`.
             if may_stop_early[row] and line.isneginf().all():
                 line[stops] = kept
 
 
-SAMPLING_KERNELS: dict[str, Callable[..., object]] = {"gumbel_sample_cpu": sample, "apply_logit_bias_cpu": bias_logits}
+SAMPLING_KERNELS: dict[str, Callable[..., object]] = {
+    "gumbel_sample_cpu": gumbel_sample,
+    "apply_logit_bias_cpu": apply_logit_bias,
+}

@@ -1,4 +1,4 @@
-"""The pool, with workers that fail as a kernel can."""
+"""The sweep's worker pool, with workers that crash or hang as a kernel can."""
 
 import contextlib
 import multiprocessing
@@ -43,7 +43,7 @@ def test_workers_are_reused():
     ("backend", "cause", "seconds"),
     [("killed", "status -9", 60), ("faults", "illegal memory access", 60), ("hangs", "stopped after 5 s", 5)],
 )
-def test_a_failure_costs_one_cell_and_is_no_verdict(backend, cause, seconds):
+def test_a_worker_failure_marks_only_its_own_case_as_crashed(backend, cause, seconds):
     first, failed, last = sweep("fine", backend, "fine", seconds=seconds)
     assert (failed.status, failed.error) == (Status.CRASHED, None)
     assert cause in failed.detail
