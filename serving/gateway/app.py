@@ -95,7 +95,7 @@ class Gateway:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._settings.reload_due.set)
         keeper = spawn(self._accounting.run())
         # What keys have spent is read first, so that a restart opens no budget.
-        await asyncio.gather(self._accounting.flush(), self._fleet.settle(_SETTLE_SECONDS))
+        await asyncio.gather(self._accounting.flush(), self._fleet.wait_for_first_checks(_SETTLE_SECONDS))
         yield
         for follower in followers:
             follower.cancel()

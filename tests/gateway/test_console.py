@@ -1,4 +1,4 @@
-"""The console, CORS and foreign pages, in Chromium."""
+"""The console, CORS and cross-origin requests, in Chromium."""
 
 import asyncio
 import os
@@ -70,11 +70,11 @@ class Page:
 def page(chromium):
     chromium.get_log("browser")
     yield Page(chromium)
-    faults = [
+    errors = [
         line for line in chromium.get_log("browser") if line["source"] != "network" and "CORS" not in line["message"]
     ]
     chromium.get("about:blank")
-    assert faults == []
+    assert errors == []
 
 
 async def test_it_asks_for_a_key_and_shows_that_keys_view_as_text(serve, engine, second_engine, page):
@@ -109,12 +109,12 @@ async def test_it_asks_for_a_key_and_shows_that_keys_view_as_text(serve, engine,
 
 
 async def test_the_chat_streams_text_stops_and_shows_an_error(gateway, engine, page):
-    engine.handler = streams(event(MARKUP), go_on := asyncio.Event(), event(" and the rest", usage=USAGE), DONE)
+    engine.handler = streams(event(MARKUP), resume := asyncio.Event(), event(" and the rest", usage=USAGE), DONE)
     await page.open(f"{gateway.url}/ui")
     await page.shows("model", "m")
     await page.enter("prompt", "Hello <i>")
     await page.shows("messages", "Hello <i>", MARKUP)
-    go_on.set()
+    resume.set()
     await page.shows("messages", f"{MARKUP} and the rest", "m · 7 tokens")
     await page.shows("send", "Send")
     assert await page.run("return document.querySelector('#messages img, #messages i')") is None
@@ -147,7 +147,7 @@ async def test_only_a_page_of_a_listed_origin_can_call(serve, engine, second_eng
     assert len(engine.received) == 1
 
 
-EVERY_WAY_TO_CALL = """
+CROSS_ORIGIN_CALLS = """
     const [gateway] = arguments, chat = `${gateway}/v1/chat/completions`, body = '{"model": "m"}';
     const post = (options) => fetch(chat, { method: "POST", mode: "no-cors", body, ...options }).catch(() => {});
     const frame = (properties) => Object.assign(document.createElement("iframe"), properties);
@@ -175,25 +175,25 @@ EVERY_WAY_TO_CALL = """
 """
 
 
-async def test_a_foreign_page_cannot_use_a_gateway_with_no_keys(serve, engine, second_engine, page):
+async def test_a_cross_origin_page_cannot_use_a_gateway_with_no_keys(serve, engine, second_engine, page):
     second_engine.pages["/"] = engine.handler = streams(b"<body></body>", content_type="text/html")
     gateway = await serve(model(engine), allowed_hosts="llm.test")
     # Browsers send Sec-Fetch-Site to the first address, and not to the second.
     for name in ("127.0.0.1", "llm.test"):
         await page.open(f"http://{name}:{second_engine.port}")
-        await page.run(EVERY_WAY_TO_CALL, f"http://{name}:{gateway.port}")
+        await page.run(CROSS_ORIGIN_CALLS, f"http://{name}:{gateway.port}")
     await page.open(f"http://foreign.test:{second_engine.port}")
-    await page.run(EVERY_WAY_TO_CALL, gateway.url)
+    await page.run(CROSS_ORIGIN_CALLS, gateway.url)
     assert engine.received == []
 
     # The same calls do arrive where any page is allowed.
     permissive = await serve(model(engine), cors_origins="*")
     await page.open(f"http://foreign.test:{second_engine.port}")
-    calls = await page.run(EVERY_WAY_TO_CALL, permissive.url)
+    calls = await page.run(CROSS_ORIGIN_CALLS, permissive.url)
     assert len(engine.received) == calls == 6
 
 
-async def test_a_page_whose_name_is_rebound_to_the_gateway_gets_nothing(engine, new_port, cleanup, tmp_path, page):
+async def test_dns_rebinding_gets_nothing_from_the_gateway(engine, new_port, cleanup, tmp_path, page):
     site = await FakeEngine(port := new_port()).start()
     site.pages["/"] = streams(b"<body></body>", content_type="text/html")
     await page.open(f"http://rebound.test:{port}")
@@ -209,7 +209,7 @@ async def test_a_page_whose_name_is_rebound_to_the_gateway_gets_nothing(engine, 
         return Promise.all(paths.map(async (path) => (await fetch(path, disguise)).status));
     """
     assert await page.run(read) == [403] * 4
-    await page.run(EVERY_WAY_TO_CALL, f"http://rebound.test:{port}")
+    await page.run(CROSS_ORIGIN_CALLS, f"http://rebound.test:{port}")
     assert engine.received == []
 
     engine.handler = streams(event("Hello back"), DONE)

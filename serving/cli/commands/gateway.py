@@ -11,7 +11,7 @@ def gateway(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
 ) -> None:
-    """Run the gateway alone, in front of engines that are started some other way."""
+    """Run the gateway alone, in front of engines that you start separately."""
     from serving.gateway.server import run
 
     run(config, host, port)

@@ -44,10 +44,10 @@ def print_status(report: Any) -> None:
             typer.echo(f"  {name}  has no addresses")
     if report["config_error"]:
         typer.secho(
-            f"The last change was refused, and the old settings still apply: {report['config_error']}", fg="red"
+            f"The last config change was rejected, and the old settings still apply: {report['config_error']}", fg="red"
         )
     if problem := report.get("store_error"):
-        typer.secho(f"The store is down, so limits are this gateway's own and usage waits: {problem}", fg="red")
+        typer.secho(f"The store is down, so limits apply per gateway and usage is buffered: {problem}", fg="red")
     if warning := report.get("store_warning"):
         typer.secho(warning, fg="yellow")
 
@@ -56,7 +56,7 @@ def status(
     url: GatewayUrlOption = "http://127.0.0.1:8000",
     as_json: JsonOption = False,
 ) -> None:
-    """Show models and replicas as a running gateway sees them. Takes a key from PATCHBAY_API_KEYS or its _FILE."""
+    """Show a running gateway's models and replicas. Authenticates with PATCHBAY_API_KEYS or its _FILE."""
     from serving.cli.gateway_client import gateway_status
 
     report = gateway_status(url)

@@ -25,11 +25,11 @@ def _print(report: Any) -> None:
     from serving.cli.tables import print_table
 
     by, total = report["by"], report["total"]
-    whose = f" by the key {report['key']!r}" if report["key"] else ""
+    by_key = f" by the key {report['key']!r}" if report["key"] else ""
     if not report["rows"]:
-        typer.echo(f"Nothing was used{whose} from {report['since']} to {report['until']}, UTC.")
+        typer.echo(f"Nothing was used{by_key} from {report['since']} to {report['until']}, UTC.")
     else:
-        typer.echo(f"Tokens used{whose} from {report['since']} to {report['until']}, UTC\n")
+        typer.echo(f"Tokens used{by_key} from {report['since']} to {report['until']}, UTC\n")
         counts = [name for name in _HEADINGS if name != "estimated_tokens" or total["estimated_requests"]]
         rows = [*report["rows"], dict.fromkeys(by, "") | {by[0]: "Total"} | total]
         headings = [*map(str.capitalize, by), *(_HEADINGS[name] for name in counts)]
@@ -45,7 +45,7 @@ def usage(
     url: GatewayUrlOption = "http://127.0.0.1:8000",
     by: Annotated[
         list[str] | None,
-        typer.Option(help="key, model, month, day or hour; or several, between commas. Default: key."),
+        typer.Option(help="key, model, month, day or hour; or several, comma-separated. Default: key."),
     ] = None,
     since: Annotated[str, typer.Option(help=f"The first day: {_DAY}. Default: 30 days in all.")] = "",
     until: Annotated[str, typer.Option(help="The last day. Default: today.")] = "",
@@ -54,7 +54,7 @@ def usage(
     as_json: JsonOption = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
-    """Show what a gateway's keys have used. Takes a key from PATCHBAY_API_KEYS or its _FILE; an admin key sees all."""
+    """Show token usage. Authenticates with PATCHBAY_API_KEYS or its _FILE; an admin key sees all keys."""
     from serving.cli.gateway_client import query_gateway
     from serving.cli.tables import print_csv
 
@@ -71,7 +71,7 @@ def usage(
         _print(report)
     if problem := report["store_error"]:
         typer.echo(
-            f"patchbay: warning: The store cannot be written, so the latest use is missing. {problem}.", err=True
+            f"patchbay: warning: The store cannot be written, so the latest usage is missing. {problem}.", err=True
         )
     if warning := report.get("store_warning"):
         typer.echo(f"patchbay: warning: {warning}", err=True)
@@ -84,7 +84,7 @@ def merge_usage(
         typer.Option(help="The SQLite file or Valkey to add to. Default: PATCHBAY_STORE, or else the default ledger."),
     ] = "",
 ) -> None:
-    """Add the usage in ledger files to a store. It is safe to repeat, and to run beside gateways."""
+    """Add the usage in ledger files to a store. It is safe to repeat, and to run while gateways are running."""
     import asyncio
 
     from serving.gateway.accounts.accounting import open_store
@@ -93,12 +93,12 @@ def merge_usage(
     from serving.gateway.config.schema import parse_store
 
     try:
-        place = parse_store(given) if (given := store or os.environ.get("PATCHBAY_STORE", "").strip()) else None
+        location = parse_store(given) if (given := store or os.environ.get("PATCHBAY_STORE", "").strip()) else None
     except ValueError as error:
         raise UsageError(f"The store: {error}.") from None
 
     async def merge() -> None:
-        target = open_store(place)
+        target = open_store(location)
         try:
             for file in files:
                 added = await merge_ledger(target, file, [])

@@ -1,1 +1,1 @@
-"""Who is calling, what they may use, and what they have used."""
+"""Authentication, per-key limits and usage accounting."""

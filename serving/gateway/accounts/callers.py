@@ -1,4 +1,4 @@
-"""Whose a presented key is, and its limits."""
+"""Authenticates API keys and enforces each key's limits."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,8 +6,8 @@ from hashlib import sha256
 from time import time
 
 from serving.gateway.accounts.periods import DAY, MONTH
-from serving.gateway.accounts.rate_limits import Budget, Rate
-from serving.gateway.accounts.store import MAX_TOKENS, Question, Standing
+from serving.gateway.accounts.rate_limits import Budget, RateLimit
+from serving.gateway.accounts.store import MAX_TOKENS, LimitQuery, LimitState
 from serving.gateway.api.errors import ApiError
 from serving.gateway.config.schema import KeyConfig
 
@@ -19,7 +19,7 @@ RATE_LIMIT_HEADERS = [
 
 
 class Caller:
-    """One key's rights and its use of them, as far as this process knows."""
+    """One API key's permissions, limits and usage, as this process knows them."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -27,16 +27,16 @@ class Caller:
         self.admin = self.batch = self.limited = False
         self.weight = 1.0
         self.cache_scope = b""
-        """Names its part of the engines' caches. It is empty where the gateway has no keys."""
+        """Identifies its partition of the engines' prefix and media caches. Empty if the gateway has no keys."""
         self.reserved = self.reserved_elsewhere = 0
-        """The tokens of its budgets that requests in progress hold, in this process and in all others."""
+        """Budget tokens reserved by in-flight requests, in this process and in all other gateways."""
         self.expires = math.inf
         self.budgets: list[Budget] = []
         self._models: frozenset[str] | None = None
         self._concurrency = 0
-        self._requests, self._tokens = Rate("requests"), Rate("tokens")
+        self._requests, self._tokens = RateLimit("requests"), RateLimit("tokens")
         self._day, self._month = Budget(DAY), Budget(MONTH)
-        self._token_limits: list[Rate | Budget] = []
+        self._token_limits: list[RateLimit | Budget] = []
         self._unreported_tokens = 0
 
     def configure(self, key: KeyConfig) -> None:
@@ -48,31 +48,32 @@ class Caller:
         self._concurrency = key.concurrency or 0
         self._requests.limit, self._tokens.limit = key.requests_per_minute or 0, key.tokens_per_minute or 0
         self._day.limit, self._month.limit = key.tokens_per_day or 0, key.tokens_per_month or 0
-        # The one that resets last comes first, so that a refusal names the time that matters.
+        # The budget that resets last comes first, so that a 429 gives the later reset time.
         self.budgets = [budget for budget in (self._month, self._day) if budget.limit]
         self._token_limits = [*self.budgets, self._tokens] if self._tokens.limit else [*self.budgets]
         self.limited = bool(self._token_limits or self._requests.limit or self._concurrency)
-        for allowance in (self._requests, *self._token_limits):
-            if allowance.limit:
-                allowance.left()  # for the headers of requests in progress
+        for limit in (self._requests, *self._token_limits):
+            if limit.limit:
+                limit.left()  # Updates `level` for the response headers of in-flight requests.
 
     def may_use(self, model: str) -> bool:
         return self._models is None or model in self._models
 
     def check_tokens(self) -> None:
-        for allowance in self._token_limits:
-            if allowance.left() < 1:
-                raise allowance.refusal()
+        """Raise a 429 if a budget or the token rate limit is used up."""
+        for limit in self._token_limits:
+            if limit.left() < 1:
+                raise limit.error()
 
     def admit(self) -> None:
-        """Count a request in, or refuse it. `release` counts it out."""
-        spent = self._requests.limit and self._requests.left() < 1
+        """Count a new request against the limits, or raise a 429. Call `release` when it ends."""
+        rate_limited = self._requests.limit and self._requests.left() < 1
         self.check_tokens()
         if self._concurrency and self.active + self.active_elsewhere >= self._concurrency:
             message = f"This key may have {self._concurrency} requests in progress at once."
             raise ApiError(429, "concurrency_limit_exceeded", message, retry_after=1)
-        if spent:
-            raise self._requests.refusal()
+        if rate_limited:
+            raise self._requests.error()
         if self._requests.limit:
             self._requests.level -= 1
         self.active += 1
@@ -81,76 +82,90 @@ class Caller:
         self.active -= 1
 
     def spend(self, tokens: int) -> None:
-        for allowance in self._token_limits:
-            allowance.spend(tokens)
+        for limit in self._token_limits:
+            limit.spend(tokens)
         self._unreported_tokens += tokens
 
     def header_lines(self) -> bytes:
-        """OpenAI's, as of the last `admit` or `spend`. Of several limits on tokens, the one with least left."""
+        """OpenAI's x-ratelimit headers as of the last `admit` or `spend`, with the tightest of the token limits."""
         lines = self._requests.header_lines() if self._requests.limit else b""
-        least = None
-        for allowance in self._token_limits:
-            if least is None or (allowance.level < least.level and least.level >= 1):
-                least = allowance
-        return lines + least.header_lines() if least else lines
+        tightest = None
+        for limit in self._token_limits:
+            if tightest is None or (limit.level < tightest.level and tightest.level >= 1):
+                tightest = limit
+        return lines + tightest.header_lines() if tightest else lines
 
-    def question(self, entering: int, unsent: int) -> Question:
-        """Tokens that are counted but in no batch yet go as reserved, so that other gateways never miss them."""
+    def limit_query(self, entering: int, unsent: int) -> LimitQuery:
+        """Build this key's part of a sync.
+
+        `unsent` tokens are counted but not in a batch yet. They are reported as reserved, so that other gateways never
+        miss them.
+        """
         used, self._unreported_tokens = self._unreported_tokens, 0
         limits = (self._requests.limit, self._tokens.limit, self._concurrency, self._day.limit, self._month.limit)
-        return Question(
+        return LimitQuery(
             self.name, *limits, self.active, entering, used, min(max(0, int(self.reserved + unsent)), MAX_TOKENS)
         )
 
-    def adopt(self, standing: Standing, day: str, unsent: Mapping[str, int]) -> None:
-        """Take the store's word for that day, and add what it has not been sent: tokens by period."""
-        for budget, stored in ((self._day, standing.day_tokens), (self._month, standing.month_tokens)):
+    def apply_state(self, state: LimitState, day: str, unsent: Mapping[str, int]) -> None:
+        """Set the limits from the store's state for `day`, plus the `unsent` tokens of each period."""
+        for budget, stored in ((self._day, state.day_tokens), (self._month, state.month_tokens)):
             budget.set_spent(day, stored + unsent.get(day[: budget.length], 0))
-        self.active_elsewhere, self.reserved_elsewhere = standing.active_elsewhere, standing.reserved_elsewhere
-        if standing.requests_left is not None and self._requests.limit:
-            self._requests.set(standing.requests_left)
-        if standing.tokens_left is not None and self._tokens.limit:
-            self._tokens.set(standing.tokens_left - self._unreported_tokens)
+        self.active_elsewhere, self.reserved_elsewhere = state.active_elsewhere, state.reserved_elsewhere
+        if state.requests_left is not None and self._requests.limit:
+            self._requests.set(state.requests_left)
+        if state.tokens_left is not None and self._tokens.limit:
+            self._tokens.set(state.tokens_left - self._unreported_tokens)
 
 
 class Keyring:
+    """The callers of all configured keys."""
+
     def __init__(self) -> None:
         self._anonymous = Caller("anonymous")
         self._anonymous.admin = True
-        self._open = True
+        self._allow_anonymous = True
         self._by_digest: dict[bytes, Caller] = {}
         self._by_header: dict[bytes | None, Caller] = {}
-        """Saves hashing a key that has been seen."""
+        """Authorization headers that were valid before, so that a key is not hashed on every request."""
         self.callers: dict[str, Caller] = {}
 
     def __bool__(self) -> bool:
         return bool(self.callers)
 
     def replace(self, keys: Mapping[str, KeyConfig], *, required: bool = False) -> None:
-        """A name keeps its counts, so rotating a key does not reset its limits. `required` holds with no keys too."""
-        self._open, self._by_header = not keys and not required, {}
+        """Set the keys. With `required`, an empty set rejects every request.
+
+        Usage stays with a name, so rotating a key does not reset its limits.
+        """
+        self._allow_anonymous, self._by_header = not keys and not required, {}
         self.callers = {name: self.callers.get(name) or Caller(name) for name in keys}
         self._by_digest = {digest: self.callers[name] for name, key in keys.items() for digest in key.digests}
         for name, key in keys.items():
             self.callers[name].configure(key)
 
-    def is_authenticated(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> bool:
+    def is_authenticated(self, headers: Mapping[bytes, bytes], other_secrets: Iterable[bytes] = ()) -> bool:
         try:
-            self.authenticate(headers, others)
+            self.authenticate(headers, other_secrets)
         except ApiError:
             return False
         return True
 
-    def authenticate(self, headers: Mapping[bytes, bytes], others: Iterable[bytes] = ()) -> Caller:
-        if self._open:
+    def authenticate(self, headers: Mapping[bytes, bytes], other_secrets: Iterable[bytes] = ()) -> Caller:
+        """Returns the caller whose key is in the headers or in `other_secrets`, or raises a 401."""
+        if self._allow_anonymous:
             return self._anonymous
         if (caller := self._by_header.get(headers.get(b"authorization"))) and time() < caller.expires:
             return caller
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""), *others)
+        offered = (
+            token.strip() if scheme.lower() == b"bearer" else b"",
+            headers.get(b"x-api-key", b""),
+            *other_secrets,
+        )
         expired = False
         for secret in offered:
-            # Looking up a digest takes a time that says nothing about how near a guess came.
+            # The lookup is by digest, so its timing leaks nothing about the secret.
             if secret and (caller := self._by_digest.get(sha256(secret).digest())):
                 if time() < caller.expires:
                     self._by_header[b"Bearer " + secret] = caller

@@ -1,4 +1,4 @@
-"""The places in the data folder, and how files there are locked and replaced."""
+"""Paths in the data folder, folder locks and atomic writes."""
 
 import contextlib
 import fcntl
@@ -18,15 +18,15 @@ def short_hash(text: str) -> str:
     return sha256(os.fsencode(text)).hexdigest()[:16]
 
 
-def store_label(place: str | Path, name: str) -> str:
-    """Names a store's files in the data folder, however its path is spelled."""
-    if not isinstance(place, Path):
+def store_label(location: str | Path, name: str) -> str:
+    """Returns the name of a store's spool and snapshot. All paths to one file give the same name."""
+    if not isinstance(location, Path):
         return short_hash(name)
-    return "default" if (real := os.path.realpath(place)) == os.path.realpath(default_ledger()) else short_hash(real)
+    return "default" if (real := os.path.realpath(location)) == os.path.realpath(default_ledger()) else short_hash(real)
 
 
 def lock(folder: Path, *, wait: bool) -> int:
-    """Returns the descriptor that holds the lock."""
+    """Take an exclusive lock on the folder. Returns the descriptor that holds it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -46,10 +46,10 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def replace(path: Path, content: bytes) -> None:
-    """The caller holds the folder's lock."""
-    with (draft := path.with_name("draft")).open("wb") as file:
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace the file. The caller must hold the folder's lock, since the temporary file's name is fixed."""
+    with (temporary := path.with_name("draft")).open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)

@@ -1,7 +1,7 @@
-"""Gives the usage that is stored under a position, such as `env-1`, to the key that held it at the upgrade.
+"""Attributes usage stored under a positional name, such as `env-1`, to the key in that position at the upgrade.
 
-No row is rewritten. The store notes each position's owner once, and the owner reads both names. That also covers a
-spool that comes late, and a gateway of the earlier version that is still writing.
+No row is rewritten. The store records each position's owner once, and the owner's usage is read under both names. That
+also covers a spool that is sent late, and an older gateway that is still writing.
 """
 
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ import msgspec
 
 from serving.gateway.accounts.store import Batch, Store
 
-NOTE = "numbered-names"
-# Follows the name of a later key that really is called `env-1`, to keep its rows apart.
+LEGACY_NAMES_NOTE = "numbered-names"
+# Appended to the name of a newer key that really is called `env-1`, to keep its rows separate.
 _SUFFIX = "\x1f"
 
 
-class Renames:
+class LegacyKeyNames:
     def __init__(self, owners: Mapping[str, str]) -> None:
         self.owners = dict(owners)
         self._former: dict[str, list[str]] = {}
@@ -27,21 +27,28 @@ class Renames:
     def decode(cls, note: str | None) -> Self:
         return cls(msgspec.json.decode(note or "{}", type=dict[str, str]))
 
-    async def settle(self, store: Store) -> Self:
-        """Those of the store, which are these if it has none yet."""
-        return self.decode(await store.note(NOTE) or await store.note(NOTE, msgspec.json.encode(self.owners).decode()))
+    async def register(self, store: Store) -> Self:
+        """Returns the store's mapping, after saving this one if the store has none."""
+        return self.decode(
+            await store.note(LEGACY_NAMES_NOTE)
+            or await store.note(LEGACY_NAMES_NOTE, msgspec.json.encode(self.owners).decode())
+        )
 
-    def stored(self, name: str) -> str:
+    def stored_name(self, name: str) -> str:
+        """Returns the name under which this key's new usage is stored."""
         return name + _SUFFIX if name in self.owners else name
 
-    def former(self, name: str) -> list[str]:
+    def former_names(self, name: str) -> list[str]:
+        """Returns the positional names whose usage belongs to this key."""
         return self._former.get(name, [])
 
-    def owner(self, stored: str) -> str:
-        return self.owners.get(stored) or stored.removesuffix(_SUFFIX)
+    def owner(self, stored_name: str) -> str:
+        """Returns the key that a stored name belongs to."""
+        return self.owners.get(stored_name) or stored_name.removesuffix(_SUFFIX)
 
     def for_store(self, batch: Batch) -> Batch:
+        """Returns the batch with each key under its stored name."""
         if batch.numbered or not self.owners:
             return batch
-        hours = [(hour, self.stored(key), model, counts) for hour, key, model, counts in batch.hours]
+        hours = [(hour, self.stored_name(key), model, counts) for hour, key, model, counts in batch.hours]
         return Batch(batch.writer, batch.number, hours)

@@ -1,8 +1,8 @@
-"""Merges other ledgers into a store, and leaves them as they are.
+"""Merges other ledgers into a store, without modifying them.
 
-The store remembers how much of each row it has taken from each ledger, and adds only the rest. So a merge can be
-interrupted, repeated, or run by two gateways at once, and it follows a ledger that is still being written. A ledger is
-known by its writers, whose ids are random, so one that was moved or copied is not taken twice.
+The store records how much of each row it has merged from each ledger, and adds only the difference. So a merge can be
+interrupted, repeated, or run by two gateways at once, and it keeps up with a ledger that is still being written. A
+ledger is identified by its writers' random ids, so one that was moved or copied is not merged twice.
 """
 
 import asyncio
@@ -18,28 +18,28 @@ from typing import TypeVar
 
 from serving.errors import PatchbayError
 from serving.gateway.accounts.files import short_hash
-from serving.gateway.accounts.legacy_names import NOTE, Renames
+from serving.gateway.accounts.legacy_names import LEGACY_NAMES_NOTE, LegacyKeyNames
 from serving.gateway.accounts.periods import MONTH
-from serving.gateway.accounts.spool import FORMAT_1, distinct, read_batches
-from serving.gateway.accounts.sqlite_store import reading
-from serving.gateway.accounts.store import ID, Batch, Row, Store, StoreError, add, with_totals
+from serving.gateway.accounts.spool import FORMAT_1, deduplicate, read_batches
+from serving.gateway.accounts.sqlite_store import open_read_only
+from serving.gateway.accounts.store import STORE_ID_NOTE, Batch, Row, Store, StoreError, add, with_totals
 from serving.gateway.logs import log
 
 T = TypeVar("T")
 
-_ROWS_AT_ONCE = 1000
+_MERGE_BATCH_ROWS = 1000
 _POLL_SECONDS = 1
-_START_SECONDS = 3
+_STARTUP_WAIT_SECONDS = 3
 
 
-class Unreadable(PatchbayError):
-    """A ledger that was to be merged."""
+class UnreadableLedgerError(PatchbayError):
+    """A ledger to be merged cannot be read."""
 
 
 @dataclass
 class _Source:
     writers: dict[str, int]
-    """The number of each one's last batch."""
+    """Each writer's last batch number."""
     notes: dict[str, str]
     rows: Iterator[Row]
 
@@ -52,52 +52,55 @@ def _rows(connection: sqlite3.Connection | None, unsent: list[Batch], periods: S
     ):
         add(counts, more.pop((period, key, model), []))
         yield period, key, model, [int(count) for count in counts]
-    yield from ((*place, counts) for place, counts in more.items() if not periods or place[0] in periods)
+    yield from ((*row_key, counts) for row_key, counts in more.items() if not periods or row_key[0] in periods)
 
 
-def _opened(path: Path | None, spooled: list[Batch], periods: Sequence[str]) -> Generator[_Source, None, None]:
-    """A ledger as it would be if it had taken its spool, so that nothing changes when it does."""
+def _open_source(path: Path | None, spooled: list[Batch], periods: Sequence[str]) -> Generator[_Source, None, None]:
+    """Yield a ledger with its spooled batches applied, so that the result is the same once it receives them."""
     with contextlib.ExitStack() as stack:
-        connection = stack.enter_context(reading(path)) if path else None
+        connection = stack.enter_context(open_read_only(path)) if path else None
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")} if connection else set()
         writers, notes = (
             dict(connection.execute(f"SELECT * FROM {table}")) if connection and table in tables else {}
             for table in ("writers", "notes")
         )
-        unsent = [batch for batch in distinct(spooled) if batch.number > writers.get(batch.writer, 0)]
+        unsent = [batch for batch in deduplicate(spooled) if batch.number > writers.get(batch.writer, 0)]
         writers |= {batch.writer: batch.number for batch in unsent}
         yield _Source(writers, notes, _rows(connection if tables else None, unsent, periods))
 
 
 async def merge_ledger(store: Store, path: Path | None, spooled: list[Batch], periods: Sequence[str] = ()) -> bool:
-    """All of it, or only these periods. Returns whether it had anything new.
+    """Merge the whole ledger, or only `periods`. Returns whether it had anything new.
 
-    Raises Unreadable for the ledger, and StoreError for the store.
+    Raises UnreadableLedgerError if the ledger fails, and StoreError if the store does.
     """
-    thread, opened = ThreadPoolExecutor(1), _opened(path, spooled, periods)
+    thread, opened = ThreadPoolExecutor(1), _open_source(path, spooled, periods)
 
     async def read(work: Callable[[], T]) -> T:
         try:
             return await asyncio.wrap_future(thread.submit(work))
         except (sqlite3.Error, StoreError, OSError, TypeError, ValueError) as error:
-            raise Unreadable(f"Cannot read the ledger {path}: {error}.") from None
+            raise UnreadableLedgerError(f"Cannot read the ledger {path}: {error}.") from None
 
     try:
         source = await read(lambda: next(opened))
-        own_id = source.notes.get(ID)
-        if not (source.writers or own_id) or (own_id and own_id == await store.note(ID)):
+        own_id = source.notes.get(STORE_ID_NOTE)
+        if not (source.writers or own_id) or (own_id and own_id == await store.note(STORE_ID_NOTE)):
             return False
         name = await store.identify([*sorted(source.writers), *filter(None, [own_id])])
-        # A ledger changes with a writer's batch, or with a merge of its own, which leaves a note.
+        # A ledger changes only through a writer's batch, or through a merge into it, which adds a note.
         version = short_hash(repr((sorted(source.writers.items()), sorted(source.notes.items()))))
         if await store.note(f"merged:{name}") == version:
             return False
-        theirs, ours = Renames.decode(source.notes.get(NOTE)), Renames.decode(await store.note(NOTE))
+        theirs, ours = (
+            LegacyKeyNames.decode(source.notes.get(LEGACY_NAMES_NOTE)),
+            LegacyKeyNames.decode(await store.note(LEGACY_NAMES_NOTE)),
+        )
 
         def target(key: str) -> str:
-            return ours.stored(theirs.owner(key)) if NOTE in source.notes else key
+            return ours.stored_name(theirs.owner(key)) if LEGACY_NAMES_NOTE in source.notes else key
 
-        while rows := await read(lambda: list(itertools.islice(source.rows, _ROWS_AT_ONCE))):
+        while rows := await read(lambda: list(itertools.islice(source.rows, _MERGE_BATCH_ROWS))):
             await store.merge(name, [(row, target(row[1])) for row in rows])
         if not periods:
             await store.note(f"merged:{name}", version, replace=True)
@@ -107,42 +110,42 @@ async def merge_ledger(store: Store, path: Path | None, spooled: list[Batch], pe
         thread.shutdown(wait=False)
 
 
-def _stamp(*files: Path) -> list[object]:
-    stamps: list[object] = []
+def _file_versions(*files: Path) -> list[object]:
+    versions: list[object] = []
     for file in files:
         with contextlib.suppress(OSError):
             if (status := file.stat()).st_size:
-                stamps.append((file, status.st_ino, status.st_size, status.st_mtime_ns))
-    return stamps
+                versions.append((file, status.st_ino, status.st_size, status.st_mtime_ns))
+    return versions
 
 
 def _writers(path: Path) -> set[str]:
-    with contextlib.suppress(sqlite3.Error, StoreError, OSError), reading(path) as connection:
+    with contextlib.suppress(sqlite3.Error, StoreError, OSError), open_read_only(path) as connection:
         return {writer for (writer,) in connection.execute("SELECT writer FROM writers")}
     return set()
 
 
 class Migration:
-    """Of the ledgers and spools that earlier versions kept under PATCHBAY_HOME, one for each gateway file."""
+    """Merges the ledgers and spools that earlier releases kept under PATCHBAY_HOME, one per gateway config file."""
 
     def __init__(self, home: Path, store: Store, warn: Callable[[str], None]) -> None:
         self._home, self._store, self._warn = home, store, warn
-        self._merged: list[object] = []
+        self._merged_versions: list[object] = []
         self._task: asyncio.Task[None] | None = None
         self.complete = asyncio.Event()
-        """Each ledger has been merged once."""
+        """Set when every ledger has been merged at least once."""
 
-    def _list(self) -> tuple[list[Path], list[Path], list[object]]:
+    def _find_sources(self) -> tuple[list[Path], list[Path], list[object]]:
         own = Path(self._store.name).resolve()
         ledgers: list[Path] = []
         spools: list[Path] = []
         with contextlib.suppress(OSError):
             ledgers = sorted(path for path in self._home.glob("usage/*.db") if path.resolve() != own)
             spools = sorted(self._home.glob(f"unsent/*/*/{FORMAT_1}"))
-        return ledgers, spools, _stamp(*ledgers, *(Path(f"{path}-wal") for path in ledgers), *spools)
+        return ledgers, spools, _file_versions(*ledgers, *(Path(f"{path}-wal") for path in ledgers), *spools)
 
-    def _pair(self, ledgers: list[Path], spools: list[Path]) -> list[tuple[Path | None, list[Batch]]]:
-        """Each ledger with its spool, and then the spools that have none."""
+    def _pair_with_spools(self, ledgers: list[Path], spools: list[Path]) -> list[tuple[Path | None, list[Batch]]]:
+        """Returns each ledger with its spooled batches, followed by the spools that have no ledger."""
         folders: dict[str, list[Batch]] = {}
         for file in spools:
             try:
@@ -164,28 +167,32 @@ class Migration:
         return pairs + [(None, batches) for batches in folders.values()]
 
     async def run(self, periods: Sequence[str] = ()) -> bool:
-        """Returns whether anything was merged."""
-        ledgers, spools, stamp = await asyncio.to_thread(self._list)
+        """Merge all sources, if any has changed. Returns whether anything was merged."""
+        ledgers, spools, versions = await asyncio.to_thread(self._find_sources)
         merged = []
-        for path, spooled in await asyncio.to_thread(self._pair, ledgers, spools) if stamp != self._merged else ():
+        for path, spooled in (
+            await asyncio.to_thread(self._pair_with_spools, ledgers, spools)
+            if versions != self._merged_versions
+            else ()
+        ):
             try:
                 if await merge_ledger(self._store, path, spooled, periods):
                     merged.append(str(path or self._home / "unsent"))
-            except Unreadable as error:
+            except UnreadableLedgerError as error:
                 self._warn(f"{error} Its usage may be missing.")
                 await merge_ledger(self._store, None, spooled, periods)
         if not periods:
             if merged and not self.complete.is_set():
                 log("ledgers_merged", sources=merged, into=self._store.name)
-            self._merged = stamp
+            self._merged_versions = versions
             self.complete.set()
         return bool(merged)
 
-    async def start(self, day: str, changed: Callable[[], None]) -> None:
-        """Returns once the store has all that budgets have spent. The history of a large ledger follows later."""
-        self._task = self._task or asyncio.create_task(self._follow(changed))
+    async def start(self, day: str, on_merged: Callable[[], None]) -> None:
+        """Start merging, and return once the current day and month are in the store. Older history follows later."""
+        self._task = self._task or asyncio.create_task(self._poll(on_merged))
         try:
-            await asyncio.wait_for(self.complete.wait(), _START_SECONDS)
+            await asyncio.wait_for(self.complete.wait(), _STARTUP_WAIT_SECONDS)
         except TimeoutError:
             await self.run([day, day[:MONTH]])
 
@@ -193,11 +200,11 @@ class Migration:
         if self._task:
             self._task.cancel()
 
-    async def _follow(self, changed: Callable[[], None]) -> None:
-        """A gateway of an earlier version may still be writing."""
+    async def _poll(self, on_merged: Callable[[], None]) -> None:
+        """Merge repeatedly, since a gateway of an earlier release may still be writing."""
         while True:
-            began = monotonic()
-            with contextlib.suppress(StoreError):  # The exchanges report it.
+            started = monotonic()
+            with contextlib.suppress(StoreError):  # The sync loop reports it.
                 if await self.run():
-                    changed()
-            await asyncio.sleep(min(max(_POLL_SECONDS, 10 * (monotonic() - began)), 60))
+                    on_merged()
+            await asyncio.sleep(min(max(_POLL_SECONDS, 10 * (monotonic() - started)), 60))

@@ -1,6 +1,6 @@
-"""Stretches of UTC time, each named by a prefix of its hours' names: 2027-01, 2027-01-1, 2027-01-15, 2027-01-15T09.
+"""UTC periods, named by prefixes of an ISO timestamp: 2027-01, 2027-01-1, 2027-01-15 and 2027-01-15T09.
 
-A store adds each count to all four, so a year is read from a few dozen totals.
+A store adds each count to all four, so a year's usage is read from a few dozen totals.
 """
 
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime, timedelta
 
 MONTH, TEN_DAYS, DAY, HOUR = LENGTHS = (7, 9, 10, 13)
 MAX_CLOCK_DRIFT_SECONDS = 60
-"""If the wall clock moves by more against monotonic time, it was stepped."""
+"""A larger change in the offset between wall time and monotonic time counts as a clock step."""
 
 _DAY = timedelta(days=1)
 
@@ -18,7 +18,7 @@ def period_at(moment: float, length: int) -> str:
 
 
 def start_of(period: str) -> float:
-    """Of a month, a day or an hour."""
+    """Returns the Unix time at which a month, a day or an hour starts."""
     return datetime.fromisoformat(period + "0000-01-01T00:00Z"[len(period) :]).timestamp()
 
 
@@ -29,7 +29,7 @@ def _last_day(day: date, length: int) -> date:
 
 
 def end_of(moment: float, length: int) -> float:
-    """When the period around this moment ends."""
+    """Returns the Unix time at which the period containing `moment` ends."""
     if length == HOUR:
         return (moment // 3600 + 1) * 3600
     day = _last_day(datetime.fromtimestamp(moment, UTC).date(), length) + _DAY
@@ -37,7 +37,7 @@ def end_of(moment: float, length: int) -> float:
 
 
 def cover(first: date, last: date, coarsest: int) -> Iterator[str]:
-    """The fewest periods that make up these days, none longer than `coarsest`."""
+    """Yield the fewest periods that cover these days exactly, none longer than `coarsest`."""
     while first <= last:
         if coarsest == HOUR:
             yield from (f"{first}T{hour:02}" for hour in range(24))

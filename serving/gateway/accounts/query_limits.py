@@ -1,4 +1,4 @@
-"""Keeps one key's usage queries from holding up other keys' queries, the ledger's writes or the event loop."""
+"""Rate-limits usage queries, so that one key's cannot delay other keys', the ledger's writes or the event loop."""
 
 import asyncio
 import contextlib
@@ -8,25 +8,26 @@ from time import monotonic
 
 from serving.gateway.api.errors import ApiError
 
-MAX_QUERIES_OF_A_KEY = 16
+MAX_QUERIES_PER_KEY = 16
 _WORKERS = 2
-_SHARE_OF_TIME = 0.2
+_DUTY_CYCLE = 0.2
 _BURST_SECONDS = 2
 _MAX_WAIT_SECONDS = 10
 
 
 class QueryLimits:
-    """A key's queries run one at a time, and after a burst for only a share of the time."""
+    """Runs each key's queries one at a time and, after a burst, for only a fraction of the time."""
 
     def __init__(self) -> None:
         self._workers = asyncio.Semaphore(_WORKERS)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._queries: Counter[str] = Counter()
-        self._rested_at: dict[str, float] = {}
+        self._cooldown_ends: dict[str, float] = {}
 
     @contextlib.asynccontextmanager
-    async def turn(self, key: str) -> AsyncIterator[None]:
-        if self._queries[key] >= MAX_QUERIES_OF_A_KEY or self._pause(key) > _MAX_WAIT_SECONDS:
+    async def admit(self, key: str) -> AsyncIterator[None]:
+        """Wait until the key may run a query, or raise a 429."""
+        if self._queries[key] >= MAX_QUERIES_PER_KEY or self._delay(key) > _MAX_WAIT_SECONDS:
             raise self._too_many(key)
         self._queries[key] += 1
         try:
@@ -34,25 +35,28 @@ class QueryLimits:
                 try:
                     async with asyncio.timeout(_MAX_WAIT_SECONDS):
                         await stack.enter_async_context(self._locks[key])
-                        await asyncio.sleep(self._pause(key))
+                        await asyncio.sleep(self._delay(key))
                 except TimeoutError:
                     raise self._too_many(key) from None
                 yield
         finally:
             self._queries[key] -= 1
 
-    def _pause(self, key: str) -> float:
-        return max(0, self._rested_at.get(key, 0) - monotonic() - _BURST_SECONDS / _SHARE_OF_TIME)
+    def _delay(self, key: str) -> float:
+        return max(0, self._cooldown_ends.get(key, 0) - monotonic() - _BURST_SECONDS / _DUTY_CYCLE)
 
     def _too_many(self, key: str) -> ApiError:
         message = "This key has sent too many usage queries, or too large ones."
-        return ApiError(429, "rate_limit_exceeded", message, retry_after=self._pause(key))
+        return ApiError(429, "rate_limit_exceeded", message, retry_after=self._delay(key))
 
     @contextlib.asynccontextmanager
     async def worker(self, key: str) -> AsyncIterator[None]:
+        """Hold one of the shared workers, and charge the time to the key."""
         async with self._workers:
-            began = monotonic()
+            started = monotonic()
             try:
                 yield
             finally:
-                self._rested_at[key] = max(self._rested_at.get(key, 0), began) + (monotonic() - began) / _SHARE_OF_TIME
+                self._cooldown_ends[key] = (
+                    max(self._cooldown_ends.get(key, 0), started) + (monotonic() - started) / _DUTY_CYCLE
+                )

@@ -1,4 +1,4 @@
-"""What is left of a key's rates and budgets."""
+"""Per-minute rate limits, token budgets, and their x-ratelimit headers."""
 
 import functools
 import math
@@ -8,29 +8,32 @@ from time import monotonic, time
 from serving.gateway.accounts.periods import DAY, MAX_CLOCK_DRIFT_SECONDS, end_of, period_at, start_of
 from serving.gateway.api.errors import ApiError
 
-_PAUSE_SECONDS = 0.5
+_REFILL_DELAY_SECONDS = 0.5
 
 
-class Rate:
-    """So many a minute, of which a minute's worth may go at once. Tokens are known late, so it can fall below zero."""
+class RateLimit:
+    """A token bucket that holds one minute's limit. Usage is charged afterwards, so the level can go negative."""
 
-    __slots__ = ("_at", "level", "limit", "unit")
+    __slots__ = ("_updated_at", "level", "limit", "unit")
 
     def __init__(self, unit: str) -> None:
         self.unit = unit
         self.limit = 0
-        self.level, self._at = math.inf, monotonic()
+        self.level, self._updated_at = math.inf, monotonic()
 
     def set(self, level: float) -> None:
-        """Take a store's word. It does not refill for a moment, or it would let in one that the store has not."""
-        self.level, self._at = level, monotonic() + _PAUSE_SECONDS
+        """Set the level from the store.
+
+        Refilling pauses briefly, or it could admit a request that the store did not.
+        """
+        self.level, self._updated_at = level, monotonic() + _REFILL_DELAY_SECONDS
 
     def left(self) -> float:
-        """Brings `level` up to date."""
+        """Refill the bucket and return its level."""
         level, limit = self.level, self.limit
-        if (now := monotonic()) > self._at:
-            level += (now - self._at) * limit / 60
-            self._at = now
+        if (now := monotonic()) > self._updated_at:
+            level += (now - self._updated_at) * limit / 60
+            self._updated_at = now
         self.level = level = limit if level > limit else level
         return level
 
@@ -40,7 +43,7 @@ class Rate:
     def header_lines(self) -> bytes:
         return _header_lines(self.unit, self.limit, self.level, (self.limit - self.level) * 60 / self.limit)
 
-    def refusal(self) -> ApiError:
+    def error(self) -> ApiError:
         seconds = (1 - self.level) * 60 / self.limit
         verb = "make" if self.unit == "requests" else "use"
         message = f"This key may {verb} {self.limit} {self.unit} a minute. Try again in {math.ceil(seconds)} s."
@@ -48,14 +51,14 @@ class Rate:
 
 
 class Budget:
-    """So many tokens in each UTC day, or month. The period follows the wall clock in both directions."""
+    """A token limit for each UTC day or month. The period follows the wall clock in both directions."""
 
     __slots__ = (
-        "_begins",
         "_carried",
         "_ends",
-        "_left_behind",
+        "_interrupted",
         "_offset",
+        "_starts",
         "length",
         "level",
         "limit",
@@ -65,16 +68,16 @@ class Budget:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self._begins = self._ends = self._offset = 0.0
+        self._starts = self._ends = self._offset = 0.0
         self.level = self.limit = self.spent = 0
         self.period = ""
         self._carried = 0
-        """After the clock was set back: what is spent at the least, though the store has it in a later period."""
-        self._left_behind = ("", 0)
-        """The period that a step of the clock ended early, and what was spent in it."""
+        """After the clock is set back: a lower bound on `spent`, for usage that the store has in a later period."""
+        self._interrupted = ("", 0)
+        """The period that a clock step ended early, and the tokens spent in it."""
 
     def left(self) -> float:
-        if not self._begins <= (now := time()) < self._ends:
+        if not self._starts <= (now := time()) < self._ends:
             self._change_period(now)
         self.level = self.limit - self.spent
         return self.level
@@ -82,14 +85,14 @@ class Budget:
     def _change_period(self, now: float) -> None:
         period, offset = period_at(now, self.length), now - monotonic()
         stepped = abs(offset - self._offset) > MAX_CLOCK_DRIFT_SECONDS
-        earlier, spent_earlier = self._left_behind
+        earlier, spent_earlier = self._interrupted
         if stepped and period == earlier:
-            self._left_behind, self._carried, self.spent = ("", 0), 0, max(spent_earlier, self._carried)
+            self._interrupted, self._carried, self.spent = ("", 0), 0, max(spent_earlier, self._carried)
         else:
-            self._left_behind = (self.period, self.spent) if stepped else ("", 0)
+            self._interrupted = (self.period, self.spent) if stepped else ("", 0)
             self._carried = self.spent = self.spent if stepped and period < self.period else 0
         self.period, self._offset = period, offset
-        self._begins, self._ends = start_of(period), end_of(now, self.length)
+        self._starts, self._ends = start_of(period), end_of(now, self.length)
 
     def spend(self, amount: int) -> None:
         self.left()
@@ -99,7 +102,7 @@ class Budget:
             self._carried += amount
 
     def set_spent(self, day: str, tokens: int) -> None:
-        """Take a figure for the period around that day, if it is still the current one."""
+        """Set the tokens spent, if the period that contains `day` is still the current one."""
         self.left()
         if day.startswith(self.period):
             self.spent = max(tokens, self._carried)
@@ -119,7 +122,7 @@ class Budget:
     def resets_at(self) -> str:
         return f"{datetime.fromtimestamp(self._ends, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
-    def refusal(self) -> ApiError:
+    def error(self) -> ApiError:
         message = f"This key has used its budget of {self.limit} tokens a {self.span}. It resets at {self.resets_at}."
         return ApiError(429, "budget_exceeded", message, retry_after=self.seconds_to_reset())
 
@@ -136,7 +139,7 @@ def _header_lines(unit: str, limit: int, left: float, seconds_to_reset: float) -
 
 
 def duration(seconds: float) -> bytes:
-    """As OpenAI's headers spell one: 20ms, 7s, 6m0s."""
+    """Format a duration as OpenAI's headers do: 20ms, 7s, 6m0s."""
     if seconds < 1:
         return b"%dms" % int(seconds * 1000 + 0.999) if seconds > 0 else b"0ms"
     return _whole_seconds(math.ceil(seconds))

@@ -1,4 +1,4 @@
-"""Holds a request's worst case against its key's budgets, so that requests in progress cannot overspend them."""
+"""Reserves a request's worst-case tokens from its key's budgets, so that in-flight requests cannot overspend them."""
 
 import asyncio
 import random
@@ -11,8 +11,8 @@ from serving.gateway.api.demand import Demand
 from serving.gateway.api.errors import ApiError
 from serving.gateway.wire.deadline import wait_for_event
 
-# A request that sets no limit gets a part of what is left, so that the key's next requests need not wait for it.
-_PARTS_WHEN_ALONE, _PARTS = 2, 16
+# A request without max_tokens reserves a fraction of the remaining budget, so that the key's next requests can run.
+_DIVISOR_WHEN_IDLE, _DIVISOR_WHEN_BUSY = 2, 16
 _MIN_DEFAULT_MAX_TOKENS = 4096
 _POLL_SECONDS = 0.2
 
@@ -20,34 +20,34 @@ _POLL_SECONDS = 0.2
 class TokenReservation(msgspec.Struct, frozen=True, gc=False):
     tokens: int
     token_limit: int
-    """For prompt and output together, which a metered engine enforces."""
+    """The limit on prompt and output tokens together, which a metered engine enforces."""
     max_tokens: int | None = None
-    """For each sequence, if that is less than the request asks for."""
+    """The output limit per sequence, if it is lower than the request's own."""
 
 
 def plan_reservation(caller: Caller, demand: Demand, context: int | None) -> TokenReservation:
-    """Raises `ApiError` if the request does not fit a budget even with no other in progress."""
+    """Returns what to reserve. Raises a 429 if the request exceeds a budget even with no other in flight."""
     budget = caller.budgets[0]
     left = int(budget.left())
     for other in caller.budgets[1:]:
         if other.left() < left:
             budget, left = other, int(other.left())
     if left < 1:
-        raise budget.refusal()
+        raise budget.error()
     sequences, wanted = demand.sequences, demand.max_output(context)
     affordable = (left - demand.prompt_tokens) // sequences
     if affordable < min(wanted, 1):
         message = (
-            f"This request needs about {demand.prompt_tokens + sequences} tokens before any reply, and this key has "
+            f"This request needs about {demand.prompt_tokens + sequences} tokens before any output, and this key has "
             f"{left} left of its budget of {budget.limit} a {budget.span}. It resets at {budget.resets_at}."
         )
         raise ApiError(429, "budget_exceeded", message, retry_after=budget.seconds_to_reset())
     granted = min(wanted, affordable)
     if demand.max_tokens is None:
-        parts = _PARTS if caller.reserved or caller.reserved_elsewhere else _PARTS_WHEN_ALONE
-        granted = min(granted, max(left // parts // sequences, _MIN_DEFAULT_MAX_TOKENS))
+        divisor = _DIVISOR_WHEN_BUSY if caller.reserved or caller.reserved_elsewhere else _DIVISOR_WHEN_IDLE
+        granted = min(granted, max(left // divisor // sequences, _MIN_DEFAULT_MAX_TOKENS))
     tokens = min(demand.max_prompt(context) + sequences * granted, left)
-    if demand.beam_search:  # which runs its prompt again for each token
+    if demand.beam_search:  # Beam search resubmits the prompt for each token.
         return TokenReservation(left, left, granted if granted < wanted else None)
     if context and tokens >= sequences * context:
         return TokenReservation(sequences * context, left)
@@ -55,7 +55,7 @@ def plan_reservation(caller: Caller, demand: Demand, context: int | None) -> Tok
 
 
 def _fits(caller: Caller, more: int) -> bool:
-    """As of the last `plan_reservation`, or word from the store."""
+    """Whether `more` tokens fit every budget, as of the last `plan_reservation` or sync."""
     held = caller.reserved + caller.reserved_elsewhere + more
     for budget in caller.budgets:  # noqa: SIM110 - a generator costs more
         if held > budget.level:
@@ -63,7 +63,7 @@ def _fits(caller: Caller, more: int) -> bool:
     return True
 
 
-class _Queue:
+class _WaitQueue:
     def __init__(self) -> None:
         self.length = 0
         self.front = asyncio.Lock()
@@ -71,24 +71,24 @@ class _Queue:
 
 
 class Reservations:
-    """A request that fits the budget, but not beside the key's other requests, waits for those to end."""
+    """Queues a request that fits the budget only once the key's other requests have ended."""
 
     def __init__(self, accounting: Accounting) -> None:
         self._accounting = accounting
-        self._queues: dict[Caller, _Queue] = {}
+        self._queues: dict[Caller, _WaitQueue] = {}
 
     async def reserve(
         self, caller: Caller, demand: Demand, context: int | None, timeout: float
     ) -> TokenReservation | None:
-        """None for a key with no budget. All others are for the caller to `release`."""
-        if caller not in self._queues and (reservation := await self._try(caller, demand, context)):
+        """Returns a reservation, which the caller must `release`, or None if the key has no budget."""
+        if caller not in self._queues and (reservation := await self._try_reserve(caller, demand, context)):
             return reservation
-        queue = self._queues.setdefault(caller, _Queue())
+        queue = self._queues.setdefault(caller, _WaitQueue())
         queue.length += 1
         try:
             async with asyncio.timeout(timeout), queue.front:
                 while caller.budgets:  # A reload can remove them.
-                    if reservation := await self._try(caller, demand, context):
+                    if reservation := await self._try_reserve(caller, demand, context):
                         return reservation
                     await wait_for_event(queue.released, _POLL_SECONDS * random.uniform(0.5, 1.5))
                     if self._accounting.sync_required:
@@ -102,7 +102,7 @@ class Reservations:
             if not queue.length:
                 del self._queues[caller]
 
-    async def _try(self, caller: Caller, demand: Demand, context: int | None) -> TokenReservation | None:
+    async def _try_reserve(self, caller: Caller, demand: Demand, context: int | None) -> TokenReservation | None:
         reservation = plan_reservation(caller, demand, context)
         if not _fits(caller, reservation.tokens):
             return None

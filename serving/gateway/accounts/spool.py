@@ -1,4 +1,4 @@
-"""Keeps on disk the counts that a store has not taken, so that they outlive the process."""
+"""Saves on disk the counts that the store has not acknowledged, so that they survive a restart."""
 
 import contextlib
 import os
@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from serving.gateway.accounts.files import lock, replace
-from serving.gateway.accounts.store import COUNTS, Batch
+from serving.gateway.accounts.files import lock, write_atomically
+from serving.gateway.accounts.store import COUNT_NAMES, Batch
 from serving.gateway.logs import log
 
 FORMAT_1, _FORMAT_2 = "batches-1.json", "batches-2.json"
@@ -17,26 +17,26 @@ FORMAT_1, _FORMAT_2 = "batches-1.json", "batches-2.json"
 
 
 def read_batches(file: Path) -> list[Batch]:
-    """Raises OSError or ValueError."""
+    """Returns a spool file's batches. Raises OSError or ValueError."""
     try:
         batches = msgspec.json.decode(file.read_bytes(), type=list[Batch])
     except msgspec.DecodeError as error:
         raise ValueError(error) from None
     for batch in batches:
         batch.numbered |= file.name == FORMAT_1
-        if any(len(counts) != len(COUNTS) for *_, counts in batch.hours):
-            raise ValueError(f"a row does not have {len(COUNTS)} counts")
+        if any(len(counts) != len(COUNT_NAMES) for *_, counts in batch.hours):
+            raise ValueError(f"a row does not have {len(COUNT_NAMES)} counts")
     return batches
 
 
-def distinct(batches: Iterable[Batch]) -> list[Batch]:
-    """Each once, in its writer's order. A writer's last batch may have grown between two copies."""
+def deduplicate(batches: Iterable[Batch]) -> list[Batch]:
+    """Returns each batch once, in its writer's order. The last batch may have grown, so the largest copy wins."""
     ordered = sorted(batches, key=lambda each: (each.writer, each.number, sum(sum(row[3]) for row in each.hours)))
     return list({(batch.writer, batch.number): batch for batch in ordered}.values())
 
 
 class Spool:
-    """Each writer has a folder, which is locked while it lives."""
+    """One writer's spool folder, which stays locked while the process runs."""
 
     def __init__(self, folder: Path, writer: str, format_1_folder: Path | None) -> None:
         self._own = folder / writer
@@ -49,31 +49,31 @@ class Spool:
         return self._own_lock is not None or bool(self._adopted)
 
     def adopt(self) -> list[Batch]:
-        """What processes that have ended left behind."""
+        """Lock the spools of processes that have exited, and return their batches."""
         files = list(self._own.parent.glob(f"*/{_FORMAT_2}"))
         if self._format_1_folder:
             files += self._format_1_folder.glob(f"*/{FORMAT_1}")
         batches = []
         for file in files:
             try:
-                with contextlib.ExitStack() as unless_read:
-                    unless_read.callback(os.close, descriptor := lock(file.parent, wait=False))
+                with contextlib.ExitStack() as on_error:
+                    on_error.callback(os.close, descriptor := lock(file.parent, wait=False))
                     batches += read_batches(file)
                     self._adopted[file] = descriptor
-                    unless_read.pop_all()
+                    on_error.pop_all()
             except (BlockingIOError, FileNotFoundError):
                 continue  # Another gateway has it.
             except (OSError, ValueError) as error:
                 log("store", "warning", problem=f"Cannot read the unsent counts in {file}: {error}")
-        return distinct(batches)
+        return deduplicate(batches)
 
     def save(self, batches: list[Batch]) -> None:
-        """They include all that were adopted and are not yet in the store."""
+        """Write the batches and release the adopted spools, whose unsent batches must be included."""
         if self._own_lock is None or not self._own.exists():
             self.unlock()
             self._own.mkdir(parents=True, exist_ok=True)
             self._own_lock = lock(self._own, wait=False)
-        replace(self._own / _FORMAT_2, msgspec.json.encode(batches))
+        write_atomically(self._own / _FORMAT_2, msgspec.json.encode(batches))
         self._release_adopted()
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""The ledger in a file, which the gateways of one host may share. Its work is done in threads."""
+"""A usage store in a SQLite file, which the gateways on one host can share. Queries run in threads."""
 
 import asyncio
 import contextlib
@@ -14,30 +14,30 @@ from typing import TypeVar
 from serving.gateway.accounts.files import locked
 from serving.gateway.accounts.periods import MONTH
 from serving.gateway.accounts.store import (
-    COUNTS,
-    EVERYONE,
+    ALL_KEYS,
+    COUNT_NAMES,
     FORMAT,
-    ID,
     MAX_READ_SECONDS,
     MAX_ROWS,
+    STORE_ID_NOTE,
     UNKNOWN_MODEL,
-    Answer,
     Batch,
-    Question,
+    LimitQuery,
+    LimitState,
+    ReadLimitError,
     Row,
-    Standing,
     StoreError,
-    TooLarge,
-    other_format,
+    SyncResult,
+    format_error,
     with_totals,
 )
 
 T = TypeVar("T")
 
-_EXCHANGE_TIMEOUT_MS, _TIMEOUT_MS = 1000, 8000
+_SYNC_TIMEOUT_MS, _TIMEOUT_MS = 1000, 8000
 _LEASE_SECONDS = 5
-_COLUMNS = ", ".join(f"{name} INTEGER" for name in COUNTS)
-# Format 1 is the first two tables. A version that knows only those can still use the file.
+_COLUMNS = ", ".join(f"{name} INTEGER" for name in COUNT_NAMES)
+# Format 1 is the first two tables. A release that knows only those can still use the file.
 _TABLES = f"""
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS usage (
@@ -51,38 +51,40 @@ _TABLES = f"""
     CREATE TABLE IF NOT EXISTS leases (
         key TEXT, writer TEXT, reserved INTEGER, ends REAL, PRIMARY KEY (key, writer)
     ) WITHOUT ROWID;
-    INSERT OR IGNORE INTO notes VALUES ('{ID}', lower(hex(randomblob(12))));
+    INSERT OR IGNORE INTO notes VALUES ('{STORE_ID_NOTE}', lower(hex(randomblob(12))));
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
 
 
 def _upsert(table: str, primary: Sequence[str], columns: Sequence[str], combine: str) -> str:
-    """SQLite before 3.35 needs the conflict's columns named."""
+    """Returns an upsert statement. It names the conflict columns, which SQLite before 3.35 requires."""
     updates = ", ".join(f"{name} = {combine.format(name, f'excluded.{name}')}" for name in columns)
     values = ", ".join("?" * (len(primary) + len(columns)))
     return f"INSERT INTO {table} VALUES ({values}) ON CONFLICT ({', '.join(primary)}) DO UPDATE SET {updates}"
 
 
-_PLACE = ("period", "key", "model")
-_ADD = _upsert("usage", _PLACE, COUNTS, "{} + {}")
-_RAISE = {
-    "usage": _upsert("usage", _PLACE, COUNTS, "max({}, {})"),
-    "merged": _upsert("merged", ("source", *_PLACE), COUNTS, "max({}, {})"),
+_ROW_KEY = ("period", "key", "model")
+_ADD = _upsert("usage", _ROW_KEY, COUNT_NAMES, "{} + {}")
+_UPSERT_MAX = {
+    "usage": _upsert("usage", _ROW_KEY, COUNT_NAMES, "max({}, {})"),
+    "merged": _upsert("merged", ("source", *_ROW_KEY), COUNT_NAMES, "max({}, {})"),
     "writers": _upsert("writers", ["writer"], ["number"], "max({}, {})"),
     "notes": _upsert("notes", ["name"], ["value"], "{1}"),
 }
-_CLAIM = _RAISE["writers"] + " WHERE number < excluded.number"
+_CLAIM_BATCH = _UPSERT_MAX["writers"] + " WHERE number < excluded.number"
 _SPENT = "SELECT coalesce(sum(prompt_tokens + output_tokens), 0) FROM usage WHERE period = ? AND key = ?"
-_TAKEN = f"SELECT {', '.join(COUNTS)} FROM merged WHERE source = ? AND period = ? AND key = ? AND model = ?"
-# Leases end in monotonic time, which the processes of a host share. One that ends too late is from an earlier boot.
+_ALREADY_MERGED = (
+    f"SELECT {', '.join(COUNT_NAMES)} FROM merged WHERE source = ? AND period = ? AND key = ? AND model = ?"
+)
+# Leases expire in monotonic time, which a host's processes share. One that expires too late is from an earlier boot.
 _LIVE = f"ends BETWEEN :now AND :now + {2 * _LEASE_SECONDS}"
 _LEASED = f"SELECT count(*), total(reserved) FROM leases WHERE key = :key AND writer != :writer AND {_LIVE}"
 _READ = "SELECT * FROM usage WHERE period = ? AND key {} ?"
 
 
 @contextlib.contextmanager
-def _failing_as_store() -> Iterator[None]:
+def _as_store_error() -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError) as error:
@@ -92,13 +94,13 @@ def _failing_as_store() -> Iterator[None]:
 def _check_format(connection: sqlite3.Connection) -> int:
     [(found,)] = connection.execute("PRAGMA user_version")
     if found not in (0, FORMAT):
-        raise other_format(found)
+        raise format_error(found)
     return int(found)
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """One snapshot of a ledger. It neither makes nor changes the file."""
+def open_read_only(path: Path) -> Iterator[sqlite3.Connection]:
+    """Open a consistent snapshot of a ledger, without creating or changing the file."""
     with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as connection:
         connection.execute("BEGIN")
         _check_format(connection)
@@ -116,18 +118,19 @@ def _add(connection: sqlite3.Connection, rows: Iterable[Row]) -> None:
     connection.executemany(_ADD, [(*row[:3], *row[3]) for row in rows])
 
 
-def _spent(connection: sqlite3.Connection, period: str, asked: Question) -> int:
-    return sum(connection.execute(_SPENT, (period, key)).fetchone()[0] for key in (asked.key, *asked.former_names))
+def _spent(connection: sqlite3.Connection, period: str, query: LimitQuery) -> int:
+    return sum(connection.execute(_SPENT, (period, key)).fetchone()[0] for key in (query.key, *query.former_names))
 
 
-def _restore(connection: sqlite3.Connection, asked: Question, day: str) -> int:
+def _restore(connection: sqlite3.Connection, query: LimitQuery, day: str) -> int:
+    """Write back the tokens that the gateway knows were spent and the file lacks. Returns how many."""
     restored = 0
     for period, known, hour in (
-        (day, asked.known_day, f"{day}T00"),
-        (day[:MONTH], asked.known_month, f"{day[:MONTH]}-01T00"),
+        (day, query.known_day, f"{day}T00"),
+        (day[:MONTH], query.known_month, f"{day[:MONTH]}-01T00"),
     ):
-        if known and (missing := known - _spent(connection, period, asked)) > 0:
-            _add(connection, with_totals([(hour, asked.key, UNKNOWN_MODEL, [0, missing, 0, 0, 0, missing])]))
+        if known and (missing := known - _spent(connection, period, query)) > 0:
+            _add(connection, with_totals([(hour, query.key, UNKNOWN_MODEL, [0, missing, 0, 0, 0, missing])]))
             restored += missing
     return restored
 
@@ -147,8 +150,8 @@ class SqliteStore:
         self._thread = ThreadPoolExecutor(1)
         self._connection: sqlite3.Connection | None = None
         self._inodes: dict[Path, int | None] = {}
-        self._rescued: sqlite3.Connection | None = None
-        """A copy of a file that was removed while it was open, until the new file has it."""
+        self._removed_copy: sqlite3.Connection | None = None
+        """A copy of a file that was removed while it was open, until it is written to the new file."""
         self._reopened = self._has_budgets = self._has_peers = False
         self._writer, self._version, self._renewed = "", 0, -math.inf
 
@@ -158,31 +161,31 @@ class SqliteStore:
 
     def _open(self) -> sqlite3.Connection:
         main, *logs = files = self._files()
-        with locked(main.parent), contextlib.ExitStack() as unless_sound:
+        with locked(main.parent), contextlib.ExitStack() as on_error:
             if not main.exists():
                 for log in logs:
                     log.unlink(missing_ok=True)  # They belong to a removed file, which another gateway may have open.
             connection = sqlite3.connect(main, timeout=_TIMEOUT_MS / 1000)
-            unless_sound.callback(connection.close)
+            on_error.callback(connection.close)
             if not _check_format(connection):
                 connection.execute("PRAGMA journal_mode = WAL")
             if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'notes'").fetchall():
                 connection.executescript(_TABLES)
             self._inodes, self._renewed = {file: _inode(file) for file in files}, -math.inf
-            unless_sound.pop_all()
+            on_error.pop_all()
         return connection
 
-    def _rescue(self, connection: sqlite3.Connection) -> None:
+    def _copy_removed_file(self, connection: sqlite3.Connection) -> None:
         """Copy and close a file that is no longer at its path."""
         copy = sqlite3.connect("")
         try:
             connection.backup(copy)
-            self._rescued = copy
+            self._removed_copy = copy
         except sqlite3.Error:
-            copy.close()  # The questions still restore what budgets have spent.
+            copy.close()  # The limit queries still restore what budgets have spent.
         main, wal, index = self._inodes
         with locked(main.parent):
-            # What is left of the three files must not be applied to those that take the others' place.
+            # A leftover WAL or shared-memory file must not be applied to the files that replace the others.
             for file in (index, wal) if _inode(main) != self._inodes[main] else (index,):
                 if _inode(file) == self._inodes[file]:
                     file.unlink(missing_ok=True)
@@ -191,36 +194,36 @@ class SqliteStore:
 
     def _connected(self) -> sqlite3.Connection:
         if self._connection and any(_inode(file) != inode for file, inode in self._inodes.items()):
-            self._rescue(self._connection)
+            self._copy_removed_file(self._connection)
         self._connection = connection = self._connection or self._open()
-        if self._rescued:
-            # Raising each count, and not adding to it, is right for a backup put in its place and for several gateways.
+        if self._removed_copy:
+            # The maximum, unlike the sum, is also right for a restored backup and for several gateways.
             with connection:
-                for table, statement in _RAISE.items():
-                    connection.executemany(statement, self._rescued.execute(f"SELECT * FROM {table}"))
-            self._rescued.close()
-            self._rescued = None
+                for table, statement in _UPSERT_MAX.items():
+                    connection.executemany(statement, self._removed_copy.execute(f"SELECT * FROM {table}"))
+            self._removed_copy.close()
+            self._removed_copy = None
         return connection
 
     async def _transaction(
         self, work: Callable[[sqlite3.Connection], T], *, writes: bool = True, timeout_ms: int = _TIMEOUT_MS
     ) -> T:
         def run() -> T:
-            with _failing_as_store(), self._connected() as connection:
+            with _as_store_error(), self._connected() as connection:
                 connection.execute(f"PRAGMA busy_timeout = {timeout_ms}")
-                # Beside other gateways requests wait for this, so it does not wait for the disk.
+                # With other gateways on the file, requests wait for this transaction, so it skips the fsync.
                 connection.execute(f"PRAGMA synchronous = {'NORMAL' if self._has_peers else 'FULL'}")
                 connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 return work(connection)
 
         return await asyncio.wrap_future(self._thread.submit(run))
 
-    async def sync(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
+    async def sync(self, writer: str, batches: list[Batch], queries: list[LimitQuery], day: str) -> SyncResult:
         self._writer = writer
-        self._has_budgets |= bool(questions)
+        self._has_budgets |= bool(queries)
         renew = self._has_budgets and monotonic() > self._renewed + _LEASE_SECONDS / 3
 
-        def work(connection: sqlite3.Connection) -> Answer:
+        def work(connection: sqlite3.Connection) -> SyncResult:
             now = monotonic()
 
             def lease(key: str, reserved: int) -> None:
@@ -233,40 +236,40 @@ class SqliteStore:
 
             if renew:
                 connection.execute(f"DELETE FROM leases WHERE NOT {_LIVE}", {"now": now})
-                lease(EVERYONE, 0)  # Says that a gateway with budgets is running.
+                lease(ALL_KEYS, 0)  # Tells the others that a gateway with budgets is running.
                 self._renewed = now
-            restored = [_restore(connection, asked, day) for asked in questions]
+            restored = [_restore(connection, query, day) for query in queries]
             for batch in batches:
-                if connection.execute(_CLAIM, (batch.writer, batch.number)).rowcount:
+                if connection.execute(_CLAIM_BATCH, (batch.writer, batch.number)).rowcount:
                     _add(connection, with_totals(batch.hours))
-            standings = []
-            for asked, tokens in zip(questions, restored, strict=True):
-                if asked.reserved:
-                    lease(asked.key, asked.reserved)
+            states = []
+            for query, tokens in zip(queries, restored, strict=True):
+                if query.reserved:
+                    lease(query.key, query.reserved)
                 else:
-                    connection.execute("DELETE FROM leases WHERE key = ? AND writer = ?", (asked.key, writer))
-                spent = _spent(connection, day, asked), _spent(connection, day[:MONTH], asked)
-                standings.append(Standing(*spent, leased(asked.key)[1], tokens))
-            has_peers = self._has_budgets and leased(EVERYONE)[0] > 0
+                    connection.execute("DELETE FROM leases WHERE key = ? AND writer = ?", (query.key, writer))
+                spent = _spent(connection, day, query), _spent(connection, day[:MONTH], query)
+                states.append(LimitState(*spent, leased(query.key)[1], tokens))
+            has_peers = self._has_budgets and leased(ALL_KEYS)[0] > 0
             [(version,)] = connection.execute("PRAGMA data_version")
             stale = has_peers != self._has_peers or (not has_peers and version != self._version)
             self._has_peers, self._version = has_peers, version
-            return Answer(_note(connection, ID) or "", standings, has_peers, stale, self._reopened)
+            return SyncResult(_note(connection, STORE_ID_NOTE) or "", states, has_peers, stale, self._reopened)
 
-        writes = bool(batches or questions or renew)
-        answer = await self._transaction(work, writes=writes, timeout_ms=_EXCHANGE_TIMEOUT_MS)
+        writes = bool(batches or queries or renew)
+        result = await self._transaction(work, writes=writes, timeout_ms=_SYNC_TIMEOUT_MS)
         self._reopened = False
-        return answer
+        return result
 
     def _read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:
         deadline = monotonic() + MAX_READ_SECONDS
         rows: list[Row] = []
-        with _failing_as_store(), reading(self._path) as connection:
-            for period, key in itertools.product(periods, keys or [EVERYONE]):
+        with _as_store_error(), open_read_only(self._path) as connection:
+            for period, key in itertools.product(periods, keys or [ALL_KEYS]):
                 found = connection.execute(_READ.format("=" if keys else "!="), (period, key))
-                rows += ((period, whose, model, counts) for _, whose, model, *counts in found)
+                rows += ((period, key_name, model, counts) for _, key_name, model, *counts in found)
                 if len(rows) > MAX_ROWS or monotonic() > deadline:
-                    raise TooLarge
+                    raise ReadLimitError
         return rows
 
     async def read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:
@@ -289,10 +292,12 @@ class SqliteStore:
     async def merge(self, source: str, rows: Sequence[tuple[Row, str]]) -> None:
         def work(connection: sqlite3.Connection) -> None:
             for (period, key, model, counts), target in rows:
-                taken = connection.execute(_TAKEN, (source, period, key, model)).fetchone() or [0] * len(COUNTS)
-                if any(gained := [max(0, now - before) for now, before in zip(counts, taken, strict=True)]):
+                merged = connection.execute(_ALREADY_MERGED, (source, period, key, model)).fetchone() or [0] * len(
+                    COUNT_NAMES
+                )
+                if any(gained := [max(0, now - before) for now, before in zip(counts, merged, strict=True)]):
                     connection.execute(_ADD, (period, target, model, *gained))
-                    connection.execute(_RAISE["merged"], (source, period, key, model, *counts))
+                    connection.execute(_UPSERT_MAX["merged"], (source, period, key, model, *counts))
 
         await self._transaction(work)
 

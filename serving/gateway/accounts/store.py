@@ -1,4 +1,4 @@
-"""What a gateway and its store say to each other."""
+"""The interface of a usage store, and the messages that a gateway exchanges with it."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -9,67 +9,67 @@ from serving.errors import PatchbayError
 from serving.gateway.accounts.periods import LENGTHS
 
 FORMAT = 1
-COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "estimated_requests", "estimated_tokens")
-EVERYONE = ""
-"""In place of a key's name, for the sum over all keys."""
+COUNT_NAMES = ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "estimated_requests", "estimated_tokens")
+ALL_KEYS = ""
+"""The key name under which the sum over all keys is stored."""
 MAX_TOKENS = 10**12
-"""The most that one gateway reports as reserved. Valkey's JSON keeps 14 digits."""
+"""The maximum that one gateway reports as reserved. Valkey's JSON keeps 14 digits."""
 UNKNOWN_MODEL = "(unknown)"
-"""For tokens that a store lost and a gateway wrote back."""
-ID = "id"
-"""The note that tells a store from any other, and from an empty one at the same address."""
+"""The model name for tokens that a store lost and a gateway wrote back."""
+STORE_ID_NOTE = "id"
+"""The note with a store's random id, which distinguishes it even from an empty store at the same address."""
 MAX_ROWS = 250_000
 MAX_READ_SECONDS = 10
 
 Counts = list[int]
 Row = tuple[str, str, str, Counts]
-"""A period, a key's name, a model, and COUNTS."""
+"""A period, a key's name, a model, and the counts in the order of COUNT_NAMES."""
 
 
 class StoreError(PatchbayError):
-    """The store cannot be used now."""
+    """The store is unavailable."""
 
 
-class TooLarge(PatchbayError):
-    """A read went over MAX_ROWS or MAX_READ_SECONDS."""
+class ReadLimitError(PatchbayError):
+    """A read exceeded MAX_ROWS or MAX_READ_SECONDS."""
 
 
-def other_format(found: object) -> StoreError:
+def format_error(found: object) -> StoreError:
     return StoreError(f"it is in format {found}, and this version of Patchbay knows format {FORMAT}")
 
 
-def billed(counts: Counts) -> int:
-    """What a budget counts: prompt and output tokens."""
+def billed_tokens(counts: Counts) -> int:
+    """Returns the tokens that count against a budget: prompt plus output."""
     return counts[1] + counts[3]
 
 
 def add(total: Counts, more: Counts) -> None:
-    for place, count in enumerate(more):
-        total[place] += count
+    for index, count in enumerate(more):
+        total[index] += count
 
 
 def with_totals(hours: Iterable[Row]) -> list[Row]:
-    """Each row that a store has to add to."""
+    """Expand hourly rows to every row that a store updates: each period length, for the key and for ALL_KEYS."""
     totals: dict[tuple[str, str, str], Counts] = {}
     for hour, key, model, counts in hours:
         for length in LENGTHS:
-            for whose in (key, EVERYONE):
-                add(totals.setdefault((hour[:length], whose, model), [0] * len(COUNTS)), counts)
-    return [(*place, counts) for place, counts in totals.items()]
+            for key_name in (key, ALL_KEYS):
+                add(totals.setdefault((hour[:length], key_name, model), [0] * len(COUNT_NAMES)), counts)
+    return [(*row_key, counts) for row_key, counts in totals.items()]
 
 
 class Batch(Struct):
-    """A store remembers each writer's last number, so a batch that is sent again is not counted again."""
+    """One writer's counts. A store keeps each writer's last batch number, so a resent batch is counted once."""
 
     writer: str
     number: int
     hours: list[Row]
     numbered: bool = False
-    """It is from a version that named plain keys by position."""
+    """Written by a release that named plain keys by position."""
 
 
-class Question(Struct):
-    """One key's limits, where 0 is none, and what one gateway has to add."""
+class LimitQuery(Struct):
+    """One key's limits, where 0 is unlimited, and its current usage on one gateway."""
 
     key: str
     requests_per_minute: int
@@ -82,14 +82,14 @@ class Question(Struct):
     tokens_used: int
     reserved: int
     former_names: Sequence[str] = ()
-    """What is stored under these counts as the key's."""
+    """Positional names whose usage counts as this key's."""
     known_day: int = 0
     known_month: int = 0
-    """The tokens that the store last gave as spent. If it now has fewer, it adds the difference."""
+    """The spent tokens that the store last reported. If it now has fewer, it adds the difference."""
 
 
-class Standing(Struct, array_like=True):
-    """A key's use, before any of those entering is let in. Only a `shared` store knows the last three."""
+class LimitState(Struct, array_like=True):
+    """A key's usage before the entering requests are admitted. Only a `shared` store sets the last three fields."""
 
     day_tokens: int
     month_tokens: int
@@ -100,13 +100,13 @@ class Standing(Struct, array_like=True):
     active_elsewhere: int = 0
 
 
-class Answer(Struct):
+class SyncResult(Struct):
     store_id: str
-    standings: list[Standing]
-    sync_limits: bool = True
-    """Other gateways may be spending the same budgets, so each request has to ask."""
+    states: list[LimitState]
+    sync_required: bool = True
+    """Other gateways may be spending the same budgets, so each request must sync."""
     stale: bool = False
-    """Earlier standings may be out of date."""
+    """Earlier states may be out of date."""
     reopened: bool = False
     """The file was removed or replaced, and has been written again."""
 
@@ -115,21 +115,21 @@ class Store(Protocol):
     name: str
     """Its path or address, with no password."""
     shared: bool
-    """It holds rates and concurrency too."""
+    """Whether it also tracks rate limits and concurrency across gateways."""
 
-    async def sync(self, writer: str, batches: list[Batch], questions: list[Question], day: str) -> Answer:
-        """In one step: restore what the questions know, add the batches, and answer the questions."""
+    async def sync(self, writer: str, batches: list[Batch], queries: list[LimitQuery], day: str) -> SyncResult:
+        """Atomically restore any lost usage that the queries know of, add the batches, and answer the queries."""
 
     async def read(self, periods: Sequence[str], keys: Sequence[str] | None) -> list[Row]:
-        """The rows of these keys, which may be EVERYONE, or with None of each key."""
+        """Returns the rows of these keys, which may include ALL_KEYS. None selects every individual key."""
 
     async def note(self, name: str, value: str | None = None, *, replace: bool = False) -> str | None:
-        """Store the value, unless the name has one that is not to be replaced. Returns the one that it has."""
+        """Returns a metadata value, after setting it to `value` if it is unset or `replace` is true."""
 
     async def identify(self, writers: Sequence[str]) -> str:
-        """The id of the ledger that has these writers: the same as long as one of them has been seen in it."""
+        """Returns an id for the ledger with these writers. It is stable as long as one of them was seen before."""
 
     async def merge(self, source: str, rows: Sequence[tuple[Row, str]]) -> None:
-        """Add what each of another ledger's rows has gained since it was last merged, under the key beside it."""
+        """Add each row's increase since it was last merged from `source`, under the key paired with it."""
 
     async def close(self) -> None: ...

@@ -1,1 +1,1 @@
-"""The gateway's file and the keys: their schema, and following them as they change."""
+"""The gateway's config file and API keys: schema, loading, hot reload and editing."""

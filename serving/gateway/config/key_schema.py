@@ -1,4 +1,4 @@
-"""An API key's entry, in the gateway's file or a keys file."""
+"""The schema of an API key's entry, in the gateway's config file or a keys file."""
 
 import contextlib
 import re
@@ -12,7 +12,7 @@ from serving.catalog.documents import Document, key_error
 from serving.catalog.known_answers import as_list
 
 _HASH_PREFIX = "sha256:"
-# Our own keys and those of OpenAI's form: a prefix, then a long random part.
+# Generated keys, Patchbay's or OpenAI-style: a prefix, then a long random part.
 _GENERATED = re.compile(r"(pb|sk)-(?=.*[A-Z0-9])(?=.*[A-Za-z0-9]{20})[\w-]{32,}|pb-(?=.*[A-Z])[\w-]{43}", re.ASCII)
 
 
@@ -24,14 +24,14 @@ def check_secret(secret: str) -> str:
 
 
 def check_name(name: str) -> str:
-    """Names are shown in logs, metrics and usage."""
+    """Reject a name that looks like a secret, since names appear in logs, metrics and usage."""
     if _GENERATED.fullmatch(name):
         raise ValueError("this looks like a secret, where a name belongs. A key's entry is NAME: SECRET")
     return name
 
 
 def hash_of(secret: str) -> str:
-    """A generated key has 256 random bits, so a fast hash with no salt is enough."""
+    """Returns a secret's stored form. A generated key has 256 random bits, so a fast unsalted hash is enough."""
     return _HASH_PREFIX + sha256(secret.encode()).hexdigest()
 
 
@@ -41,7 +41,7 @@ def _check_hash(text: str) -> str:
     return text
 
 
-def parse_moment(given: object) -> datetime:
+def parse_time(given: object) -> datetime:
     with contextlib.suppress(ValueError, OverflowError):
         moment = datetime.fromisoformat(str(given).strip())
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
@@ -64,19 +64,19 @@ class KeyConfig(Document):
         default=(), repr=False, description="`sha256:` and the secret's digest, or a list of those."
     )
     models: Names | None = Field(default=None, description="The models that it may use. `[]` is none. Default: all.")
-    admin: bool = Field(default=False, description="It sees the usage of every key.")
-    expires: Annotated[datetime, BeforeValidator(parse_moment, json_schema_input_type=str)] | None = Field(
+    admin: bool = Field(default=False, description="It can see every key's usage.")
+    expires: Annotated[datetime, BeforeValidator(parse_time, json_schema_input_type=str)] | None = Field(
         default=None,
         description="When it stops working: the start of a day, or a time. In UTC unless it has an offset.",
     )
     requests_per_minute: _Limit | None = Field(
-        default=None, description="A minute's worth may come at once. Default: no limit."
+        default=None, description="Rate limit, with bursts of up to a minute's worth. Default: no limit."
     )
     tokens_per_minute: _Limit | None = Field(default=None, description="The same, for prompt and output tokens.")
     tokens_per_day: _Limit | None = Field(default=None, description="A budget for each UTC day.")
     tokens_per_month: _Limit | None = Field(default=None, description="A budget for each UTC month.")
-    concurrency: _Limit | None = Field(default=None, description="Requests in progress. Default: no limit.")
-    weight: float = Field(default=1, ge=0.001, le=1000, description="Its share of a full model, beside other keys'.")
+    concurrency: _Limit | None = Field(default=None, description="Maximum requests in flight. Default: no limit.")
+    weight: float = Field(default=1, ge=0.001, le=1000, description="Its relative share of a saturated model.")
     batch: bool = Field(default=False, description="Its requests wait behind those of every key that is not batch.")
     cache_group: Name | None = Field(
         default=None, description="Keys in one group share the engines' prefix and media caches. Default: its own."
@@ -98,8 +98,8 @@ class KeyConfig(Document):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_blank_models(cls, data: Any) -> Any:
-        # Elsewhere a blank counts as absent. Here, commenting out the last model would open all of them.
+    def _reject_blank_models(cls, data: Any) -> Any:
+        # Elsewhere a blank counts as absent. Here, commenting out the last model would allow all of them.
         if isinstance(data, dict) and data.get("models", ()) is None:
             raise key_error("models", "'models' is blank. List some, write [] for none, or remove it to allow all")
         return data

@@ -26,36 +26,36 @@ class KeySource:
     """The keys of one file or variable."""
 
     keys: Mapping[str, KeyConfig]
-    places: Mapping[str, str]
-    """Where each name is, such as `keys.yaml:3`. Errors give this, since a name may be a misplaced secret."""
+    locations: Mapping[str, str]
+    """Where each key is defined, such as `keys.yaml:3`. Errors show this, since a name may be a misplaced secret."""
 
 
 def derived_name(secret: str) -> str:
-    """A plain key's name. It shares nothing with the digest by which the key is looked up."""
+    """Returns a plain key's name: a hash that is unrelated to the digest used for authentication."""
     return "key-" + sha256(f"patchbay key name:{secret}".encode()).hexdigest()[:12]
 
 
-def keys_file_of(config: GatewayConfig, environment: Mapping[str, str]) -> Path | None:
+def keys_file_path(config: GatewayConfig, environment: Mapping[str, str]) -> Path | None:
     return config.keys_file or (Path(path) if (path := environment.get(KEYS_FILE_VARIABLE)) else None)
 
 
 def split_line(line: str) -> tuple[list[str], str]:
-    """The keys on a line of a plain list, unchecked, and its comment."""
+    """Returns the unvalidated keys on a line of a plain list, and the line's comment."""
     end = comment.start() if (comment := _COMMENT.search(line)) else len(line)
     return [word.strip() for word in line[:end].split(",") if word.strip()], line[end:].strip()
 
 
 def _plain_source(words: Iterable[tuple[str, str]]) -> KeySource:
     keys: dict[str, KeyConfig] = {}
-    places: dict[str, str] = {}
-    for place, word in words:
+    locations: dict[str, str] = {}
+    for location, word in words:
         try:
             name = derived_name(check_secret(word))
         except ValueError as error:
-            raise UsageError(f"{place}: {error}. Separate keys with commas or line breaks.") from None
+            raise UsageError(f"{location}: {error}. Separate keys with commas or line breaks.") from None
         keys.setdefault(name, KeyConfig(key=(word,)))
-        places.setdefault(name, place)
-    return KeySource(keys, places)
+        locations.setdefault(name, location)
+    return KeySource(keys, locations)
 
 
 def _yaml_source(path: Path, file: YamlFile, keys: Mapping[str, KeyConfig]) -> KeySource:
@@ -63,17 +63,17 @@ def _yaml_source(path: Path, file: YamlFile, keys: Mapping[str, KeyConfig]) -> K
     return KeySource(keys, {name: f"{path}:{lines.get(name, 1)}" for name in keys})
 
 
-def has_names(path: Path, text: str) -> bool:
-    """Whether a keys file is YAML, and not a list of plain keys."""
+def is_yaml_format(path: Path, text: str) -> bool:
+    """Whether a keys file is YAML rather than a list of plain keys."""
     return path.suffix.lower() in (".yaml", ".yml") or bool(_HEADING.search(text))
 
 
 def read_keys_text(path: Path) -> str:
-    """A byte that is not UTF-8 is an error only where it is parsed, so a plain list's comments may have one."""
+    """Returns the file's text. Invalid UTF-8 is an error only where it is parsed, not in a plain list's comments."""
     try:
         path.stat()
     except (OSError, ValueError) as error:
-        # What names no file may be a key, given in place of the path.
+        # The path is not quoted: a path that names no file may be a key given by mistake.
         folder = f" in {path.parent.absolute()}" if os.path.isdir(path.parent) else ""  # noqa: PTH112 - never raises
         raise UsageError(
             f"Cannot read the keys file{folder}: {getattr(error, 'strerror', error)}. "
@@ -84,9 +84,9 @@ def read_keys_text(path: Path) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _parse(path: Path, text: str) -> KeySource | str:
-    """The keys or the error. A refused reload asks twice, and so does one that changes only the configuration."""
+    """Returns the keys or an error message. Cached, since a reload often parses an unchanged or rejected file again."""
     try:
-        if has_names(path, text):
+        if is_yaml_format(path, text):
             file = YamlFile(path, text, has_secrets=True)
             return _yaml_source(path, file, file.validate(KeysFile).keys)
         lines = enumerate(text.splitlines(), 1)
@@ -113,67 +113,67 @@ def environment_source(environment: Mapping[str, str]) -> KeySource:
 
 
 def load_config(path: Path) -> tuple[GatewayConfig, KeySource]:
-    """The gateway's file, and the keys that it lists itself."""
+    """Returns the gateway's configuration, and the keys defined inline in it."""
     with gc_paused():
         file = YamlFile(path, read_text(path), has_secrets=True)
         config = file.validate(GatewayConfig)
         return config, _yaml_source(path, file, config.keys)
 
 
-def merged(sources: Iterable[KeySource]) -> KeySource:
-    """Raises UsageError if two keys have the same value or name."""
+def merge_sources(sources: Iterable[KeySource]) -> KeySource:
+    """Combine the sources. Raises UsageError if two keys have the same value or name."""
     keys: dict[str, KeyConfig] = {}
-    places: dict[str, str] = {}
-    holders: dict[bytes, str] = {}
+    locations: dict[str, str] = {}
+    digest_locations: dict[bytes, str] = {}
     for source in sources:
         for name, key in source.keys.items():
-            place, digests = source.places[name], key.digests
-            if other := next((holders[digest] for digest in digests if digest in holders), None):
-                raise UsageError(f"{place}: this key has the same value as the one at {other}. Give each its own.")
+            location, digests = source.locations[name], key.digests
+            if other := next((digest_locations[digest] for digest in digests if digest in digest_locations), None):
+                raise UsageError(f"{location}: this key has the same value as the one at {other}. Give each its own.")
             if name in keys:
-                raise UsageError(f"{place}: this key has the same name as the one at {places[name]}. Rename one.")
-            holders |= dict.fromkeys(digests, place)
-            keys[name], places[name] = key, place
-    return KeySource(keys, places)
+                raise UsageError(f"{location}: this key has the same name as the one at {locations[name]}. Rename one.")
+            digest_locations |= dict.fromkeys(digests, location)
+            keys[name], locations[name] = key, location
+    return KeySource(keys, locations)
 
 
 def all_keys(inline: KeySource, path: Path | None, environment: Mapping[str, str]) -> KeySource:
-    """The configuration's, the environment's and the keys file's."""
-    return merged([inline, environment_source(environment), *([file_source(path)] if path else [])])
+    """Returns the inline keys together with those from the environment and the keys file."""
+    return merge_sources([inline, environment_source(environment), *([file_source(path)] if path else [])])
 
 
 def load_keys(config: GatewayConfig, environment: Mapping[str, str]) -> dict[str, KeyConfig]:
-    """Every key by name, for a configuration whose lines are not known."""
+    """Returns every key by name, for a configuration with no line numbers."""
     inline = KeySource(config.keys, dict.fromkeys(config.keys, "'keys' in the configuration"))
-    return dict(all_keys(inline, keys_file_of(config, environment), environment).keys)
+    return dict(all_keys(inline, keys_file_path(config, environment), environment).keys)
 
 
 def unknown_models(source: KeySource, config: GatewayConfig) -> list[str]:
-    """A warning for each model that keys list and the gateway lacks."""
-    places = {model: source.places[name] for name, key in source.keys.items() for model in key.models or ()}
+    """Returns a warning for each model that a key lists and the gateway does not have."""
+    locations = {model: source.locations[name] for name, key in source.keys.items() for model in key.models or ()}
     return [
-        f"{place}: this key lists a model that is not under 'models'.{did_you_mean(model, config.models)}"
-        for model, place in places.items()
+        f"{location}: this key lists a model that is not under 'models'.{did_you_mean(model, config.models)}"
+        for model, location in locations.items()
         if model not in config.models
     ]
 
 
-def numbered(names: Iterable[str], prefix: str) -> dict[str, str]:
+def _by_position(names: Iterable[str], prefix: str) -> dict[str, str]:
     return {f"{prefix}-{number}": name for number, name in enumerate(names, 1)}
 
 
 def positional_names(path: Path | None, environment: Mapping[str, str]) -> dict[str, str]:
-    """Plain keys' names, by the names of their positions, under which ledgers of format 1 hold their usage."""
-    names = numbered(environment_source(environment).keys, "env")
+    """Maps positional names such as `env-1`, under which release 0.2 stored usage, to the plain keys' names."""
+    names = _by_position(environment_source(environment).keys, "env")
     if not path:
         return names
-    if has_names(path, text := read_keys_text(path)):
+    if is_yaml_format(path, text := read_keys_text(path)):
         return names | {position: name for name, position in _FORMERLY.findall(text)}
-    return names | numbered(parse_keys(path, text).keys, "file")
+    return names | _by_position(parse_keys(path, text).keys, "file")
 
 
 def cli_api_key(environment: Mapping[str, str]) -> str | None:
-    """For a command that runs beside the gateway: the first in the variable, else the file's that sees most."""
+    """Returns the key that a CLI command sends: the first in the variable, or else the file's most privileged."""
     if listed := list(environment_source(environment).keys.values()):
         return listed[0].key[0]
     keys = file_source(Path(path)).keys.values() if (path := environment.get(KEYS_FILE_VARIABLE)) else ()

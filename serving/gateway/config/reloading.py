@@ -1,4 +1,4 @@
-"""Loads the configuration and the keys, and follows their files as they change."""
+"""Loads the configuration and the keys, and reloads them when their files change."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from serving.gateway.config.keys import (
     KeySource,
     all_keys,
     environment_source,
-    keys_file_of,
+    keys_file_path,
     load_config,
     load_keys,
     positional_names,
@@ -29,8 +29,8 @@ from serving.gateway.wire.unauthenticated import OUT_OF_DESCRIPTORS
 ANONYMOUS_VARIABLE = "PATCHBAY_ALLOW_ANONYMOUS"
 STORE_VARIABLE = "PATCHBAY_STORE"
 ORIGINS_VARIABLE = "PATCHBAY_CORS_ORIGINS"
-_STILL_SECONDS = 0.1
-_SWITCH_SECONDS = 0.00005
+_DEBOUNCE_SECONDS = 0.1
+_GIL_SWITCH_SECONDS = 0.00005
 
 
 def _is_loopback(host: str) -> bool:
@@ -50,18 +50,18 @@ def _contents(path: Path | None) -> bytes | None:
 
 
 @contextlib.contextmanager
-def _short_turns() -> Iterator[None]:
-    """While another thread computes, the event loop would wait 5 ms for the interpreter at every chunk."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+def _short_switch_interval() -> Iterator[None]:
+    """Shorten the GIL switch interval, or the event loop would wait 5 ms per chunk while a thread parses."""
+    previous = sys.getswitchinterval()
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     try:
         yield
     finally:
-        sys.setswitchinterval(usual)
+        sys.setswitchinterval(previous)
 
 
 class LiveConfig:
-    """The configuration and keys in force. `error` says why the files on disk are not."""
+    """The configuration and keys in effect. `error` says why the files on disk were rejected."""
 
     def __init__(self, path: Path, host: str, environment: Mapping[str, str]) -> None:
         self._path = path
@@ -77,8 +77,8 @@ class LiveConfig:
         self._seen = [text, *self._read_files()[1:]]
         self.keys = self._keys_for(self.config, inline)
         self.keys_required = bool(self.keys)
-        numbered = positional_names(keys_file_of(self.config, environment), environment)
-        self.positional_names = {old: new for old, new in numbered.items() if old not in self.keys}
+        positional = positional_names(keys_file_path(self.config, environment), environment)
+        self.positional_names = {old: new for old, new in positional.items() if old not in self.keys}
         self.store = self._store_for(self.config)
         try:
             self._origins = [
@@ -92,15 +92,15 @@ class LiveConfig:
         return list(self.config.cors_origins) or self._origins
 
     def _store_for(self, config: GatewayConfig) -> str | Path | None:
-        if not (place := config.store or self._environment.get(STORE_VARIABLE, "").strip()):
+        if not (location := config.store or self._environment.get(STORE_VARIABLE, "").strip()):
             return None
         try:
-            return parse_store(place)
+            return parse_store(location)
         except ValueError as error:
             raise UsageError(f"{STORE_VARIABLE}: {error}.") from None
 
     def _keys_for(self, config: GatewayConfig, inline: KeySource) -> dict[str, KeyConfig]:
-        source = all_keys(inline, keys_file_of(config, self._environment), self._environment)
+        source = all_keys(inline, keys_file_path(config, self._environment), self._environment)
         for problem in unknown_models(source, config):
             log("keys", "warning", problem=problem)
         # An unchanged key stays the same object, so that the event loop need not look at it again.
@@ -108,7 +108,7 @@ class LiveConfig:
         allowed = self._environment.get(ANONYMOUS_VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
         if keys or allowed or config.allow_anonymous:
             return keys
-        if path := keys_file_of(config, self._environment):
+        if path := keys_file_path(config, self._environment):
             problem = f"{path} holds no keys"
         elif self.keys_required:
             problem = "This change removes the last key"
@@ -123,11 +123,11 @@ class LiveConfig:
 
     def _read_files(self) -> list[bytes | None]:
         # Contents are compared because Kubernetes swaps a symlink further up, and editors replace the file.
-        paths = (self._path, keys_file_of(self.config, self._environment), self._proposed_keys_file)
+        paths = (self._path, keys_file_path(self.config, self._environment), self._proposed_keys_file)
         return [_contents(path) for path in paths]
 
     def _load(self) -> tuple[GatewayConfig, dict[str, KeyConfig], str | None]:
-        """What to put in force, and why that is not what the files say. It runs in a thread."""
+        """Returns the configuration and keys to apply, and the error if the files were rejected. Runs in a thread."""
         proposed = self._proposed_keys_file = None
         try:
             proposed, inline = load_config(self._path)
@@ -140,32 +140,32 @@ class LiveConfig:
         try:
             keys = self._keys_still_listed(proposed)
         except OSError:
-            raise  # No descriptor was left, which says nothing of the files.
-        except Exception:  # noqa: BLE001 - no key of a file can be vouched for
+            raise  # Out of file descriptors, which says nothing about the files.
+        except Exception:  # noqa: BLE001 - fail closed: keep no key that came from a file
             keys = dict(environment_source(self._environment).keys)
         return self.config, keys, problem.encode(errors="replace").decode()
 
     def _keys_still_listed(self, proposed: GatewayConfig | None) -> dict[str, KeyConfig]:
-        """The keys for a refused reload: a mistake in one place must not keep alive a key removed in another."""
-        environment, listing = self._environment, ListedKeys(_contents(self._path))
-        inline = listing.keeping(self.config.keys)
+        """Returns the keys to keep after a rejected reload, so that an unrelated error keeps no removed key valid."""
+        environment, listed = self._environment, ListedKeys(_contents(self._path))
+        inline = listed.filter(self.config.keys)
         fixed = {**inline, **environment_source(environment).keys}
-        in_force = keys_file_of(self.config, environment)
+        current_file = keys_file_path(self.config, environment)
         try:
             keys = load_keys(self.config.model_copy(update={"keys": inline}), environment)
         except Exception:  # noqa: BLE001
             earlier = {name: key for name, key in self.keys.items() if name not in self.config.keys}
-            keys = ListedKeys(_contents(in_force)).keeping(earlier)
-        named = keys_file_of(proposed, environment) if proposed else listing.keys_file(self._path.parent)
-        if named != in_force:
-            self._proposed_keys_file = named
-            # A file that cannot be read is most likely misspelt. One that can, or none at all, is meant.
-            if (content := _contents(named)) is not None or (proposed and not named):
-                keys = ListedKeys(content).keeping(keys)
+            keys = ListedKeys(_contents(current_file)).filter(earlier)
+        new_file = keys_file_path(proposed, environment) if proposed else listed.keys_file(self._path.parent)
+        if new_file != current_file:
+            self._proposed_keys_file = new_file
+            # An unreadable path is most likely a typo. A readable file, or no file at all, is intended.
+            if (content := _contents(new_file)) is not None or (proposed and not new_file):
+                keys = ListedKeys(content).filter(keys)
         return keys | fixed
 
     async def _reload(self) -> None:
-        with _short_turns(), gc_paused():
+        with _short_switch_interval(), gc_paused():
             self.config, self.keys, self.error = await asyncio.to_thread(self._load)
         self.keys_required = bool(self.keys or (self.error and self.keys_required))
         if self.error:
@@ -174,14 +174,15 @@ class LiveConfig:
             log("config_applied", models=list(self.config.models), key_count=len(self.keys))
 
     async def watch(self, apply: Callable[[], None]) -> None:
+        """Poll the files, and reload on a change or on `reload_due`. Calls `apply` after each reload."""
         while True:
             forced = await wait_for_event(self.reload_due, self.config.checks.reload_interval)
-            with contextlib.suppress(OSError):  # With no descriptor to read them, the files are looked at next time.
+            with contextlib.suppress(OSError):  # Out of file descriptors: try again at the next poll.
                 files = self._read_files()
                 if files == self._seen and not forced:
                     continue
                 # The first half of a file that is being written can be a valid configuration.
-                await asyncio.sleep(_STILL_SECONDS)
+                await asyncio.sleep(_DEBOUNCE_SECONDS)
                 if files == self._read_files():
                     await self._reload()
                     self._seen = files

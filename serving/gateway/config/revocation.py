@@ -1,4 +1,4 @@
-"""Finds which keys a file still lists when the file is refused, so that a mistake keeps no removed key alive."""
+"""Finds the keys that a rejected file still lists, so that an error in it keeps no removed key valid."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ _WORD = re.compile(r"""[^\s,\[\]{}"']+""")
 
 
 class ListedKeys:
-    """What can be made out in a file that may be invalid, cut short, or missing."""
+    """A best-effort reading of a file that may be invalid, truncated or missing."""
 
     def __init__(self, content: bytes | None) -> None:
         # A hash may be written in capitals.
@@ -38,8 +38,8 @@ class ListedKeys:
     def names(self) -> set[str]:
         return {name for name, _ in self._named}
 
-    def keeping(self, keys: Mapping[str, KeyConfig]) -> dict[str, KeyConfig]:
-        """These keys, less the values that the file no longer lists."""
+    def filter(self, keys: Mapping[str, KeyConfig]) -> dict[str, KeyConfig]:
+        """Returns these keys without the secrets and hashes that the file no longer lists."""
         kept = {}
         for name, key in keys.items():
             plain, hashed = (

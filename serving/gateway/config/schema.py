@@ -38,7 +38,7 @@ def _is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 - Path's method raises for a long name, and quotes it
 
 
-def _beside_config(path: str | Path, info: ValidationInfo) -> Path:
+def _relative_to_config(path: str | Path, info: ValidationInfo) -> Path:
     folder = Path(info.context["path"]).parent if info.context else Path()
     return folder / _expanded(path)
 
@@ -49,35 +49,35 @@ def _read_reference(path: object, info: ValidationInfo) -> Reference | None:
         return None
     if not isinstance(path, str):
         raise ValueError("give the path of a file from `patchbay reference`, or off")
-    if not _is_file(_beside_config(path, info)):
+    if not _is_file(_relative_to_config(path, info)):
         raise ValueError("there is no such file. Give the path of one from `patchbay reference`, or off")
     try:
-        return load_reference(_beside_config(path, info))
+        return load_reference(_relative_to_config(path, info))
     except UsageError as error:
         raise ValueError(str(error).removesuffix(".")) from None
 
 
-def parse_store(place: str) -> str | Path:
-    """A Valkey's URL, or the path of a SQLite file."""
-    # A mistyped URL must not pass for a path, which is shown whole, password included.
-    if not re.search(r"://|^(valkey|redis)s?(:|//)|:[^/]*@|@[^/]*:\d+(/\d*)?$", place := place.strip()):
-        return _expanded(place)
+def parse_store(location: str) -> str | Path:
+    """Returns a Valkey URL, or the path of a SQLite file."""
+    # A mistyped URL must not be taken for a path, which is shown in full, password included.
+    if not re.search(r"://|^(valkey|redis)s?(:|//)|:[^/]*@|@[^/]*:\d+(/\d*)?$", location := location.strip()):
+        return _expanded(location)
     with contextlib.suppress(ValueError):
-        url = urlsplit(place)
+        url = urlsplit(location)
         known = url.scheme in ("valkey", "valkeys", "redis", "rediss")
         password_cut = "@" in url.query.partition("=")[0] + url.fragment
         if known and not password_cut and url.hostname and url.port != 0 and re.fullmatch(r"/?\d*", url.path):
-            return place
+            return location
     # The value is not quoted, since it may hold a password.
     raise ValueError("give a file's path, or valkey://[[USER]:PASSWORD@]HOST[:PORT][/DB], with valkeys:// for TLS")
 
 
-def _store_beside_config(place: str, info: ValidationInfo) -> str:
-    return str(_beside_config(path, info)) if isinstance(path := parse_store(place), Path) else path
+def _store_relative_to_config(location: str, info: ValidationInfo) -> str:
+    return str(_relative_to_config(path, info)) if isinstance(path := parse_store(location), Path) else path
 
 
 def secret_from_environment(variable: str) -> str | None:
-    """None if the variable is unset or empty."""
+    """Returns the variable's secret, or None if it is unset or empty."""
     try:
         return check_secret(value) if (value := os.environ.get(variable, "").strip()) else None
     except ValueError as error:
@@ -112,7 +112,7 @@ class ModelConfig(Document):
         description="LoRA adapters that the engines serve. They are listed as models. Default: the recipe's.",
     )
     fallbacks: Names = Field(
-        default=(), description="Models that answer, in this order, while this one is unavailable."
+        default=(), description="Models that serve its requests, in this order, while this one is unavailable."
     )
     recipe: str | None = Field(
         default=None,
@@ -137,25 +137,25 @@ class ModelConfig(Document):
     )
     guard: Literal["enforce", "warn", "off"] = Field(
         default="enforce",
-        description="`enforce` takes a replica that answers wrongly out of service, `warn` only reports it, and "
-        "`off` asks nothing.",
+        description="`enforce` quarantines a replica that answers wrongly, `warn` only reports it, and "
+        "`off` runs no checks.",
     )
     routing: Literal["prefix", "round-robin"] = Field(
         default="prefix",
-        description="`prefix` keeps a conversation on one replica, and `round-robin` takes them in turn.",
+        description="`prefix` keeps a conversation on one replica, and `round-robin` rotates through them.",
     )
     replica_concurrency: int = Field(
         default=512,
         gt=0,
-        description="Sequences (prompts times `n`) that one gateway process has in progress on one replica. Some are "
-        "kept for other keys.",
+        description="Sequences (prompts times `n`) that one gateway process has in flight on one replica. Some are "
+        "reserved for other keys.",
     )
-    queue: int = Field(default=256, ge=0, description="Requests that may wait for a place. Beyond that, 503.")
+    queue: int = Field(default=256, ge=0, description="Requests that may wait for a slot. Beyond that, 503.")
     wait: float = Field(
         default=0,
         ge=0,
         allow_inf_nan=False,
-        description="Seconds that a request waits in the queue while no replica serves, as in a restart or a start "
+        description="Seconds that a request waits in the queue while no replica serves, as in a restart or a scale "
         "from zero. A fallback is tried after that.",
     )
     stored_responses: bool = Field(
@@ -173,7 +173,7 @@ class ModelConfig(Document):
         if not isinstance(data, dict) or not isinstance(reference := data.get("recipe"), str):
             return data
         if reference.lower() not in (shipped := shipped_recipe_names()):
-            if _is_file(path := _beside_config(reference, info)):
+            if _is_file(path := _relative_to_config(reference, info)):
                 reference = str(path)
             elif not _is_file(_expanded(reference)):
                 raise key_error("recipe", f"there is no such recipe or file. {suggest(reference, shipped)}")
@@ -207,51 +207,51 @@ class Limits(Document):
         default=1024,
         gt=0,
         allow_inf_nan=False,
-        description="All bodies together. A body is held until its reply begins. An eighth is kept for keys that hold "
-        "less. Allow for it, a sixteenth more, and three times `body-mib` in a memory limit.",
+        description="All bodies together. A body is held until its response begins. An eighth is reserved for keys "
+        "that hold less. A memory limit must cover this, a sixteenth more, and three times `body-mib`.",
     )
 
 
 class Timeouts(Document):
     upload_stall: Seconds = Field(
-        default=10, description="A new connection's silence, a request's headers, and each pause in its body."
+        default=10, description="An idle new connection, a request's headers, and each pause in its body."
     )
     upload: Seconds = Field(default=300, description="A whole body.")
-    queue: Seconds = Field(default=10, description="The wait for a place on a replica.")
+    queue: Seconds = Field(default=10, description="The wait for a slot on a replica.")
     connect: Seconds = Field(default=3, description="Connecting to a replica.")
-    reply: Seconds = Field(default=3600, description="The wait for an unstreamed reply.")
+    reply: Seconds = Field(default=3600, description="The wait for a non-streaming response.")
     stream_stall: Seconds = Field(
         default=300, description="The wait for a stream's first event, and each pause after it."
     )
-    slow_reader: Seconds = Field(default=60, description="How long a client may leave its reply unread.")
+    slow_reader: Seconds = Field(default=60, description="How long a client may leave its response unread.")
     drain: Seconds = Field(default=120, description="The time that requests get to finish after SIGTERM.")
 
 
 class Checks(Document):
     health_interval: Seconds = Field(default=2, description="Between calls of an engine's `/health`.")
     health_timeout: Seconds = Field(default=5, description="For one such call.")
-    health_failures: int = Field(
-        default=3, gt=0, description="The number of unanswered calls in a row that eject a replica."
-    )
+    health_failures: int = Field(default=3, gt=0, description="Consecutive timeouts that eject a replica.")
     hang: Seconds = Field(
-        default=60, description="Silence that prompts a one-token request, and the time that request gets."
+        default=60, description="Time without output before a one-token probe, and that probe's timeout."
     )
     guard_interval: Seconds = Field(default=300, description="Between known-answer checks.")
     guard_recheck: Seconds = Field(
         default=15,
-        description="Between them after a degenerate live reply or an inconclusive check, and in quarantine.",
+        description="The same after a degenerate response or an inconclusive check, and in quarantine.",
     )
     guard_timeout: Seconds = Field(default=120, description="For one known-answer prompt.")
-    containment: Seconds = Field(default=300, description="The first refusal of a body under which two replicas died.")
+    containment: Seconds = Field(
+        default=300, description="How long a body is first blocked after two replicas crashed on it."
+    )
     dns_interval: Seconds = Field(default=5, description="Between lookups of a `dns+` name.")
-    reload_interval: Seconds = Field(default=0.25, description="Between looks at this file and the keys file.")
+    reload_interval: Seconds = Field(default=0.25, description="Between polls of this file and the keys file.")
 
 
 class GatewayConfig(KeysFile):
     models: dict[Name, ModelConfig] = Field(
         min_length=1, description="The models, each under the name that clients send."
     )
-    keys_file: Annotated[Path, AfterValidator(_beside_config)] | None = Field(
+    keys_file: Annotated[Path, AfterValidator(_relative_to_config)] | None = Field(
         default=None, description="A file of more keys. Default: the one that `PATCHBAY_API_KEYS_FILE` names."
     )
     allow_anonymous: bool = Field(
@@ -260,10 +260,10 @@ class GatewayConfig(KeysFile):
     protect_metrics: bool = Field(
         default=False, description="`/metrics` needs a key. Otherwise anyone sees each model's name and totals."
     )
-    store: Annotated[Name, AfterValidator(_store_beside_config)] | None = Field(
+    store: Annotated[Name, AfterValidator(_store_relative_to_config)] | None = Field(
         default=None,
         repr=False,
-        description="Where usage is kept: a SQLite file, or `valkey://HOST:PORT`. It is read at the start. Default: "
+        description="Where usage is kept: a SQLite file, or `valkey://HOST:PORT`. It is read at startup. Default: "
         "`PATCHBAY_STORE`, or else a file in the data folder, `PATCHBAY_DATA`.",
     )
     cors_origins: Annotated[tuple[Annotated[str, AfterValidator(check_origin)], ...], BeforeValidator(as_list)] = Field(
@@ -277,7 +277,7 @@ class GatewayConfig(KeysFile):
     )
     access_log: bool = Field(default=True, description="Log a line for each request.")
     limits: Limits = Field(default_factory=Limits, description="Sizes, in MiB.")
-    timeouts: Timeouts = Field(default_factory=Timeouts, description="Time limits, in seconds.")
+    timeouts: Timeouts = Field(default_factory=Timeouts, description="Timeouts, in seconds.")
     checks: Checks = Field(
         default_factory=Checks, description="The timing of health checks, the guard and reloading, in seconds."
     )
@@ -285,7 +285,7 @@ class GatewayConfig(KeysFile):
     @model_validator(mode="after")
     def _check_limits(self) -> Self:
         if self.limits.buffered_mib < self.limits.body_mib:
-            raise key_error("limits", "buffered-mib, the room for all bodies together, cannot be less than body-mib")
+            raise key_error("limits", "buffered-mib, the limit for all bodies together, cannot be less than body-mib")
         return self
 
     @model_validator(mode="after")
@@ -306,7 +306,10 @@ class GatewayConfig(KeysFile):
         return self
 
     def owners(self) -> dict[str, list[str]]:
-        """The models that answer to each name. A model's own name outranks any alias."""
+        """Maps each model name, alias and adapter to the models that have it.
+
+        A model's own name wins over any alias.
+        """
         owners: dict[str, list[str]] = {}
         for name, model in self.models.items():
             for alias in dict.fromkeys((*model.aliases, *model.adapters)):

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Response
 
 from serving.gateway.api.routes import unknown_route
 
-_KINDS = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _CONSOLE_HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'",
@@ -16,9 +16,9 @@ _CONSOLE_HEADERS = {
 
 
 def add_console(api: FastAPI) -> None:
-    """Its files hold no data, so they need no key. What they fetch does."""
-    paths = (path for path in Path(__file__).parent.iterdir() if path.suffix in _KINDS)
-    files = {path.name: (path.read_bytes(), _KINDS[path.suffix]) for path in paths}
+    """Serve the console's static files. They hold no data, so they need no key; the requests that they make do."""
+    paths = (path for path in Path(__file__).parent.iterdir() if path.suffix in _MEDIA_TYPES)
+    files = {path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix]) for path in paths}
 
     async def page() -> Response:
         return await file("index.html")

@@ -1,11 +1,11 @@
-// A conversation with one model, streamed.
-import { ask, byId, html } from "./page.js";
+// A streaming chat with one model.
+import { callGateway, byId, html } from "./page.js";
 
 let messages = [];
 let running = null;
 
-async function* chunks(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+async function* sseEvents(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const lines = (rest + read.value).split("\n");
@@ -16,34 +16,34 @@ async function* chunks(reply) {
   }
 }
 
-async function converse(text) {
+async function streamAnswer(text) {
   const list = byId("messages"), conversation = messages, started = performance.now();
-  const [thoughts, answer, note] = ["dim", "answer", "dim"].map((kind) => html("div", { class: kind }));
-  list.append(html("div", { class: "message user" }, text), html("div", { class: "message" }, thoughts, answer, note));
+  const [reasoning, answer, note] = ["dim", "answer", "dim"].map((kind) => html("div", { class: kind }));
+  list.append(html("div", { class: "message user" }, text), html("div", { class: "message" }, reasoning, answer, note));
   const question = { role: "user", content: text };
   const request = { model: byId("model").value, messages: [...conversation, question], stream: true };
   try {
     const body = JSON.stringify({ ...request, stream_options: { include_usage: true } });
-    const reply = await ask("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const { error, choices, usage, modality } of chunks(reply)) {
+    const response = await callGateway("v1/chat/completions", { method: "POST", body, signal: running.signal });
+    for await (const { error, choices, usage, modality } of sseEvents(response)) {
       if (error) throw new Error(error.message);
       const delta = (modality !== "audio" && choices?.[0]?.delta) || {};
-      const following = list.scrollHeight - list.scrollTop - list.clientHeight < 120;
-      thoughts.append(delta.reasoning ?? delta.reasoning_content ?? "");
+      const atBottom = list.scrollHeight - list.scrollTop - list.clientHeight < 120;
+      reasoning.append(delta.reasoning ?? delta.reasoning_content ?? "");
       answer.append(delta.content ?? "");
       if (usage) {
         const seconds = ((performance.now() - started) / 1000).toFixed(1);
-        const model = decodeURIComponent(reply.headers.get("x-patchbay-model"));
+        const model = decodeURIComponent(response.headers.get("x-patchbay-model"));
         note.textContent = `${model} · ${usage.completion_tokens} tokens in ${seconds} s`;
       }
-      if (following) list.scrollTop = list.scrollHeight;
+      if (atBottom) list.scrollTop = list.scrollHeight;
     }
   } catch (error) {
     const stopped = error.name === "AbortError";
     note.replaceWith(html("div", { class: stopped ? "dim" : "bad" }, stopped ? "Stopped." : error.message));
     list.scrollTop = list.scrollHeight;
   }
-  // Chat templates want the roles to alternate, so a question that got nothing is left out.
+  // Chat templates require alternating roles, so a question with no answer is left out.
   if (answer.textContent) conversation.push(question, { role: "assistant", content: answer.textContent });
 }
 
@@ -53,7 +53,7 @@ async function send() {
   byId("prompt").value = "";
   byId("send").textContent = "Stop";
   running = new AbortController();
-  await converse(text);
+  await streamAnswer(text);
   running = null;
   byId("send").textContent = "Send";
 }
@@ -64,7 +64,7 @@ export function clearChat() {
   byId("messages").replaceChildren();
 }
 
-export function offerModels(models) {
+export function setModelOptions(models) {
   const choice = byId("model"), chosen = choice.value;
   const names = models.filter((model) => model.ready || model.name === chosen).map((model) => model.name);
   if (JSON.stringify(names) === JSON.stringify([...choice.options].map((option) => option.value))) return;

@@ -1,7 +1,7 @@
-// Asks for a key where the gateway wants one, and keeps the page up to date.
-import { clearChat, offerModels } from "./chat.js";
-import { forgetFleet, showFleet } from "./fleet.js";
-import { KEY, ask, byId } from "./page.js";
+// Asks for an API key if the gateway needs one, and polls for status and usage.
+import { clearChat, setModelOptions } from "./chat.js";
+import { clearHistory, showFleet } from "./fleet.js";
+import { KEY_STORAGE_NAME, callGateway, byId } from "./page.js";
 import { showUsage } from "./usage.js";
 
 const USAGE_MILLISECONDS = 10_000;
@@ -9,9 +9,9 @@ const main = document.querySelector("main");
 let usageDue = 0, usageProblem = "";
 
 function askForKey(problem) {
-  sessionStorage.removeItem(KEY);
+  sessionStorage.removeItem(KEY_STORAGE_NAME);
   clearChat();
-  forgetFleet();
+  clearHistory();
   for (const id of ["by-key", "by-model", "usage-note"]) byId(id).replaceChildren();
   main.hidden = byId("forget").hidden = byId("problems").hidden = true;
   byId("sign-in").hidden = false;
@@ -19,7 +19,7 @@ function askForKey(problem) {
   byId("key").focus();
 }
 
-function report(...problems) {
+function showProblems(...problems) {
   byId("problems").textContent = problems.filter(Boolean).join("\n");
   byId("problems").hidden = !byId("problems").textContent;
 }
@@ -30,24 +30,24 @@ function refreshUsage() {
 }
 
 async function refresh() {
-  const key = sessionStorage.getItem(KEY);
+  const key = sessionStorage.getItem(KEY_STORAGE_NAME);
   try {
-    const status = await (await ask("status", { signal: AbortSignal.timeout(10_000) })).json();
-    if (key !== sessionStorage.getItem(KEY)) return;
+    const status = await (await callGateway("status", { signal: AbortSignal.timeout(10_000) })).json();
+    if (key !== sessionStorage.getItem(KEY_STORAGE_NAME)) return;
     main.hidden = false;
     byId("forget").hidden = !key;
     showFleet(status.models);
-    offerModels(status.models);
+    setModelOptions(status.models);
     if (performance.now() >= usageDue) refreshUsage();
-    report(
-      status.config_error && `The last change was refused, and the old settings still apply: ${status.config_error}`,
-      status.store_error && `The store is down, so limits are this gateway's own and usage waits: ${status.store_error}`,
+    showProblems(
+      status.config_error && `The last config change was rejected, and the old settings still apply: ${status.config_error}`,
+      status.store_error && `The store is down, so limits apply per gateway and usage is buffered: ${status.store_error}`,
       status.store_warning,
       usageProblem,
     );
   } catch (error) {
     if (error.status === 401) askForKey(key ? error.message : "");
-    else report(`The gateway does not answer: ${error.message}`);
+    else showProblems(`The gateway does not respond: ${error.message}`);
   }
 }
 
@@ -56,7 +56,7 @@ byId("sign-in").addEventListener("submit", (event) => {
   const key = byId("key").value.trim();
   byId("key").value = "";
   if (!/^[!-~]+$/.test(key)) return askForKey("A key is printable ASCII with no spaces.");
-  sessionStorage.setItem(KEY, key);
+  sessionStorage.setItem(KEY_STORAGE_NAME, key);
   byId("sign-in").hidden = true;
   usageDue = 0;
   usageProblem = "";
@@ -66,5 +66,5 @@ byId("span").addEventListener("change", refreshUsage);
 
 for (;;) {
   if (byId("sign-in").hidden) await refresh();
-  await new Promise((wake) => setTimeout(wake, byId("sign-in").hidden ? 1000 : 100));
+  await new Promise((resolve) => setTimeout(resolve, byId("sign-in").hidden ? 1000 : 100));
 }

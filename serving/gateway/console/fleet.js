@@ -1,9 +1,9 @@
-// The models and their replicas, and what they have done since the page was opened.
-import { byId, html, short } from "./page.js";
+// The table of models and replicas, and the throughput and latency plots.
+import { byId, html, compact } from "./page.js";
 import { drawLines } from "./plots.js";
 
-const KEPT = 120;
-const LABELS = Array.from({ length: KEPT }, (_, at) => (at ? "now" : "2 min ago"));
+const HISTORY_LENGTH = 120;
+const LABELS = Array.from({ length: HISTORY_LENGTH }, (_, index) => (index ? "now" : "2 min ago"));
 let history = [];
 
 function verdict({ problem, check }) {
@@ -24,8 +24,8 @@ function rows(model) {
       html("td", {}, verdict(replica))));
 }
 
-const past = (name, field) =>
-  LABELS.map((_, at) => history[at - KEPT + history.length]?.get(name)?.[field] ?? null);
+const seriesOf = (name, field) =>
+  LABELS.map((_, index) => history[index - HISTORY_LENGTH + history.length]?.get(name)?.[field] ?? null);
 
 export function showFleet(models) {
   const running = models.filter((model) => model.replicas.length);
@@ -33,20 +33,20 @@ export function showFleet(models) {
   // Replacing an unchanged table would drop the text that someone is selecting.
   if (!table.isEqualNode(byId("replicas"))) byId("replicas").replaceWith(table);
 
-  history = [...history.slice(1 - KEPT), new Map(running.map((model) => [model.name, model.traffic]))];
+  history = [...history.slice(1 - HISTORY_LENGTH), new Map(running.map((model) => [model.name, model.traffic]))];
   drawLines(byId("throughput"), LABELS, running.map(({ name, traffic }) => ({
     name,
-    values: past(name, "output_tokens_per_second"),
-    note: `${short(traffic.output_tokens_per_second)} tokens/s, ${short(traffic.requests_per_second)} requests/s`,
+    values: seriesOf(name, "output_tokens_per_second"),
+    note: `${compact(traffic.output_tokens_per_second)} tokens/s, ${compact(traffic.requests_per_second)} requests/s`,
   })));
   drawLines(byId("latency"), LABELS, running.flatMap(({ name, traffic }) =>
-    [["first_token", "first token"], ["duration", "whole reply"]].map(([field, words]) => {
-      const [median, slow] = [traffic[`${field}_seconds_p50`], traffic[`${field}_seconds_p95`]];
-      const note = median === null ? "idle" : `${short(median)} s, p95 ${short(slow)} s`;
-      return { name: `${name}, ${words}`, values: past(name, `${field}_seconds_p50`), note };
+    [["first_token", "TTFT"], ["duration", "end to end"]].map(([field, label]) => {
+      const [median, p95] = [traffic[`${field}_seconds_p50`], traffic[`${field}_seconds_p95`]];
+      const note = median === null ? "idle" : `${compact(median)} s, p95 ${compact(p95)} s`;
+      return { name: `${name}, ${label}`, values: seriesOf(name, `${field}_seconds_p50`), note };
     })));
 }
 
-export function forgetFleet() {
+export function clearHistory() {
   history = [];
 }

@@ -1,6 +1,6 @@
 // Tokens by key and by model, from the ledger.
-import { ask, byId, short } from "./page.js";
-import { COLOURS, drawBars } from "./plots.js";
+import { callGateway, byId, compact } from "./page.js";
+import { COLOUR_COUNT, drawBars } from "./plots.js";
 
 const LENGTHS = { month: 7, day: 10, hour: 13 };
 const tokens = (row) => row.prompt_tokens + row.output_tokens;
@@ -8,8 +8,8 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 function periods({ since, until }, unit) {
   const names = new Set();
-  for (let at = Date.parse(since); at < Date.parse(until) + 864e5; at += 36e5) {
-    names.add(new Date(at).toISOString().slice(0, LENGTHS[unit]));
+  for (let time = Date.parse(since); time < Date.parse(until) + 864e5; time += 36e5) {
+    names.add(new Date(time).toISOString().slice(0, LENGTHS[unit]));
   }
   return [...names];
 }
@@ -21,25 +21,25 @@ function plot(report, group, unit) {
     byName.get(row[group])[names.indexOf(row[unit])] += tokens(row);
   }
   const series = [...byName].map(([name, values]) => ({ name, values })).sort((a, b) => sum(b.values) - sum(a.values));
-  if (series.length > COLOURS) {
-    const rest = series.splice(COLOURS - 1);
-    series.push({ name: `${rest.length} others`, values: names.map((_, at) => sum(rest.map((each) => each.values[at]))) });
+  if (series.length > COLOUR_COUNT) {
+    const rest = series.splice(COLOUR_COUNT - 1);
+    series.push({ name: `${rest.length} others`, values: names.map((_, index) => sum(rest.map((each) => each.values[index]))) });
   }
   const labels = names.map((name) => name.replace(/T(\d+)/, " $1:00"));
-  drawBars(byId(`by-${group}`), labels, series.map((each) => ({ ...each, note: short(sum(each.values)) })));
+  drawBars(byId(`by-${group}`), labels, series.map((each) => ({ ...each, note: compact(sum(each.values)) })));
 }
 
 export async function showUsage() {
   const span = byId("span").value, [unit, since] = span.split(" ");
-  const fetched = async (group) => (await ask(`usage?by=${unit},${group}&since=${since}`)).json();
-  const [byKey, byModel] = await Promise.all([fetched("key"), fetched("model")]);
+  const fetchUsage = async (group) => (await callGateway(`usage?by=${unit},${group}&since=${since}`)).json();
+  const [byKey, byModel] = await Promise.all([fetchUsage("key"), fetchUsage("model")]);
   if (span !== byId("span").value) return;
   plot(byKey, "key", unit);
   plot(byModel, "model", unit);
   const { total, key, budgets } = byKey;
   byId("usage-note").textContent = [
-    `${short(tokens(total))} tokens in ${short(total.requests)} requests${key === null ? "" : ` by ${key}`}, UTC`,
-    ...(total.estimated_tokens ? [`${short(total.estimated_tokens)} of the tokens are estimates`] : []),
-    ...budgets.map((budget) => `${short(budget.left)} of ${short(budget.tokens)} left for the ${budget.period}`),
+    `${compact(tokens(total))} tokens in ${compact(total.requests)} requests${key === null ? "" : ` by ${key}`}, UTC`,
+    ...(total.estimated_tokens ? [`${compact(total.estimated_tokens)} of the tokens are estimates`] : []),
+    ...budgets.map((budget) => `${compact(budget.left)} of ${compact(budget.tokens)} left for the ${budget.period}`),
   ].join(" · ");
 }

@@ -1,1 +1,1 @@
-"""The replicas of every model: their health, the guard, balancing and queues."""
+"""Each model's replicas: discovery, health checks, the guard, load balancing and queueing."""

@@ -1,4 +1,4 @@
-"""All that the relay knows of a replica. Its states and its checks stay in the fleet."""
+"""The interface through which the relay uses a replica. Replica states and checks stay inside the fleet."""
 
 from collections.abc import Awaitable
 from typing import Protocol
@@ -24,21 +24,24 @@ class Destination(Protocol):
 
     @property
     def epoch(self) -> int:
-        """Numbers the stretch of service in which it took its latest requests."""
+        """The number of ejections before it took its latest requests. Identifies one period in service."""
 
     def send(
         self, method: bytes, target: bytes, headers: bytes, body: Pieces, timeout: float, *, reuse: bool
     ) -> Awaitable[UpstreamConnection]:
-        """Deliver a client's request, once."""
+        """Send a client's request, with no retry."""
 
     async def get(self, path: str, timeout: float) -> EngineResponse:
-        """A GET that does not pass for progress on requests."""
+        """Send a GET whose response does not count as progress for hang detection."""
 
     def schedule_health_check(self) -> None:
-        """Bring its next health check forward."""
+        """Run its next health check now."""
 
     def schedule_guard_check(self) -> None:
-        """Bring its next known-answer check forward."""
+        """Run its next known-answer check within `guard-recheck`."""
 
     async def survives(self, epoch: int, proof_after: float, give_up: float) -> bool:
-        """Wait for that life to end, or for a health check sent after `proof_after` to pass."""
+        """Returns whether it is still in `epoch`.
+
+        Waits until it is ejected, a health check sent after `proof_after` passes, or the time reaches `give_up`.
+        """

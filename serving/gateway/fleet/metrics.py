@@ -1,6 +1,6 @@
-"""Prometheus metrics. Requests add to plain dictionaries, and a scrape does the rest.
+"""Prometheus metrics. Requests only update plain dictionaries, and metric families are built on each scrape.
 
-Every label's value comes from the configuration or from a fixed list, never from a request.
+Every label value comes from the configuration or from a fixed list, never from a request.
 """
 
 import asyncio
@@ -53,7 +53,7 @@ class Metrics:
         self.duration: defaultdict[str, Histogram] = defaultdict(Histogram)
 
     async def render(self, pools: Collection[Pool], *, detailed: bool, config_valid: bool) -> bytes:
-        """Unless `detailed`, the text has only these pools' models, and no key's name or replica's address."""
+        """Returns the /metrics page. Unless `detailed`, it has only these pools, and no key names or addresses."""
         shown = None if detailed else {"", *(pool.name for pool in pools)}
         families = [*self._model_families(shown), *self._gateway_families(config_valid), *_gauges(pools, detailed)]
         # These two grow with the number of keys, so the event loop only copies them.
@@ -62,39 +62,50 @@ class Metrics:
 
     def _model_families(self, shown: Set[str] | None) -> Iterator[Metric]:
         def visible(counts: Mapping[Any, int], models: int = 1) -> Mapping[Any, int]:
-            return {at: n for at, n in counts.items() if shown is None or all(name in shown for name in at[:models])}
+            return {
+                labels: n
+                for labels, n in counts.items()
+                if shown is None or all(name in shown for name in labels[:models])
+            }
 
-        yield _counter("retries", "Requests sent on to another replica.", "model", visible(self.retries))
+        yield _counter("retries", "Requests retried on another replica.", "model", visible(self.retries))
         yield _counter(
-            "fallbacks", "Requests that another model answered.", "model fallback", visible(self.fallbacks, 2)
+            "fallbacks", "Requests served by a fallback model.", "model fallback", visible(self.fallbacks, 2)
         )
         yield _counter("guard_checks", "Known-answer checks.", "model outcome", visible(self.guard_checks))
-        for name, meaning, counts in (
-            ("degenerate_replies", "Live replies that prompted a recheck.", self.degenerate_replies),
-            ("contained_bodies", "Bodies under which two replicas died.", self.contained_bodies),
-            ("contained_requests", "Requests refused for such a body.", self.contained_requests),
+        for name, help_text, counts in (
+            ("degenerate_replies", "Degenerate responses that triggered a guard check.", self.degenerate_replies),
+            (
+                "contained_bodies",
+                "Request bodies that were in flight during two replica crashes.",
+                self.contained_bodies,
+            ),
+            ("contained_requests", "Requests rejected for such a body.", self.contained_requests),
         ):
-            yield _counter(name, meaning, "model", visible(counts))
-        for name, meaning, by_model in (
-            ("time_to_first_token_seconds", "From arrival to a stream's first token.", self.ttft),
-            ("request_duration_seconds", "From arrival to the end of a successful reply.", self.duration),
+            yield _counter(name, help_text, "model", visible(counts))
+        for name, help_text, by_model in (
+            ("time_to_first_token_seconds", "TTFT of streaming requests, from arrival.", self.ttft),
+            ("request_duration_seconds", "From arrival to the end of a successful response.", self.duration),
         ):
             yield _histogram(
-                name, meaning, {model: each for model, each in by_model.items() if shown is None or model in shown}
+                name, help_text, {model: each for model, each in by_model.items() if shown is None or model in shown}
             )
 
     def _gateway_families(self, config_valid: bool) -> Iterator[Metric]:
-        yield _gauge("store_up", "0 while the store of usage cannot be written.", "", {(): self.store_up})
+        yield _gauge("store_up", "0 while the usage store cannot be written.", "", {(): self.store_up})
         yield _gauge("unsent_requests", "Requests that the store has yet to count.", "", {(): self.unsent_requests})
         yield _counter(
-            "dropped_connections", "Keyless connections dropped for room.", "", {(): self.dropped_connections}
+            "dropped_connections",
+            "Unauthenticated connections evicted at their limit.",
+            "",
+            {(): self.dropped_connections},
         )
         yield _counter("config_reloads", "Changes to the configuration or keys.", "outcome", self.reloads)
-        yield _gauge("config_valid", "0 while the files on disk are being refused.", "", {(): config_valid})
+        yield _gauge("config_valid", "0 while the files on disk are rejected.", "", {(): config_valid})
 
 
 def replica_names(pool: Pool) -> dict[Replica, str]:
-    """Names that give no address away. They follow the addresses' order, so all gateways of a fleet agree on them."""
+    """Returns names that hide the addresses. They are numbered in URL order, so that all gateways agree."""
     ordered = sorted(pool.replicas, key=lambda replica: replica.url)
     return {replica: f"replica-{number}" for number, replica in enumerate(ordered, 1)}
 
@@ -104,7 +115,7 @@ def _key_families(
     tokens: Mapping[tuple[str, str], list[int]],
     shown: Set[str] | None,
 ) -> Iterator[Metric]:
-    """By key, or if only some models are `shown`, summed over keys."""
+    """Yield the request and token counters by key or, if only some models are `shown`, summed over keys."""
     request_counts: Counter[tuple[object, ...]] = Counter()
     token_counts: Counter[tuple[str, ...]] = Counter()
     for (route, model, key, status), count in requests.items():
@@ -126,11 +137,11 @@ def _key_families(
 def _exposition(families: Iterable[Metric]) -> bytes:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Snapshot(list(families)))
+    registry.register(_StaticCollector(list(families)))
     return generate_latest(registry)
 
 
-class _Snapshot(Collector):
+class _StaticCollector(Collector):
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 
@@ -144,20 +155,22 @@ def _gauges(pools: Collection[Pool], detailed: bool) -> Iterator[Metric]:
         for pool in pools
         for replica, name in replica_names(pool).items()
     }
-    states = {(*at, state): replica.state == state for at, replica in replicas.items() for state in get_args(State)}
-    loads = {at: replica.load for at, replica in replicas.items()}
+    states = {
+        (*labels, state): replica.state == state for labels, replica in replicas.items() for state in get_args(State)
+    }
+    loads = {labels: replica.load for labels, replica in replicas.items()}
     yield _gauge("replica_state", "1 for the state that a replica is in.", "model replica state", states)
     yield _gauge("replica_load", "Sequences in progress on a replica: prompts times n.", "model replica", loads)
     yield _gauge("serving_replicas", "Replicas that take traffic.", "model", {(p.name,): len(p.serving) for p in pools})
-    yield _gauge("queued_requests", "Requests waiting for a place.", "model", {(p.name,): p.queued for p in pools})
+    yield _gauge("queued_requests", "Requests waiting for a slot.", "model", {(p.name,): p.queued for p in pools})
 
 
-def _counter(name: str, meaning: str, labels: str, values: Mapping[Any, int]) -> Metric:
-    return _filled(CounterMetricFamily(f"patchbay_{name}", meaning, labels=labels.split()), values)
+def _counter(name: str, help_text: str, labels: str, values: Mapping[Any, int]) -> Metric:
+    return _filled(CounterMetricFamily(f"patchbay_{name}", help_text, labels=labels.split()), values)
 
 
-def _gauge(name: str, meaning: str, labels: str, values: Mapping[Any, int]) -> Metric:
-    return _filled(GaugeMetricFamily(f"patchbay_{name}", meaning, labels=labels.split()), values)
+def _gauge(name: str, help_text: str, labels: str, values: Mapping[Any, int]) -> Metric:
+    return _filled(GaugeMetricFamily(f"patchbay_{name}", help_text, labels=labels.split()), values)
 
 
 def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any, int]) -> Metric:
@@ -166,8 +179,8 @@ def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any
     return family
 
 
-def _histogram(name: str, meaning: str, by_model: Mapping[str, Histogram]) -> Metric:
-    family = HistogramMetricFamily(f"patchbay_{name}", meaning, labels=["model"])
+def _histogram(name: str, help_text: str, by_model: Mapping[str, Histogram]) -> Metric:
+    family = HistogramMetricFamily(f"patchbay_{name}", help_text, labels=["model"])
     for model, histogram in by_model.items():
         buckets = zip([*map(str, _BUCKETS), "+Inf"], accumulate(histogram.counts), strict=True)
         family.add_metric([model], list(buckets), histogram.total)

@@ -1,7 +1,7 @@
-"""The requests that wait for a place on one model's replicas.
+"""The queue of requests waiting for a slot on one model's replicas.
 
-Requests of one key that can go to the same replicas form a lane. If a lane's first request cannot start, none of the
-others can, so nothing here looks further.
+One key's requests that can go to the same replicas form a lane. If a lane's first request cannot start, none of the
+others can, so only the first is examined.
 """
 
 import asyncio
@@ -21,20 +21,20 @@ from serving.gateway.fleet.slots import ReplicaSlots
 
 
 class RoutingConstraints(msgspec.Struct, gc=False):
-    """Whose a request is, how large, and where it may go."""
+    """A request's key, size and rank, and the replicas that it may go to."""
 
     key: str = ""
     sequences: int = 1
-    """With none, it waits only until one of its replicas serves."""
+    """With 0, it only waits until one of its replicas serves."""
     rank: Rank = (False, 0.0)
     affinity: Affinity | None = None
     only: Destination | None = None
     avoid: frozenset[tuple[Destination, int]] = frozenset()
-    """Replicas, each with the life in which it failed the request."""
+    """Replicas that failed this request, each with the epoch in which it did."""
 
 
 class Waiter(NamedTuple):
-    """Sorts by rank, and then by arrival."""
+    """A queued request. Sorts by rank, and then by arrival."""
 
     rank: Rank
     number: int
@@ -56,10 +56,10 @@ def _lane_of(constraints: RoutingConstraints) -> tuple[object, ...]:
     return constraints.key, not constraints.sequences, constraints.only, constraints.avoid
 
 
-class Queue:
+class RequestQueue:
     def __init__(self) -> None:
         self.heads: list[Waiter] = []
-        """The first of each lane, in order."""
+        """The first request of each lane, sorted."""
         self._backlogs: list[tuple[bool, int, Waiter]] = []
         self._lanes: dict[tuple[object, ...], _Lane] = {}
         self._arrivals: dict[int, float] = {}
@@ -75,36 +75,36 @@ class Queue:
 
     @property
     def first_to_reject(self) -> Waiter:
-        """The last of the lane with most sequences, and a batch key's before any other."""
+        """The request to shed from a full queue: the last in the lane with most sequences, batch lanes first."""
         return self._backlogs[-1][-1]
 
     def add(self, constraints: RoutingConstraints) -> Waiter:
         waiter = Waiter(constraints.rank, next(self._numbers), constraints, asyncio.get_running_loop().create_future())
         self._arrivals[waiter.number] = monotonic()
         if lane := self._lanes.get(name := _lane_of(constraints)):
-            self._unlist(lane)
+            self._remove_from_indexes(lane)
         else:
             lane = self._lanes[name] = _Lane()
         insort(lane.waiters, waiter)
         lane.sequences += constraints.sequences or 1
-        self._list(lane)
+        self._add_to_indexes(lane)
         return waiter
 
     def remove(self, waiter: Waiter) -> None:
         del self._arrivals[waiter.number]
         lane = self._lanes[name := _lane_of(waiter.constraints)]
-        self._unlist(lane)
+        self._remove_from_indexes(lane)
         del lane.waiters[bisect_left(lane.waiters, waiter)]
         lane.sequences -= waiter.constraints.sequences or 1
         if lane.waiters:
-            self._list(lane)
+            self._add_to_indexes(lane)
         else:
             del self._lanes[name]
 
-    def _list(self, lane: _Lane) -> None:
+    def _add_to_indexes(self, lane: _Lane) -> None:
         insort(self.heads, lane.waiters[0])
         insort(self._backlogs, lane.backlog)
 
-    def _unlist(self, lane: _Lane) -> None:
+    def _remove_from_indexes(self, lane: _Lane) -> None:
         del self.heads[bisect_left(self.heads, lane.waiters[0])]
         del self._backlogs[bisect_left(self._backlogs, lane.backlog)]

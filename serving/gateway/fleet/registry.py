@@ -14,7 +14,7 @@ from serving.gateway.logs import log
 ENGINE_KEY_VARIABLE = "PATCHBAY_ENGINE_KEY"
 
 
-class Rights(Protocol):
+class ModelAccess(Protocol):
     def may_use(self, model: str) -> bool: ...
 
 
@@ -28,7 +28,7 @@ class Fleet:
         self._owners: dict[str, list[str]] = {}
 
     def configure(self, config: GatewayConfig) -> None:
-        """Replicas that stay keep their state and their requests. Those that go finish theirs."""
+        """Apply a configuration. Remaining replicas keep their state, and removed ones finish their requests."""
         self.config = config
         for name in self.pools.keys() - config.models.keys():
             self._replica_sets.pop(name).close()
@@ -42,25 +42,25 @@ class Fleet:
             if len(owners) > 1:
                 log("shared_alias", "warning", alias=alias, models=owners)
 
-    async def settle(self, seconds: float) -> None:
-        """Give the first checks a moment, so that a restarted gateway does not open with 503s."""
+    async def wait_for_first_checks(self, seconds: float) -> None:
+        """Wait up to `seconds` for the first checks, so that a restarted gateway does not start with 503s."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while any(replica_set.settling for replica_set in self._replica_sets.values()):
+                while any(replica_set.initializing for replica_set in self._replica_sets.values()):
                     await asyncio.sleep(0.01)
 
     def close(self) -> None:
         for replica_set in self._replica_sets.values():
             replica_set.close()
 
-    def usable_by(self, caller: Rights) -> list[Pool]:
+    def usable_by(self, caller: ModelAccess) -> list[Pool]:
         return [pool for name, pool in self.pools.items() if caller.may_use(name)]
 
-    def fallbacks(self, pool: Pool, caller: Rights) -> list[Pool]:
+    def fallbacks(self, pool: Pool, caller: ModelAccess) -> list[Pool]:
         return [self.pools[name] for name in pool.config.fallbacks if name in self.pools and caller.may_use(name)]
 
-    def find(self, model: str | None, caller: Rights) -> Pool:
-        """The pool that `model` names. It may be left out when the caller has only one."""
+    def find(self, model: str | None, caller: ModelAccess) -> Pool:
+        """Returns the pool for a model name or alias. The name is optional if the caller may use only one model."""
         if model in self.pools and caller.may_use(model):
             return self.pools[model]
         names = [name for name in (self._owners.get(model, ()) if model else self.pools) if caller.may_use(name)]
@@ -71,6 +71,6 @@ class Fleet:
             raise ApiError(400, "model_required", f"The request names no model. Models you can use: {choices}.")
         if names:
             raise ApiError(400, "model_ambiguous", f"Several models answer to '{model}'. Name one of: {choices}.")
-        # A model that the key may not use gets the same answer as one that does not exist.
+        # A model that the key may not use gets the same error as one that does not exist.
         message = f"The model '{model[:200]}' does not exist. Models you can use: {choices}."
         raise ApiError(404, "model_not_found", message)

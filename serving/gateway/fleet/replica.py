@@ -1,4 +1,4 @@
-"""One engine, as this process sees it."""
+"""The gateway's view of one engine."""
 
 import asyncio
 import contextlib
@@ -23,12 +23,12 @@ class Replica:
         self.address = address
         self.url = str(address)
         self.engine = EngineClient(address)
-        # Health checks have connections of their own, so that their replies do not pass for progress on requests.
-        self.monitor = EngineClient(address)
+        # Health checks use separate connections, so that hang detection does not count their responses as progress.
+        self.health_client = EngineClient(address)
         self.load = 0
         self.names: set[str] | None = None
-        """The values of `model` that it lists, once it has said."""
-        self.names_due = 0.0
+        """The model names in its /v1/models, or None until that has been read."""
+        self.names_refresh_at = 0.0
         self.max_model_len: int | None = None
         self.metered = False
         """It has Patchbay's middleware, so it reports each request's usage and separates its caches by scope."""
@@ -39,24 +39,24 @@ class Replica:
         self.verdict: GuardVerdict | None = None
         self.health_due = asyncio.Event()
         self.guard_due = asyncio.Event()
-        # A user's reply can set this, which brings the next known-answer check forward and does nothing else.
+        # A response to a user can set this, so its only effect is an earlier known-answer check.
         self.suspected = False
         self.ejections = 0
         self.last_healthy_at = 0.0
         """When the latest health check that it passed was sent."""
-        self.lapsed = False
-        """It was serving until it went silent, and has not been seen to stop or restart."""
+        self.timed_out = False
+        """It was serving until it stopped responding, and has not been seen to stop or restart."""
         self.answered_wrongly = False
         """It was quarantined, and has not passed since."""
         self.mostly_wrong = False
         """It got more known answers wrong than right, which counts even where the prompts are not confirmed."""
-        self.has_matched = False
+        self.matched_reference = False
         """It has matched the reference since it was last ejected."""
         self.hold: Hold | None = None
         self.phase: str | None = None
-        """What its supervisor says that it is doing."""
+        """Its phase, according to its supervisor."""
         self.commit: str | None = None
-        """Of its checkpoint on the hub, as its supervisor says."""
+        """Its checkpoint's commit on the Hub, according to its supervisor."""
         self.checks_running = 0
 
     @property
@@ -69,9 +69,9 @@ class Replica:
         if self.state != "quarantined" or not self.verdict:
             return None
         return (
-            f"{self.verdict.describe()}. Check its checkpoint, flags and chat template. If such replies are expected, "
-            "as from a base model or random weights, give the model `known-answers` that suit it, or set `guard: warn` "
-            "(`patchbay up --guard warn`)."
+            f"{self.verdict.describe()}. Check its checkpoint, flags and chat template. If such responses are "
+            "expected, as from a base model or random weights, give the model `known-answers` that suit it, or set "
+            "`guard: warn` (`patchbay up --guard warn`)."
         )
 
     @property
@@ -88,19 +88,19 @@ class Replica:
         return self.engine.send_once(method, target, headers, body, timeout, reuse=reuse)
 
     async def get(self, path: str, timeout: float) -> EngineResponse:
-        return await self.monitor.fetch(path, timeout)
+        return await self.health_client.fetch(path, timeout)
 
     def set_hold(self, hold: Hold | None) -> None:
         self.hold = hold
         if hold is None:
-            # Its weights have moved or its process is new, so nothing that was known of it still counts.
-            self.responding = self.hung = self.lapsed = self.has_matched = False
+            # It has woken or restarted, so the results of earlier checks no longer apply.
+            self.responding = self.hung = self.timed_out = self.matched_reference = False
             self.problem = self.verdict = None
             self.health_due.set()
 
     @contextlib.contextmanager
-    def being_checked(self) -> Iterator[None]:
-        """A request to a sleeping engine is never answered, so it must not fall asleep meanwhile."""
+    def running_check(self) -> Iterator[None]:
+        """Mark it busy, so that the supervisor does not put it to sleep: a sleeping engine never responds."""
         self.checks_running += 1
         try:
             yield

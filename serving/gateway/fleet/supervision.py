@@ -1,4 +1,4 @@
-"""Obeys a supervisor on the other end of an inherited socket. No route leads here, so no client can."""
+"""Applies a supervisor's commands from an inherited socket. It has no HTTP route, so no client can send any."""
 
 import asyncio
 import math
@@ -17,8 +17,8 @@ from serving.messages.supervision import GatewayStatus, ModelStatus, ReplicaComm
 _RETRY_SECONDS = 10
 
 
-class _Demand:
-    """A request that could not wait for its model still wakes it, and keeps it awake long enough for a retry."""
+class _ModelDemand:
+    """Counts a rejected request as demand, so that it wakes its model and keeps it awake for the retry."""
 
     def __init__(self) -> None:
         self._rejections = 0
@@ -44,30 +44,31 @@ class _Demand:
 
 
 async def serve_supervisor(fleet: Fleet, descriptor: int) -> None:
-    # After a restart of the gateway some engines may be asleep, so none is asked anything before the first command.
+    """Apply each command and respond with the gateway's status, until the socket closes."""
+    # After a restart of the gateway some engines may be asleep, so none gets a request before the first command.
     held = {replica.url: ReplicaCommand("starting") for pool in fleet.pools.values() for replica in pool.replicas}
-    _obey(fleet, SupervisorCommand(held, expected=[]))
-    demands: defaultdict[str, _Demand] = defaultdict(_Demand)
+    _apply_command(fleet, SupervisorCommand(held, expected=[]))
+    demands: defaultdict[str, _ModelDemand] = defaultdict(_ModelDemand)
     reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
     while line := await reader.readline():
-        _obey(fleet, msgspec.json.decode(line, type=SupervisorCommand))
+        _apply_command(fleet, msgspec.json.decode(line, type=SupervisorCommand))
         # With no await since the command took effect, a held replica that is not busy stays so.
         models = {name: demands[name].status(pool) for name, pool in fleet.pools.items()}
         writer.write(msgspec.json.encode(GatewayStatus(_replica_statuses(fleet), models)) + b"\n")
 
 
-def _obey(fleet: Fleet, command: SupervisorCommand) -> None:
+def _apply_command(fleet: Fleet, command: SupervisorCommand) -> None:
     for pool in fleet.pools.values():
         changed = pool.expected != (pool.name in command.expected)
         pool.expected = pool.name in command.expected
         for replica in pool.replicas:
-            own = command.replicas.get(replica.url, ReplicaCommand())
-            replica.phase, replica.commit = own.phase, own.commit
-            if own.hold != replica.hold:
+            replica_command = command.replicas.get(replica.url, ReplicaCommand())
+            replica.phase, replica.commit = replica_command.phase, replica_command.commit
+            if replica_command.hold != replica.hold:
                 changed = True
-                if own.hold == "down":
-                    pool.eject(replica, replica.problem or "its process ended")
-                replica.set_hold(own.hold)
+                if replica_command.hold == "down":
+                    pool.eject(replica, replica.problem or "its process exited")
+                replica.set_hold(replica_command.hold)
         if changed:
             pool.refresh()
 
@@ -77,7 +78,7 @@ def _replica_statuses(fleet: Fleet) -> dict[str, ReplicaStatus]:
         replica.url: ReplicaStatus(
             replica.state,
             bool(replica.load or replica.checks_running),
-            _broken(replica, fleet.config.checks.hang),
+            _failure(replica, fleet.config.checks.hang),
             replica.quarantine_notice,
             pool.has_served,
         )
@@ -86,10 +87,10 @@ def _replica_statuses(fleet: Fleet) -> dict[str, ReplicaStatus]:
     }
 
 
-def _broken(replica: Replica, timeout: float) -> str | None:
-    """One that has only gone silent gets as long to recover as its requests wait for it."""
-    # One that seems hung and was left its requests may only be saturated.
+def _failure(replica: Replica, timeout: float) -> str | None:
+    """Returns why the replica needs a restart, if it does. One that only timed out gets `timeout` to recover."""
+    # A replica that seems hung but whose requests were not aborted may only be saturated.
     if replica.hold or replica.healthy or (replica.hung and replica.engine.busy):
         return None
-    silent = replica.lapsed and not replica.hung
-    return None if silent and monotonic() - replica.last_healthy_at < timeout else replica.problem
+    timed_out = replica.timed_out and not replica.hung
+    return None if timed_out and monotonic() - replica.last_healthy_at < timeout else replica.problem

@@ -1,19 +1,19 @@
-"""What one model has done lately, for `/status` and the console."""
+"""One model's recent throughput and latency, for `/status` and the console."""
 
 from collections import deque
 from time import monotonic
 
 from serving.gateway.api.usage import Usage
 
-_RATE_SECONDS = 10
-_LATENCY_SECONDS = 60
-_LATENCIES_KEPT = 512
+_RATE_WINDOW_SECONDS = 10
+_LATENCY_WINDOW_SECONDS = 60
+_MAX_LATENCY_SAMPLES = 512
 
 
 class Traffic:
     def __init__(self) -> None:
-        self._seconds: deque[list[int]] = deque([[0, 0, 0, 0]], maxlen=_RATE_SECONDS + 1)
-        self._latencies: deque[tuple[float, float, float | None]] = deque(maxlen=_LATENCIES_KEPT)
+        self._seconds: deque[list[int]] = deque([[0, 0, 0, 0]], maxlen=_RATE_WINDOW_SECONDS + 1)
+        self._latencies: deque[tuple[float, float, float | None]] = deque(maxlen=_MAX_LATENCY_SAMPLES)
 
     def record(self, usage: Usage | None, seconds: float, ttft: float | None) -> None:
         now = monotonic()
@@ -27,12 +27,12 @@ class Traffic:
 
     def summary(self) -> dict[str, float | None]:
         now = monotonic()
-        recent = [totals for totals in self._seconds if totals[0] >= int(now) - _RATE_SECONDS]
+        recent = [totals for totals in self._seconds if totals[0] >= int(now) - _RATE_WINDOW_SECONDS]
         rates = {
-            f"{name}_per_second": round(sum(totals[place] for totals in recent) / (_RATE_SECONDS + now % 1), 2)
-            for place, name in enumerate(("requests", "prompt_tokens", "output_tokens"), 1)
+            f"{name}_per_second": round(sum(totals[column] for totals in recent) / (_RATE_WINDOW_SECONDS + now % 1), 2)
+            for column, name in enumerate(("requests", "prompt_tokens", "output_tokens"), 1)
         }
-        latest = [each for each in self._latencies if each[0] >= now - _LATENCY_SECONDS]
+        latest = [each for each in self._latencies if each[0] >= now - _LATENCY_WINDOW_SECONDS]
         durations = sorted(seconds for _, seconds, _ in latest)
         ttfts = sorted(seconds for *_, seconds in latest if seconds is not None)
         return rates | {

@@ -11,20 +11,20 @@ from serving.gateway.config.schema import KeyConfig
 BUDGET = 10_000
 
 
-class Accounts:
-    """One gateway's accounts with no server around them. Each key has a budget, and `boss` is an admin."""
+class AccountingHarness:
+    """One gateway's accounting, with no server. Each key has a budget, and the key `admin` is an admin."""
 
-    def __init__(self, place, names, numbered):
+    def __init__(self, store_location, names, positional):
         keyring = Keyring()
         limits = {"tokens_per_day": BUDGET, "tokens_per_month": 10 * BUDGET}
-        keyring.replace({name: KeyConfig(key=(name,), admin=name == "boss", **limits) for name in ("boss", *names)})
+        keyring.replace({name: KeyConfig(key=(name,), admin=name == "admin", **limits) for name in ("admin", *names)})
         self.callers = keyring.callers
-        self.accounting = Accounting(place, keyring, numbered)
-        self._keeper = asyncio.create_task(self.accounting.run())
+        self.accounting = Accounting(store_location, keyring, positional)
+        self._task = asyncio.create_task(self.accounting.run())
 
     async def stop(self):
         self.accounting.close()
-        await self._keeper
+        await self._task
 
     def count(self, name, tokens):
         self.accounting.count(self.callers[name], "m", 1, Usage(prompt=0, completion=tokens, cached=0))
@@ -34,27 +34,27 @@ class Accounts:
         await self.accounting.flush()
 
     def spent(self, name):
-        """Of the month's budget, and of the day's."""
+        """Returns the tokens spent of the monthly budget and of the daily one."""
         return [budget.limit - budget.left() for budget in self.callers[name].budgets]
 
-    def report(self, name="boss", **query):
+    def report(self, name="admin", **query):
         return reports.usage_report(self.accounting, self.callers[name], query)
 
-    async def tokens(self, name="boss", by="key", **query):
+    async def tokens(self, name="admin", by="key", **query):
         rows = (await self.report(name, by=by, **query))["rows"]
         return {row[by]: row["prompt_tokens"] + row["output_tokens"] for row in rows}
 
 
 @pytest.fixture
 def accounts(cleanup, monkeypatch, tmp_path):
-    """Start one: `await accounts(place, "ann", "bob")`. All share a home and a data folder."""
+    """A factory: `await accounts(store_location, "ann", "bob")`. All instances share a home and a data folder."""
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATCHBAY_DATA", str(tmp_path / "data"))
-    monkeypatch.setattr(accounting, "_FLUSH_SECONDS", 60)
-    monkeypatch.setattr(migration, "_START_SECONDS", 60)
+    monkeypatch.setattr(accounting, "_FLUSH_TIMEOUT_SECONDS", 60)
+    monkeypatch.setattr(migration, "_STARTUP_WAIT_SECONDS", 60)
 
-    async def start(place=None, *names, numbered=None):
-        started = Accounts(place, names, numbered or {})
+    async def start(store_location=None, *names, positional=None):
+        started = AccountingHarness(store_location, names, positional or {})
         cleanup.push_async_callback(started.stop)
         await started.accounting.flush()
         return started
@@ -63,12 +63,12 @@ def accounts(cleanup, monkeypatch, tmp_path):
 
 
 @pytest.fixture(params=["sqlite", pytest.param("valkey", marks=pytest.mark.slow)])
-def place(request, tmp_path):
+def store_location(request, tmp_path):
     return tmp_path / "usage.db" if request.param == "sqlite" else request.getfixturevalue("valkey").url
 
 
-class Clock:
-    """The wall clock of the accounts. It starts at 2026-12-31T22:30Z, the day of the released ledgers."""
+class FakeClock:
+    """The clock that accounting sees. It starts at 2026-12-31T22:30Z, the day of the released ledgers."""
 
     now, uptime = 1798756200, 1000
 
@@ -81,7 +81,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = Clock()
+    clock = FakeClock()
     for module in (rate_limits, accounting, ledger, reports):
         monkeypatch.setattr(module, "time", lambda: clock.now)
     for module in (rate_limits, ledger):

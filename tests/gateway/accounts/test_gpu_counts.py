@@ -1,4 +1,4 @@
-"""The ledger beside the counters of engines that only a GPU runs: speculative decoding, and vllm-omni's stages."""
+"""Compares the ledger with the counters of GPU-only engines: speculative decoding, and vllm-omni's stages."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from testkit.checkpoints import random_models
 from testkit.engines.cpu import Engine
 from testkit.engines.random_stack import SMALL, needs_hopper
 from testkit.terminal import PATCHBAY
-from tests.gateway.accounts.odd_requests import KEYS, TEXT, assert_ledger_follows_counters, counters, since
+from tests.gateway.accounts.random_requests import KEYS, TEXT, assert_ledger_follows_counters, counter_deltas, counters
 from tests.gateway.harness import chat, model
 from tests.gpu.test_omni import STAGE_LIMITS
 from tests.gpu.test_serving import PICTURE
@@ -19,7 +19,7 @@ pytestmark = needs_hopper
 
 
 @pytest.fixture
-def behind_a_gateway(serve, new_port, tmp_path):
+def gateway_and_engine(serve, new_port, tmp_path):
     @contextlib.asynccontextmanager
     async def start(recipe, folder, *flags):
         port = new_port()
@@ -38,29 +38,31 @@ async def assert_caches_are_separate(gateway, **fields):
 
     text = {"type": "text", "text": TEXT * 3}
     content = [PICTURE | {"uuid": "logo"}, text]
-    replies = [await ask(key, content) for key in ("plain", "plain", "budget")]
-    assert [reply.status for reply in replies] == [200] * 3, replies
+    responses = [await ask(key, content) for key in ("plain", "plain", "budget")]
+    assert [response.status for response in responses] == [200] * 3, responses
     by_id = [{"type": "image_url", "image_url": None, "uuid": "only-plain"}, text]
     assert (await ask("plain", [PICTURE | {"uuid": "only-plain"}, text])).status == 200
     assert (await ask("budget", by_id)).status == 400
-    return [(reply.json["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0) for reply in replies]
+    return [
+        (response.json["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0) for response in responses
+    ]
 
 
-async def test_with_speculative_decoding(behind_a_gateway, tmp_path):
+async def test_with_speculative_decoding(gateway_and_engine, tmp_path):
     draft = ["--speculative-config.model", random_models.gemma_draft(tmp_path / "draft")]
     weights = random_models.gemma(tmp_path / "weights")
-    async with behind_a_gateway("gemma-4-mtp", weights, *draft, *SMALL) as (gateway, engine):
+    async with gateway_and_engine("gemma-4-mtp", weights, *draft, *SMALL) as (gateway, engine):
         await assert_ledger_follows_counters(gateway, engine, "gemma-4-mtp")
         first, again, other = await assert_caches_are_separate(gateway)
         assert first == other == 0 < again
 
 
-async def test_with_speech_stages(behind_a_gateway, tmp_path):
-    async with behind_a_gateway("qwen3-omni", random_models.qwen3_omni(tmp_path / "weights")) as (gateway, engine):
+async def test_with_speech_stages(gateway_and_engine, tmp_path):
+    async with gateway_and_engine("qwen3-omni", random_models.qwen3_omni(tmp_path / "weights")) as (gateway, engine):
         await assert_ledger_follows_counters(gateway, engine, "qwen3-omni", modalities=["text"])
         before, used = counters(engine), await gateway.used()
         spoken = chat(TEXT, None, modalities=["text", "audio"], sampling_params_list=STAGE_LIMITS)
         assert (await gateway.post(spoken)).status == 200
         more = [now - then for now, then in zip(await gateway.used(), used, strict=True)]
-        assert more == [1, *since(before, engine), 0, 0]
+        assert more == [1, *counter_deltas(before, engine), 0, 0]
         assert (await assert_caches_are_separate(gateway, modalities=["text"]))[2] == 0

@@ -1,4 +1,4 @@
-"""Budgets, rates of tokens and expiry, in one gateway."""
+"""Budgets, token rate limits and key expiry, in one gateway."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -11,7 +11,7 @@ from serving.gateway.accounts.periods import DAY, MONTH
 from tests.gateway.fake_engine import waits_for
 from tests.gateway.harness import chat, model, until
 
-TOKENS = 18  # of each of the fake engine's replies
+TOKENS = 18  # of each of the fake engine's responses
 
 
 @pytest.fixture
@@ -19,18 +19,18 @@ def limited(serve, engine):
     return lambda **limits: serve(model(engine), keys={"a": {"key": "sk-a", **limits}, "b": "sk-b"}, key="sk-a")
 
 
-async def test_a_spent_budget_says_when_it_resets_and_outlives_a_restart(limited, engine):
+async def test_a_spent_budget_says_when_it_resets_and_survives_a_restart(limited, engine):
     gateway = await limited(tokens_per_day=2 * TOKENS, tokens_per_month=1000)
     left = [(await gateway.post(chat())).headers["x-ratelimit-remaining-tokens"] for _ in range(2)]
     assert left == [str(TOKENS), "0"]
     await gateway.restart()
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="sk-a") as client:
-        with pytest.raises(openai.RateLimitError) as refusal:
+        with pytest.raises(openai.RateLimitError) as error:
             await client.chat.completions.create(**chat())
     midnight = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1)
-    assert refusal.value.code == "budget_exceeded"
-    assert f"resets at {midnight:%Y-%m-%d}T00:00:00Z" in refusal.value.message
-    wait = int(refusal.value.response.headers["retry-after"])
+    assert error.value.code == "budget_exceeded"
+    assert f"resets at {midnight:%Y-%m-%d}T00:00:00Z" in error.value.message
+    wait = int(error.value.response.headers["retry-after"])
     assert wait == pytest.approx((midnight - datetime.now(UTC)).total_seconds(), abs=60)
     assert await gateway.metric("requests_total", status="429") == 1
     assert len(engine.received) == 2
@@ -38,7 +38,7 @@ async def test_a_spent_budget_says_when_it_resets_and_outlives_a_restart(limited
     assert (await gateway.post(chat(), key="sk-b")).status == 200
 
 
-async def test_replies_carry_what_is_left_and_tokens_a_minute_run_out(limited):
+async def test_responses_have_rate_limit_headers_and_the_token_rate_is_enforced(limited):
     gateway = await limited(tokens_per_minute=1, requests_per_minute=2)
     first, second = [await gateway.post(chat()) for _ in range(2)]
     limits = {name[12:]: value for name, value in first.headers.items() if name.startswith("x-ratelimit-")}
@@ -50,7 +50,7 @@ async def test_replies_carry_what_is_left_and_tokens_a_minute_run_out(limited):
     assert "x-ratelimit-limit-tokens" not in (await gateway.post(chat(), key="sk-b")).headers
 
 
-async def test_a_limit_that_is_set_during_a_request_shows_in_its_reply(limited, engine):
+async def test_a_limit_that_is_set_during_a_request_shows_in_its_response(limited, engine):
     gateway, engine.handler = await limited(), waits_for(release := asyncio.Event())
     request = asyncio.create_task(gateway.post(chat()))
     await until(lambda: engine.active)
@@ -75,7 +75,7 @@ async def test_a_key_works_until_it_expires(serve, engine):
         (MONTH, "2027-12-31T12:00Z", "2028-01-01"),
     ],
 )
-def test_a_budget_opens_again_with_its_next_period(monkeypatch, length, now, resets):
+def test_a_budget_resets_in_its_next_period(monkeypatch, length, now, resets):
     def set_clock(moment, early=0):
         monkeypatch.setattr(rate_limits, "time", lambda: datetime.fromisoformat(moment).timestamp() - early)
 
@@ -90,8 +90,8 @@ def test_a_budget_opens_again_with_its_next_period(monkeypatch, length, now, res
     assert budget.left() == 10
 
 
-def test_a_rate_lets_in_no_more_than_a_store_said_and_refills_once_that_is_silent(monkeypatch):
-    rate = rate_limits.Rate("requests")
+def test_a_rate_limit_set_from_the_store_refills_only_after_a_delay(monkeypatch):
+    rate = rate_limits.RateLimit("requests")
     rate.limit = 1200
     monkeypatch.setattr(rate_limits, "monotonic", lambda: 100)
     rate.set(0.99)

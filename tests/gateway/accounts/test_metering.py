@@ -1,4 +1,4 @@
-"""Billing from a metered engine's own counts, with faults injected into a fake one."""
+"""Billing from a metered engine's own counts, with failures injected into a fake one."""
 
 import asyncio
 
@@ -25,11 +25,11 @@ async def abandon(gateway, engine, body):
     await until(lambda: gateway.metric("requests_total", status="499"))
 
 
-async def test_a_whole_reply_is_billed_by_its_header_which_the_client_does_not_see_or_set(gateway, engine):
+async def test_a_non_streaming_response_is_billed_by_a_header_hidden_from_the_client(gateway, engine):
     engine.handler = responds(200, b'{"usage":{"prompt_tokens":1}}', **{"x-patchbay-usage": "5,6,4"})
     forged = {f"x-patchbay-{name}": "00" for name in ("usage-id", "cache-scope", "token-limit")}
-    answer = await gateway.post(chat(), headers=forged)
-    assert (await gateway.used(), "x-patchbay-usage" in answer.headers) == ([1, 5, 4, 6, 0, 0], False)
+    response = await gateway.post(chat(), headers=forged)
+    assert (await gateway.used(), "x-patchbay-usage" in response.headers) == ([1, 5, 4, 6, 0, 0], False)
     assert not forged.items() & engine.received[0].headers.items()
 
 
@@ -49,13 +49,13 @@ async def test_a_stream_is_billed_by_its_own_usage_when_the_engine_has_no_counts
     assert await gateway.used() == [1, 11, 0, 7, 0, 0]
 
 
-async def test_an_abandoned_request_is_estimated_when_the_engine_cannot_say(gateway, engine):
+async def test_an_abandoned_request_is_estimated_when_the_engine_has_no_counts(gateway, engine):
     engine.meter(responds(503, b""))
     await abandon(gateway, engine, chat(max_tokens=700))
     assert (await gateway.used())[3:5] == [700, 1]
 
 
-async def test_a_background_response_holds_its_place_and_a_stop_does_not_lose_it(gateway, engine):
+async def test_a_background_response_counts_as_concurrency_and_is_billed_at_shutdown(gateway, engine):
     engine.meter(reports_usage(30, 40, final=False))
     engine.handler = responds(200, b'{"id": "resp_1", "status": "queued"}')
     await gateway.post({"input": "Hi", "background": True, "max_output_tokens": 900}, "/v1/responses")
@@ -73,9 +73,9 @@ async def test_a_stream_that_ends_in_an_error_is_logged_as_failed_though_the_cli
     gateway = await serve(model(engine))
     error = b'data: {"error": {"message": "The core died", "code": 500}}\n\n'
     engine.handler = streams(event("a"), error, DONE, then="end" if metered else "hang")
-    async with gateway.open(chat(stream=True)) as reply:
-        await reply.content.readuntil(b"The core died")
-        reply.close()
+    async with gateway.open(chat(stream=True)) as response:
+        await response.content.readuntil(b"The core died")
+        response.close()
     [line] = await until(lambda: gateway.logged("request"))
     assert (line["status"], line["error"]) == (502, "engine_error_event")
 

@@ -38,8 +38,8 @@ def contents(folder):
     return {path.relative_to(folder): content for path in files if (content := path.read_bytes())}
 
 
-async def write(place, writer, number, key, tokens):
-    store = open_store(place)
+async def write(store_location, writer, number, key, tokens):
+    store = open_store(store_location)
     await store.sync(writer, [Batch(writer, number, [(HOUR, key, "m", [1, 0, 0, tokens, 0, 0])])], [], HOUR[:10])
     await store.close()
 
@@ -53,7 +53,7 @@ def test_the_data_folder_is_not_a_cache(monkeypatch):
         assert data_home() == Path(folder)
 
 
-async def test_all_is_merged_once_by_gateways_that_start_together(accounts, home):
+async def test_gateways_that_start_together_merge_everything_once(accounts, home):
     shutil.copy(home / LOCKED, home / "usage/a copy?.db")
     (home / "usage/0.db").write_text("not a database, " * 99)
     (home / "usage/1.db").touch()
@@ -69,9 +69,9 @@ async def test_all_is_merged_once_by_gateways_that_start_together(accounts, home
     assert contents(home) == before
 
 
-async def test_a_merge_that_is_cut_off_anywhere_is_finished_later(home, place, monkeypatch):
-    monkeypatch.setattr(migration, "_ROWS_AT_ONCE", 5)
-    store = open_store(place)
+async def test_an_interrupted_merge_is_finished_later(home, store_location, monkeypatch):
+    monkeypatch.setattr(migration, "_MERGE_BATCH_ROWS", 5)
+    store = open_store(store_location)
     merge = store.merge
     for allowed in itertools.count(1):
         calls = itertools.count(1)
@@ -91,7 +91,7 @@ async def test_a_merge_that_is_cut_off_anywhere_is_finished_later(home, place, m
     await store.close()
 
 
-async def test_an_earlier_gateway_may_go_on_writing_and_take_its_spool(accounts, home, monkeypatch):
+async def test_an_older_gateway_may_keep_writing_and_flush_its_spool(accounts, home, monkeypatch):
     monkeypatch.setattr(migration, "_POLL_SECONDS", 0.01)
     gateway = await accounts(None, "team")
     await write(home / LOCKED, "51284930a64eceecd77dd702", 2, "env-1", 400)
@@ -109,8 +109,8 @@ async def test_budgets_do_not_wait_for_a_long_history(accounts, home, monkeypatc
         return await merge_ledger(store, path, spooled, periods)
 
     monkeypatch.setattr(migration, "merge_ledger", slow_for_history)
-    monkeypatch.setattr(migration, "_START_SECONDS", 0.01)
-    gateway = await accounts(None, "team", "ann", numbered={"env-1": "ann"})
+    monkeypatch.setattr(migration, "_STARTUP_WAIT_SECONDS", 0.01)
+    gateway = await accounts(None, "team", "ann", positional={"env-1": "ann"})
     assert (gateway.spent("team"), gateway.spent("ann")) == ([3003, 3003], [703, 703])
     assert "still being merged" in gateway.accounting.warning
     release.set()
@@ -124,29 +124,29 @@ async def test_a_spool_is_merged_though_its_ledger_is_damaged(accounts, home):
     assert await (await accounts()).tokens() == {"team": 3003, "env-1": 401, "env-2": 41}
 
 
-async def test_a_position_goes_to_its_first_holder_and_never_to_a_later_one(accounts, home, tmp_path):
-    first = await accounts(None, "ann", numbered={"env-1": "ann"})
+async def test_a_positional_name_belongs_only_to_its_first_owner(accounts, home, tmp_path):
+    first = await accounts(None, "ann", positional={"env-1": "ann"})
     await first.spend("ann", 1000)
     assert (first.spent("ann"), await first.tokens("ann")) == ([1703, 1703], {"ann": 1703})
     await first.stop()
     shutil.rmtree(tmp_path / "data/spent")
-    later = await accounts(None, "bob", "cy", numbered={"env-1": "bob", "env-2": "cy"})
+    later = await accounts(None, "bob", "cy", positional={"env-1": "bob", "env-2": "cy"})
     assert (later.spent("bob"), await later.tokens("bob"), await later.tokens("cy")) == ([0, 0], {}, {})
     assert await later.tokens() == {"team": 3003, "ann": 1703, "env-2": 62}
 
 
-async def test_a_named_store_takes_its_released_spool_and_keeps_real_names_apart(accounts, home, place):
-    await write(place, "earlier", 1, "file-1", 5)
-    store = open_store(place)
+async def test_a_configured_store_adopts_its_old_spool_and_separates_real_names(accounts, home, store_location):
+    await write(store_location, "earlier", 1, "file-1", 5)
+    store = open_store(store_location)
     spool = next(home.glob("unsent/*")).rename(home / "unsent" / short_hash(store.name))
     await store.close()
-    first = await accounts(place, "ann", "file-1", numbered={"env-1": "ann"})
+    first = await accounts(store_location, "ann", "file-1", positional={"env-1": "ann"})
     assert (first.spent("ann"), first.spent("file-1")) == ([401, 401], [5, 5])
     await first.stop()
     assert len(list(spool.glob("*/*.taken"))) == 2
-    later = await accounts(place, "ann", "env-1", "bob", numbered={"file-1": "bob"})
+    later = await accounts(store_location, "ann", "env-1", "bob", positional={"file-1": "bob"})
     await later.spend("env-1", 9)
-    await write(place, "earlier", 2, "env-1", 100)
+    await write(store_location, "earlier", 2, "env-1", 100)
     assert await later.tokens() == {"ann": 501, "env-2": 41, "env-1": 9, "file-1": 5}
     assert (await later.tokens("env-1"), later.spent("env-1")) == ({"env-1": 9}, [9, 9])
 
@@ -169,8 +169,8 @@ async def test_a_gateway_gives_plain_keys_their_released_usage(serve, engine, ho
 
 @pytest.mark.slow
 async def test_the_command_moves_a_ledger_to_a_valkey_once(accounts, home, valkey, tmp_path):
-    await (await accounts(None, "ann", numbered={"env-1": "ann"})).stop()
-    gateway = await accounts(valkey.url, "ann", "bob", numbered={"env-1": "bob"})
+    await (await accounts(None, "ann", positional={"env-1": "ann"})).stop()
+    gateway = await accounts(valkey.url, "ann", "bob", positional={"env-1": "bob"})
     ledger, environment = tmp_path / "data/usage/ledger.db", {"PATCHBAY_STORE": valkey.url}
     done = await asyncio.to_thread(patchbay, "merge-usage", ledger, ledger, __file__, env=environment)
     assert [line.split()[-1] for line in done.stdout.splitlines()] == [f"{gateway.accounting.store.name}.", "new."]

@@ -1,4 +1,4 @@
-"""The ledger beside a real engine's own counters. `-s` prints both."""
+"""Compares the ledger with a real engine's counters. `-s` prints both."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ import pytest
 
 from serving.engine.http import http_request
 from serving.engine.ports import LOOPBACK
-from tests.gateway.accounts.odd_requests import KEYS, TEXT, assert_ledger_follows_counters, counters, since
+from tests.gateway.accounts.random_requests import KEYS, TEXT, assert_ledger_follows_counters, counter_deltas, counters
 from tests.gateway.harness import CHAT, chat, model, until
 
 pytestmark = pytest.mark.slow
@@ -37,11 +37,11 @@ async def gateway(serve, demo):
 async def test_the_ledger_equals_the_engines_counters(gateway, demo, path, stream):
     before = counters(demo)
     for _ in range(2):
-        answer = await gateway.post(BODIES[path] | {"stream": stream}, path)
-        assert (answer.status, answer.headers["x-patchbay-model"]) == (200, "demo"), answer.body
+        response = await gateway.post(BODIES[path] | {"stream": stream}, path)
+        assert (response.status, response.headers["x-patchbay-model"]) == (200, "demo"), response.body
     used = await gateway.used()
-    print(f"\n{path}: the ledger has {used}, and vLLM {since(before, demo)}")
-    assert used == [2, *since(before, demo), 0, 0]
+    print(f"\n{path}: the ledger has {used}, and vLLM {counter_deltas(before, demo)}")
+    assert used == [2, *counter_deltas(before, demo), 0, 0]
     assert all(used[:4])
 
 
@@ -60,7 +60,7 @@ async def test_a_stream_that_asked_for_no_usage_is_as_the_engine_would_send_it(g
     assert fields((await gateway.post(body, path)).body) == fields(direct) != []
 
 
-async def test_the_ledger_equals_the_engines_counters_however_requests_are_spelt_or_left(serve, demo):
+async def test_the_ledger_equals_the_engines_counters_for_random_and_aborted_requests(serve, demo):
     gateway = await serve(models={"demo": model(demo)}, keys=KEYS, key="plain", checks={"health-timeout": 60})
     await assert_ledger_follows_counters(gateway, demo, "demo")
 
@@ -70,16 +70,16 @@ async def test_a_background_response_is_counted_whether_it_ends_or_is_cancelled(
     await gateway.wait_for_replicas("state", "serving")
     before, body = counters(demo), {"input": TEXT, "background": "yes", "ignore_eos": True}
     short = (await gateway.post(body | {"max_output_tokens": 6}, "/v1/responses")).json["id"]
-    async with gateway.open(body | {"max_output_tokens": 6, "stream": 1}, "/v1/responses") as reply:
-        await reply.content.readline()
-        reply.close()
+    async with gateway.open(body | {"max_output_tokens": 6, "stream": 1}, "/v1/responses") as response:
+        await response.content.readline()
+        response.close()
     made = (await gateway.post(body | {"max_output_tokens": 1500}, "/v1/responses")).json["id"]
-    await until(lambda: since(before, demo)[2] > 25)
+    await until(lambda: counter_deltas(before, demo)[2] > 25)
     assert (await gateway.post(None, f"/v1/responses/{made}/cancel", key="budget")).status == 404
     assert (await gateway.post(None, f"/v1/responses/{made}/cancel")).status == 200
     await gateway.wait_for_replicas("load", 0)
     assert (await gateway.get(f"/v1/responses/{short}")).json["usage"]["output_tokens"] == 6
-    assert await gateway.used() == [5, *since(before, demo), 0, 0]
+    assert await gateway.used() == [5, *counter_deltas(before, demo), 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ async def test_the_engine_holds_a_request_to_its_keys_budget(serve, demo, path, 
     gateway = await serve(models={"demo": model(demo)}, keys=keys, key="a", checks={"health-timeout": 60})
     await gateway.wait_for_replicas("state", "serving")
     before, budget = counters(demo), keys["a"]["tokens-per-day"]
-    answer = await gateway.post(({} if "prompt" in fields else chat(model="demo")) | fields, path)
-    assert answer.status == 200 or "use_beam_search" in fields, answer.body
-    prompt, _, output = since(before, demo)
+    response = await gateway.post(({} if "prompt" in fields else chat(model="demo")) | fields, path)
+    assert response.status == 200 or "use_beam_search" in fields, response.body
+    prompt, _, output = counter_deltas(before, demo)
     assert budget / 2 < prompt + output <= budget
-    assert (await gateway.used())[1:] == [*since(before, demo), 0, 0]
+    assert (await gateway.used())[1:] == [*counter_deltas(before, demo), 0, 0]

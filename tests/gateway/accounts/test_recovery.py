@@ -1,4 +1,4 @@
-"""Spent stays spent, whatever happens to the store; and gateways that share one see each other's spending."""
+"""Spending survives store failures, and gateways that share a store see each other's spending."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from tests.gateway.real_valkey import PASSWORD, RunningValkey
 pytestmark = pytest.mark.usefixtures("clock")
 
 
-async def test_a_reservation_is_seen_elsewhere_until_its_count_is(accounts, place):
-    here, there = await accounts(place, "ann"), await accounts(place, "ann")
+async def test_other_gateways_see_a_reservation_until_they_see_its_usage(accounts, store_location):
+    here, there = await accounts(store_location, "ann"), await accounts(store_location, "ann")
     await until(lambda: here.accounting.sync_required and there.accounting.sync_required)
     mine, theirs = here.callers["ann"], there.callers["ann"]
 
@@ -34,7 +34,7 @@ async def test_a_reservation_is_seen_elsewhere_until_its_count_is(accounts, plac
             assert view == (spent, 100)
 
 
-async def test_a_report_and_a_stop_wait_for_tracked_counts(accounts):
+async def test_reports_and_shutdown_wait_for_tracked_counts(accounts):
     async def count_late():
         await asyncio.sleep(0.1)
         gateway.count("ann", 5)
@@ -87,18 +87,18 @@ async def test_restarts_while_the_store_is_down_keep_budgets_and_one_spool(accou
     assert (await gateway.tokens(), gateway.accounting.warning) == ({"ann": 104}, None)
 
 
-async def test_an_emptied_store_gets_back_what_was_spent_once(accounts, place, clock, request):
+async def test_spending_is_restored_once_to_an_emptied_store(accounts, store_location, clock, request):
     clock.wait(-86400)
-    gateway = await accounts(place, "ann")
+    gateway = await accounts(store_location, "ann")
     await gateway.spend("ann", 1000)
     clock.wait(86400)
     await gateway.spend("ann", 100)
     await gateway.stop()
-    if isinstance(place, str):
+    if isinstance(store_location, str):
         request.getfixturevalue("valkey").run("FLUSHALL")
     else:
-        place.unlink()
-    gateways = [await accounts(place, "ann") for _ in range(2)]
+        store_location.unlink()
+    gateways = [await accounts(store_location, "ann") for _ in range(2)]
     await gateways[1].spend("ann", 1)
     assert gateways[1].spent("ann") == [1101, 101]
     assert await gateways[0].tokens(by="model", since="2026-12-01") == {UNKNOWN_MODEL: 1100, "m": 1}
@@ -134,7 +134,7 @@ async def test_after_a_failover_the_new_primary_gets_the_counts(accounts, valkey
 
 
 @pytest.mark.slow
-async def test_a_stop_can_wait_for_the_store(accounts, valkey, monkeypatch):
+async def test_shutdown_can_wait_for_the_store(accounts, valkey, monkeypatch):
     monkeypatch.setenv("PATCHBAY_FLUSH_SECONDS", "60")
     gateway = await accounts(valkey.url, "ann")
     valkey.kill()
@@ -147,7 +147,7 @@ async def test_a_stop_can_wait_for_the_store(accounts, valkey, monkeypatch):
 
 
 @pytest.mark.slow
-async def test_a_lease_from_before_the_clock_was_set_back_holds_nothing(accounts, valkey):
+async def test_a_lease_from_before_the_clock_was_set_back_is_ignored(accounts, valkey):
     valkey.run("HSET", "patchbay:limits:ann", "dead", f"3 {valkey.run('TIME')[0] + 3600} 500")
     caller = (await accounts(valkey.url, "ann")).callers["ann"]
     assert (caller.active_elsewhere, caller.reserved_elsewhere) == (0, 0)

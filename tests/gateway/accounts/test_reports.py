@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from serving.gateway.accounts import sqlite_store
 from serving.gateway.accounts.accounting import open_store
 from serving.gateway.accounts.periods import DAY, MONTH, cover
-from serving.gateway.accounts.query_limits import MAX_QUERIES_OF_A_KEY
+from serving.gateway.accounts.query_limits import MAX_QUERIES_PER_KEY
 from serving.gateway.accounts.store import Batch
 from serving.gateway.api.errors import ApiError
 from testkit.terminal import patchbay
 from tests.gateway.harness import chat, hypothesis_settings, model
 
 FORMULA = '=HYPERLINK("x");+1\x1b[2J'
-KEYS = {"boss": {"key": "sk-boss", "admin": True}, "ann": "sk-ann", FORMULA: "sk-odd"}
+KEYS = {"admin": {"key": "sk-admin", "admin": True}, "ann": "sk-ann", FORMULA: "sk-odd"}
 
 
 def day(ago):
@@ -33,7 +33,7 @@ async def team(serve, engine, tmp_path):
     past = [(f"{day(ago)}T23", "ann", "m", [1, 1000 * ago, 0, 0, 0, 0]) for ago in (1, 29, 30)]
     await store.sync("earlier", [Batch("earlier", 1, past)], [], day(0))
     await store.close()
-    gateway = await serve(models={"m": model(engine), "n": model(engine)}, keys=KEYS, key="sk-boss", store=str(path))
+    gateway = await serve(models={"m": model(engine), "n": model(engine)}, keys=KEYS, key="sk-admin", store=str(path))
     for key, name in [("sk-ann", "m"), ("sk-ann", "n"), ("sk-odd", "n")]:
         await gateway.post(chat(model=name), key=key)
     return gateway
@@ -55,7 +55,7 @@ async def test_a_key_sees_its_own_usage_and_an_admin_everyones(team):
     assert (await team.get("/usage", key=None)).status == 401
 
 
-async def test_a_bad_query_is_named(gateway):
+async def test_an_invalid_query_gets_a_400_with_the_cause(gateway):
     for query, cause in {
         "by=team": "'by' takes",
         "by=day,hour": "'by' takes",
@@ -64,12 +64,12 @@ async def test_a_bad_query_is_named(gateway):
         "sinse=1d": "Unknown parameter 'sinse'",
         "by=hour,key&since=99d": "over 200 periods",
     }.items():
-        answer = await gateway.get(f"/usage?{query}")
-        assert (answer.status, cause in answer.error["message"]) == (400, True), answer.body
+        response = await gateway.get(f"/usage?{query}")
+        assert (response.status, cause in response.error["message"]) == (400, True), response.body
     assert (await gateway.usage("since=0001-01-01"))["rows"] == []
 
 
-async def test_one_keys_queries_hold_up_neither_other_keys_nor_writes(accounts):
+async def test_one_keys_queries_block_neither_other_keys_nor_writes(accounts):
     gateway, release = await accounts(None, "ann", "bob"), asyncio.Event()
     read = gateway.accounting.store.read
 
@@ -84,10 +84,10 @@ async def test_one_keys_queries_hold_up_neither_other_keys_nor_writes(accounts):
     assert await asyncio.wait_for(gateway.tokens("bob"), 30) == {"bob": 5}
     release.set()
     rejected = [each.status for each in await queries if isinstance(each, ApiError)]
-    assert rejected == [429] * (60 - MAX_QUERIES_OF_A_KEY)
+    assert rejected == [429] * (60 - MAX_QUERIES_PER_KEY)
 
 
-async def test_errors_tell_a_key_nothing_of_others(accounts, monkeypatch, tmp_path):
+async def test_errors_leak_nothing_about_other_keys(accounts, monkeypatch, tmp_path):
     async def error(name, **query):
         with pytest.raises(ApiError) as caught:
             await gateway.report(name, **query)
@@ -98,16 +98,16 @@ async def test_errors_tell_a_key_nothing_of_others(accounts, monkeypatch, tmp_pa
         await gateway.spend(name, 5)
     assert await error("ann", key="bob") == await error("ann", key="nobody")
     monkeypatch.setattr(sqlite_store, "MAX_ROWS", 2)
-    assert "too much to read" in (await error("boss"))[1]
+    assert "too much to read" in (await error("admin"))[1]
     assert await gateway.tokens("ann") == {"ann": 5}
     (path := tmp_path / "hidden.db").write_text("not a database, " * 99)
     gateway = await accounts(path, "ann")
-    assert ["hidden.db" in (await error(name))[1] for name in ("boss", "ann")] == [True, False]
+    assert ["hidden.db" in (await error(name))[1] for name in ("admin", "ann")] == [True, False]
 
 
-async def test_the_command_prints_a_table_json_and_inert_csv(team):
+async def test_the_command_prints_a_table_json_and_escaped_csv(team):
     def usage(*words):
-        return asyncio.to_thread(patchbay, "usage", "--url", team.url, *words, env={"PATCHBAY_API_KEYS": "sk-boss"})
+        return asyncio.to_thread(patchbay, "usage", "--url", team.url, *words, env={"PATCHBAY_API_KEYS": "sk-admin"})
 
     table, as_json, as_csv, bad = await asyncio.gather(usage(), usage("--json"), usage("--csv"), usage("--by", "x"))
     assert table.stdout.splitlines()[-1].split() == ["Total", "5", "30,033", "15", "21"]

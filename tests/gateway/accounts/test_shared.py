@@ -18,7 +18,7 @@ STREAM = streams(event("a"), b'data: {"choices":[],"usage":%b}\n\n' % json.dumps
 
 
 @pytest.fixture
-def three(serve, engine, valkey):
+def three_gateways(serve, engine, valkey):
     async def start(**limits):
         keys = {"a": {"key": "sk-a", **limits}}
         return [await serve(model(engine), store=valkey.url, keys=keys, key="sk-a") for _ in range(3)]
@@ -26,13 +26,13 @@ def three(serve, engine, valkey):
     return start
 
 
-async def press(gateways, enough, **body):
-    """Clients that each go round the gateways."""
+async def send_load(gateways, done, **body):
+    """Run clients that each cycle through the gateways until `done`. Returns the number of 200s."""
     statuses = Counter()
 
     async def client(number):
         for gateway in itertools.islice(itertools.cycle(gateways), number, None):
-            if enough(statuses):
+            if done(statuses):
                 return
             status = (await gateway.post(chat(**body))).status
             statuses[status] += 1
@@ -44,40 +44,40 @@ async def press(gateways, enough, **body):
 
 
 @pytest.mark.parametrize("limit", [{"requests_per_minute": 1200}, {"tokens_per_minute": 1200 * TOKENS}], ids=min)
-async def test_a_rate_holds_within_a_tenth(three, limit):
-    gateways = await three(**limit)
+async def test_a_shared_rate_limit_is_accurate_to_a_tenth(three_gateways, limit):
+    gateways = await three_gateways(**limit)
     started = time.monotonic()
-    burst = await press(gateways, lambda statuses: statuses[429])
+    burst = await send_load(gateways, lambda statuses: statuses[429])
     assert burst == pytest.approx(1200 + 20 * (time.monotonic() - started), rel=0.1)
     started = time.monotonic()
-    served = await press(gateways, lambda _: time.monotonic() > started + 8)
+    served = await send_load(gateways, lambda _: time.monotonic() > started + 8)
     rate = served / (time.monotonic() - started)
     print(f"\n{limit}: {rate:.2f} requests a second, where the limit is 20")
     assert rate == pytest.approx(20, rel=0.1)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_budget_is_overshot_by_no_more_than_the_requests_in_flight(three, engine, stream):
+async def test_a_budget_is_overshot_by_no_more_than_the_requests_in_flight(three_gateways, engine, stream):
     engine.handler = STREAM if stream else says("Hello")
-    gateways = await three(tokens_per_month=200 * TOKENS)
-    served = await press(gateways, lambda statuses: statuses[429] > 100, stream=stream)
+    gateways = await three_gateways(tokens_per_month=200 * TOKENS)
+    served = await send_load(gateways, lambda statuses: statuses[429] > 100, stream=stream)
     print(f"\nStreamed: {stream}. {served} requests on a budget for 200, from {CLIENTS} clients")
     assert 200 <= served < 200 + CLIENTS
     assert [(await gateway.used())[0] for gateway in gateways] == 3 * [served]
 
 
-async def test_a_stream_has_given_up_its_place_when_its_last_event_comes(three, engine):
+async def test_a_stream_frees_its_concurrency_before_its_last_event(three_gateways, engine):
     engine.handler = STREAM
-    for gateway, other in itertools.permutations(await three(concurrency=1), 2):
-        async with gateway.open(chat(stream=True)) as reply:
-            assert reply.status == 200
-            assert await reply.content.readuntil(DONE) == event("a") + DONE
+    for gateway, other in itertools.permutations(await three_gateways(concurrency=1), 2):
+        async with gateway.open(chat(stream=True)) as response:
+            assert response.status == 200
+            assert await response.content.readuntil(DONE) == event("a") + DONE
             assert (await other.post(chat())).status == 200
 
 
-async def test_places_are_shared_and_a_dead_gateway_gives_its_up(three, engine):
+async def test_concurrency_is_shared_and_a_killed_gateways_lease_expires(three_gateways, engine):
     engine.handler = waits_for(release := asyncio.Event())
-    first, second, third = await three(concurrency=2)
+    first, second, third = await three_gateways(concurrency=2)
     held = [asyncio.create_task(gateway.post(chat())) for gateway in (first, second)]
     await until(lambda: engine.active == 2)
     await asyncio.sleep(6)  # Longer than a lease.

@@ -1,4 +1,4 @@
-"""Keys, their limits, and bodies that are refused."""
+"""Authentication, per-key limits, and rejected request bodies."""
 
 import asyncio
 
@@ -30,8 +30,8 @@ async def test_a_key_sees_and_reaches_only_its_models(serve, engine, second_engi
     models = {"open": model(engine), "secret": model(second_engine, aliases="org/secret")}
     gateway = await serve(models=models, keys=KEYS, key="sk-team")
     for name in ("secret", "org/secret", "absent"):
-        answer = await gateway.post(chat(model=name))
-        assert (answer.status, answer.error["message"].endswith("Models you can use: open.")) == (404, True)
+        response = await gateway.post(chat(model=name))
+        assert (response.status, response.error["message"].endswith("Models you can use: open.")) == (404, True)
     for body in (b'{"model":"open","model":"secret"}', b'{"model":"secret","mod\\u0065l":"open"}'):
         assert (await gateway.post(body)).error["message"] == "The body gives 'model' more than once."
     assert [card["id"] for card in (await gateway.get("/v1/models")).json["data"]] == ["open"]
@@ -40,27 +40,27 @@ async def test_a_key_sees_and_reaches_only_its_models(serve, engine, second_engi
     assert (await gateway.post(chat(model="secret"), key="sk-admin")).status == 200
 
 
-async def test_a_rate_limit_says_when_to_return_and_spares_other_keys(serve, engine):
+async def test_a_rate_limit_sends_retry_after_and_affects_no_other_key(serve, engine):
     gateway = await serve(model(engine), keys={"a": {"key": "a", "requests-per-minute": 2}, "b": "b"})
-    replies = [await gateway.post(chat(), key=key) for key in "aaab"]
-    assert [reply.status for reply in replies] == [200, 200, 429, 200]
-    assert 1 < int(replies[2].headers["retry-after"]) <= 30
+    responses = [await gateway.post(chat(), key=key) for key in "aaab"]
+    assert [response.status for response in responses] == [200, 200, 429, 200]
+    assert 1 < int(responses[2].headers["retry-after"]) <= 30
 
 
-async def test_a_concurrency_limit_frees_its_place_when_the_client_leaves(serve, engine):
+async def test_a_disconnect_frees_the_keys_concurrency(serve, engine):
     gateway = await serve(model(engine), keys={"a": {"key": "a", "concurrency": 1}}, key="a")
     normal, engine.handler = engine.handler, hangs
     first = asyncio.create_task(gateway.post(chat()))
     await until(lambda: engine.active)
-    refused = await gateway.post(chat())
-    assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+    rejected = await gateway.post(chat())
+    assert (rejected.status, rejected.headers["retry-after"]) == (429, "1")
     first.cancel()
     await until(lambda: not engine.active)
     engine.handler = normal
     assert (await gateway.post(chat())).status == 200
 
 
-async def test_bad_bodies_get_a_clear_refusal(gateway, engine):
+async def test_invalid_bodies_get_a_clear_error(gateway, engine):
     cases = {
         b"": "not valid JSON",
         b'{"model": "m", "messages": [': "not valid JSON",
@@ -71,19 +71,19 @@ async def test_bad_bodies_get_a_clear_refusal(gateway, engine):
         b'{"model": "m"%b}' % (b',"a":1' * 2000): "more than 1024 top-level fields",
     }
     for body, problem in cases.items():
-        answer = await gateway.post(body)
-        assert (answer.status, problem in answer.error["message"]) == (400, True), answer.body
+        response = await gateway.post(body)
+        assert (response.status, problem in response.error["message"]) == (400, True), response.body
     assert (await gateway.post(chat(), "/v1/audio/transcriptions")).status == 400
     assert (await gateway.post(chat(), headers={"content-encoding": "gzip"})).status == 415
     assert engine.received == []
 
 
-async def test_a_body_past_64_mib_is_refused_before_it_is_sent(gateway):
+async def test_a_body_past_64_mib_is_rejected_before_it_is_sent(gateway):
     async with gateway.raw(raw_request(b"", length=64 * 2**20 + 1)) as (reader, _):
         assert b" 413 " in await reader.readline()
 
 
-async def test_a_body_of_undeclared_length_is_refused_at_the_limit(serve, engine):
+async def test_a_body_of_undeclared_length_is_rejected_at_the_limit(serve, engine):
     async def pieces():
         for _ in range(30):
             yield b" " * 100_000
@@ -103,21 +103,21 @@ async def test_all_bodies_together_have_a_limit(serve, engine):
     assert (await gateway.post(large)).status == 200
 
 
-async def test_stalled_and_dripping_uploads_are_ended(serve, engine):
+async def test_stalled_and_slow_uploads_time_out(serve, engine):
     gateway = await serve(model(engine), timeouts={"upload-stall": 0.5, "upload": 1})
     async with gateway.raw(raw_request(b'{"model"', length=100)) as (reader, _):
         assert b"upload_stalled" in await reader.read()
     async with gateway.raw(raw_request(b"{", length=10_000)) as (reader, writer):
-        reply = asyncio.create_task(reader.readline())
-        await until(lambda: reply.done() or writer.write(b" "), seconds=20)
+        response = asyncio.create_task(reader.readline())
+        await until(lambda: response.done() or writer.write(b" "), seconds=20)
     await gateway.wait_for_metric(2, "requests_total", status="408")
-    await asyncio.gather(reply, return_exceptions=True)
+    await asyncio.gather(response, return_exceptions=True)
     async with gateway.raw(b"POST /v1/chat/completions HTTP/1.1\r\nhost: ") as (reader, _):
         assert await asyncio.wait_for(reader.read(), 30) == b""
 
 
-async def test_endless_headers_are_refused(gateway):
+async def test_endless_headers_are_rejected(gateway):
     async with gateway.raw(b"GET /health HTTP/1.1\r\nx: ") as (reader, writer):
-        reply = asyncio.create_task(reader.readline())
-        await until(lambda: reply.done() or writer.write(b"x" * 70_000), seconds=5)
-        assert b" 400 " in reply.result()
+        response = asyncio.create_task(reader.readline())
+        await until(lambda: response.done() or writer.write(b"x" * 70_000), seconds=5)
+        assert b" 400 " in response.result()

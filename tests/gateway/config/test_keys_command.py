@@ -18,7 +18,9 @@ from serving.gateway.config.revocation import ListedKeys
 from tests.gateway.harness import chat, model, until
 
 APP = build_app()
-BY_HAND = "# The team\nkeys:\n    ann: sk-ann  # since May\n    bob:\n        key: sk-bob\n        models: [m]\n# End\n"
+HANDWRITTEN = (
+    "# The team\nkeys:\n    ann: sk-ann  # since May\n    bob:\n        key: sk-bob\n        models: [m]\n# End\n"
+)
 
 
 @pytest.fixture
@@ -51,7 +53,7 @@ async def test_a_key_is_shown_once_works_at_once_and_is_revoked(serve, engine, f
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_the_rest_of_the_file_stays_as_it_was_written(file, ending):
-    file.write_text(BY_HAND, newline=ending)
+    file.write_text(HANDWRITTEN, newline=ending)
     file.chmod(0o640)
     before = file.read_bytes()
     for name in ("no", "1.10", "a: b # c", "日本", "x" * 200):
@@ -88,11 +90,11 @@ def test_the_list_shows_what_was_asked_for(file):
         (["revoke", "anne"], "Did you mean 'ann'"),
     ],
 )
-def test_a_mistake_is_named_and_changes_nothing(file, words, cause):
-    file.write_text(BY_HAND)
+def test_invalid_input_is_reported_and_changes_nothing(file, words, cause):
+    file.write_text(HANDWRITTEN)
     with pytest.raises(UsageError, match=cause):
         keys(*words, "--file", file)
-    assert file.read_text() == BY_HAND
+    assert file.read_text() == HANDWRITTEN
 
 
 def test_a_cache_group_is_stored_and_listed(file):
@@ -122,10 +124,10 @@ def test_the_first_key_goes_into_a_file_that_has_none(tmp_path, name, text):
 @pytest.mark.parametrize(
     "saved",
     [
-        BY_HAND.encode("utf-16"),
-        BY_HAND.replace("\n", "\r").encode(),
-        BY_HAND.replace("\n", " \t\n").encode(),
-        f"---\n{BY_HAND}...\n".encode(),
+        HANDWRITTEN.encode("utf-16"),
+        HANDWRITTEN.replace("\n", "\r").encode(),
+        HANDWRITTEN.replace("\n", " \t\n").encode(),
+        f"---\n{HANDWRITTEN}...\n".encode(),
         b"# The team\nkeys: {ann: sk-ann, bob: {key: sk-bob, models: [m], weight:}}  # End",
         b"# The team\nkeys:\n  {bob: {key: sk-bob, models: m},\n  ann: sk-ann,\n  }\n# End",
         b"# The team\nkeys:\n  'ann': &all\n    key: sk-ann\n    models:\n    - m\n"
@@ -174,7 +176,7 @@ def test_a_typo_in_another_entry_does_not_stop_a_revocation(file, entry, typo):
         [warning] = revoke_key(file, "ann")
         assert "keys.yaml:" in warning
         assert file.read_bytes() == b"keys:\n  cy: sk-cy\n" + typo
-        assert list(ListedKeys(file.read_bytes()).keeping(in_force)) == ["cy"]
+        assert list(ListedKeys(file.read_bytes()).filter(in_force)) == ["cy"]
 
 
 @pytest.mark.parametrize(
@@ -199,9 +201,9 @@ def test_a_revocation_says_if_another_entry_has_the_same_value(file):
 
 
 async def test_a_key_is_revoked_in_a_gateway_whose_files_both_have_a_typo(serve, engine, file):
-    file.write_text(BY_HAND)
+    file.write_text(HANDWRITTEN)
     gateway = await serve(model(engine), keys_file=str(file))
-    file.write_text(BY_HAND.replace("[m]", "[m"))
+    file.write_text(HANDWRITTEN.replace("[m]", "[m"))
     gateway.config.write_text(gateway.config.read_text().replace("replicas", "replcas"))
     keys("revoke", "ann", "--config", gateway.config)
 
@@ -266,7 +268,7 @@ def test_a_plain_key_is_revoked_from_a_list_with_a_typo(tmp_path):
     assert file.read_text() == "sk-b\nsk c\n"
 
 
-def test_a_name_is_found_from_its_key_or_its_place(file):
+def test_a_name_is_found_from_its_key_or_its_location(file):
     # Ledgers hold this name, so it must never change.
     assert keys("name", input="sk-a\n") == "key-71faa394ea9f"
     listed = json.loads(keys("list", "--json", env={"PATCHBAY_API_KEYS": "sk-b,sk-a"}))

@@ -32,12 +32,12 @@ async def test_turning_the_guard_on_drops_no_request(gateway, engine):
 async def test_a_stream_outlives_its_model(gateway, engine, second_engine):
     finish = asyncio.Event()
     engine.handler = streams(event("a"), finish, DONE)
-    async with gateway.open(chat(stream=True)) as reply:
+    async with gateway.open(chat(stream=True)) as response:
         async with gateway.reloading():
             gateway.write_config({"other": model(second_engine)})
         assert (await gateway.post(chat())).status == 404
         finish.set()
-        assert await reply.read() == event("a") + DONE
+        assert await response.read() == event("a") + DONE
 
 
 async def test_a_bad_configuration_keeps_the_old_one(gateway, engine):

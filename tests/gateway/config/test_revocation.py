@@ -32,14 +32,14 @@ def reload(tmp_path):
             LiveConfig(tmp_path / "gateway.yaml", "127.0.0.1", {"PATCHBAY_API_KEYS": "env"}),
             asyncio.Queue(),
         )
-        follower = asyncio.create_task(settings.watch(lambda: applied.put_nowait(None)))
+        watcher = asyncio.create_task(settings.watch(lambda: applied.put_nowait(None)))
         for change in changes:
             write(*change)
             settings.reload_due.set()
             await asyncio.wait_for(applied.get(), 60)
-        follower.cancel()
+        watcher.cancel()
         with contextlib.suppress(asyncio.CancelledError):
-            await follower
+            await watcher
         return settings
 
     return run
@@ -81,7 +81,7 @@ async def test_a_mistake_in_the_same_file_keeps_only_the_keys_that_are_still_the
         ([[WITH_FILE + "qeue: 1", BOTH]], {"sk-a", "sk-a2"}),
     ],
 )
-async def test_the_keys_file_is_followed_through_any_refusal(reload, changes, left):
+async def test_keys_are_revoked_through_any_rejected_reload(reload, changes, left):
     settings = await reload([WITH_FILE, BOTH], *changes)
     assert (bool(settings.error), secrets(settings), derived_name("env") in settings.keys) == (True, left, True)
 
@@ -94,7 +94,7 @@ async def test_a_later_change_does_not_bring_a_removed_key_back(reload):
 async def test_the_event_loop_runs_while_the_keys_are_read(reload, monkeypatch):
     loop, all_keys, waits = asyncio.get_running_loop(), reloading.all_keys, []
 
-    def load_once_the_loop_has_turned(*arguments):
+    def load_after_a_loop_iteration(*arguments):
         if not waits:  # the start, when nothing is being served
             waits.append(None)
         else:
@@ -102,6 +102,6 @@ async def test_the_event_loop_runs_while_the_keys_are_read(reload, monkeypatch):
             waits.append(turned.wait(10))
         return all_keys(*arguments)
 
-    monkeypatch.setattr(reloading, "all_keys", load_once_the_loop_has_turned)
+    monkeypatch.setattr(reloading, "all_keys", load_after_a_loop_iteration)
     assert secrets(await reload([WITH_FILE, BOTH], [WITH_FILE, ONE])) == {"sk-a2"}
     assert waits == [None, True]

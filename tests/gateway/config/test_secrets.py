@@ -1,4 +1,4 @@
-"""No mistake in a file or a variable gets a secret quoted."""
+"""No error in a file or a variable makes a message quote a secret."""
 
 import random
 import re
@@ -10,8 +10,8 @@ from serving.gateway.config import reloading
 from serving.gateway.config.reloading import LiveConfig
 from tests.gateway.config.test_keys_command import keys
 
-CORE = "zq7wxv4j"
-SECRETS = [f"sk-{CORE}", f"sk_{CORE.upper()}/b+c==", f"pb-{CORE}{'A1' * 17}x"]
+MARKER = "zq7wxv4j"
+SECRETS = [f"sk-{MARKER}", f"sk_{MARKER.upper()}/b+c==", f"pb-{MARKER}{'A1' * 17}x"]
 # Ways in which a secret gets pasted, and characters that a secret may begin with.
 FORMS = [
     *("{}", "{}", "{}", "'{}'", '"{}', "{}: x", "{0}: {0}", "x, {}", "[{}]", "{{{}}}", "{} x", "- {}", "{} " * 60),
@@ -28,8 +28,8 @@ FORMS = [
 ]
 ENTRIES = f"""\
 keys:
-  ops: {{key: [sk-{CORE}-1, sk-{CORE}-2], admin: true}}
-  bare: sk-{CORE}-3
+  ops: {{key: [sk-{MARKER}-1, sk-{MARKER}-2], admin: true}}
+  bare: sk-{MARKER}-3
   team:
     hash: sha256:{"ab" * 32}
     models: [m]
@@ -41,32 +41,32 @@ GATEWAY = f"""\
 models:
   m:
     replicas: [http://127.0.0.1:1]
-    engine-key: sk-{CORE}-4
+    engine-key: sk-{MARKER}-4
     fallbacks: [n]
     reference: off
     guard: warn
     known-answers: {{prompts: [{{ask: a, expect: b}}]}}
   n: {{replicas: [], recipe: demo}}
-store: valkey://:{CORE}@127.0.0.1:1/0
+store: valkey://:{MARKER}@127.0.0.1:1/0
 cors-origins: [https://a.example]
 allowed-hosts: [a.example]
 timeouts: {{drain: 1}}
 """
 
 
-def mutated(text, chance):
-    """A secret in place of a word, or between two, and sometimes a slip of the hand too."""
+def mutated(text, rng):
+    """Returns the text with a secret in place of a word or between two, and sometimes with a typo too."""
     words = list(re.finditer(r"[^\s,\[\]{}]*[^\s,\[\]{}:]", text))
-    start, end = chance.choice(words).span()
-    pasted = chance.choice(FORMS).format(*[chance.choice(SECRETS)] * 60)
-    text = text[:start] + pasted + chance.choice(["", "", "", ", " + text[start:end]]) + text[end:]
+    start, end = rng.choice(words).span()
+    pasted = rng.choice(FORMS).format(*[rng.choice(SECRETS)] * 60)
+    text = text[:start] + pasted + rng.choice(["", "", "", ", " + text[start:end]]) + text[end:]
     lines = text.splitlines(keepends=True)
-    match chance.randrange(6):
+    match rng.randrange(6):
         case 0:
-            lines.insert(at := chance.randrange(len(lines)), lines[at])
+            lines.insert(at := rng.randrange(len(lines)), lines[at])
         case 1:
-            at = chance.choice([found.start() for found in re.finditer(r"[ :\[\]{}\n]", text)])
-            return text[:at] + chance.choice(["", "\t", " "]) + text[at + 1 :]
+            at = rng.choice([found.start() for found in re.finditer(r"[ :\[\]{}\n]", text)])
+            return text[:at] + rng.choice(["", "\t", " "]) + text[at + 1 :]
     return "".join(lines)
 
 
@@ -89,41 +89,41 @@ def start(tmp_path, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("place", ["gateway.yaml", "keys"])
-def test_errors_give_the_line_and_never_the_secret(start, place):
-    chance, refused = random.Random(place), 0
+@pytest.mark.parametrize("location", ["gateway.yaml", "keys"])
+def test_errors_give_the_line_and_never_the_secret(start, location):
+    rng, rejected = random.Random(location), 0
     assert start(GATEWAY + ENTRIES) == ("", "[]")
     for _ in range(200):
-        if place == "keys":
-            text = mutated(chance.choice([ENTRIES, ENTRIES, f"sk-{CORE}-1\nsk-{CORE}-2\n"]), chance)
+        if location == "keys":
+            text = mutated(rng.choice([ENTRIES, ENTRIES, f"sk-{MARKER}-1\nsk-{MARKER}-2\n"]), rng)
             error, logged = start("models: {m: {replicas: []}}\nkeys-file: keys", text)
         else:
-            error, logged = start(text := mutated(GATEWAY + ENTRIES, chance))
-        assert CORE not in (error + logged).lower(), text
-        assert not error or re.search(rf"/{place}:\d+: ", error), text
-        refused += bool(error)
-    assert refused > 100
+            error, logged = start(text := mutated(GATEWAY + ENTRIES, rng))
+        assert MARKER not in (error + logged).lower(), text
+        assert not error or re.search(rf"/{location}:\d+: ", error), text
+        rejected += bool(error)
+    assert rejected > 100
 
 
-def test_the_commands_never_quote_it(tmp_path):
-    chance, file = random.Random(0), tmp_path / "keys.yaml"
+def test_the_commands_never_quote_a_secret(tmp_path):
+    rng, file = random.Random(0), tmp_path / "keys.yaml"
     for _ in range(12):
-        text = mutated(ENTRIES, chance).replace("[m]", f"[m, sk-{CORE}-3, {SECRETS[0]}]")
-        for words in (["list"], ["create", "new"], ["revoke", f"sk-{CORE}-3"], ["revoke", "ops"]):
+        text = mutated(ENTRIES, rng).replace("[m]", f"[m, sk-{MARKER}-3, {SECRETS[0]}]")
+        for words in (["list"], ["create", "new"], ["revoke", f"sk-{MARKER}-3"], ["revoke", "ops"]):
             file.write_text(text)
             try:
-                said = keys(*words, "--file", file, both=True)
+                output = keys(*words, "--file", file, both=True)
             except UsageError as error:
-                said = str(error)
-            assert CORE not in said.lower(), text
+                output = str(error)
+            assert MARKER not in output.lower(), text
 
 
 @pytest.mark.parametrize("variable", ["API_KEYS", "API_KEYS_FILE", "STORE", "CORS_ORIGINS"])
 def test_a_variable_is_named_and_not_quoted(start, variable):
-    name, value = f"PATCHBAY_{variable}", f"valkey:/:{CORE}@a b"
+    name, value = f"PATCHBAY_{variable}", f"valkey:/:{MARKER}@a b"
     error, logged = start("models: {m: {replicas: []}}", **{name: value})
     assert name in error
-    assert CORE not in error + logged
+    assert MARKER not in error + logged
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The guard's use of a reference."""
+"""The guard's drift check against a reference."""
 
 import pytest
 from aiohttp import web
@@ -11,33 +11,33 @@ from tests.gateway.harness import PARIS, model
 FILE = load_recipe("demo").reference
 RIGHT = {text.ids: text.exact.logprobs for text in load_reference(FILE).texts}
 NAMED = {"known-answers": PARIS, "reference": str(FILE)}
-OFTEN = {"guard-interval": 0.1}
+FAST_GUARD = {"guard-interval": 0.1}
 
 
 def scores(error):
-    """Says Paris, and is this far from the reference on every token. With None it cannot score."""
+    """A handler that answers Paris, and whose logprobs are `error` off the reference. With None, scoring fails."""
 
-    def places(ids):
+    def prompt_logprobs(ids):
         pairs = zip(ids[1:], RIGHT[tuple(ids)], strict=True)
         return [None, *({token: {"logprob": logprob - error}} for token, logprob in pairs)]
 
-    async def behave(request):
+    async def handler(request):
         if "chat" in request.path:
             return await says("Paris, Tokyo")(request)
         if error is None:
             return web.Response(status=400)
         prompts = (await request.json())["prompt"]
         return web.json_response(
-            {"choices": [{"index": n, "prompt_logprobs": places(p)} for n, p in enumerate(prompts)]}
+            {"choices": [{"index": n, "prompt_logprobs": prompt_logprobs(p)} for n, p in enumerate(prompts)]}
         )
 
-    return behave
+    return handler
 
 
 @pytest.mark.parametrize("settings", [NAMED, {"reference": str(FILE)}], ids=["with prompts", "alone"])
-async def test_a_replica_that_drifts_is_out_until_it_matches_again(serve, engine, settings):
+async def test_a_replica_that_drifts_is_quarantined_until_it_matches_again(serve, engine, settings):
     engine.probe = scores(0.04)
-    gateway = await serve(models={"m": model(engine, **settings)}, checks=OFTEN)
+    gateway = await serve(models={"m": model(engine, **settings)}, checks=FAST_GUARD)
     await gateway.wait_for_replicas("state", "serving")
     engine.probe = scores(0.2)
     await gateway.wait_for_replicas("state", "quarantined")
@@ -52,23 +52,23 @@ async def test_a_replica_that_drifts_is_out_until_it_matches_again(serve, engine
 @pytest.mark.parametrize(("error", "status"), [(None, 400), (1e308, 200)])
 async def test_an_engine_that_cannot_score_is_judged_on_its_answers(serve, engine, error, status):
     engine.probe = scores(error)
-    gateway = await serve(models={"m": model(engine, **NAMED)}, checks=OFTEN)
+    gateway = await serve(models={"m": model(engine, **NAMED)}, checks=FAST_GUARD)
     await gateway.wait_for_metric(3, "guard_checks_total", outcome="passed")
     assert await gateway.replicas("state") == ["serving"]
     [warning] = gateway.logged("guard")
     assert f"no scores: HTTP {status}" in warning["said"]
 
 
-async def test_with_nothing_to_go_by_a_check_does_not_pass(serve, engine):
+async def test_a_check_with_no_prompts_and_no_scores_is_inconclusive(serve, engine):
     engine.probe = scores(None)
-    gateway = await serve(models={"m": model(engine, reference=str(FILE))}, checks=OFTEN)
+    gateway = await serve(models={"m": model(engine, reference=str(FILE))}, checks=FAST_GUARD)
     await gateway.wait_for_metric(2, "guard_checks_total", outcome="inconclusive")
     assert await gateway.replicas("state") == ["serving"]
 
 
 async def test_a_shipped_reference_counts_only_beside_a_replica_that_matches_it(serve, engine, second_engine):
     engine.probe = second_engine.probe = scores(1)
-    gateway = await serve(models={"m": model(engine, second_engine, recipe="demo")}, checks=OFTEN)
+    gateway = await serve(models={"m": model(engine, second_engine, recipe="demo")}, checks=FAST_GUARD)
     await gateway.wait_for_metric(4, "guard_checks_total", outcome="drifted")
     assert await gateway.replicas("state") == ["serving", "serving"]
     second_engine.probe = scores(0)
@@ -77,12 +77,12 @@ async def test_a_shipped_reference_counts_only_beside_a_replica_that_matches_it(
 
 async def test_a_reference_can_be_switched_off(serve, engine):
     engine.probe = scores(1)
-    gateway = await serve(models={"m": model(engine, recipe="demo", reference="off")}, checks=OFTEN)
+    gateway = await serve(models={"m": model(engine, recipe="demo", reference="off")}, checks=FAST_GUARD)
     await gateway.wait_for_metric(2, "guard_checks_total", outcome="passed")
     assert all("messages" in probe for probe in engine.probes)
 
 
-async def test_the_drafts_counters_are_summed_for_a_caller_with_a_key(serve, engine, second_engine):
+async def test_speculative_decoding_counters_are_summed_for_a_caller_with_a_key(serve, engine, second_engine):
     page = (
         b'vllm:spec_decode_num_draft_tokens_total{e="0"} 50.0\nvllm:spec_decode_num_accepted_tokens_total{e="0"} 2.0\n'
     )

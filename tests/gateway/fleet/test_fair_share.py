@@ -1,4 +1,4 @@
-"""Who is served when a model is full."""
+"""Fair queueing between keys when a model is saturated."""
 
 import asyncio
 import heapq
@@ -24,10 +24,10 @@ def tokens_served(monkeypatch, *keys, seconds=1200, counted_from=600):
     clock, waiting, arrivals, served = [0.0], [], itertools.count(), Counter()
     monkeypatch.setattr(fair_share, "time", lambda: 1.8e9 + clock[0])
     monkeypatch.setattr(fair_share, "monotonic", lambda: clock[0])
-    ranks, absent = fair_share.FairShare(), list(keys)
+    scheduler, absent = fair_share.FairShare(), list(keys)
 
     def send(sender):
-        claim = ranks.claim(sender, 10)
+        claim = scheduler.claim(sender, 10)
         assert 0 <= claim.priority < 2**31
         heapq.heappush(waiting, (claim.priority, next(arrivals), sender, claim))
 
@@ -75,26 +75,26 @@ def test_many_sequences_rank_as_the_last_of_them_would_alone(clock):
 
 @pytest.mark.parametrize("usage", [None, Usage(0, 0, 0), Usage(100, 0, 0)])
 def test_an_abandoned_request_costs_its_prompt_once_it_has_started(clock, usage):
-    ranks = fair_share.FairShare()
+    scheduler = fair_share.FairShare()
     for name, started in (("a", True), ("b", False)):
-        claim = ranks.claim(key(name), 50_000)
+        claim = scheduler.claim(key(name), 50_000)
         claim.started = started
         claim.settle(usage, answered=False)
-    ranks.claim(key("c"), 50_000).settle(Usage(50_000, 0, 0), answered=True)
-    a, b, c = (ranks.claim(key(name), 1).priority for name in "abc")
+    scheduler.claim(key("c"), 50_000).settle(Usage(50_000, 0, 0), answered=True)
+    a, b, c = (scheduler.claim(key(name), 1).priority for name in "abc")
     assert b < a == c
 
 
-def test_work_that_was_only_asked_for_does_not_lift_other_keys(clock):
-    ranks = fair_share.FairShare()
-    large = ranks.claim(key("a"), 2000, 200)
-    ranks.claim(key("a"), 10**9, 10**9)
-    ranks.claim(key("a"), 10).settle(Usage(10, 10, 0), answered=True)
-    assert ranks.claim(key("b"), 10).priority < large.priority
+def test_queued_work_does_not_raise_other_keys_levels(clock):
+    scheduler = fair_share.FairShare()
+    large = scheduler.claim(key("a"), 2000, 200)
+    scheduler.claim(key("a"), 10**9, 10**9)
+    scheduler.claim(key("a"), 10).settle(Usage(10, 10, 0), answered=True)
+    assert scheduler.claim(key("b"), 10).priority < large.priority
 
 
 @pytest.mark.parametrize("step", [-1.8e9, -13 * 3600, 13 * 3600, 1e10])
-def test_a_step_of_the_clock_keeps_the_order_and_gateways_agree_again(clock, step):
+def test_a_clock_step_keeps_the_order_and_gateways_agree_again(clock, step):
     idle, busy = fair_share.FairShare(), fair_share.FairShare()
     backlog = [busy.claim(key("heavy"), 1000) for _ in range(20)][-1].priority
     clock.epoch += step
@@ -105,18 +105,18 @@ def test_a_step_of_the_clock_keeps_the_order_and_gateways_agree_again(clock, ste
     assert busy.claim(key("new"), 10).priority == fair_share.FairShare().claim(key("new"), 10).priority
 
 
-def test_no_size_and_no_step_overflows(clock):
-    chance, ranks, claims = random.Random(1), fair_share.FairShare(), []
+def test_no_request_size_or_clock_step_overflows_the_priority(clock):
+    rng, scheduler, claims = random.Random(1), fair_share.FairShare(), []
     sizes = [0, 1, 1000, 2**63, 10**400]
     for _ in range(3000):
-        clock.epoch += chance.choice([0, 0, -1e9, 1e9])
-        clock.seconds += chance.choice([0, 0, 0, 1, 1e5])
-        sender = key(chance.choice("ab"), weight=chance.choice([0.001, 1, 1000]), batch=chance.random() < 0.5)
-        claims.append(claim := ranks.claim(sender, chance.choice([-1, *sizes]), chance.choice([-1, *sizes])))
+        clock.epoch += rng.choice([0, 0, -1e9, 1e9])
+        clock.seconds += rng.choice([0, 0, 0, 1, 1e5])
+        sender = key(rng.choice("ab"), weight=rng.choice([0.001, 1, 1000]), batch=rng.random() < 0.5)
+        claims.append(claim := scheduler.claim(sender, rng.choice([-1, *sizes]), rng.choice([-1, *sizes])))
         assert 2**30 * sender.batch <= claim.priority < 2**30 * (sender.batch + 1)
-        if chance.random() < 0.9:
-            usage = Usage(*chance.choices(sizes, k=3))
-            claims.pop(chance.randrange(len(claims))).settle(usage, answered=chance.random() < 0.5)
+        if rng.random() < 0.9:
+            usage = Usage(*rng.choices(sizes, k=3))
+            claims.pop(rng.randrange(len(claims))).settle(usage, answered=rng.random() < 0.5)
 
 
 KEYS = {"heavy": "heavy", "light": "light", "batch": {"key": "batch", "batch": True}}
@@ -132,7 +132,7 @@ async def test_a_full_queue_makes_room_for_a_light_key_and_batch_goes_last(serve
     light = asyncio.create_task(gateway.post(chat("light"), key="light"))
     assert (await requests.pop(2)).error["code"] == "overloaded"
     release.set()
-    assert {answer.status for answer in await asyncio.gather(light, *requests)} == {200}
+    assert {response.status for response in await asyncio.gather(light, *requests)} == {200}
     order = [next(name for name in KEYS if name.encode() in each.body) for each in engine.received]
     assert order == ["heavy", "light", "heavy", "heavy", "batch"]
 
@@ -140,9 +140,9 @@ async def test_a_full_queue_makes_room_for_a_light_key_and_batch_goes_last(serve
 async def test_the_engine_gets_the_gateways_priority_and_an_idle_one_serves_batch(serve, engine):
     gateway = await serve(model(engine), keys=KEYS)
     engine.handler = waits_for(release := asyncio.Event())
-    pushy, requests = {"headers": {"x-vllm-priority": "-9"}}, []
+    own_priority, requests = {"headers": {"x-vllm-priority": "-9"}}, []
     for name in ["batch", "heavy", "heavy", "light"]:
-        requests.append(asyncio.create_task(gateway.post(chat(priority=-9), key=name, **pushy)))
+        requests.append(asyncio.create_task(gateway.post(chat(priority=-9), key=name, **own_priority)))
         await until(lambda: engine.active == len(requests))
     release.set()
     await asyncio.gather(*requests)

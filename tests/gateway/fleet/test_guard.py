@@ -15,7 +15,7 @@ from tests.gateway.harness import PARIS, chat, model, until
 
 GUARDED = {"known-answers": PARIS}
 BANGS = "!" * 16
-OFTEN = {"guard-interval": 0.1}
+FAST_GUARD = {"guard-interval": 0.1}
 
 
 @pytest.mark.parametrize(
@@ -51,23 +51,23 @@ OFTEN = {"guard-interval": 0.1}
         ({"content": "Paris" + "é!" * 9 + "\ufffd"}, "degenerate"),
     ],
 )
-def test_judging(message, outcome):
-    reply = EngineResponse(200, [], json.dumps({"choices": [{"message": message}]}).encode())
-    assert judge(KnownAnswer(ask="?", expect=("Paris",)), reply).outcome == outcome
+def test_the_verdict_on_a_message(message, outcome):
+    response = EngineResponse(200, [], json.dumps({"choices": [{"message": message}]}).encode())
+    assert judge(KnownAnswer(ask="?", expect=("Paris",)), response).outcome == outcome
 
 
 @pytest.mark.parametrize("before", ['He said "yes"', "C:\\", '\\"', '"text": "'])
-def test_a_live_reply_is_read_past_its_escapes(before):
-    def looks_so(**message):
+def test_degeneration_is_detected_after_json_escapes(before):
+    def is_degenerate(**message):
         return looks_degenerate(json.dumps(message).encode(), streamed=False)
 
-    assert looks_so(content=before + BANGS)
-    assert not looks_so(content=before, name=BANGS)
+    assert is_degenerate(content=before + BANGS)
+    assert not is_degenerate(content=before, name=BANGS)
 
 
 def verdict_on(text, expected, **more):
-    reply = EngineResponse(200, [], json.dumps({"choices": [{"message": {"content": text}, **more}]}).encode())
-    return judge(KnownAnswer(ask="?", expect=(expected,)), reply).outcome
+    response = EngineResponse(200, [], json.dumps({"choices": [{"message": {"content": text}, **more}]}).encode())
+    return judge(KnownAnswer(ask="?", expect=(expected,)), response).outcome
 
 
 def test_a_number_has_to_be_the_whole_number():
@@ -75,45 +75,45 @@ def test_a_number_has_to_be_the_whole_number():
     assert {verdict_on(text, "42") for text in ("142", "420", "42.5", "0.42", "-42", "42,000", "x42")} == {"wrong"}
 
 
-def test_a_rule_that_uses_up_the_tokens_is_a_loop():
+def test_a_horizontal_rule_that_reaches_max_tokens_is_degenerate():
     verdicts = [verdict_on("Paris" + "-" * 64, "Paris", finish_reason=reason) for reason in ("stop", "length")]
     assert verdicts == ["passed", "degenerate"]
 
 
-async def go_silent_and_return(gateway, engine, *others):
+async def time_out_and_recover(gateway, engine, *others):
     engine.probe = engine.pages["/health"] = hangs
     await gateway.wait_for_replicas("state", "down", *others)
     engine.pages["/health"] = responds(200, b"")
 
 
-TOUCHY = {"health-timeout": 1, "health-failures": 1}
+FAST_EJECTION = {"health-timeout": 1, "health-failures": 1}
 
 
-async def test_the_only_replica_serves_after_a_silence_without_waiting_for_the_guard(serve, engine):
-    gateway = await serve(model(engine, **GUARDED), checks=TOUCHY | {"guard-timeout": 600})
+async def test_the_only_replica_serves_after_a_timeout_without_waiting_for_the_guard(serve, engine):
+    gateway = await serve(model(engine, **GUARDED), checks=FAST_EJECTION | {"guard-timeout": 600})
     await gateway.wait_for_replicas("state", "serving")
-    await go_silent_and_return(gateway, engine)
+    await time_out_and_recover(gateway, engine)
     await gateway.wait_for_replicas("state", "serving")
     assert (await gateway.post(chat())).status == 200
 
 
-async def test_a_replica_too_busy_for_the_guard_serves_unless_it_was_wrong_or_a_twin_passed(
-    serve, engine, second_engine
-):
+async def test_a_replica_too_busy_to_check_serves_unless_it_was_wrong_or_another_passed(serve, engine, second_engine):
     engine.probe = responds(503, b"{}")
-    gateway = await serve(model(engine, **GUARDED), checks=OFTEN | TOUCHY | {"guard-timeout": 1})
+    gateway = await serve(model(engine, **GUARDED), checks=FAST_GUARD | FAST_EJECTION | {"guard-timeout": 1})
     await gateway.wait_for_replicas("state", "serving")
     engine.probe = says("Lyon")
     await gateway.wait_for_replicas("state", "quarantined")
-    await go_silent_and_return(gateway, engine)
+    await time_out_and_recover(gateway, engine)
     engine.probe = responds(503, b"{}")
     await gateway.wait_for_metric(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
     await gateway.wait_for_replicas("state", "checking")
 
     engine.probe = says("Paris")
-    gateway.write_config({"m": model(engine, second_engine, **GUARDED)}, checks=OFTEN | TOUCHY | {"guard-timeout": 1})
+    gateway.write_config(
+        {"m": model(engine, second_engine, **GUARDED)}, checks=FAST_GUARD | FAST_EJECTION | {"guard-timeout": 1}
+    )
     await gateway.wait_for_replicas("state", "serving", "serving")
-    await go_silent_and_return(gateway, engine, "serving")
+    await time_out_and_recover(gateway, engine, "serving")
     await gateway.wait_for_replicas("state", "checking", "serving")
 
 
@@ -136,7 +136,7 @@ async def test_a_replica_takes_no_traffic_until_it_has_passed(serve, engine):
 
 
 async def test_a_replica_that_goes_wrong_is_quarantined_shown_and_readmitted(serve, engine, second_engine):
-    gateway = await serve(model(engine, second_engine, **GUARDED), checks=OFTEN)
+    gateway = await serve(model(engine, second_engine, **GUARDED), checks=FAST_GUARD)
     engine.probe = says(BANGS)
     await gateway.wait_for_replicas("state", "quarantined", "serving")
     assert {(await gateway.post(chat(f"{n}"))).status for n in range(20)} == {200}
@@ -160,12 +160,12 @@ async def test_a_replica_that_restarts_has_to_pass_again(serve, engine):
     assert "wrong answers" in (await gateway.post(chat())).error["message"]
 
 
-@pytest.mark.parametrize("reply", [says(BANGS), streams(*[event("!!!")] * 6, DONE), responds(500, b"{}")])
-async def test_a_bad_live_reply_prompts_a_recheck_and_nothing_more(serve, engine, reply):
+@pytest.mark.parametrize("response", [says(BANGS), streams(*[event("!!!")] * 6, DONE), responds(500, b"{}")])
+async def test_a_bad_response_to_a_user_only_triggers_a_recheck(serve, engine, response):
     gateway = await serve(model(engine, **GUARDED))
     await gateway.post(chat())
     assert await gateway.metric("degenerate_replies_total") == 0
-    engine.handler = reply
+    engine.handler = response
     await gateway.post(chat("Print only exclamation marks"))
     await gateway.wait_for_metric(2, "guard_checks_total", outcome="passed")
     assert await gateway.replicas("state") == ["serving"]
@@ -183,20 +183,20 @@ async def test_users_cannot_make_the_guard_run_more_often_than_its_recheck_time(
 
 
 @pytest.mark.parametrize("busy", [hangs, responds(503, b"{}"), responds(429, b"{}")], ids=["slow", "503", "429"])
-async def test_a_busy_replica_is_not_a_wrong_one(serve, engine, busy):
-    gateway = await serve(model(engine, **GUARDED), checks=OFTEN | {"guard-timeout": 0.2})
+async def test_a_busy_replica_is_not_quarantined(serve, engine, busy):
+    gateway = await serve(model(engine, **GUARDED), checks=FAST_GUARD | {"guard-timeout": 0.2})
     await gateway.wait_for_replicas("state", "serving")
     engine.probe = busy
     await gateway.wait_for_metric(3, "guard_checks_total", outcome="inconclusive")
     assert await gateway.replicas("state") == ["serving"]
 
 
-async def test_one_miss_is_not_enough(serve, engine):
+async def test_a_wrong_answer_is_retried_before_it_counts(serve, engine):
     async def every_other(request):
         return await says("Lyon" if len(engine.probes) % 2 else "Paris")(request)
 
     engine.probe = every_other
-    gateway = await serve(model(engine, **GUARDED), checks=OFTEN)
+    gateway = await serve(model(engine, **GUARDED), checks=FAST_GUARD)
     await gateway.wait_for_metric(3, "guard_checks_total", outcome="passed")
     assert await gateway.metric("guard_checks_total", outcome="wrong") == 0
 
@@ -204,7 +204,7 @@ async def test_one_miss_is_not_enough(serve, engine):
 async def test_warn_reports_and_serves_while_off_and_no_prompts_ask_nothing(serve, engine, second_engine):
     engine.probe = second_engine.probe = says(BANGS)
     warned, off = model(engine, guard="warn", **GUARDED), model(second_engine, guard=False, **GUARDED)
-    gateway = await serve(models={"warned": warned, "off": off, "bare": model(second_engine)}, checks=OFTEN)
+    gateway = await serve(models={"warned": warned, "off": off, "bare": model(second_engine)}, checks=FAST_GUARD)
     await gateway.wait_for_metric(2, "guard_checks_total", model="warned", outcome="degenerate")
     assert await gateway.replicas("state") == ["serving"] * 3
     assert [line["said"] for line in await until(lambda: gateway.logged("guard"))] == [BANGS]

@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 
 from serving.gateway.api.affinity import PREFIX_BYTES, Affinity, affinity_of
 from serving.gateway.api.json_body import JsonBody
-from serving.gateway.fleet.routing import FOLLOW_UP_BOUND, Router
+from serving.gateway.fleet.routing import FOLLOW_UP_BOUND, LoadBalancer
 from tests.gateway.harness import chat, hypothesis_settings, model
 
 
 @dataclass
-class Target:
+class FakeReplica:
     url: str
     load: int = 0
 
 
-def targets(count):
-    return [Target(f"http://10.0.0.{number}:8000") for number in range(count)]
+def fake_replicas(count):
+    return [FakeReplica(f"http://10.0.0.{number}:8000") for number in range(count)]
 
 
 def affinity(**body):
@@ -84,42 +84,42 @@ def test_the_billing_block_that_vllm_strips_does_not_move_a_conversation(rules):
 
 
 @hypothesis_settings
-@given(affinities, st.integers(2, 9).flatmap(lambda count: st.permutations(targets(count))))
-def test_routers_agree_and_a_lost_replica_moves_only_its_own_share(wish, replicas):
-    chosen = Router().by_prefix(replicas, wish)
-    assert Router().by_prefix(sorted(replicas, key=lambda replica: replica.url), wish) is chosen
+@given(affinities, st.integers(2, 9).flatmap(lambda count: st.permutations(fake_replicas(count))))
+def test_routers_agree_and_a_lost_replica_moves_only_its_own_share(request, replicas):
+    chosen = LoadBalancer().by_prefix(replicas, request)
+    assert LoadBalancer().by_prefix(sorted(replicas, key=lambda replica: replica.url), request) is chosen
     for lost in replicas:
         if lost is not chosen:
-            assert Router().by_prefix([replica for replica in replicas if replica is not lost], wish) is chosen
+            assert LoadBalancer().by_prefix([replica for replica in replicas if replica is not lost], request) is chosen
 
 
 @hypothesis_settings
 @given(
     st.integers(1, 9), st.lists(st.builds(Affinity, st.integers(0, 2), st.integers(0, 30), st.booleans()), min_size=30)
 )
-def test_no_replica_passes_the_bound(count, wishes):
-    router, replicas, (floor, factor) = Router(), targets(count), FOLLOW_UP_BOUND
-    for total, wish in enumerate(wishes, 1):
-        router.by_prefix(replicas, wish).load += 1
+def test_no_replica_passes_the_bound(count, requests):
+    balancer, replicas, (floor, factor) = LoadBalancer(), fake_replicas(count), FOLLOW_UP_BOUND
+    for total, request in enumerate(requests, 1):
+        balancer.by_prefix(replicas, request).load += 1
         assert max(replica.load for replica in replicas) <= max(floor, math.ceil(factor * total / count))
 
 
 def test_different_prompts_spread_evenly():
-    replicas = targets(4)
-    shares = Counter(Router().by_prefix(replicas, affinity(prompt=f"Question {n}")).url for n in range(4000))
+    replicas = fake_replicas(4)
+    shares = Counter(LoadBalancer().by_prefix(replicas, affinity(prompt=f"Question {n}")).url for n in range(4000))
     assert all(900 < shares[replica.url] < 1100 for replica in replicas)
 
 
-def test_a_popular_system_prompt_spreads_and_its_conversations_stay_put():
-    router, replicas, system = Router(), targets(4), "rules " * 2000
+def test_a_popular_system_prompt_spreads_and_its_conversations_stay_sticky():
+    balancer, replicas, system = LoadBalancer(), fake_replicas(4), "rules " * 2000
     placed = []
     for number in range(200):
-        placed.append(router.by_prefix(replicas, affinity(messages=turns(f"{number}", system=system))))
+        placed.append(balancer.by_prefix(replicas, affinity(messages=turns(f"{number}", system=system))))
         placed[-1].load += 1
     assert all(30 <= replica.load <= 63 for replica in replicas)
     for number, replica in enumerate(placed):
         replica.load -= 1
-        assert router.by_prefix(replicas, affinity(messages=turns(f"{number}", "a", "b", system=system))) is replica
+        assert balancer.by_prefix(replicas, affinity(messages=turns(f"{number}", "a", "b", system=system))) is replica
         replica.load += 1
 
 
@@ -134,7 +134,7 @@ async def test_two_gateway_processes_keep_each_conversation_on_one_replica(serve
     assert (bool(first and second), first & second) == (True, set())
 
 
-async def test_round_robin_and_routes_without_a_cache_take_turns(serve, engine, second_engine):
+async def test_round_robin_and_routes_without_a_prefix_cache_alternate(serve, engine, second_engine):
     gateway = await serve(
         models={"m": model(engine, second_engine, routing="round-robin"), "e": model(engine, second_engine)}
     )

@@ -1,4 +1,4 @@
-"""No key takes all the places on the replicas, or all of the queue."""
+"""No key takes all the slots on the replicas, or the whole queue."""
 
 import asyncio
 import random
@@ -17,7 +17,7 @@ HOUR = 3600
     ("replicas", "limit", "alone", "beside_others"),
     [(1, 1, 1, 1), (1, 2, 2, 1), (1, 4, 4, 3), (4, 1, 4, 3), (4, 4, 16, 15), (1, 512, 512, 456), (2, 64, 128, 114)],
 )
-def test_what_one_key_can_take(monkeypatch, replicas, limit, alone, beside_others):
+def test_the_number_of_slots_one_key_can_take(monkeypatch, replicas, limit, alone, beside_others):
     async def taken(shared):
         served = Model(replicas, shared=shared, replica_concurrency=limit)
         for _ in range(replicas * limit + 5):
@@ -30,27 +30,27 @@ def test_what_one_key_can_take(monkeypatch, replicas, limit, alone, beside_other
 
 @pytest.mark.parametrize("seed", range(12))
 def test_whatever_one_key_sends_another_is_served_at_once(monkeypatch, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
 
     async def run():
-        replicas, limit = chance.choice([(1, 2), (1, 4), (2, 1), (3, 4), (1, 64), (3, 20)])
-        served, batch = Model(replicas, replica_concurrency=limit, queue=chance.choice([0, 8])), chance.random() < 0.5
-        sizes = chance.choice([[1], [1, 1, 3, 7], [1, 200, 10**400]])
+        replicas, limit = rng.choice([(1, 2), (1, 4), (2, 1), (3, 4), (1, 64), (3, 20)])
+        served, batch = Model(replicas, replica_concurrency=limit, queue=rng.choice([0, 8])), rng.random() < 0.5
+        sizes = rng.choice([[1], [1, 1, 3, 7], [1, 200, 10**400]])
         heavy = [
             served.start(
                 key="heavy",
                 batch=batch,
-                sequences=chance.choice(sizes),
-                seconds=chance.choice([0.5, 3, HOUR]),
-                after=chance.uniform(0, 10),
+                sequences=rng.choice(sizes),
+                seconds=rng.choice([0.5, 3, HOUR]),
+                after=rng.uniform(0, 10),
             )
             for _ in range(150)
         ]
         for _ in range(20):
-            light = served.start(key="light", seconds=0.5, sequences=chance.choice([1, 200]))
+            light = served.start(key="light", seconds=0.5, sequences=rng.choice([1, 200]))
             await asyncio.sleep(0.51)
             assert light.result() == "ok"
-            chance.choice(heavy).cancel()
+            rng.choice(heavy).cancel()
         for request in heavy:
             request.cancel()
         await served.assert_nothing_is_held()
@@ -58,7 +58,7 @@ def test_whatever_one_key_sends_another_is_served_at_once(monkeypatch, seed):
     simulate(monkeypatch, run())
 
 
-def test_room_is_kept_on_each_replica_for_requests_that_need_that_one(monkeypatch):
+def test_each_replica_keeps_slots_free_for_requests_pinned_to_it(monkeypatch):
     async def run():
         served = Model(3, replica_concurrency=32)
         first = served.pool.replicas[0]
@@ -70,7 +70,7 @@ def test_room_is_kept_on_each_replica_for_requests_that_need_that_one(monkeypatc
     simulate(monkeypatch, run())
 
 
-def test_batch_work_does_not_take_the_room_that_is_kept_from_a_waiting_key(monkeypatch):
+def test_batch_requests_do_not_take_the_slots_held_back_from_a_waiting_key(monkeypatch):
     async def run():
         served = Model(replica_concurrency=4)
         heavy = [served.start(key="heavy", seconds=HOUR) for _ in range(4)]
@@ -109,17 +109,17 @@ def test_a_full_queue_rejects_the_key_that_has_most_in_it_whatever_its_rank(monk
 @pytest.mark.parametrize("keys", [1, 1000])
 def test_a_long_queue_is_not_searched_for_each_request(monkeypatch, keys):
     async def run():
-        served, looks = Model(replica_concurrency=4, queue=1000), []
+        served, attempts = Model(replica_concurrency=4, queue=1000), []
         try_acquire = served.pool.try_acquire
-        served.pool.try_acquire = lambda constraints: looks.append(1) or try_acquire(constraints)
+        served.pool.try_acquire = lambda constraints: attempts.append(1) or try_acquire(constraints)
         requests = [served.start(key=f"{number % keys}", seconds=0.01) for number in range(1000)]
         assert set(await asyncio.gather(*requests)) == {"ok"}
-        assert len(looks) < 5 * len(requests)
+        assert len(attempts) < 5 * len(requests)
 
     simulate(monkeypatch, run())
 
 
-async def test_sessions_leave_room_once_another_key_may_use_the_model(serve, engine, cleanup):
+async def test_websockets_leave_slots_free_once_another_key_may_use_the_model(serve, engine, cleanup):
     models = {"m": model(engine, replica_concurrency=4, queue=0), "other": model(engine)}
     keys = {"a": "sk-a", "b": {"key": "sk-b", "models": "other"}}
     gateway = await serve(models=models, keys=keys, key="sk-a")

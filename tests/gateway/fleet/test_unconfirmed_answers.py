@@ -15,22 +15,22 @@ from tests.gateway.fake_engine import hangs, responds, says
 from tests.gateway.fleet.test_drift import FILE, scores
 from tests.gateway.harness import chat, model, until
 
-OFTEN = {"guard-interval": 0.1}
+FAST_GUARD = {"guard-interval": 0.1}
 GEMMA = {"recipe": "gemma-4"}
 RIGHT = {"France": "Paris", "17 + 25": "42", "planet": "Jupiter"}
 NONSENSE = "banana ist the of zug"
 
 
 def knows(*topics):
-    async def behave(request):
+    async def handler(request):
         text = await request.text()
         return await says(next((RIGHT[topic] for topic in topics if topic in text), NONSENSE))(request)
 
-    return behave
+    return handler
 
 
 def thinks(tokens, context=10**6, then=None):
-    async def behave(request):
+    async def handler(request):
         limit = (await request.json())["max_tokens"] or context
         if limit > context:
             return web.Response(status=400)
@@ -38,19 +38,19 @@ def thinks(tokens, context=10**6, then=None):
             return await (then or knows(*RIGHT))(request)
         return web.json_response({"choices": [{"message": {"reasoning": "Let me see"}, "finish_reason": "length"}]})
 
-    return behave
+    return handler
 
 
 def base_model(text):
-    async def behave(request):
+    async def handler(request):
         if "chat" in request.path:
             return web.json_response({"error": {"message": "you must provide a chat template"}}, status=400)
         return web.json_response({"choices": [{"text": text}]})
 
-    return behave
+    return handler
 
 
-async def test_every_recipe_and_adopted_checkpoint_withholds_a_replica_that_is_always_wrong(serve, engine):
+async def test_every_shipped_or_generated_recipe_quarantines_an_always_wrong_replica(serve, engine):
     engine.probe = says(NONSENSE)
     models = {name: model(engine, recipe=name) for name in shipped_recipe_names()}
     for name, family in {"of-a-family": load_recipe("llama-4"), "of-none": None}.items():
@@ -73,7 +73,7 @@ async def test_the_operator_is_told_why_and_what_to_do(serve, engine):
 
 
 async def test_the_majority_decides(serve, engine):
-    gateway = await serve(model(engine, **GEMMA), checks=OFTEN)
+    gateway = await serve(model(engine, **GEMMA), checks=FAST_GUARD)
     for one, two in zip(RIGHT, itertools.combinations(RIGHT, 2), strict=True):
         engine.probe = knows(*two)
         await gateway.wait_for_replicas("state", "serving")
@@ -86,7 +86,7 @@ async def test_one_odd_answer_from_a_busy_replica_is_no_majority(serve, engine):
         return await (says(NONSENSE) if "France" in await request.text() else responds(503, b"{}"))(request)
 
     engine.probe = knows("17 + 25", "planet")
-    gateway = await serve(model(engine, **GEMMA), checks=OFTEN)
+    gateway = await serve(model(engine, **GEMMA), checks=FAST_GUARD)
     await gateway.wait_for_replicas("state", "serving")
     engine.probe = busy_after_the_first
     await gateway.wait_for_metric(await gateway.metric("guard_checks_total") + 2, "guard_checks_total")
@@ -95,7 +95,7 @@ async def test_one_odd_answer_from_a_busy_replica_is_no_majority(serve, engine):
 
 async def test_one_wrong_answer_is_enough_once_a_replica_has_passed(serve, engine, second_engine):
     engine.probe, second_engine.probe = knows("France", "planet"), says("!" * 16)
-    gateway = await serve(model(engine, second_engine, **GEMMA), checks=OFTEN)
+    gateway = await serve(model(engine, second_engine, **GEMMA), checks=FAST_GUARD)
     await gateway.wait_for_replicas("state", "serving", "quarantined")
     second_engine.probe = knows(*RIGHT)
     await gateway.wait_for_replicas("state", "quarantined", "serving")
@@ -118,9 +118,9 @@ async def test_one_wrong_answer_is_enough_once_a_replica_has_passed(serve, engin
         pytest.param(responds(200, b"<html>"), "wrong", "quarantined", id="not JSON"),
     ],
 )
-async def test_other_kinds_of_model_and_of_fault(serve, engine, probe, outcome, state):
+async def test_other_kinds_of_model_and_of_failure(serve, engine, probe, outcome, state):
     engine.probe = probe
-    gateway = await serve(model(engine, **GEMMA), checks=OFTEN | {"guard-timeout": 0.5})
+    gateway = await serve(model(engine, **GEMMA), checks=FAST_GUARD | {"guard-timeout": 0.5})
     await gateway.wait_for_metric(1, "guard_checks_total", outcome=outcome)
     assert await gateway.replicas("state") == [state]
 
@@ -130,7 +130,7 @@ async def test_other_kinds_of_model_and_of_fault(serve, engine, probe, outcome, 
 )
 async def test_a_restart_without_a_right_answer_does_not_clear_a_replica(serve, engine, probe, state):
     engine.probe = says(NONSENSE)
-    gateway = await serve(model(engine, **GEMMA), checks=OFTEN)
+    gateway = await serve(model(engine, **GEMMA), checks=FAST_GUARD)
     await gateway.wait_for_replicas("state", "quarantined")
     await engine.kill()
     await gateway.wait_for_replicas("state", "down")
@@ -146,7 +146,7 @@ async def test_an_unconfirmed_reference_does_not_hide_wrong_answers(serve, engin
         return lambda request: (chats if "chat" in request.path else scoring)(request)
 
     engine.probe = replica(knows("France", "planet"), scores(1))
-    gateway = await serve(model(engine, **GEMMA, reference=str(FILE), reference_confirmed=False), checks=OFTEN)
+    gateway = await serve(model(engine, **GEMMA, reference=str(FILE), reference_confirmed=False), checks=FAST_GUARD)
     await gateway.wait_for_replicas("state", "serving")
     engine.probe = replica(says(NONSENSE), scores(error))
     await gateway.wait_for_replicas("state", "quarantined")

@@ -10,16 +10,16 @@ from tests.gateway.harness import PARIS, chat, model
 
 
 @pytest.mark.parametrize(("named", "sent"), [("m", "m"), ("default", "m"), ("sql", "sql"), ("listed", "listed")])
-async def test_a_request_waits_for_a_start_from_zero_and_keeps_an_adapters_name(serve, engine, named, sent):
+async def test_a_request_waits_for_a_scale_from_zero_and_keeps_an_adapters_name(serve, engine, named, sent):
     engine.pages["/v1/models"] = responds(200, json.dumps({"data": [{"id": "m"}, {"id": "listed"}]}).encode())
     names = {"aliases": ["default", "listed"], "adapters": ["sql"]}
     gateway = await serve({"replicas": f"dns+http://m.test:{engine.port}", "wait": 30, **names})
     assert (await gateway.get("/ready")).status == 200
-    assert [card["id"] for card in (await gateway.get("/v1/models")).json["data"]] == ["m", "sql"]
-    asking = asyncio.create_task(gateway.post(chat(model=named)))
+    assert [entry["id"] for entry in (await gateway.get("/v1/models")).json["data"]] == ["m", "sql"]
+    request = asyncio.create_task(gateway.post(chat(model=named)))
     await gateway.wait_for_metric(1, "queued_requests")
     (gateway.folder / "m.test").write_text("127.0.0.1")
-    assert (await asking).status == 200
+    assert (await request).status == 200
     assert json.loads(engine.received[0].body)["model"] == sent
 
 
@@ -40,7 +40,7 @@ async def test_nothing_waits_for_a_quarantined_model(serve, engine):
     assert "quarantined" in (await gateway.post(chat())).error["message"]
 
 
-async def test_a_request_that_kills_its_engine_does_so_only_twice(serve, engine):
+async def test_a_request_that_crashes_its_engine_does_so_only_twice(serve, engine):
     async def restart():
         await engine.kill()
         await gateway.wait_for_replicas("state", "down")

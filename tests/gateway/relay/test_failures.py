@@ -256,7 +256,7 @@ async def test_a_wait_in_the_queue_has_an_end(serve, engine):
     gateway = await serve(model(engine, **{"replica-concurrency": 1}), timeouts={"queue": 0.1})
     async with gateway.raw(raw_request(chat())):
         await until(lambda: engine.active)
-        assert "no place came free in 0.1 s" in (await gateway.post(chat())).error["message"]
+        assert "no slot came free in 0.1 s" in (await gateway.post(chat())).error["message"]
 
 
 def floods(megabytes, sent):

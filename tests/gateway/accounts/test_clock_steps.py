@@ -1,4 +1,4 @@
-"""Steps of the wall clock."""
+"""Usage and budgets when the wall clock is stepped."""
 
 import random
 
@@ -9,12 +9,12 @@ STEPS = [sign * size for size in (2 * HOUR, 13 * HOUR, 2 * DAY, YEAR) for sign i
 NOW = "2026-12-31T22"
 
 
-async def test_after_any_wrong_steps_all_is_counted_in_the_right_hour(accounts, clock, place):
-    gateway, chance, total = await accounts(place, "ann"), random.Random(0), 0
+async def test_usage_lands_in_the_right_hour_after_any_clock_steps(accounts, clock, store_location):
+    gateway, rng, total = await accounts(store_location, "ann"), random.Random(0), 0
     for _ in range(12):
         right = clock.now
-        for step in [*chance.sample(STEPS, chance.randint(1, 3)), 0]:
-            await gateway.spend("ann", tokens := chance.randint(1, 100))
+        for step in [*rng.sample(STEPS, rng.randint(1, 3)), 0]:
+            await gateway.spend("ann", tokens := rng.randint(1, 100))
             total += tokens
             clock.now = right + step
         await gateway.accounting.flush()
@@ -26,14 +26,14 @@ async def test_after_any_wrong_steps_all_is_counted_in_the_right_hour(accounts, 
 
 
 @pytest.mark.parametrize("ahead", [13 * HOUR, YEAR])
-async def test_a_clock_that_started_ahead_neither_opens_a_budget_nor_keeps_it_shut(accounts, clock, ahead):
+async def test_a_clock_that_started_ahead_neither_resets_a_budget_nor_delays_its_reset(accounts, clock, ahead):
     clock.step(ahead)
     gateway = await accounts(None, "ann")
     await gateway.spend("ann", 10_000)
     clock.step(-ahead)
     await gateway.spend("ann", 1)
     assert gateway.spent("ann") == [10_001, 10_001]
-    assert gateway.callers["ann"].budgets[1].refusal().retry_after == 1.5 * HOUR
+    assert gateway.callers["ann"].budgets[1].error().retry_after == 1.5 * HOUR
     clock.wait(900)
     assert await gateway.tokens(by="hour") == {NOW: 10_001}
     assert gateway.spent("ann") == [10_001, 10_001]
@@ -42,7 +42,7 @@ async def test_a_clock_that_started_ahead_neither_opens_a_budget_nor_keeps_it_sh
     assert gateway.spent("ann") == [0, 0]
 
 
-async def test_a_clock_that_started_behind_leaves_the_past_in_the_past(accounts, clock):
+async def test_usage_counted_while_the_clock_was_behind_stays_in_its_period(accounts, clock):
     clock.step(-YEAR)
     gateway = await accounts(None, "ann")
     await gateway.spend("ann", 100)

@@ -1,4 +1,4 @@
-"""The files that operators write, and the commands that read them."""
+"""Loading the config file and the keys file, and the commands that read them."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ def load(tmp_path):
         (MODELS + "timeouts: {drain: 0}", "timeouts.drain: .*greater than 0"),
     ],
 )
-def test_a_mistake_is_named_without_showing_a_key(load, text, problem):
+def test_a_config_error_gives_the_cause_without_showing_a_key(load, text, problem):
     with pytest.raises(UsageError, match=problem) as raised:
         load(text)
     assert "sk-secret" not in str(raised.value)
@@ -59,7 +59,7 @@ def test_a_recipe_supplies_the_alias_and_known_answers(load, tmp_path):
     assert (own.aliases, own.known_answers.max_tokens) == (("x", "org/own"), 3)
 
 
-def test_listening_beyond_loopback_without_keys_takes_a_setting(load):
+def test_listening_beyond_loopback_without_keys_needs_allow_anonymous(load):
     for host in ("0.0.0.0", "::", "", "gateway.internal"):
         with pytest.raises(UsageError, match="allow-anonymous"):
             load(MODELS, host, PATCHBAY_API_KEYS=" , ", PATCHBAY_ALLOW_ANONYMOUS="0")
@@ -115,7 +115,7 @@ async def test_status_prints_json_or_says_what_is_wrong(serve, engine, new_port)
     assert "No gateway answers" in await status(f"127.0.0.1:{new_port()}")
 
 
-def test_status_finds_the_key_that_sees_most_in_the_keys_file(tmp_path):
+def test_status_uses_the_most_privileged_key_in_the_keys_file(tmp_path):
     (path := tmp_path / "keys.yaml").write_text("keys:\n  few: {key: narrow, models: [a]}\n  all: [wide, older]\n")
     assert cli_api_key({"PATCHBAY_API_KEYS_FILE": str(path)}) == "wide"
     assert cli_api_key({"PATCHBAY_API_KEYS_FILE": str(path), "PATCHBAY_API_KEYS": "given,other"}) == "given"
