@@ -114,7 +114,7 @@ def _rests_on_made_up(steps: list[TracebackType]) -> bool:
 
 
 def _is_made_up(step: TracebackType, grounds: Grounds, *, is_call: bool) -> bool:
-    if any((step.tb_frame.f_code, line) in simulated_values.lines for line in grounds.lines):
+    if any(simulated_values.affected(step.tb_frame.f_code, line) for line in grounds.lines):
         return True
     return not is_call and any(
         isinstance(value, torch.device | Inert) or _has_made_up_shape(value) or (type(value) is str and value == "meta")

@@ -115,7 +115,8 @@ def _encoder(config: Any, runner: Any, model: nn.Module, tokens: int) -> int:
     """vLLM encodes as much media as one batch can take. Several patches make one token."""
     if not getattr(runner, "supports_mm_inputs", False) or config.model_config.multimodal_config.skip_mm_profiling:
         return 0
-    towers = [module for name, module in model.named_modules() if name.startswith(_tower_names(model))]
+    prefixes = _tower_names(model)
+    towers = [module for name, module in model.named_modules() if name.startswith(prefixes)]
     vision = getattr(config.model_config.hf_config, "vision_config", None)
     side = getattr(vision, "pooling_kernel_size", None) or getattr(vision, "spatial_merge_size", 2)
     return int(tokens * side**2 * 3 * _widest(towers) * config.model_config.dtype.itemsize)

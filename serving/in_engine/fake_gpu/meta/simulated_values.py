@@ -5,7 +5,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 
 # Every line that was waiting for such an answer, however far down the call it was given.
-lines: set[tuple[CodeType, int]] = set()
+# Keyed by id, because hashing a code object is slow. The values keep those ids from being reused.
+_lines: dict[tuple[int, int], CodeType] = {}
 # vLLM catches some errors and goes on another way, so a gap counts even if it never comes to light.
 gaps: list[str] = []
 
@@ -13,8 +14,14 @@ gaps: list[str] = []
 def note() -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        lines.add((frame.f_code, frame.f_lineno))
+        code = frame.f_code
+        _lines[id(code), frame.f_lineno] = code
         frame = frame.f_back
+
+
+def affected(code: CodeType, line: int) -> bool:
+    """Whether this line was on the call stack when a simulated value was returned."""
+    return (id(code), line) in _lines
 
 
 def answer(value: object) -> Callable[..., object]:
@@ -26,5 +33,5 @@ def answer(value: object) -> Callable[..., object]:
 
 
 def forget() -> None:
-    lines.clear()
+    _lines.clear()
     gaps.clear()

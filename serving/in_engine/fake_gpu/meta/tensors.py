@@ -1,6 +1,7 @@
 """Device memory. A tensor that vLLM puts on a GPU goes to torch's meta device, where it has a shape and no data."""
 
 import math
+import mmap
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ _SCALAR_READS: dict[str, Callable[[Any], Any]] = {"__bool__": bool, "__float__":
 _DATA_READS = frozenset({*_SCALAR_READS, "equal", "numpy", "tolist"})
 _ABOUT_ITS_PLACE = (torch._C.TensorBase.device, torch._C.TensorBase.is_meta, torch._C.TensorBase.is_cuda)
 _SHAPED_BY_DATA = ("index", "nonzero", "masked_select")
+_MIN_LAZY_BYTES = 16 << 20
 _aten = torch.ops.aten
 
 
@@ -70,6 +72,17 @@ def _is_vllms_own_meta(name: str, args: Any, kwargs: Any) -> bool:
     """vLLM asks for the meta device by its name, for placeholders that take no memory on a real GPU either."""
     device = args[1] if name == "to" and len(args) == 2 else kwargs.get("device") if name == "empty" else None
     return isinstance(device, str) and device == "meta"
+
+
+def _lazy_zeros(shape: list[int], dtype: torch.dtype | None) -> torch.Tensor | None:
+    """A large host tensor of zeros that takes no memory until it is written, or None for a small one.
+
+    vLLM's model runner has host buffers of max_num_seqs by max_model_len tokens, which a dry load never fills.
+    """
+    dtype = dtype or torch.get_default_dtype()
+    if (size := math.prod(shape) * dtype.itemsize) < _MIN_LAZY_BYTES:
+        return None
+    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype).view(shape)
 
 
 def _read(tensor: torch.Tensor) -> Any:
@@ -161,6 +174,8 @@ class _Operators(TorchDispatchMode):
             return operator(*args, **kwargs)
         tensors = [t for a in args for t in (a if isinstance(a, list | tuple) else [a]) if isinstance(t, torch.Tensor)]
         if kwargs.get("device") != META and not any(tensor.is_meta for tensor in tensors):
+            if operator is _aten.zeros.default and (zeros := _lazy_zeros(args[0], kwargs.get("dtype"))) is not None:
+                return zeros
             return kernels.call(operator, args, kwargs)
         to_host = operator is _aten._to_copy.default and kwargs.get("device", META).type == "cpu"
         if to_host or operator is _aten._local_scalar_dense.default:
