@@ -60,9 +60,9 @@ def make_reference(
     finally:
         with contextlib.suppress(OSError):
             work.rmdir()
-    if "refused" in answer:
+    if "reason" in answer:
         shutil.rmtree(work, ignore_errors=True)
-        raise CouldNotTellError(f"Cannot compute a reference for {plan.checkpoint}. {answer['refused']}")
+        raise CouldNotTellError(f"Cannot compute a reference for {plan.checkpoint}. {answer['reason']}")
     reference = _assemble(deployment, revision, answer)
     # Renamed into place, so that an existing file is never left half overwritten.
     (work / "reference.json").write_text(reference.model_dump_json() + "\n", encoding="utf-8")

@@ -73,7 +73,7 @@ class DetokenizeResponse(TypedDict):
     prompt: str
 
 
-class RenderedChat(TypedDict):
+class PromptTokensResponse(TypedDict):
     prompt_token_ids: NonEmpty[TokenId]
 
 
@@ -81,11 +81,11 @@ class _TokenLogprobs(TypedDict):
     token_logprobs: NonEmpty[Logprob]
 
 
-class _ScoredChoice(TypedDict):
+class _LogprobsChoice(TypedDict):
     logprobs: _TokenLogprobs
 
 
-class _DecodedChoice(_ScoredChoice):
+class _DecodedChoice(_LogprobsChoice):
     index: int
     token_ids: list[TokenId]
 
@@ -103,7 +103,7 @@ class _UsageDetails(TypedDict, total=False):
 
 
 class NextTokenResponse(TypedDict):
-    choices: NonEmpty[_ScoredChoice]
+    choices: NonEmpty[_LogprobsChoice]
     usage: _UsageDetails
 
 

@@ -26,6 +26,6 @@ class Presence(str, Enum):  # noqa: UP042 - a probed installation may be on Pyth
     __str__ = str.__str__
 
 
-class Finding(NamedTuple):
+class ProbeFinding(NamedTuple):
     verdict: Presence
     detail: str

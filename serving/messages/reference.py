@@ -42,16 +42,16 @@ class ReferenceProgress(TypedDict):
     resumed_at: int
 
 
-class TokenScores(TypedDict):
+class ScoresMessage(TypedDict):
     logprobs: list[float]
     top: list[int]
 
 
-class ReferenceText(TypedDict):
+class TextMessage(TypedDict):
     ids: list[int]
     text: str
-    exact: TokenScores
-    rounded: TokenScores
+    exact: ScoresMessage
+    rounded: ScoresMessage
 
 
 class ReferenceResult(TypedDict):
@@ -59,13 +59,13 @@ class ReferenceResult(TypedDict):
     fp8_cache: bool
     fp8_prefill: bool
     noisier_switches: list[str]
-    texts: list[ReferenceText]
-    long: ReferenceText
+    texts: list[TextMessage]
+    long: TextMessage
     weakening: float
-    weakened: list[TokenScores]
+    weakened: list[ScoresMessage]
     renderings: list[list[list[int]]]
     """For each conversation, the token sequences that a correct server may render. Empty if they are unknown."""
 
 
 class ReferenceRejection(TypedDict):
-    refused: str
+    reason: str

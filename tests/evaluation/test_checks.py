@@ -186,8 +186,10 @@ def test_a_logprob_outside_float32_is_malformed_and_not_a_failure(fake_target, t
     ("head", "message"),
     [
         (b"HTTP/1.1 200 OK\r\n\r\n", "64 MiB"),
-        (b"HTTP/1.1 200 OK\r\nContent-Length: " + b"9" * 30 + b"\r\n\r\n", "64 MiB"),
-        (b"SSH-2.0\r\n", "SSH-2.0"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: " + b"9" * 20 + b"\r\n\r\n", "64 MiB"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: " + b"9" * 30 + b"\r\n\r\n", "bad Content-Length"),
+        (b"SSH-2.0\r\n\r\n", "SSH-2.0"),
+        (b"SSH-2.0\r\n", "buffer too long"),
     ],
 )
 def test_an_endless_response_is_truncated(head, message):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from serving.catalog.references import Reference
 from serving.errors import CouldNotTellError
 from serving.evaluation.checks import CheckResult, EvalTarget
-from serving.evaluation.responses import RenderedChat
+from serving.evaluation.responses import PromptTokensResponse
 from serving.evaluation.server import HttpStatusError, Server
 
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 8, 200
@@ -37,7 +37,7 @@ def check_template(target: EvalTarget) -> CheckResult:
     plain = {"max_tokens": 1, "return_token_ids": True, "chat_template_kwargs": None, "reasoning_effort": None}
     for each in reference.conversations:
         tools = {"tools": each.tools, "tool_choice": "none"} if each.tools else {}
-        actual = tuple(server.chat(each.messages, RenderedChat, **plain, **tools)["prompt_token_ids"])
+        actual = tuple(server.chat(each.messages, PromptTokensResponse, **plain, **tools)["prompt_token_ids"])
         if actual not in each.renderings:
             return _mismatch(server, f"the conversation with {each.name}", actual, each.renderings[0])
     return CheckResult(

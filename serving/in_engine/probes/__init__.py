@@ -13,10 +13,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from serving.in_engine.fork_pool import describe_crash
-from serving.messages.probes import Finding as Finding
 from serving.messages.probes import Needs, Presence
+from serving.messages.probes import ProbeFinding as ProbeFinding
 
-ProbeFunction = Callable[[], Finding]
+ProbeFunction = Callable[[], ProbeFinding]
 
 
 def probe(name: str, fault: str, *, needs: Needs = "vllm") -> Callable[[ProbeFunction], ProbeFunction]:
@@ -28,20 +28,20 @@ def probe(name: str, fault: str, *, needs: Needs = "vllm") -> Callable[[ProbeFun
     return lambda function: function
 
 
-def absent(detail: str) -> Finding:
-    return Finding(Presence.ABSENT, detail)
+def absent(detail: str) -> ProbeFinding:
+    return ProbeFinding(Presence.ABSENT, detail)
 
 
-def present(detail: str) -> Finding:
-    return Finding(Presence.PRESENT, detail)
+def present(detail: str) -> ProbeFinding:
+    return ProbeFinding(Presence.PRESENT, detail)
 
 
-def not_applicable(detail: str) -> Finding:
+def not_applicable(detail: str) -> ProbeFinding:
     """Return the finding for an installation that lacks the code that could have the bug."""
-    return Finding(Presence.NOT_APPLICABLE, detail)
+    return ProbeFinding(Presence.NOT_APPLICABLE, detail)
 
 
-def combine_cases(problems: Mapping[str, str | None], ok_detail: str) -> Finding:
+def combine_cases(problems: Mapping[str, str | None], ok_detail: str) -> ProbeFinding:
     """Return one finding for several cases. `problems` maps each case to its problem, or to None if it passed."""
     if not problems:
         return not_applicable("This release has none of the code that the probe tests.")
@@ -71,7 +71,7 @@ def import_or_skip(module: str) -> Any:
         raise
 
 
-def check_cases(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]], ok_detail: str) -> Finding:
+def check_cases(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]], ok_detail: str) -> ProbeFinding:
     """Call `check` with each case's arguments, and combine the results.
 
     A case that crashes does not hide a bug found by another case, but it does rule out "absent".
@@ -89,7 +89,7 @@ def check_cases(check: Callable[..., str | None], cases: Mapping[str, tuple[Any,
         return finding
     if finding.verdict == Presence.PRESENT:
         return present(f"{finding.detail} (could not check {', '.join(crashes)})")
-    return Finding(Presence.COULD_NOT_RUN, _group_by_detail(crashes))
+    return ProbeFinding(Presence.COULD_NOT_RUN, _group_by_detail(crashes))
 
 
 def raised_in(error: BaseException, function: str) -> bool:

@@ -11,14 +11,14 @@ from typing import Any
 
 from serving.in_engine import sandbox
 from serving.in_engine.fork_pool import WorkerFailure, run_in_forks
-from serving.in_engine.probes import Finding
+from serving.in_engine.probes import ProbeFinding
 from serving.messages.probes import Presence, ProbeRequest
 
 # vLLM imports these lazily, so each probe would otherwise spend a second on them.
 _SLOW_IMPORTS = ("flashinfer", "openai", "torch._inductor.compile_fx")
 
 
-def answer(request: ProbeRequest) -> dict[str, Finding]:
+def answer(request: ProbeRequest) -> dict[str, ProbeFinding]:
     sandbox.go_offline()
     if request["needs"] != "gpu":
         _install_fake_gpu(omni=request["needs"] == "omni")
@@ -32,7 +32,7 @@ def answer(request: ProbeRequest) -> dict[str, Finding]:
     tasks = [partial(_run, target) for target in request["probes"].values()]
     results = run_in_forks(tasks, request["workers"], request["seconds"])
     return {
-        name: Finding(Presence.COULD_NOT_RUN, result.reason) if isinstance(result, WorkerFailure) else result
+        name: ProbeFinding(Presence.COULD_NOT_RUN, result.reason) if isinstance(result, WorkerFailure) else result
         for name, result in zip(request["probes"], results, strict=True)
     }
 
@@ -60,5 +60,5 @@ def _import_probe(target: str) -> Any:
     return getattr(importlib.import_module(module), function)
 
 
-def _run(target: str) -> Finding:
-    return Finding(*_import_probe(target)())
+def _run(target: str) -> ProbeFinding:
+    return ProbeFinding(*_import_probe(target)())

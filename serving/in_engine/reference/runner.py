@@ -22,8 +22,8 @@ from serving.messages.reference import (
     ReferenceRejection,
     ReferenceRequest,
     ReferenceResult,
-    ReferenceText,
-    TokenScores,
+    ScoresMessage,
+    TextMessage,
 )
 
 _WEAKENING = 0.25
@@ -35,7 +35,7 @@ def answer(request: ReferenceRequest) -> ReferenceResult | ReferenceRejection:
         with torch.no_grad():
             return _compute(request)
     except UnsupportedError as error:
-        return ReferenceRejection(refused=str(error))
+        return ReferenceRejection(reason=str(error))
 
 
 def _compute(request: ReferenceRequest) -> ReferenceResult:
@@ -69,10 +69,10 @@ def _compute(request: ReferenceRequest) -> ReferenceResult:
         fp8_prefill=switch_matters and rounding.fp8_prefill,
         noisier_switches=["1"] if switch_matters and not rounding.fp8_prefill else [],
         texts=[
-            ReferenceText(ids=texts[row], text=text, exact=exact[row], rounded=rounded[row])
+            TextMessage(ids=texts[row], text=text, exact=exact[row], rounded=rounded[row])
             for row, text in enumerate(request["texts"])
         ],
-        long=ReferenceText(ids=long, text="", exact=long_exact, rounded=long_rounded),
+        long=TextMessage(ids=long, text="", exact=long_exact, rounded=long_rounded),
         weakening=_WEAKENING,
         weakened=weakened,
         renderings=[prompts.renderings(request, tokenizer, each) for each in request["conversations"]],
@@ -110,12 +110,12 @@ def _write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     temporary.rename(path)
 
 
-def _scores(model: StreamedModel, done: ForwardPass, spans: list[range]) -> list[TokenScores]:
+def _scores(model: StreamedModel, done: ForwardPass, spans: list[range]) -> list[ScoresMessage]:
     positions = torch.tensor([position for span in spans for position in span], device=done.ids.device)
     logprobs, top = model.scores(done, positions)
     if not all(map(math.isfinite, logprobs)):
         raise UnsupportedError("The model computes values that are not finite, so its weights or scales are broken.")
     values, tokens = (round(value, 4) for value in logprobs), iter(top)
     return [
-        TokenScores(logprobs=list(islice(values, len(span))), top=list(islice(tokens, len(span)))) for span in spans
+        ScoresMessage(logprobs=list(islice(values, len(span))), top=list(islice(tokens, len(span)))) for span in spans
     ]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 
 _ONLY_CITY = "Oslo"
 _PARAMETERS = {"type": "object", "properties": {"city": {"enum": [_ONLY_CITY]}}, "required": ["city"]}
@@ -10,7 +10,7 @@ _TOOL = {"type": "function", "function": {"name": "weather", "parameters": _PARA
 
 
 @probe("forced-call-schema", "A forced tool call's arguments can violate its schema, unless the tool is `strict`")
-def forced_call_schema() -> Finding:
+def forced_call_schema() -> ProbeFinding:
     choices = {"required": ("required",), "named": ({"type": "function", "function": {"name": "weather"}},)}
     return check_cases(_check_grammar, choices, "the grammar enforces the schema")
 

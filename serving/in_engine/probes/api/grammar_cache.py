@@ -4,11 +4,11 @@ import inspect
 from typing import Any
 from unittest import mock
 
-from serving.in_engine.probes import Finding, combine_cases, probe
+from serving.in_engine.probes import ProbeFinding, combine_cases, probe
 
 
 @probe("grammar-cache-salt", "Grammar cache timing reveals whether another client has used a schema")
-def grammar_cache_salt() -> Finding:
+def grammar_cache_salt() -> ProbeFinding:
     import xgrammar
     from vllm.v1.structured_output import StructuredOutputManager
     from vllm.v1.structured_output.backend_types import StructuredOutputOptions

@@ -4,11 +4,11 @@ from typing import Any
 from unittest import mock
 
 from serving.in_engine.fake_gpu.layers import engine_config
-from serving.in_engine.probes import Finding, combine_cases, probe
+from serving.in_engine.probes import ProbeFinding, combine_cases, probe
 
 
 @probe("media-uuid", "Two different images with the same `uuid` share one cache entry")
-def media_uuid() -> Finding:
+def media_uuid() -> ProbeFinding:
     from PIL import Image
     from vllm.multimodal.parse import MultiModalDataParser
     from vllm.renderers import renderer_from_config
@@ -33,7 +33,7 @@ def media_uuid() -> Finding:
 
 
 @probe("media-after-refusal", "After a request is rejected, the next one with the same media fails")
-def media_after_refusal() -> Finding:
+def media_after_refusal() -> ProbeFinding:
     from vllm.config import MultiModalConfig, ParallelConfig
     from vllm.multimodal import MULTIMODAL_REGISTRY, cache
     from vllm.multimodal.inputs import MultiModalKwargsItem

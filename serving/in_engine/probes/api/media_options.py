@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 
 
 class _RenderReachedError(Exception):
@@ -13,7 +13,7 @@ class _RenderReachedError(Exception):
 
 
 @probe("request-media-options", "Requests with `mm_processor_kwargs` or `media_io_kwargs` are rejected")
-def request_media_options() -> Finding:
+def request_media_options() -> ProbeFinding:
     cases = {
         "mm_processor_kwargs": ({"mm_processor_kwargs": {"max_soft_tokens": 560, "use_audio_in_video": True}},),
         "media_io_kwargs": ({"media_io_kwargs": {"video": {"num_frames": 16}}},),

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from serving.in_engine.probes import Finding, absent, check_cases, present, probe
+from serving.in_engine.probes import ProbeFinding, absent, check_cases, present, probe
 
 _PROMPT = [151644, 77091, 198]
 _TOOL_CALL, _END = 151657, 151645
@@ -17,7 +17,7 @@ _HIDDEN_LAYER = 2
 
 
 @probe("omni-spoken-tool-call", "Qwen3-Omni reads its tool calls aloud", needs="omni")
-def omni_spoken_tool_call() -> Finding:
+def omni_spoken_tool_call() -> ProbeFinding:
     responses = {"a call": [_TOOL_CALL, 7, 8, _END], "text and a call": [4, 5, _TOOL_CALL, 7, 8, _END]}
     transfers = {"in chunks": _send_in_chunks, "at once": _send_at_once}
     cases = {
@@ -76,7 +76,7 @@ class _StageChosenError(Exception):
 @probe(
     "omni-text-routes", "`/v1/messages` and `/v1/responses` generate speech, which replaces their text", needs="omni"
 )
-def omni_text_routes() -> Finding:
+def omni_text_routes() -> ProbeFinding:
     from vllm import SamplingParams
     from vllm_omni.entrypoints.async_omni import AsyncOmni
 
@@ -96,7 +96,7 @@ def omni_text_routes() -> Finding:
 
 
 @probe("omni-completions", "Qwen3-Omni rejects `/v1/completions`, so prompts cannot be scored", needs="omni")
-def omni_completions() -> Finding:
+def omni_completions() -> ProbeFinding:
     from transformers import Qwen3OmniMoeConfig
     from vllm_omni.model_executor.models.qwen3_omni.pipeline import resolve_qwen3_omni_pipeline
 

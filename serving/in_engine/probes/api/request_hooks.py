@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from serving.in_engine.fake_gpu.layers import engine_config
-from serving.in_engine.probes import Finding, combine_cases, probe
+from serving.in_engine.probes import ProbeFinding, combine_cases, probe
 
 _scope = ContextVar("scope", default="")
 _counted: list[int] = []
@@ -28,7 +28,7 @@ class PluginHooks:
 
 
 @probe("request-hooks", "Aborted requests are not billed, and all clients share the caches")
-def request_hooks() -> Finding:
+def request_hooks() -> ProbeFinding:
     from vllm.v1.engine.output_processor import OutputProcessor
 
     request = _admitted_request()
@@ -41,7 +41,7 @@ def request_hooks() -> Finding:
 
 
 @probe("omni-request-hooks", "The omni engine reports no token counts to the gateway", needs="omni")
-def omni_request_hooks() -> Finding:
+def omni_request_hooks() -> ProbeFinding:
     from vllm_omni.outputs.output_processor import MultimodalOutputProcessor
 
     return combine_cases(

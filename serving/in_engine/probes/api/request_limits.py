@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config
-from serving.in_engine.probes import Finding, check_cases, combine_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, combine_cases, import_or_skip, probe
 
 VOCABULARY = 4096
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -18,7 +18,7 @@ def _config() -> Any:
 
 
 @probe("request-limits", "A `logit_bias` of 1,025 entries, or another value over a worker's limit, crashes the engine")
-def request_limits() -> Finding:
+def request_limits() -> ProbeFinding:
     from vllm.v1.engine.input_processor import InputProcessor
 
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # the default on a GPU, in releases that have both runners
@@ -55,7 +55,7 @@ def _accepts(processor: Any, fields: dict[str, Any]) -> bool:
 
 
 @probe("wide-request-fields", "More than 128 `stop_token_ids`, or a `priority` beyond 32 bits, is rejected")
-def wide_request_fields() -> Finding:
+def wide_request_fields() -> ProbeFinding:
     from pydantic import ValidationError
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
@@ -71,7 +71,7 @@ def wide_request_fields() -> Finding:
 
 
 @probe("schema-array-bounds", "A schema with a huge `minItems` hangs the server and exhausts its memory")
-def schema_array_bounds() -> Finding:
+def schema_array_bounds() -> ProbeFinding:
     from vllm.exceptions import VLLMValidationError
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
     from vllm.v1.structured_output.backend_guidance import validate_guidance_grammar
@@ -92,7 +92,7 @@ def schema_array_bounds() -> Finding:
 
 
 @probe("malformed-requests", "A malformed request gets a 500 instead of a 400")
-def malformed_requests() -> Finding:
+def malformed_requests() -> ProbeFinding:
     from fastapi import FastAPI
     from fastapi.testclient import TestClient
     from vllm.entrypoints.openai.chat_completion.api_router import router
@@ -108,7 +108,7 @@ def malformed_requests() -> Finding:
 
 
 @probe("omni-stage-limits", "vllm-omni passes sampling parameters to later stages without validation", needs="omni")
-def omni_stage_limits() -> Finding:
+def omni_stage_limits() -> ProbeFinding:
     from vllm.exceptions import VLLMValidationError
     from vllm_omni.entrypoints.openai.serving_chat import OmniOpenAIServingChat
 

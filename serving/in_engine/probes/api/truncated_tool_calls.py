@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from serving.in_engine.fake_gpu.layers import call_with_supported_args, engine_config
-from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 
 _CALL = ("<tool_call>", '{"name": "delete", "arguments": {"path": "old"}}', "</tool_call>")
 _TOOL = {"type": "function", "function": {"name": "delete", "parameters": {"type": "object", "properties": {}}}}
@@ -16,7 +16,7 @@ _OK_DETAIL = "finish_reason is 'length'"
 
 
 @probe("cut-tool-call", "A tool call truncated by `max_tokens` finishes with `tool_calls`, not `length`")
-def cut_tool_call() -> Finding:
+def cut_tool_call() -> ProbeFinding:
     chat = import_or_skip("vllm.entrypoints.openai.chat_completion.serving").OpenAIServingChat
     return check_cases(
         _check_finish_reason, {"non-streaming": (chat, False, None), "streaming": (chat, True, None)}, _OK_DETAIL
@@ -24,7 +24,7 @@ def cut_tool_call() -> Finding:
 
 
 @probe("omni-cut-tool-call", "In vllm-omni, a truncated tool call finishes with `tool_calls` or `stop`", needs="omni")
-def omni_cut_tool_call() -> Finding:
+def omni_cut_tool_call() -> ProbeFinding:
     from vllm_omni.entrypoints.openai.serving_chat import OmniOpenAIServingChat
 
     cases = {

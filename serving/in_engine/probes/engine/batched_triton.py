@@ -1,14 +1,14 @@
 """--moe-backend batched_triton on one GPU, where no all-to-all batches the tokens."""
 
 from serving.in_engine.fake_gpu.layers import worker_context
-from serving.in_engine.probes import Finding, absent, present, probe
+from serving.in_engine.probes import ProbeFinding, absent, present, probe
 from serving.in_engine.sweep.layer import SweepLayer
 from serving.in_engine.sweep.measurement import is_backend_rejection
 from serving.messages.sweep import Case
 
 
 @probe("batched-triton-choice", "--moe-backend batched_triton is accepted on CUDA, then fails after loading")
-def batched_triton_choice() -> Finding:
+def batched_triton_choice() -> ProbeFinding:
     with worker_context():
         try:
             layer = SweepLayer(Case("bf16", "batched_triton"))

@@ -13,12 +13,12 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.formats import config_for
 
 
 @probe("compile-cache-kernels", "The compile cache reuses a graph that was built for another linear kernel")
-def compile_cache_kernels() -> Finding:
+def compile_cache_kernels() -> ProbeFinding:
     set_capability(B200)
     os.environ.update(VLLM_CACHE_ROOT=tempfile.mkdtemp(), VLLM_USE_AOT_COMPILE="1", VLLM_DISABLE_COMPILE_CACHE="0")
     # The compiler needs a GPU's libraries, and the cache lookup does not need the compiler.

@@ -6,11 +6,11 @@ from unittest import mock
 
 from serving.in_engine import versions
 from serving.in_engine.fake_gpu.layers import call_with_supported_args, engine_config
-from serving.in_engine.probes import Finding, check_cases, present, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, present, probe
 
 
 @probe("launcher-hooks", "A launcher cannot pre-start the engine core or keep a standby (startup time only)")
-def launcher_hooks() -> Finding:
+def launcher_hooks() -> ProbeFinding:
     if not versions.has_module("vllm.launcher_hooks"):
         return present("this vLLM has no launcher hooks")
     from vllm.launcher_hooks import hooks

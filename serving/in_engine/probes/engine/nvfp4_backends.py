@@ -9,7 +9,7 @@ from vllm import envs
 
 from serving.in_engine.fake_gpu.cuda_platform import B200, H200, RTX5090, Capability, set_capability
 from serving.in_engine.fake_gpu.layers import expert_layer, worker_context
-from serving.in_engine.probes import Finding, absent, check_cases, present, probe, raised_in
+from serving.in_engine.probes import ProbeFinding, absent, check_cases, present, probe, raised_in
 from serving.in_engine.probes.engine.omni_stages import default_stages, qwen3_omni_folder
 from serving.in_engine.probes.formats import config_for
 
@@ -22,7 +22,7 @@ def _variables(use: str, backend: str | None = None) -> dict[str, str]:
 
 
 @probe("nvfp4-backend-variables", "VLLM_USE_FLASHINFER_MOE_FP4 and VLLM_FLASHINFER_MOE_BACKEND are ignored")
-def nvfp4_backend_variables() -> Finding:
+def nvfp4_backend_variables() -> ProbeFinding:
     # Without FlashInfer its backends are rejected, which must not be mistaken for the bug.
     importlib.import_module("flashinfer")
     cases = {
@@ -65,7 +65,7 @@ def _bf16_backend() -> str:
 
 
 @probe("omni-forced-triton", "vllm-omni forces the Triton MoE backend, which NVFP4 experts reject", needs="omni")
-def omni_forced_triton() -> Finding:
+def omni_forced_triton() -> ProbeFinding:
     set_capability(B200)
     config = _thinker_stage_config()
     with worker_context(config):

@@ -6,7 +6,7 @@ from unittest import mock
 
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import checkpoint_folder
-from serving.in_engine.probes import Finding, combine_cases, probe
+from serving.in_engine.probes import ProbeFinding, combine_cases, probe
 from serving.in_engine.probes.formats import FORMATS
 
 
@@ -31,7 +31,7 @@ def default_stages(folder: str, **flags: Any) -> Any:
 
 
 @probe("omni-drain", "vllm-omni rejects --shutdown-timeout, and drops running requests on shutdown", needs="omni")
-def omni_drain() -> Finding:
+def omni_drain() -> ProbeFinding:
     set_capability(B200)
     return combine_cases({"the flag": _check_flag(), "a request in progress": _check_drain()}, "is honoured")
 

@@ -6,12 +6,12 @@ import tempfile
 from pathlib import Path
 
 from serving.in_engine.fake_gpu.layers import expert_layer, worker_context
-from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 from serving.in_engine.probes.formats import config_for
 
 
 @probe("nvfp4-plugins", "NVFP4 experts cannot use plugin kernels, such as Patchbay's for Hopper (speed only)")
-def nvfp4_plugins() -> Finding:
+def nvfp4_plugins() -> ProbeFinding:
     _install_plugin()
     cases = {"automatic choice": ("auto", "PluginExperts"), "--moe-backend marlin": ("marlin", "MarlinExperts")}
     return check_cases(_check_selected_kernel, cases, "the plugin's kernels come first, unless a backend is named")

@@ -5,7 +5,7 @@ from typing import Any
 from unittest import mock
 
 from serving.in_engine.fake_gpu.layers import engine_config
-from serving.in_engine.probes import Finding, absent, present, probe
+from serving.in_engine.probes import ProbeFinding, absent, present, probe
 from serving.in_engine.versions import one_layer_kv_cache
 
 BLOCK = 16
@@ -46,7 +46,7 @@ def _preempt(config: Any, blocks: int) -> tuple[int, int] | None:
 
 
 @probe("preempted-blocks", "Priority preemption leaves blocks in the prefix cache that were never computed")
-def preempted_blocks() -> Finding:
+def preempted_blocks() -> ProbeFinding:
     # Chunked prefill lets a second request in while the first prompt is half computed.
     options: dict[str, Any] = {"long_prefill_token_threshold": 3 * BLOCK, "max_model_len": 256, "block_size": BLOCK}
     config = engine_config(scheduling_policy="priority", enable_prefix_caching=True, **options)
@@ -56,7 +56,7 @@ def preempted_blocks() -> Finding:
 
 
 @probe("decode-bookkeeping", "The scheduler visits every KV cache group for each decoded token (speed only)")
-def decode_bookkeeping() -> Finding:
+def decode_bookkeeping() -> ProbeFinding:
     scheduler = _scheduler(engine_config(enable_prefix_caching=True, block_size=BLOCK), 8)
     scheduler.add_request(request := _request("decoding", range(BLOCK + 1), priority=0))
     scheduler.schedule()

@@ -6,14 +6,14 @@ from unittest import mock
 import torch
 
 from serving.in_engine.fake_gpu.layers import engine_config, worker_context
-from serving.in_engine.probes import Finding, absent, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, absent, check_cases, probe
 
 _MAX_GRAPH_TOKENS = 512
 _MAX_SPARSE_GRAPHS = 23
 
 
 @probe("unused-router-warm-up", "Startup compiles router kernels that the model never calls (startup time only)")
-def unused_router_warm_up() -> Finding:
+def unused_router_warm_up() -> ProbeFinding:
     cases = {"BF16 logits": (None, False), "float32 logits": (torch.float32, True)}
     return check_cases(_check_warm_up, cases, "the kernels are compiled only for a gate that calls them")
 
@@ -32,7 +32,7 @@ def _check_warm_up(logits: Any, calls_them: bool) -> str | None:
 
 
 @probe("dense-prefill-graphs", "On Hopper, prefill captures as many CUDA graphs as decode (startup time only)")
-def dense_prefill_graphs() -> Finding:
+def dense_prefill_graphs() -> ProbeFinding:
     if not hasattr(engine_config().compilation_config, "prefill_cudagraph_capture_token_sizes"):
         return absent("prefill has no separate CUDA graph sizes")
     speculative = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}

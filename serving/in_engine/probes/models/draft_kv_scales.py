@@ -6,7 +6,7 @@ from unittest import mock
 
 from serving.in_engine import versions
 from serving.in_engine.fake_gpu.layers import engine_config, worker_context
-from serving.in_engine.probes import Finding, absent, not_applicable, present, probe
+from serving.in_engine.probes import ProbeFinding, absent, not_applicable, present, probe
 
 _SPECULATOR = "vllm.v1.worker.gpu.spec_decode.gemma4.speculator"
 _TARGET = "model.layers.0.self_attn.attn"
@@ -14,7 +14,7 @@ _SCALES = {"_k_scale": 2.0, "_v_scale": 3.0}
 
 
 @probe("draft-kv-scales", "Gemma-4's MTP draft model reads the shared FP8 KV cache without its scales")
-def draft_kv_scales() -> Finding:
+def draft_kv_scales() -> ProbeFinding:
     if not versions.has_module(_SPECULATOR):
         return not_applicable("this release has no Gemma-4 draft model")
     # Importing vLLM's compiler needs its compiled kernels.

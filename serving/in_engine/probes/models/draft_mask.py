@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from serving.in_engine.fake_gpu.layers import engine_config, worker_context
-from serving.in_engine.probes import Finding, absent, present, probe
+from serving.in_engine.probes import ProbeFinding, absent, present, probe
 
 # Gemma-4's largest head size, which only FlashAttention 4 supports.
 HEAD_SIZE, BLOCK_SIZE = 512, 64
@@ -20,7 +20,7 @@ def _metadata(flash_attn: Any) -> Any:
 
 
 @probe("draft-image-mask", "An image crashes Gemma-4 with MTP, on Hopper with an FP8 KV cache")
-def draft_image_mask() -> Finding:
+def draft_image_mask() -> ProbeFinding:
     from vllm.v1.attention.backends import flash_attn
 
     if not hasattr(flash_attn.FlashAttentionBackend, "_get_sm90_fa4_fp8_kv_block_size"):

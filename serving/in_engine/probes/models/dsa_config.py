@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, VOCABULARY, engine_config, worker_context
 from serving.in_engine.fake_gpu.stub_modules import StubModule
-from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 
 _SHARED = {
     "vocab_size": VOCABULARY,
@@ -36,7 +36,7 @@ _DEEPSEEK = _SHARED | {"architectures": ["DeepseekV32ForCausalLM"], "model_type"
 
 
 @probe("dsa-config-defaults", "GLM attends to the wrong tokens, or routes wrongly, if its config omits a key")
-def dsa_config_defaults() -> Finding:
+def dsa_config_defaults() -> ProbeFinding:
     set_capability(B200)
     cases = {
         "GLM": (_check_layers, _GLM, True),

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from serving.in_engine.probes import Finding, absent, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, absent, check_cases, probe
 
 _HALF = [0.5] * 3
 # The image processor's class, and the settings in its preprocessor_config.json.
@@ -40,7 +40,7 @@ def _check_scaling(class_name: str, settings: dict[str, Any]) -> str | None:
 
 
 @probe("image-scaling-defaults", "Pixels are not rescaled if the processor config relies on its class defaults")
-def image_scaling_defaults() -> Finding:
+def image_scaling_defaults() -> ProbeFinding:
     if not importlib.util.find_spec("vllm.model_executor.layers.fusion.mm_input_norm"):
         return absent("the settings come from the processor itself")
     return check_cases(_check_scaling, _PROCESSOR_CONFIGS, "pixels are scaled as the processor would scale them")

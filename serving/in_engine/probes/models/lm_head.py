@@ -6,18 +6,18 @@ from vllm.model_executor.model_loader.utils import configure_quant_config
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, TINY_MOE, engine_config, modelopt, worker_context
 from serving.in_engine.fake_gpu.stub_modules import stubbed_layers
-from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 
 _OK_DETAIL = "an ignored head stays BF16"
 
 
 @probe("head-prefix", "Qwen3-Omni's BF16 LM head is allocated as NVFP4, and fails to load")
-def head_prefix() -> Finding:
+def head_prefix() -> ProbeFinding:
     return check_cases(_check_head, {"Thinker": ("vllm.model_executor.models.qwen3_omni_moe_thinker",)}, _OK_DETAIL)
 
 
 @probe("omni-head-prefix", "vllm-omni allocates the Thinker's BF16 LM head as NVFP4", needs="omni")
-def omni_head_prefix() -> Finding:
+def omni_head_prefix() -> ProbeFinding:
     module = "vllm_omni.model_executor.models.qwen3_omni.qwen3_omni_moe_thinker"
     return check_cases(_check_head, {"Thinker": (module,)}, _OK_DETAIL)
 

@@ -4,13 +4,13 @@ from unittest import mock
 
 import torch
 
-from serving.in_engine.probes import Finding, absent, present, probe
+from serving.in_engine.probes import ProbeFinding, absent, present, probe
 
 CHUNK, BLOCK, TOKENS = 32, 16, 48
 
 
 @probe("local-attention-query-length", "Llama 4 gives FlashAttention 4 a NumPy scalar, which its compiler rejects")
-def local_attention_query_length() -> Finding:
+def local_attention_query_length() -> ProbeFinding:
     from vllm.v1.attention.backend import CommonAttentionMetadata
     from vllm.v1.attention.backends import utils
 

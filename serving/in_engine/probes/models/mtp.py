@@ -10,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from serving.in_engine.fake_gpu.cuda_platform import B200, B300, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, VOCABULARY, engine_config, modelopt, worker_context
 from serving.in_engine.fake_gpu.stub_modules import StubModule, stubbed_layers
-from serving.in_engine.probes import Finding, NotInThisReleaseError, check_cases, import_or_skip, probe
+from serving.in_engine.probes import NotInThisReleaseError, ProbeFinding, check_cases, import_or_skip, probe
 from serving.in_engine.versions import has_module
 
 # DeepSeek-V3's config, which every release of transformers can read.
@@ -35,7 +35,7 @@ _DRAFTS = (_GLM_DRAFT, ("vllm.model_executor.models.deepseek_mtp", "DeepSeekMTP"
 
 
 @probe("mtp-draft-head", "GLM's MTP draft model allocates an unused LM head, which breaks NVFP4 loading")
-def mtp_draft_head() -> Finding:
+def mtp_draft_head() -> ProbeFinding:
     set_capability(B200)
     return check_cases(
         _check_head,
@@ -45,7 +45,7 @@ def mtp_draft_head() -> Finding:
 
 
 @probe("mtp-eh-proj-plan", "GLM's MTP draft model never builds its low-latency eh_proj plan on SM103 (speed only)")
-def mtp_eh_proj_plan() -> Finding:
+def mtp_eh_proj_plan() -> ProbeFinding:
     set_capability(B300)
     return check_cases(_check_plan, {_GLM_DRAFT[1]: _GLM_DRAFT}, "eh_proj has its plan")
 

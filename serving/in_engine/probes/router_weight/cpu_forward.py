@@ -10,7 +10,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.fake_gpu import cuda_platform
 from serving.in_engine.fake_gpu.layers import worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.router_weight.fake_kernels import FakeKernels, install_humming_gpu
 from serving.in_engine.sweep.layer import SweepLayer, relative_error
 from serving.messages.sweep import Case
@@ -25,13 +25,13 @@ def llama4(format: str, backend: str = "auto", *, width: int = 256) -> Case:
 
 
 @probe("router-weight-marlin", "Marlin scales Llama 4's expert input by the router weight twice")
-def marlin() -> Finding:
+def marlin() -> ProbeFinding:
     formats = ("nvfp4", "int4", "fp8-channel")
     return _run_cases(_check_forward, {format: (llama4(format, "marlin"), FakeKernels.marlin) for format in formats})
 
 
 @probe("router-weight-modular", "CUTLASS and FlashInfer apply Llama 4's router weight again after prepare()")
-def modular() -> Finding:
+def modular() -> ProbeFinding:
     def on_gpu(capability: cuda_platform.Capability, case: Case, install_kernels: InstallKernels) -> str | None:
         cuda_platform.set_capability(capability)
         return _check_forward(case, install_kernels)
@@ -48,7 +48,7 @@ def modular() -> Finding:
 
 
 @probe("router-weight-humming", "Humming is selected for Llama 4, then crashes in the first forward pass")
-def humming() -> Finding:
+def humming() -> ProbeFinding:
     def with_gemm(kind: str) -> str | None:
         os.environ["VLLM_HUMMING_MOE_GEMM_TYPE"] = kind
         return _check_forward(llama4("nvfp4", "humming"), FakeKernels.humming)
@@ -58,17 +58,17 @@ def humming() -> Finding:
 
 
 @probe("router-weight-humming-method", "--quantization humming applies Llama 4's router weight to the output")
-def humming_method() -> Finding:
+def humming_method() -> ProbeFinding:
     install_humming_gpu()
     return _run_cases(_check_forward, {"INT4": (llama4("int4"), FakeKernels.humming, "humming")})
 
 
 @probe("router-weight-lora", "A LoRA adapter on Llama 4's experts gets the router weight in the wrong place")
-def lora() -> Finding:
+def lora() -> ProbeFinding:
     return _run_cases(_check_forward, {"Triton": (llama4("bf16", "triton"), FakeKernels.triton_with_lora)})
 
 
-def _run_cases(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]]) -> Finding:
+def _run_cases(check: Callable[..., str | None], cases: Mapping[str, tuple[Any, ...]]) -> ProbeFinding:
     with worker_context(), torch.no_grad():
         init_workspace_manager(torch.device("cpu"))
         torch.manual_seed(0)

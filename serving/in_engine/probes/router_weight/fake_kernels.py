@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from serving.in_engine.fake_gpu.meta import humming as humming_stand_in
+from serving.in_engine.fake_gpu.meta import humming as fake_humming
 from serving.in_engine.sweep.layer import SweepLayer
 
 _GPU_PROPERTIES = SimpleNamespace(
@@ -68,7 +68,7 @@ def install_humming_gpu() -> None:
     torch.cuda.get_device_name = lambda device=None: _GPU_PROPERTIES.name
     torch.cuda.get_device_properties = lambda device=None: _GPU_PROPERTIES
     torch.cuda.device = lambda _: contextlib.nullcontext()
-    humming_stand_in.install()
+    fake_humming.install()
 
 
 class FakeKernels:

@@ -2,27 +2,27 @@
 
 from dataclasses import replace
 
-from serving.in_engine.probes import Finding, combine_cases, not_applicable, probe
+from serving.in_engine.probes import ProbeFinding, combine_cases, not_applicable, probe
 from serving.in_engine.sweep.measurement import measurement_context
 from serving.messages.sweep import Case, Status
 
 
 @probe("router-weight-marlin-gpu", "Marlin's kernels give wrong outputs for Llama 4", needs="gpu")
-def marlin() -> Finding:
+def marlin() -> ProbeFinding:
     return _check_backend("marlin", "nvfp4", "int4", "fp8-channel")
 
 
 @probe("router-weight-cutlass-gpu", "CUTLASS's kernels give wrong outputs for Llama 4", needs="gpu")
-def cutlass() -> Finding:
+def cutlass() -> ProbeFinding:
     return _check_backend("cutlass", "fp8-channel", "int4-fp8", "nvfp4")
 
 
 @probe("router-weight-humming-gpu", "Humming's kernels cannot run Llama 4", needs="gpu")
-def humming() -> Finding:
+def humming() -> ProbeFinding:
     return _check_backend("humming", "nvfp4")
 
 
-def _check_backend(backend: str, *formats: str) -> Finding:
+def _check_backend(backend: str, *formats: str) -> ProbeFinding:
     problems: dict[str, str | None] = {}
     outcomes = []
     with measurement_context() as measure:

@@ -5,7 +5,7 @@ import os
 
 from serving.in_engine.fake_gpu import cuda_platform
 from serving.in_engine.fake_gpu.layers import worker_context
-from serving.in_engine.probes import Finding, absent, combine_cases, present, probe
+from serving.in_engine.probes import ProbeFinding, absent, combine_cases, present, probe
 from serving.in_engine.probes.router_weight.cpu_forward import llama4
 from serving.in_engine.sweep.layer import SweepLayer
 from serving.in_engine.sweep.measurement import is_backend_rejection
@@ -20,7 +20,7 @@ _TRTLLM_KERNELS = {
 
 
 @probe("router-weight-selection", "Llama 4 gets kernels that cannot apply the router weight to the input")
-def selection() -> Finding:
+def selection() -> ProbeFinding:
     os.environ["VLLM_USE_FLASHINFER_MOE_INT4"] = "1"
     with worker_context():
         problems = {"two experts per token": _check_top_2_rejected()}
@@ -55,7 +55,7 @@ def _check_kernel_scales_input(format: str) -> str | None:
 
 
 @probe("router-weight-marlin-choice", "INT4 Llama 4 does not get Marlin, because its router weight is on the input")
-def marlin_choice() -> Finding:
+def marlin_choice() -> ProbeFinding:
     with worker_context():
         on_input, on_output = (
             _kernel_name(SweepLayer(llama4("int4"), apply_router_weight_on_input=side)) for side in (True, False)

@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
 from serving.in_engine.fake_gpu.layers import HIDDEN, call_with_supported_args
-from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 
 _CLASSES = {
     "batched": "BatchedPrepareAndFinalize",
@@ -33,7 +33,7 @@ class _DispatchReachedError(Exception):
 
 
 @probe("router-weight-in-place", "Applying Llama 4's router weight overwrites the shared expert's input")
-def in_place() -> Finding:
+def in_place() -> ProbeFinding:
     return check_cases(
         _check_input_unchanged, {name: (name,) for name in _CLASSES}, "prepare() does not modify its input"
     )

@@ -7,14 +7,14 @@ import torch
 
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.formats import config_for
 
 _GEMMA_MLP_WIDTH = 2112
 
 
 @probe("dense-split-groups", "Tensor parallelism splits a dense layer's scale groups, so it loads wrong scales")
-def dense_split_groups() -> Finding:
+def dense_split_groups() -> ProbeFinding:
     set_capability(B200)
     cases = {
         f"{format} at TP{ranks}": (format, group, ranks)

@@ -8,14 +8,14 @@ import torch
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.kernels import install_weight_kernels
 from serving.in_engine.fake_gpu.layers import expert_layer, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.formats import config_for
 
 _OWN_SCALE, _OTHER_RANKS_SCALE = 1.0, 4.0
 
 
 @probe("dispatched-input-scales", "With data and expert parallelism, ranks disagree on the experts' input scales")
-def dispatched_input_scales() -> Finding:
+def dispatched_input_scales() -> ProbeFinding:
     set_capability(B200)
     install_weight_kernels()
     backends = {"ModelOpt FP8": "triton", "Quark FP8": "triton", "compressed-tensors NVFP4": "flashinfer_cutlass"}

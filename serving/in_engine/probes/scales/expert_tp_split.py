@@ -7,7 +7,7 @@ import torch
 
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, load_shard, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.formats import config_for
 
 _RANKS = 8
@@ -44,7 +44,7 @@ class BlockFormat:
 
 
 @probe("nvfp4-split-blocks", "Tensor parallelism splits NVFP4 scale blocks, so experts load wrong scales")
-def nvfp4_split_blocks() -> Finding:
+def nvfp4_split_blocks() -> ProbeFinding:
     set_capability(B200)
     cases = {
         "Gemma-4 at TP8": ("ModelOpt NVFP4", BlockFormat("weight", 4, 16)),
@@ -55,7 +55,7 @@ def nvfp4_split_blocks() -> Finding:
 
 
 @probe("mx-split-blocks", "Tensor parallelism splits MXFP4 and MXFP8 scale blocks, so experts load wrong scales")
-def mx_split_blocks() -> Finding:
+def mx_split_blocks() -> ProbeFinding:
     formats = {
         "compressed-tensors MXFP4": BlockFormat("weight_packed", 4, 32),
         "compressed-tensors MXFP8": BlockFormat("weight", 8, 32),

@@ -11,7 +11,7 @@ from vllm.model_executor.models import llama4
 
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, TINY_MOE, engine_config, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe, raised_in
+from serving.in_engine.probes import ProbeFinding, check_cases, probe, raised_in
 from serving.in_engine.probes.formats import FORMATS
 from serving.in_engine.probes.scales.expert_tp_split import BlockFormat, expert_output
 
@@ -21,14 +21,14 @@ _OK_DETAIL = "the ranks' outputs sum to the unsharded output"
 
 
 @probe("fused-gate-up-scales", "Under tensor parallelism, Llama 4's NVFP4 experts load other ranks' block scales")
-def fused_gate_up_scales() -> Finding:
+def fused_gate_up_scales() -> ProbeFinding:
     set_capability(B200)
     cases = {"TP1": (1, 256), "TP2": (2, 256), "TP4": (4, 256), "TP8": (8, 256), "TP8 with padding": (8, 704)}
     return check_cases(_check_rank_sum, cases, _OK_DETAIL)
 
 
 @probe("stacked-expert-scales", "Under expert parallelism, Llama 4's NVFP4 experts fail to load their block scales")
-def stacked_expert_scales() -> Finding:
+def stacked_expert_scales() -> ProbeFinding:
     set_capability(B200)
     cases = {"EP2": (2, 128), "EP3": (3, 96), "EP4": (4, 128)}
     return check_cases(partial(_check_rank_sum, expert_parallel=True), cases, _OK_DETAIL)

@@ -4,14 +4,14 @@ import torch
 
 from serving.in_engine.fake_gpu.kernels import install_weight_kernels
 from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, load_shard, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.formats import config_for
 
 _GROUP = 32
 
 
 @probe("marlin-scale-order", "Marlin reads wrong scales if a rank's shard of integer experts is one group wide")
-def marlin_scale_order() -> Finding:
+def marlin_scale_order() -> ProbeFinding:
     install_weight_kernels()
     formats = {"GPTQ": "scales", "AWQ": "scales", "compressed-tensors INT4": "weight_scale"}
     cases = {

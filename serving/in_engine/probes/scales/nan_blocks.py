@@ -7,7 +7,7 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.formats import config_for
 
 _WIDTH = 128
@@ -18,7 +18,7 @@ _MODELOPT = "ModelOpt NVFP4"
 
 
 @probe("nan-block-scales", "A NaN block scale is misreported as 'never loaded', or reaches the kernel")
-def nan_block_scales() -> Finding:
+def nan_block_scales() -> ProbeFinding:
     set_capability(B200)
     cases: dict[str, tuple[Any, ...]] = {
         f"{format} {scales}": (_check_nan_scale, format, scales)

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from serving.in_engine.fake_gpu.cuda_platform import B200, RTX5090, Capability, set_capability
 from serving.in_engine.fake_gpu.kernels import install_weight_kernels
 from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.formats import config_for
 
 _MODELOPT, _COMPRESSED = "ModelOpt NVFP4", "compressed-tensors NVFP4"
@@ -25,7 +25,7 @@ _GATE, _UP, _DOWN, _INPUT = (0.02, 0.03), (0.01, 0.057), (0.05, 0.07), (0.1, 0.1
 
 
 @probe("nvfp4-expert-scales", "An NVFP4 expert's up projection gets the gate's global scale")
-def nvfp4_expert_scales() -> Finding:
+def nvfp4_expert_scales() -> ProbeFinding:
     cases: dict[str, tuple[Any, ...]] = {
         f"{format} on {backend}": (_check_experts, gpu, format, backend)
         for format in _SCALE_NAMES
@@ -39,14 +39,14 @@ def nvfp4_expert_scales() -> Finding:
 
 
 @probe("nvfp4-dense-scales", "All shards of a fused NVFP4 layer, such as QKV, get one shard's global scale")
-def nvfp4_dense_scales() -> Finding:
+def nvfp4_dense_scales() -> ProbeFinding:
     return check_cases(
         _check_dense_output, {format: (format,) for format in _SCALE_NAMES}, "each shard keeps its scale"
     )
 
 
 @probe("nvfp4-input-scales", "A fused NVFP4 layer picks an input scale that clips another shard's activations")
-def nvfp4_input_scales() -> Finding:
+def nvfp4_input_scales() -> ProbeFinding:
     return check_cases(
         _check_input_scale, {format: (format,) for format in _SCALE_NAMES}, "the largest input scale is used"
     )

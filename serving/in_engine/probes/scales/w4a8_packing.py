@@ -5,13 +5,13 @@ from unittest import mock
 import torch
 from vllm import _custom_ops as ops
 
-from serving.in_engine.probes import Finding, absent, not_applicable, present, probe
+from serving.in_engine.probes import ProbeFinding, absent, not_applicable, present, probe
 
 _BUSY_CYCLES = 200_000_000
 
 
 @probe("w4a8-scale-packing", "W4A8 scales are packed without synchronizing the stream that writes them")
-def w4a8_scale_packing() -> Finding:
+def w4a8_scale_packing() -> ProbeFinding:
     calls = mock.Mock()
     torch.accelerator.synchronize = torch.cuda.synchronize = calls.wait
     torch.ops._C.cutlass_pack_scale_fp8 = calls.pack
@@ -22,7 +22,7 @@ def w4a8_scale_packing() -> Finding:
 
 
 @probe("w4a8-scale-packing-gpu", "On a busy GPU, W4A8 scales are packed before they are written", needs="gpu")
-def w4a8_scale_packing_gpu() -> Finding:
+def w4a8_scale_packing_gpu() -> ProbeFinding:
     if not hasattr(torch.ops._C, "cutlass_pack_scale_fp8") or torch.cuda.get_device_capability() != (9, 0):
         return not_applicable("This host does not run CUTLASS's W4A8 kernels.")
     scales = torch.ones(8, 128, device="cuda").to(torch.float8_e4m3fn)

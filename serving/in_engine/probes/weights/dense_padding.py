@@ -3,7 +3,7 @@
 import torch
 
 from serving.in_engine.fake_gpu.layers import HIDDEN, worker_context
-from serving.in_engine.probes import Finding, absent, present, probe, raised_in
+from serving.in_engine.probes import ProbeFinding, absent, present, probe, raised_in
 from serving.in_engine.probes.formats import config_for
 
 # The output width of Nemotron-3 Nano's in_proj at TP8.
@@ -11,7 +11,7 @@ _ROWS = 1288
 
 
 @probe("fp8-channel-padding", "A dense FP8 layer with per-channel scales fails to load if it needs padding")
-def fp8_channel_padding() -> Finding:
+def fp8_channel_padding() -> ProbeFinding:
     from vllm.model_executor.layers.linear import ColumnParallelLinear
 
     scales = torch.arange(1.0, _ROWS + 1)

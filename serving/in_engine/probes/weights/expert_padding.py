@@ -12,7 +12,7 @@ import torch
 from serving.in_engine.fake_gpu.cuda_platform import B200, H200, RTX5090, Capability, set_capability
 from serving.in_engine.fake_gpu.kernels import MarlinTileError, install_weight_kernels
 from serving.in_engine.fake_gpu.layers import expert_layer, worker_context
-from serving.in_engine.probes import Finding, NotInThisReleaseError, check_cases, probe, raised_in
+from serving.in_engine.probes import NotInThisReleaseError, ProbeFinding, check_cases, probe, raised_in
 from serving.in_engine.probes.formats import config_for
 
 _GEMMA_WIDTH = 704
@@ -23,7 +23,7 @@ _OK_DETAIL = "each shard is padded with zeros, and gate and up stay aligned"
 
 
 @probe("nvfp4-gated-padding", "The CUTLASS and CuteDSL backends reject gated NVFP4 experts of an unaligned width")
-def nvfp4_gated_padding() -> Finding:
+def nvfp4_gated_padding() -> ProbeFinding:
     backends = {"flashinfer_cutlass": RTX5090, "cutlass": B200, "flashinfer_cutedsl": B200}
     cases = {
         f"{backend} TP{ranks}": (gpu, "ModelOpt NVFP4", backend, _GEMMA_WIDTH // ranks, True)
@@ -34,28 +34,28 @@ def nvfp4_gated_padding() -> Finding:
 
 
 @probe("nvfp4-trtllm-padding", "TRT-LLM's NVFP4 padding is too short, or misaligns gate and up")
-def nvfp4_trtllm_padding() -> Finding:
+def nvfp4_trtllm_padding() -> ProbeFinding:
     case = (B200, "ModelOpt NVFP4", "flashinfer_trtllm", _GEMMA_WIDTH // 4, True)
     return check_cases(_check_padding, {"Gemma-4 at TP4": case}, _OK_DETAIL)
 
 
 @probe("fp8-flashinfer-padding", "FlashInfer's FP8 padding misaligns gate and up")
-def fp8_flashinfer_padding() -> Finding:
+def fp8_flashinfer_padding() -> ProbeFinding:
     case = (H200, "ModelOpt FP8", "flashinfer_cutlass", _GEMMA_WIDTH // 8, True)
     return check_cases(_check_padding, {"Gemma-4 at TP8": case}, _OK_DETAIL)
 
 
 @probe("marlin-fp8-single-shard", "Marlin's FP8 padding assumes two shards, so non-gated experts fail to load")
-def marlin_fp8_single_shard() -> Finding:
+def marlin_fp8_single_shard() -> ProbeFinding:
     return _marlin_padding({"compressed-tensors FP8": _NEMOTRON_WIDTH // 4, "ModelOpt MXFP8": _NEMOTRON_WIDTH // 2})
 
 
 @probe("marlin-int-single-shard", "Marlin's integer padding assumes two shards, so non-gated experts fail to load")
-def marlin_int_single_shard() -> Finding:
+def marlin_int_single_shard() -> ProbeFinding:
     return _marlin_padding(dict.fromkeys(("GPTQ", "AWQ", "compressed-tensors INT4"), _NEMOTRON_WIDTH // 2))
 
 
-def _marlin_padding(widths: dict[str, int]) -> Finding:
+def _marlin_padding(widths: dict[str, int]) -> ProbeFinding:
     cases = {
         f"{'gated' if gated else 'non-gated'} {format}": (H200, format, "marlin", width, gated)
         for format, width in widths.items()

@@ -3,14 +3,14 @@
 import torch
 
 from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, load_shard, quant_config, worker_context
-from serving.in_engine.probes import Finding, combine_cases, not_applicable, probe, raised_in
+from serving.in_engine.probes import ProbeFinding, combine_cases, not_applicable, probe, raised_in
 from serving.in_engine.sweep.checkpoints import BLOCK, FP8_BLOCK
 
 WIDTH = 704  # Gemma-4's: five blocks and a half
 
 
 @probe("fp8-partial-block", "Block FP8 experts fail to load if their width is not a multiple of the block")
-def fp8_partial_block() -> Finding:
+def fp8_partial_block() -> ProbeFinding:
     with worker_context():
         try:
             problems = {f"TP{ranks}": _check_scales(ranks) for ranks in (1, 2)}

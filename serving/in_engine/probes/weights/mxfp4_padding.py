@@ -3,7 +3,7 @@
 import torch
 
 from serving.in_engine.fake_gpu.layers import load_shard, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, probe
 from serving.in_engine.probes.router_weight.fake_kernels import replace_function
 from serving.in_engine.sweep.layer import SweepLayer
 from serving.messages.sweep import UNALIGNED_WIDTH, Case
@@ -12,7 +12,7 @@ MARLIN_TILE = 64
 
 
 @probe("mxfp4-marlin-width", "MXFP4 experts reach Marlin at a width that its kernels reject")
-def mxfp4_marlin_width() -> Finding:
+def mxfp4_marlin_width() -> ProbeFinding:
     with worker_context():
         return check_cases(
             _check_padding, {"gated": (True,), "non-gated": (False,)}, "each shard is padded with zeros to the tile"

@@ -9,7 +9,7 @@ import torch
 
 from serving.in_engine.fake_gpu.kernels import install_weight_kernels
 from serving.in_engine.fake_gpu.layers import HIDDEN, engine_config, expert_layer, worker_context
-from serving.in_engine.probes import Finding, check_cases, probe, raised_in
+from serving.in_engine.probes import ProbeFinding, check_cases, probe, raised_in
 from serving.in_engine.probes.formats import FORMATS, config_for
 
 _WIDTH = 256
@@ -20,7 +20,7 @@ _UNSHARDED = ("w13_weight_shape", "w13_g_idx", "w13_input")
 
 
 @probe("w13-allocation", "Non-gated experts allocate two w13 shards, and never initialize the second")
-def w13_allocation() -> Finding:
+def w13_allocation() -> ProbeFinding:
     cases = {format: (partial(config_for, format),) for format in FORMATS}
     cases["WNA16"] = (partial(config_for, "GPTQ", quantization="moe_wna16"),)
     for scheme in ("fp8_per_tensor", "fp8_per_block"):
@@ -44,7 +44,7 @@ def _w13_sizes(quant: Any, gated: bool) -> dict[str, int]:
 
 
 @probe("w13-block-padding", "Online block FP8 misplaces the padding and scales of non-gated experts")
-def w13_block_padding() -> Finding:
+def w13_block_padding() -> ProbeFinding:
     return check_cases(_check_padding, {"Nemotron-3 Nano": ()}, "w13 has 1920 rows, 15 scale blocks and a zero tail")
 
 
@@ -71,7 +71,7 @@ def _check_padding() -> str | None:
 
 
 @probe("marlin-mxfp4-single-shard", "Marlin's MXFP4 repack assumes two shards, so non-gated experts fail to load")
-def marlin_mxfp4_single_shard() -> Finding:
+def marlin_mxfp4_single_shard() -> ProbeFinding:
     install_weight_kernels()
     return check_cases(_check_repack, {"non-gated": (False,), "gated": (True,)}, "every weight and scale is repacked")
 

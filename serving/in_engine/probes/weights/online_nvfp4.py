@@ -7,11 +7,11 @@ import torch
 
 from serving.in_engine.fake_gpu.cuda_platform import B200, CudaToCpuMode, set_capability
 from serving.in_engine.fake_gpu.layers import engine_config, expert_layer, worker_context
-from serving.in_engine.probes import Finding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 
 
 @probe("online-nvfp4-rounding", "Online NVFP4 rounds scaled weights to BF16 before it quantizes them")
-def online_nvfp4_rounding() -> Finding:
+def online_nvfp4_rounding() -> ProbeFinding:
     set_capability(B200)
     return check_cases(_check_quantizer_input, {"nvfp4_per_token": ()}, "the quantizer gets the exact weights")
 

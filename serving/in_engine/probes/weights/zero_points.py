@@ -3,14 +3,14 @@
 import torch
 
 from serving.in_engine.fake_gpu.layers import HIDDEN, expert_layer, load_shard, quant_config, worker_context
-from serving.in_engine.probes import Finding, combine_cases, probe, raised_in
+from serving.in_engine.probes import ProbeFinding, combine_cases, probe, raised_in
 
 WIDTH = 256
 GROUP = 128
 
 
 @probe("wna16-zero-points", "The WNA16 loader assumes 4 bits, so asymmetric INT8 experts fail to load")
-def wna16_zero_points() -> Finding:
+def wna16_zero_points() -> ProbeFinding:
     with worker_context():
         problems = {f"INT{bits}": _check_zero_points(bits) for bits in (4, 8)}
     return combine_cases(problems, "the gate's and the up projection's zero points are in their own rows")
