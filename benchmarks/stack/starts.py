@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.stack.stamped_logs import stamped_logs
 from serving.catalog.paths import home
-from serving.engine.http import try_get
+from serving.engine.health import wait_until_healthy
 from serving.engine.phases import start_phase
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
@@ -55,13 +55,16 @@ def timed_start(engine, checkpoint, logs, flags=()):
     with reserved_port() as port:
         command, environment = command_of(engine, checkpoint, port)
         phases, phase, last = {}, "importing", time.perf_counter()
+
+        def record_phase():
+            nonlocal phase, last
+            now = time.perf_counter()
+            phases[phase], last = phases.get(phase, 0) + now - last, now
+            phase = start_phase(process.log_lines()) or phase
+
         with ProcessGroup([*command, *flags], environment, logs / f"{engine}-{port}.log") as process:
-            while try_get(LOOPBACK, port, "/health") is None:
-                assert process.poll() is None, process.log_tail()
-                time.sleep(_POLL_SECONDS)
-                now = time.perf_counter()
-                phases[phase], last = phases.get(phase, 0) + now - last, now
-                phase = start_phase(process.log_lines()) or phase
+            healthy = wait_until_healthy(process, LOOPBACK, port, interval=_POLL_SECONDS, on_poll=record_phase)
+            assert healthy, process.log_tail()
             processes = psutil.Process(process.pid).children(recursive=True)
     # They hold the card until they are gone.
     assert not survivors(processes)

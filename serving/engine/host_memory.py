@@ -4,19 +4,21 @@ import contextlib
 import re
 from pathlib import Path
 
+import psutil
+
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def available_memory() -> int:
     """In bytes: the host's, or less under the limit of a container or a systemd unit."""
-    rooms = [1024 * _figure(Path("/proc/meminfo"), "MemAvailable:")]
-    own = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
-    for group in (own, *own.parents):
+    headroom = [psutil.virtual_memory().available]
+    own_group = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+    for group in (own_group, *own_group.parents):
         # A group with no limit says "max", and cgroups v1 has neither file.
         with contextlib.suppress(OSError, ValueError):
-            rooms.append(int((group / "memory.max").read_text()) - _figure(group / "memory.stat", "anon"))
-    return min(rooms)
+            headroom.append(int((group / "memory.max").read_text()) - _anonymous_bytes(group))
+    return min(headroom)
 
 
-def _figure(file: Path, name: str) -> int:
-    return int(re.findall(rf"^{name} +(\d+)", file.read_text(), re.MULTILINE)[0])
+def _anonymous_bytes(group: Path) -> int:
+    return int(re.findall(r"^anon +(\d+)", (group / "memory.stat").read_text(), re.MULTILINE)[0])

@@ -80,7 +80,3 @@ def try_get(host: str, port: int, path: str, headers: Mapping[str, str] | None =
     except NoResponseError:
         return None
     return body if status == 200 else None
-
-
-def is_healthy(host: str, port: int) -> bool:
-    return try_get(host, port, "/health") is not None

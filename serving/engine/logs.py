@@ -29,11 +29,7 @@ def first_error(lines: Sequence[str]) -> str | None:
     return next((text for text in _messages(lines, ("ERROR", None)) if _EXCEPTION.match(text)), None)
 
 
-def describe_death(name: str, process: ProcessGroup, status: int) -> str:
-    return describe_end(f"{name} {process.describe_exit(status)}", process)
-
-
-def describe_end(event: str, process: ProcessGroup) -> str:
+def describe_failure(event: str, process: ProcessGroup) -> str:
     lines = [f"{event}. The end of its log:", process.log_tail()]
     if cause := first_error(process.log_lines()):
         lines.append(f"The first error there: {cause}")

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic
 
-from huggingface_hub import constants
+from huggingface_hub.errors import HFValidationError
+
+from serving.engine.checkpoints.hub import Hub
 
 _MARKS = {
     "loading": re.compile(r"non-default args|Initializing a V1 LLM engine|Loading model|Starting to load model"),
@@ -25,7 +27,7 @@ class DownloadMonitor:
     """vLLM downloads in silence, so a download is told by the growth of its files in the hub's cache."""
 
     def __init__(self, checkpoint: str) -> None:
-        self._blobs = Path(constants.HF_HUB_CACHE, "--".join(["models", *checkpoint.split("/")]), "blobs")
+        self._checkpoint, self._hub = checkpoint, Hub()
         self._sizes = self._measure()
         self._active_until = 0.0
 
@@ -36,6 +38,7 @@ class DownloadMonitor:
 
     def _measure(self) -> dict[Path, int]:
         try:
-            return {part: part.stat().st_size for part in self._blobs.glob("*.incomplete")}
-        except OSError:
+            parts = self._hub.folder(self._checkpoint).glob("blobs/*.incomplete")
+            return {part: part.stat().st_size for part in parts}
+        except (OSError, HFValidationError):  # A local path is not a valid hub id.
             return {}

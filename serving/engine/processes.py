@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
+import psutil
+
 from serving.errors import EngineError
 
 _PR_SET_PDEATHSIG = 1
@@ -35,13 +37,15 @@ def _end_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def _runs_in(group: int, stat: Path) -> bool:
+def _is_running_in_group(pid: int, group: int) -> bool:
     try:
-        fields = stat.read_bytes().rpartition(b")")[2].split()
-    except OSError:
+        if os.getpgid(pid) != group:
+            return False
+        process = psutil.Process(pid)
+        # A process shows as a zombie once its main thread exits, but holds its files until its last thread does.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except (OSError, psutil.Error):
         return False
-    # A process is called a zombie once its first thread has ended, and holds its files until the last has.
-    return bool(fields) and int(fields[2]) == group and (fields[0] != b"Z" or int(fields[17]) > 1)
 
 
 class ProcessGroup:
@@ -103,7 +107,7 @@ class ProcessGroup:
     def wait(self, timeout: float | None = None) -> int:
         return self._process.wait(timeout)
 
-    def ask_to_stop(self) -> None:
+    def terminate(self) -> None:
         """Signal the leader alone, so that it can finish its requests before it stops its workers."""
         self._process.terminate()
 
@@ -122,10 +126,10 @@ class ProcessGroup:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
 
-    def wait_for_the_rest(self, timeout: float) -> None:
+    def wait_for_group_exit(self, timeout: float) -> None:
         """After `kill`. A process takes a while to give back a GPU's memory."""
-        deadline, rest = time.monotonic() + timeout, [each / "stat" for each in Path("/proc").glob("[0-9]*")]
-        while (rest := [stat for stat in rest if _runs_in(self.pid, stat)]) and time.monotonic() < deadline:
+        deadline, pids = time.monotonic() + timeout, psutil.pids()
+        while (pids := [pid for pid in pids if _is_running_in_group(pid, self.pid)]) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def _tail(self) -> bytes:

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from serving.engine.http import NoResponseError, http_request, try_get
+from serving.engine.health import wait_until_healthy
+from serving.engine.http import NoResponseError, http_request
 from serving.engine.launch import Launch
-from serving.engine.logs import PROGRESS_SECONDS, describe_death, latest_activity
+from serving.engine.logs import PROGRESS_SECONDS, describe_failure, latest_activity
 from serving.engine.processes import ProcessGroup
 from serving.errors import EngineError
 
@@ -20,14 +21,16 @@ _REPLY_SECONDS = 900
 def temporary_engine(launch: Launch, python: Path, log: Path, say: Callable[[str], None]) -> Iterator[None]:
     """Enters once the engine is healthy. Raises EngineError if it dies first."""
     with ProcessGroup(launch.command(python), launch.environment(python, os.environ), log) as process:
-        started = said = time.monotonic()
-        while try_get(launch.host, launch.port, "/health") is None:
-            if (status := process.poll()) is not None:
-                raise EngineError(describe_death("The engine", process, status))
-            if time.monotonic() - said >= PROGRESS_SECONDS:
-                said = time.monotonic()
-                say(f"{launch.plan.name} ({said - started:.0f} s): {latest_activity(process.log_lines())}")
-            time.sleep(0.25)
+        started = last_report = time.monotonic()
+
+        def report_progress() -> None:
+            nonlocal last_report
+            if time.monotonic() - last_report >= PROGRESS_SECONDS:
+                last_report = time.monotonic()
+                say(f"{launch.plan.name} ({last_report - started:.0f} s): {latest_activity(process.log_lines())}")
+
+        if not wait_until_healthy(process, launch.host, launch.port, on_poll=report_progress):
+            raise EngineError(describe_failure(f"The engine {process.describe_exit(process.wait())}", process))
         yield
 
 

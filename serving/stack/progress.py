@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 
 from serving.engine.logs import PROGRESS_SECONDS, latest_activity
-from serving.stack.running_gateway import GatewayAddress
 from serving.stack.supervised_engine import SupervisedEngine
+from serving.stack.supervised_gateway import GatewayAddress
 
 
 class ProgressReporter:

@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from serving.engine.http import NoResponseError, http_request, try_get
+from serving.engine.health import is_healthy
+from serving.engine.http import NoResponseError, http_request
 from serving.engine.launch import Launch
-from serving.engine.logs import describe_end
+from serving.engine.logs import describe_failure
 from serving.engine.phases import DownloadMonitor, start_phase
 from serving.engine.processes import SpawnError
 from serving.messages.supervision import Hold, ReplicaCommand, ReplicaStatus
@@ -117,7 +118,7 @@ class SupervisedEngine:
         return None
 
     def _follow_start(self, process: LoggedProcess, lasted: float) -> str | None:
-        if try_get(self.launch.host, self.launch.port, "/health") is not None:
+        if is_healthy(self.launch.host, self.launch.port):
             self._dead = False
             # The time that a start takes is no proof of health.
             self._backoff_reset_at += lasted
@@ -154,7 +155,7 @@ class SupervisedEngine:
         if self.policy.sleeps:
             self._ask_to("sleep")
         else:
-            self.process.ask_to_stop()
+            self.process.terminate()
         self._enter("falling asleep", "falling asleep" if self.policy.sleeps else "stopping")
 
     def wake(self) -> None:
@@ -193,14 +194,14 @@ class SupervisedEngine:
         else:
             self._start_at = monotonic() + pause
             self._enter("off", "waiting to restart")
-        return describe_end(f"The engine {self.label} {failure}", process)
+        return describe_failure(f"The engine {self.label} {failure}", process)
 
     def _kill(self) -> None:
         if self.process:
             self.process.kill()
             # The next engine measures the card's free memory at once.
             with contextlib.suppress(OSError):
-                self.process.wait_for_the_rest(_RELEASE_SECONDS)
+                self.process.wait_for_group_exit(_RELEASE_SECONDS)
         self.process = self._failure = None
 
     def _discard_spare(self) -> None:

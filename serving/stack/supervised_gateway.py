@@ -3,10 +3,11 @@
 import contextlib
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-from serving.engine.logs import describe_end
+from serving.engine.logs import describe_failure
 from serving.messages.supervision import SUPERVISOR_FD, GatewayStatus, SupervisorCommand
 from serving.stack.control_socket import REPLY_SECONDS, ControlSocket
 from serving.stack.log_files import LogFile
@@ -14,6 +15,16 @@ from serving.stack.logged_process import LoggedProcess
 from serving.stack.steps import BACKOFF_RESET_SECONDS, ObservedGateway
 
 MAX_TIMEOUTS = 60
+
+
+@dataclass(frozen=True)
+class GatewayAddress:
+    host: str
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 
 
 class SupervisedGateway:
@@ -60,7 +71,7 @@ class SupervisedGateway:
         process = self.process
         self._kill()
         self._crashes, self._start_at = self._crashes + 1, monotonic() + pause
-        return describe_end(f"The gateway {failure}", process)
+        return describe_failure(f"The gateway {failure}", process)
 
     def _kill(self) -> None:
         if self.process and self._socket:

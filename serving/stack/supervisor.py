@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from serving.engine.health import is_healthy
 from serving.engine.launch import Launch
 from serving.engine.processes import ProcessGroup
 from serving.errors import EngineError
 from serving.messages.supervision import GatewayStatus, ModelStatus, ReplicaStatus, SupervisorCommand
 from serving.stack.output import warn
 from serving.stack.progress import ProgressReporter
-from serving.stack.running_gateway import GatewayAddress
 from serving.stack.steps import (
     Announce,
     DesiredState,
@@ -27,7 +27,7 @@ from serving.stack.steps import (
     next_steps,
 )
 from serving.stack.supervised_engine import EXIT_SECONDS, HOST_ERRORS, EnginePolicy, SupervisedEngine
-from serving.stack.supervised_gateway import SupervisedGateway
+from serving.stack.supervised_gateway import GatewayAddress, SupervisedGateway
 from serving.stack.swap_policy import ObservedModel, SwapPolicy, next_awake
 
 _POLL_SECONDS = 0.1
@@ -77,7 +77,7 @@ class Supervisor:
         gateway = SupervisedGateway(config, host, self._address.port, self._logs)
         self._gateway = self._cleanup.enter_context(contextlib.closing(gateway))
         gateway.start()
-        while not self._address.is_alive():
+        while not is_healthy(self._address.host, self._address.port):
             if failure := gateway.look().failure:
                 raise EngineError(gateway.reap(failure, pause=0))
             time.sleep(_POLL_SECONDS)
@@ -204,7 +204,7 @@ class Supervisor:
     def _end(self, processes: Sequence[ProcessGroup | None], timeout: float) -> None:
         running = [process for process in processes if process]
         for process in running:
-            process.ask_to_stop()
+            process.terminate()
         deadline = time.monotonic() + timeout
         while self._stop_requests < 2 and time.monotonic() < deadline and any(p.poll() is None for p in running):
             time.sleep(_POLL_SECONDS)

@@ -1,34 +1,27 @@
 """What `patchbay up` starts: the gateway, configured for the engines beside it."""
 
 import contextlib
-import json
 import os
-import re
 import secrets
-import shlex
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-import typer
 import yaml
 
 from serving.catalog.paths import home
 from serving.catalog.plan import LaunchPlan
-from serving.catalog.reference_match import reference_for
 from serving.engine.checkpoints.pinned_plan import pin_plan
 from serving.engine.host_checks import check_launch
 from serving.engine.launch import Launch
 from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
 from serving.environments.builder import engine_python
+from serving.stack.gateway_config import gateway_config
 from serving.stack.gpu_sharing import can_sleep, check_host_memory, find_conflicts, with_sleep_mode
 from serving.stack.log_files import replace_file, warn_of_unwritable
-from serving.stack.output import warn
 from serving.stack.placement import Placement
-from serving.stack.running_gateway import GatewayAddress
 from serving.stack.supervised_engine import EnginePolicy
+from serving.stack.supervised_gateway import GatewayAddress
 from serving.stack.supervisor import Supervisor
 from serving.stack.swap_policy import SwapPolicy
 
@@ -51,7 +44,18 @@ class SupervisorOptions:
         return EnginePolicy(sleeps=rests and self.sleep and can_sleep(plan), spare=spare and plan.engine == "text")
 
 
-def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str, options: SupervisorOptions) -> None:
+def run_stack(
+    placements: Sequence[Placement],
+    host: str,
+    port: int,
+    guard: str,
+    options: SupervisorOptions,
+    *,
+    say: Callable[[str], None],
+    warn: Callable[[str], None],
+    on_ready: Callable[[str, str], None],
+) -> None:
+    """Serve until a signal stops it. `on_ready` is called once for each model, with its name and the gateway's URL."""
     rivals = find_conflicts(placements, forced=options.take_turns)
     policies = {
         each.plan.name: options.policy_of(each.plan, has_rivals=each.plan.name in rivals) for each in placements
@@ -80,12 +84,14 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str,
         for replicas in launches.values():
             check_launch(replicas[0])
         for name, replicas in launches.items():
-            plan = pin_plan(replicas[0].plan, typer.echo)
+            plan = pin_plan(replicas[0].plan, say)
             key = secrets.token_hex()
             launches[name] = [replace(launch, plan=plan, api_key=key) for launch in replicas]
-        config = yaml.safe_dump(gateway_config(placements, launches, guard, options.wait), sort_keys=False).encode()
+        config = yaml.safe_dump(
+            gateway_config(placements, launches, guard, options.wait, warn), sort_keys=False
+        ).encode()
         _write_copy(config, folder / "gateway.yaml")
-        supervisor = stack.enter_context(Supervisor(address, folder, typer.echo, rivals, options.rules))
+        supervisor = stack.enter_context(Supervisor(address, folder, say, rivals, options.rules))
         supervisor.start_gateway(config, host)
         pythons = {each.recipe.name: engine_python(each.plan.engine, vllm=each.plan.vllm) for each in placements}
         for name, replicas in launches.items():
@@ -93,8 +99,8 @@ def run_stack(placements: Sequence[Placement], host: str, port: int, guard: str,
                 label = name if len(replicas) == 1 else f"{name}-{number}"
                 supervisor.start_engine(label, launch, pythons[name], policies[name])
         if rivals:
-            typer.echo(f"{' and '.join(sorted(rivals))} take turns. Each is started once before any is ready.")
-        supervisor.run(lambda model: typer.echo(f"\n{model} is ready. Try:\n\n{curl_line(address, model)}\n"))
+            say(f"{' and '.join(sorted(rivals))} take turns. Each is started once before any is ready.")
+        supervisor.run(lambda model: on_ready(model, address.url))
 
 
 def _write_copy(config: bytes, path: Path) -> None:
@@ -106,55 +112,3 @@ def _write_copy(config: bytes, path: Path) -> None:
         path.parent.chmod(0o700)
     except OSError as error:
         warn_of_unwritable(path, error)
-
-
-def gateway_config(
-    placements: Sequence[Placement], launches: Mapping[str, Sequence[Launch]], guard: str, wait: float
-) -> dict[str, Any]:
-    # Two recipes of one checkpoint cannot both answer to its id.
-    uses = Counter(name for placement in placements for name in placement.plan.served_names)
-    models: dict[str, dict[str, Any]] = {}
-    for placement in placements:
-        recipe = placement.recipe
-        answers = recipe.known_answers.model_dump(mode="json", by_alias=True)
-        if placement.plan.checkpoint != recipe.checkpoint:
-            # What was confirmed for the recipe's checkpoint says nothing about another.
-            answers["confirmed"] = False
-        if guard == "enforce" and answers["prompts"] and placement.plan.option("load-format") == "dummy":
-            warn(f"Random weights fail the known answers, so '{recipe.name}' will be served only with --guard warn.")
-        models[recipe.name] = {
-            "replicas": [f"http://{launch.host}:{launch.port}" for launch in launches[recipe.name]],
-            "aliases": [name for name in placement.plan.served_names if name != recipe.name and uses[name] == 1],
-            "known-answers": answers,
-            "guard": guard,
-            "wait": wait,
-        }
-        if key := launches[recipe.name][0].api_key:
-            models[recipe.name]["engine-key"] = key
-        if recipe.adapters:
-            models[recipe.name]["adapters"] = list(recipe.adapters)
-        if reference_for(recipe, placement.plan, warn):
-            confirmed = not recipe.has_shipped_reference
-            models[recipe.name] |= {"reference": str(recipe.reference), "reference-confirmed": confirmed}
-    if not uses["default"]:
-        models[placements[0].recipe.name]["aliases"].append("default")
-    return {"models": models}
-
-
-def curl_line(address: GatewayAddress, model: str) -> str:
-    body = {"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    words = ["curl", f"{address.url}/v1/chat/completions", "-H", "Content-Type: application/json"]
-    line = shlex.join([*words, "-d", json.dumps(body)])
-    key = _key_expression()
-    return f'{line} -H "Authorization: Bearer {key}"' if key else line
-
-
-def _key_expression() -> str | None:
-    """The shell fills the key in, so that it is never printed."""
-    keys = os.environ.get("PATCHBAY_API_KEYS", "")
-    if re.fullmatch(r"[^\s#]\S*", keys.partition(",")[0]):
-        return "${PATCHBAY_API_KEYS%%,*}"
-    if keys.replace(",", "").strip():  # With spaces, line breaks or comments.
-        return "$(printenv PATCHBAY_API_KEYS | grep -v '^[[:space:]]*#' | grep -Eo '[^,[:space:]]+' | head -1)"
-    # A keys file may hold only hashes.
-    return "YOUR_KEY" if os.environ.get("PATCHBAY_API_KEYS_FILE") else None

@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
-from serving.engine.http import http_request, try_get
+from serving.engine.health import wait_until_healthy
+from serving.engine.http import http_request
 from serving.engine.ports import LOOPBACK
 from serving.engine.processes import ProcessGroup
-from testkit.waiting import eventually
 
 START_SECONDS = 1500
 
@@ -20,11 +21,8 @@ class Engine:
         self.process = ProcessGroup(command, environment, log)
 
     def ready(self):
-        def answers():
-            assert self.process.poll() is None, self.process.log_tail()
-            return try_get(LOOPBACK, self.port, "/health") is not None
-
-        eventually(answers, "the engine", START_SECONDS)
+        deadline = time.monotonic() + START_SECONDS
+        assert wait_until_healthy(self.process, LOOPBACK, self.port, deadline=deadline), self.process.log_tail()
         return self
 
 

@@ -3,11 +3,11 @@
 import contextlib
 import json
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from serving.engine.http import http_request, try_get
+from serving.engine.health import wait_until_healthy
+from serving.engine.http import http_request
 from serving.engine.ports import LOOPBACK, reserved_port
 from serving.engine.processes import ProcessGroup, interpreter_environment
 from serving.errors import EngineError
@@ -30,10 +30,8 @@ class Engine:
     port: int
 
     def wait(self, deadline):
-        while try_get(LOOPBACK, self.port, "/health") is None:
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise EngineError("it did not start")
-            time.sleep(1)
+        if not wait_until_healthy(self.process, LOOPBACK, self.port, deadline=deadline, interval=1):
+            raise EngineError("it did not start")
 
     def post(self, route, **body):
         status, reply = http_request(LOOPBACK, self.port, route, timeout=120, json=json.dumps(body).encode())

@@ -199,3 +199,10 @@ def test_nothing_starts_unpinned(hub, first, monkeypatch):
     assert started(checkpoint="org/words").commit == first["words"]
     with pytest.raises(EngineError, match="Cannot write"):
         started(checkpoint="org/draft")
+
+
+@pytest.mark.parametrize("revision", [None, "0" * 40])
+def test_an_invalid_hub_id_gives_an_error_message(hub, revision):
+    assert revisions.known_commit("org/a--b", None) is None
+    with pytest.raises(EngineError, match="org/a--b cannot be fetched"):
+        started(checkpoint="org/a--b", revision=revision, engine="omni")

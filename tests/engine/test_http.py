@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from serving.engine.http import NoResponseError, http_request, http_stream, is_healthy
+from serving.engine.health import is_healthy
+from serving.engine.http import NoResponseError, http_request, http_stream
 from serving.engine.ports import LOOPBACK, reserved_port
 from testkit.tools import skip_or_fail
 

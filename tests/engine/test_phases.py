@@ -26,6 +26,7 @@ def test_a_growing_file_in_the_hubs_cache_is_a_download(tmp_path, monkeypatch):
     (blobs := tmp_path / "models--org--model" / "blobs").mkdir(parents=True)
     (part := blobs / "abc.123.incomplete").touch()
     download, other = DownloadMonitor("org/model"), DownloadMonitor("org/other")
+    assert not DownloadMonitor(str(tmp_path)).is_active()
     assert not download.is_active()
     part.write_text("more")
     os.utime(part, (0, 0))  # Its time is a wall clock's, which may have been stepped.

@@ -25,7 +25,7 @@ def test_ten_minutes_without_a_crash_reset_the_count_unless_they_were_a_start(
     launch.plan.checkpoint = "org/model"
     monkeypatch.setattr(supervised_engine, "monotonic", clock)
     monkeypatch.setattr(supervised_engine, "LoggedProcess", lambda *_: process)
-    monkeypatch.setattr(supervised_engine, "try_get", lambda *_: b"")
+    monkeypatch.setattr(supervised_engine, "is_healthy", lambda *_: True)
 
     def look_after(seconds, exit_status=None):
         clock.return_value += seconds

@@ -33,5 +33,5 @@ def test_a_killed_engines_worker_is_waited_for(tmp_path):
     with ProcessGroup(command, os.environ, tmp_path / "engine.log") as group:
         eventually(group.log_lines, "the worker")
         worker = psutil.Process(int(group.log_lines()[0]))
-    group.wait_for_the_rest(60)
+    group.wait_for_group_exit(60)
     assert not Path(f"/proc/{worker.pid}").exists() or worker.status() == psutil.STATUS_ZOMBIE

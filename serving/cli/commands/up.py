@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from serving.cli.curl_example import curl_line
 from serving.cli.options import (
     CheckpointOption,
     GpuCountOption,
@@ -26,6 +27,10 @@ def _seconds(meaning: str, least: float) -> Any:
         return value
 
     return typer.Option(metavar="SECONDS", min=least, callback=finite, help=meaning)
+
+
+def _print_ready(model: str, url: str) -> None:
+    typer.echo(f"\n{model} is ready. Try:\n\n{curl_line(url, model)}\n")
 
 
 def up(
@@ -57,7 +62,7 @@ def up(
 ) -> None:
     """Start engines and the gateway on this host, installing the engine first if needed."""
     from serving.engine.launch_warnings import launch_warnings
-    from serving.stack.output import unblock_standard_streams
+    from serving.stack.output import unblock_standard_streams, warn
     from serving.stack.placement import place
     from serving.stack.swap_policy import SwapPolicy
     from serving.stack.up import SupervisorOptions, run_stack
@@ -74,7 +79,7 @@ def up(
     options = SupervisorOptions(
         wait=wait, take_turns=take_turns, sleep=sleep, spare=spare, rules=SwapPolicy(turn=turn, idle=idle)
     )
-    run_stack(placements, host, port, guard, options)
+    run_stack(placements, host, port, guard, options, say=typer.echo, warn=warn, on_ready=_print_ready)
 
 
 def register(app: typer.Typer) -> None:

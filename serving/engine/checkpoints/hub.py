@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors
+from huggingface_hub.file_download import repo_folder_name
 
 from serving.catalog.plan import LaunchPlan
 from serving.engine.hub_access import access_problem
@@ -43,10 +44,12 @@ class Hub:
         )
 
     def folder(self, repository: str) -> Path:
-        return self.cache.absolute() / "--".join(["models", *repository.split("/")])
+        """Return the repository's folder in the cache. Raises HFValidationError for an invalid id."""
+        return self.cache.absolute() / repo_folder_name(repo_id=repository, repo_type="model")
 
     def snapshot(self, repository: str, commit: str) -> Path:
-        return self.folder(repository) / "snapshots" / commit
+        with explaining_failures(repository, commit):
+            return self.folder(repository) / "snapshots" / commit
 
     def file(self, repository: str, revision: str | None, name: str) -> Path:
         return Path(

@@ -79,7 +79,11 @@ def known_commit(repository: str, revision: str | None, hub: Hub | None = None) 
     """The commit that a start would serve, or None if it would ask the hub."""
     if is_commit(revision := revision or "main"):
         return revision
-    if commit := _pinned(_pin_file(repository, revision)):
+    try:
+        file = _pin_file(repository, revision)
+    except errors.HFValidationError:
+        return None  # The caller's request to the hub reports the invalid id.
+    if commit := _pinned(file):
         return commit
     with suppress(OSError, ValueError):
         commit = _downloaded(repository, revision, hub or Hub())
