@@ -2,7 +2,7 @@
 # GPU=h200 docker compose --profile gemma-4 up   a recipe, on GPUs
 # CHECKPOINT=ORG/MODEL docker compose --profile checkpoint up
 #
-# .env.example lists the settings, and docs/deploying.md explains them. Needs Compose 2.29 or later.
+# .env.example lists the settings, and docs/docker.md explains them. Needs Compose 2.29 or later.
 name: patchbay
 
 x-config-folder: &config-folder {type: bind, source: "${CONFIG_DIR:-./docker/local}", target: /config, read_only: true}

@@ -1,33 +1,33 @@
-"""Keeps the measured verdicts in docs/fixes.json, and generates the table in docs/fixes.md from them."""
+"""Records probe verdicts in scripts/fixes.json, and generates the tables in docs/patches.md from them."""
 
 import argparse
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.pages import with_block
+from benchmarks.pages import markdown_table, with_blocks
 from serving.catalog.pin import current_pin
 from serving.environments.builder import engine_python, release_python
 from serving.messages.probes import Needs
 from serving.patching.series import read_series
-from serving.verify.probe_list import Probe, all_probes
+from serving.verify.probe_list import all_probes
 from serving.verify.verification import choose_pythons, run_verification
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
-PAGE, VERDICTS = DOCS / "fixes.md", DOCS / "fixes.json"
+VERDICTS = Path(__file__).resolve().with_name("fixes.json")
+PAGE = VERDICTS.parents[1] / "docs" / "patches.md"
 
 PINNED = current_pin().vllm_versions()[::-1]
 PATCHBAY = "Patchbay"
 PATCHED = {f"{PATCHBAY}-{vllm}": vllm for vllm in PINNED}
+# Unsupported releases, measured to show that the probes for bugs that upstream has fixed can detect them.
 OTHER_RELEASES = {
     "0.23.0": ["vllm==0.23.0", "vllm-omni==0.23.0rc1"],
     "0.26.0": ["vllm==0.26.0"],
 }
-COLUMNS = ["0.23.0", *(column for patched, stock in PATCHED.items() for column in (stock, patched))]
-# A release without a column is measured only for the fault that no other has.
+RELEASES = [*OTHER_RELEASES, *PINNED, *PATCHED]
+# This release is measured only for the one bug that no other release has.
 ONLY = {"0.26.0": ["online-nvfp4-rounding"]}
-
-_WORDS = {"absent": "absent", "present": "**present**", "not-applicable": "n/a", "could-not-run": "could not run"}
 
 # By release and probe: the verdict, and the GPU if one was used.
 Verdicts = dict[str, dict[str, dict[str, str]]]
@@ -42,7 +42,7 @@ def pythons_of(release: str) -> dict[Needs, Path]:
 
 
 def record(verdicts: Verdicts, release: str, report: dict[str, Any]) -> None:
-    """Take over a `patchbay verify --json` report. A probe that it skipped keeps its last verdict."""
+    """Store the verdicts of a `patchbay verify --json` report. A probe that it skipped keeps its last verdict."""
     if release == PATCHBAY:
         for each in (report, *report.get("older", ())):
             probes = [result for result in each["probes"] if result["needs"] != "omni"]
@@ -58,46 +58,62 @@ def record(verdicts: Verdicts, release: str, report: dict[str, Any]) -> None:
 
 
 def render(verdicts: Verdicts) -> str:
-    # The link is to the newest series that has the patch.
-    patches: dict[tuple[str, str], str] = {}
+    """Return a table of patched bugs for each set of affected releases, then the probes that have no patch."""
+    links = _patch_links()
+    tables: dict[str, list[list[str]]] = {}
+    on_gpus, fixed_upstream = [], []
+    for probe in all_probes():
+        stock = _releases_with_bug(verdicts, PINNED, probe.name)
+        patched = _releases_with_bug(verdicts, PATCHED, probe.name)
+        warning = f" **Still present in {patched}.**" if patched else ""
+        if probe.name in links:
+            heading = f"Found in stock {stock}" if stock else "Not yet found in a stock release"
+            tables.setdefault(heading, []).append([f"`{probe.name}`", probe.fault + warning, links[probe.name]])
+        elif probe.needs == "gpu" or stock or patched:
+            on_gpus.append(f"- `{probe.name}`: {f'found in stock {stock}' if stock else 'not found'}.{warning}\n")
+        else:
+            fixed_upstream.append(f"`{probe.name}`")
+    largest_first = sorted(tables.items(), key=lambda item: -len(item[1]))
+    sections = [
+        f"### {heading}\n\n" + markdown_table(("Probe", "Bug", "Patch"), rows) for heading, rows in largest_first
+    ]
+    sections += [
+        "### Other probes\n",
+        f"These watch for bugs that upstream has fixed: {', '.join(fixed_upstream)}.\n",
+        "These have no patch of their own, and repeat a test above with real kernels:\n",
+        "".join(on_gpus),
+    ]
+    return "\n".join(sections)
+
+
+def _patch_links() -> dict[str, str]:
+    """Map each probe's name to links to its patches, in the newest series that has each."""
+    links: dict[str, dict[str, str]] = {}
     for upstream in current_pin().all_upstreams():
         for patch in read_series(upstream.patch_folder):
-            for name in patch.probes:
-                patches.setdefault((name, patch.name), upstream.patch_folder.name)
-    headings = [column.replace("-", " on ") for column in COLUMNS]
-    rows = [["Probe", "Fault", *headings, "Patch"], ["---"] * (len(COLUMNS) + 3)]
-    for probe in all_probes():
-        links = [
-            f"[{patch}](../patches/{folder}/{patch}.patch)"
-            for (name, patch), folder in patches.items()
-            if name == probe.name
-        ]
-        cells = [_cell(verdicts.get(release, {}).get(probe.name)) for release in COLUMNS]
-        rows.append([f"`{probe.name}`", probe.fault, *cells, ", ".join(links) or _in_place_of_a_patch(verdicts, probe)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+            link = f"[{patch.name}](../patches/{upstream.patch_folder.name}/{patch.name}.patch)"
+            for probe in patch.probes:
+                links.setdefault(probe, {}).setdefault(patch.name, link)
+    return {probe: ", ".join(by_patch.values()) for probe, by_patch in links.items()}
 
 
-def _cell(entry: dict[str, str] | None) -> str:
-    if entry is None:
-        return "not run"
-    return _WORDS[entry["verdict"]] + (f" on {entry['gpu']}" if "gpu" in entry else "")
-
-
-def _in_place_of_a_patch(verdicts: Verdicts, probe: Probe) -> str:
-    if probe.needs == "gpu":
-        return "listed with the same fault's CPU probe"
-    found = [release for release in ONLY if verdicts.get(release, {}).get(probe.name, {}).get("verdict") == "present"]
-    return "fixed upstream" + (f" (present in {', '.join(found)})" if found else "")
+def _releases_with_bug(verdicts: Verdicts, releases: Iterable[str], probe: str) -> str:
+    entries = {release: verdicts.get(release, {}).get(probe, {}) for release in releases}
+    return " and ".join(
+        release + (f" on {entry['gpu']}" if "gpu" in entry else "")
+        for release, entry in entries.items()
+        if entry.get("verdict") == "present"
+    )
 
 
 def page_with_table(verdicts: Verdicts) -> str:
-    return with_block(PAGE, "make fixes-table", render(verdicts))
+    return with_blocks(PAGE, {"make fixes-table": render(verdicts)})
 
 
 def read_verdicts() -> Verdicts:
-    """Without those of releases that are no longer pinned."""
+    """Return the stored verdicts, without those of releases that are no longer pinned."""
     stored: Verdicts = json.loads(VERDICTS.read_text())
-    return {release: column for release, column in stored.items() if release in (*COLUMNS, *ONLY)}
+    return {release: column for release, column in stored.items() if release in RELEASES}
 
 
 def write_verdicts(verdicts: Verdicts) -> None:
@@ -106,13 +122,13 @@ def write_verdicts(verdicts: Verdicts) -> None:
 
 
 def main() -> None:
-    releases = [*OTHER_RELEASES, *PINNED, *PATCHED, PATCHBAY]
+    releases = [*RELEASES, PATCHBAY]
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("render", help="only rewrite the table")
     measure = commands.add_parser("measure", help="run the probes on these releases, by default on all")
     measure.add_argument("releases", nargs="*", metavar="RELEASE", help=", ".join(releases))
-    taken = commands.add_parser("record", help="take over a `patchbay verify --json` report, as from a GPU host")
+    taken = commands.add_parser("record", help="store a `patchbay verify --json` report, as from a GPU host")
     taken.add_argument("release", choices=releases)
     taken.add_argument("report", type=Path)
     arguments = parser.parse_args()

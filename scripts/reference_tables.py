@@ -1,15 +1,16 @@
 """Writes the tables in docs/reference from the JSON Schemas, the command line and the chart's values."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 import typer.main
 import yaml
 
-from benchmarks.pages import with_block
+from benchmarks.pages import markdown_table, with_blocks
 from serving.cli.app import build_app
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -17,30 +18,25 @@ PAGES = ROOT / "docs" / "reference"
 
 Row = tuple[str, str, str]
 
-# For each table, its heading and the definition that it shows. None is the file's top level.
+# Maps each table's heading to its JSON Schema definition. None is the file's top level.
 RECIPE_TABLES = {
-    "Top level": None,
-    "A layout": "Layout",
+    "Recipe": None,
+    "Layout": "Layout",
     "Known answers": "KnownAnswers",
-    "A prompt": "KnownAnswer",
+    "Prompt": "KnownAnswer",
 }
 GATEWAY_TABLES = {
-    "Top level": None,
-    "A model": "ModelConfig",
-    "A key": "KeyConfig",
+    "Gateway": None,
+    "Model": "ModelConfig",
+    "API key": "KeyConfig",
     "`limits`": "Limits",
     "`timeouts`": "Timeouts",
     "`checks`": "Checks",
 }
 
 
-def table(columns: Row, rows: Iterable[Row]) -> str:
-    lines = [columns, ("---", "---", "---"), *rows]
-    return "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines)
-
-
-def shown(default: object) -> str:
-    """A default as a user would write it, or nothing for an empty one."""
+def format_default(default: object) -> str:
+    """Return the default as a user would write it, or an empty string if it is empty."""
     if default in (None, "", [], {}):
         return ""
     return f"`{default if isinstance(default, str) else json.dumps(default)}`"
@@ -53,42 +49,76 @@ def key_rows(definition: dict[str, Any]) -> Iterator[Row]:
             raise SystemExit(f"Give the field '{name}' of {definition['title']} a description.")
         yield (
             f"`{name}`",
-            "required" if name in required else shown(keys[name].get("default")),
+            "required" if name in required else format_default(keys[name].get("default")),
             keys[name]["description"],
         )
 
 
 def file_tables(kind: str, tables: dict[str, str | None]) -> str:
+    """Return a table for each definition. Keys that repeat an earlier table's row are only named."""
     schema = json.loads((ROOT / "configs" / "schemas" / f"{kind}.json").read_text())
-    return "\n".join(
-        f"### {heading}\n\n" + table(("Key", "Default", "Meaning"), key_rows(schema["$defs"][name] if name else schema))
-        for heading, name in tables.items()
-    )
+    sections: list[str] = []
+    earlier: set[Row] = set()
+    for heading, name in tables.items():
+        rows = list(key_rows(schema["$defs"][name] if name else schema))
+        repeated = ", ".join(row[0] for row in rows if row in earlier)
+        sections.append(f"### {heading}\n")
+        if repeated:
+            sections.append(f"This also takes {repeated}, which add to those above.\n")
+        sections.append(markdown_table(("Key", "Default", "Meaning"), (row for row in rows if row not in earlier)))
+        earlier.update(rows)
+    return "\n".join(sections)
 
 
-def parameter_row(parameter: Any) -> Row:
+def parameter_row(parameter: Any) -> tuple[str, str]:
+    """Return the parameter's spellings, and its help with its default and environment variable."""
     is_option = parameter.param_type_name == "option"
     spellings = (
         parameter.opts + parameter.secondary_opts if is_option else [parameter.metavar or parameter.name.upper()]
     )
-    default = "" if is_option and parameter.is_flag else shown(parameter.default)
-    variable = f" Also `{parameter.envvar}`." if parameter.envvar else ""
-    name = ", ".join(f"`{spelling}`" for spelling in spellings)
-    return name, "required" if parameter.required else default, parameter.help + variable
+    sentences = [parameter.help]
+    if is_option and parameter.required:
+        sentences.append("Required.")
+    elif not (is_option and parameter.is_flag) and (default := format_default(parameter.default)):
+        sentences.append(f"Default: {default}.")
+    if parameter.envvar:
+        sentences.append(f"Also `{parameter.envvar}`.")
+    return " / ".join(f"`{spelling}`" for spelling in spellings), " ".join(sentences)
 
 
-def command_sections(path: str, command: Any) -> Iterator[str]:
+def walk_commands(path: str, command: Any) -> Iterator[tuple[str, Any]]:
     children = getattr(command, "commands", {})
     if command.params or not children:
-        rows = [parameter_row(parameter) for parameter in command.params]
-        parameters = "\n" + table(("Argument", "Default", "Meaning"), rows) if rows else ""
-        yield f"### `{path}`\n\n{command.help}\n{parameters}"
+        yield path, command
     for name, child in children.items():
-        yield from command_sections(f"{path} {name}", child)
+        yield from walk_commands(f"{path} {name}", child)
+
+
+def command_sections() -> str:
+    """Return a section for each command, after one table of the arguments that several commands share."""
+    commands = dict(walk_commands("patchbay", typer.main.get_command(build_app())))
+    rows = {path: [parameter_row(parameter) for parameter in command.params] for path, command in commands.items()}
+    # If one spelling has several meanings, only the most common one is shared.
+    shared: dict[str, str] = {}
+    for (name, meaning), count in Counter(row for each in rows.values() for row in each).most_common():
+        if count > 1 and name.startswith("`--"):
+            shared.setdefault(name, meaning)
+    sections = [
+        "## Shared options\n",
+        markdown_table(("Option", "Meaning"), sorted(shared.items(), key=lambda row: row[0].strip("`"))),
+    ]
+    for path, command in commands.items():
+        sections += [f"## `{path}`\n", f"{command.help}\n"]
+        items = [f"- {name}: {meaning}\n" for name, meaning in rows[path] if shared.get(name) != meaning]
+        if names := [name for name, meaning in rows[path] if shared.get(name) == meaning]:
+            items.append(f"- Shared: {', '.join(names)}\n")
+        if items:
+            sections.append("".join(items))
+    return "\n".join(sections)
 
 
 def comment_on(key: yaml.Node, lines: Sequence[str]) -> str:
-    """The comment after a key, or else those above it, of which the indented ones are examples."""
+    """Return the comment after a key, or else the comments above it. Indented comment lines are examples."""
     if trailing := lines[key.start_mark.line].partition(" # ")[2]:
         return trailing
     above = takewhile(lambda line: line.lstrip().startswith("#"), reversed(lines[: key.start_mark.line]))
@@ -105,23 +135,31 @@ def value_rows(mapping: Any, lines: Sequence[str], prefix: str = "") -> Iterator
                 yield f"`{name}`", "", comment
             yield from value_rows(value, lines, f"{name}.")
         else:
-            yield f"`{name}`", shown(yaml.safe_load(yaml.serialize(value))), comment
+            yield f"`{name}`", format_default(yaml.safe_load(yaml.serialize(value))), comment
 
 
 def chart_table() -> str:
+    """Return the table of values. Adjacent siblings with no default and no comment share a row."""
     text = (ROOT / "helm" / "values.yaml").read_text()
-    return table(("Value", "Default", "Note"), value_rows(yaml.compose(text), text.splitlines()))
+    rows: list[Row] = []
+    values = value_rows(yaml.compose(text), text.splitlines())
+    for (_, default, note), group in groupby(values, key=lambda row: (row[0].rpartition(".")[0], *row[1:])):
+        names = [row[0] for row in group]
+        rows += [(name, default, note) for name in (names if default or note else [", ".join(names)])]
+    return markdown_table(("Value", "Default", "Note"), rows)
 
 
 def documents() -> dict[Path, str]:
-    """Each page as it should be."""
-    blocks = {
-        "recipe-file.md": file_tables("recipe", RECIPE_TABLES),
-        "gateway-file.md": file_tables("gateway", GATEWAY_TABLES),
-        "commands.md": "\n".join(command_sections("patchbay", typer.main.get_command(build_app()))),
-        "chart.md": chart_table(),
+    """Return the up-to-date text of each page."""
+    pages = {
+        "configuration.md": {
+            "make reference, recipe": file_tables("recipe", RECIPE_TABLES),
+            "make reference, gateway": file_tables("gateway", GATEWAY_TABLES),
+        },
+        "cli.md": {"make reference": command_sections()},
+        "helm-values.md": {"make reference": chart_table()},
     }
-    return {PAGES / name: with_block(PAGES / name, "make reference", block) for name, block in blocks.items()}
+    return {PAGES / name: with_blocks(PAGES / name, blocks) for name, blocks in pages.items()}
 
 
 if __name__ == "__main__":

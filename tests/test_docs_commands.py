@@ -1,4 +1,4 @@
-"""The commands and files that the docs show are ones that Patchbay takes."""
+"""Checks that Patchbay accepts the commands and files that the manual shows."""
 
 import json
 import re
@@ -26,7 +26,7 @@ SPANS = [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", FENCE.sub("
 
 
 def uses(program, sources):
-    """The words after each mention of the program."""
+    """Return the arguments of each use of the program."""
     found = (re.search(rf"(?:^|^\$ |=\S+ +|-- |gateway ){program} (.*)", source) for source in sources)
     return sorted({tuple(shlex.split(match[1], comments=True)) for match in found if match})
 
@@ -41,6 +41,8 @@ def subcommand(words):
 @pytest.mark.parametrize("words", uses("patchbay", LINES), ids=" ".join)
 def test_a_command_line_parses_and_names_what_exists(words):
     command, rest = subcommand(words[: words.index(">")] if ">" in words else words)
+    # A ledger argument must be an existing file.
+    rest = [__file__ if word.endswith(".db") else word for word in rest]
     given = command.make_context("patchbay", rest).params
     for name in [*(given.get("recipes") or ()), given.get("recipe"), given.get("target")]:
         assert name is None or name in shipped_recipe_names() or "/" in name or name.endswith(".yaml")
@@ -89,8 +91,8 @@ def test_a_yaml_example_loads(block, tmp_path):
     if "recipes" in keys:
         jsonschema.validate(yaml.safe_load(block), json.loads((ROOT / "helm/values.schema.json").read_text()))
         return
-    telling_keys = {"models": GatewayConfig, "keys": KeysFile, "card": GpuFile}
-    model = next((model for key, model in telling_keys.items() if key in keys), Recipe)
-    # A part of a recipe gets the keys that every recipe needs.
+    model_by_key = {"models": GatewayConfig, "keys": KeysFile, "card": GpuFile}
+    model = next((model for key, model in model_by_key.items() if key in keys), Recipe)
+    # Complete a recipe fragment with the required keys.
     path.write_text(block + "checkpoint: a/b\ngpus: {h200: }\n" * (model is Recipe and "checkpoint" not in keys))
     assert load_document(path, model)

@@ -1,4 +1,4 @@
-"""docs/operating.md, followed from top to bottom, with a fake engine in place of `patchbay serve`."""
+"""Runs the walkthrough in docs/gateway.md, with a fake engine in place of `patchbay serve`."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,8 @@ from pathlib import Path
 from serving.engine.ports import reserved_port
 from tests.gateway.fake_engine import FakeEngine, says
 
-PAGE = Path(__file__).parents[1] / "docs" / "operating.md"
+PAGE = Path(__file__).parents[1] / "docs" / "gateway.md"
+WALKTHROUGH = PAGE.read_text().partition("\n## Run a gateway by hand\n")[2].partition("\n## ")[0]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PATCHBAY_")} | {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -23,10 +24,10 @@ async def run(line, folder):
     return await asyncio.to_thread(subprocess.run, ["bash", "-c", line], **options)
 
 
-async def test_the_gateway_is_operated_as_written(tmp_path):
+async def test_the_gateway_walkthrough_runs_as_written(tmp_path):
     async with contextlib.AsyncExitStack() as stack, asyncio.timeout(120):
         ports = {written: stack.enter_context(reserved_port()) for written in ("8000", "8101")}
-        page = re.sub("|".join(ports), lambda match: str(ports[match[0]]), PAGE.read_text())
+        page = re.sub("|".join(ports), lambda match: str(ports[match[0]]), WALKTHROUGH)
         for kind, block in FENCE.findall(page):
             first, _, rest = block.partition("\n")
             if kind == "yaml":

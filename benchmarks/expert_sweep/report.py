@@ -1,4 +1,4 @@
-"""Records the expert sweep on stock and patched vLLM, and writes the table of docs/expert-sweep.md from the record."""
+"""Records the expert sweep on stock and patched vLLM, and writes its table in docs/benchmarks.md from the record."""
 
 import argparse
 import csv
@@ -6,7 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.pages import with_block
+from benchmarks.pages import markdown_table, with_blocks
 from serving.catalog.pin import current_pin
 from serving.engine.hardware import visible_devices
 from serving.environments.builder import engine_python
@@ -15,10 +15,9 @@ from serving.patching.installation import find_installation
 from serving.verify.sweep import Case, Status, SweepCell, missing_backends, run_sweep, table_rows, totals
 
 RECORD = Path(__file__).with_name("record.csv")
-PAGE = Path(__file__).parents[2] / "docs" / "expert-sweep.md"
+PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 ENGINES = ("stock", "patched")
 FIELDS = ("format", "backend", "gated", "router_weight", "width")
-MARKS = {Status.DECLINED: "declined", Status.CRASHED: "**crash**", Status.NOT_RUN: "not run"}
 
 
 def record(stock: Path, patched: Path, target: Path) -> None:
@@ -41,7 +40,7 @@ def write_record(target: Path, host: str, stock: list[SweepCell], patched: list[
 
 
 def read_record() -> tuple[str, list[SweepCell], list[SweepCell]]:
-    """The host, and the cells of stock and of patched vLLM."""
+    """Return the host, and the cells of stock and of patched vLLM."""
     host, *lines = RECORD.read_text().splitlines()
     stock, patched = ([_cell(row, engine) for row in csv.DictReader(lines)] for engine in ENGINES)
     return host.removeprefix("# "), stock, patched
@@ -56,34 +55,41 @@ def _cell(row: dict[str, str], engine: str) -> SweepCell:
 
 def results() -> str:
     host, stock, patched = read_record()
-    before = {cell.case: cell for cell in stock}
-    rows = table_rows(patched)
-    columns = [cell.case for cell in next(iter(rows.values()))]
-    titles = [f"{'gated' if c.gated else 'non-gated'} {c.width}, {c.router_weight}" for c in columns]
-    table = [["Format", "Backend", *titles], ["---"] * (2 + len(titles))]
-    table += [[*key, *(_entry(before[cell.case], cell) for cell in row)] for key, row in rows.items()]
-    lacking = "; ".join(f"`{name}` ({', '.join(formats)})" for name, formats in missing_backends(patched).items())
+    stock_by_case = {cell.case: cell for cell in stock}
+    rows = []
+    for key, cells in table_rows(patched).items():
+        sides = [[cell for cell in cells if cell.case.router_weight == side] for side in ("output", "input")]
+        rows.append([*key, *(_comparison([stock_by_case[cell.case] for cell in side], side) for side in sides)])
+    missing = "; ".join(f"`{name}` ({', '.join(formats)})" for name, formats in missing_backends(patched).items())
     paragraphs = [
-        f"Host: {host}.",
-        f"- Stock: {totals(stock)}.\n- Patchbay: {totals(patched)}.",
-        "\n".join(f"| {' | '.join(row)} |" for row in table),
-        f"Not run, for lack of the library or of a Blackwell GPU: {lacking}.",
+        f"Host: {host}. [The record](../benchmarks/expert_sweep/{RECORD.name}) has every case.\n",
+        f"- Stock: {totals(stock)}.\n- Patchbay: {totals(patched)}.\n",
+        markdown_table(("Format", "Backend", "Router weight on the output", "On the input (Llama 4)"), rows),
+        f"Not run, for lack of the library or a Blackwell GPU: {missing}.\n",
     ]
-    return "\n\n".join(paragraphs) + "\n"
+    return "\n".join(paragraphs)
 
 
-def _entry(stock: SweepCell, patched: SweepCell) -> str:
-    before, after = _mark(stock), _mark(patched)
+def _comparison(stock: list[SweepCell], patched: list[SweepCell]) -> str:
+    before, after = _worst(stock), _worst(patched)
     return after if before == after else f"{before} → {after}"
 
 
-def _mark(cell: SweepCell) -> str:
-    error = "NaN" if cell.error is None else f"{cell.error:.3f}"
-    return MARKS.get(cell.status) or (f"**{error}**" if cell.status == Status.WRONG else error)
+def _worst(cells: list[SweepCell]) -> str:
+    """Return the largest error of the cells that answered, and whether any crashed."""
+    statuses = {cell.status for cell in cells}
+    errors = [cell.error for cell in cells if cell.status in (Status.RIGHT, Status.WRONG)]
+    marks = []
+    if errors:
+        error = "NaN" if None in errors else f"{max(error or 0 for error in errors):.3f}"
+        marks.append(f"**{error}**" if Status.WRONG in statuses else error)
+    if Status.CRASHED in statuses:
+        marks.append("**crash**")
+    return ", ".join(marks) or ("declined" if Status.DECLINED in statuses else "not run")
 
 
 def page() -> str:
-    return with_block(PAGE, "make sweep-docs", results())
+    return with_blocks(PAGE, {"make sweep-docs": results()})
 
 
 def main() -> None:

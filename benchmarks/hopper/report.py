@@ -1,20 +1,16 @@
-"""The recorded figures as Markdown. Run as a program, it brings docs/performance.md and its plot up to date."""
+"""Formats the recorded figures as Markdown. Run as a program, it updates docs/benchmarks.md and its plot."""
 
 import json
 import statistics
 from pathlib import Path
 
 from benchmarks.hopper.plot import plot
-from benchmarks.pages import with_block
+from benchmarks.pages import markdown_table, with_blocks
 
 RECORDS = Path(__file__).parent
-PAGE = RECORDS.parents[1] / "docs" / "performance.md"
+PAGE = RECORDS.parents[1] / "docs" / "benchmarks.md"
 TITLES = {"stock": "Stock NVFP4", "stock-fp8": "Stock FP8", "patchbay": "Patchbay"}
 STOCKS, DRAFT_PAIR = ("stock", "stock-fp8"), ("patchbay", "patchbay-mtp")
-
-
-def _table(header, rows):
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
 def _by_tokens(cells, describe):
@@ -22,7 +18,7 @@ def _by_tokens(cells, describe):
     rows = {}
     for cell in cells:
         rows.setdefault(cell["tokens"], []).append(describe(cell))
-    return _table(["Tokens", *models], ([f"{tokens:,}", *row] for tokens, row in rows.items()))
+    return markdown_table(["Tokens", *models], ([f"{tokens:,}", *row] for tokens, row in rows.items()))
 
 
 def _times(cell, *stock):
@@ -42,7 +38,7 @@ def _with_fp8(cells):
     if not (errors := [cell["fp8"]["error"] for cell in cells if "fp8" in cell]):
         return ""
     mean = mean_speedup([cell | {"patchbay": cell.get("fp8", cell["patchbay"])} for cell in cells])
-    return f" With FP8, in brackets, the mean is {mean:.2f} and that error {max(errors)}."
+    return f" With FP8 prefill, the mean is {mean:.2f} and that error {max(errors)}."
 
 
 def _host(part):
@@ -57,13 +53,14 @@ def layer_tables(record):
     least = min(cells, key=lambda cell: speedup(cell, "marlin"))
     memory = max(cell["patchbay"]["bytes"] / cell["marlin"]["bytes"] for cell in cells)
     return (
-        f"Microseconds for an expert layer: floor / Marlin / Humming / **Patchbay**. {_host(record['experts'])}.\n\n"
+        f"Time per MoE layer (µs): floor / Marlin / Humming / **Patchbay**. {_host(record['experts'])}.\n\n"
         + _by_tokens(cells, lambda cell: f"{cell['floor']:.0f} / {_times(cell, 'marlin', 'humming')}")
         + f"\nThe geometric mean is {mean_speedup(cells):.2f} times the speed of the faster stock backend. "
-        f"The least gain over Marlin is {speedup(least, 'marlin'):.2f}, for {least['model']} at {least['tokens']:,}. "
+        f"The smallest speedup over Marlin is {speedup(least, 'marlin'):.2f}, "
+        f"for {least['model']} at {least['tokens']:,} tokens. "
         f"The weights take at most {memory:.1%} of Marlin's memory, and the worst token's relative error is "
         f"{max(cell['patchbay']['error'] for cell in cells)}.{_with_fp8(cells)}\n\n"
-        f"Microseconds for a dense layer: Marlin / Humming / **Patchbay**. {_host(record['dense'])}.\n\n"
+        f"Time per dense layer (µs): Marlin / Humming / **Patchbay**. {_host(record['dense'])}.\n\n"
         + _by_tokens(dense, lambda cell: _times(cell, "marlin", "humming"))
     )
 
@@ -72,9 +69,9 @@ def attention_table(cells):
     rows = {}
     for cell in cells:
         rows.setdefault(cell["contexts"], []).append(f"{cell['stock']:.0f} / **{cell['patchbay']:.0f}**")
-    header = ["Contexts, in tokens", *dict.fromkeys(cell["layer"] for cell in cells)]
-    caption = "Microseconds for a layer's attention to one new token each: FlashAttention 3 / **Patchbay**.\n\n"
-    return caption + _table(header, ([title, *row] for title, row in rows.items()))
+    header = ["Requests and context tokens", *dict.fromkeys(cell["layer"] for cell in cells)]
+    caption = "Decode attention time per layer (µs): FlashAttention 3 / **Patchbay**.\n\n"
+    return caption + markdown_table(header, ([title, *row] for title, row in rows.items()))
 
 
 def _ratio(row, stocks):
@@ -83,7 +80,7 @@ def _ratio(row, stocks):
 
 
 def ratios(rows, model, stocks=STOCKS):
-    """Patchbay's speed in each workload, over that of the best of `stocks`."""
+    """Return Patchbay's throughput in each workload, divided by that of the fastest of `stocks`."""
     return [ratio for row in rows if row["model"] == model and (ratio := _ratio(row, stocks))]
 
 
@@ -91,9 +88,11 @@ def _cell(value, form):
     return "" if value is None else form.format(value)
 
 
-def _rates(model, rows):
+def _throughput_table(model, rows):
     names = [name for name in TITLES if any(name in row for row in rows)]
-    over = {"Ratio": STOCKS} if "stock-fp8" not in names else {"Over NVFP4": ["stock"], "Over the better": STOCKS}
+    over = (
+        {"Ratio": STOCKS} if "stock-fp8" not in names else {"Speedup over NVFP4": ["stock"], "Over the faster": STOCKS}
+    )
 
     def line(title, rates, gains):
         forms = [*["{:.2f}"] * (len(over) - 1), "**{:.2f}**"]
@@ -102,10 +101,10 @@ def _rates(model, rows):
     lines = [line(row["workload"], row, [_ratio(row, stocks) for stocks in over.values()]) for row in rows]
     gains = [ratios(rows, model, stocks) for stocks in over.values()]
     lines.append(line("Geometric mean", {}, [statistics.geometric_mean(each) if each else None for each in gains]))
-    return _table([f"{model}, tokens a second", *map(TITLES.get, names), *over], lines)
+    return markdown_table([f"{model}, tokens/s", *map(TITLES.get, names), *over], lines)
 
 
-def _waits(model, rows):
+def _latency_table(model, rows):
     names = [name for name in TITLES if any(name in row.get("ms", ()) for row in rows)]
 
     def cell(row, key):
@@ -114,18 +113,18 @@ def _waits(model, rows):
         return " / ".join(_cell(*each) or "-" for each in zip(times, forms, strict=True)) if any(times) else ""
 
     lines = [[row["workload"], cell(row, "first"), cell(row, "between")] for row in rows if "ms" in row]
-    caption = f"Milliseconds at the 99th percentile: {' / '.join(map(TITLES.get, names))}.\n\n"
-    return lines and caption + _table([model, "To the first token", "Between tokens"], lines)
+    caption = f"Latency of {' / '.join(map(TITLES.get, names))}.\n\n"
+    return lines and caption + markdown_table([model, "TTFT p99 (ms)", "ITL p99 (ms)"], lines)
 
 
-def _draft_steps(model, rows):
+def _draft_table(model, rows):
     steps = {row["workload"]: [row.get("ms", {}).get(name, {}).get("step") for name in DRAFT_PAIR] for row in rows}
     lines = [[title, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"] for title, (a, b) in steps.items() if a and b]
-    header = [f"{model}, milliseconds a step", "Patchbay", "With the draft", "Tokens a step to break even"]
-    return lines and _table(header, lines)
+    header = [f"{model}, ms per step", "Patchbay", "With speculative decoding", "Break-even tokens per step"]
+    return lines and markdown_table(header, lines)
 
 
-def _spread(model, rows):
+def _routing_summary(model, rows):
     seen = {name: each for row in rows for name, each in row.get("spread", {}).items() if each}
     if not seen:
         return None
@@ -139,7 +138,8 @@ def _spread(model, rows):
 
 def engine_tables(rows):
     by_model = {row["model"]: [each for each in rows if each["model"] == row["model"]] for row in rows}
-    parts = (part(*own) for own in by_model.items() for part in (_rates, _spread, _waits, _draft_steps))
+    sections = (_throughput_table, _routing_summary, _latency_table, _draft_table)
+    parts = (section(*own) for own in by_model.items() for section in sections)
     return "\n".join(filter(None, parts))
 
 
@@ -148,12 +148,12 @@ def records():
 
 
 def documents():
-    """What the records make of the page and its plot, by path."""
+    """Return the up-to-date text of the page and its plot, by path."""
     layers, engines = records()
     picture = PAGE.with_suffix(".svg")
-    results = f"{engine_tables(engines)}\n![Expert layers against the floor]({picture.name})\n\n{layer_tables(layers)}"
+    results = f"{engine_tables(engines)}\n![MoE layer times]({picture.name})\n\n{layer_tables(layers)}"
     results += "\n" + attention_table(json.loads((RECORDS / "attention.json").read_text()))
-    return {PAGE: with_block(PAGE, "make bench-gpu", results), picture: plot(layers["experts"]["cells"])}
+    return {PAGE: with_blocks(PAGE, {"make bench-gpu": results}), picture: plot(layers["experts"]["cells"])}
 
 
 if __name__ == "__main__":

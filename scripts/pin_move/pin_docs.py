@@ -1,4 +1,4 @@
-"""Keeps the manual's statements of the pins current. Other mentions of a release are facts about that release."""
+"""Updates the manual's statements of the pinned releases. Other mentions of a release are left for review."""
 
 import re
 from collections.abc import Iterator
@@ -8,23 +8,21 @@ from serving.catalog.pin import VERSION, current_pin
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# The passages of each page that state a pin.
 _STATEMENTS = {
-    "README.md": ["It is vLLM {text}\n({omni} for Qwen3-Omni)"],
-    "docs/architecture.md": [
-        "| Text on vLLM {text} | Text recipes",
-        "| Text on vLLM {omni} | Recipes",
-        "`--vllm {omni}` |\n| Omni on vLLM {omni} |",
-    ],
-    "docs/images.md": ["| None | The GPU | {text} |", "VLLM={omni}", "`-vllm{omni}` | {omni} |", "`-omni` | {omni},"],
+    "README.md": ["It is vLLM {text} ({omni} for Qwen3-Omni)"],
+    "docs/docker.md": ["-b200` | {text} |", "VLLM={omni}", "-vllm{omni}` | {omni} |", "-omni` | {omni},"],
     "docs/kubernetes.md": ["VLLM={omni}", ".vllm={omni}"],
-    "docs/recipes.md": [
-        "run on vLLM {text}, and `omni` recipes on {omni}. A text recipe can stay on {omni}:",
+    "docs/support.md": [
+        "run on vLLM {text}, and `omni` recipes on {omni},",
+        "A text recipe can stay on {omni}:",
         "vllm: {omni}\non-vllm:\n  {omni}:",
     ],
 }
 
 
 def documents() -> dict[Path, str]:
+    """Return the up-to-date text of each page that states a pin."""
     pages = {}
     for page, statements in _STATEMENTS.items():
         text = (ROOT / page).read_text()
@@ -39,7 +37,7 @@ def documents() -> dict[Path, str]:
 
 
 def mentions(release: str) -> Iterator[str]:
-    """For each page that names the release, the page and its lines."""
+    """Yield each page that names the release, with the line numbers."""
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
         if lines := [str(number) for number, line in enumerate(page.read_text().splitlines(), 1) if release in line]:
             yield f"{page.relative_to(ROOT)}: {', '.join(lines)}"

@@ -11,9 +11,8 @@ def test_the_performance_page_and_its_plot_show_the_records():
 
 
 def test_the_readme_gives_the_recorded_speed():
-    layers, engines = report.records()
+    _, engines = report.records()
     readme = (ROOT / "README.md").read_text()
     for model in {row["model"] for row in engines}:
         one, *others = report.ratios(engines, model)
-        assert f"| {one:.2f} times the speed on one stream, {min(others):.2f} to {max(others):.2f} on" in readme
-    assert f"| {report.mean_speedup(layers['experts']['cells']):.2f} times the faster" in readme
+        assert f"| {one:.2f} times the throughput on one stream, {min(others):.2f} to {max(others):.2f} on" in readme

@@ -1,4 +1,4 @@
-"""`patchbay eval` of NVFP4 checkpoints on a real GPU. With -s it prints the figures of docs/evaluating.md.
+"""`patchbay eval` of NVFP4 checkpoints on a real GPU. With -s it prints the figures of docs/benchmarks.md.
 
 The engines take a few GiB each, so these tests can run side by side.
 """

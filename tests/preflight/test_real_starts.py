@@ -1,4 +1,4 @@
-"""Holds the check to what vLLM logged in real starts on an H200. With -s it prints the table in docs/check.md."""
+"""Holds the check to what vLLM logged in real starts on an H200. With -s it prints figures for docs/benchmarks.md."""
 
 import json
 from pathlib import Path

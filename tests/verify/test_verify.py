@@ -143,4 +143,12 @@ def test_a_gpu_verdict_names_its_gpu_and_is_kept_after_a_run_without_one():
     for gpu, verdict in (("NVIDIA H200", Presence.PRESENT), (None, Presence.NOT_APPLICABLE)):
         verification = Verification(Path("python"), {}, gpu, [ProbeResult(name, verdict, "", skipped=gpu is None)])
         fault_table.record(verdicts, fault_table.PINNED[0], verification.to_json())
-    assert "| not run | **present** on H200 | not run |" in fault_table.render(verdicts)
+    assert f"`{name}`: found in stock {fault_table.PINNED[0]} on H200." in fault_table.render(verdicts)
+
+
+def test_the_table_says_when_a_patch_leaves_its_bug_present():
+    verdicts = fault_table.read_verdicts()
+    assert "Still present" not in fault_table.render(verdicts)
+    release = next(iter(fault_table.PATCHED))
+    verdicts[release]["mtp-draft-head"] = {"verdict": "present"}
+    assert f"**Still present in {release}.**" in fault_table.render(verdicts)
