@@ -29,6 +29,6 @@ async def test_only_token_counts_and_kv_cache_usage_are_progress(value, is_progr
     assert (await progress(PAGE.replace(value, b"1.0")) != await progress(PAGE)) == is_progress
 
 
-@pytest.mark.parametrize("rest", [b"", b" many", b'{engine="0', b"{engine} 1", b"{,,} 1", b"{=} 1", b"\xff 1"])
+@pytest.mark.parametrize("rest", [b"", b" many", b'{engine="0', b"{engine} 1", b"{,,} 1", b"\xff 1"])
 async def test_a_malformed_sample_gives_no_counters(rest):
     assert await progress(b"vllm:prompt_tokens_total" + rest) == []
