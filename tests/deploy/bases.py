@@ -24,12 +24,27 @@ _SEEDED = f"{REGISTRY}/seeded"
 _CA_BUNDLE = "/usr/local/share/host-ca-bundle.crt"
 _CA_VARIABLES = ("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE")
 _INHERITED = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
-# A quarter of an engine, which only compiling or running a kernel reads.
-_ONLY_FOR_A_GPU = ("*.a", "*.cu", "*.cubin", "*.cuh", "*.h", "*.hpp", "*/libcudnn_*", "*/libnvrtc*.alt.*")
-# What upstream's Dockerfile installs beside vLLM, which it takes without its audio extra.
+# A third of an engine is never read without a GPU. Docker copies it once, and lists it again for every layer.
+_UNUSED_FILES = (
+    *(f"*.{suffix}" for suffix in ("a", "bc", "cc", "cpp", "cu", "cubin", "cuh", "h", "hpp", "inl", "mo")),
+    *(f"*/lib{name}*" for name in ("cudnn_", "cusolverMg", "nccl_m2n", "nvperf_", "nvrtc*.alt.", "nvvm", "tvm_")),
+    *(f"{package}/*tests" for package in ("networkx", "numba", "scipy", "sympy")),
+    "*triton/backends/*/bin",
+    "*triton/backends/*/lib",
+    "nvidia/cu*/bin",
+    "nvidia/cu*/nvvm",
+    "nvidia_cutlass_dsl/*cu12*",
+    "tilelang/3rdparty",
+    "tokenspeed_triton/_C",
+    "vllm/vllm-rs",
+    "z3/lib",
+)
+# Left for the Dockerfile to supply: a package that vLLM imports, and the bytecode of vLLM's top-level modules.
+_LEFT_TO_THE_BUILD = ("cachetools*", "vllm/__pycache__")
+# Upstream's Dockerfile installs these, and vLLM without its audio extra.
 _UPSTREAM_EXTRAS = ("accelerate", "modelscope<1.38", "timm", "runai-model-streamer[s3,gcs,azure]")
 # Gigabytes of GPU libraries, which stay at the lock's versions. A build never moves them.
-_NOT_DATED = ("nvidia-", "tokenspeed-")
+_KEEP_LOCKED_VERSION = ("nvidia-", "tokenspeed-")
 
 
 def _exists(image):
@@ -37,17 +52,17 @@ def _exists(image):
 
 
 def _import(image, environment, *members):
-    """Make an image of what `tar` takes from these arguments. It is named only once complete."""
+    """Import the archive that `tar` creates from these arguments. The image is tagged only once it is complete."""
     with subprocess.Popen(["tar", "--create", "--blocking-factor=128", *members], stdout=subprocess.PIPE) as tar:
         changes = (f"--change=ENV {variable}" for variable in environment)
         digest = run("docker", "import", *changes, "-", stdin=tar.stdout).stdout.strip()
-    # With 1, tar says that a file changed. Building another engine does that, by making hard links to it.
+    # Status 1 means that a file changed while tar read it, as when another engine's build adds a hard link to it.
     assert tar.returncode in (0, 1)
     run("docker", "tag", digest, image)
 
 
 def python_base():
-    """An image with Python and no git."""
+    """Return an image with Python and no git, building it if necessary."""
     if chosen := os.environ.get("PYTHON_BASE"):
         return chosen
     if _exists(PYTHON):
@@ -72,13 +87,13 @@ def python_base():
 
 
 def seeded(base, vllm):
-    """The base with the packages and bytecode of this host's stock engine, so that a build fetches only vLLM itself.
+    """Return the base plus the packages and bytecode of this host's stock engine, which a build then need not fetch.
 
-    A base of the user's, or one with another Python than the host's, stays bare and gets the whole lock.
+    A user's base, or one with another Python than the host's, is returned unchanged, and a build installs the lock.
     """
     image = f"{_SEEDED}:{environment_name('text', vllm=vllm, stock=True)}"
-    ask = "import sys, sysconfig; print(sys.implementation.cache_tag, sysconfig.get_path('purelib'))"
-    python, packages = in_image(base, "python3", "-c", ask).stdout.split()
+    script = "import sys, sysconfig; print(sys.implementation.cache_tag, sysconfig.get_path('purelib'))"
+    python, packages = in_image(base, "python3", "-c", script).stdout.split()
     if base != PYTHON or python != sys.implementation.cache_tag:
         return base
     if _exists(image):
@@ -91,8 +106,9 @@ def seeded(base, vllm):
         run("bash", "-c", 'set -o pipefail; docker export "$0" | tar --extract --directory="$1"', container, root)
         run("docker", "rm", container)
         Path(root).chmod(0o755)
-        options = [f"--exclude={site.name}/{pattern}" for pattern in ("vllm*", "_virtualenv*", *_ONLY_FOR_A_GPU)]
-        # Docker refuses an archive that has a folder twice.
+        excluded = ("_virtualenv*", *_UNUSED_FILES, *_LEFT_TO_THE_BUILD)
+        options = [f"--exclude={site.name}/{pattern}" for pattern in excluded]
+        # Docker rejects an archive that has a folder twice.
         options += [f"--exclude=.{packages}", f"--transform=s,^{site.name},.{packages},"]
         members = [f"--directory={root}", ".", f"--directory={site.parent}", site.name]
         _import(image, inspect(base)["Config"]["Env"], *options, *members)
@@ -105,46 +121,48 @@ def _resolve(requirements, *options):
 
 
 def versions_at_release(vllm, python):
-    """The packages that upstream's image got, resolved as of an hour after that release's wheel was published."""
+    """Return the versions in upstream's image, resolved as of an hour after the release's wheel was uploaded."""
     [release] = _resolve([f"vllm=={vllm}"], "--no-deps")
     date = min(wheel["upload-time"] for wheel in release["wheels"]) + timedelta(hours=1)
     options = f"--exclude-newer={date.isoformat()}", f"--python-version={python}"
     return {each["name"]: each["version"] for each in _resolve([f"vllm=={vllm}", *_UPSTREAM_EXTRAS], *options)}
 
 
-def _back_to_the_release(image, vllm):
-    """A command that takes an image with the text lock to upstream's versions, for each package that a lock has."""
+def _downgrade_command(image, vllm):
+    """Return a shell command that changes each locked package in the image to upstream's version, or removes it."""
     python = in_image(image, "python3", "-c", "import platform; print(platform.python_version())").stdout.strip()
     dated = versions_at_release(vllm, python)
     locks = (current_pin().lock_file(*engine).read_text() for engine in current_pin().engines() if engine[1] == vllm)
     locked = {line.partition("==")[0] for lock in locks for line in lock.splitlines()}
-    names = sorted(name for name in locked if not name.startswith(_NOT_DATED))
+    names = sorted(name for name in locked if not name.startswith(_KEEP_LOCKED_VERSION))
     absent = " ".join(name for name in names if name not in dated)
     present = " ".join(f"{name}=={dated[name]}" for name in names if name in dated)
     options = "--quiet --python=python3 --system --break-system-packages --no-cache"
     return f"uv pip uninstall {options} {absent} && uv pip install {options} --no-deps {present}"
 
 
-def substitute(base, vllm):
-    """Stands in for upstream's image: the pinned wheel and the packages of its day, as root, with no git."""
-    wheel, image = (f"{REGISTRY}/patchbay:{kind}-{vllm}" for kind in ("wheel", "substitute"))
-    arguments = {"BASE": seeded(base, vllm), "VLLM_VERSION": vllm, "VLLM_FROM": "lock"}
-    flags = (f"--build-arg={name}={value}" for name, value in arguments.items())
-    run("docker", "build", "--file=docker/Dockerfile", *flags, "--target=upstream", "--tag", wheel, ".")
-    # Upstream's NCCL may be newer than the one that torch asks for.
+def fake_upstream(base, vllm):
+    """Build a fake of upstream's image: vLLM and its dependencies as of the release date, run as root, with no git."""
+    image, parent = f"{REGISTRY}/patchbay:upstream-{vllm}", seeded(base, vllm)
+    if parent == base:
+        parent = f"{REGISTRY}/patchbay:lock-{vllm}"
+        arguments = {"BASE": base, "VLLM_VERSION": vllm, "VLLM_FROM": "lock"}
+        flags = (f"--build-arg={name}={value}" for name, value in arguments.items())
+        run("docker", "build", "--file=docker/Dockerfile", *flags, "--target=upstream", "--tag", parent, ".")
+    # Upstream's NCCL may be newer than the one that torch requires.
     relabel = (
         "import importlib.metadata as m, re, shutil; d = m.distribution('nvidia-nccl-cu13')._path; f = d / 'METADATA'; "
         f"f.write_text(re.sub('(?m)^Version: .*', 'Version: {NEWER_NCCL}', f.read_text())); "
         f"shutil.move(d, d.with_name('nvidia_nccl_cu13-{NEWER_NCCL}.dist-info'))"
     )
-    setup = f'RUN ! command -v git && python3 -c "{relabel}"'
-    dated = f"RUN {_back_to_the_release(wheel, vllm)}"
-    derive(image, wheel, dated, setup, "ENV TORCH_CUDA_ARCH_LIST=7.5", 'ENTRYPOINT ["vllm", "serve"]')
+    install_uv = "python3 -m pip install --quiet --no-cache-dir --break-system-packages uv"
+    steps = ["! command -v git", install_uv, _downgrade_command(parent, vllm), f'python3 -c "{relabel}"']
+    derive(image, parent, f"RUN {' && '.join(steps)}", "ENV TORCH_CUDA_ARCH_LIST=7.5", 'ENTRYPOINT ["vllm", "serve"]')
     return image
 
 
-def valkey_substitute(base):
-    """Stands in for Valkey's image: the real server, with that image's user and folder."""
+def fake_valkey_image(base):
+    """Build a fake of Valkey's image: the real server, with that image's user and folder."""
     image, prefix = f"{REGISTRY}/patchbay:valkey", program("valkey-server").resolve().parents[1]
     if not (prefix / "conda-meta").is_dir():
         skip_or_fail("the Valkey on the PATH cannot be copied into an image")

@@ -1,7 +1,6 @@
 import pytest
 
-from tests.deploy.bases import python_base, seeded, valkey_substitute
-from tests.deploy.cluster import running_cluster
+from tests.deploy.bases import fake_valkey_image, python_base, seeded
 from tests.deploy.images import NEWEST, REGISTRY, make_image
 from tests.deploy.tools import docker_environment, run
 from tests.mock_hub import hub  # noqa: F401 - a fixture
@@ -30,7 +29,7 @@ def gateway_image(base):
 
 @pytest.fixture(scope="session")
 def valkey_image(base):
-    return valkey_substitute(base)
+    return fake_valkey_image(base)
 
 
 @pytest.fixture(scope="session")
@@ -40,15 +39,4 @@ def cpu_base(base):
 
 @pytest.fixture(scope="session")
 def cpu_images(gateway_image, cpu_base):
-    make_image(GPU="cpu", PYTHON_BASE=cpu_base)
-
-
-@pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
-    with running_cluster(tmp_path_factory.mktemp("cluster")) as running:
-        yield running
-
-
-@pytest.fixture
-def namespace(cluster):
-    return cluster.namespace()
+    make_image(probe="", GPU="cpu", PYTHON_BASE=cpu_base)

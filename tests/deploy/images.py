@@ -1,4 +1,4 @@
-"""Builds the images under names of their own, so that a developer's are left alone."""
+"""Builds the images under a separate registry name, so that a developer's images are not overwritten."""
 
 import json
 from importlib.metadata import version
@@ -9,6 +9,8 @@ from tests.deploy.tools import run
 REGISTRY = "patchbay-test"
 VERSION = version("vllm-patchbay")
 NEWEST, OLDER = current_pin().vllm, current_pin().older_vllm[0]
+# The one probe that the GPU images run while they build. The cpu image runs them all, which takes minutes.
+PROBE = "head-prefix"
 
 
 def kind_of(gpu, variant="text", vllm=None):
@@ -21,10 +23,9 @@ def reference(kind):
     return f"{REGISTRY}/patchbay:{VERSION}-{kind}"
 
 
-def make_image(check=True, every_probe=True, **settings):
-    settings = {"VARIANT": "text", "VLLM": "", "REGISTRY": REGISTRY} | settings
-    if not every_probe:
-        settings["PATCHBAY_TEST_PROBE"] = "head-prefix"
+def make_image(check=True, probe=PROBE, **settings):
+    """Run `make image`. With an empty `probe`, the build runs every probe, as a user's does."""
+    settings = {"VARIANT": "text", "VLLM": "", "REGISTRY": REGISTRY, "PATCHBAY_TEST_PROBE": probe} | settings
     return run("make", "image", *(f"{name}={value}" for name, value in settings.items()), check=check)
 
 

@@ -1,7 +1,10 @@
+"""compose.yaml under Docker Compose. The tests that start containers share three engine starts, and run in order."""
+
 import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,25 +33,32 @@ def services(*arguments, **settings):
     return json.loads(compose(*arguments, "config", "--format=json", **settings).stdout)["services"]
 
 
-@pytest.fixture(scope="module")
-def url(base, cpu_base):
-    with reserved_port() as port:
-        pass
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"REGISTRY": REGISTRY, "PYTHON_BASE": cpu_base, "PORT": str(port)}.items():
-            patch.setenv(name, value)
-        # The base of the engine has every package already, which would hide one that the gateway's image lacks.
-        run("docker", "rmi", reference("cpu"), reference("gateway"), check=False)
-        compose("build", "gateway", PYTHON_BASE=base)
-        try:
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            compose("--profile=*", "down", "--volumes", "--timeout=1")
-
-
 def up(*arguments, **settings):
     done = compose(*arguments, "up", "--wait", "--wait-timeout=900", check=False, **settings)
     assert done.returncode == 0, done.output[-4000:] + compose("--profile=*", "logs", "--tail=60").output
+
+
+def remove_project():
+    compose("--profile=*", "down", "--volumes", "--timeout=1")
+
+
+@pytest.fixture(scope="module")
+def url(base, cpu_base):
+    """The gateway's URL, after a plain `up` has built the engine's image and the demo has answered one request."""
+    with reserved_port() as port:
+        url = f"http://127.0.0.1:{port}"
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"REGISTRY": REGISTRY, "PYTHON_BASE": cpu_base, "PORT": str(port)}.items():
+            patch.setenv(name, value)
+        run("docker", "rmi", reference("cpu"), reference("gateway"), check=False)
+        # The engine's base has nearly every package already, which would hide one that the gateway's image lacks.
+        compose("build", "gateway", PYTHON_BASE=base)
+        try:
+            up()
+            answer(url, "demo")
+            yield url
+        finally:
+            remove_project()
 
 
 def test_without_a_profile_only_the_demo_runs_and_only_loopback_is_published(docker):
@@ -139,7 +149,6 @@ def test_a_checkpoint_reaches_its_engine_and_the_gateway_as_it_was_written(docke
 
 
 def test_plain_up_builds_and_answers(url):
-    up()
     assert inspect(reference("cpu"))["Config"]["Labels"]["patchbay.pin.vllm"] == NEWEST
     assert [inspect(f"{PROJECT}-{name}-1")["State"]["Health"]["Status"] for name in ("demo", "gateway")] == 2 * [
         "healthy"
@@ -161,7 +170,6 @@ def test_every_engine_starts_with_the_key_on_the_gateways_volume(docker):
 
 
 def test_the_engine_takes_only_the_gateways_key_and_nothing_shows_it(url):
-    up()
     key = compose("exec", "gateway", "cat", "/var/lib/engine-key/key").stdout.strip()
     [network] = inspect(f"{PROJECT}-demo-1")["NetworkSettings"]["Networks"].values()
     engine = f"http://{network['IPAddress']}:8000"
@@ -179,7 +187,6 @@ def test_scaled_gateways_share_a_budget_that_outlives_them(url, tmp_path):
     def ask(gateway):
         return curl(f"{gateway}/v1/completions", "small", {"model": "demo", "prompt": "Once", "ignore_eos": True})[0]
 
-    up()
     (config := tmp_path / "config").mkdir(mode=0o755)
     (config / "keys.yaml").write_text("keys: {small: {key: small, tokens-per-month: 10}}")
     settings = {"PORT": "0", "CONFIG_DIR": str(config), "PATCHBAY_API_KEYS_FILE": "/config/keys.yaml"}
@@ -191,37 +198,6 @@ def test_scaled_gateways_share_a_budget_that_outlives_them(url, tmp_path):
         assert [ask(each) for each in scaled()] == [429, 429]
     finally:
         compose("rm", "--stop", "--force", "gateway", **settings)
-
-
-def test_a_stream_survives_the_stop_of_its_engine(url):
-    up()
-    # Long enough to outlast the signal, and short enough to end within the time to drain on a busy host.
-    chunks = stream(url, "demo", tokens=80)
-    next(chunks)
-    with subprocess.Popen(["docker", "compose", "-p", PROJECT, "stop", "demo"], stderr=subprocess.DEVNULL):
-        *_, last, usage = chunks
-    assert (last.choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 80)
-    assert "draining in-flight requests" in compose("logs", "demo").output
-    assert inspect(f"{PROJECT}-demo-1")["State"]["ExitCode"] == 0
-    eventually(lambda: listed_models(url) == [], "the stopped model to leave the list")
-
-
-def test_after_down_and_up_nothing_is_downloaded_again_and_usage_is_kept(url):
-    def weights():
-        command = f"stat -L -c '%i %Y %s' {SNAPSHOTS}/*/model.safetensors"
-        return compose("run", "--rm", "--entrypoint=sh", "demo", "-c", command).stdout.split()
-
-    if compose("ps", "--all", "--quiet", "demo").stdout == "":
-        up()
-    before, used = weights(), requests_counted(url)
-    compose("down")
-    up()
-    assert requests_counted(url) == used
-    received = int(compose("exec", "demo", "cat", "/sys/class/net/eth0/statistics/rx_bytes").stdout)
-    assert weights() == before
-    assert received < 2**20 < int(before[-1])
-    assert "Paris" in answer(url, "demo")
-    assert requests_counted(url) == used + 1
 
 
 def test_two_gateways_share_a_ledger_in_the_valkey_profile_and_it_outlives_its_container(url, valkey_image):
@@ -242,51 +218,94 @@ def test_two_gateways_share_a_ledger_in_the_valkey_profile_and_it_outlives_its_c
         compose("rm", "--stop", "--force", "gateway", "valkey", **settings)
 
 
-@pytest.fixture(scope="module")
-def weights(url, tmp_path_factory):
-    """A folder with the demo's checkpoint in `small`. The volume that it came from is gone."""
+def test_a_stream_survives_the_stop_of_its_engine(url):
     up()
-    (folder := tmp_path_factory.mktemp("weights")).chmod(0o755)
-    copy = ["--user=0", "--cap-add=DAC_OVERRIDE", f"--volume={folder}:/out", "--entrypoint=sh", "demo"]
-    compose("run", "--rm", *copy, "-c", f"cp -rL {SNAPSHOTS}/* /out/small && chmod -R a+rwX /out/small")
-    compose("down", "--volumes")
-    return folder
+    # Long enough to outlast the signal, and short enough to end within the time to drain on a busy host.
+    chunks = stream(url, "demo", tokens=80)
+    next(chunks)
+    with subprocess.Popen(["docker", "compose", "-p", PROJECT, "stop", "demo"], stderr=subprocess.DEVNULL):
+        *_, last, usage = chunks
+    assert (last.choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 80)
+    assert "draining in-flight requests" in compose("logs", "demo").output
+    assert inspect(f"{PROJECT}-demo-1")["State"]["ExitCode"] == 0
+    eventually(lambda: listed_models(url) == [], "the stopped model to leave the list")
 
 
-def test_a_mounted_folder_is_served_offline_with_no_recipe(url, weights):
-    settings = {"GPU": "cpu", "COMPOSE_PROFILES": "checkpoint", "WEIGHTS_DIR": str(weights), "HF_HUB_OFFLINE": "1"}
-    settings |= {"CHECKPOINT": "/models/small", "CHECKPOINT_NAME": "My model"}
-    try:
-        up(**settings)
-        assert listed_models(url) == ["My model"]
-        assert "Paris" in answer(url, "My model")
-        assert "Paris" in answer(url, "/models/small")
-    finally:
-        compose("rm", "--stop", "--force", "checkpoint", **settings)
+def cached_weights():
+    """The inode, modification time and size of the demo's weights on the cache volume."""
+    command = f"stat -L -c '%i %Y %s' {SNAPSHOTS}/*/model.safetensors"
+    return compose("run", "--rm", "--entrypoint=sh", "demo", "-c", command).stdout.split()
 
 
-def test_an_own_recipe_runs_offline_on_mounted_weights_and_keys_rotate_under_load(url, weights, tmp_path):
-    (config := tmp_path / "my config").mkdir(mode=0o755)
-    recipe = "checkpoint: /models/small\r\noptions: {max_model_len: 512}\r\ngpus:\r\n  CPU:\r\n"
+def test_usage_survives_down_and_up(url):
+    def start_gateway_and_read_usage():
+        compose("up", "--detach", "gateway")
+        eventually(lambda: curl(f"{url}/health")[0] == 200, "the gateway", 120)
+        return requests_counted(url)
+
+    used = start_gateway_and_read_usage()
+    compose("down")
+    assert start_gateway_and_read_usage() == used > 0
+
+
+@pytest.fixture(scope="module")
+def custom(url, tmp_path_factory):
+    """Replace the demo with a custom recipe for the same checkpoint, behind a keys file."""
+    weights = cached_weights()
+    compose("down")
+    folder = tmp_path_factory.mktemp("custom")
+    (config := folder / "my config").mkdir(mode=0o755)
+    recipe = f"checkpoint: {load_recipe('demo').checkpoint}\r\noptions: {{max_model_len: 512}}\r\ngpus:\r\n  CPU:\r\n"
     (config / "mine.yaml").write_bytes(recipe.encode())
     (keys := config / "keys.txt").write_text("old-key\nsteady-key\n")
-    settings = {"GPU": "cpu", "RECIPE": "mine", "COMPOSE_PROFILES": "custom", "HF_HUB_OFFLINE": "1"}
-    settings |= {"CONFIG_DIR": config, "WEIGHTS_DIR": weights, "PATCHBAY_API_KEYS_FILE": "/config/keys.txt"}
-    (env_file := tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    settings = {"GPU": "cpu", "RECIPE": "mine", "COMPOSE_PROFILES": "custom"}
+    settings |= {"CONFIG_DIR": config, "PATCHBAY_API_KEYS_FILE": "/config/keys.txt"}
+    (env_file := folder / ".env").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
     up(env_file=env_file)
+    return SimpleNamespace(env_file=env_file, keys=keys, weights_before=weights)
 
+
+def test_nothing_is_downloaded_again_after_down_and_up(custom):
+    counter = "/sys/class/net/eth0/statistics/rx_bytes"
+    received = int(compose("exec", "custom", "cat", counter, env_file=custom.env_file).stdout)
+    assert cached_weights() == custom.weights_before
+    assert received < 2**20 < int(custom.weights_before[-1])
+
+
+def test_a_custom_recipe_is_served_and_keys_rotate_under_load(url, custom):
     assert curl(f"{url}/v1/models")[0] == 401
     assert listed_models(url, "old-key") == ["mine"]
-    status = compose("exec", "gateway", "patchbay", "status", env_file=env_file).stdout
+    status = compose("exec", "gateway", "patchbay", "status", env_file=custom.env_file).stdout
     assert "mine: ready" in status
     assert "gemma-4: no replicas" in status.splitlines()
     with ThreadPoolExecutor(2) as pool:
         load = [pool.submit(answer, url, "mine", "steady-key") for _ in range(6)]
-        (staged := config / "next.txt").write_text("new-key\nsteady-key\n")
-        staged.replace(keys)
+        (staged := custom.keys.with_name("next.txt")).write_text("new-key\nsteady-key\n")
+        staged.replace(custom.keys)
         eventually(lambda: listed_models(url, "new-key"), "the new key to work")
     assert all("Paris" in reply.result() for reply in load)
     assert curl(f"{url}/v1/models", "old-key")[0] == 401
+
+
+def test_every_engine_gets_the_mounted_weights_and_offline_mode(docker, tmp_path):
+    engines = services("--profile=*", WEIGHTS_DIR=str(tmp_path), HF_HUB_OFFLINE="1")
+    del engines["gateway"], engines["valkey"]
+    assert {"custom", "checkpoint"} < engines.keys()
+    for engine in engines.values():
+        assert [each["source"] for each in engine["volumes"] if each["target"] == "/models"] == [str(tmp_path)]
+        assert engine["environment"]["HF_HUB_OFFLINE"] == "1"
+
+
+def test_a_mounted_folder_is_served_offline_with_no_recipe(url, tmp_path):
+    tmp_path.chmod(0o755)
+    copy = ["--user=0", "--cap-add=DAC_OVERRIDE", f"--volume={tmp_path}:/out", "--entrypoint=sh", "demo"]
+    compose("run", "--rm", *copy, "-c", f"cp -rL {SNAPSHOTS}/* /out/small && chmod -R a+rwX /out/small")
+    remove_project()
+    settings = {"GPU": "cpu", "COMPOSE_PROFILES": "checkpoint", "WEIGHTS_DIR": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    up(CHECKPOINT="/models/small", CHECKPOINT_NAME="My model", **settings)
+    assert listed_models(url) == ["My model"]
+    assert "Paris" in answer(url, "My model")
+    assert "Paris" in answer(url, "/models/small")
 
 
 def test_publishing_beyond_loopback_needs_keys(url):

@@ -8,11 +8,11 @@ import pytest
 
 from serving.catalog.recipes import load_recipe
 from testkit.waiting import eventually
+from tests.deploy.chart.cluster import CHART, pods_of
+from tests.deploy.chart.fake_kubelet import docker_node
+from tests.deploy.chart.prometheus import queries, scraping, target_labels
 from tests.deploy.client import answer, curl, listed_models, requests_counted
-from tests.deploy.cluster import CHART, pods_of
 from tests.deploy.images import REGISTRY, inspect
-from tests.deploy.node import docker_node
-from tests.deploy.prometheus import queries, scraping, target_labels
 from tests.deploy.tools import run
 
 pytestmark = pytest.mark.deploy

@@ -11,10 +11,10 @@ from serving.gateway import endpoints
 from serving.gateway.api import routes
 from serving.gateway.config.schema import GatewayConfig
 from testkit.terminal import patchbay
-from tests.deploy.cluster import APPS, CHART, engine_pods, pods_of, rendered
+from tests.deploy.chart.cluster import APPS, CHART, engine_pods, pods_of, rendered
+from tests.deploy.chart.fake_kubelet import expand
+from tests.deploy.chart.values import EVERY_OPTION
 from tests.deploy.images import VERSION, kind_of
-from tests.deploy.node import expand
-from tests.deploy.values import EVERY_OPTION
 from tests.released.surface import RELEASES
 
 pytestmark = pytest.mark.deploy

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from testkit.waiting import eventually
-from tests.deploy.cluster import pods_of
+from tests.deploy.chart.cluster import pods_of
 from tests.deploy.tools import run
 
 BATCH = "apis/batch/v1"

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.deploy.cluster import APPS, CHART, rendered
+from tests.deploy.chart.cluster import APPS, CHART, rendered
 
 pytestmark = pytest.mark.deploy
 

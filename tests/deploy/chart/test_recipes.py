@@ -12,10 +12,10 @@ from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.catalog.references import load_reference
 from serving.errors import DoesNotFitError
 from serving.gateway.config.schema import GatewayConfig
-from tests.deploy.cluster import CHART, engine_pods, pods_of, rendered
+from tests.deploy.chart.cluster import CHART, engine_pods, pods_of, rendered
+from tests.deploy.chart.fake_kubelet import expand
+from tests.deploy.chart.values import EVERY_OPTION
 from tests.deploy.images import NEWEST, OLDER, VERSION, kind_of
-from tests.deploy.node import expand
-from tests.deploy.values import EVERY_OPTION
 
 pytestmark = pytest.mark.deploy
 

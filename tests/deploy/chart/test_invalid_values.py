@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.deploy.cluster import CHART
+from tests.deploy.chart.cluster import CHART
+from tests.deploy.chart.values import DATA_ON_A_CLAIM, LEDGER_ON_A_CLAIM
 from tests.deploy.images import NEWEST, OLDER
-from tests.deploy.values import DATA_ON_A_CLAIM, LEDGER_ON_A_CLAIM
 
 pytestmark = pytest.mark.deploy
 

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from tests.deploy.cluster import engine_pods, pods_of, rendered
-from tests.deploy.values import EVERY_OPTION
+from tests.deploy.chart.cluster import engine_pods, pods_of, rendered
+from tests.deploy.chart.values import EVERY_OPTION
 
 pytestmark = pytest.mark.deploy
 

@@ -11,7 +11,7 @@ from serving.engine.checkpoints import cluster_pins
 from serving.engine.checkpoints.hub import Hub
 from serving.engine.checkpoints.revisions import known_commit
 from serving.errors import EngineError
-from tests.deploy.cluster import CHART, engine_pods, pods_of, rendered
+from tests.deploy.chart.cluster import CHART, engine_pods, pods_of, rendered
 
 pytestmark = pytest.mark.deploy
 

@@ -6,8 +6,8 @@ import json
 import pytest
 import yaml
 
-from tests.deploy.cluster import rendered
-from tests.deploy.prometheus import continued, expect, queries, replayed, target_labels
+from tests.deploy.chart.cluster import rendered
+from tests.deploy.chart.prometheus import continued, expect, queries, replayed, target_labels
 from tests.gateway import conftest as gateway_fixtures
 from tests.gateway.fake_engine import DONE, event, hangs, responds, says, streams
 from tests.gateway.harness import PARIS, chat, until

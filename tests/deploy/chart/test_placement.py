@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from testkit.waiting import eventually
-from tests.deploy.cluster import CHART, engine_pods, pods_of, rendered
+from tests.deploy.chart.cluster import CHART, engine_pods, pods_of, rendered
 
 pytestmark = pytest.mark.deploy
 

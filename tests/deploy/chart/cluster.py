@@ -11,7 +11,7 @@ import yaml
 
 from serving.engine.ports import reserved_port
 from testkit.waiting import eventually
-from tests.deploy.definitions import definitions
+from tests.deploy.chart.crds import definitions
 from tests.deploy.tools import ROOT, background, program, run
 
 CHART = ROOT / "helm"

@@ -10,8 +10,8 @@ import pytest
 
 from serving.catalog.documents import load_document
 from serving.gateway.config.schema import KeysFile
-from tests.deploy.cluster import APPS, CHART, engine_pods, pods_of, rendered
-from tests.deploy.values import DATA_ON_A_CLAIM, LEDGER_ON_A_CLAIM
+from tests.deploy.chart.cluster import APPS, CHART, engine_pods, pods_of, rendered
+from tests.deploy.chart.values import DATA_ON_A_CLAIM, LEDGER_ON_A_CLAIM
 
 pytestmark = pytest.mark.deploy
 
