@@ -22,7 +22,7 @@ services:
     environment:
       PATCHBAY_API_KEYS: ${PATCHBAY_API_KEYS:-}
       PATCHBAY_API_KEYS_FILE: ${PATCHBAY_API_KEYS_FILE:-}
-      # The gateway may do without keys only while neither BIND nor a keys file is set.
+      # The gateway may run without keys only while neither BIND nor a keys file is set.
       PATCHBAY_ALLOW_ANONYMOUS: ${PATCHBAY_ALLOW_ANONYMOUS:-${BIND:+not-}${PATCHBAY_API_KEYS_FILE:+not-}true}
       PATCHBAY_STORE: ${PATCHBAY_STORE:-/data/usage.db}
       PATCHBAY_CORS_ORIGINS: ${PATCHBAY_CORS_ORIGINS:-}
@@ -36,7 +36,7 @@ services:
     # With --scale, all gateways keep usage and budgets in the one ledger on `usage`.
     volumes: [*config-folder, usage:/data, engine-key:/var/lib/engine-key]
     networks: [default, store]
-    depends_on: {valkey: {condition: service_started, required: false}} # so that it stops after the last counts
+    depends_on: {valkey: {condition: service_started, required: false}} # so that Valkey stops after the gateway's last write
     # Healthy once a model is served, so that `up --wait` returns when a request would be answered.
     healthcheck: {test: [CMD, patchbay-healthy, /ready], interval: 5s, timeout: 10s, start_period: 3h}
     restart: unless-stopped
@@ -44,7 +44,7 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
 
-  # Several gateways share rates and concurrency too here, given PATCHBAY_STORE=valkey://valkey.
+  # With PATCHBAY_STORE=valkey://valkey, scaled gateways also share rate and concurrency limits.
   valkey:
     image: ${VALKEY_IMAGE:-docker.io/valkey/valkey:9.1}
     profiles: [valkey]
@@ -73,7 +73,7 @@ services:
   checkpoint:
     extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${CHECKPOINT_VLLM:-${PATCHBAY_VLLM:-}}"}
     profiles: [checkpoint]
-    # Compose splits a command into words, and leaves these whole.
+    # CHECKPOINT goes here because Compose splits `command` into words, but not list items.
     entrypoint: [with-engine-key, VLLM_API_KEY, patchbay, serve, "${CHECKPOINT:-/CHECKPOINT-is-not-set}"]
     command: '${CHECKPOINT_NAME:+"--name=${CHECKPOINT_NAME:-}"} ${CHECKPOINT_ARGS:-}'
     environment:

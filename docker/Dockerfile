@@ -8,7 +8,7 @@ ARG VLLM_VERSION
 ARG BASE
 # `base` where the base has vLLM, `lock` where it has only Python.
 ARG VLLM_FROM=base
-# A label cannot look into the base.
+# The label's value when the base decides the release, since a LABEL cannot read the base's files.
 ARG UNKNOWN_RELEASE=${BASE:+"shown by: patchbay verify"}
 
 # BEGIN bases: written by `make generate-deploy`
@@ -32,12 +32,12 @@ FROM omni-vllm0.30.0 AS omni-vllm
 
 
 FROM ${VARIANT}-vllm${VLLM_VERSION} AS base
-# A stage above may have this argument. A layer is shared only by builds that have the same ones.
+# Some stages above declare this argument. Builds share a layer only if they have the same arguments.
 ARG UNKNOWN_RELEASE
 USER root
 
 
-# A stage apart, so that builds which arrive at one release share their layers, whatever their arguments.
+# A separate stage, so that builds that resolve to the same release share layers, whatever their arguments.
 FROM base AS release
 ARG VARIANT
 ARG VLLM_VERSION
@@ -57,7 +57,7 @@ ARG VLLM_FROM
 ARG UV_BREAK_SYSTEM_PACKAGES=1
 ARG UV_NO_CACHE=1
 RUN --mount=from=release,source=/release,target=/mnt/release set -eu; \
-    # By its path, which holds for the system's Python and for a virtual environment alike.
+    # A path works for both the system's Python and a virtual environment.
     export UV_PYTHON="$(command -v python3)"; \
     command -v uv || python3 -m pip install --no-cache-dir --break-system-packages uv; \
     if [ "${VLLM_FROM}" = lock ]; then uv pip install --no-deps --requirements /mnt/release/text.txt; fi; \

@@ -1,5 +1,5 @@
 #!/bin/sh
-# choose-release.sh CONFIGS OUT: settles which vLLM an image has, and copies that release's locks to OUT.
+# choose-release.sh CONFIGS OUT: determines the image's vLLM release, and copies that release's locks to OUT.
 # It reads the Dockerfile's arguments from the environment.
 set -eu
 

@@ -1,7 +1,7 @@
 """constraints.py BASE LOCK: prints the constraints for installing into a base image. BASE lists its packages.
 
 Upstream's image has the versions of its release date, and Patchbay and vllm-omni may need later ones. uv keeps an
-installed version that fits. With these constraints, one that does not fit moves no further than the locked version.
+compatible installed version. With these constraints, an incompatible one moves no further than the locked version.
 """
 
 import sys
@@ -14,7 +14,7 @@ from packaging.version import Version
 
 
 def pins(file: Path) -> dict[str, Version]:
-    """Those that apply to this interpreter."""
+    """Return the file's pinned versions whose markers apply to this interpreter."""
     requirements = (Requirement(line) for line in file.read_text().splitlines() if "==" in line)
     return {
         canonicalize_name(each.name): Version(next(iter(each.specifier)).version)

@@ -1,11 +1,11 @@
-# What compose.yaml's engines extend: one entry for each image, under every usual spelling of its GPU.
+# The services that compose.yaml's engines extend: one entry for each image, under every usual spelling of its GPU.
 # A name may end in -vllmVERSION. Compose cannot drop the -vllm where no version is set, so that alone is a name too.
 
 x-engine: &engine
   pull_policy: never # it is built here, unless `up --pull missing` fetches it from REGISTRY
   entrypoint: [with-engine-key, VLLM_API_KEY, patchbay, serve]
   volumes: [engine-key:/var/lib/engine-key]
-  init: true # as process 1, an engine that is still importing would ignore a stop
+  init: true # as PID 1, an engine that is still importing would ignore SIGTERM
   restart: unless-stopped
   stop_grace_period: 135s # the engine takes up to 120 s to finish its streams
   cap_drop: [ALL]
@@ -20,7 +20,7 @@ x-gpu-engine: &gpu-engine
   <<: *engine
   shm_size: 32g # a ceiling, not a reservation
   ulimits: {memlock: -1} # NCCL pins its buffers
-  # The engine takes the first cards that its layout needs, out of those in CUDA_VISIBLE_DEVICES.
+  # The engine uses as many GPUs as its layout needs, from the start of CUDA_VISIBLE_DEVICES.
   deploy: {resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}}
 
 x-build: &build {context: .., dockerfile: docker/Dockerfile}

@@ -9,7 +9,7 @@ gpu: "" # b200, rtx5090, h200 or h100
 # What to serve. Empty serves the demo, which needs no GPU. An entry takes every key of `engines`, and also:
 #   gemma-4: {gpu: b200, gpuCount: 4, checkpoint: /models/gemma-4, revision: main, gateway: {guard: warn}}
 #   any-name: {checkpoint: "a hub id or a folder"}
-#   your-own: {file: "the text of a recipe, as from --set-file", referenceFile: "that of its reference"}
+#   your-own: {file: "the text of a recipe, as from --set-file", referenceFile: "the text of its reference"}
 recipes: {}
 
 engines:
@@ -18,18 +18,18 @@ engines:
     enabled: false
     minReplicas: null # 0 stops an idle model. Default: `replicas`
     maxReplicas: 4
-    requestsPerReplica: 32 # waiting or in progress
-    idleSeconds: 900 # before a replica that is not needed stops
-    waitSeconds: 600 # for which a request waits for a model at zero
-  vllm: "" # an older release for text recipes to stay on. Default: the recipe's, or else the newest
-  hubUpdate: 0 # raise it by one to move to the hub's newest commits
-  sharePins: true # a model's pods agree on those commits in a ConfigMap, which takes a Role
+    requestsPerReplica: 32 # queued or in flight
+    idleSeconds: 900 # before scaling down
+    waitSeconds: 600 # how long a request waits for a scale-up from zero
+  vllm: "" # keeps text recipes on an older vLLM. Default: the recipe's, or else the newest
+  hubUpdate: 0 # increment to move to the newest Hugging Face commits
+  sharePins: true # a model's pods share those commits through a ConfigMap. Needs a Role
   flags: [] # for vLLM
   env: {}
-  resources: {} # merged over the derived ones
-  nodeSelector: {} # replaces the derived one
-  tolerations: [] # added to the derived one
-  cacheSize: "" # default: by the recipe's weights
+  resources: {} # merged over the chart's
+  nodeSelector: {} # replaces the chart's
+  tolerations: [] # added to the chart's
+  cacheSize: "" # default: sized for the recipe's weights
   spreadOver: [] # node labels to spread a model's replicas over, such as `kubernetes.io/hostname`
   spreadStrictly: false # leave a pod pending rather than spread unevenly
   priorityClassName: ""
@@ -46,7 +46,7 @@ serviceAccount: # of every pod. Default: the namespace's
   create: false
   name: "" # with `create`, the default is RELEASE-pods
   annotations: {}
-  mountToken: false # in every container. The one that shares pins has a token of its own
+  mountToken: false # in every container. The init container for `sharePins` always has one
 
 startupSeconds: 10800 # allowed for download, load and compilation
 drainSeconds: 120 # allowed for streams to finish when a pod stops
@@ -55,7 +55,7 @@ cache: # downloads and compiled kernels. Default: a claim for each pod
   storageClass: ""
   existingClaim: "" # one ReadWriteMany claim for all
   ephemeral: false # an emptyDir
-weights: # those that you already have
+weights: # weights that you already have
   existingClaim: "" # mounted read-only at /models
   hubCache: false # the claim holds a Hugging Face hub cache
   offline: false
@@ -66,12 +66,12 @@ hubToken:
 apiKeys: # default: one is generated, and kept across upgrades
   keys: {} # by name, as in the gateway's configuration
   existingSecret: "" # with the key `keys`, a keys file
-engineKey: # which engines require of the gateway. Default: one is generated, and kept
+engineKey: # authenticates the gateway to the engines. Default: one is generated, and kept
   existingSecret: "" # with the key `key`
 
 check: # `patchbay check` on a CPU node, before an install or upgrade claims a GPU
   enabled: false
-  allowUnknown: true # go on when it cannot tell
+  allowUnknown: true # continue when the check is inconclusive
   priorityClassName: ""
   podSpec: {}
 
@@ -122,9 +122,9 @@ serviceMonitor:
   enabled: false
   labels: {}
   endpoint: {} # merged into its endpoint, as for interval. An authorization replaces the generated metrics key
-prometheus: # the one that scrapes the gateway, for autoscaling and alerts
-  url: "" # at which KEDA reaches it
-  labels: {} # that it gives this release's gateways alone. Default: the ServiceMonitor's `namespace` and `service`
+prometheus: # the Prometheus that scrapes the gateway, for autoscaling and alerts
+  url: "" # its address, for KEDA
+  labels: {} # labels that select only this release's gateways. Default: the ServiceMonitor's `namespace` and `service`
   trigger: {} # merged into KEDA's triggers, as for authenticationRef
 alerts: # a PrometheusRule
   enabled: false

@@ -35,15 +35,15 @@ def _recipes() -> list[Recipe]:
     return [load_recipe(name) for name in shipped_recipe_names()]
 
 
-def _cards() -> dict[str, Gpu]:
-    """The GPUs, with the siblings that share their presets, such as the H100."""
+def _gpu_models() -> dict[str, Gpu]:
+    """Return every GPU by name, including those that use another's presets, such as the H100."""
     files = (yaml.safe_load(path.read_text()) for path in (CONFIGS / "gpus").glob("*.yaml"))
     siblings = [name for file in files for name in file.get("also", ())]
     return {name: find_gpu(name) for name in sorted([*all_gpus(), *siblings])}
 
 
 def base_stages() -> Lines:
-    """`VARIANT-vllmVERSION` for each engine, and `VARIANT-vllm` for a build that names no version."""
+    """Yield a stage `VARIANT-vllmVERSION` for each engine, and `VARIANT-vllm` for a build that names no version."""
     pin = current_pin()
     for variant, vllm in pin.engines():
         base = f"${{BASE:-{vllm_release(vllm).base_image}}}"
@@ -66,7 +66,7 @@ def releases() -> Lines:
 
 
 def _common_presets(gpu: Gpu) -> dict[str, str]:
-    """The base decides the release, so what differs between releases is left to `patchbay serve`."""
+    """Return the presets common to all releases. The base decides the release, so `patchbay serve` sets the rest."""
     first, *others = (presets(gpu, vllm) for _, vllm in current_pin().engines())
     return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
 
@@ -90,8 +90,8 @@ def _spellings(name: str) -> list[str]:
 
 def _build_arguments(image: Image, gpu: Gpu) -> str:
     arguments = f"GPU: {image.kind}, VARIANT: {image.variant}"
-    # Left open, the default image takes whichever pinned release BASE has.
-    if image.is_behind or not gpu.card:
+    # With no VLLM_VERSION, the default image uses whichever pinned release BASE has.
+    if image.is_older_release or not gpu.card:
         arguments += f', VLLM_VERSION: "{image.release}"'
     if not gpu.card:
         return f'{arguments}, BASE: "{_PYTHON_BASE}", VLLM_FROM: lock'
@@ -100,7 +100,7 @@ def _build_arguments(image: Image, gpu: Gpu) -> str:
 
 def compose_images() -> Lines:
     for name, gpu in all_gpus().items():
-        spellings = [form for card, same in _cards().items() if same.name == name for form in _spellings(card)]
+        spellings = [form for key, model in _gpu_models().items() if model.name == name for form in _spellings(key)]
         for image in (Image(name, variant, vllm) for variant, vllm in current_pin().engines()):
             anchor = re.sub(r"[^\w-]", "_", image.suffix)
             yield f"{image.suffix}: &{anchor}"
@@ -108,7 +108,7 @@ def compose_images() -> Lines:
             yield f"  image: {_REGISTRY}{image.name}"
             yield f"  build: {{<<: *build, args: {{{_build_arguments(image, gpu)}}}}}"
             variant = "-omni" if image.variant == "omni" else ""
-            endings = [*([] if image.is_behind else ["", "-vllm"]), f"-vllm{image.release}"]
+            endings = [*([] if image.is_older_release else ["", "-vllm"]), f"-vllm{image.release}"]
             aliases = (f"{spelling}{variant}{ending}" for spelling in spellings for ending in endings)
             yield from (f"{alias}: *{anchor}" for alias in aliases if alias != image.suffix)
 
@@ -118,15 +118,15 @@ def compose_gateway_image() -> Lines:
     yield f'build: {{context: ., dockerfile: docker/gateway.Dockerfile, args: {{BASE: "{_PYTHON_BASE}"}}}}'
 
 
-def _one_host_recipes() -> list[Recipe]:
-    def fits_a_host(recipe: Recipe) -> bool:
+def _single_node_recipes() -> list[Recipe]:
+    def fits_one_node(recipe: Recipe) -> bool:
         return any(layout.nodes == 1 and not layout.unsupported for on in recipe.gpus.values() for layout in on)
 
-    return [recipe for recipe in _recipes() if fits_a_host(recipe)]
+    return [recipe for recipe in _recipes() if fits_one_node(recipe)]
 
 
 def compose_engines() -> Lines:
-    for recipe in _one_host_recipes():
+    for recipe in _single_node_recipes():
         name, prefix = recipe.name, re.sub(r"\W", "_", recipe.name).upper()
         image, environment = CPU, []
         if not recipe.cpu_only:
@@ -146,28 +146,28 @@ def compose_engines() -> Lines:
 
 
 def compose_models() -> Lines:
-    for name in (recipe.name for recipe in _one_host_recipes()):
+    for name in (recipe.name for recipe in _single_node_recipes()):
         yield f'{name}: {{recipe: {name}, replicas: "dns+http://{name}.patchbay.internal.:8000"}}'
 
 
-def _common_answers() -> Any:
-    """What `patchbay up` has the guard ask a checkpoint of no known family."""
+def _default_known_answers() -> Any:
+    """Return the known-answer prompts that `patchbay up` uses for a checkpoint of no known family."""
     return inherited_settings(None, {}, find_gpu(CPU), 1)["known-answers"]
 
 
-def compose_answers() -> Lines:
-    """In block style, since a brace would end Compose's condition."""
-    for line in yaml.safe_dump({"known-answers": _common_answers()}).splitlines():
+def compose_known_answers() -> Lines:
+    """Yield them in YAML's block style, since a brace would end Compose's `${VAR:+...}` expression."""
+    for line in yaml.safe_dump({"known-answers": _default_known_answers()}).splitlines():
         yield f"${{CHECKPOINT:+{line}}}"
 
 
 def chart_catalog() -> Lines:
-    yield f"knownAnswers: {json.dumps(_common_answers())}"
+    yield f"knownAnswers: {json.dumps(_default_known_answers())}"
     yield f"vllm: {json.dumps({variant: current_pin().vllm_versions(variant) for variant in VARIANTS})}"
     limits = Limits()
     yield f"gatewayLimits: {json.dumps({'bodyMib': limits.body_mib, 'bufferedMib': limits.buffered_mib})}"
     yield "gpus:"
-    for name, gpu in _cards().items():
+    for name, gpu in _gpu_models().items():
         # The label that NVIDIA's GPU Feature Discovery gives a node.
         product = gpu.card and gpu.card.device_name.replace(" ", "-")
         yield from (f"  {name}:", f"    presets: {gpu.name}", f"    product: {json.dumps(product)}")
@@ -182,24 +182,24 @@ def chart_catalog() -> Lines:
 
 
 def _chart_recipe(recipe: Recipe) -> Lines:
-    placements, refusals = {}, {}
-    for name, gpu in _cards().items():
+    placements, unsupported = {}, {}
+    for name, gpu in _gpu_models().items():
         try:
             placements[name] = _placements(recipe, gpu)
         except DoesNotFitError as error:
-            refusals[name] = (why_unsupported(recipe, gpu) or str(error)).rstrip(".")
+            unsupported[name] = (why_unsupported(recipe, gpu) or str(error)).rstrip(".")
     # Room for the weights and the compilers' caches, in coarse steps: a claim cannot shrink or, often, grow.
     size = next(size for size in _VOLUME_SIZES_GI if size > (recipe.weights_gb or 0) * 1.1 + 15)
     yield f"engine: {recipe.engine}"
     yield f"vllm: {json.dumps(current_pin().vllm_for(recipe.engine, recipe.vllm))}"
     yield f"cacheSize: {size}Gi"
-    for key, by_gpu in (("gpus", placements), ("refusals", refusals)):
+    for key, by_gpu in (("gpus", placements), ("unsupported", unsupported)):
         yield f"{key}:" if by_gpu else f"{key}: {{}}"
         yield from (f"  {name}: {json.dumps(answer)}" for name, answer in by_gpu.items())
 
 
 def _placements(recipe: Recipe, gpu: Gpu) -> dict[str, Any]:
-    """The catalog's answer for every count. helm/files/catalog.yaml explains the keys."""
+    """Return the number of nodes for every GPU count. helm/files/catalog.yaml explains the keys."""
 
     def nodes(count: int) -> int:
         try:
@@ -233,7 +233,7 @@ def blocks() -> dict[str, dict[str, Lines]]:
         "compose.yaml": {
             "image": compose_gateway_image(),
             "engines": compose_engines(),
-            "answers": compose_answers(),
+            "answers": compose_known_answers(),
             "models": compose_models(),
         },
         ".env.example": {

@@ -24,13 +24,13 @@ _PRINT_VLLM = "from importlib.metadata import version; print(version('vllm'))"
 
 
 def base_variable(vllm: str) -> str:
-    """The setting that replaces the base of one release's images, and wins over BASE."""
+    """Return the name of the variable that sets one release's base image. It overrides BASE."""
     return f"BASE_{vllm.replace('.', '_')}"
 
 
 @dataclass(frozen=True)
 class Image:
-    """`kind` is a GPU's name, or `gateway`. With no `vllm`, a base of the user's decides the release."""
+    """`kind` is a GPU's name, or `gateway`. If `vllm` is None, a user's base image decides the release."""
 
     kind: str
     variant: Variant = "text"
@@ -41,13 +41,13 @@ class Image:
         return current_pin().vllm_for(self.variant, self.vllm)
 
     @property
-    def is_behind(self) -> bool:
+    def is_older_release(self) -> bool:
         return self.release != current_pin().vllm_for(self.variant)
 
     @property
     def suffix(self) -> str:
         variant = "-omni" if self.variant == "omni" else ""
-        return f"{self.kind}{variant}{f'-vllm{self.release}' if self.is_behind else ''}"
+        return f"{self.kind}{variant}{f'-vllm{self.release}' if self.is_older_release else ''}"
 
     @property
     def name(self) -> str:
@@ -77,10 +77,10 @@ class Image:
         arguments = {"GPU": self.kind, "VARIANT": self.variant, "VLLM_FROM": "lock" if self.kind == CPU else "base"}
         pin, vllm = current_pin(), self.release
         if base and self.kind != CPU and self.variant == "text" and self.vllm is None:
-            # The labels name the release and its patches, so the base is asked first.
+            # The labels name the release and its patches, so read the base's version first.
             vllm = _vllm_in(base)
             if vllm not in pin.vllm_versions():
-                return arguments  # the build says what is wrong with it
+                return arguments  # the build reports the unsupported version
             if vllm != self.release:
                 print(f"{base} has vLLM {vllm}, so {self.name} will have that and not {self.release}.", file=sys.stderr)
         series = (read_series(upstream.patch_folder) for upstream in pin.upstreams(self.variant, vllm))
@@ -114,18 +114,18 @@ def chosen_image(settings: Mapping[str, str]) -> Image:
 
 
 def images_to_push(settings: Mapping[str, str]) -> list[Image]:
-    """With a GPU: its image and the gateway's, which is all that a deployment pulls."""
+    """Return every image, or if GPU is set only that GPU's and the gateway's, which are all that a deployment pulls."""
     if not settings.get("REGISTRY"):
         raise UsageError("Name the registry: make push REGISTRY=registry.example.com/team")
     if settings.get("GPU") or settings.get("VLLM"):
         return list(dict.fromkeys([Image(GATEWAY), chosen_image(settings)]))
-    cards = [name for name in all_gpus() if name != CPU]
+    gpus = [name for name in all_gpus() if name != CPU]
     engines = [*((variant, None) for variant in VARIANTS), *(("text", vllm) for vllm in current_pin().older_vllm)]
-    return [Image(GATEWAY), Image(CPU), *(Image(card, variant, vllm) for card in cards for variant, vllm in engines)]
+    return [Image(GATEWAY), Image(CPU), *(Image(gpu, variant, vllm) for gpu in gpus for variant, vllm in engines)]
 
 
 def _docker(command: list[str]) -> None:
-    # Where BuildKit is missing, Docker then says so, and does not try its old builder.
+    # With this set, Docker reports a missing BuildKit instead of falling back to its legacy builder.
     if subprocess.run(command, cwd=ROOT, env=os.environ | {"DOCKER_BUILDKIT": "1"}, check=False).returncode:
         raise PatchbayError(f"docker {command[1]} failed; it gives the cause above.")
 

@@ -1,7 +1,7 @@
-# The answers of serving/catalog, for the templates to look up. For a recipe on a GPU:
-#   counts  the GPUs, over all nodes, of each layout. The first is the default
-#   nodes   for a count, the nodes that it spans, or 0 if it is refused
-#   wider   the same for any count that `nodes` lacks, at the index: count modulo this list's length
+# Results from serving/catalog, for the templates to look up. For a recipe on a GPU:
+#   counts  each layout's GPU count, over all nodes. The first is the default
+#   nodes   maps a GPU count to its number of nodes, or to 0 if there is no such layout
+#   wider   the same for counts that `nodes` lacks, indexed by the count modulo this list's length
 # BEGIN catalog: written by `make generate-deploy`
 knownAnswers: {"max-tokens": 256, "prompts": [{"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"}, {"ask": "What is the capital of Japan? Answer in one word.", "expect": "Tokyo"}, {"ask": "What is the capital of Italy? Answer in one word.", "expect": "Rome"}]}
 vllm: {"text": ["0.36.0", "0.30.0"], "omni": ["0.30.0"]}
@@ -49,7 +49,7 @@ recipes:
     cacheSize: 16Gi
     gpus:
       cpu: {"counts": [1], "nodes": {"1": 1}, "wider": [0]}
-    refusals:
+    unsupported:
       b200: "the recipe has no entry for this GPU"
       h100: "the recipe has no entry for this GPU"
       h200: "the recipe has no entry for this GPU"
@@ -63,7 +63,7 @@ recipes:
       h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       rtx5090: {"counts": [1, 2], "nodes": {"1": 1, "2": 1}, "wider": [1]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
   gemma-4-mtp:
     engine: text
@@ -74,7 +74,7 @@ recipes:
       h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       rtx5090: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
   glm-5.3:
     engine: text
@@ -84,7 +84,7 @@ recipes:
       b200: {"counts": [8, 4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1, "5": 1, "6": 1, "7": 1, "8": 1}, "wider": [1]}
       h100: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
       h200: {"counts": [8, 4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1, "5": 1, "6": 1, "7": 1, "8": 1}, "wider": [1]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
       rtx5090: "eight cards would each need 58 GB for weights and have 32"
   glm-5.3-bf16:
@@ -94,7 +94,7 @@ recipes:
     gpus:
       b200: {"counts": [16], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 0, "9": 0, "10": 0, "11": 0, "12": 0, "13": 0, "14": 0, "15": 0, "16": 2}, "wider": [2, 0]}
       h200: {"counts": [16], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 0, "9": 0, "10": 0, "11": 0, "12": 0, "13": 0, "14": 0, "15": 0, "16": 2}, "wider": [2, 0]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
       h100: "'glm-5.3-bf16' has 1506.7 GB of weights, more than its layouts hold on cards of 80 GiB. `patchbay recipes` lists smaller checkpoints"
       rtx5090: "its 1,507 GB of weights would fill about fifty cards"
@@ -105,7 +105,7 @@ recipes:
     gpus:
       b200: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
       h200: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
       h100: "'glm-5.3-fp8' has 755.7 GB of weights, more than its layouts hold on cards of 80 GiB. `patchbay recipes` lists smaller checkpoints"
       rtx5090: "eight cards would each need 94 GB for weights and have 32"
@@ -118,7 +118,7 @@ recipes:
       h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       rtx5090: {"counts": [4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1}, "wider": [1]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
   llama-4-fp8:
     engine: text
@@ -129,7 +129,7 @@ recipes:
       h100: {"counts": [2], "nodes": {"1": 0, "2": 1}, "wider": [1]}
       h200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [1]}
       rtx5090: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
   llama-4-int4:
     engine: text
@@ -140,7 +140,7 @@ recipes:
       h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       rtx5090: {"counts": [4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1}, "wider": [1]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
   nemotron-3:
     engine: text
@@ -151,7 +151,7 @@ recipes:
       h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
       rtx5090: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
   qwen3-omni:
     engine: omni
@@ -162,7 +162,7 @@ recipes:
       h100: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
       h200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
       rtx5090: {"counts": [2], "nodes": {"1": 0, "2": 1}, "wider": [0]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
   qwen3-omni-bf16:
     engine: omni
@@ -172,7 +172,7 @@ recipes:
       b200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
       h100: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
       h200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
-    refusals:
+    unsupported:
       cpu: "it needs a GPU"
       rtx5090: "the thinker alone would take four cards, so use qwen3-omni"
 # END catalog

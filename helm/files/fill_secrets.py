@@ -1,4 +1,4 @@
-"""Gives a random value to each key of a Secret that has none. Arguments: SECRET/KEY..."""
+"""Sets each listed Secret key to a random value, unless it is set already. Arguments: SECRET/KEY..."""
 
 import json
 import os
@@ -21,15 +21,15 @@ def request(method: str, name: str, body: object = None) -> Any:
     opener = build_opener(ProxyHandler({}), HTTPSHandler(context=ssl.create_default_context(cafile=ACCOUNT / "ca.crt")))
     with opener.open(
         Request(url, json.dumps(body).encode() if body else None, headers, method=method), None, 30
-    ) as got:
-        return json.load(got)
+    ) as response:
+        return json.load(response)
 
 
 def fill(name: str, key: str) -> None:
-    found = request("GET", name)
-    if key not in found.get("data", {}):
-        # With this version in it, the patch is rejected if another Job has written since, and the pod starts again.
-        metadata = {"resourceVersion": found["metadata"]["resourceVersion"]}
+    secret = request("GET", name)
+    if key not in secret.get("data", {}):
+        # With a resourceVersion, the patch is rejected if another Job has written since, and the pod restarts.
+        metadata = {"resourceVersion": secret["metadata"]["resourceVersion"]}
         request("PATCH", name, {"metadata": metadata, "stringData": {key: secrets.token_hex(20)}})
         print(f"Generated '{key}' in the Secret {name}.")
 

@@ -10,7 +10,7 @@ patchbay/engine: {{ (last .).name }}
 patchbay/role: {{ last . }}
 {{- end }}
 
-{{/* (list $ ENGINE OWN_ARGUMENTS): the arguments that `patchbay serve`, `check` and `pull` share. */}}
+{{/* (list $ ENGINE EXTRA_ARGUMENTS): the arguments that `patchbay serve`, `check` and `pull` share. */}}
 {{- define "patchbay.arguments" -}}
 {{- $root := index . 0 }}{{ $engine := index . 1 -}}
 - {{ include "patchbay.literal" ($engine.reference | default $engine.checkpoint) }}
@@ -18,7 +18,7 @@ patchbay/role: {{ last . }}
 {{- if $engine.perNode }}
 - --gpu-count={{ int $engine.gpuCount }}
 {{- end }}
-{{- range $name := empty $engine.bare | ternary (list "checkpoint" "revision") (list "revision") }}
+{{- range $name := empty $engine.noRecipe | ternary (list "checkpoint" "revision") (list "revision") }}
 {{- with get $engine $name }}
 - {{ include "patchbay.literal" (printf "--%s=%s" $name .) }}
 {{- end }}
@@ -33,7 +33,7 @@ patchbay/role: {{ last . }}
 {{- end }}
 {{- end }}
 
-{{/* (list $ ENGINE NAME_OF_OUR_TOKEN_SECRET) */}}
+{{/* (list $ ENGINE HUB_TOKEN_SECRET) */}}
 {{- define "patchbay.engineEnv" -}}
 {{- $values := (index . 0).Values }}{{ $env := deepCopy (index . 1).env -}}
 {{- if $values.weights.offline }}{{ $env = merge $env (dict "HF_HUB_OFFLINE" "1") }}{{ end -}}
@@ -47,7 +47,7 @@ patchbay/role: {{ last . }}
       optional: {{ empty $values.hubToken.existingSecret }}
 {{- end }}
 {{- range $name, $value := $env }}
-{{- /* vLLM reads its switches with int(). */}}
+{{- /* vLLM parses boolean variables with int(). */}}
 {{- if kindIs "bool" $value }}{{ $value = ternary 1 0 $value }}{{ end }}
 - {name: {{ quote $name }}, value: {{ include "patchbay.literal" $value }}}
 {{- end }}
@@ -65,7 +65,7 @@ patchbay/role: {{ last . }}
 {{- end }}
 {{- end }}
 
-{{/* (list $ ENGINE CONFIG_MAP): all but the cache. */}}
+{{/* (list $ ENGINE CONFIG_MAP): an engine's volumes, other than the cache. */}}
 {{- define "patchbay.engineVolumes" -}}
 {{- $engine := index . 1 -}}
 - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ mul 4 (max 1 $engine.perNode) }}Gi}}
@@ -81,8 +81,8 @@ patchbay/role: {{ last . }}
 {{- define "patchbay.cacheClaims" -}}
 {{- $root := first . }}{{ $engine := last . }}{{ $cache := $root.Values.cache -}}
 {{- if not (or $cache.existingClaim $cache.ephemeral) -}}
-{{- /* A StatefulSet's claims are immutable, so a later size must not make the upgrade fail. */}}
-{{- $earlier := lookup "apps/v1" "StatefulSet" $root.Release.Namespace $engine.name | dig "spec" "volumeClaimTemplates" list -}}
+{{- /* A StatefulSet's claims are immutable, so keep the existing size: a new one would fail the upgrade. */}}
+{{- $existingClaims := lookup "apps/v1" "StatefulSet" $root.Release.Namespace $engine.name | dig "spec" "volumeClaimTemplates" list -}}
 volumeClaimTemplates:
   - metadata: {name: cache}
     spec:
@@ -92,7 +92,7 @@ volumeClaimTemplates:
       {{- end }}
       resources:
         requests:
-          storage: {{ first $earlier | default dict | dig "spec" "resources" "requests" "storage" $engine.cacheSize | quote }}
+          storage: {{ first $existingClaims | default dict | dig "spec" "resources" "requests" "storage" $engine.cacheSize | quote }}
 {{- end -}}
 {{- end }}
 
@@ -112,20 +112,20 @@ spec:
 
 {{- define "patchbay.enginePod" -}}
 {{- $root := index . 0 }}{{ $engine := index . 1 }}{{ $values := $root.Values -}}
-{{- $gpus := int $engine.perNode }}{{ $spansNodes := gt (int $engine.nodes) 1 -}}
-{{- $linger := include "patchbay.engineLinger" . -}}
+{{- $gpus := int $engine.perNode }}{{ $multiNode := gt (int $engine.nodes) 1 -}}
+{{- $preStopSeconds := include "patchbay.enginePreStopSeconds" . -}}
 {{- $resources := dict "requests" (dict "cpu" "1" "memory" "4Gi") -}}
 {{- if $gpus -}}
   {{- /* A core for the server, one for the scheduler and one for each worker. */}}
   {{- $requests := dict "cpu" (add 2 $gpus) "memory" (printf "%dGi" (mul 16 $gpus)) -}}
   {{- $resources = dict "requests" $requests "limits" (dict "nvidia.com/gpu" $gpus) -}}
 {{- end -}}
-{{ include "patchbay.pod" $root }}
-terminationGracePeriodSeconds: {{ add $linger $values.drainSeconds 20 }}
+{{ include "patchbay.podDefaults" $root }}
+terminationGracePeriodSeconds: {{ add $preStopSeconds $values.drainSeconds 20 }}
 {{- with $engine.nodeSelector | default (ternary (dict "nvidia.com/gpu.product" $engine.product) dict (gt $gpus 0)) }}
 nodeSelector: {{ toJson . }}
 {{- end }}
-{{ include "patchbay.spread" (list (include "patchbay.roleSelector" .) $engine.spreadOver $engine.spreadStrictly) }}
+{{ include "patchbay.topologySpread" (list (include "patchbay.roleSelector" .) $engine.spreadOver $engine.spreadStrictly) }}
 tolerations:
   {{- if $gpus }}
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -135,17 +135,17 @@ tolerations:
   {{- end }}
 containers:
   - name: engine
-    {{- include "patchbay.container" (list $root $engine.image) | nindent 4 }}
+    {{- include "patchbay.containerDefaults" (list $root $engine.image) | nindent 4 }}
     args:
-      {{- $own := ternary (list "--leader=$(LWS_LEADER_ADDRESS)" "--node-rank=$(LWS_WORKER_INDEX)") list $spansNodes }}
-      {{- if $engine.bare }}{{ $own = append $own (print "--name=" $engine.model) }}{{ end }}
-      {{- include "patchbay.arguments" (list $root $engine $own) | nindent 6 }}
+      {{- $extra := ternary (list "--leader=$(LWS_LEADER_ADDRESS)" "--node-rank=$(LWS_WORKER_INDEX)") list $multiNode }}
+      {{- if $engine.noRecipe }}{{ $extra = append $extra (print "--name=" $engine.model) }}{{ end }}
+      {{- include "patchbay.arguments" (list $root $engine $extra) | nindent 6 }}
     env:
       {{- include "patchbay.engineEnv" (list $root $engine (include "patchbay.name" (list $root "hub-token"))) | nindent 6 }}
       {{- if not (hasKey $engine.env "VLLM_API_KEY") }}
       {{- include "patchbay.engineKeyEnv" (list $root "VLLM_API_KEY") | nindent 6 }}
       {{- end }}
-      {{- if and $spansNodes (not (hasKey $engine.env "VLLM_HOST_IP")) }}
+      {{- if and $multiNode (not (hasKey $engine.env "VLLM_HOST_IP")) }}
       - {name: VLLM_HOST_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
       {{- end }}
       {{- if $engine.sharePins }}
@@ -168,7 +168,7 @@ containers:
       failureThreshold: {{ div (add $values.startupSeconds 4) 5 }}
     readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 3}
     livenessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 20, timeoutSeconds: 20, failureThreshold: 6}
-    lifecycle: {preStop: {exec: {command: [sleep, {{ quote $linger }}]}}}
+    lifecycle: {preStop: {exec: {command: [sleep, {{ quote $preStopSeconds }}]}}}
     {{- else }}
     {{- /* The leader cannot finish its streams without its workers. */}}
     lifecycle:

@@ -1,4 +1,4 @@
-{{/* The gateway's pod, with only what values can change of its volumes, variables and resources. */}}
+{{/* A partial gateway pod: only the volumes, variables and resources that values can change. */}}
 {{- define "patchbay.gatewayPodSettings" -}}
 {{- $mounts := list (dict "name" "gateway-data" "mountPath" "/data") -}}
 {{- $container := dict "name" "gateway" "securityContext" dict "resources" .Values.gateway.resources "volumeMounts" $mounts -}}
@@ -15,20 +15,20 @@
 {{- end }}
 
 {{/*
-The `limits` to add to the gateway's configuration, so that clients cannot take it past its memory limit.
-It needs its own memory, `buffered-mib`, and four times `body-mib` for the body that it is editing.
+The `limits` to add to the gateway's configuration, so that requests cannot push it over its memory limit.
+It needs its base memory, `buffered-mib`, and four times `body-mib` for the body that it is editing.
 */}}
 {{- define "patchbay.gatewayLimits" -}}
-{{- $catalog := (.Files.Get "files/catalog.yaml" | fromYaml).gatewayLimits }}{{ $ownMib := 128 -}}
+{{- $catalog := (.Files.Get "files/catalog.yaml" | fromYaml).gatewayLimits }}{{ $baseMib := 128 -}}
 {{- $container := first (include "patchbay.gatewayPodSettings" . | fromYaml).containers -}}
 {{- with (($container.resources).limits).memory -}}
   {{- $given := $.Values.gateway.config.limits | default dict -}}
   {{- $body := get $given "body-mib" | default (get $given "body_mib") | default $catalog.bodyMib | ceil | int -}}
   {{- $buffered := get $given "buffered-mib" | default (get $given "buffered_mib") -}}
-  {{- $limit := include "patchbay.mib" . | int }}{{ $fixed := add $ownMib (mul 4 $body) -}}
+  {{- $limit := include "patchbay.mib" . | int }}{{ $fixed := add $baseMib (mul 4 $body) -}}
   {{- $needed := add $fixed ($buffered | default (mul 2 $body) | ceil | int) -}}
   {{- if lt $limit $needed -}}
-    {{- fail (printf "gateway.resources.limits.memory: large requests would get a gateway with %dMi killed. Raise it to %dMi, or lower body-mib or buffered-mib in gateway.config.limits" $limit $needed) -}}
+    {{- fail (printf "gateway.resources.limits.memory: large requests would get a gateway with %dMi OOM-killed. Raise it to %dMi, or lower body-mib or buffered-mib in gateway.config.limits" $limit $needed) -}}
   {{- end -}}
   {{- if and (not $buffered) (lt (sub $limit $fixed) (int $catalog.bufferedMib)) }}buffered-mib: {{ sub $limit $fixed }}{{ end -}}
 {{- end -}}
@@ -37,8 +37,8 @@ It needs its own memory, `buffered-mib`, and four times `body-mib` for the body 
 {{/* Not empty if the ServiceMonitor scrapes with a generated key. */}}
 {{- define "patchbay.hasMetricsKey" -}}
 {{- $endpoint := .Values.serviceMonitor.endpoint | default dict -}}
-{{- $login := pick $endpoint "authorization" "basicAuth" "oauth2" "bearerTokenSecret" "bearerTokenFile" -}}
-{{- if and .Values.serviceMonitor.enabled (not $login) }}true{{ end -}}
+{{- $credentials := pick $endpoint "authorization" "basicAuth" "oauth2" "bearerTokenSecret" "bearerTokenFile" -}}
+{{- if and .Values.serviceMonitor.enabled (not $credentials) }}true{{ end -}}
 {{- end }}
 
 {{/* (list $ VARIABLE) */}}

@@ -1,4 +1,4 @@
-{{/* (list $ SUFFIX): an object's name. 45 characters leave room for what StatefulSets and LeaderWorkerSets append. */}}
+{{/* (list $ SUFFIX): an object's name. The limit of 45 characters leaves room for what StatefulSets and LeaderWorkerSets append. */}}
 {{- define "patchbay.name" -}}
 {{- $whole := printf "%s-%s" (first .).Release.Name (last .) -}}
 {{- $name := regexReplaceAll "[^a-z0-9]+" (lower $whole) "-" | trimSuffix "-" -}}
@@ -24,8 +24,8 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 {{- end }}
 
-{{/* (list $ TAG_SUFFIX): a container's image and its restrictions. */}}
-{{- define "patchbay.container" -}}
+{{/* (list $ TAG_SUFFIX): a container's image and securityContext. */}}
+{{- define "patchbay.containerDefaults" -}}
 {{- $root := first . -}}
 {{- $image := $root.Values.image -}}
 {{- $registry := empty $image.registry | ternary "" (print (trimSuffix "/" $image.registry) "/") -}}
@@ -34,12 +34,12 @@ imagePullPolicy: {{ $image.pullPolicy }}
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
-  {{- /* FlashInfer fetches a kernel that its package lacks into that package's folder. */}}
+  {{- /* An engine needs a writable root: FlashInfer downloads missing kernels into its package's folder. */}}
   readOnlyRootFilesystem: {{ eq (last .) "gateway" }}
 {{- end }}
 
-{{/* What every pod has. */}}
-{{- define "patchbay.pod" -}}
+{{/* The fields that all pods share. */}}
+{{- define "patchbay.podDefaults" -}}
 automountServiceAccountToken: {{ (.Values.serviceAccount).mountToken | default false }}
 {{- with include "patchbay.serviceAccount" . }}
 serviceAccountName: {{ quote . }}
@@ -60,15 +60,15 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* (list YAML MAPPING): the first with the second merged over it. */}}
+{{/* (list YAML MAPPING): YAML with MAPPING merged over it. */}}
 {{- define "patchbay.merge" -}}
 {{- $base := fromYaml (first .) -}}
 {{- with $base.Error }}{{ fail . }}{{ end -}}
 {{- mergeOverwrite $base (last . | default dict | deepCopy) | toYaml -}}
 {{- end }}
 
-{{/* The refusal of a value that should have had a default. */}}
-{{- define "patchbay.noDefault" -}}
+{{/* The error message for a value that is missing although the chart has a default. */}}
+{{- define "patchbay.missingDefaultError" -}}
 {{ . }} is not set. --reuse-values leaves out a newer chart's defaults: use --reset-then-reuse-values
 {{- end }}
 
@@ -78,14 +78,14 @@ imagePullSecrets:
 {{- end }}
 
 {{/*
-Seconds for which a stopping pod still takes requests, until nothing sends it any.
-For an engine: 30 of cluster DNS caching, and 5 between the gateway's lookups.
+How long a terminating pod keeps accepting requests, until nothing routes to it any more.
+For an engine, this covers 30 s of cluster DNS caching and the 5 s between the gateway's lookups.
 */}}
-{{- define "patchbay.engineLinger" }}40{{ end }}
-{{- define "patchbay.gatewayLinger" }}5{{ end }}
+{{- define "patchbay.enginePreStopSeconds" }}40{{ end }}
+{{- define "patchbay.gatewayPreStopSeconds" }}5{{ end }}
 
-{{/* (list $ KEY SUFFIX): a key of this release's Secret, as it is in the cluster. */}}
-{{- define "patchbay.kept" -}}
+{{/* (list $ KEY SUFFIX): the value that KEY now has in the cluster, in this release's Secret. */}}
+{{- define "patchbay.existingSecretValue" -}}
 {{- $root := first . -}}
 {{- $secret := lookup "v1" "Secret" $root.Release.Namespace (include "patchbay.name" (list $root (last .))) -}}
 {{- dig "data" (index . 1) "" $secret | b64dec -}}
@@ -93,7 +93,7 @@ For an engine: 30 of cluster DNS caching, and 5 between the gateway's lookups.
 
 {{- define "patchbay.hubToken" -}}
 {{- if not .Values.hubToken.existingSecret -}}
-{{- .Values.hubToken.value | default (include "patchbay.kept" (list . "token" "hub-token")) | trim -}}
+{{- .Values.hubToken.value | default (include "patchbay.existingSecretValue" (list . "token" "hub-token")) | trim -}}
 {{- end -}}
 {{- end }}
 

@@ -14,13 +14,13 @@
 {{- end }}
 
 {{/*
-(list $ ENGINE YAML): an engine's pod with a last init container, which takes the commits from the model's ConfigMap
-and leaves them in a volume for the engine. It alone gets a token, and otherwise has the engine's settings.
+(list $ ENGINE YAML): appends an init container that copies the pinned commits from the model's ConfigMap to a volume
+for the engine. It has the engine's settings, and is the only container with a ServiceAccount token.
 */}}
 {{- define "patchbay.withSharedPins" -}}
 {{- $root := index . 0 }}{{ $engine := index . 1 }}{{ $pod := fromYaml (last .) -}}
-{{- $own := first $pod.containers -}}
-{{- $init := pick $own "image" "imagePullPolicy" "securityContext" "env" "envFrom" "resources" "volumeMounts" "terminationMessagePolicy" | deepCopy -}}
+{{- $builtIn := first $pod.containers -}}
+{{- $init := pick $builtIn "image" "imagePullPolicy" "securityContext" "env" "envFrom" "resources" "volumeMounts" "terminationMessagePolicy" | deepCopy -}}
 {{- $_ := set $init "name" "pin-commits" -}}
 {{- $_ := set $init "command" (list "patchbay" "pull" "--no-download") -}}
 {{- $_ := set $init "args" (include "patchbay.arguments" (list $root $engine list) | fromYamlArray) -}}
@@ -28,13 +28,13 @@ and leaves them in a volume for the engine. It alone gets a token, and otherwise
 {{- $generation := dict "name" "PATCHBAY_PINS_GENERATION" "value" (int $engine.hubUpdate | toString) -}}
 {{- $_ := set $init "env" (concat ($init.env | default list) (list $configMap $generation)) -}}
 {{- $_ := set $init "volumeMounts" (append ($init.volumeMounts | default list) (dict "name" "patchbay-account" "mountPath" "/var/run/secrets/patchbay" "readOnly" true)) -}}
-{{- /* As elsewhere in a podSpec, an entry of the same name takes the place of the chart's. */}}
+{{- /* As elsewhere in a podSpec, an entry with the same name replaces the chart's. */}}
 {{- range $pod.initContainers }}{{ if eq .name $init.name }}{{ $init = dict }}{{ end }}{{ end -}}
 {{- with $init }}{{ $_ := set $pod "initContainers" (append ($pod.initContainers | default list) .) }}{{ end -}}
 {{- toYaml $pod -}}
 {{- end }}
 
-{{/* (list $ ENGINE): the pins that the model's pods have by now, as the items of a ConfigMap volume. */}}
+{{/* (list $ ENGINE): the commits that the model's pods have already pinned, as the items of a ConfigMap volume. */}}
 {{- define "patchbay.existingPins" -}}
 {{- $found := lookup "v1" "ConfigMap" (first .).Release.Namespace (include "patchbay.pinsName" .) -}}
 {{- $generation := printf "%d." (int (last .).hubUpdate) -}}

@@ -1,34 +1,34 @@
 {{/* (list YAML POD_SPEC): the chart's pod with a user's podSpec merged in. Its lists are added to the chart's. */}}
-{{- define "patchbay.podSpec" -}}
-{{- $ours := fromYaml (first .) }}{{ $theirs := last . | default dict | deepCopy -}}
-{{- range $container := $theirs.containers -}}
-  {{- range $own := $ours.containers -}}
-    {{- if eq $own.name (toString $container.name) -}}
-      {{- include "patchbay.extendLists" (list $own $container (dict "env" "name" "ports" "name" "volumeMounts" "mountPath")) -}}
-      {{- range $key, $value := $own }}{{ if not (hasKey $container $key) }}{{ $_ := set $container $key $value }}{{ end }}{{ end -}}
+{{- define "patchbay.mergePodSpec" -}}
+{{- $base := fromYaml (first .) }}{{ $override := last . | default dict | deepCopy -}}
+{{- range $container := $override.containers -}}
+  {{- range $builtIn := $base.containers -}}
+    {{- if eq $builtIn.name (toString $container.name) -}}
+      {{- include "patchbay.extendLists" (list $builtIn $container (dict "env" "name" "ports" "name" "volumeMounts" "mountPath")) -}}
+      {{- range $key, $value := $builtIn }}{{ if not (hasKey $container $key) }}{{ $_ := set $container $key $value }}{{ end }}{{ end -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}
-{{- $identities := dict "containers" "name" "initContainers" "name" "volumes" "name" "imagePullSecrets" "name" "tolerations" "" "topologySpreadConstraints" "topologyKey" -}}
-{{- include "patchbay.extendLists" (list $ours $theirs $identities) -}}
-{{- include "patchbay.merge" (list (first .) $theirs) -}}
+{{- $mergeKeys := dict "containers" "name" "initContainers" "name" "volumes" "name" "imagePullSecrets" "name" "tolerations" "" "topologySpreadConstraints" "topologyKey" -}}
+{{- include "patchbay.extendLists" (list $base $override $mergeKeys) -}}
+{{- include "patchbay.merge" (list (first .) $override) -}}
 {{- end }}
 
 {{/*
-(list OURS THEIRS IDENTITIES): puts our entries at the front of each of their lists that IDENTITIES names.
-One of theirs with the same value in the identifying field takes the place of ours. An empty list stays empty.
+(list BASE OVERRIDE MERGE_KEYS): prepends BASE's entries to each of OVERRIDE's lists that MERGE_KEYS names.
+An OVERRIDE entry with the same merge key replaces BASE's. An empty list stays empty.
 */}}
 {{- define "patchbay.extendLists" -}}
-{{- $ours := index . 0 }}{{ $theirs := index . 1 -}}
+{{- $base := index . 0 }}{{ $override := index . 1 -}}
 {{- range $key, $field := index . 2 -}}
-  {{- with $given := get $theirs $key -}}
+  {{- with $given := get $override $key -}}
     {{- $entries := list -}}
-    {{- range $own := get $ours $key | default list -}}
-      {{- $entry := $own -}}
-      {{- range $given }}{{ if and $field (eq (toString (get . $field)) (get $own $field)) }}{{ $entry = . }}{{ end }}{{ end -}}
+    {{- range $builtIn := get $base $key | default list -}}
+      {{- $entry := $builtIn -}}
+      {{- range $given }}{{ if and $field (eq (toString (get . $field)) (get $builtIn $field)) }}{{ $entry = . }}{{ end }}{{ end -}}
       {{- $entries = append $entries $entry -}}
     {{- end -}}
-    {{- $_ := set $theirs $key (concat $entries $given | uniq) -}}
+    {{- $_ := set $override $key (concat $entries $given | uniq) -}}
   {{- end -}}
 {{- end -}}
 {{- end }}

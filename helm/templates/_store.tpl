@@ -4,16 +4,16 @@
 {{- end }}
 
 {{/*
-Where usage is kept: `valkey` for the chart's, `url` for the one in `store`, `own` for a Valkey in the gateway's settings,
-or `file`. The chart cannot see every key's budget, so it rejects whatever is not both kept and shared.
+Where usage is kept: `valkey` for the chart's, `url` for the one in `store`, `custom` for a Valkey in the gateway's settings,
+or `file`. The chart cannot see every key's budget, so it rejects any store that is not both persistent and shared.
 */}}
 {{- define "patchbay.storeKind" -}}
 {{- $store := .Values.store | default dict }}{{ $enabled := ($store.valkey).enabled -}}
 {{- $pod := include "patchbay.gatewayPodSettings" . | fromYaml }}{{ $container := first $pod.containers -}}
 {{- $variable := dict -}}
 {{- range $container.env }}{{ if eq .name "PATCHBAY_STORE" }}{{ $variable = . }}{{ end }}{{ end -}}
-{{- $place := .Values.gateway.config.store | default $variable.value | default "" | toString | trim -}}
-{{- $file := $place | default "/data/usage.db" -}}
+{{- $location := .Values.gateway.config.store | default $variable.value | default "" | toString | trim -}}
+{{- $file := $location | default "/data/usage.db" -}}
 {{- $file = isAbs $file | ternary $file (print "/config/" $file) | clean -}}
 {{- $folder := "" }}{{ $volume := dict -}}
 {{- range $mount := $container.volumeMounts -}}
@@ -23,13 +23,13 @@ or `file`. The chart cannot see every key's budget, so it rejects whatever is no
     {{- range $pod.volumes }}{{ if eq .name $mount.name }}{{ $volume = . }}{{ end }}{{ end -}}
   {{- end -}}
 {{- end -}}
-{{- if or (contains "://" $place) (and $variable.valueFrom (not $place)) -}}
-  own
-{{- else if and (not $place) (or $store.url $store.existingSecret) -}}
+{{- if or (contains "://" $location) (and $variable.valueFrom (not $location)) -}}
+  custom
+{{- else if and (not $location) (or $store.url $store.existingSecret) -}}
   url
-{{- else if and (not $place) $enabled -}}
+{{- else if and (not $location) $enabled -}}
   valkey
-{{- else if or $place (not (hasKey $volume "emptyDir")) -}}
+{{- else if or $location (not (hasKey $volume "emptyDir")) -}}
   {{- $instead := "Or move to Valkey: set store.valkey.enabled=true in place of the file, and run `patchbay merge-usage FILE` in a gateway pod" -}}
   {{- if not $volume.persistentVolumeClaim -}}
     {{- fail (printf "store: %s is not on a persistentVolumeClaim, so usage and budgets would be lost with a pod. Mount one there. %s" $file $instead) -}}
@@ -38,7 +38,7 @@ or `file`. The chart cannot see every key's budget, so it rejects whatever is no
   {{- end -}}
   file
 {{- else if not $store.valkey -}}
-  {{- fail (include "patchbay.noDefault" "store.valkey") -}}
+  {{- fail (include "patchbay.missingDefaultError" "store.valkey") -}}
 {{- else if kindIs "bool" $enabled -}}
   {{- fail "store.valkey.enabled is false and no other store is given, so each gateway pod would have its own budgets, and lose its usage. Set store.valkey.enabled=true, store.url or store.existingSecret" -}}
 {{- else -}}
@@ -46,10 +46,10 @@ or `file`. The chart cannot see every key's budget, so it rejects whatever is no
 {{- end -}}
 {{- end }}
 
-{{/* Seconds for which a stopping gateway waits for a Valkey that is down, as when a node with both is drained. */}}
+{{/* How long a terminating gateway waits for Valkey to come back, as when a node that runs both is drained. */}}
 {{- define "patchbay.flushSeconds" }}180{{ end }}
 
-{{/* The variables that lead a gateway to its store. */}}
+{{/* The environment variables for a gateway's usage store. */}}
 {{- define "patchbay.storeEnv" -}}
 {{- $kind := include "patchbay.storeKind" . }}{{ $name := include "patchbay.name" (list . "usage-store") -}}
 - {name: PATCHBAY_FLUSH_SECONDS, value: {{ include "patchbay.flushSeconds" . | quote }}}
@@ -67,7 +67,7 @@ or `file`. The chart cannot see every key's budget, so it rejects whatever is no
 {{- end }}
 
 {{- define "patchbay.valkeyPod" -}}
-{{ include "patchbay.pod" . }}
+{{ include "patchbay.podDefaults" . }}
 containers:
   - name: valkey
     image: {{ quote .Values.store.valkey.image }}

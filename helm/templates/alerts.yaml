@@ -1,4 +1,4 @@
-{{/* Each alert by its name, with a list of rules. */}}
+{{/* Maps each alert's name to its rules. */}}
 {{- define "patchbay.alerts" -}}
 {{- $gateways := include "patchbay.gatewayMatchers" . }}{{ $engines := include "patchbay.engines" . | fromJsonArray -}}
 {{- $all := printf "{%s}" $gateways }}{{ $alwaysUp := $gateways -}}
@@ -20,10 +20,10 @@ PatchbayModelNotWaking:
   {{- range $engines }}{{ if .autoscaling.toZero }}
   - expr: |-
       max by (model) (patchbay_serving_replicas{ {{- include "patchbay.modelMatchers" (list $ .) -}} }) == 0
-      and on () {{ include "patchbay.inUse" (list $ .) }} > 0
+      and on () {{ include "patchbay.inUseQuery" (list $ .) }} > 0
     for: {{ max 600 .autoscaling.waitSeconds }}s
     severity: critical
-    summary: Requests have not brought {{ $model }} back from zero.
+    summary: The model {{ $model }} has requests, but has not scaled up from zero.
   {{- end }}{{ end }}
 PatchbayReplicaQuarantined:
   - expr: |-
@@ -34,41 +34,41 @@ PatchbayReplicaQuarantined:
 PatchbayRequestsFailing:
   - expr: |-
       sum by (model) (rate(patchbay_requests_total{ {{- $gateways }}, status=~"5.."}[5m]))
-      / sum by (model) (rate(patchbay_requests_total{{ $all }}[5m])) > {{ include "patchbay.alertLimit" (list . "errorRatio") }}
+      / sum by (model) (rate(patchbay_requests_total{{ $all }}[5m])) > {{ include "patchbay.alertThreshold" (list . "errorRatio") }}
     for: 10m
     severity: warning
-    summary: Of the requests for {{ $model }}, {{ "{{ $value | humanizePercentage }}" }} end with a 5xx status.
+    summary: The 5xx rate of {{ $model }} is {{ "{{ $value | humanizePercentage }}" }}.
 PatchbayRequestsQueueing:
   - expr: |-
       sum by (model) (patchbay_queued_requests{{ $all }}) > 0
       and max by (model) (patchbay_serving_replicas{{ $all }}) > 0
     for: 15m
     severity: warning
-    summary: The replicas of {{ $model }} are full, and requests wait for a place.
+    summary: The replicas of {{ $model }} are at their concurrency limit, and requests are queueing.
 PatchbayFirstTokenSlow:
   - expr: |-
       histogram_quantile(0.95, sum by (model, le) (rate(patchbay_time_to_first_token_seconds_bucket{{ $all }}[5m])))
-      > {{ include "patchbay.alertLimit" (list . "firstTokenSeconds") }}
+      > {{ include "patchbay.alertThreshold" (list . "firstTokenSeconds") }}
     for: 15m
     severity: warning
-    summary: One stream of {{ $model }} in 20 waits over {{ "{{ $value | humanizeDuration }}" }} for its first token.
+    summary: The p95 TTFT of {{ $model }} is {{ "{{ $value | humanizeDuration }}" }}.
 PatchbayStoreDown:
   - expr: |-
       min(patchbay_store_up{{ $all }}) == 0
     for: 5m
     severity: warning
-    summary: A gateway cannot write to the store of usage.
+    summary: A gateway cannot write to the usage store.
 PatchbayConfigRefused:
   - expr: |-
       min(patchbay_config_valid{{ $all }}) == 0
     for: 5m
     severity: warning
-    summary: A gateway refuses its new configuration or keys, and a new pod would not start.
+    summary: A gateway has rejected its new configuration or keys, and a new pod would not start.
 {{- end }}
 
-{{/* (list $ NAME): a number, or the text that --set makes of a fraction. */}}
-{{- define "patchbay.alertLimit" -}}
-{{- get (first .).Values.alerts (last .) | required (include "patchbay.noDefault" (print "alerts." (last .))) -}}
+{{/* (list $ NAME): an alert's threshold. It may be a string, since --set passes a fraction as one. */}}
+{{- define "patchbay.alertThreshold" -}}
+{{- get (first .).Values.alerts (last .) | required (include "patchbay.missingDefaultError" (print "alerts." (last .))) -}}
 {{- end }}
 
 {{- if (.Values.alerts).enabled }}

@@ -7,15 +7,15 @@ metadata:
   serverAddress: {{ required "prometheus.url: autoscaling needs the address at which KEDA reaches Prometheus" ((first .).Values.prometheus).url | trimSuffix "/" | quote }}
   query: {{ index . 2 | toJson }}
   threshold: {{ last . | int | quote }}
-  {{- /* KEDA would take missing metrics for no load, and stop every engine. After an error it changes nothing. */}}
+  {{- /* Otherwise KEDA treats missing metrics as zero load, and stops every engine. On an error it changes nothing. */}}
   ignoreNullValues: "false"
 {{- end }}
 
 {{- range $engine := include "patchbay.engines" . | fromJsonArray }}
 {{- with .autoscaling }}
-{{- $load := printf "avg_over_time(%s[1m:10s])" (include "patchbay.demand" (list $ $engine)) }}
+{{- $load := printf "avg_over_time(%s[1m:10s])" (include "patchbay.loadQuery" (list $ $engine)) }}
 {{- $triggers := list (list $ "load" $load .requestsPerReplica) }}
-{{- if .toZero }}{{ $triggers = append $triggers (list $ "in-use" (include "patchbay.inUse" (list $ $engine)) 1) }}{{ end }}
+{{- if .toZero }}{{ $triggers = append $triggers (list $ "in-use" (include "patchbay.inUseQuery" (list $ $engine)) 1) }}{{ end }}
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -33,12 +33,12 @@ spec:
   {{- if .toZero }}
   pollingInterval: 5
   cooldownPeriod: {{ int .idleSeconds }}
-  {{- /* So that the first pod fills its cache. */}}
+  {{- /* Gives the first pod time to fill its cache. */}}
   initialCooldownPeriod: {{ int .idleSeconds }}
   {{- end }}
   advanced:
     horizontalPodAutoscalerConfig:
-      {{- /* An engine takes minutes to come back. The window can be an hour at most. */}}
+      {{- /* Scale down slowly, since an engine takes minutes to start. Kubernetes limits the window to an hour. */}}
       behavior: {scaleDown: {stabilizationWindowSeconds: {{ min .idleSeconds 3600 }}}}
   triggers:
     {{- range $triggers }}

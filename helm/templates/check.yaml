@@ -1,8 +1,8 @@
 {{- define "patchbay.checkPod" -}}
 {{- $root := index . 0 }}{{ $engine := index . 1 }}{{ $inputs := index . 2 -}}
-{{- $pod := include "patchbay.pod" $root | fromYaml -}}
+{{- $pod := include "patchbay.podDefaults" $root | fromYaml -}}
 {{- $pins := include "patchbay.existingPins" (list $root $engine) -}}
-{{- /* An account that this release is about to create comes after its hooks. */}}
+{{- /* Helm creates the release's ServiceAccount after its hooks, so it may not exist yet. */}}
 {{- if and ($root.Values.serviceAccount).create (not (lookup "v1" "ServiceAccount" $root.Release.Namespace $pod.serviceAccountName)) -}}
   {{- $pod = omit $pod "serviceAccountName" -}}
 {{- end -}}
@@ -10,18 +10,18 @@
 restartPolicy: Never
 containers:
   - name: check
-    {{- include "patchbay.container" (list $root $engine.image) | nindent 4 }}
+    {{- include "patchbay.containerDefaults" (list $root $engine.image) | nindent 4 }}
     {{- if $root.Values.check.allowUnknown }}
     command: [sh, -c, 'patchbay check "$@" || [ $? = 3 ]', check]
     {{- else }}
     command: [patchbay, check]
     {{- end }}
-    {{- /* With no recipe, `patchbay serve` shortens a context that does not fit, so that is no fault. */}}
-    {{- if $engine.bare }}{{ $engine = set (deepCopy $engine) "flags" (prepend ($engine.flags | default list) "--max-model-len=auto") }}{{ end }}
+    {{- /* With no recipe, `patchbay serve` shortens a context that does not fit, so the check must allow that. */}}
+    {{- if $engine.noRecipe }}{{ $engine = set (deepCopy $engine) "flags" (prepend ($engine.flags | default list) "--max-model-len=auto") }}{{ end }}
     args: {{- include "patchbay.arguments" (list $root $engine list) | nindent 6 }}
     env:
       {{- include "patchbay.engineEnv" . | nindent 6 }}
-      {{- /* Should the pod land on a GPU node, NVIDIA's runtime would show it every card. */}}
+      {{- /* On a GPU node, NVIDIA's runtime would otherwise expose every GPU to this pod. */}}
       - {name: NVIDIA_VISIBLE_DEVICES, value: void}
       {{- if $pins }}
       - {name: PATCHBAY_PINS, value: /var/run/patchbay-pins}
@@ -55,7 +55,7 @@ annotations:
 {{- end }}
 
 {{- if .Values.check.enabled }}
-{{- /* The release's own ConfigMap and Secret come after its hooks, so the check has copies. */}}
+{{- /* Helm creates the release's ConfigMap and Secret after its hooks, so the check gets copies. */}}
 {{- $inputs := include "patchbay.name" (list . "check-inputs") }}
 {{- with include "patchbay.recipeFiles" . }}
 ---

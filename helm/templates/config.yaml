@@ -6,12 +6,12 @@
   {{- if .referenceFile }}
     {{- $_ := set $model "reference" (printf "%s.json" .key) }}
   {{- else if or .checkpoint .revision }}
-    {{- /* A recipe's reference is of its own checkpoint. */}}
+    {{- /* A recipe's reference scores apply only to the recipe's checkpoint. */}}
     {{- $_ := set $model "reference" "off" }}
   {{- end }}
   {{- if .autoscaling.toZero }}{{ $_ := set $model "wait" (int .autoscaling.waitSeconds) }}{{ end }}
   {{- $model = mergeOverwrite $model (.gateway | default dict) }}
-  {{- if .bare }}
+  {{- if .noRecipe }}
     {{- $given := $model.aliases | default list }}
     {{- $_ := set $model "aliases" (append (kindIs "slice" $given | ternary $given (list $given)) .checkpoint) }}
     {{- if not (pick $model "known-answers" "known_answers") }}
@@ -22,11 +22,11 @@
 {{- end }}
 {{- $config := dict "models" $models "keys-file" "/keys/keys" "timeouts" (dict "drain" .Values.drainSeconds) }}
 {{- with include "patchbay.gatewayLimits" . }}{{ $_ := set $config "limits" (fromYaml .) }}{{ end }}
-{{- /* Unlike the Ingress, such a Service takes /metrics out of the cluster. */}}
+{{- /* Unlike the Ingress, such a Service exposes /metrics outside the cluster. */}}
 {{- if and (ne .Values.gateway.service.type "ClusterIP") (not (hasKey .Values.gateway.config "protect_metrics")) }}
   {{- $_ := set $config "protect-metrics" true }}
 {{- end }}
-{{- /* The gateway follows this file as it changes, so its pods carry no digest of it. */}}
+{{- /* The gateway reloads this file when it changes, so its pods need no checksum annotation. */}}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,4 +1,4 @@
-{{- /* Pairs of values of which one would be ignored. */}}
+{{- /* Rejects combinations of values in which one would be ignored. */}}
 {{- if and .Values.apiKeys.keys .Values.apiKeys.existingSecret }}{{ fail "apiKeys: give keys or existingSecret, not both" }}{{ end }}
 {{- if and .Values.hubToken.value .Values.hubToken.existingSecret }}{{ fail "hubToken: give value or existingSecret, not both" }}{{ end }}
 {{- if and .Values.cache.ephemeral .Values.cache.existingClaim }}{{ fail "cache: give ephemeral or existingClaim, not both" }}{{ end }}
@@ -10,8 +10,8 @@
 {{- if and .hubUpdate (not .sharePins) }}{{ fail (printf "recipes.%s.hubUpdate: it needs sharePins" .key) }}{{ end }}
 {{- range .extraVolumes }}{{ if eq .name "cache" }}{{ fail (printf "recipes.%s.extraVolumes: the name \"cache\" is taken" $engine.key) }}{{ end }}{{ end }}
 {{- end }}
-{{- range $where, $given := $labels }}{{ range $name, $_ := $given }}
-{{- if regexMatch "^(patchbay/|app.kubernetes.io/(name|instance|component|version|managed-by)$)" $name }}{{ fail (printf "%s: the chart sets %s itself" $where $name) }}{{ end }}
+{{- range $valuesPath, $given := $labels }}{{ range $name, $_ := $given }}
+{{- if regexMatch "^(patchbay/|app.kubernetes.io/(name|instance|component|version|managed-by)$)" $name }}{{ fail (printf "%s: the chart sets %s itself" $valuesPath $name) }}{{ end }}
 {{- end }}{{ end }}
 {{- with .Values.store }}
 {{- if gt (len (compact (list .url .existingSecret (.valkey).enabled))) 1 }}{{ fail "store: give one of url, existingSecret and valkey.enabled" }}{{ end }}

@@ -1,7 +1,7 @@
 {{- range $engine := include "patchbay.engines" . | fromJsonArray }}
 {{- $selector := include "patchbay.engineSelector" (list $ $engine) }}
 {{- $service := include "patchbay.name" (list $ (print .key "-engines")) }}
-{{- /* An upgrade must leave KEDA's count alone. */}}
+{{- /* An upgrade must not reset the replica count that KEDA has set. */}}
 {{- $replicas := empty .autoscaling | ternary (printf "replicas: %d" (int .replicas)) "" }}
 ---
 {{- if gt (int .nodes) 1 }}
@@ -23,7 +23,7 @@ spec:
     workerTemplate: {{- include "patchbay.engineTemplate" (list $ $engine "worker") | nindent 6 }}
     {{- include "patchbay.cacheClaims" (list $ $engine) | nindent 4 }}
 {{- else }}
-{{- /* A StatefulSet stops a pod before it starts its successor, which so needs no spare GPU and inherits the cache. */}}
+{{- /* A StatefulSet stops a pod before it starts the replacement, which therefore needs no spare GPU and keeps the cache. */}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -34,8 +34,8 @@ spec:
   serviceName: {{ $service }}
   podManagementPolicy: Parallel
   updateStrategy: {type: RollingUpdate}
-  {{- /* Time for the gateway to find a new pod and ask its known answers, before the next one stops. */}}
-  minReadySeconds: {{ include "patchbay.engineLinger" $ }}
+  {{- /* Time for the gateway to discover a new pod and run its known-answer check, before the next one stops. */}}
+  minReadySeconds: {{ include "patchbay.enginePreStopSeconds" $ }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template: {{- include "patchbay.engineTemplate" (list $ $engine "leader") | nindent 4 }}
@@ -64,7 +64,7 @@ spec:
     matchLabels: {{- $selector | nindent 6 }}
 {{- if $.Values.networkPolicy.enabled }}
 ---
-{{- /* Only the gateway and their own other nodes may reach them. */}}
+{{- /* An engine accepts traffic only from the gateway, and from its own pods on other nodes. */}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

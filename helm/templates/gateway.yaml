@@ -1,17 +1,17 @@
 {{- define "patchbay.gatewayPod" -}}
-{{- $linger := include "patchbay.gatewayLinger" . -}}
-{{ include "patchbay.pod" . }}
-terminationGracePeriodSeconds: {{ add $linger .Values.drainSeconds (include "patchbay.flushSeconds" .) 10 }}
+{{- $preStopSeconds := include "patchbay.gatewayPreStopSeconds" . -}}
+{{ include "patchbay.podDefaults" . }}
+terminationGracePeriodSeconds: {{ add $preStopSeconds .Values.drainSeconds (include "patchbay.flushSeconds" .) 10 }}
 {{- /* `helm upgrade --reuse-values` from a chart without this value leaves it out. */}}
 {{- $spreadOver := dig "spreadOver" (list "kubernetes.io/hostname") .Values.gateway }}
-{{ include "patchbay.spread" (list (include "patchbay.selector" (list . "gateway")) $spreadOver .Values.gateway.spreadStrictly) }}
+{{ include "patchbay.topologySpread" (list (include "patchbay.selector" (list . "gateway")) $spreadOver .Values.gateway.spreadStrictly) }}
 containers:
   - name: gateway
-    {{- include "patchbay.container" (list . "gateway") | nindent 4 }}
+    {{- include "patchbay.containerDefaults" (list . "gateway") | nindent 4 }}
     args: [--config, /config/_gateway.yaml]
     env:
       - {name: PATCHBAY_API_KEYS_FILE, value: /keys/keys} # for `patchbay status`
-      {{- /* Variables, since during an upgrade the older gateways read the new configuration too. */}}
+      {{- /* These are variables and not config keys, since during an upgrade the old gateways read the new config too. */}}
       {{- include "patchbay.engineKeyEnv" (list . "PATCHBAY_ENGINE_KEY") | nindent 6 }}
       {{- if include "patchbay.hasMetricsKey" . }}
       - {name: PATCHBAY_METRICS_KEY, valueFrom: {secretKeyRef: {name: {{ include "patchbay.name" (list . "metrics-key") }}, key: key}}}
@@ -29,9 +29,9 @@ containers:
     readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 5, timeoutSeconds: 5}
     livenessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
     lifecycle:
-      {{- /* Holds traffic back until a new pod has a replica that passed its known answers, or for half a minute. */}}
+      {{- /* Holds traffic back until a new pod has a replica that passed its known-answer check, for at most 30 s. */}}
       postStart: {exec: {command: [sh, -c, "for _ in $(seq 30); do patchbay-healthy /ready && break; sleep 1; done"]}}
-      preStop: {exec: {command: [sleep, {{ quote $linger }}]}}
+      preStop: {exec: {command: [sleep, {{ quote $preStopSeconds }}]}}
 volumes: {{- include "patchbay.gatewayVolumes" . | nindent 2 }}
   - {name: gateway-data, emptyDir: {}}
 {{- end }}
@@ -58,7 +58,7 @@ spec:
     metadata:
       labels: {{- include "patchbay.podLabels" (list . $selector .Values.gateway.podLabels) | nindent 8 }}
       {{- $annotations := deepCopy (.Values.gateway.podAnnotations | default dict) }}
-      {{- /* A gateway opens its store once. */}}
+      {{- /* A gateway opens its store only at startup, so a new URL must restart it. */}}
       {{- with (.Values.store).url }}{{ $_ := set $annotations "patchbay/store-digest" (sha256sum .) }}{{ end }}
       {{- with $annotations }}
       annotations: {{ toJson . }}
@@ -67,7 +67,7 @@ spec:
 ---
 {{- $service := .Values.gateway.service }}
 {{- if and (ne $service.type "ClusterIP") (not $service.tls) }}
-{{- fail (printf "gateway.service.tls: a %s serves plain HTTP outside the cluster, so API keys would travel in clear. Use an Ingress with TLS, or set this to `external` if TLS ends at a load balancer, or to `none`" $service.type) }}
+{{- fail (printf "gateway.service.tls: a %s serves plain HTTP outside the cluster, so API keys would be sent unencrypted. Use an Ingress with TLS, or set this to `external` if TLS ends at a load balancer, or to `none`" $service.type) }}
 {{- end }}
 apiVersion: v1
 kind: Service

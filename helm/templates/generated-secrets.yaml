@@ -2,14 +2,14 @@
 {{- define "patchbay.fillSecretsPod" -}}
 {{- $root := first . -}}
 {{- $account := dict "serviceAccountName" (index . 1) "automountServiceAccountToken" true -}}
-{{ include "patchbay.merge" (list (include "patchbay.pod" $root) $account) }}
+{{ include "patchbay.merge" (list (include "patchbay.podDefaults" $root) $account) }}
 restartPolicy: OnFailure
 {{- with pick ($root.Values.gateway.podSpec | default dict) "nodeSelector" "tolerations" "affinity" }}
 {{ toYaml . }}
 {{- end }}
 containers:
   - name: fill-secrets
-    {{- include "patchbay.container" (list $root "gateway") | nindent 4 }}
+    {{- include "patchbay.containerDefaults" (list $root "gateway") | nindent 4 }}
     command: [python3, -c, {{ include "patchbay.literal" ($root.Files.Get "files/fill_secrets.py") }}]
     args:
       {{- range last . }}
@@ -30,8 +30,8 @@ containers:
 {{- $secrets = append $secrets (dict "suffix" "usage-store" "key" "password" "component" "store") }}
 {{- end }}
 {{- /*
-Running pods hold these values, so they must never change. `helm template` and Argo CD cannot read the cluster's,
-and there a list is empty where it would have `items`. They get Secrets with no data, which a Job fills in once.
+Running pods hold these values, so they must never change. `helm template` and Argo CD cannot read the cluster:
+for them, `lookup` returns an empty mapping with no `items`. They get Secrets with no data, which a Job fills in once.
 */}}
 {{- $connected := lookup "v1" "Service" .Release.Namespace "" }}
 {{- $names := list }}
@@ -45,7 +45,7 @@ metadata:
   labels: {{- include "patchbay.labels" (list $ .component) | nindent 4 }}
 {{- if $connected }}
 data:
-  {{ .key }}: {{ include "patchbay.kept" (list $ .key .suffix) | default (randAlphaNum 40) | b64enc | quote }}
+  {{ .key }}: {{ include "patchbay.existingSecretValue" (list $ .key .suffix) | default (randAlphaNum 40) | b64enc | quote }}
 {{- end }}
 {{- end }}
 {{- if and $secrets (not $connected) }}
@@ -80,7 +80,7 @@ subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Releas
 apiVersion: batch/v1
 kind: Job
 metadata:
-  {{- /* A Job's pod cannot be changed, so another pod is another Job. */}}
+  {{- /* A Job's pod template is immutable, so a changed template needs a new Job name. */}}
   name: {{ $name }}-{{ sha256sum $template | trunc 8 }}
   labels: {{- $labels | nindent 4 }}
 spec:

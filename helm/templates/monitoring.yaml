@@ -12,7 +12,7 @@ spec:
   {{- if include "patchbay.hasMetricsKey" . }}
   {{- $_ := set $endpoint "authorization" (dict "credentials" (dict "name" (include "patchbay.name" (list . "metrics-key")) "key" "key")) }}
   {{- end }}
-  {{- /* A request for a model at zero waits for the next scrape. */}}
+  {{- /* A request for a model that is scaled to zero waits for the next scrape, so scrape often. */}}
   {{- range include "patchbay.engines" . | fromJsonArray }}{{ if .autoscaling }}{{ $_ := set $endpoint "interval" "10s" }}{{ end }}{{ end }}
   endpoints: [{{ mergeOverwrite $endpoint (.Values.serviceMonitor.endpoint | default dict) | toJson }}]
 {{- end }}

@@ -2,7 +2,7 @@
 {{- if .sharePins }}
 {{- $name := include "patchbay.pinsName" (list $ $engine) }}
 ---
-{{- /* The pods write its data, which an upgrade therefore leaves alone. */}}
+{{- /* It has no `data` here: the pods write that, and an upgrade leaves it unchanged. */}}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,5 +1,5 @@
 {{- if not .Values.apiKeys.existingSecret }}
-{{- $keys := include "patchbay.kept" (list . "keys" "api-keys") | default (print "pb-" (randAlphaNum 40)) }}
+{{- $keys := include "patchbay.existingSecretValue" (list . "keys" "api-keys") | default (print "pb-" (randAlphaNum 40)) }}
 {{- with .Values.apiKeys.keys }}{{ $keys = toYaml (dict "keys" .) }}{{ end }}
 apiVersion: v1
 kind: Secret

@@ -13,8 +13,8 @@ data:
   url: {{ b64enc $store.url | quote }}
 {{- end }}
 {{- if include "patchbay.startsValkey" . }}
-{{- /* A StatefulSet's claims are immutable, so a later size must not make the upgrade fail. */}}
-{{- $earlier := lookup "apps/v1" "StatefulSet" .Release.Namespace $name | dig "spec" "volumeClaimTemplates" list }}
+{{- /* A StatefulSet's claims are immutable, so keep the existing size: a new one would fail the upgrade. */}}
+{{- $existingClaims := lookup "apps/v1" "StatefulSet" .Release.Namespace $name | dig "spec" "volumeClaimTemplates" list }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -39,7 +39,7 @@ spec:
         {{- end }}
         resources:
           requests:
-            storage: {{ first $earlier | default dict | dig "spec" "resources" "requests" "storage" $store.valkey.size | quote }}
+            storage: {{ first $existingClaims | default dict | dig "spec" "resources" "requests" "storage" $store.valkey.size | quote }}
 ---
 apiVersion: v1
 kind: Service

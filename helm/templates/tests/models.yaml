@@ -1,10 +1,10 @@
 {{- define "patchbay.testPod" -}}
-{{ include "patchbay.pod" . }}
+{{ include "patchbay.podDefaults" . }}
 restartPolicy: Never
 containers:
   - name: test
-    {{- include "patchbay.container" (list . "gateway") | nindent 4 }}
-    command: [python3, -u, -c, {{ include "patchbay.literal" (.Files.Get "files/ask_models.py") }}]
+    {{- include "patchbay.containerDefaults" (list . "gateway") | nindent 4 }}
+    command: [python3, -u, -c, {{ include "patchbay.literal" (.Files.Get "files/evaluate_models.py") }}]
     args:
       - http://{{ include "patchbay.name" (list . "gateway") }}:{{ int .Values.gateway.service.port }}
       - {{ int .Values.startupSeconds | quote }}
@@ -25,7 +25,7 @@ metadata:
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation
-{{- /* A sidecar of the gateway's would keep this pod from ending. */}}
+{{- /* The gateway's sidecars would keep this pod from completing. */}}
 {{- $values := omit .Values.gateway "extraContainers" }}
 {{- $_ := set $values "podSpec" (omit (.Values.gateway.podSpec | default dict) "containers") }}
 spec: {{- include "patchbay.podWithValues" (list (include "patchbay.testPod" .) $values "gateway") | nindent 2 }}
