@@ -31,7 +31,12 @@ _SHARING = {
     **dict.fromkeys(("VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER"), "0"),
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "600",
 }
-_SHARING_FLAGS = ["--worker-cls", "tests.gpu.shared_gpu_worker.Worker", "--distributed-executor-backend", "mp"]
+_SHARING_FLAGS = [
+    "--worker-cls",
+    "tests.gpu.in_engine.shared_gpu_worker.Worker",
+    "--distributed-executor-backend",
+    "mp",
+]
 _SHARING_FLAGS += ["--disable-custom-all-reduce", "--compilation-config.pass_config.fuse_allreduce_rms", "false"]
 
 

@@ -22,19 +22,19 @@ ROOT = Path(__file__).parents[2]
 BF16_LIMIT, FP8_CACHE_LIMIT = 2, 1.5
 # In such limits: the worst token against the floor's worst, and the least distance from a control.
 WORST_MARGIN, CONTROL_MARGIN = 2, 1.5
-RECORDING = "tests.gpu.recording_worker.Extension"
+RECORDING = "tests.gpu.in_engine.recording_worker.Extension"
 
 
 def in_engine(module, *arguments):
     begun = time.monotonic()
-    command = [engine_python(), "-m", f"tests.gpu.{module}", *arguments]
+    command = [engine_python(), "-m", f"tests.gpu.in_engine.{module}", *arguments]
     # On shared cores, threads that spin are many times slower.
     subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_WAIT_POLICY": "PASSIVE"}, check=True)
     print(f"{module} took {time.monotonic() - begun:.0f} s", flush=True)
 
 
 def write_checkpoint(name, folder):
-    in_engine("value_checkpoints", name, folder / "checkpoint")
+    in_engine("accuracy_checkpoints", name, folder / "checkpoint")
     return folder / "checkpoint"
 
 

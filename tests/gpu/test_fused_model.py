@@ -21,7 +21,12 @@ from tests.gpu.small_decoders import gemma, qwen
 pytestmark = needs_hopper
 
 FLAGS = ("--skip-tokenizer-init", "--no-enable-prefix-caching", "--max-model-len", "4096", "--max-num-seqs", "16")
-FLAGS += ("--max-cudagraph-capture-size", "256", "--worker-extension-cls", "tests.gpu.varied_worker.Extension")
+FLAGS += (
+    "--max-cudagraph-capture-size",
+    "256",
+    "--worker-extension-cls",
+    "tests.gpu.in_engine.varied_worker.Extension",
+)
 # The config, more flags, and the limit of the mean difference. vLLM rounds the queries of an FP8 cache to 8 bits.
 MODELS = {
     "qwen": (qwen(), (), 0.02),

@@ -39,7 +39,7 @@ def log_probabilities(checkpoint, folder, plugins):
 def test_log_probabilities_match_those_of_vllms_own_kernels(patched_python, tmp_path):
     checkpoint = tmp_path / "checkpoint"
     checkpoint.mkdir()
-    command = [patched_python, "-m", "tests.gpu.random_checkpoint", checkpoint]
+    command = [patched_python, "-m", "tests.gpu.in_engine.random_checkpoint", checkpoint]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     with ThreadPoolExecutor() as pool:
         runs = pool.map(lambda plugins: log_probabilities(checkpoint, tmp_path / plugins, plugins), "10")

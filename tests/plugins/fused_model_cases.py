@@ -23,8 +23,8 @@ from serving.plugins.hopper.step.vllm_step import FUSED, NAME, run_step
 from testkit.layers.random_layer import relative_error
 from testkit.layers.random_weights import fill
 from tests.gpu import fused_layer_cases
+from tests.gpu.in_engine.varied_worker import vary_gains
 from tests.gpu.small_decoders import MROPE, WINDOW, gemma, qwen
-from tests.gpu.varied_worker import vary_gains
 from tests.plugins import vllm_emulation
 from tests.plugins.hopper_cases import switch_on
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.requests.drawing import HELLO, ROUTES, draw_request, is_open_ended
+from tests.requests.generator import HELLO, ROUTES, draw_request, is_open_ended
 
 # A request with no short limit on its reply is hung up on, which the engine must bear too.
 HANG_UP_SECONDS = 3

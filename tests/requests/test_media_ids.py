@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.requests.pictures import red_png, red_video
+from tests.requests.media import red_png, red_video
 
 
 def tokens(server, kind, url, uuid):

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.requests.pictures import red_png, red_video
+from tests.requests.media import red_png, red_video
 
 PICTURE = [{"type": "image_url", "image_url": {"url": red_png(400)}}]
 VIDEO = [{"type": "video_url", "video_url": {"url": red_video(128, 8)}}]

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from tests.sharding.cases import Case
-from tests.sharding.checking import Checks
+from tests.sharding.runner import Checks
 
 parser = argparse.ArgumentParser("python -m tests.sharding", description=__doc__, allow_abbrev=False)
 parser.add_argument("recipe")

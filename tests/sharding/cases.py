@@ -10,7 +10,7 @@ from serving.catalog.recipes import load_recipe, shipped_recipe_names
 
 @dataclass(frozen=True)
 class Case:
-    """A recipe's launch plan. `checkpoint` and `flags` replace its own, and `fault` is in `in_engine/planted.py`."""
+    """A recipe's launch plan. `checkpoint` and `flags` override its own. `fault` names a function in injected_bugs."""
 
     recipe: str
     gpu: str

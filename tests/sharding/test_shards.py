@@ -6,7 +6,7 @@ import pytest
 
 from serving.catalog.pin import current_pin
 from tests.sharding.cases import Case, shipped, unshipped
-from tests.sharding.checking import Checks
+from tests.sharding.runner import Checks
 
 NEWEST = current_pin().vllm
 QUICK = Case("llama-4", "rtx5090", 4, NEWEST)

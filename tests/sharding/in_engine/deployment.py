@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from serving.in_engine.fake_gpu.meta import frontend
-from tests.sharding.in_engine import checkpoint, kernels, planted
+from tests.sharding.in_engine import checkpoint, injected_bugs, kernels
 from tests.sharding.in_engine.comparison import Comparison
 from tests.sharding.in_engine.ranks import load_rank
 from tests.sharding.in_engine.reductions import Maxima
@@ -19,7 +19,7 @@ def check(command_line, job):
     frontend.leave_out_tokenizer()
     kernels.install()
     if job["fault"]:
-        getattr(planted, job["fault"])()
+        getattr(injected_bugs, job["fault"])()
     for folder, contents in job["checkpoints"].items():
         if not Path(folder, "config.json").exists():
             checkpoint.write(Path(folder), *contents)

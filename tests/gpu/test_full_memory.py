@@ -8,7 +8,7 @@ from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_DENSE, needs_hoppe
 from tests.gpu import scoring
 from tests.gpu.scoring import complete, in_parts, random_ids, rows_of
 from tests.gpu.test_hopper_experts import BF16_LIMIT, printed_json, run_cases
-from tests.gpu.test_model_values import UNCOMPILED, write_recipe
+from tests.gpu.test_model_accuracy import UNCOMPILED, write_recipe
 
 pytestmark = needs_hopper
 
@@ -25,7 +25,12 @@ def test_attention_and_cache_writes_at_the_far_end(patched_python):
 
 def gemma_arguments(folder):
     flags = ["--enable-sleep-mode", "--no-enable-prefix-caching", "--skip-mm-profiling", "--max-num-seqs", "16"]
-    flags += ["--load-format", "dummy", "--worker-extension-cls", "tests.gpu.recording_varied_worker.Extension"]
+    flags += [
+        "--load-format",
+        "dummy",
+        "--worker-extension-cls",
+        "tests.gpu.in_engine.recording_varied_worker.Extension",
+    ]
     flags += ["--compilation-config", json.dumps(UNCOMPILED)]
     return ["--checkpoint", random_models.gemma(folder / "checkpoint"), "--", *flags]
 

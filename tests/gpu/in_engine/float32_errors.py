@@ -16,7 +16,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.gpu.float32_model import Float32Model, in_fp8
+from tests.gpu.in_engine.float32_model import Float32Model, in_fp8
 from tests.gpu.small_decoders import kv_scales
 
 _SCALE_RATIO = kv_scales(0)[1] / kv_scales(0)[0]

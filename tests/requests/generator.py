@@ -4,7 +4,7 @@ import json
 import math
 import random
 
-from tests.requests.pictures import red_png, red_video
+from tests.requests.media import red_png, red_video
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from testkit.checkpoints import configs
-from tests.requests.pictures import red_png
+from tests.requests.media import red_png
 
 HELLO = {"model": "m", "max_tokens": 2000, "messages": [{"role": "user", "content": "Hello"}]}
 

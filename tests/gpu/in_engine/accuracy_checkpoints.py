@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter: `value_checkpoints NAME FOLDER` writes a checkpoint for the tests of values.
+"""Run by an engine's interpreter: `accuracy_checkpoints NAME FOLDER` writes a checkpoint for the tests of values.
 
 Attention has a gain of 1, and every token visits every expert, so that rounding cannot change the choice.
 """

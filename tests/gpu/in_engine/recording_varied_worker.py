@@ -1,6 +1,6 @@
 """Both varied_worker.py and recording_worker.py, since a worker takes one extension."""
 
-from tests.gpu import recording_worker, varied_worker
+from tests.gpu.in_engine import recording_worker, varied_worker
 
 
 class Extension(varied_worker.Extension, recording_worker.Extension):

@@ -60,7 +60,7 @@ def omni_recipe(folder):
     """Compiled, since a short prompt takes piecewise graphs, which must see the deepstack features too."""
     options = OPTIONS | FEW_MEDIA | {"limit-mm-per-prompt": {"image": 1, "audio": 1, "video": 0}}
     graphs = {"custom_ops": ["+rotary_embedding"], "cudagraph_capture_sizes": [1, 16, 512]}
-    options |= {"compilation-config": graphs, "worker-extension-cls": "tests.gpu.recording_thinker.Extension"}
+    options |= {"compilation-config": graphs, "worker-extension-cls": "tests.gpu.in_engine.recording_thinker.Extension"}
     stage = {name.replace("-", "_"): value for name, value in options.items()}
     return write_recipe(folder, {"max-model-len": 4096}, "qwen3-omni", engine="omni", stages={0: stage})
 

@@ -3,7 +3,7 @@
 import torch
 from vllm_omni.worker.gpu_model_runner import OmniGPUModelRunner
 
-from tests.gpu.recording_worker import FOLDER, after
+from tests.gpu.in_engine.recording_worker import FOLDER, after
 
 
 @after(OmniGPUModelRunner, "_model_forward")
