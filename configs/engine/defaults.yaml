@@ -8,3 +8,6 @@ options:
   allowed-media-domains: [no-domain-is-allowed.invalid]
   shutdown-timeout: 120             # seconds to finish streams; vLLM's default cuts them off
   enable-prompt-tokens-details: true # replies say how many prompt tokens were cached
+# Two of vLLM's ways to start faster stay off. The startup plan skips a trial graph capture that the text pin does not
+# make, and ignores a change of gpu-memory-utilization. The weight daemon would keep a sleeping model's weights on the
+# GPU, and the Hopper kernels have not run with it.
