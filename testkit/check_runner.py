@@ -1,4 +1,4 @@
-"""`patchbay check` in this process, with one import of vLLM for each engine and GPU in place of one for each call."""
+"""Runs `patchbay check` in this process, and shares one import of vLLM for each engine and GPU between checks."""
 
 import os
 import tempfile
@@ -11,11 +11,11 @@ from serving.preflight.check import Check, open_session
 from serving.preflight.deployment import Deployment, recipe_for
 from serving.preflight.session import Session
 from serving.preflight.terminal import render
-from testkit.remedies import follow, printed_steps
+from testkit.remedies import apply_steps, printed_steps
 
 
 class CheckRunner(ExitStack):
-    """`options` are Check's."""
+    """`options` are passed to `Check`."""
 
     def __init__(self, **options):
         super().__init__()
@@ -41,19 +41,19 @@ class CheckRunner(ExitStack):
         return Check(deployment, stock=stock, without=without, sessions=self._shared_session, **options)
 
     def __call__(self, target, *flags, **settings):
-        """Whatever remedy is printed is applied too, and must pass."""
+        """Runs a check and returns its report. If that prints a remedy, asserts that the remedy passes."""
         report = self.prepare(target, *flags, **settings).run()
-        if after := self.after_its_remedy(report, target, *flags, **settings):
+        if after := self.check_after_remedy(report, target, *flags, **settings):
             assert after.verdict == "pass", f"{render(report)}\n\nAfter that remedy:\n\n{render(after)}"
         return report
 
-    def after_its_remedy(self, report, target, *flags, **settings):
-        """None if the report has no remedy to paste."""
+    def check_after_remedy(self, report, target, *flags, **settings):
+        """Applies the printed remedy and checks again. Returns None if the report has no remedy to paste."""
         if not (steps := printed_steps(report)):
             return None
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, Path(report.checkpoint).name)
-            if command := follow(steps, report.checkpoint, copy):
+            if command := apply_steps(steps, report.checkpoint, copy):
                 target, *flags = command[command.index("serve") + 1 :]
                 settings.pop("gpu_count", None)
                 if command[0] == "patchbay":

@@ -1,4 +1,4 @@
-"""Does what a report's text says, as its reader would. It shares no code with the check's own trials."""
+"""Applies the remedy in a report's text, as a user would. It shares no code with the check's own remedy search."""
 
 import json
 import re
@@ -16,8 +16,8 @@ def printed_steps(report):
     return [line.strip() for steps in _STEPS.findall(render(report)) for line in steps.splitlines()]
 
 
-def follow(steps, folder, copy):
-    """Makes the changes in a copy of the folder. Returns the words of the command among the steps, if there is one."""
+def apply_steps(steps, folder, copy):
+    """Applies the edits to a copy of the folder. Returns the arguments of the command in the steps, if any."""
     command = None
     copy.mkdir(parents=True)
     for path in Path(folder).iterdir() if any(step.startswith("In ") for step in steps) else ():

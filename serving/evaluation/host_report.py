@@ -109,7 +109,7 @@ class HostReport:
         """Return the evaluation's verdict, or "malformed" if a malformed response prevented one."""
         launch, fields = self._launch, self._deployment.recipe.known_answers.request
         server = Server(Address(launch.host, launch.port), launch.api_key, model=launch.plan.name, chat_fields=fields)
-        target = EvalTarget(server, reference, has_draft=self._deployment.switched_on("speculative-config"))
+        target = EvalTarget(server, reference, has_draft=self._deployment.is_enabled("speculative-config"))
         try:
             evaluation = evaluate(target, lambda name, result: self._echo("\n".join(result_lines(name, result))))
         except CouldNotTellError as error:

@@ -1,12 +1,12 @@
-"""What the check and the dry load say to each other."""
+"""Messages between `patchbay check` and the dry load in the engine."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 LAYER_PARTITION = "VLLM_PP_LAYER_PARTITION"
-# How long a check goes on trying remedies.
+# The default time limit of the remedy search.
 REMEDY_SECONDS = 120
-# What the target may lack, and the modules that vLLM looks for.
+# The libraries that `--without` accepts, and the modules by which vLLM detects each.
 LIBRARIES = {
     "flashinfer": ("flashinfer",),
     "cutlass-dsl": ("cutlass",),
@@ -52,19 +52,19 @@ class GpuSpec:
 
     @property
     def cuda_memory(self) -> int:
-        """What CUDA reports, which is less than nvidia-smi does by what the driver keeps."""
+        """Total bytes as CUDA reports them: nvidia-smi's figure less what the driver reserves."""
         return self.memory - _DRIVER_BYTES
 
     @property
     def free_memory(self) -> int:
-        """What a process finds free once it has its CUDA context."""
+        """Free bytes once a process has created its CUDA context."""
         return self.cuda_memory - _CONTEXT_BYTES
 
 
 class SessionRequest(TypedDict):
-    """`card` has a Card's fields. `jobs` and `outcomes` name pipes, which carry a Job or an Outcome on each line."""
+    """`gpu` holds a GpuSpec's fields. `jobs` and `outcomes` are FIFOs with one JSON job or result on each line."""
 
-    card: dict[str, Any] | None
+    gpu: dict[str, Any] | None
     omni: bool
     stock: bool
     without: list[str]
@@ -74,23 +74,23 @@ class SessionRequest(TypedDict):
 
 @dataclass(frozen=True, kw_only=True)
 class DryLoadJob:
-    """One `vllm serve`: the words after it, and the variables to set.
+    """The arguments and environment of one `vllm serve`.
 
-    `folders` has a local folder for each tokenizer and adapter that the words name. A `sketch` has neither weights nor
-    a tokenizer. `seconds` limits the load.
+    `folders` maps each tokenizer and adapter in the arguments to a local folder. `header_only` means that the
+    checkpoint has neither weights nor a tokenizer. `seconds` is the timeout.
     """
 
     arguments: list[str]
     env: dict[str, str]
     trust_remote_code: bool = False
     folders: dict[str, str] = field(default_factory=dict)
-    sketch: bool = False
+    header_only: bool = False
     seconds: float | None = None
 
 
 @dataclass(kw_only=True)
 class LayerInfo:
-    """`name` is its place in the model. `lookup_name` is what vLLM compares with the ignore list."""
+    """`name` is the module path in the model. `lookup_name` is what vLLM matches against the ignore list."""
 
     name: str
     lookup_name: str | None
@@ -100,7 +100,7 @@ class LayerInfo:
 
 @dataclass(kw_only=True)
 class Problem:
-    """`subject` is the flag or variable at fault. `files` are the engine's sources on the way to it, nearest first."""
+    """`subject` is the flag or variable at fault. `files` are the engine source files involved, innermost first."""
 
     kind: Kind
     severity: Severity = "fault"
@@ -117,9 +117,9 @@ class Problem:
 
 @dataclass(kw_only=True)
 class Stage:
-    """One engine. A text model has one stage. Sizes are bytes on the fullest GPU, and None where not reached.
+    """One engine stage; a text model has one. Sizes are bytes on the most loaded GPU, or None if not reached.
 
-    vLLM counts `work_buffers` among the weights, since layers allocate them as they are built.
+    vLLM counts `work_buffers` as weights, because layers allocate them during construction.
     """
 
     number: int | None = None

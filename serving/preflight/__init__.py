@@ -1,1 +1,1 @@
-"""`patchbay check`: whether a deployment will load, without a GPU and without its weights."""
+"""`patchbay check`: predicts whether a deployment will load, without a GPU or the weights."""

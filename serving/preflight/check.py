@@ -1,4 +1,4 @@
-"""The check itself: read the headers, do the dry load, and look for remedies."""
+"""Runs a check: reads the checkpoint's headers, does the dry load and searches for remedies."""
 
 import tempfile
 import time
@@ -11,13 +11,13 @@ from serving.environments.builder import engine_python, external_python, externa
 from serving.errors import DoesNotFitError, EngineError, PatchError, UsageError
 from serving.messages.dry_load import REMEDY_SECONDS, DryLoadJob, DryLoadResult
 from serving.patching.diffs import ConflictError
-from serving.preflight.checkpoints.reader import Checkpoint, open_checkpoint, open_companion
+from serving.preflight.checkpoints.reader import Checkpoint, open_auxiliary, open_checkpoint
 from serving.preflight.deployment import Deployment
-from serving.preflight.diagnosis.advice import grouped
-from serving.preflight.findings import findings_of, tell_of_missing_tokenizer
+from serving.preflight.diagnosis.advice import merge_repeats
+from serving.preflight.findings import collect_findings, explain_missing_tokenizer
 from serving.preflight.remedies.overlays import PatchOverlays
-from serving.preflight.remedies.patch_attribution import find_cures
-from serving.preflight.remedies.search import Trials
+from serving.preflight.remedies.patch_attribution import find_fixing_patches
+from serving.preflight.remedies.search import RemedySearch
 from serving.preflight.report import Finding, FindingError, Report
 from serving.preflight.session import Engine, Session
 
@@ -29,9 +29,10 @@ def open_session(engine: Engine, deployment: Deployment, without: Sequence[str])
 
 
 class Check:
-    """`without` names the libraries that the target lacks. `progress` is told of each step that takes a while.
+    """One check of one deployment.
 
-    Remedies are tried for at most `remedy_seconds`, and with `stock` the patches for as long again.
+    `without` lists libraries that the target host lacks. `progress` is called before each slow step. The remedy search
+    takes at most `remedy_seconds`. With `stock`, the search for a fixing patch gets the same time again.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Check:
         except (EngineError, PatchError) as error:
             remedy = "The check needs a working engine. `patchbay engine install` builds one."
             report.findings.append(Finding(kind="engine", severity="unknown", message=str(error), remedy=remedy))
-        report.findings = grouped(report.findings)
+        report.findings = merge_repeats(report.findings)
         return report
 
     def _check(self, scratch: Path) -> None:
@@ -74,25 +75,29 @@ class Check:
         if report.findings:
             return
         checkpoint = checkpoints[deployment.plan.checkpoint]
-        trials, engine = Trials(deployment, checkpoints, scratch), self._engine(scratch)
-        job = trials.job(deployment)
-        self._progress("Loading the model on a stand-in GPU, without its weights.")
+        remedy_search, engine = RemedySearch(deployment, checkpoints, scratch), self._engine(scratch)
+        job = remedy_search.job(deployment)
+        self._progress("Loading the model on a simulated GPU, without its weights.")
         with self._sessions(engine, deployment, self._without) as session:
             outcome = session.load(job)
             self.log = session.log()
-            tell_of_missing_tokenizer(deployment, checkpoints, outcome)
-            search = trials.find_remedy(outcome, session, self._remedy_seconds, self._progress, stock=self._stock)
-        cures = self._cures(engine, job, outcome, scratch) if self._stock else {}
+            explain_missing_tokenizer(deployment, checkpoints, outcome)
+            search = remedy_search.find_remedy(
+                outcome, session, self._remedy_seconds, self._progress, stock=self._stock
+            )
+        fixes = self._fixing_patches(engine, job, outcome, scratch) if self._stock else {}
         report.stages = outcome.stages
-        remarks = (note for opened in checkpoints.values() for note in opened.notes)
-        report.notes = list(dict.fromkeys([*outcome.notes, *remarks, *report.notes]))
+        checkpoint_notes = (note for opened in checkpoints.values() for note in opened.notes)
+        report.notes = list(dict.fromkeys([*outcome.notes, *checkpoint_notes, *report.notes]))
         report.gpu_count = len({device for stage in outcome.stages for device in stage.devices}) or report.gpu_count
-        report.findings += findings_of(outcome, trials.causes(deployment, outcome), checkpoint, search, cures)
+        report.findings += collect_findings(
+            outcome, remedy_search.causes(deployment, outcome), checkpoint, search, fixes
+        )
 
     def _open_checkpoints(self, scratch: Path) -> Iterator[tuple[str, Checkpoint]]:
         deployment, progress = self._deployment, self._progress
         with_code, with_weights = (
-            deployment.switched_on("trust-remote-code"),
+            deployment.is_enabled("trust-remote-code"),
             deployment.plan.option("load-format") != "dummy",
         )
         models = dict(filter(None, [(deployment.plan.checkpoint, deployment.plan.revision), deployment.draft]))
@@ -104,26 +109,27 @@ class Check:
                     name, revision, scratch, with_code=with_code, with_weights=with_weights, progress=progress
                 ),
             )
-        companions: list[tuple[str, str, str | None]] = [("adapter", name, None) for name in deployment.adapters]
+        auxiliary: list[tuple[str, str, str | None]] = [("adapter", name, None) for name in deployment.adapters]
         if (tokenizer := deployment.plan.option("tokenizer")) and tokenizer not in models:
-            companions.append(("tokenizer", tokenizer, deployment.plan.option("tokenizer-revision")))
-        for kind, name, revision in companions:
+            auxiliary.append(("tokenizer", tokenizer, deployment.plan.option("tokenizer-revision")))
+        for kind, name, revision in auxiliary:
             progress(f"Reading the {kind} {name}.")
             try:
-                yield name, open_companion(name, revision, scratch, with_code=with_code, progress=progress)
+                yield name, open_auxiliary(name, revision, scratch, with_code=with_code, progress=progress)
             except UsageError as error:
                 raise FindingError(kind, f"The {kind} cannot be read: {error}", "Correct its path.") from None
 
     def _engine(self, scratch: Path) -> Engine:
         variant, vllm = self._deployment.plan.engine, self._deployment.plan.vllm
         if self._stock and (python := external_python()) and external_vllm() == vllm:
-            # An image has only its patched engine, so the stock one is a view of it with the patches undone.
+            # An image contains only the patched engine, so stock vLLM is an overlay with the patches reverted.
             return Engine(
                 python=python, variant=variant, stock=True, overlay=PatchOverlays(python).write(scratch / "stock", [])
             )
         return Engine(python=engine_python(variant, vllm=vllm, stock=self._stock), variant=variant, stock=self._stock)
 
-    def _cures(self, engine: Engine, job: DryLoadJob, outcome: DryLoadResult, scratch: Path) -> dict[str, str]:
+    def _fixing_patches(self, engine: Engine, job: DryLoadJob, outcome: DryLoadResult, scratch: Path) -> dict[str, str]:
+        """Maps each normalized fault message to the patch that fixes it."""
         views, deadline = PatchOverlays(engine.python), time.monotonic() + self._remedy_seconds
 
         def load_with(names: Collection[str]) -> DryLoadResult | None:
@@ -138,4 +144,4 @@ class Check:
             with self._sessions(replace(engine, overlay=overlay), self._deployment, self._without) as session:
                 return session.load(replace(job, seconds=left))
 
-        return find_cures(outcome.problems, views.patches, load_with)
+        return find_fixing_patches(outcome.problems, views.patches, load_with)

@@ -1,4 +1,4 @@
-"""What is being checked: a recipe or a bare checkpoint, on a GPU, with the user's overrides."""
+"""The subject of a check: a recipe or a bare checkpoint, a GPU and the user's overrides."""
 
 import json
 import shlex
@@ -16,15 +16,15 @@ from serving.messages.dry_load import DryLoadJob
 from serving.preflight.checkpoints.reader import is_local
 from serving.preflight.edits import Edit
 
-_LONGEST_EDIT = 160
+_MAX_EDIT_CHARS = 160
 
 
 def recipe_for(reference: str, overrides: Overrides) -> Recipe:
-    """A bare checkpoint gets a recipe with no options, so that the GPU's presets apply to it."""
+    """Loads the named recipe. A bare checkpoint gets an empty recipe, so that the GPU's presets apply to it."""
     if is_recipe(reference):
         return load_recipe(reference)
     omni = any(flag.name == "omni" for flag in parse_flags(overrides.flags))
-    # Tensor parallelism widens by itself from one GPU. Stages do not.
+    # A one-GPU text layout scales up through tensor parallelism. Omni stages need an explicit GPU count.
     layout = {"count": overrides.gpu_count or 1} if omni else {}
     gpus = dict.fromkeys(all_gpus(), layout)
     return Recipe.model_validate(
@@ -33,7 +33,7 @@ def recipe_for(reference: str, overrides: Overrides) -> Recipe:
 
 
 def is_recipe(reference: str) -> bool:
-    """A word that is no folder and no hub id is taken for a misspelt recipe."""
+    """Whether to treat `reference` as a recipe. Anything that is not a folder or hub id counts, even if misspelled."""
     return is_recipe_name_or_file(reference) or not (
         "/" in reference or is_local(reference) or reference.endswith(".gguf")
     )
@@ -56,13 +56,14 @@ class Deployment:
     def _flags(self) -> list[Flag]:
         return parse_flags(self.plan.flags)
 
-    def switched_on(self, name: str) -> bool:
+    def is_enabled(self, name: str) -> bool:
+        """Whether the last occurrence of a boolean flag enables it."""
         given = [flag for flag in self._flags if flag.name == name]
         return bool(given) and not given[-1].typed[0].startswith(("--no-", "--no_"))
 
     @cached_property
     def draft(self) -> tuple[str, str | None] | None:
-        """The checkpoint and revision of a draft that is not part of the model's own."""
+        """The checkpoint and revision of the draft model, if speculative decoding uses a separate one."""
         return draft_of(self._flags)
 
     @cached_property
@@ -70,8 +71,8 @@ class Deployment:
         """The folders or hub ids of the LoRA adapters, each given as NAME=PATH or as JSON."""
         return list(filter(None, map(adapter_path, last_values(self._flags, "lora-modules"))))
 
-    def respelt(self, flag: str, as_flag: str | None) -> "Deployment":
-        """With one of the user's flags under another name, or without it."""
+    def with_flag_renamed(self, flag: str, as_flag: str | None) -> "Deployment":
+        """Returns a copy with one of the user's flags renamed to `as_flag`, or removed if that is None."""
         [wrong] = parse_flags([flag])
         words: list[str] = []
         for given in parse_flags(self.overrides.flags):
@@ -82,13 +83,15 @@ class Deployment:
         return replace(self, overrides=replace(self.overrides, flags=words))
 
     def changes_from(self, other: "Deployment") -> str:
+        """Describes the edits and flags that differ from `other`, in one line."""
         now, before = ([shlex.join(flag.typed) for flag in each._flags] for each in (self, other))
         names = {flag.name for flag in self._flags}
-        gone = [f"no {flag.typed[0]}" for flag in other._flags if flag.name not in names]
-        edits = [textwrap.shorten(str(edit), _LONGEST_EDIT) for edit in self.edits]
-        return "; ".join([*edits, *(flag for flag in now if flag not in before), *gone])
+        removed = [f"no {flag.typed[0]}" for flag in other._flags if flag.name not in names]
+        edits = [textwrap.shorten(str(edit), _MAX_EDIT_CHARS) for edit in self.edits]
+        return "; ".join([*edits, *(flag for flag in now if flag not in before), *removed])
 
     def with_flags(self, *words: str, gpu_count: int | None = None) -> "Deployment":
+        """Returns a copy with these flags added. They replace any that the user gave under the same names."""
         replaced = {(flag.name, flag.keys) for flag in parse_flags(words)}
         if gpu_count:
             replaced.add(("tensor-parallel-size", ()))
@@ -99,7 +102,7 @@ class Deployment:
         )
 
     def job(self, folders: Mapping[str, Path]) -> DryLoadJob:
-        """`folders` has a local folder for each checkpoint, tokenizer and adapter that the plan names."""
+        """Builds the dry load job. `folders` maps each checkpoint, tokenizer and adapter to a local folder."""
         words = list(self.plan.flags)
         if self.draft:
             name, folder = self.draft[0], str(folders[self.draft[0]])
@@ -112,12 +115,15 @@ class Deployment:
         return DryLoadJob(
             arguments=[str(folders[self.plan.checkpoint]), *words],
             env=dict(self.plan.env),
-            trust_remote_code=self.switched_on("trust-remote-code"),
+            trust_remote_code=self.is_enabled("trust-remote-code"),
             folders={name: str(folder) for name, folder in folders.items()},
         )
 
     def command(self, *, stock: bool) -> str:
-        """How to start it. `patchbay serve` takes a recipe and runs the patched engine, so other cases get vLLM's."""
+        """The shell command that starts this deployment.
+
+        `patchbay serve` needs a recipe and runs the patched engine, so other cases get a `vllm serve` command.
+        """
         overrides = self.overrides
         if is_recipe(self.reference) and not stock:
             options = {

@@ -1,4 +1,4 @@
-"""Changes to a checkpoint's files that a remedy may ask for."""
+"""Edits to a checkpoint's files, as proposed by remedies."""
 
 import json
 from collections.abc import Iterable
@@ -10,10 +10,11 @@ SHARDS = "*.safetensors"
 
 @dataclass(frozen=True, kw_only=True)
 class Edit:
-    """The field names are the JSON's.
+    """One edit. The field names appear in the JSON report.
 
-    In a JSON file, the list that `keys` lead to gains `add` and loses `remove`, or else `value` is put there.
-    In the shards, `rename` has a part of the tensors' names and what takes its place.
+    In a JSON file, `keys` is the path to a value. If `add` or `remove` is set, the value is a list that gains or loses
+    those entries. Otherwise it is set to `value`. In the shards, `rename` is the old and the new part of the tensor
+    names.
     """
 
     checkpoint: str
@@ -39,19 +40,19 @@ class Edit:
         return f"In {self.file}{', in ' + '.'.join(outer) if outer else ''}, set {json.dumps({last: self.value})[1:-1]}"
 
 
-def joined(edits: Iterable[Edit]) -> tuple[Edit, ...]:
-    """One edit for each list."""
-    places: dict[object, Edit] = {}
+def merge_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
+    """Merges edits that have the same target."""
+    by_target: dict[object, Edit] = {}
     for edit in edits:
-        place = (edit.checkpoint, edit.file, edit.keys, edit.rename)
-        if before := places.get(place):
+        target = (edit.checkpoint, edit.file, edit.keys, edit.rename)
+        if before := by_target.get(target):
             add = [entry for entry in (*before.add, *edit.add) if entry not in edit.remove]
             remove = [entry for entry in (*before.remove, *edit.remove) if entry not in before.add]
             edit = replace(edit, add=tuple(dict.fromkeys(add)), remove=tuple(remove))
-        places[place] = edit
-    return tuple(places.values())
+        by_target[target] = edit
+    return tuple(by_target.values())
 
 
 def renamed(name: str, old: str, new: str) -> str:
-    """Whole parts of the name only."""
+    """Replaces the first `old` that starts at a dot-separated component of `name`."""
     return f".{name}".replace(f".{old}", f".{new}", 1)[1:]

@@ -1,60 +1,70 @@
-"""Puts a check's findings together: each cause once, and first, with the remedy that passed."""
+"""Assembles a check's findings: one for each root cause, with the remedy that passed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from serving.messages.dry_load import DryLoadResult, Severity
-from serving.preflight.cause import NEW_EXPORT, Cause
 from serving.preflight.checkpoints.reader import Checkpoint
 from serving.preflight.deployment import Deployment
-from serving.preflight.diagnosis.advice import advise, advise_on_cause, likeness
-from serving.preflight.diagnosis.expert_consistency import uneven_experts
-from serving.preflight.diagnosis.root_causes import unheld_message
+from serving.preflight.diagnosis.advice import advise, advise_on_cause, normalize_message
+from serving.preflight.diagnosis.expert_consistency import inconsistent_experts
+from serving.preflight.diagnosis.root_causes import missing_tensors_message
 from serving.preflight.remedies.candidates import first_fault
 from serving.preflight.remedies.patch_attribution import WHOLE_SERIES
-from serving.preflight.remedies.search import Search
-from serving.preflight.report import Finding
+from serving.preflight.remedies.search import SearchResult
+from serving.preflight.report import NEW_EXPORT, Finding, RootCause
 
 
-def tell_of_missing_tokenizer(
+def explain_missing_tokenizer(
     deployment: Deployment, checkpoints: Mapping[str, Checkpoint], outcome: DryLoadResult
 ) -> None:
-    """Says so plainly, in place of what the libraries make of it."""
+    """Replaces the libraries' obscure errors about a missing tokenizer with a plain message or note."""
     source = checkpoints[deployment.plan.option("tokenizer") or deployment.plan.checkpoint]
-    if source.is_sketch and not deployment.switched_on("skip-tokenizer-init"):
+    if source.is_header_only and not deployment.is_enabled("skip-tokenizer-init"):
         outcome.notes.append(f"{source.name} has no tokenizer, so serving it needs --tokenizer.")
     for problem in outcome.problems:
         if problem.kind == "tokenizer" and not source.has_tokenizer:
             problem.message, problem.raised_at = f"{source.name} has no tokenizer.", None
 
 
-def findings_of(
-    outcome: DryLoadResult, causes: Sequence[Cause], checkpoint: Checkpoint, search: Search, cures: Mapping[str, str]
+def collect_findings(
+    outcome: DryLoadResult,
+    causes: Sequence[RootCause],
+    checkpoint: Checkpoint,
+    search: SearchResult,
+    fixes: Mapping[str, str],
 ) -> list[Finding]:
-    # This rule names the missing tensors, which says more than the parameters that they leave unfilled.
-    uneven = list(uneven_experts(checkpoint.tensors))
-    unheld = set(checkpoint.unheld)
-    told = dict(_told(outcome, causes, checkpoint, bool(uneven)))
-    findings = list(told.values())
+    """Turns the dry load's problems into findings, with index and expert inconsistencies first."""
+    # These findings name the missing tensors, which is more useful than naming the unloaded parameters.
+    inconsistent = list(inconsistent_experts(checkpoint.tensors))
+    missing_tensors = set(checkpoint.missing_tensors)
+    by_problem = dict(_findings_by_problem(outcome, causes, checkpoint, bool(inconsistent)))
+    findings = list(by_problem.values())
     for problem in outcome.problems:
-        if (finding := told.get(id(problem))) is None:
+        if (finding := by_problem.get(id(problem))) is None:
             continue
-        if finding.severity == "fault" and not uneven:
-            _say_what_was_tried(finding, search, is_first=problem is first_fault(outcome))
-        if cure := cures.get(likeness(problem.message)):
-            _name_cure(finding, cure)
-    if unheld and not any(finding.kind == "index" for finding in findings):
-        needed = any(finding.tensor in unheld for finding in uneven)
+        if finding.severity == "fault" and not inconsistent:
+            _add_search_result(finding, search, is_first=problem is first_fault(outcome))
+        if patch := fixes.get(normalize_message(problem.message)):
+            _add_fixing_patch(finding, patch)
+    if missing_tensors and not any(finding.kind == "index" for finding in findings):
+        needed = any(finding.tensor in missing_tensors for finding in inconsistent)
         remedy = f"{NEW_EXPORT} write them to the shards." if needed else "Check that no file is from another revision."
         severity: Severity = "fault" if needed else "warning"
-        findings.insert(0, Finding(kind="index", severity=severity, message=unheld_message(checkpoint), remedy=remedy))
+        findings.insert(
+            0, Finding(kind="index", severity=severity, message=missing_tensors_message(checkpoint), remedy=remedy)
+        )
     index = [finding for finding in findings if finding.kind == "index"]
-    return [*index, *(f for f in uneven if f.tensor not in unheld), *(f for f in findings if f.kind != "index")]
+    return [
+        *index,
+        *(f for f in inconsistent if f.tensor not in missing_tensors),
+        *(f for f in findings if f.kind != "index"),
+    ]
 
 
-def _told(
-    outcome: DryLoadResult, causes: Sequence[Cause], checkpoint: Checkpoint, experts_named: bool
+def _findings_by_problem(
+    outcome: DryLoadResult, causes: Sequence[RootCause], checkpoint: Checkpoint, experts_named: bool
 ) -> Iterator[tuple[int, Finding]]:
-    """Each finding, with the id of the problem that it stands for."""
+    """Yields each finding with the id of its problem. A root cause is yielded once, for its first symptom."""
     by_symptom = {id(symptom): cause for cause in causes for symptom in cause.symptoms}
     for problem in outcome.problems:
         if cause := by_symptom.get(id(problem)):
@@ -64,21 +74,21 @@ def _told(
             yield id(problem), advise(problem, checkpoint)
 
 
-def _say_what_was_tried(finding: Finding, search: Search, *, is_first: bool) -> None:
+def _add_search_result(finding: Finding, search: SearchResult, *, is_first: bool) -> None:
     if search.found and is_first:
         finding.command, finding.changes = search.command, search.changes
     if search.found and finding.kind == "processor":
         finding.remedy += " The command below serves text alone."
     elif search.found and finding.kind != "flag":
-        spelt_out = "\n".join([_introduction(search), *map(str, search.changes)])
-        finding.remedy = spelt_out if is_first else "The remedy of the first finding cures this too."
-    elif search.out_of_time:
+        instructions = "\n".join([_remedy_summary(search), *map(str, search.changes)])
+        finding.remedy = instructions if is_first else "The remedy of the first finding fixes this too."
+    elif search.timed_out:
         finding.remedy = f"No remedy passed in the {search.seconds:g} s allowed. --remedy-seconds allows more."
     elif search.tried and is_first and not search.found:
-        finding.remedy = f"{finding.remedy} These were tried, and do not pass: {' | '.join(search.tried)}"
+        finding.remedy = f"{finding.remedy} These changes were tried and failed: {' | '.join(search.tried)}"
 
 
-def _introduction(search: Search) -> str:
+def _remedy_summary(search: SearchResult) -> str:
     if any(edit.rename for edit in search.changes):
         return f"{NEW_EXPORT} the weights can stay as they are, under other names."
     names = " and ".join(dict.fromkeys(edit.checkpoint for edit in search.changes))
@@ -87,7 +97,7 @@ def _introduction(search: Search) -> str:
     return f"Change {', and '.join(settings + command)}."
 
 
-def _name_cure(finding: Finding, cure: str) -> None:
-    finding.patch = None if cure == WHOLE_SERIES else cure
-    by = f"the patch {cure} cures" if finding.patch else "the patches together cure"
+def _add_fixing_patch(finding: Finding, patch: str) -> None:
+    finding.patch = None if patch == WHOLE_SERIES else patch
+    by = f"the patch {patch} fixes" if finding.patch else "the patches together fix"
     finding.remedy = f"Use Patchbay's engine: {by} this. With stock vLLM: {finding.remedy}"

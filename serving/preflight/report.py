@@ -1,21 +1,25 @@
-"""What a check found. The field names are the JSON's."""
+"""The result of a check. Field names appear in the JSON report."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
-from serving.messages.dry_load import Severity, Stage
+from serving.messages.dry_load import Problem, Severity, Stage
 from serving.preflight.edits import Edit
 
 Verdict = Literal["pass", "fail", "unknown"]
 
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "unknown": 3}
+NEW_EXPORT = "Only a new export helps:"
 
 
 @dataclass(kw_only=True)
 class Finding:
-    """`count` is how many tensors or layers have the same trouble. `command` and `changes` passed the dry load."""
+    """One reported problem. `count` is the number of tensors or layers that it affects.
+
+    `command` and `changes` are set only if they passed a dry load.
+    """
 
     kind: str
     severity: Severity = "fault"
@@ -31,8 +35,27 @@ class Finding:
     changes: list[Edit] = field(default_factory=list)
 
 
+@dataclass(kw_only=True)
+class RootCause:
+    """The common cause of several problems, which are its `symptoms`.
+
+    `edits` are alternative fixes, each tried alone. `export` says what a new export must change if none of them works.
+    """
+
+    kind: str
+    message: str
+    symptoms: list[Problem]
+    export: str
+    edits: list[Edit] = field(default_factory=list)
+    pattern: str | None = None
+
+    @property
+    def remedy(self) -> str:
+        return f"{NEW_EXPORT} {self.export}"
+
+
 class FindingError(Exception):
-    """A finding that ends the check."""
+    """Ends the check early with one finding."""
 
     def __init__(self, kind: str, message: str, remedy: str, severity: Severity = "fault") -> None:
         super().__init__(message)
@@ -57,7 +80,7 @@ class Report:
 
     @property
     def weights_per_gpu(self) -> int | None:
-        """Bytes on the fullest GPU, where stages may share one."""
+        """Bytes of weights on the most loaded GPU, summed over the stages that share it."""
         if not self.stages or any(stage.weights is None for stage in self.stages):
             return None
         devices = {device for stage in self.stages for device in stage.devices}

@@ -1,4 +1,4 @@
-"""An engine's interpreter that stays up for several dry loads, since importing vLLM takes longer than most of them."""
+"""A long-lived engine process that runs dry loads. Importing vLLM takes longer than most loads do."""
 
 import json
 import os
@@ -19,12 +19,12 @@ from serving.catalog.pin import Variant
 from serving.engine.processes import ProcessGroup, interpreter_environment
 from serving.messages.dry_load import DryLoadJob, DryLoadResult, GpuSpec, Problem, SessionRequest
 
-_LONGEST_LOAD_SECONDS = 900
+_LOAD_TIMEOUT_SECONDS = 900
 
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
-    """`overlay` is a folder of packages that go before the interpreter's own."""
+    """The interpreter to run. `overlay` is a package folder that is put first on its PYTHONPATH."""
 
     python: Path
     variant: Variant
@@ -38,7 +38,7 @@ class Session:
         scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="patchbay-")))
         self._jobs, self._outcomes = (self._pipe(scratch / name) for name in ("jobs", "outcomes"))
         request: SessionRequest = {
-            "card": msgspec.to_builtins(gpu_spec(gpu)),
+            "gpu": msgspec.to_builtins(gpu_spec(gpu)),
             "omni": engine.variant == "omni",
             "stock": engine.stock,
             "without": list(without),
@@ -61,21 +61,23 @@ class Session:
 
     def _pipe(self, path: Path) -> int:
         os.mkfifo(path)
-        # Opened for both directions, so that it does not wait for the other end.
+        # O_RDWR keeps the open from blocking until the other end connects.
         descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         self._stack.callback(os.close, descriptor)
         return descriptor
 
     def load(self, job: DryLoadJob) -> DryLoadResult:
         unsent, received = msgspec.json.encode(job) + b"\n", b""
-        deadline = time.monotonic() + _LONGEST_LOAD_SECONDS
+        deadline = time.monotonic() + _LOAD_TIMEOUT_SECONDS
         while not received.endswith(b"\n"):
             if (status := self._process.poll()) is not None:
-                ending = f"the engine {self._process.describe_exit(status)}. It said:\n{self._process.log_tail(8)}"
-                return _no_answer(ending)
+                reason = (
+                    f"the engine {self._process.describe_exit(status)}. Its last output:\n{self._process.log_tail(8)}"
+                )
+                return _unknown_result(reason)
             if time.monotonic() > deadline:
                 self._process.kill()
-                return _no_answer(f"the dry load was stopped after {_LONGEST_LOAD_SECONDS} s")
+                return _unknown_result(f"the dry load timed out after {_LOAD_TIMEOUT_SECONDS} s")
             readable, writable, _ = select.select([self._outcomes], [self._jobs] if unsent else [], [], 0.5)
             if writable:
                 unsent = unsent[os.write(self._jobs, unsent) :]
@@ -93,5 +95,5 @@ def gpu_spec(gpu: Gpu) -> GpuSpec | None:
     return GpuSpec(card.device_name, card.capability, card.memory_mib << 20, card.multiprocessors)
 
 
-def _no_answer(reason: str) -> DryLoadResult:
+def _unknown_result(reason: str) -> DryLoadResult:
     return DryLoadResult(problems=[Problem(kind="not-simulated", severity="unknown", message=reason)])

@@ -1,4 +1,4 @@
-"""A report as text for a terminal."""
+"""Renders a report for a terminal."""
 
 import textwrap
 from collections.abc import Iterator
@@ -12,25 +12,25 @@ _VERDICTS = {
     "fail": "Fault: as it is, this deployment would not load, or would load wrongly.",
     "unknown": "Could not tell whether this deployment would load.",
 }
-_MOST_FINDINGS = 10
+_MAX_FINDINGS = 10
 
 
 def render(report: Report, width: int = 100) -> str:
-    cards = f"{report.gpu_count} x {report.gpu}" if report.gpu_count else report.gpu
+    gpus = f"{report.gpu_count} x {report.gpu}" if report.gpu_count else report.gpu
     engine = "stock vLLM" if report.stock else "patched engine"
     if report.vllm:
         engine += f" {report.vllm}" if report.stock else f" on vLLM {report.vllm}"
-    blocks = [[f"{report.checkpoint} on {cards}, {engine}"]]
+    blocks = [[f"{report.checkpoint} on {gpus}, {engine}"]]
     blocks += [list(_stage_lines(stage)) for stage in report.stages]
-    blocks += [list(_finding_lines(finding, width)) for finding in report.findings[:_MOST_FINDINGS]]
-    if (hidden := len(report.findings) - _MOST_FINDINGS) > 0:
+    blocks += [list(_finding_lines(finding, width)) for finding in report.findings[:_MAX_FINDINGS]]
+    if (hidden := len(report.findings) - _MAX_FINDINGS) > 0:
         blocks.append([f"--json lists {hidden} more."])
     blocks += [[_wrapped(f"Note: {note}", width, "") for note in report.notes], [_VERDICTS[report.verdict]]]
     return printable("\n\n".join("\n".join(block) for block in blocks if block))
 
 
 def printable(text: str) -> str:
-    """Tensor and file names are someone else's text, and must not drive the terminal."""
+    """Escapes control characters. Tensor and file names are untrusted, and could hold terminal escape codes."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
@@ -60,7 +60,7 @@ def _finding_lines(finding: Finding, width: int) -> Iterator[str]:
     yield _wrapped(finding.message, width)
     if finding.raised_at:
         yield f"  At {finding.raised_at}"
-    # The steps are for pasting, so they are kept apart and not wrapped.
+    # The steps are meant to be pasted, so each gets its own unwrapped line.
     steps = [*map(str, finding.changes), *filter(None, [finding.command])]
     advice = " ".join(line for line in finding.remedy.splitlines() if line not in steps)
     yield _wrapped(f"What to do: {advice}", width)

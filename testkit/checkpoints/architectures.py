@@ -1,6 +1,6 @@
-"""Much used architectures outside the recipes, at a published model's widths and with a few of its layers.
+"""Popular architectures that no recipe uses, with a published model's widths and a few of its layers.
 
-What is left out has Transformers' default. The tensors' names come from Transformers' classes, never from vLLM.
+Omitted settings have Transformers' defaults. Tensor names come from Transformers' classes, never from vLLM.
 """
 
 import copy
@@ -23,18 +23,18 @@ def _text(hidden, heads, kv_heads, head_dim, width, vocabulary, context=32768, *
     return decoder(LAYERS, hidden, heads, kv_heads, head_dim, **{"tie_word_embeddings": False} | sizes | settings)
 
 
-def _latent(hidden, heads, width, vocabulary, q_rank, **settings):
-    """DeepSeek's attention, and its routing."""
+def _mla(hidden, heads, width, vocabulary, q_rank, **settings):
+    """A config with DeepSeek's MLA and routing."""
     ranks = {"q_lora_rank": q_rank, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
     routing = {"first_k_dense_replace": 1, "moe_layer_freq": 1, "n_shared_experts": 1, "norm_topk_prob": True}
     return _text(hidden, heads, heads, 64, width, vocabulary, **ranks | routing | {"v_head_dim": 128} | settings)
 
 
-def _experts(count_key, count, chosen, width=None):
-    return {count_key: count, "num_experts_per_tok": chosen} | ({"moe_intermediate_size": width} if width else {})
+def _experts(count_key, count, top_k, width=None):
+    return {count_key: count, "num_experts_per_tok": top_k} | ({"moe_intermediate_size": width} if width else {})
 
 
-def _seeing(architecture, model_type, text, vision, **settings):
+def _vision_language(architecture, model_type, text, vision, **settings):
     tied = {"tie_word_embeddings": text["tie_word_embeddings"]}
     return family(architecture, model_type, text_config=text, vision_config=vision, **tied | settings)
 
@@ -62,7 +62,7 @@ def _llama4():
     return config
 
 
-_DEEPSEEK_V3 = _latent(7168, 128, 18432, 129280, 1536, **_experts("n_routed_experts", 64, 8, 2048))
+_DEEPSEEK_V3 = _mla(7168, 128, 18432, 129280, 1536, **_experts("n_routed_experts", 64, 8, 2048))
 _DEEPSEEK_V3 |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "n_group": 8, "topk_group": 4}
 _GATED_DELTA = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "linear_num_value_heads": 32}
 _QWEN35_ROPE = _qwen_rope(11, 11, 10, mrope_interleaved=True, partial_rotary_factor=0.25)
@@ -97,7 +97,7 @@ EXPERT = {
     "deepseek-v2": family(
         "DeepseekV2ForCausalLM",
         "deepseek_v2",
-        **_latent(2048, 16, 10944, 102400, None, **_experts("n_routed_experts", 64, 6, 1408)),
+        **_mla(2048, 16, 10944, 102400, None, **_experts("n_routed_experts", 64, 6, 1408)),
         n_group=1,
         topk_group=1,
     ),
@@ -160,38 +160,38 @@ HYBRID = {
     ),
 }
 MULTIMODAL = {
-    "qwen2.5-vl": _seeing(
+    "qwen2.5-vl": _vision_language(
         "Qwen2_5_VLForConditionalGeneration",
         "qwen2_5_vl",
         _text(3584, 28, 4, 128, 18944, 152064, **_qwen_rope(16, 24, 24)),
         _qwen_vision(3584, hidden_size=1280, fullatt_block_indexes=[1]),
     ),
-    "qwen3-vl": _seeing(
+    "qwen3-vl": _vision_language(
         "Qwen3VLForConditionalGeneration",
         "qwen3_vl",
         _QWEN3_8B | _QWEN3_VL_ROPE,
         _qwen_vision(4096, deepstack_visual_indexes=[0]),
     ),
-    "qwen3-vl-moe": _seeing(
+    "qwen3-vl-moe": _vision_language(
         "Qwen3VLMoeForConditionalGeneration",
         "qwen3_vl_moe",
         _QWEN3_30B | _QWEN3_VL_ROPE,
         _qwen_vision(2048, deepstack_visual_indexes=[0]),
     ),
-    "qwen3.5": _seeing(
+    "qwen3.5": _vision_language(
         "Qwen3_5ForConditionalGeneration",
         "qwen3_5",
         _text(4096, 16, 4, 256, 12288, 248320, **_GATED_DELTA, **_QWEN35_ROPE),
         _qwen_vision(4096, deepstack_visual_indexes=[]),
     ),
-    "qwen3.5-moe": _seeing(
+    "qwen3.5-moe": _vision_language(
         "Qwen3_5MoeForConditionalGeneration",
         "qwen3_5_moe",
         _text(2048, 16, 2, 256, 5120, 248320, **_experts("num_experts", 128, 8, 512), **_GATED_DELTA, **_QWEN35_ROPE)
         | {"mtp_num_hidden_layers": 1},
         _qwen_vision(2048, deepstack_visual_indexes=[]),
     ),
-    "gemma3": _seeing(
+    "gemma3": _vision_language(
         "Gemma3ForConditionalGeneration",
         "gemma3",
         _text(3840, 16, 8, 256, 15360, 262208, tie_word_embeddings=True, sliding_window_pattern=2),
@@ -199,13 +199,13 @@ MULTIMODAL = {
     ),
     "gemma4": _gemma4(),
     "llama4": _llama4(),
-    "mistral3": _seeing(
+    "mistral3": _vision_language(
         "Mistral3ForConditionalGeneration",
         "mistral3",
         _text(5120, 32, 8, 128, 32768, 131072, model_type="mistral"),
         _CLIP | {"model_type": "pixtral", "image_size": 1540, "patch_size": 14, "head_dim": 64},
     ),
-    "llava": _seeing(
+    "llava": _vision_language(
         "LlavaForConditionalGeneration",
         "llava",
         _text(4096, 32, 32, 128, 11008, 32064, 4096, model_type="llama"),
@@ -217,7 +217,7 @@ ARCHITECTURES = DENSE | EXPERT | HYBRID | MULTIMODAL
 
 _SMALL = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 _SMALL |= {"intermediate_size": 1024, "moe_intermediate_size": 256, "num_experts": 8, "vocab_size": 2048}
-# Few enough weights to write out and to start.
+# Variants small enough to write with real weights and serve.
 for _name in ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite", "mixtral", "qwen3-moe"):
     _config = ARCHITECTURES[_name]
     ARCHITECTURES[f"small {_name}"] = _config | {key: size for key, size in _SMALL.items() if key in _config}
@@ -234,26 +234,26 @@ def in_bf16(name):
     tower = "vision_tower.vision_model." if name in ("gemma3", "llava") else "vision_tower."
     tensors = {tensor.replace("vision_tower.", tower): entry for tensor, entry in _saved()[name].items()}
     if name == "qwen3-vl-moe":
-        # Published with the inputs first. Transformers turns these as it loads them, and does not turn them back.
+        # Published with the input dimension first. Transformers transposes these on load, but not on save.
         tensors |= {n: (dtype, (s[0], s[2], s[1])) for n, (dtype, s) in tensors.items() if ".experts." in n}
     return copy.deepcopy(ARCHITECTURES[name]), tensors
 
 
 def exported(name, storage, kept=None):
-    """As exporters do it: the language model's projections are quantized, and the others listed by name.
+    """Quantizes the language model's projections and lists the other layers by name, as exporters do.
 
-    Layers that match `kept` stay in BF16 too.
+    Layers that match `kept` also stay in BF16.
     """
     config, tensors = in_bf16(name)
     if name == "gpt-oss":
         return _in_openais_mxfp4(config, tensors)
     tensors = unfused(tensors, inputs_first=name in ("llama4", "qwen3-vl-moe"))
-    plain = "|".join(filter(None, [_NEVER_QUANTIZED, kept]))
+    unquantized = "|".join(filter(None, [_NEVER_QUANTIZED, kept]))
     linear = [
         n.removesuffix(".weight") for n, (_, shape) in tensors.items() if n.endswith(".weight") and len(shape) == 2
     ]
-    ignore = [layer for layer in linear if re.search(plain, layer) and "embed_tokens" not in layer]
-    return storage.apply(config, tensors, f"^(?!.*({plain}))", dict.fromkeys(["lm_head", *ignore]))
+    ignore = [layer for layer in linear if re.search(unquantized, layer) and "embed_tokens" not in layer]
+    return storage.apply(config, tensors, f"^(?!.*({unquantized}))", dict.fromkeys(["lm_head", *ignore]))
 
 
 def _in_openais_mxfp4(config, tensors):
@@ -268,8 +268,8 @@ def _in_openais_mxfp4(config, tensors):
 def with_draft(config, tensors):
     """Adds a BF16 MTP layer to Qwen3.5, as Qwen publishes it. Transformers has no class for it."""
     last, hidden = f"model.language_model.layers.{LAYERS - 1}.", config["text_config"]["hidden_size"]
-    plain = in_bf16(config["model_type"].replace("3_5", "3.5").replace("_", "-"))[1]
-    draft = {name.replace(last, "mtp.layers.0."): entry for name, entry in plain.items() if name.startswith(last)}
+    unquantized = in_bf16(config["model_type"].replace("3_5", "3.5").replace("_", "-"))[1]
+    draft = {name.replace(last, "mtp.layers.0."): entry for name, entry in unquantized.items() if name.startswith(last)}
     norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
     draft |= {f"mtp.{norm}.weight": ("BF16", (hidden,)) for norm in norms}
     return config, tensors | draft | {"mtp.fc.weight": ("BF16", (hidden, 2 * hidden))}

@@ -1,6 +1,6 @@
-"""The shapes of the recipes' model families. What is left out has Transformers' default.
+"""Configs of the recipes' model families. Omitted settings have Transformers' defaults.
 
-test_as_published.py holds them to the published configs. The BOS, EOS and padding tokens are left to the tokenizer.
+test_as_published.py compares them with the published configs. BOS, EOS and padding tokens are left to the tokenizer.
 """
 
 
@@ -81,7 +81,7 @@ def gemma():
 
 
 def gemma_draft():
-    """The assistant of Gemma-4 26B-A4B. Its layers read the target's cache."""
+    """The draft model of Gemma-4 26B-A4B. Its layers read the target's KV cache."""
     text = decoder(
         *(4, 1024, 16, 8, 256),
         model_type="gemma4_text",

@@ -1,7 +1,7 @@
-"""Faults of each known kind, to plant in a sound deployment.
+"""Faults of each known kind, to inject into a valid deployment.
 
-Each function changes a `Sample`, and returns a pattern for the cause that the first finding must name. It returns
-something false if the deployment has no place for that fault.
+Each function modifies a `SampleDeployment`, and returns a regular expression that the first finding must match. It
+returns a false value if the fault does not apply to that deployment.
 """
 
 import json
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from testkit.checkpoints import architectures
-from testkit.checkpoints.preprocessors import write_frontend, write_tokenizer
+from testkit.checkpoints.preprocessors import write_preprocessors, write_tokenizer
 from testkit.checkpoints.shards import write_checkpoint, write_shard
 
 INDEX = "model.safetensors.index.json"
@@ -21,22 +21,26 @@ _PACKED = r"\.(weight|weight_packed|qweight)$"
 
 @dataclass
 class SampleDeployment:
-    """`plain` is the tensors before they were quantized, and `store` how a layer was. `damage` follows the writing."""
+    """A checkpoint and its flags.
+
+    `unquantized` holds the tensors before quantization, and `store` returns the tensors of one quantized layer.
+    `after_write` is called on the folder once it is written.
+    """
 
     config: dict
     tensors: dict
-    plain: dict
+    unquantized: dict
     store: Callable[[int, int], dict] | None = None
     flags: list[str] = field(default_factory=list)
     gpu: str = "h200"
-    damage: Callable[[Path], object] = lambda _: None
+    after_write: Callable[[Path], object] = lambda _: None
 
     @classmethod
     def of(cls, architecture, storage=None, gpu="h200", flags="", kept=None):
-        config, tensors = _, plain = architectures.in_bf16(architecture)
+        config, tensors = _, unquantized = architectures.in_bf16(architecture)
         if storage:
             config, tensors = architectures.exported(architecture, storage, kept)
-        return cls(config, tensors, plain, storage and storage.tensors, flags.split(), gpu)
+        return cls(config, tensors, unquantized, storage and storage.tensors, flags.split(), gpu)
 
     @property
     def text(self):
@@ -48,7 +52,7 @@ class SampleDeployment:
         return settings.get("ignore", settings.get("modules_to_not_convert", []))
 
     def last(self, pattern):
-        """The last such tensor of the language model."""
+        """Returns the language model's last tensor name that matches."""
         names = (name for name in reversed(self.tensors) if not re.search(r"vis(ion|ual)|projector", name))
         return next((name for name in names if re.search(pattern, name)), None)
 
@@ -62,12 +66,12 @@ class SampleDeployment:
     def rename(self, change):
         self.tensors = {change(name): entry for name, entry in self.tensors.items()}
 
-    def write(self, folder, *, with_frontend=True):
-        """Returns the flags."""
+    def write(self, folder, *, with_preprocessors=True):
+        """Writes the checkpoint and returns the flags."""
         write_checkpoint(folder, self.config, self.tensors)
-        if with_frontend:
-            write_frontend(folder, self.config)
-        self.damage(folder)
+        if with_preprocessors:
+            write_preprocessors(folder, self.config)
+        self.after_write(folder)
         return [flag.replace("FOLDER", str(folder)) for flag in self.flags]
 
 
@@ -76,7 +80,7 @@ FAULTS = {}
 
 
 def _fault(kind):
-    return lambda plant: FAULTS.setdefault(plant, kind) and plant
+    return lambda inject: FAULTS.setdefault(inject, kind) and inject
 
 
 @_fault("prefix")
@@ -92,7 +96,7 @@ def prefix_of_a_compiled_model(sample):
     return "_orig_mod"
 
 
-def _unlist(sample, pattern):
+def _remove_ignore_entries(sample, pattern):
     entries = [entry for entry in sample.ignored if re.search(pattern, entry)]
     sample.ignored[:] = [entry for entry in sample.ignored if entry not in entries]
     return entries
@@ -104,36 +108,36 @@ def _method(sample):
 
 @_fault("ignore-list")
 def head_not_ignored(sample):
-    # Only ModelOpt's method takes a head for quantized without being told to, and Qwen3-Next's is built without one.
+    # Only ModelOpt quantizes the LM head by default, and Qwen3-Next builds its head without a quantization config.
     is_built_quantized = _method(sample) == "modelopt" and sample.config["model_type"] != "qwen3_next"
-    return is_built_quantized and sample.last("lm_head") and _unlist(sample, "lm_head") and "lm_head"
+    return is_built_quantized and sample.last("lm_head") and _remove_ignore_entries(sample, "lm_head") and "lm_head"
 
 
 @_fault("ignore-list")
 def vision_tower_not_ignored(sample):
-    # vLLM builds Qwen's towers with the model's quantization, and asks AWQ's and GPTQ's headers which layers have it.
+    # vLLM builds Qwen's vision towers with the model's quantization. For AWQ and GPTQ it detects that from the headers.
     listed = _method(sample) in ("fp8", "compressed-tensors", "modelopt")
-    return listed and _unlist(sample, r"visual\.") and "visual"
+    return listed and _remove_ignore_entries(sample, r"visual\.") and "visual"
 
 
-def _leave_plain(sample, part):
+def _store_unquantized(sample, part):
     if _method(sample) in ("gptq", "mxfp4") or not part:
         return None
     sample.drop(f"{part}.")
-    sample.tensors |= {name: entry for name, entry in sample.plain.items() if name.startswith(f"{part}.")}
+    sample.tensors |= {name: entry for name, entry in sample.unquantized.items() if name.startswith(f"{part}.")}
     return part
 
 
 @_fault("ignore-list")
 def attention_not_ignored(sample):
     layer = sample.last_quantized(r"self_attn\.o_proj")
-    return _leave_plain(sample, layer and layer.rpartition(".")[0])
+    return _store_unquantized(sample, layer and layer.rpartition(".")[0])
 
 
 @_fault("ignore-list")
 def experts_not_ignored(sample):
     layer = sample.last_quantized(r"\.experts\.\d+\.\w+")
-    return _leave_plain(sample, layer and layer.rsplit(".", 2)[0])
+    return _store_unquantized(sample, layer and layer.rsplit(".", 2)[0])
 
 
 @_fault("ignore-list")
@@ -158,11 +162,11 @@ def quantized_layer_ignored(sample):
 def quantized_router(sample):
     name = sample.last(r"\.(gate|router|router\.proj)\.weight$")
     # vLLM builds Qwen3-MoE's router with the model's quantization, so there a quantized one is no fault.
-    is_built_plain = sample.config["model_type"] not in ("qwen3_moe", "qwen3_vl_moe")
-    if not (name and sample.store and is_built_plain) or _method(sample) == "mxfp4":
+    is_built_unquantized = sample.config["model_type"] not in ("qwen3_moe", "qwen3_vl_moe")
+    if not (name and sample.store and is_built_unquantized) or _method(sample) == "mxfp4":
         return None
     layer = name.removesuffix(".weight")
-    _unlist(sample, re.escape(layer) + "$")
+    _remove_ignore_entries(sample, re.escape(layer) + "$")
     stored = sample.store(*sample.tensors.pop(name)[1])
     sample.tensors |= {f"{layer}.{part}": entry for part, entry in stored.items()}
     return "the router"
@@ -170,14 +174,14 @@ def quantized_router(sample):
 
 @_fault("index")
 def scale_in_no_shard(sample):
-    def list_it(folder):
+    def add_to_index(folder):
         index = json.loads((folder / INDEX).read_text())
         index["weight_map"][name] = min(index["weight_map"].values())
         (folder / INDEX).write_text(json.dumps(index))
 
     if name := sample.last(_SCALE):
         del sample.tensors[name]
-        sample.damage = list_it
+        sample.after_write = add_to_index
     return name
 
 
@@ -207,7 +211,7 @@ def tensor_of_another_size(sample):
 def stacked_experts_transposed(sample):
     stacked = {name: entry for name, entry in sample.tensors.items() if re.search(r"\.experts\.\w+_proj$", name)}
     sample.tensors |= {name: (dtype, (count, b, a)) for name, (dtype, (count, a, b)) in stacked.items()}
-    # Where the two sizes are equal, no header shows it.
+    # If the two sizes are equal, the header cannot show a transposition.
     return stacked and all(a != b for _, (_, a, b) in stacked.values()) and "transposed"
 
 
@@ -224,11 +228,11 @@ def stale_vocab_size(sample):
 
 @_fault("shard")
 def truncated_shard(sample):
-    def cut(folder):
+    def truncate_shard(folder):
         with min(folder.glob("*.safetensors")).open("r+b") as shard:
             shard.truncate(shard.seek(0, 2) - 1000)
 
-    sample.damage = cut
+    sample.after_write = truncate_shard
     return "truncated"
 
 
@@ -290,11 +294,13 @@ def write_adapter(folder, layer, shape, rank):
 
 
 def with_adapter(sample, rank=16, target="o_proj"):
-    """True if the architecture is a plain decoder, all of which take adapters."""
+    """Adds a LoRA adapter. Returns False unless the model is a plain decoder, all of which support LoRA."""
     if sample.config["model_type"] not in ("llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "granite", "glm4"):
         return False
-    shape = sample.plain["model.layers.0.self_attn.o_proj.weight"][1]
-    sample.damage = lambda folder: write_adapter(folder / "lora", f"model.layers.0.self_attn.{target}", shape, rank)
+    shape = sample.unquantized["model.layers.0.self_attn.o_proj.weight"][1]
+    sample.after_write = lambda folder: write_adapter(
+        folder / "lora", f"model.layers.0.self_attn.{target}", shape, rank
+    )
     sample.flags += ["--enable-lora", "--lora-modules", "tuned=FOLDER/lora"]
     return True
 
@@ -311,24 +317,24 @@ def adapter_for_another_model(sample):
 
 @_fault("tokenizer")
 def tokenizer_file_lost(sample):
-    sample.damage = lambda folder: (folder / "tokenizer.json").unlink()
+    sample.after_write = lambda folder: (folder / "tokenizer.json").unlink()
     return "tokenizer"
 
 
 @_fault("tokenizer")
 def tokenizer_of_another_model(sample):
-    sample.damage = lambda folder: write_tokenizer(folder, sample.text["vocab_size"] + 20_000)
+    sample.after_write = lambda folder: write_tokenizer(folder, sample.text["vocab_size"] + 20_000)
     return "vision_config" not in sample.config and "another model's"
 
 
 @_fault("template")
 def template_that_does_not_compile(sample):
-    sample.damage = lambda folder: (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m }}")
+    sample.after_write = lambda folder: (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m }}")
     # gpt-oss's prompts are built in code, and so are DeepSeek V3.2's.
     return sample.config["model_type"] not in ("gpt_oss", "deepseek_v32") and "does not compile"
 
 
 @_fault("processor")
 def processor_file_lost(sample):
-    sample.damage = lambda folder: (folder / "preprocessor_config.json").unlink()
+    sample.after_write = lambda folder: (folder / "preprocessor_config.json").unlink()
     return "vision_config" in sample.config and "processor"

@@ -1,4 +1,4 @@
-"""Header-only twins of published checkpoints. Tensor names come from Transformers' classes, never from vLLM.
+"""Header-only copies of published checkpoints. Tensor names come from Transformers' classes, never from vLLM.
 
 `python -m testkit.checkpoints.published_headers FOLDER [CHECKPOINT...]` writes them under FOLDER.
 """
@@ -38,7 +38,7 @@ def _bf16(family):
 
 
 def unfused(tensors, *, inputs_first):
-    """Exporters store each expert as three linear layers, where Transformers stacks them."""
+    """Splits Transformers' stacked experts into three linear layers each, as exporters store them."""
     separate = {}
     for name, (dtype, shape) in tensors.items():
         experts, _, stacked = name.rpartition(".")
@@ -53,14 +53,14 @@ def unfused(tensors, *, inputs_first):
 
 
 def with_fp8_cache(config, tensors):
-    """The checkpoint asks for an FP8 KV cache, which vLLM then uses by default."""
+    """Makes the checkpoint request an FP8 KV cache, which vLLM then uses by default."""
     config["quantization_config"]["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
     return config, tensors
 
 
 def glm_bf16():
     config, tensors = _bf16("glm")
-    # Transformers widens the routers as it loads them. Only their biases are published in F32.
+    # Transformers upcasts the routers on load. Only their biases are published in F32.
     tensors |= {name: ("BF16", shape) for name, (_, shape) in tensors.items() if name.endswith(".mlp.gate.weight")}
     hidden = config["hidden_size"]
     draft = {"enorm": (hidden,), "hnorm": (hidden,), "shared_head.norm": (hidden,), "eh_proj": (hidden, 2 * hidden)}
@@ -143,7 +143,7 @@ BUILDERS = {
 
 
 def header_only_copy(checkpoint, root):
-    """The twin's folder under `root`, written on first use."""
+    """Returns the folder of the checkpoint's copy under `root`, and writes it on first use."""
     folder = root / checkpoint
     return folder if folder.exists() else write_checkpoint(folder, *BUILDERS[checkpoint]())
 

@@ -1,11 +1,11 @@
-"""Folders that vLLM can serve with `--load-format dummy`: a family's config, and a made-up tokenizer."""
+"""Folders that vLLM can serve with `--load-format dummy`: a family's config and a synthetic tokenizer."""
 
 import json
 
 from testkit.checkpoints import configs
 from testkit.checkpoints.formats import MODELOPT_NVFP4
 
-# Jinja drops a template's last line break, and Qwen3-Omni's talker counts on that token.
+# Jinja drops a template's last line break, and Qwen3-Omni's talker depends on that token.
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 CHATML += "<|im_start|>assistant{{ '\\n' }}"
 
@@ -17,9 +17,9 @@ def _byte_symbols():
     return [chr(byte) for byte in printable] + [chr(256 + n) for n in range(len(others))]
 
 
-def _write(folder, config, vocabulary_size, marks, words=None, **tokenizer_settings):
-    """Text is read byte by byte. `marks` are special tokens and `words` plain ones, at the ids that a model expects."""
-    fixed = {number: text for text, number in (marks | (words or {})).items()}
+def _write(folder, config, vocabulary_size, special_tokens, words=None, **tokenizer_settings):
+    """Writes the config and a byte-level tokenizer. `special_tokens` and `words` map texts to fixed ids."""
+    fixed = {number: text for text, number in (special_tokens | (words or {})).items()}
     symbols = iter(_byte_symbols())
     vocabulary = {fixed.get(number) or next(symbols, f"Ġw{number}"): number for number in range(vocabulary_size)}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
@@ -29,7 +29,7 @@ def _write(folder, config, vocabulary_size, marks, words=None, **tokenizer_setti
         "tokenizer.json": {
             "version": "1.0",
             "added_tokens": [
-                {"id": n, "content": text, "special": text in marks, **plain} for n, text in fixed.items()
+                {"id": n, "content": text, "special": text in special_tokens, **plain} for n, text in fixed.items()
             ],
             "pre_tokenizer": byte_level,
             "decoder": byte_level,
@@ -57,7 +57,7 @@ def nvfp4(config, *ignore):
 
 
 def _numbered(first, text):
-    return {mark: first + n for n, mark in enumerate(text.split())}
+    return {token: first + n for n, token in enumerate(text.split())}
 
 
 def gemma(folder, layers=30, storage=MODELOPT_NVFP4):
@@ -68,8 +68,10 @@ def gemma(folder, layers=30, storage=MODELOPT_NVFP4):
         config = storage.apply(configs.gemma(), {}, "", ["lm_head", "re:.*vision.*", "re:.*router.*"])[0]
     text = config["text_config"]
     text |= {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
-    marks = _numbered(0, '<pad> <eos> <bos> <|turn> <turn|> <|think|> <|channel> <channel|> <|"|> <|tool> <tool|>')
-    marks |= _numbered(20, "<|tool_call> <tool_call|> <|tool_response> <tool_response|>")
+    special_tokens = _numbered(
+        0, '<pad> <eos> <bos> <|turn> <turn|> <|think|> <|channel> <channel|> <|"|> <|tool> <tool|>'
+    )
+    special_tokens |= _numbered(20, "<|tool_call> <tool_call|> <|tool_response> <tool_response|>")
     media = {
         "boi_token": ("<|image>", 255999),
         "boa_token": ("<|audio>", 256000),
@@ -80,7 +82,7 @@ def gemma(folder, layers=30, storage=MODELOPT_NVFP4):
         "video_token": ("<|video|>", 258884),
     }
     special = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>", "extra_special_tokens": _texts(media)}
-    _write(folder, config, 262144, marks | dict(media.values()), **special)
+    _write(folder, config, 262144, special_tokens | dict(media.values()), **special)
     return _write_processor(
         folder,
         processor_class="Gemma4Processor",
@@ -100,10 +102,10 @@ def gemma_draft(folder):
 def llama(folder, layers=4):
     config = nvfp4(configs.llama(), "*lm_head", "vision_model*", "multi_modal_projector*", "*.self_attn*", "*.router*")
     config["text_config"]["num_hidden_layers"] = layers
-    marks = _numbered(200000, "<|begin_of_text|> <|header_start|> <|header_end|> <|eot|>")
-    marks |= _numbered(200080, "<|image_start|> <|image_end|> <|tile_x_separator|> <|tile_y_separator|>")
-    marks |= {"<|image|>": 200090, "<|patch|>": 200092}
-    _write(folder, config, 202048, marks, bos_token="<|begin_of_text|>", eos_token="<|eot|>")
+    special_tokens = _numbered(200000, "<|begin_of_text|> <|header_start|> <|header_end|> <|eot|>")
+    special_tokens |= _numbered(200080, "<|image_start|> <|image_end|> <|tile_x_separator|> <|tile_y_separator|>")
+    special_tokens |= {"<|image|>": 200090, "<|patch|>": 200092}
+    _write(folder, config, 202048, special_tokens, bos_token="<|begin_of_text|>", eos_token="<|eot|>")
     return _write_processor(folder, processor_class="Llama4Processor", image_processor_type="Llama4ImageProcessor")
 
 
@@ -114,9 +116,11 @@ def nemotron(folder):
 
 
 def write_chatml(folder, config):
-    marks = _numbered(1000, "<|im_start|> <|im_end|>")
+    special_tokens = _numbered(1000, "<|im_start|> <|im_end|>")
     words = _numbered(1010, "<think> </think> <tool_call> </tool_call>")
-    return _write(folder, config, config["vocab_size"], marks, words, eos_token="<|im_end|>", chat_template=CHATML)
+    return _write(
+        folder, config, config["vocab_size"], special_tokens, words, eos_token="<|im_end|>", chat_template=CHATML
+    )
 
 
 def qwen3_thinker_text(folder, storage=MODELOPT_NVFP4):

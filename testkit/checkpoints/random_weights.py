@@ -1,6 +1,6 @@
-"""Run by an engine's interpreter: small random checkpoints of the recipes' families, stored as their exporters do.
+"""Small random checkpoints of the recipes' families, in their exporters' formats. Needs an engine's interpreter.
 
-Their weights are drawn so that every layer matters and the next token's distribution is peaked.
+The weights are scaled so that every layer affects the output and the next-token distribution is peaked.
 """
 
 import json
@@ -64,68 +64,68 @@ def qwen3_omni():
 
 
 def _blocks(weight, rows, columns):
-    """Each block's largest magnitude, and a function that spreads one number for each block over the matrix."""
+    """Returns each block's absolute maximum, and a function that expands per-block values to the matrix's shape."""
     largest = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
     return largest, lambda each: torch.kron(each.float(), torch.ones(rows, columns))[: len(weight), : weight.shape[1]]
 
 
 def _nvfp4(weight):
-    largest, spread = _blocks(weight, 1, 16)
-    overall = largest.max() / (6 * 448)
-    scales = (largest / 6 / overall).clamp(min=2**-9).to(torch.float8_e4m3fn)
-    steps = spread(scales) * overall
+    largest, expand = _blocks(weight, 1, 16)
+    global_scale = largest.max() / (6 * 448)
+    scales = (largest / 6 / global_scale).clamp(min=2**-9).to(torch.float8_e4m3fn)
+    steps = expand(scales) * global_scale
     values = FP4[torch.bucketize((weight / steps).abs().contiguous(), (FP4[1:] + FP4[:-1]) / 2)] * weight.sign()
-    return pack_fp4_to_uint8(values), scales, overall, values * steps
+    return pack_fp4_to_uint8(values), scales, global_scale, values * steps
 
 
 def modelopt_nvfp4(weight):
-    packed, scales, overall, meant = _nvfp4(weight)
+    packed, scales, global_scale, dequantized = _nvfp4(weight)
     return {
         "weight": packed,
         "weight_scale": scales,
-        "weight_scale_2": overall,
+        "weight_scale_2": global_scale,
         "input_scale": torch.tensor(0.01),
-    }, meant
+    }, dequantized
 
 
 def compressed_nvfp4(weight):
-    packed, scales, overall, meant = _nvfp4(weight)
-    inverses = {"weight_global_scale": 1 / overall[None], "input_global_scale": torch.tensor([100.0])}
-    return {"weight_packed": packed, "weight_scale": scales, **inverses}, meant
+    packed, scales, global_scale, dequantized = _nvfp4(weight)
+    inverses = {"weight_global_scale": 1 / global_scale[None], "input_global_scale": torch.tensor([100.0])}
+    return {"weight_packed": packed, "weight_scale": scales, **inverses}, dequantized
 
 
 def _fp8(weight, rows, columns, dtype=torch.float32):
-    largest, spread = _blocks(weight, rows, columns)
+    largest, expand = _blocks(weight, rows, columns)
     scales = (largest / 440).to(dtype)
-    stored = (weight / spread(scales)).to(torch.float8_e4m3fn)
-    return stored, scales, stored.float() * spread(scales)
+    stored = (weight / expand(scales)).to(torch.float8_e4m3fn)
+    return stored, scales, stored.float() * expand(scales)
 
 
 def modelopt_fp8(weight):
-    stored, scale, meant = _fp8(weight, *weight.shape)
-    return {"weight": stored, "weight_scale": scale[0, 0], "input_scale": torch.tensor(0.05)}, meant
+    stored, scale, dequantized = _fp8(weight, *weight.shape)
+    return {"weight": stored, "weight_scale": scale[0, 0], "input_scale": torch.tensor(0.05)}, dequantized
 
 
 def compressed_fp8(weight):
-    stored, scales, meant = _fp8(weight, 1, weight.shape[1], torch.bfloat16)
-    return {"weight": stored, "weight_scale": scales}, meant
+    stored, scales, dequantized = _fp8(weight, 1, weight.shape[1], torch.bfloat16)
+    return {"weight": stored, "weight_scale": scales}, dequantized
 
 
 def block_fp8(weight):
-    stored, scales, meant = _fp8(weight, 128, 128)
-    return {"weight": stored, "weight_scale_inv": scales}, meant
+    stored, scales, dequantized = _fp8(weight, 128, 128)
+    return {"weight": stored, "weight_scale_inv": scales}, dequantized
 
 
 def compressed_int4(weight):
-    largest, spread = _blocks(weight, 1, 128)
+    largest, expand = _blocks(weight, 1, 128)
     scales = (largest / 7).bfloat16()
-    values = (weight / spread(scales)).round().clamp(-8, 7)
+    values = (weight / expand(scales)).round().clamp(-8, 7)
     packed = pack_to_int32(values.to(torch.int8), 4)
     parts = {"weight_packed": packed, "weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}
-    return parts, values * spread(scales)
+    return parts, values * expand(scales)
 
 
-def _drawn(settings, embedding_gain):
+def _random_model(settings, embedding_gain):
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(json.loads(json.dumps(settings)))
     torch.manual_seed(0)
     model = getattr(transformers, settings["architectures"][0])._from_config(config, dtype=torch.float32).eval()
@@ -145,7 +145,7 @@ def _drawn(settings, embedding_gain):
 
 
 def _matrices(name, tensor):
-    """The linear layers in a tensor, as views of it."""
+    """Returns the linear layers in a tensor, as views of it."""
     experts, _, stack = name.rpartition(".")
     if not experts.endswith(".experts"):
         return {experts: tensor} if tensor.ndim == 2 else {}
@@ -161,40 +161,40 @@ def _matrices(name, tensor):
 def _stacked(name, tensor, quantize):
     """ModelOpt quantizes Llama 4's experts as one matrix, and stores them stacked with their inputs first."""
     count, inputs, outputs = tensor.shape
-    parts, meant = quantize(tensor.transpose(1, 2).flatten(0, 1))
-    tensor.copy_(meant.view(count, outputs, inputs).transpose(1, 2))
-    turned = {part: t.view(count, outputs, -1).transpose(1, 2) if t.ndim else t for part, t in parts.items()}
-    return {name if part == "weight" else f"{name}_{part}": t for part, t in turned.items()}
+    parts, dequantized = quantize(tensor.transpose(1, 2).flatten(0, 1))
+    tensor.copy_(dequantized.view(count, outputs, inputs).transpose(1, 2))
+    transposed = {part: t.view(count, outputs, -1).transpose(1, 2) if t.ndim else t for part, t in parts.items()}
+    return {name if part == "weight" else f"{name}_{part}": t for part, t in transposed.items()}
 
 
 def _as_published(name):
-    """Transformers' way back to a checkpoint's names leaves Qwen3-Omni's thinker nested as it is in memory."""
+    """Restores the published names of Qwen3-Omni's thinker, which Transformers saves nested as in memory."""
     name = re.sub(r"^thinker\.model\.(?=audio_tower|visual)", "thinker.", name)
     return name.replace("thinker.model.language_model.", "thinker.model.")
 
 
 @torch.no_grad()
 def write(folder, settings, quantize=None, layers=r"\.experts\.", embedding_gain=1):
-    """Quantizes the layers that match. Returns Transformers' model, with the weights that the checkpoint means."""
-    model, stored, plain = _drawn(settings, embedding_gain), {}, []
+    """Writes a checkpoint, quantizing the layers that match. Returns the Transformers model, dequantized."""
+    model, stored, unquantized = _random_model(settings, embedding_gain), {}, []
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
     for name, tensor in model.state_dict().items():
         matrices = _matrices(name, tensor)
         if not (quantize and matrices and re.search(layers, name)):
-            plain += matrices
+            unquantized += matrices
             kept = tensor if name.endswith("e_score_correction_bias") else tensor.bfloat16()
             stored |= {} if name in tied else revert_weight_conversion(model, {name: kept})
         elif "feed_forward.experts" in name and quantize in (modelopt_nvfp4, modelopt_fp8):
             stored |= _stacked(name, tensor, quantize)
         else:
             for layer, matrix in matrices.items():
-                parts, meant = quantize(matrix)
-                matrix.copy_(meant)
+                parts, dequantized = quantize(matrix)
+                matrix.copy_(dequantized)
                 layer = layer.replace("model.", "backbone.") if settings["model_type"] == "nemotron_h" else layer
                 stored |= {f"{layer}.{part}": t for part, t in parts.items()}
     stored = {_as_published(name): tensor for name, tensor in stored.items()}
     if quantize:
-        settings = getattr(formats, quantize.__name__.upper()).apply(settings, {}, "", plain)[0]
+        settings = getattr(formats, quantize.__name__.upper()).apply(settings, {}, "", unquantized)[0]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(settings))
     save_file({name: tensor.contiguous().clone() for name, tensor in stored.items()}, folder / "model.safetensors")

@@ -1,8 +1,8 @@
-"""Run by an engine's interpreter: NVFP4 checkpoints that a GPU can serve. `servable NAME FOLDER` writes one.
+"""NVFP4 checkpoints that a GPU can serve. In an engine's interpreter, `servable_models NAME FOLDER` writes one.
 
-A recipe's name gives a few layers of its family, with peaked random weights. Heads, windows and encoders keep their
-real sizes, for which the kernels are built. `granite` is a real mixture of experts, rounded to the nearest values.
-`servable weakened FOLDER GRANITE` copies that with a planted fault.
+A recipe's name gives a few layers of its family, with random weights. Attention heads, sliding windows and encoders
+keep their real sizes, which the kernels are built for. `granite` is a real MoE model, quantized by round-to-nearest.
+`servable_models weakened FOLDER GRANITE` copies it with an injected fault.
 """
 
 import json
@@ -22,7 +22,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WEIGHTS = "model.safetensors"
 HIDDEN = 512
 NARROW = {"hidden_size": HIDDEN, "intermediate_size": 512}
-# As in a trained model, a layer adds less than the stream already holds. Otherwise rounding often changes the routing.
+# Keeps each layer's output smaller than the residual, as in a trained model. Otherwise rounding often changes routing.
 EMBEDDING_GAIN = 10
 FEW_EXPERTS = {"moe_intermediate_size": 256}
 
@@ -56,7 +56,7 @@ def qwen3_omni(config):
     thinker["vision_config"]["out_hidden_size"] = thinker["audio_config"]["output_dim"] = HIDDEN
 
 
-# What writes the tokenizer, what shrinks the config, and the layers that the published checkpoint quantizes.
+# The tokenizer writer, the function that shrinks the config, and the layers that the published checkpoint quantizes.
 FAMILIES = {
     "gemma-4": (random_models.gemma, gemma, r"\.experts\."),
     "llama-4": (random_models.llama, llama, r"feed_forward.*_proj"),
@@ -77,11 +77,11 @@ def write_family(name, folder):
 
 
 def write_stronger(source, folder):
-    """The first layer of experts has twice the strength. As a copy of this checkpoint, `source` has a planted fault."""
+    """Copies `source` with the first MoE layer's output doubled. Against this copy, `source` has a fault."""
     tensors = load_file(source / WEIGHTS)
     scales = [name for name in tensors if ".experts." in name and "down_proj" in name and name.endswith("scale_2")]
     layer = min(scales).partition(".experts.")[0]
-    # Gemma normalizes what its experts give.
+    # Gemma normalizes the MoE output, so scale that norm instead.
     if (norm := f"{layer}.post_feedforward_layernorm.weight") in tensors:
         scales = [norm]
     _copy_settings(source, folder)
@@ -89,7 +89,7 @@ def write_stronger(source, folder):
 
 
 def write_weakened(folder, granite):
-    """Granite's middle layer, where a fault shows least, with its experts at half strength."""
+    """Copies Granite with the MoE output halved in its middle layer, where a fault is hardest to detect."""
     tensors = load_file(granite / WEIGHTS)
     scales = [name for name in tensors if ".layers.12." in name and name.endswith("down_proj.weight_scale_2")]
     _copy_settings(granite, folder)
@@ -104,7 +104,7 @@ def _copy_settings(source, folder):
 
 
 def _fused(matrices):
-    """Layers that vLLM fuses share a global scale, so they are rounded as one matrix."""
+    """Layers that vLLM fuses share a global scale, so they are quantized as one matrix."""
     whole, _ = random_weights.modelopt_nvfp4(torch.cat(list(matrices.values())).float())
     rows = [len(matrix) for matrix in matrices.values()]
     return {

@@ -1,7 +1,8 @@
-"""Run by an engine's interpreter: checkpoints that eight ranks can serve. `shardable RECIPE FOLDER` writes one.
+"""Checkpoints that eight ranks can serve. In an engine's interpreter, `shardable_models RECIPE FOLDER` writes one.
 
-Each has a few layers of peaked random weights in its recipe's format. Heads keep their real number and size, and so do
-Gemma-4's experts and MLP, whose shards cut through tiles. The vocabulary is small, since every rank gathers the logits.
+Each has a few layers of random weights in its recipe's format. Attention heads keep their real number and size. So do
+Gemma-4's experts and MLP, whose shards do not align with kernel tiles. The vocabulary is small, because every rank
+gathers the logits.
 """
 
 import json
@@ -20,7 +21,7 @@ GLM_LAYERS = 6
 
 
 def _small_config(name, folder):
-    """Writes the family's tokenizer with its high special tokens moved down. Returns its config and their new ids."""
+    """Writes the family's tokenizer with its special tokens renumbered to fit. Returns the config and the new ids."""
     write_tokenizer, shrink, _ = FAMILIES[name]
     config = json.loads((write_tokenizer(folder) / "config.json").read_text())
     shrink(config)
@@ -51,9 +52,11 @@ def gemma(folder, quantize):
     config, moved = _small_config("gemma-4", folder)
     real = configs.gemma()["text_config"]
     config["text_config"] |= {name: real[name] for name in ("moe_intermediate_size", "intermediate_size")}
-    marks = {"boi": "<|image>", "eoi": "<image|>", "boa": "<|audio>"}
-    marks |= {medium: f"<|{medium}|>" for medium in ("image", "audio", "video")}
-    config |= {f"{name}_token_id": moved[text] for name, text in marks.items()} | {"eoa_token_index": moved["<audio|>"]}
+    special_tokens = {"boi": "<|image>", "eoi": "<image|>", "boa": "<|audio>"}
+    special_tokens |= {medium: f"<|{medium}|>" for medium in ("image", "audio", "video")}
+    config |= {f"{name}_token_id": moved[text] for name, text in special_tokens.items()} | {
+        "eoa_token_index": moved["<audio|>"]
+    }
     _write(folder, config, quantize, FAMILIES["gemma-4"][2])
 
 
@@ -62,8 +65,8 @@ def llama(folder, quantize):
     config["text_config"]["intermediate_size"] = 1024
     config["text_config"] |= {"bos_token_id": moved["<|begin_of_text|>"], "eos_token_id": moved["<|eot|>"]}
     config["text_config"]["pad_token_id"] = None
-    marks = {"boi": "<|image_start|>", "eoi": "<|image_end|>", "image": "<|patch|>"}
-    config |= {f"{name}_token_index": moved[text] for name, text in marks.items()}
+    special_tokens = {"boi": "<|image_start|>", "eoi": "<|image_end|>", "image": "<|patch|>"}
+    config |= {f"{name}_token_index": moved[text] for name, text in special_tokens.items()}
     _write(folder, config, quantize, FAMILIES["llama-4"][2])
 
 
@@ -86,21 +89,21 @@ def glm(folder, quantize):
     tensors = load_file(folder / WEIGHTS)
     if quantize is random_weights.block_fp8:
         # One format keeps its random routers.
-        tensors = _with_draft(tensors, pull=1.1)
+        tensors = _with_draft(tensors, bias=1.1)
     else:
-        tensors = _with_clear_routing(_with_draft(tensors, pull=1.4), config)
+        tensors = _with_clear_routing(_with_draft(tensors, bias=1.4), config)
     save_file(tensors, folder / "drafted")
     (folder / "drafted").replace(folder / WEIGHTS)
 
 
-def _with_draft(tensors, pull):
-    """A draft can only guess what a random model says if that follows from the last token.
+def _with_draft(tensors, bias):
+    """Adds MTP weights, and makes the next token predictable from the last so that drafts can be accepted.
 
-    So each token's embedding pulls the head towards the next id, far enough that about 70% of its guesses are right.
+    The LM head is biased by `bias` towards the id after each token, which gives an acceptance rate of about 70%.
     """
     embedding = tensors["model.embed_tokens.weight"].float()
     predecessors = torch.nn.functional.normalize(embedding).roll(1, 0)
-    changed = {"lm_head.weight": tensors["lm_head.weight"] + pull * predecessors}
+    changed = {"lm_head.weight": tensors["lm_head.weight"] + bias * predecessors}
     layer = f"model.layers.{GLM_LAYERS}"
     for norm in ("enorm", "hnorm", "shared_head.norm"):
         changed[f"{layer}.{norm}.weight"] = 1 + torch.randn(HIDDEN) / 10
@@ -110,8 +113,11 @@ def _with_draft(tensors, pull):
 
 
 def _with_clear_routing(tensors, config):
-    """Each token names its experts in its first channels. Otherwise rounding changes the choice of a few tokens in a
-    hundred, whose errors of 1 and more would hide a wrong draft."""
+    """Encodes each token's experts in the first channels of its embedding.
+
+    Otherwise rounding changes the routing of a few percent of tokens, whose errors of 1 and more would hide a wrong
+    draft.
+    """
     count, chosen = config["n_routed_experts"], config["num_experts_per_tok"]
     embedding = tensors["model.embed_tokens.weight"].clone()
     embedding[:, :count] = torch.where(torch.rand(VOCABULARY, count).argsort(1) < chosen, 6, -6)

@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter, without vLLM: the tensors that Transformers would save for each config on stdin."""
+"""Prints the tensors that Transformers would save for each config on stdin. Needs an engine's interpreter."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Holds the fixtures to copies of the published configs, where ../shared/checkpoints or PUBLISHED_CONFIGS has them."""
+"""Compares the fixtures with copies of the published configs, from ../shared/checkpoints or PUBLISHED_CONFIGS."""
 
 import json
 import os

@@ -15,7 +15,7 @@ LAYERS = {
     "nemotron": r"\.mixer\.(experts\.|shared_experts\.|in_proj|out_proj)",
     "qwen3_omni": r"^thinker\.model\.(language_model\.)?layers\..*(\.experts\.|_proj)",
 }
-# The fixtures imitate these, under the same names in `peaked` and `formats`.
+# The fixtures imitate these, under the same names in `random_weights` and `formats`.
 IMITATED = ("modelopt_nvfp4", "modelopt_fp8", "compressed_int4", "compressed_nvfp4", "compressed_fp8")
 # Of the recipes' checkpoints, only one of GLM's is in block FP8.
 IMITATIONS = [*((family, storage) for family in LAYERS for storage in IMITATED), ("glm", "block_fp8")]

@@ -6,14 +6,17 @@ from tests.exporters import manual
 
 @pytest.fixture(scope="session")
 def exports(tmp_path_factory):
-    """Holds FAMILY/bf16, FAMILY/FORMAT from the tool, FAMILY/fixture-FORMAT from `peaked`, and FAMILY/manual."""
+    """The folder of all exports.
+
+    It holds FAMILY/bf16, FAMILY/FORMAT from the tool, FAMILY/fixture-FORMAT from `random_weights`, and FAMILY/manual.
+    """
     root = tmp_path_factory.mktemp("exports")
-    manual.run_with_exporters("exporting", root)
+    manual.run_with_exporters("all_exports", root)
     return root
 
 
 @pytest.fixture(scope="package")
 def check():
-    # So that no verdict depends on how busy the machine is.
+    # A generous limit, so that no verdict depends on the machine's load.
     with CheckRunner(remedy_seconds=900) as checks:
         yield checks

@@ -1,4 +1,4 @@
-"""Run by the exporters' interpreter: a tiny BF16 checkpoint of each family, for the real tools to export."""
+"""A tiny BF16 checkpoint of each family, for the real tools to export. Needs the exporters' interpreter."""
 
 import json
 

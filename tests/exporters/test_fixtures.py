@@ -1,4 +1,4 @@
-"""Holds the fixtures, and the reference model's reader, to what ModelOpt, llm-compressor and Transformers write."""
+"""Compares the fixtures and the reference model's reader with what ModelOpt, llm-compressor and Transformers write."""
 
 import json
 import re
@@ -68,8 +68,8 @@ def test_dequantized_weights_differ_from_the_source_by_rounding_alone(exports, f
     assert bool(compared["input_scales"]) == storage.endswith(("nvfp4", "modelopt_fp8", "manual"))
 
 
-def test_block_scales_that_do_not_match_their_blocks_are_refused(exports):
-    assert "do not match its blocks" in read(exports.joinpath(*BROKEN), "compared.json")["refused"]
+def test_block_scales_that_do_not_match_their_blocks_are_rejected(exports):
+    assert "do not match its blocks" in read(exports.joinpath(*BROKEN), "compared.json")["error"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Run by the exporters' interpreter: each format as its real tool writes it, on the CPU."""
+"""Exports each format with its real tool, on the CPU. Needs the exporters' interpreter."""
 
 import copy
 import re

@@ -19,7 +19,7 @@ def exported():
     """Kept between runs, since it needs the exporters installed."""
     folder = home() / "test-checkpoints" / "nemotron-exported"
     if not (reference := folder / "reference.json").exists():
-        manual.run_with_exporters("following", folder)
+        manual.run_with_exporters("manual_export", folder)
         done = patchbay(*manual.command("reference", RECIPE, folder, reference))
         assert done.returncode == 0, done.stderr
     return folder

@@ -6,13 +6,13 @@ from testkit.checkpoints.published_headers import header_only_copy
 
 @pytest.fixture(scope="package")
 def check():
-    # So that no verdict depends on how busy the machine is.
+    # A generous limit, so that no verdict depends on the machine's load.
     with CheckRunner(remedy_seconds=900) as checks:
         yield checks
 
 
 @pytest.fixture(scope="session")
-def twin(tmp_path_factory):
-    """The folder of a published checkpoint's header-only twin."""
-    root = tmp_path_factory.mktemp("twins")
+def header_only(tmp_path_factory):
+    """Returns the folder of a published checkpoint's header-only copy."""
+    root = tmp_path_factory.mktemp("header-only")
     return lambda checkpoint: str(header_only_copy(checkpoint, root))

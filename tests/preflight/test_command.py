@@ -31,21 +31,21 @@ def test_exit_codes_follow_the_verdict(tmp_path):
     assert unknown.returncode == 3 and "Could not tell" in unknown.stdout
 
 
-def test_recipe_that_does_not_run_on_the_card():
+def test_recipe_that_does_not_support_the_gpu():
     result = patchbay_check("glm-5.3", "--gpu", "rtx5090")
     assert result.returncode == 1 and "does not run on rtx5090" in result.stdout
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [("gemma4 --gpu h200", "Did you mean 'gemma-4'?"), ("gemma-4 --gpu h200 --without flashinfr", "'flashinfer'?")],
 )
-def test_usage_errors(arguments, said):
+def test_usage_errors(arguments, message):
     result = patchbay_check(*arguments.split())
-    assert result.returncode == 2 and said in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
 
 
-def test_text_does_not_pass_on_control_characters():
+def test_text_report_escapes_control_characters():
     finding = Finding(kind="shape", message="bad\x1b[2J.weight", remedy="")
     assert "\x1b" not in render(Report(checkpoint="model", gpu="h200", findings=[finding]))
 

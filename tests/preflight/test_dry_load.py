@@ -1,4 +1,4 @@
-"""Small checkpoints, sound and broken, through the real engine."""
+"""Dry loads of small checkpoints, valid and broken, in the real engine."""
 
 import json
 import shlex
@@ -60,12 +60,12 @@ def test_cache_capacity_follows_the_shapes(check, tmp_path):
     assert report["backends"] == backends
 
 
-def test_the_cache_gets_the_whole_card_unless_a_share_is_named(check, tmp_path):
+def test_kv_cache_fills_the_gpu_unless_utilization_is_set(check, tmp_path):
     folder = write_checkpoint(tmp_path, *qwen3_moe())
     [whole], [half] = check(folder).stages, check(folder, "--gpu-memory-utilization", "0.5").stages
     assert whole.budget == pytest.approx(2 * half.budget)
     assert 0.98 * whole.budget < whole.kv_bytes < whole.budget - 2**30
-    # vLLM's margin of 1 GiB guards the card, so a share that leaves as much free loses nothing to it.
+    # vLLM's margin of 1 GiB applies to the whole GPU, so it costs nothing if the utilization leaves that much free.
     assert half.budget - 2**30 < half.kv_bytes < half.budget
 
 
@@ -99,7 +99,7 @@ def test_tensor_that_does_not_match(check, tmp_path, entry, kind):
 
 
 @pytest.mark.parametrize(
-    ("missing", "flags", "said"),
+    ("missing", "flags", "message"),
     [
         (["layers.2.mlp.experts.3."], "-tp 4 -ep", "model.layers.2.mlp.experts.3."),
         (["layers.3.mlp.experts.7."], "", "lacks expert 7"),
@@ -108,14 +108,14 @@ def test_tensor_that_does_not_match(check, tmp_path, entry, kind):
     ],
     ids=["an expert on a middle rank", "the last expert", "input scales", "one part of a fused layer"],
 )
-def test_what_vllm_would_leave_unloaded(check, tmp_path, missing, flags, said):
+def test_parameters_that_vllm_would_leave_unloaded(check, tmp_path, missing, flags, message):
     config, tensors = quantized_qwen3_moe(formats.MODELOPT_FP8)
     report = check(write_checkpoint(tmp_path, config, without(tensors, *missing)), *flags.split())
     assert report.verdict == "fail"
-    assert any(finding.kind == "not-loaded" and said in finding.message for finding in report.findings)
+    assert any(finding.kind == "not-loaded" and message in finding.message for finding in report.findings)
 
 
-def test_tensor_with_no_home(check, tmp_path):
+def test_tensor_with_no_matching_parameter(check, tmp_path):
     config, tensors = qwen3_moe()
     finding = fault(check(write_checkpoint(tmp_path, config, tensors | {"model.adapter.weight": ("BF16", (4,))})))
     assert (finding.kind, finding.tensor) == ("unused-tensor", "model.adapter.weight")
@@ -124,21 +124,21 @@ def test_tensor_with_no_home(check, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("vllm", current_pin().vllm_versions())
 @pytest.mark.parametrize(
-    "stray",
+    "extra",
     [
-        # Llama 4's loader sets these two aside until it has read all others.
+        # Llama 4's loader defers these two until it has read all others.
         "language_model.model.layers.0.feed_forward.experts.0.activation_fn.scales",
         "multi_modal_projector.adapter.weight",
         "audio_model.weight",
         "language_model.model.layers.9.feed_forward.experts.down_proj",
     ],
 )
-def test_tensor_on_which_a_loader_crashes(check, tmp_path, stray, vllm):
+def test_tensor_on_which_a_loader_crashes(check, tmp_path, extra, vllm):
     config, tensors = architectures.in_bf16("llama4")
-    folder = write_checkpoint(tmp_path, config, tensors | {stray: ("BF16", (8,))})
+    folder = write_checkpoint(tmp_path, config, tensors | {extra: ("BF16", (8,))})
     finding = fault(check(folder, "--max-model-len", "8192", vllm=vllm))
-    assert (finding.kind, finding.tensor) == ("unused-tensor", stray)
-    assert stray in finding.message and "leave the tensor out" in finding.remedy
+    assert (finding.kind, finding.tensor) == ("unused-tensor", extra)
+    assert extra in finding.message and "leave the tensor out" in finding.remedy
 
 
 def test_width_that_does_not_split_gets_a_working_command(check, tmp_path):
@@ -148,7 +148,7 @@ def test_width_that_does_not_split_gets_a_working_command(check, tmp_path):
     assert shlex.split(finding.command) == ["vllm", "serve", str(folder), "--tensor-parallel-size", "2"]
 
 
-def test_backend_that_the_card_lacks(check, tmp_path):
+def test_backend_that_the_gpu_lacks(check, tmp_path):
     folder = write_checkpoint(tmp_path, *quantized_qwen3_moe(MODELOPT_NVFP4))
     finding = fault(check(folder, "--moe-backend", "flashinfer_trtllm"))
     assert finding.kind == "backend" and finding.command.endswith("--moe-backend auto")
@@ -195,10 +195,10 @@ def test_unknown_parser(check, tmp_path, flag):
     assert finding.kind == "flag" and "nonesuch" in finding.message
 
 
-def test_gap_in_the_stand_ins_is_not_a_fault(check, tmp_path):
+def test_unsimulated_feature_is_unknown(check, tmp_path):
     flags = ("-dp", "2", "-ep", "--all2all-backend", "deepep_low_latency")
     report = check(write_checkpoint(tmp_path, *qwen3_moe()), *flags)
-    assert report.verdict == "unknown" and "no stand-in" in report.findings[0].message
+    assert report.verdict == "unknown" and "is not simulated" in report.findings[0].message
 
 
 def test_checkpoints_code_runs_only_when_trusted(check, tmp_path):
@@ -208,8 +208,8 @@ def test_checkpoints_code_runs_only_when_trusted(check, tmp_path):
         f"from transformers import Qwen3MoeConfig\nopen({str(trace)!r}, 'w').close()\n"
         "class MineConfig(Qwen3MoeConfig):\n    model_type = 'mine'\n"
     )
-    refused = check(folder)
-    assert refused.verdict != "pass" and "--trust-remote-code" in refused.findings[0].remedy
+    untrusted = check(folder)
+    assert untrusted.verdict != "pass" and "--trust-remote-code" in untrusted.findings[0].remedy
     assert not trace.exists()
     assert check(folder, "--trust-remote-code").findings == []
     assert trace.exists()

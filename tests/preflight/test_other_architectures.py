@@ -1,4 +1,4 @@
-"""Sound checkpoints of architectures that no recipe uses must not be blamed for a gap in the stand-ins."""
+"""Valid checkpoints of architectures that no recipe uses must not fail because of limits of the fake GPU."""
 
 import json
 
@@ -20,7 +20,7 @@ def test_as_transformers_would_save_it(check, tmp_path, name):
 
 
 @pytest.mark.parametrize(("gpu", "vllm"), [("b200", None), ("h200", None), ("h200", OLDEST)])
-def test_experts_that_a_backend_repacks_are_weighed(check, tmp_path, gpu, vllm):
+def test_repacked_experts_are_counted(check, tmp_path, gpu, vllm):
     """FlashInfer pads them on a B200. On the older release, Triton's backend takes them out of the parameters."""
     config, tensors = architectures.exported("gpt-oss", formats.COMPRESSED_MXFP4)
     report = check(write_checkpoint(tmp_path, config, tensors), "--max-model-len", "4096", gpu=gpu, vllm=vllm)
@@ -28,7 +28,7 @@ def test_experts_that_a_backend_repacks_are_weighed(check, tmp_path, gpu, vllm):
     assert 1 <= report.weights_per_gpu / size_of(tensors) < 1.06
 
 
-def test_work_buffers_are_told_from_the_weights(check, tmp_path):
+def test_work_buffers_are_reported_apart_from_weights(check, tmp_path):
     config, tensors = architectures.in_bf16("deepseek-v3.2")
     [stage] = check(write_checkpoint(tmp_path, config, tensors), gpu="b200").stages
     assert stage.work_buffers > 2**30
@@ -74,22 +74,22 @@ def test_padded_sinks_and_signed_bytes_are_no_fault(check, tmp_path, vllm):
     assert check(folder, "-tp", "2", "--kv-cache-dtype", "fp8", "--max-model-len", "8192", vllm=vllm).findings == []
 
 
-@pytest.mark.parametrize(("vllm", "said"), [(OLDEST, ["pe_dim must be 64 for fp8_ds_mla"]), (None, [])])
-def test_a_kernels_limit_holds_until_a_release_lifts_it(check, tmp_path, vllm, said):
+@pytest.mark.parametrize(("vllm", "assertions"), [(OLDEST, ["pe_dim must be 64 for fp8_ds_mla"]), (None, [])])
+def test_a_kernels_limit_holds_until_a_release_lifts_it(check, tmp_path, vllm, assertions):
     (tmp_path / "config.json").write_text(json.dumps(unusual_attention.glm_flash()))
     flags = ["--load-format", "dummy", "--max-model-len", "8192", "--max-num-seqs", "8", "--kv-cache-dtype", "fp8"]
     report = check(tmp_path, *flags, gpu="rtx5090", vllm=vllm, options={"remedy_seconds": 0})
-    assert [finding.message.split('"')[1] for finding in report.findings] == said
+    assert [finding.message.split('"')[1] for finding in report.findings] == assertions
 
 
 def test_too_many_heads_with_sinks_get_a_second_gpu(check, tmp_path):
     sample = SampleDeployment.of("gpt-oss", flags="--load-format dummy --max-model-len 4096")
     sample.config["num_attention_heads"] = 128
-    [finding] = check(tmp_path, *sample.write(tmp_path, with_frontend=False)).findings
+    [finding] = check(tmp_path, *sample.write(tmp_path, with_preprocessors=False)).findings
     assert finding.kind == "kernel" and "--tensor-parallel-size 2" in finding.command
 
 
-def test_one_of_gemmas_videos_is_larger_than_a_small_batch(check, tmp_path):
+def test_gemma_video_exceeds_max_num_batched_tokens(check, tmp_path):
     folder = write_checkpoint(tmp_path, *architectures.in_bf16("gemma4"))
     [finding] = check(folder, "--max-model-len", "8192", "--max-num-batched-tokens", "2048").findings
     assert "2,496 tokens" in finding.message and finding.command.endswith("--max-num-batched-tokens 2560")

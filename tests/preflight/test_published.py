@@ -1,4 +1,4 @@
-"""Published checkpoints: small ones on the hub, and header-only twins of the large ones."""
+"""Published checkpoints: small ones on the hub, and header-only copies of the large ones."""
 
 import hashlib
 import json
@@ -31,15 +31,15 @@ LAYOUTS = [
 ]
 
 
-def draft_flags(recipe, twin):
+def draft_flags(recipe, header_only):
     draft = recipe.options.get("speculative-config", {}).get("model")
-    return ["--speculative-config.model", twin(draft)] if draft else []
+    return ["--speculative-config.model", header_only(draft)] if draft else []
 
 
 @pytest.mark.parametrize(("recipe", "gpu", "layout"), LAYOUTS)
-def test_every_layout_passes_as_its_recipe_says(check, twin, recipe, gpu, layout):
-    flags = draft_flags(recipe, twin)
-    report = check(recipe.name, *flags, gpu=gpu, gpu_count=layout.count, checkpoint=twin(recipe.checkpoint))
+def test_every_layout_passes_as_its_recipe_says(check, header_only, recipe, gpu, layout):
+    flags = draft_flags(recipe, header_only)
+    report = check(recipe.name, *flags, gpu=gpu, gpu_count=layout.count, checkpoint=header_only(recipe.checkpoint))
     print(render(report))
     assert report.findings == []
     assert not any("could not be checked" in note for note in report.notes)
@@ -51,20 +51,20 @@ def test_every_layout_passes_as_its_recipe_says(check, twin, recipe, gpu, layout
 
 @pytest.mark.parametrize("vllm", current_pin().older_vllm)
 @pytest.mark.parametrize("recipe", [load_recipe("gemma-4-mtp"), load_recipe("glm-5.3-bf16")], ids=lambda r: r.name)
-def test_a_text_recipe_can_stay_on_an_older_release(check, twin, recipe, vllm):
-    report = check(recipe.name, *draft_flags(recipe, twin), checkpoint=twin(recipe.checkpoint), vllm=vllm)
+def test_a_text_recipe_can_stay_on_an_older_release(check, header_only, recipe, vllm):
+    report = check(recipe.name, *draft_flags(recipe, header_only), checkpoint=header_only(recipe.checkpoint), vllm=vllm)
     assert (report.vllm, report.findings) == (vllm, [])
 
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if "cpu" not in recipe.gpus], ids=lambda r: r.name)
-def test_twin_has_the_published_size(twin, recipe):
-    index = json.loads(Path(twin(recipe.checkpoint), "model.safetensors.index.json").read_text())
+def test_header_only_copy_has_the_published_size(header_only, recipe):
+    index = json.loads(Path(header_only(recipe.checkpoint), "model.safetensors.index.json").read_text())
     assert index["metadata"]["total_size"] / 1e9 == pytest.approx(recipe.weights_gb, rel=0.03)
 
 
-def test_omni_twin_has_the_published_tensors(twin, tmp_path):
+def test_header_only_omni_has_the_published_tensors(header_only, tmp_path):
     """The figures are from the published model.safetensors.index.json."""
-    tensors = open_checkpoint(twin("Qwen/Qwen3-Omni-30B-A3B-Instruct"), None, tmp_path).tensors
+    tensors = open_checkpoint(header_only("Qwen/Qwen3-Omni-30B-A3B-Instruct"), None, tmp_path).tensors
     names = hashlib.sha256("\n".join(sorted(tensors)).encode()).hexdigest()[:16]
     assert (len(tensors), names) == (28_010, "e25540b427070f95")
     assert size_of({name: (t.dtype, t.shape) for name, t in tensors.items()}) == 70_519_637_090
@@ -114,22 +114,22 @@ def test_hub_checkpoint_has_no_finding(check, target, gpu, gib):
     ],
     ids=["GLM's MTP head", "Omni's Thinker head", "Gemma's gated padding", "Nemotron's Marlin padding"],
 )
-def test_stock_fault_is_found_with_its_cause(check, twin, monkeypatch, checkpoint, gpu, flags, cause, patch):
+def test_stock_fault_is_found_with_its_cause(check, header_only, monkeypatch, checkpoint, gpu, flags, cause, patch):
     if not patch:
-        # The search for the patch imports vLLM up to four more times, so one case stands for all.
-        monkeypatch.setattr("serving.preflight.check.find_cures", lambda *_: {})
+        # The search for the patch imports vLLM up to four more times, so only one case runs it.
+        monkeypatch.setattr("serving.preflight.check.find_fixing_patches", lambda *_: {})
     # Qwen3-Omni is served by the omni engine's release.
     where = {"gpu": gpu, "vllm": current_pin().vllm_for("omni" if "Omni" in checkpoint else "text")}
-    stock = check(twin(checkpoint), *flags.split(), **where, stock=True)
+    stock = check(header_only(checkpoint), *flags.split(), **where, stock=True)
     print(render(stock))
     [fault] = [finding for finding in stock.findings if finding.severity != "warning"]
     assert (fault.severity, fault.patch) == ("fault", patch)
     assert cause in f"{fault.message} {fault.raised_at}"
-    assert check(twin(checkpoint), *flags.split(), **where).findings == []
+    assert check(header_only(checkpoint), *flags.split(), **where).findings == []
 
 
-def test_omni_stages_that_overfill_a_card(check, twin):
+def test_omni_stages_that_oversubscribe_a_gpu(check, header_only):
     flags = ["--stage-overrides.0.gpu_memory_utilization", "0.9"]
-    report = check("qwen3-omni", *flags, gpu_count=1, checkpoint=twin(load_recipe("qwen3-omni").checkpoint))
+    report = check("qwen3-omni", *flags, gpu_count=1, checkpoint=header_only(load_recipe("qwen3-omni").checkpoint))
     assert [stage.name for stage in report.stages] == ["thinker", "talker", "code2wav"]
     assert report.verdict == "fail" and "stages on GPU 0" in report.findings[0].message

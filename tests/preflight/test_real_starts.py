@@ -1,4 +1,4 @@
-"""Holds the check to what vLLM logged in real starts on an H200. With -s it prints figures for docs/benchmarks.md."""
+"""Compares the check with what vLLM logged in real starts on an H200. With -s it prints the comparison as a table."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ STARTS = {
     start["name"]: start
     for start in map(json.loads, Path(__file__).with_name("h200_starts.jsonl").read_text().splitlines())
 }
-# A start that is "like" another has what it does not give itself from that one.
+# A start inherits missing fields from the one that its "like" names.
 STARTS = {name: STARTS[start.get("like", name)] | start for name, start in STARTS.items()}
 
 

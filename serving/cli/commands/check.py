@@ -41,7 +41,7 @@ def check(
     gpu_count: GpuCountOption = None,
     checkpoint: CheckpointOption = None,
     revision: RevisionOption = None,
-    stock: Annotated[bool, typer.Option("--stock", help="Check unpatched vLLM, and name the curing patch.")] = False,
+    stock: Annotated[bool, typer.Option("--stock", help="Check unpatched vLLM, and name the fixing patch.")] = False,
     without: Annotated[
         list[str] | None, typer.Option(metavar="LIBRARY", help="A library that the target lacks, such as flashinfer.")
     ] = None,
@@ -50,7 +50,7 @@ def check(
     as_json: JsonOption = False,
     vllm: VllmOption = None,
     remedy_seconds: Annotated[
-        int, typer.Option(min=0, help="The longest time to spend on trying remedies. 0 tries none.")
+        int, typer.Option(min=0, help="Time limit for trying remedies. 0 tries none.")
     ] = REMEDY_SECONDS,
 ) -> None:
     """Say whether a deployment will load, with no GPU and no weights. Exit 0: no fault, 1: fault, 3: cannot tell."""
@@ -73,19 +73,19 @@ def check(
     deployment = build_deployment(target, gpu, overrides)
 
     def progress(step: str) -> None:
-        # A log that takes both streams must still be JSON.
+        # With --json, output that merges stdout and stderr must still parse.
         if sys.stderr.isatty() or not as_json:
             typer.secho(printable(step), err=True, dim=True)
 
-    checking = Check(
+    checker = Check(
         deployment, stock=stock, without=_libraries(without or []), progress=progress, remedy_seconds=remedy_seconds
     )
-    report = checking.run()
+    report = checker.run()
     width = min(shutil.get_terminal_size((120, 0)).columns, 120)
     typer.echo(json.dumps(report.as_json(), indent=2) if as_json else render(report, width))
     if log:
         try:
-            log.write_text(checking.log)
+            log.write_text(checker.log)
         except OSError as error:
             raise UsageError(f"Cannot write {log}: {error.strerror}.") from None
     raise typer.Exit(EXIT_CODES[report.verdict])

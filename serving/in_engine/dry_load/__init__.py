@@ -1,1 +1,1 @@
-"""The dry load: vLLM's own start-up, as far as sizing the KV cache, on tensors that have no data."""
+"""The dry load: runs vLLM's startup through KV cache sizing, on meta tensors that have no data."""

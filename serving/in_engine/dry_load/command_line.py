@@ -1,4 +1,4 @@
-"""Reads the flags and variables with vLLM's own parser, and resolves them to one configuration for each stage."""
+"""Parses flags and environment variables with vLLM's own parser, into one VllmConfig for each stage."""
 
 import argparse
 import os
@@ -15,11 +15,11 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 
-from serving.in_engine.fake_gpu.meta import StandInGapError
+from serving.in_engine.fake_gpu.meta import NotSimulatedError
 from serving.messages.dry_load import Problem
 
-# Set by upstream's images, read by vllm-omni without being declared, or made by Kubernetes for a Service.
-_NOT_FOR_VLLM = re.compile(r"VLLM_(BUILD_|IMAGE_TAG|OMNI_)|.*_(SERVICE_(HOST|PORT)|PORT_\d+_(TCP|UDP))")
+# Set by upstream images, read by vllm-omni without a declaration, or injected by Kubernetes for a Service.
+_IGNORED_VARIABLES = re.compile(r"VLLM_(BUILD_|IMAGE_TAG|OMNI_)|.*_(SERVICE_(HOST|PORT)|PORT_\d+_(TCP|UDP))")
 
 
 @dataclass
@@ -45,27 +45,27 @@ class CommandLine:
         self._flags = list(serve._option_string_actions)
 
     def parse(self, arguments: list[str]) -> tuple[Any, list[Problem]]:
-        def refuse(_: object, message: str) -> NoReturn:
+        def raise_error(_: object, message: str) -> NoReturn:
             raise ValueError(message)
 
-        argparse.ArgumentParser.error = refuse  # type: ignore[method-assign,assignment]
+        argparse.ArgumentParser.error = raise_error  # type: ignore[method-assign,assignment]
         try:
             parsed = self._parser.parse_args(["serve", *arguments])
             self._command.validate(parsed)
             _validate_parsers(parsed)
         except (ValueError, TypeError, KeyError, OSError) as error:
-            return None, self._refused(error.args[0] if isinstance(error, KeyError) else str(error))
+            return None, self._flag_problems(error.args[0] if isinstance(error, KeyError) else str(error))
         parsed.model = parsed.model_tag
         return parsed, []
 
-    def _refused(self, message: str) -> list[Problem]:
+    def _flag_problems(self, message: str) -> list[Problem]:
         unknown = re.findall(r" (--?[A-Za-z][\w-]*)", message) if message.startswith("unrecognized arguments") else []
         return [
             Problem(
                 kind="flag", message=f"vLLM has no flag {flag}.", subject=flag, suggestion=_nearest(flag, self._flags)
             )
             for flag in unknown
-        ] or [Problem(kind="flag", message=f"vLLM refuses the flags: {message}")]
+        ] or [Problem(kind="flag", message=f"vLLM rejects the flags: {message}")]
 
     def stages(self, parsed: Any) -> list[StageConfig]:
         if self._omni:
@@ -84,7 +84,7 @@ def unknown_variables() -> list[Problem]:
             suggestion=_nearest(name, known),
         )
         for name in sorted(os.environ)
-        if name.startswith("VLLM_") and name not in known and not _NOT_FOR_VLLM.match(name)
+        if name.startswith("VLLM_") and name not in known and not _IGNORED_VARIABLES.match(name)
     ]
 
 
@@ -97,7 +97,7 @@ def _validate_parsers(parsed: Any) -> None:
         ToolParserManager.import_tool_parser(parsed.tool_parser_plugin)
     if parsed.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(parsed.reasoning_parser_plugin)
-    # vLLM copies this flag over only later, and would then refuse an unknown name when it loads the tokenizer.
+    # vLLM copies this flag later, and would reject an unknown name only when it loads the tokenizer.
     if parsed.reasoning_parser:
         parsed.structured_outputs_config.reasoning_parser = parsed.reasoning_parser
     validate_api_server_args(parsed)
@@ -112,8 +112,8 @@ def _omni_stages(parsed: Any) -> Iterator[StageConfig]:
     for plan in runtime._build_logical_stage_init_plans(transfers, *compute_replica_layout(runtime._stage_configs)):
         replica = plan.replicas[0]
         if replica.stage_vllm_config is None:
-            raise StandInGapError(f"stage {plan.stage_id} is a diffusion model, which vLLM does not load")
+            raise NotSimulatedError(f"stage {plan.stage_id} is a diffusion model, which vLLM does not load")
         placed = [replica.stage_cfg.runtime_config for replica in plan.replicas]
-        devices = [device.strip() for place in placed for device in str(place.devices or 0).split(",")]
+        devices = [device.strip() for position in placed for device in str(position.devices or 0).split(",")]
         env = {name: str(value) for name, value in (placed[0].env or {}).items()}
         yield StageConfig(replica.stage_vllm_config, plan.stage_id, devices, env)

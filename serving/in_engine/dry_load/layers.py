@@ -1,4 +1,4 @@
-"""Reads off a built model what vLLM chose for each layer."""
+"""Inspects a built model for the backend, quantization and memory of each layer."""
 
 import sys
 from collections.abc import Iterator
@@ -14,22 +14,22 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from serving.in_engine.fake_gpu.meta.contents import contents_of, uncounted
+from serving.in_engine.fake_gpu.meta.contents import storage_state, uncounted
 from serving.messages.dry_load import LayerInfo
 
-# As far as layer.quant_method.w13_precision_config.weight_scale.storage.data, and a level to spare.
+# Reaches layer.quant_method.w13_precision_config.weight_scale.storage.data, with one level to spare.
 _WRAPPER_DEPTH = 6
 
 
-def keep_lookup_names() -> None:
-    """Linear layers and experts keep the name that they were built under. Embeddings and heads do not."""
+def record_lookup_names() -> None:
+    """Makes embeddings and LM heads record their prefix, as linear and expert layers already do."""
     build = vocab_parallel_embedding.resolve_quant_method
 
-    def build_and_keep(quant_config: Any, layer: nn.Module, prefix: str) -> Any:
+    def build_and_record(quant_config: Any, layer: nn.Module, prefix: str) -> Any:
         layer.lookup_name = prefix
         return build(quant_config, layer, prefix=prefix)
 
-    vocab_parallel_embedding.resolve_quant_method = build_and_keep
+    vocab_parallel_embedding.resolve_quant_method = build_and_record
 
 
 def is_quantized(module: nn.Module) -> bool:
@@ -48,15 +48,15 @@ def describe(name: str, module: nn.Module) -> LayerInfo:
 
 
 def parameter_bytes(modules: list[nn.Module]) -> int:
-    return sum(contents.size for contents in {contents_of(p) for module in modules for p in module.parameters()})
+    return sum(contents.size for contents in {storage_state(p) for module in modules for p in module.parameters()})
 
 
 def expert_bytes(layer: nn.Module) -> int:
-    """Some backends move the experts' weights out of the parameters, into wrappers of their own."""
+    """Bytes of an expert layer, including weights that a backend has moved out of parameters into wrappers."""
     stacked = (
         t for t in _tensors_in(layer, _WRAPPER_DEPTH, set()) if t.dim() > 1 and len(t) == layer.local_num_experts
     )
-    return sum(contents.size for contents in set(map(contents_of, (*layer.parameters(), *stacked))))
+    return sum(contents.size for contents in set(map(storage_state, (*layer.parameters(), *stacked))))
 
 
 def _tensors_in(holder: object, depth: int, seen: set[tuple[int, int]]) -> Iterator[torch.Tensor]:
@@ -69,24 +69,24 @@ def _tensors_in(holder: object, depth: int, seen: set[tuple[int, int]]) -> Itera
 
 
 def work_buffer_bytes(models: list[nn.Module]) -> int:
-    """The workspace that layers share, a sparse attention's list of picked tokens, and CUTLASS's attention's own."""
-    picked = (getattr(module, "topk_indices_buffer", None) for model in models for module in model.modules())
-    buffers = [*current_workspace_manager()._current_workspaces, *picked]
-    # Importing this backend allocates it, and vLLM imports each candidate, whichever it then chooses.
+    """Bytes of the shared workspace, sparse attention's top-k index buffer and CUTLASS MLA's workspace."""
+    topk_buffers = (getattr(module, "topk_indices_buffer", None) for model in models for module in model.modules())
+    buffers = [*current_workspace_manager()._current_workspaces, *topk_buffers]
+    # Importing this backend allocates its workspace, and vLLM imports every candidate backend.
     if cutlass := sys.modules.get("vllm.v1.attention.backends.mla.cutlass_mla"):
         buffers.append(cutlass.g_sm100_workspace.get_buf())
-    return sum(contents.size for contents in {contents_of(buffer) for buffer in buffers if buffer is not None})
+    return sum(contents.size for contents in {storage_state(buffer) for buffer in buffers if buffer is not None})
 
 
-def discount_absent_parts(model: nn.Module) -> None:
-    """vLLM builds a part that is switched off, such as a vision tower, on the meta device, and keeps it there."""
+def exclude_disabled_modules(model: nn.Module) -> None:
+    """Stops counting the memory of disabled modules, such as a vision tower, which vLLM leaves on the meta device."""
     for part in (vars(module)["module"] for module in model.modules() if isinstance(module, StageMissingLayer)):
         for tensor in (*part.parameters(), *part.buffers()) if part is not None else ():
             uncounted(tensor)
 
 
 def source_files(model: nn.Module, layer_name: str) -> list[str]:
-    """The files that define a layer and each module above it."""
+    """Returns the source files that define a layer and each of its parent modules."""
     parts = layer_name.split(".")
     modules = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
     return [file for module in modules if (file := getattr(sys.modules.get(type(module).__module__), "__file__", None))]

@@ -1,4 +1,4 @@
-"""One dry load, from the command line to the size of the KV cache."""
+"""Runs one dry load, from parsing the command line to sizing the KV cache."""
 
 import importlib
 import os
@@ -15,14 +15,14 @@ from serving.in_engine.dry_load.command_line import CommandLine, StageConfig, un
 from serving.in_engine.dry_load.errors.classification import explain
 from serving.in_engine.dry_load.forks import in_forks
 from serving.in_engine.dry_load.memory.kv_cache import size_kv_cache
-from serving.in_engine.dry_load.ranks import Loaded, Place, places
+from serving.in_engine.dry_load.ranks import RankPosition, RankResult, ranks_to_load
 from serving.in_engine.dry_load.weights.unused_tensors import report_unused
-from serving.in_engine.dry_load.worker import Rank
-from serving.in_engine.fake_gpu.meta import StandInGapError, frontend, kernels, simulated_values
+from serving.in_engine.dry_load.worker import RankLoader
+from serving.in_engine.fake_gpu.meta import NotSimulatedError, frontend, kernels, simulated_values
 from serving.messages.dry_load import DryLoadJob, DryLoadResult, GpuSpec, Problem, Stage
 
-_READ_SAFETENSORS = ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor")
-# Nearly every load needs these, so they are imported once and not in each fork.
+_SAFETENSORS_FORMATS = ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor")
+# Nearly every load needs these, so they are imported once, before forking.
 _COMMON_MODULES = (
     "vllm.compilation.backends",
     "vllm.v1.attention.backends.flash_attn",
@@ -34,10 +34,10 @@ _GIB = 1 << 30
 
 
 class DryLoader:
-    def __init__(self, card: GpuSpec | None, *, omni: bool) -> None:
-        self._memory = card.cuda_memory if card else None
+    def __init__(self, gpu: GpuSpec | None, *, omni: bool) -> None:
+        self._memory = gpu.cuda_memory if gpu else None
         frontend.install()
-        if card:
+        if gpu:
             kernels.install()
             for module in _COMMON_MODULES:
                 importlib.import_module(module)
@@ -46,21 +46,21 @@ class DryLoader:
         self.command_line = CommandLine(omni=omni)
 
     def load(self, job: DryLoadJob) -> DryLoadResult:
-        """Changes this process for good, so call it in a fork."""
+        """Runs a job. This permanently changes process state, so call it in a fork."""
         os.environ.update(job.env)
-        simulated_values.forget()
-        if job.sketch:
-            frontend.leave_out_tokenizer()
+        simulated_values.reset()
+        if job.header_only:
+            frontend.skip_tokenizer()
         if not job.trust_remote_code:
-            frontend.refuse_remote_code()
+            frontend.block_remote_code()
         outcome = DryLoadResult(problems=unknown_variables())
-        parsed, refusals = self.command_line.parse(job.arguments)
-        outcome.problems += refusals
+        parsed, flag_problems = self.command_line.parse(job.arguments)
+        outcome.problems += flag_problems
         try:
-            if not refusals:
+            if not flag_problems:
                 _use_folders(parsed, job.folders)
                 self._load_stages(parsed, job, outcome)
-        except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
+        except Exception as error:  # noqa: BLE001 - any error from vLLM is a result to report
             outcome.problems.append(explain(error))
         return outcome
 
@@ -70,24 +70,27 @@ class DryLoader:
         for stage in stages:
             _check_load_format(stage.config.load_config, outcome)
             adapters = parsed.lora_modules if stage is stages[0] else None
-            tasks += [(stage, partial(self._load_rank, stage, place, adapters or [])) for place in places(stage.config)]
-        read_inputs = partial(check_inputs, stages[0].config, parsed.chat_template, sketch=job.sketch)
+            tasks += [
+                (stage, partial(self._load_rank, stage, position, adapters or []))
+                for position in ranks_to_load(stage.config)
+            ]
+        read_inputs = partial(check_inputs, stages[0].config, parsed.chat_template, header_only=job.header_only)
         work: list[Callable[[], Any]] = [*(task for _, task in tasks), read_inputs]
         *loaded, inputs = in_forks(work)
         for stage in stages:
             ranks = [rank for (owner, _), rank in zip(tasks, loaded, strict=True) if owner is stage]
-            self._sum_up(stage, ranks, outcome)
+            self._summarize_stage(stage, ranks, outcome)
         outcome.problems += inputs.problems
         outcome.notes += inputs.notes
         if all(rank.weights is not None for rank in loaded):
             report_unused((rank.tensors for rank in loaded), outcome)
-            outcome.problems += self._overfull_cards(outcome.stages)
+            outcome.problems += self._oversubscribed_gpus(outcome.stages)
 
-    def _load_rank(self, stage: StageConfig, place: Place, adapters: list[Any]) -> Loaded:
+    def _load_rank(self, stage: StageConfig, position: RankPosition, adapters: list[Any]) -> RankResult:
         os.environ.update(stage.env)
-        return Rank(stage.config, place, self._memory, adapters).load()
+        return RankLoader(stage.config, position, self._memory, adapters).load()
 
-    def _sum_up(self, stage: StageConfig, ranks: list[Loaded], outcome: DryLoadResult) -> None:
+    def _summarize_stage(self, stage: StageConfig, ranks: list[RankResult], outcome: DryLoadResult) -> None:
         name = getattr(stage.config.model_config, "model_stage", None)
         summary = Stage(number=stage.number, name=name, devices=stage.devices)
         outcome.stages.append(summary)
@@ -101,8 +104,8 @@ class DryLoader:
         outcome.problems += problems
         outcome.notes += sorted({note for rank in ranks for note in rank.notes})
 
-    def _overfull_cards(self, stages: list[Stage]) -> list[Problem]:
-        """Each stage sizes its cache as a share of the whole card, whatever else is on it."""
+    def _oversubscribed_gpus(self, stages: list[Stage]) -> list[Problem]:
+        """Reports oversubscribed GPUs. Each stage sizes its KV cache from total GPU memory, ignoring other stages."""
         claims: dict[str, list[int]] = defaultdict(list)
         for stage in stages:
             for device in stage.devices:
@@ -130,5 +133,5 @@ def _check_load_format(load_config: Any, outcome: DryLoadResult) -> None:
         load_config.load_format, load_config.model_loader_extra_config = "safetensors", {}
     elif load_config.load_format == "dummy":
         outcome.notes.append("With --load-format dummy, vLLM reads no tensor of the checkpoint, so none was checked.")
-    elif load_config.load_format not in _READ_SAFETENSORS:
-        raise StandInGapError(f"--load-format {load_config.load_format} has no stand-in")
+    elif load_config.load_format not in _SAFETENSORS_FORMATS:
+        raise NotSimulatedError(f"--load-format {load_config.load_format} is not simulated")

@@ -1,4 +1,4 @@
-"""The ranks that a dry load visits, and what each brings back."""
+"""Selects the ranks to load, and defines what each returns."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,8 +7,8 @@ from serving.messages.dry_load import Problem
 
 
 @dataclass(frozen=True)
-class Place:
-    """A rank, by its part of the pipeline and by whether it holds the first or the last slice of each tensor."""
+class RankPosition:
+    """A rank, identified by its pipeline stage and whether it holds the first or last shard of each tensor."""
 
     pipeline_stage: int
     first_shard: bool
@@ -16,8 +16,8 @@ class Place:
 
 
 @dataclass
-class Loaded:
-    """`weights` is None unless the load ran to its end. `tensors` says of each whether this rank used it."""
+class RankResult:
+    """One rank's result. `weights` is None unless the load finished. `tensors` says which ones the rank used."""
 
     problems: list[Problem] = field(default_factory=list)
     backends: dict[str, list[str]] = field(default_factory=dict)
@@ -31,13 +31,14 @@ class Loaded:
     work_buffers: int = 0
 
 
-def places(config: Any) -> list[Place]:
-    """Ranks of one pipeline stage hold the same shapes. The last shows whether a tensor is read to its end.
+def ranks_to_load(config: Any) -> list[RankPosition]:
+    """Returns the ranks to load: the last of each pipeline stage, which shows whether tensors are read to the end.
 
-    Where the experts do not divide evenly among the ranks, the first holds more, so it is loaded too.
+    The other ranks of a stage have the same shapes. The exception is experts that do not divide evenly: the first rank
+    then holds more, so it is loaded too.
     """
     parallel = config.parallel_config
     shards = parallel.world_size_across_dp // parallel.pipeline_parallel_size
     uneven = bool(parallel.enable_expert_parallel and config.model_config.get_num_experts() % shards)
     ends = [(True, False)] * uneven + [(shards == 1, True)]
-    return [Place(stage, *end) for stage in range(parallel.pipeline_parallel_size) for end in ends]
+    return [RankPosition(stage, *end) for stage in range(parallel.pipeline_parallel_size) for end in ends]

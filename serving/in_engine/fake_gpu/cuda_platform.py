@@ -1,6 +1,6 @@
-"""vLLM's own CUDA platform with its tensors on the CPU, under a chosen compute capability.
+"""vLLM's CUDA platform with tensors on the CPU and a configurable compute capability.
 
-Only two things are replaced: the answer to "which GPU is this?" and the compiled extensions, which need a driver.
+Only two things are faked: the device queries, and the compiled extensions, which need a driver.
 """
 
 import functools
@@ -28,8 +28,8 @@ _EXTENSIONS = (
     "vllm_flash_attn._vllm_fa2_C",
     "vllm_flash_attn._vllm_fa3_C",
 )
-# Layers look these up while they are built. They have no body, so a call is an error.
-_LOOKED_UP_KERNELS = (
+# Layers look these ops up during construction. They have no implementation, so calling one is an error.
+_STUB_OPS = (
     "silu_and_mul",
     "silu_and_mul_with_clamp",
     "gelu_and_mul",
@@ -42,7 +42,7 @@ _LOOKED_UP_KERNELS = (
     "dynamic_scaled_fp8_quant",
     "dynamic_per_token_scaled_fp8_quant",
 )
-_LOWEST_CAPABILITY = {
+_MIN_CAPABILITY = {
     "cutlass_scaled_mm_supports_fp8": 89,
     "cutlass_scaled_mm_supports_block_fp8": 90,
     "cutlass_group_gemm_supported": 90,
@@ -54,13 +54,13 @@ _library = torch.library.Library("_C", "FRAGMENT")
 
 
 def install() -> None:
-    """Call once, before anything imports vLLM. The GPU is an H200 until `become` is called."""
+    """Call once, before anything imports vLLM. The GPU is an H200 until `set_capability` is called."""
     for name in _EXTENSIONS:
         sys.modules[f"vllm.{name}"] = types.ModuleType(f"vllm.{name}")
-    for name in _LOOKED_UP_KERNELS:
+    for name in _STUB_OPS:
         _library.define(f"{name}(Tensor input) -> ()")
-    for name, lowest in _LOWEST_CAPABILITY.items():
-        setattr(torch.ops._C, name, lowest.__le__)
+    for name, minimum in _MIN_CAPABILITY.items():
+        setattr(torch.ops._C, name, minimum.__le__)
     _install_platform()
     torch.cuda.Stream = torch.cuda.Event = mock.MagicMock
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
@@ -69,14 +69,14 @@ def install() -> None:
 
 
 def install_omni() -> None:
-    """Import vllm-omni such that it finds a GPU. Call it after `install`."""
+    """Imports vllm-omni so that it detects a GPU. Call it after `install`."""
     nvml = mock.Mock(**{"nvmlDeviceGetCount.return_value": 1})
     with mock.patch("vllm.utils.import_utils.import_pynvml", return_value=nvml):
         importlib.import_module("vllm_omni.platforms").current_omni_platform.is_cuda()
 
 
 def set_capability(capability: Capability) -> None:
-    """Change the GPU, and make vLLM forget what it concluded about the last one."""
+    """Changes the compute capability, and clears vLLM's cached results for the previous one."""
     global _capability
     _capability = capability
     for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
@@ -86,7 +86,7 @@ def set_capability(capability: Capability) -> None:
 
 
 class CudaToCpuMode(torch.overrides.TorchFunctionMode):
-    """A context for code that names the CUDA device itself, without asking the platform."""
+    """Redirects tensors to the CPU in code that names the CUDA device without asking the platform."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def on_cpu(value: Any) -> Any:
@@ -103,12 +103,12 @@ def _install_platform() -> None:
     def constant(value: object) -> Any:
         return classmethod(lambda *_, **__: value)
 
-    class StandInPlatform(NonNvmlCudaPlatform):
+    class FakeCudaPlatform(NonNvmlCudaPlatform):
         device_type = "cpu"
         dispatch_key = "CPU"
         dist_backend = "gloo"
         device_count = constant(8)
-        get_device_name = constant("stand-in GPU")
+        get_device_name = constant("fake GPU")
         get_device_total_memory = constant(128 << 30)
         num_compute_units = constant(132)
         is_pin_memory_available = is_integrated_gpu = is_arch_support_pdl = constant(False)
@@ -117,8 +117,8 @@ def _install_platform() -> None:
         def get_device_capability(cls, device_id: int = 0) -> Any:
             return DeviceCapability(*_capability)
 
-    detected, vllm.platforms._current_platform = vllm.platforms._current_platform, StandInPlatform()
-    # `import vllm` has already handed the detected platform to some modules.
+    detected, vllm.platforms._current_platform = vllm.platforms._current_platform, FakeCudaPlatform()
+    # `import vllm` has already bound the detected platform in some modules.
     for name, module in list(sys.modules.items()):
         if detected and name.startswith("vllm") and vars(module).get("current_platform") is detected:
             vars(module)["current_platform"] = vllm.platforms._current_platform

@@ -1,6 +1,6 @@
-"""PyTorch in place of the compiled kernels that prepare expert weights.
+"""PyTorch replacements for the compiled kernels that prepare expert weights.
 
-Those that only reorder data leave it in its order, so their results can be compared but not multiplied.
+Kernels that only permute data become identity functions, so their results can be compared but not used in a GEMM.
 """
 
 import functools
@@ -14,7 +14,7 @@ from vllm import _custom_ops
 
 
 class MarlinTileError(RuntimeError):
-    """What Marlin's repack kernels check for."""
+    """A shape that Marlin's repack kernels reject."""
 
 
 def install_weight_kernels() -> None:

@@ -1,4 +1,4 @@
-"""Builds real vLLM configs and layers on the stand-in GPU, across the releases whose constructors differ."""
+"""Builds real vLLM configs and layers on the fake GPU, across releases whose constructors differ."""
 
 import contextlib
 import inspect
@@ -48,7 +48,7 @@ def checkpoint_folder(hf_config: dict[str, Any]) -> str:
 
 
 def engine_config(hf_config: dict[str, Any] = TINY_MOE, **engine_args: Any) -> Any:
-    """The VllmConfig that `vllm serve` makes of this config.json and these options."""
+    """Returns the VllmConfig that `vllm serve` builds from this config.json and these options."""
     small = {"max_model_len": 128, "max_num_batched_tokens": 128, "max_num_seqs": 2, "enforce_eager": True}
     arguments = EngineArgs(
         model=checkpoint_folder(hf_config), skip_tokenizer_init=True, dtype="bfloat16", **small | engine_args
@@ -58,13 +58,13 @@ def engine_config(hf_config: dict[str, Any] = TINY_MOE, **engine_args: Any) -> A
 
 
 def in_process_inspection() -> contextlib.AbstractContextManager[Any]:
-    """vLLM inspects a model class in a new interpreter, which is slow and would have no stand-in."""
+    """Makes vLLM inspect model classes in this process. Its subprocess is slow and would have no fake GPU."""
     return mock.patch.object(registry, "_run_in_subprocess", lambda inspect_class: inspect_class())
 
 
 @contextlib.contextmanager
 def worker_context(config: Any = None) -> Iterator[Any]:
-    """The state in which a worker builds a model: a current config, process groups of one rank, and BF16."""
+    """Sets up what a worker has when it builds a model: a current config, one-rank process groups and BF16."""
     config = config or engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         if not parallel_state.model_parallel_is_initialized():
@@ -84,13 +84,13 @@ def quant_config(method: str, settings: dict[str, Any]) -> Any:
 
 
 def call_with_supported_args(function: Callable[..., Any], **arguments: Any) -> Any:
-    """Call with those of the arguments that this release's function takes."""
+    """Calls `function` with only the arguments that it accepts in this vLLM release."""
     known = inspect.signature(function).parameters
     return function(**{name: value for name, value in arguments.items() if name in known})
 
 
 def expert_layer(quant: Any, width: int, *, hidden: int = HIDDEN, gated: bool = True, **options: Any) -> Any:
-    """The module that holds the weights of a real expert layer. Call it inside `building`."""
+    """Builds a real MoE layer and returns the module that holds its weights. Call it inside `worker_context`."""
     factory = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
     if not gated:
         options["activation"] = "relu2_no_mul"
@@ -104,7 +104,7 @@ def expert_layer(quant: Any, width: int, *, hidden: int = HIDDEN, gated: bool = 
         intermediate_size=width,
         params_dtype=torch.bfloat16,
         quant_config=quant,
-        # vLLM refuses a second layer of the same name.
+        # vLLM rejects duplicate layer names.
         **{"num_experts": 2, "top_k": 1, "prefix": f"{uuid.uuid4().hex}.layers.0.mlp.experts"} | options,
     )
     return getattr(layer, "routed_experts", layer)

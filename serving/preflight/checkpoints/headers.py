@@ -1,4 +1,4 @@
-"""Reads a safetensors header, and holds it to the rules that the safetensors library would."""
+"""Reads a safetensors header and validates it by the same rules as the safetensors library."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,15 @@ import msgspec
 
 from serving.preflight.report import FindingError
 
-# The safetensors library refuses a longer header.
-LARGEST_HEADER = 100_000_000
-FETCH_AGAIN = "Download or export the file again."
+# The safetensors library rejects a larger header.
+MAX_HEADER_BYTES = 100_000_000
+REDOWNLOAD = "Download or export the file again."
 
-_FIRST_READ = 8
-_LONGEST_QUOTE = 200
-_LARGEST_COUNT = 2**63 - 1
-_Count = Annotated[int, msgspec.Meta(ge=0, le=_LARGEST_COUNT)]
-# No model has a tensor of more dimensions, and multiplying millions of them would take hours.
+_LENGTH_PREFIX_BYTES = 8
+_MAX_QUOTED_CHARS = 200
+_MAX_COUNT = 2**63 - 1
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_COUNT)]
+# No real tensor has more dimensions, and the product of millions of them would take hours.
 _Shape = Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)]
 _BITS = {
     "F4": 4,
@@ -27,7 +27,7 @@ _BITS = {
     **dict.fromkeys(("U64", "I64", "F64", "C64"), 64),
 }
 
-# Takes a file's name, an offset and a length. Returns those bytes and the size of the whole file.
+# (file name, offset, length) -> (those bytes, the size of the whole file)
 ReadRange = Callable[[str, int, int], tuple[bytes, int]]
 
 
@@ -42,22 +42,22 @@ class _Metadata(msgspec.Struct):
 
 
 def read_header(name: str, read: ReadRange) -> tuple[bytes, dict[str, Tensor]]:
-    """The file's bytes as far as the header's end, and the tensors that it lists."""
-    start, size = read(name, 0, _FIRST_READ)
+    """Returns the file's bytes up to the end of the header, and the tensors that the header lists."""
+    start, size = read(name, 0, _LENGTH_PREFIX_BYTES)
     if start == b"version ":
         raise FindingError(
             "shard", f"{name} is a Git LFS pointer, not the weights.", "Run `git lfs pull` in its folder."
         )
-    if len(start) < _FIRST_READ:
-        raise _truncated(name, size, _FIRST_READ)
+    if len(start) < _LENGTH_PREFIX_BYTES:
+        raise _truncated(name, size, _LENGTH_PREFIX_BYTES)
     length = int.from_bytes(start, "little")
-    if length > LARGEST_HEADER:
-        raise _corrupt(name, f"it is too large: it claims {length:,} bytes, and the limit is {LARGEST_HEADER:,}")
-    if size < _FIRST_READ + length:
-        raise _truncated(name, size, _FIRST_READ + length)
-    text = read(name, _FIRST_READ, length)[0] if length else b""
+    if length > MAX_HEADER_BYTES:
+        raise _corrupt(name, f"it is too large: it claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
+    if size < _LENGTH_PREFIX_BYTES + length:
+        raise _truncated(name, size, _LENGTH_PREFIX_BYTES + length)
+    text = read(name, _LENGTH_PREFIX_BYTES, length)[0] if length else b""
     tensors = _parse(name, text)
-    expected = _FIRST_READ + length + _data_size(name, tensors)
+    expected = _LENGTH_PREFIX_BYTES + length + _data_size(name, tensors)
     if size < expected:
         raise _truncated(name, size, expected)
     if size > expected:
@@ -76,22 +76,24 @@ def _parse(name: str, text: bytes) -> dict[str, Tensor]:
 
 
 def _data_size(name: str, tensors: dict[str, Tensor]) -> int:
-    reached = 0
+    offset = 0
     for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
         start, end = tensor.data_offsets
         if tensor.dtype not in _BITS:
-            raise _corrupt(name, f"'{tensor.dtype[:_LONGEST_QUOTE]}' is not a tensor type")
-        if math.prod(filter(None, tensor.shape)) > _LARGEST_COUNT:
-            raise _corrupt(name, f"the shape of {key[:_LONGEST_QUOTE]} is absurdly large")
-        if start != reached or (end - start) * 8 != math.prod(tensor.shape) * _BITS[tensor.dtype]:
-            raise _corrupt(name, f"the offsets of {key[:_LONGEST_QUOTE]} do not agree with its shape or its neighbours")
-        reached = end
-    return reached
+            raise _corrupt(name, f"'{tensor.dtype[:_MAX_QUOTED_CHARS]}' is not a tensor type")
+        if math.prod(filter(None, tensor.shape)) > _MAX_COUNT:
+            raise _corrupt(name, f"the shape of {key[:_MAX_QUOTED_CHARS]} is absurdly large")
+        if start != offset or (end - start) * 8 != math.prod(tensor.shape) * _BITS[tensor.dtype]:
+            raise _corrupt(
+                name, f"the offsets of {key[:_MAX_QUOTED_CHARS]} do not agree with its shape or its neighbours"
+            )
+        offset = end
+    return offset
 
 
 def _corrupt(name: str, reason: str) -> FindingError:
-    return FindingError("header", f"The header of {name} is corrupt: {reason}.", FETCH_AGAIN)
+    return FindingError("header", f"The header of {name} is corrupt: {reason}.", REDOWNLOAD)
 
 
 def _truncated(name: str, size: int, expected: int) -> FindingError:
-    return FindingError("shard", f"{name} is truncated: it has {size:,} of {expected:,} bytes.", FETCH_AGAIN)
+    return FindingError("shard", f"{name} is truncated: it has {size:,} of {expected:,} bytes.", REDOWNLOAD)

@@ -1,4 +1,4 @@
-"""What checks have read from the hub, kept by commit in the hub client's folder for other libraries' files."""
+"""Caches file listings and byte ranges from the hub, by commit, in the hub client's assets folder."""
 
 import hashlib
 import tempfile
@@ -15,29 +15,29 @@ T = TypeVar("T")
 _FORMAT = "headers-1"
 
 
-class Listing(msgspec.Struct):
+class RepoListing(msgspec.Struct):
     commit: str | None
     files: list[str]
 
 
 class HubCache:
-    """An entry that is damaged, or cannot be written, only costs a request."""
+    """A best-effort cache. A corrupt or unwritable entry only costs another request."""
 
     def __init__(self, repository: str) -> None:
         self._repository = repository
 
-    def listing(self, revision: str | None) -> Listing | None:
-        """As the revision last was. A branch may have moved since."""
-        return self._get(revision or constants.DEFAULT_REVISION, Listing)
+    def listing(self, revision: str | None) -> RepoListing | None:
+        """Returns the last cached listing of a revision. A branch may have moved since."""
+        return self._get(revision or constants.DEFAULT_REVISION, RepoListing)
 
-    def keep_listing(self, revision: str | None, listing: Listing) -> None:
+    def save_listing(self, revision: str | None, listing: RepoListing) -> None:
         for name in {revision or constants.DEFAULT_REVISION, listing.commit} if listing.commit else ():
-            self._keep(name, listing)
+            self._put(name, listing)
 
-    def part(self, key: object, fetch: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:
-        if not (part := self._get(key, tuple[bytes, int])):
-            self._keep(key, part := fetch())
-        return part
+    def byte_range(self, key: object, fetch: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:
+        if not (byte_range := self._get(key, tuple[bytes, int])):
+            self._put(key, byte_range := fetch())
+        return byte_range
 
     def _path(self, key: object) -> Path:
         folder = cached_assets_path("patchbay", self._repository, _FORMAT, assets_dir=constants.HF_ASSETS_CACHE)
@@ -48,9 +48,9 @@ class HubCache:
             return msgspec.msgpack.decode(self._path(key).read_bytes(), type=kind)
         return None
 
-    def _keep(self, key: object, value: object) -> None:
+    def _put(self, key: object, value: object) -> None:
         with suppress(OSError, ValueError):
             path = self._path(key)
-            with tempfile.TemporaryDirectory(dir=path.parent) as unfinished:
-                Path(unfinished, path.name).write_bytes(msgspec.msgpack.encode(value))
-                Path(unfinished, path.name).rename(path)
+            with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+                Path(staging, path.name).write_bytes(msgspec.msgpack.encode(value))
+                Path(staging, path.name).rename(path)

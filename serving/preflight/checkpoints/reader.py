@@ -1,4 +1,4 @@
-"""A checkpoint's settings and headers, from a folder or from the hub."""
+"""Reads a checkpoint's config files and shard headers, from a folder or from the hub."""
 
 import json
 import os
@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from serving.errors import UsageError
-from serving.preflight.checkpoints.headers import FETCH_AGAIN, LARGEST_HEADER, Tensor, read_header
+from serving.preflight.checkpoints.headers import MAX_HEADER_BYTES, REDOWNLOAD, Tensor, read_header
 from serving.preflight.checkpoints.hub import Repository, downloaded_copy
 from serving.preflight.checkpoints.hub_cache import HubCache
 from serving.preflight.checkpoints.stored_layers import StoredLayers
 from serving.preflight.report import Finding, FindingError
 
 _INDEXES = {"model.safetensors.index.json": "", "consolidated.safetensors.index.json": "consolidated"}
-_SETTINGS = re.compile(r"\.(json|jinja|txt|tiktoken|spm|bpe|codes|vocab|model(\.v\w+)?)$")
+_CONFIG_FILES = re.compile(r"\.(json|jinja|txt|tiktoken|spm|bpe|codes|vocab|model(\.v\w+)?)$")
 _ADAPTER = "adapter_model.safetensors"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*-)(?P<number>\d+)(?P<tail>-of-(?P<count>\d{1,5})\.safetensors)")
-# In the order in which vLLM looks.
-_QUANTIZATION_PLACES = (
+# In vLLM's lookup order.
+_QUANTIZATION_PATHS = (
     ("config.json", "quantization_config"),
     ("config.json", "text_config", "quantization_config"),
     ("config.json", "compression_config"),
@@ -30,15 +30,17 @@ _QUANTIZATION_PLACES = (
 )
 _TOKENIZER = re.compile(r"tokenizer|vocab|tekken|tiktoken|spiece")
 _SAMPLE_BYTES = 1024
-_REQUESTS_AT_ONCE = 16
+_MAX_CONCURRENT_REQUESTS = 16
 
 
 @dataclass
 class Checkpoint:
-    """`folder` is what the dry load reads. For a repository it holds the small files, and each shard's header.
+    """A checkpoint's metadata.
 
-    `quantization_at` is the file and the keys that lead to those settings. `unheld` is what the index lists in vain.
-    A sketch has no tokenizer and blank weights or none: it is made to be checked, and not to be served.
+    `folder` is what the dry load reads. For a hub repository it holds the small files and each shard's header.
+    `quantization_at` is the file name and key path of the quantization config. `missing_tensors` are in the index but
+    in no shard. `is_header_only` means that there is no tokenizer and the weights are zeros or absent: the checkpoint
+    was made to be checked, not served.
     """
 
     folder: Path
@@ -49,10 +51,10 @@ class Checkpoint:
     config: dict[str, Any] = field(default_factory=dict)
     quantization_at: tuple[str, ...] = ()
     shards: list[str] = field(default_factory=list)
-    unheld: list[str] = field(default_factory=list)
+    missing_tensors: list[str] = field(default_factory=list)
     name: str = ""
     has_tokenizer: bool = True
-    is_sketch: bool = False
+    is_header_only: bool = False
 
     @cached_property
     def layers(self) -> StoredLayers:
@@ -60,20 +62,20 @@ class Checkpoint:
 
     @cached_property
     def lacks_mtp_layer(self) -> bool:
-        """Transformers saves a fine-tune without the MTP layer that its config still declares."""
-        marks = ("mtp", f"layers.{self.config.get('num_hidden_layers')}.")
+        """Whether the config declares an MTP layer that has no tensors. Transformers saves fine-tunes that way."""
+        markers = ("mtp", f"layers.{self.config.get('num_hidden_layers')}.")
         declared = bool(self.tensors and self.config.get("num_nextn_predict_layers"))
-        return declared and not any(mark in name for name in self.tensors for mark in marks)
+        return declared and not any(marker in name for name in self.tensors for marker in markers)
 
-    def read_settings(self) -> None:
+    def read_config(self) -> None:
         files = {name: _read_json(self.folder / name) for name in ("config.json", "hf_quant_config.json")}
         self.config = files["config.json"]
-        for place in _QUANTIZATION_PLACES:
+        for key_path in _QUANTIZATION_PATHS:
             found: Any = files
-            for key in place:
+            for key in key_path:
                 found = found.get(key) if isinstance(found, dict) else None
             if isinstance(found, dict):
-                self.quantization, self.quantization_at = found, place
+                self.quantization, self.quantization_at = found, key_path
                 return
 
 
@@ -81,7 +83,7 @@ class _Folder:
     def __init__(self, path: Path) -> None:
         self.name, self.path = str(path), path
         try:
-            # A link into a download cache may dangle.
+            # is_file() skips dangling symlinks into a download cache.
             self.files = [file.name for file in path.iterdir() if file.is_file()] if path.is_dir() else [path.name]
         except OSError as error:
             raise _unreadable(error) from None
@@ -116,30 +118,30 @@ def open_checkpoint(
         if "adapter_config.json" in source.files:
             remedy = "This is a LoRA adapter. Name its base model, and add `-- --enable-lora --lora-modules NAME=PATH`."
         raise FindingError("config", f"{source.name} has no config.json.", remedy)
-    _fetch_settings(source, checkpoint.folder, with_code)
-    checkpoint.read_settings()
+    _fetch_config_files(source, checkpoint.folder, with_code)
+    checkpoint.read_config()
     if with_weights:
         checkpoint.shards, listed = _shards(checkpoint, source.files)
         _fetch_headers(source, checkpoint)
-        checkpoint.unheld = [name for name in listed if name not in checkpoint.tensors]
+        checkpoint.missing_tensors = [name for name in listed if name not in checkpoint.tensors]
     if not checkpoint.has_tokenizer and not checkpoint.findings:
-        checkpoint.is_sketch = _is_blank(source, checkpoint)
+        checkpoint.is_header_only = _has_zero_weights(source, checkpoint)
     return checkpoint
 
 
-def open_companion(
+def open_auxiliary(
     reference: str, revision: str | None, scratch: Path, *, with_code: bool, progress: Callable[[str], None]
 ) -> Checkpoint:
-    """A tokenizer or a LoRA adapter that a flag names."""
-    source, companion = _open(reference, revision, scratch, progress)
-    _fetch_settings(source, companion.folder, with_code)
+    """Opens a tokenizer or LoRA adapter that a flag names."""
+    source, auxiliary = _open(reference, revision, scratch, progress)
+    _fetch_config_files(source, auxiliary.folder, with_code)
     if "adapter_config.json" in source.files:
-        _read_json(companion.folder / "adapter_config.json")
+        _read_json(auxiliary.folder / "adapter_config.json")
         if _ADAPTER not in source.files:
             _require_safetensors(source)
-        companion.shards = [_ADAPTER] if _ADAPTER in source.files else []
-        _fetch_headers(source, companion)
-    return companion
+        auxiliary.shards = [_ADAPTER] if _ADAPTER in source.files else []
+        _fetch_headers(source, auxiliary)
+    return auxiliary
 
 
 def _open(
@@ -152,8 +154,8 @@ def _open(
     )
 
 
-def _is_blank(source: _Folder | Repository, checkpoint: Checkpoint) -> bool:
-    """Whether the first shard ends in zeros, as one does that was made from its header."""
+def _has_zero_weights(source: _Folder | Repository, checkpoint: Checkpoint) -> bool:
+    """Whether the first shard ends in zeros, as one generated from only a header does."""
     for shard in checkpoint.shards[:1]:
         size = source.read(shard, 0, 8)[1]
         length = min(_SAMPLE_BYTES, size // 2)
@@ -161,11 +163,11 @@ def _is_blank(source: _Folder | Repository, checkpoint: Checkpoint) -> bool:
     return True
 
 
-def _fetch_settings(source: _Folder | Repository, folder: Path, with_code: bool) -> None:
+def _fetch_config_files(source: _Folder | Repository, folder: Path, with_code: bool) -> None:
     if isinstance(source, Repository):
         folder.mkdir(parents=True, exist_ok=True)
-        small = [file for file in source.files if _SETTINGS.search(file) or (with_code and file.endswith(".py"))]
-        _for_each(small, lambda file: _keep(folder / file, source.read(file, 0, LARGEST_HEADER)[0]))
+        small = [file for file in source.files if _CONFIG_FILES.search(file) or (with_code and file.endswith(".py"))]
+        _for_each(small, lambda file: _write(folder / file, source.read(file, 0, MAX_HEADER_BYTES)[0]))
 
 
 def _fetch_headers(source: _Folder | Repository, checkpoint: Checkpoint) -> None:
@@ -178,7 +180,7 @@ def _fetch_headers(source: _Folder | Repository, checkpoint: Checkpoint) -> None
             checkpoint.findings.append(error.finding)
         else:
             if isinstance(source, Repository):
-                _keep(checkpoint.folder / file, content)
+                _write(checkpoint.folder / file, content)
             checkpoint.tensors.update(tensors)
 
     _for_each(checkpoint.shards, fetch)
@@ -186,14 +188,14 @@ def _fetch_headers(source: _Folder | Repository, checkpoint: Checkpoint) -> None
 
 
 def _for_each(files: list[str], fetch: Callable[[str], None]) -> None:
-    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    pool = ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS)
     try:
         list(pool.map(fetch, files))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _keep(path: Path, content: bytes) -> None:
+def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
 
@@ -223,7 +225,7 @@ def _source(
             return _Folder(copy), [f"The hub cannot be reached, so the copy in {copy} was checked."]
         if not HubCache(reference).listing(revision):
             raise
-        note = f"The hub cannot be reached, so {reference} was checked as an earlier check found it."
+        note = f"The hub cannot be reached, so {reference} was checked from the cache of an earlier check."
         return Repository(reference, revision, offline=True), [note]
 
 
@@ -240,25 +242,25 @@ def _require_safetensors(source: _Folder | Repository) -> None:
 
 
 def _shards(checkpoint: Checkpoint, files: list[str]) -> tuple[list[str], list[str]]:
-    """The shards that vLLM would read, and the tensors listed for them. Shards that are absent become findings."""
+    """Returns the shards that vLLM would read and their indexed tensors. Adds a finding for each missing shard."""
     present = {file for file in files if file.endswith(".safetensors") and "/" not in file}
-    families: list[set[str]] = []
+    shard_sets: list[set[str]] = []
     listed: dict[str, Any] = {}
     for index, prefix in _INDEXES.items():
-        family = {file for file in present if file.startswith("consolidated") == bool(prefix)}
+        shard_set = {file for file in present if file.startswith("consolidated") == bool(prefix)}
         if index in files:
             weight_map = _read_json(checkpoint.folder / index).get("weight_map")
             if not isinstance(weight_map, dict) or not weight_map:
-                raise FindingError("shard", f"{index} has no weight_map.", FETCH_AGAIN)
-            family = set(map(str, weight_map.values()))
+                raise FindingError("shard", f"{index} has no weight_map.", REDOWNLOAD)
+            shard_set = set(map(str, weight_map.values()))
             listed |= weight_map
-        elif numbered := next(filter(None, map(_NUMBERED_SHARD.fullmatch, sorted(family))), None):
+        elif numbered := next(filter(None, map(_NUMBERED_SHARD.fullmatch, sorted(shard_set))), None):
             first = 0 if int(numbered["number"]) == 0 else 1
             numbers = (str(first + n).zfill(len(numbered["number"])) for n in range(int(numbered["count"])))
-            family |= {f"{numbered['stem']}{number}{numbered['tail']}" for number in numbers}
-        families.append(family)
-    # Mistral publishes both families, and one is enough.
-    wanted = set().union(*([family for family in families if family & set(files)] or families))
+            shard_set |= {f"{numbered['stem']}{number}{numbered['tail']}" for number in numbers}
+        shard_sets.append(shard_set)
+    # Mistral publishes both sets of shards, and either is enough.
+    wanted = set().union(*([shard_set for shard_set in shard_sets if shard_set & set(files)] or shard_sets))
     for file in sorted(wanted - set(files)):
         checkpoint.findings.append(
             Finding(kind="shard", message=f"The shard {file} is missing.", remedy="Download it.")

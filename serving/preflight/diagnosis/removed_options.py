@@ -1,9 +1,9 @@
-"""What became of flags and variables that guides still show. Consulted only for a name that vLLM does not know."""
+"""Removed vLLM flags and variables that guides still show. Consulted only for names that vLLM does not know."""
 
 import re
 
-# The flag that took a setting's place, or None if it has simply gone.
-_SUCCESSORS = {
+# The replacement flag, or None if there is none.
+_REPLACEMENTS = {
     r"VLLM_USE_FLASHINFER_MOE_\w+|VLLM_FLASHINFER_MOE_BACKEND": "--moe-backend",
     r"VLLM_ATTENTION_BACKEND": "--attention-backend",
     r"VLLM_ALL2ALL_BACKEND": "--all2all-backend",
@@ -19,8 +19,8 @@ _SUCCESSORS = {
 
 
 def was_removed(name: str) -> bool:
-    return any(re.fullmatch(pattern, name) for pattern in _SUCCESSORS)
+    return any(re.fullmatch(pattern, name) for pattern in _REPLACEMENTS)
 
 
-def successor_of(name: str) -> str | None:
-    return next((successor for pattern, successor in _SUCCESSORS.items() if re.fullmatch(pattern, name)), None)
+def replacement_for(name: str) -> str | None:
+    return next((replacement for pattern, replacement in _REPLACEMENTS.items() if re.fullmatch(pattern, name)), None)

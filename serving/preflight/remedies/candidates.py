@@ -1,4 +1,4 @@
-"""Searches for a nearby deployment that loads: another flag, parallel size, backend or context length."""
+"""Proposes and searches similar deployments that may load: other flags, parallel sizes, backends or lengths."""
 
 import math
 import re
@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator
 from serving.errors import DoesNotFitError, UsageError
 from serving.messages.dry_load import DryLoadResult, Problem, Stage
 from serving.preflight.deployment import Deployment
-from serving.preflight.diagnosis.advice import likeness
-from serving.preflight.diagnosis.removed_options import successor_of, was_removed
+from serving.preflight.diagnosis.advice import normalize_message
+from serving.preflight.diagnosis.removed_options import replacement_for, was_removed
 
-_MOST_LOADS = 10
-# A change for one of these that ends in another of them has come no nearer.
-_ABOUT_THE_LAYOUT = ("backend", "kernel", "memory", "width")
+_MAX_LOADS = 10
+# Trading one of these faults for another is not progress.
+_LAYOUT_KINDS = ("backend", "kernel", "memory", "width")
 _GPU_COUNTS = (1, 2, 4, 8)
 _BACKEND_FLAGS = ("moe-backend", "linear-backend", "attention-backend", "kv-cache-dtype")
-# The room for the cache is an estimate, so a suggestion leaves a tenth of it free.
-_SHARE_OF_ROOM = 0.9
+# KV cache capacity is an estimate, so suggestions leave 10% of it unused.
+_CAPACITY_FRACTION = 0.9
 _CONTEXT_STEP = 256
 
 Propose = Callable[[Deployment, DryLoadResult], Iterator[Deployment]]
@@ -32,12 +32,15 @@ def find_working(
     load: Callable[[Deployment], DryLoadResult],
     propose: Propose | None = None,
 ) -> Deployment | None:
-    """A change that cures one fault and brings out the next is built on, before others are tried."""
-    propose = propose or nearby
-    waiting = [(candidate, first_fault(outcome)) for candidate in propose(deployment, outcome)]
+    """Returns a candidate that passes, or None.
+
+    The search is depth-first: a change that fixes one fault and exposes the next is extended before others are tried.
+    """
+    propose = propose or propose_candidates
+    pending = [(candidate, first_fault(outcome)) for candidate in propose(deployment, outcome)]
     tried = [(deployment.plan.flags, deployment.edits)]
-    while waiting and len(tried) <= _MOST_LOADS:
-        candidate, meant_for = waiting.pop(0)
+    while pending and len(tried) <= _MAX_LOADS:
+        candidate, previous_fault = pending.pop(0)
         try:
             settings = (candidate.plan.flags, candidate.edits)
         except (DoesNotFitError, UsageError):
@@ -48,18 +51,23 @@ def find_working(
         result = load(candidate)
         if all(problem.severity == "warning" for problem in result.problems):
             return candidate
-        if meant_for and (fault := first_fault(result)) and _is_nearer(meant_for, fault):
-            waiting[:0] = [(further, fault) for further in propose(candidate, result)]
+        if previous_fault and (fault := first_fault(result)) and _is_progress(previous_fault, fault):
+            pending[:0] = [(further, fault) for further in propose(candidate, result)]
     return None
 
 
-def _is_nearer(before: Problem, after: Problem) -> bool:
-    if before.kind in _ABOUT_THE_LAYOUT and after.kind in _ABOUT_THE_LAYOUT:
+def _is_progress(before: Problem, after: Problem) -> bool:
+    if before.kind in _LAYOUT_KINDS and after.kind in _LAYOUT_KINDS:
         return False
-    return after.message != before.message if after.tensor else likeness(after.message) != likeness(before.message)
+    return (
+        after.message != before.message
+        if after.tensor
+        else normalize_message(after.message) != normalize_message(before.message)
+    )
 
 
-def nearby(deployment: Deployment, outcome: DryLoadResult) -> Iterator[Deployment]:
+def propose_candidates(deployment: Deployment, outcome: DryLoadResult) -> Iterator[Deployment]:
+    """Yields changed deployments that may fix the first fault."""
     if fault := first_fault(outcome):
         yield from _with_other_flags(deployment, outcome, fault)
         yield from _with_another_layout(deployment, outcome, fault)
@@ -69,7 +77,9 @@ def _with_other_flags(deployment: Deployment, outcome: DryLoadResult, fault: Pro
     if fault.kind == "flag" and fault.subject:
         for problem in outcome.problems:
             if problem.kind == "flag" and (flag := problem.subject):
-                deployment = deployment.respelt(flag, successor_of(flag) if was_removed(flag) else problem.suggestion)
+                deployment = deployment.with_flag_renamed(
+                    flag, replacement_for(flag) if was_removed(flag) else problem.suggestion
+                )
         yield deployment
     elif fault.kind == "adapter" and fault.subject:
         yield deployment.with_flags(fault.subject, *filter(None, [fault.suggestion]))
@@ -90,7 +100,7 @@ def _with_another_layout(deployment: Deployment, outcome: DryLoadResult, fault: 
     if fault.kind == "context":
         yield from _shorter_context(deployment, outcome, fault)
     if blocks := re.search(r"lower max_num_seqs to at most (\d+)", fault.message):
-        yield _with_setting(deployment, fault, "max-num-seqs", str(max(1, int(int(blocks[1]) * _SHARE_OF_ROOM))))
+        yield _with_setting(deployment, fault, "max-num-seqs", str(max(1, int(int(blocks[1]) * _CAPACITY_FRACTION))))
     if fault.kind in ("context", "memory") and resizable:
         for larger in (size for size in _GPU_COUNTS if size > count):
             if stage.budget and (stage.weights or 0) * count / larger < stage.budget:
@@ -100,12 +110,12 @@ def _with_another_layout(deployment: Deployment, outcome: DryLoadResult, fault: 
         yield from (deployment.with_flags(f"--{name}", "auto") for name in chosen)
     if fault.kind == "kernel" and "on each GPU" in fault.message and resizable:
         yield deployment.with_flags(gpu_count=2 * count)
-    # A scale that does not split where its weight does shows as a wrong shape.
-    splits_badly = fault.kind == "width" or (
+    # A scale tensor that does not shard at the same boundaries as its weight shows up as a shape fault.
+    shards_unevenly = fault.kind == "width" or (
         fault.kind == "shape" and fault.raised_at and "scale" in (fault.tensor or "")
     )
-    if splits_badly and resizable and count > 1:
-        if has_experts and not deployment.switched_on("enable-expert-parallel") and "head" not in fault.message:
+    if shards_unevenly and resizable and count > 1:
+        if has_experts and not deployment.is_enabled("enable-expert-parallel") and "head" not in fault.message:
             yield deployment.with_flags("--enable-expert-parallel")
         others = sorted(
             (size for size in _GPU_COUNTS if size != count), key=lambda size: (size > count, abs(size - count))
@@ -118,7 +128,7 @@ def _with_another_layout(deployment: Deployment, outcome: DryLoadResult, fault: 
 def _shorter_context(deployment: Deployment, outcome: DryLoadResult, fault: Problem) -> Iterator[Deployment]:
     if limit := re.search(r"derived max_model_len \(\w+=(\d+)", fault.message):
         yield _with_setting(deployment, fault, "max-model-len", limit[1])
-    elif steps := int((_stage_of(outcome, fault).longest_context or 0) * _SHARE_OF_ROOM / _CONTEXT_STEP):
+    elif steps := int((_stage_of(outcome, fault).longest_context or 0) * _CAPACITY_FRACTION / _CONTEXT_STEP):
         yield _with_setting(deployment, fault, "max-model-len", str(steps * _CONTEXT_STEP))
 
 

@@ -1,4 +1,4 @@
-"""The copy of a checkpoint on which edits are tried. The checkpoint itself is never written to."""
+"""Applies edits to a temporary copy of a checkpoint. The original is never modified."""
 
 import json
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from serving.preflight.edits import Edit, renamed
 
 
 def write_copy(checkpoint: Checkpoint, edits: Iterable[Edit], folder: Path) -> Checkpoint:
-    """`folder` gets links to the files that stay as they are."""
+    """Writes the edited checkpoint to `folder`. Unchanged files are symlinked."""
     copy = replace(checkpoint, folder=folder)
     folder.mkdir(parents=True)
     for path in checkpoint.folder.iterdir():
@@ -23,25 +23,25 @@ def write_copy(checkpoint: Checkpoint, edits: Iterable[Edit], folder: Path) -> C
             _rename_tensors(copy, *edit.rename)
         else:
             _edit_json(folder / edit.file, edit)
-    copy.read_settings()
+    copy.read_config()
     return copy
 
 
 def _rewrite(path: Path, content: bytes) -> None:
-    path.unlink()  # or the link would be written through
+    path.unlink()  # writing through the symlink would modify the original
     path.write_bytes(content)
 
 
 def _edit_json(path: Path, edit: Edit) -> None:
-    settings = place = json.loads(path.read_bytes())
+    settings = parent = json.loads(path.read_bytes())
     *outer, last = edit.keys
     for key in outer:
-        place[key] = place.get(key) or {}
-        place = place[key]
+        parent[key] = parent.get(key) or {}
+        parent = parent[key]
     if edit.add or edit.remove:
-        place[last] = [*(entry for entry in place.get(last) or () if entry not in edit.remove), *edit.add]
+        parent[last] = [*(entry for entry in parent.get(last) or () if entry not in edit.remove), *edit.add]
     else:
-        place[last] = edit.value
+        parent[last] = edit.value
     _rewrite(path, json.dumps(settings).encode())
 
 

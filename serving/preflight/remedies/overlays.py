@@ -1,4 +1,4 @@
-"""An engine with only some of the patches, made of links to an installed one. Nothing in that one changes."""
+"""Builds an engine with a subset of the patches, as a symlink tree over an installed engine that stays unchanged."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -10,14 +10,14 @@ from serving.patching.series import Patch, read_series
 
 
 class PatchOverlays:
-    """The interpreter may have all of the patches or none."""
+    """Overlays for one interpreter, which may be fully patched or stock."""
 
     def __init__(self, python: Path) -> None:
         self._series = [(found, read_series(upstream.patch_folder)) for upstream, found in installed_upstreams(python)]
         self.patches: list[Patch] = [patch for _, series in self._series for patch in series]
 
     def write(self, folder: Path, names: Collection[str]) -> Path:
-        """Fill a folder that, first on PYTHONPATH, gives the engine these patches and no others."""
+        """Writes a folder that, when first on PYTHONPATH, gives the engine exactly the named patches."""
         folder.mkdir()
         for installed, series in self._series:
             steps: dict[str, list[tuple[str, FileDiff]]] = {}
@@ -29,7 +29,7 @@ class PatchOverlays:
                 for diff in (diff for name, diff in diffs if name in names):
                     text = diff.apply(text)
                 if text != installed.read(path):
-                    _place(folder, installed.site_packages, Path(path), text)
+                    _write_file(folder, installed.site_packages, Path(path), text)
         return folder
 
 
@@ -41,8 +41,8 @@ def _stock_text(installed: Installation, path: str, diffs: list[FileDiff]) -> st
     return text
 
 
-def _place(root: Path, original: Path, path: Path, text: str) -> None:
-    """Make each folder on the way a real one, holding links to everything else that the original has there."""
+def _write_file(root: Path, original: Path, path: Path, text: str) -> None:
+    """Writes one file into the overlay. Its parents become real folders, with symlinks to their other entries."""
     for parent in reversed(path.parents[:-1]):
         here = root / parent
         if here.is_symlink():

@@ -1,53 +1,62 @@
-"""Names the patch that cures a fault of stock vLLM, by loading again with that patch alone."""
+"""Finds the patch that fixes a fault of stock vLLM, by repeating the dry load with that patch alone."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
 
 from serving.messages.dry_load import DryLoadResult, Problem
 from serving.patching.series import Patch
-from serving.preflight.diagnosis.advice import likeness
+from serving.preflight.diagnosis.advice import normalize_message
 
 WHOLE_SERIES = "the series"
 
-_MOST_SUSPECTS = 3
-_NOT_IN_THE_ENGINE = ("flag", "memory", "context")
+_MAX_CANDIDATES = 3
+_UNPATCHABLE_KINDS = ("flag", "memory", "context")
 
-# Loads with these patches. None if they do not apply without others.
+# Runs a dry load with only these patches. Returns None if they do not apply on their own.
 LoadWith = Callable[[Collection[str]], DryLoadResult | None]
 
 
-def find_cures(problems: Sequence[Problem], patches: Sequence[Patch], load_with: LoadWith) -> dict[str, str]:
-    """The curing patch for each problem's likeness."""
-    cures = {likeness(p.message): name for p in problems if p.kind == "variable" and (name := _declaring(p, patches))}
-    faults = [p for p in problems if p.severity == "fault" and p.kind not in _NOT_IN_THE_ENGINE]
+def find_fixing_patches(problems: Sequence[Problem], patches: Sequence[Patch], load_with: LoadWith) -> dict[str, str]:
+    """Maps each normalized problem message to the patch that fixes it, or to WHOLE_SERIES."""
+    fixes = {
+        normalize_message(p.message): name
+        for p in problems
+        if p.kind == "variable" and (name := _declaring_patch(p, patches))
+    }
+    faults = [p for p in problems if p.severity == "fault" and p.kind not in _UNPATCHABLE_KINDS]
     if not faults or not patches:
-        return cures
+        return fixes
 
-    def cured_by(names: Collection[str]) -> list[Problem]:
+    def fixed_by(names: Collection[str]) -> list[Problem]:
         outcome = load_with(names)
         if outcome is None or any(problem.severity == "unknown" for problem in outcome.problems):
             return []
-        left = {likeness(problem.message) for problem in outcome.problems}
-        # A patch may only reword a fault.
+        left = {normalize_message(problem.message) for problem in outcome.problems}
+        # A patch may merely change a fault's message, so also compare the failing layers.
         failing = [problem.layer.name for problem in outcome.problems if problem.layer and problem.severity == "fault"]
-        return [f for f in faults if likeness(f.message) not in left and not (f.layer and f.layer.name in failing)]
+        return [
+            f for f in faults if normalize_message(f.message) not in left and not (f.layer and f.layer.name in failing)
+        ]
 
     untried = list(patches)
-    for attempt in range(_MOST_SUSPECTS):
-        suspect = max(untried, key=lambda patch: _suspicion(patch, faults[0]))
-        untried.remove(suspect)
-        cures |= {likeness(fault.message): suspect.name for fault in cured_by([suspect.name])}
-        faults = [fault for fault in faults if cures.get(likeness(fault.message), WHOLE_SERIES) == WHOLE_SERIES]
+    for attempt in range(_MAX_CANDIDATES):
+        candidate = max(untried, key=lambda patch: _relevance(patch, faults[0]))
+        untried.remove(candidate)
+        fixes |= {normalize_message(fault.message): candidate.name for fault in fixed_by([candidate.name])}
+        faults = [
+            fault for fault in faults if fixes.get(normalize_message(fault.message), WHOLE_SERIES) == WHOLE_SERIES
+        ]
         if faults and attempt == 0:
-            # Each try costs an import of vLLM, so go on only with what the whole series cures.
-            faults = cured_by([patch.name for patch in patches])
-            cures |= {likeness(fault.message): WHOLE_SERIES for fault in faults}
+            # Each attempt imports vLLM again, so continue only with faults that the whole series fixes.
+            faults = fixed_by([patch.name for patch in patches])
+            fixes |= {normalize_message(fault.message): WHOLE_SERIES for fault in faults}
         if not faults or not untried:
             break
-    return cures
+    return fixes
 
 
-def _declaring(problem: Problem, patches: Sequence[Patch]) -> str | None:
+def _declaring_patch(problem: Problem, patches: Sequence[Patch]) -> str | None:
+    """Returns the patch that declares the problem's environment variable."""
     for patch in patches:
         hunks = (hunk for diff in patch.files if diff.path.endswith("/envs.py") for hunk in diff.hunks)
         if any(f'"{problem.subject}"' in line for hunk in hunks for line in hunk.new):
@@ -55,12 +64,12 @@ def _declaring(problem: Problem, patches: Sequence[Patch]) -> str | None:
     return None
 
 
-def _suspicion(patch: Patch, fault: Problem) -> float:
-    """Higher for a patch that changes a file on the way to the fault, and whose header uses the fault's words."""
+def _relevance(patch: Patch, fault: Problem) -> float:
+    """Scores a patch higher if it changes a file in the fault's traceback or its header shares the fault's words."""
     paths = tuple(f"/{diff.path}" for diff in patch.files)
-    on_the_way = any(file.endswith(paths) for file in fault.files)
-    said = _words(f"{fault.message} {' '.join(file.rpartition('/')[2] for file in fault.files[:3])}")
-    return on_the_way + len(said & _words(patch.message)) / len(said)
+    in_traceback = any(file.endswith(paths) for file in fault.files)
+    fault_words = _words(f"{fault.message} {' '.join(file.rpartition('/')[2] for file in fault.files[:3])}")
+    return in_traceback + len(fault_words & _words(patch.message)) / len(fault_words)
 
 
 def _words(text: str) -> set[str]:

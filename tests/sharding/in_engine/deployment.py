@@ -16,7 +16,7 @@ from tests.sharding.in_engine.reductions import Maxima
 def check(command_line, job):
     """Changes this process for good, so call it in a fork."""
     os.environ.update(job["env"])
-    frontend.leave_out_tokenizer()
+    frontend.skip_tokenizer()
     kernels.install()
     if job["fault"]:
         getattr(injected_bugs, job["fault"])()

@@ -1,7 +1,7 @@
-"""What compiled attention and cache kernels assert when they first run, and vLLM's choice of backend leaves open.
+"""Assertions in compiled attention and KV cache kernels that vLLM's backend selection does not check.
 
-A limit's source is the assertion's own text. It applies only if the engine's compiled library holds that text, so a
-release that lifts a limit lifts it here.
+Each limit is identified by the text of its assertion, and applies only if the engine's compiled library contains that
+text. A release that lifts a limit therefore lifts it here too.
 """
 
 import mmap
@@ -21,8 +21,8 @@ _FLASH_ATTENTION_3 = ("vllm_flash_attn/_vllm_fa3_C.abi3.so", "FlashAttention 3")
 
 
 @dataclass(frozen=True)
-class Attention:
-    """One layer, as its kernels get it. `latent` and `rotary` are the widths of a latent attention's cache."""
+class AttentionParams:
+    """The kernel parameters of one attention layer. `latent` and `rotary` are MLA's kv_lora_rank and RoPE width."""
 
     cache_type: str
     head_size: int
@@ -39,44 +39,46 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Limit:
-    """`facts` says, of an Attention's fields, what breaks it."""
+class KernelLimit:
+    """One assertion. `detail` is a format string over the layer's fields that says why it fails."""
 
     library: tuple[str, str]
     assertion: str
-    broken_by: Callable[[Attention], bool]
-    facts: str
+    violated_by: Callable[[AttentionParams], bool]
+    detail: str
 
 
-_ROTARY = "this model's rotary part (qk_rope_head_dim) is {rotary} wide"
+_ROTARY = "this model's qk_rope_head_dim is {rotary}"
 LIMITS = (
-    Limit(_CACHE, "pe_dim must be 64 for fp8_ds_mla", lambda a: a.packed and a.rotary != 64, _ROTARY),
-    Limit(_CACHE, "pe_dim must be 64 or 0 for fp8_ds_mla", lambda a: a.packed and a.rotary not in (0, 64), _ROTARY),
-    Limit(
+    KernelLimit(_CACHE, "pe_dim must be 64 for fp8_ds_mla", lambda a: a.packed and a.rotary != 64, _ROTARY),
+    KernelLimit(
+        _CACHE, "pe_dim must be 64 or 0 for fp8_ds_mla", lambda a: a.packed and a.rotary not in (0, 64), _ROTARY
+    ),
+    KernelLimit(
         _CACHE,
         "kv_lora_rank must be 512 for fp8_ds_mla",
         lambda a: a.packed and a.latent != 512,
         "this model's is {latent}",
     ),
-    Limit(
+    KernelLimit(
         _CACHE,
         "nvfp4_ds_mla KV cache requires SM100",
         lambda a: a.cache_type == "nvfp4_ds_mla" and a.major != 10,
-        "this card is SM{major}0",
+        "this GPU is SM{major}0",
     ),
-    Limit(
+    KernelLimit(
         _CACHE,
         "gather_and_maybe_dequant_cache only support the head_dim to 320 or 512 or 576",
         lambda a: a.latent is not None and not a.sparse and a.head_size not in (320, 512, 576),
-        "this model's latent and rotary parts make {head_size}. It is called once a prompt spans two batches",
+        "this model's kv_lora_rank + qk_rope_head_dim is {head_size}. Chunked prefill calls that kernel",
     ),
-    Limit(
+    KernelLimit(
         _CACHE,
         "head_size must be divisible by 16 for NVFP4 KV cache",
         lambda a: a.latent is None and a.cache_type == "nvfp4" and a.head_size % 16 != 0,
         "this model's is {head_size}",
     ),
-    Limit(
+    KernelLimit(
         _FLASH_ATTENTION_3,
         "head_size should be a multiple of",
         lambda a: (
@@ -84,7 +86,7 @@ LIMITS = (
         ),
         "with an FP8 cache that is 16, where this model's is {head_size}",
     ),
-    Limit(
+    KernelLimit(
         _FLASH_ATTENTION_3,
         "We only support query heads <= 64 with S aux",
         lambda a: a.flash_version == 3 and a.heads_with_sinks > 64,
@@ -93,20 +95,20 @@ LIMITS = (
 )
 
 
-def broken_limits(models: list[nn.Module]) -> Iterator[Problem]:
-    layers: dict[Attention, str] = {}
+def violated_limits(models: list[nn.Module]) -> Iterator[Problem]:
+    layers: dict[AttentionParams, str] = {}
     for name, module in (named for model in models for named in model.named_modules()):
         if hasattr(module, "attn_backend") and hasattr(getattr(module, "impl", None), "kv_cache_dtype"):
             layers.setdefault(_attention(module.impl), name)
     for limit in LIMITS:
-        attention = next(filter(limit.broken_by, layers), None)
+        attention = next(filter(limit.violated_by, layers), None)
         if attention and is_compiled_in(limit):
             file, kernel = limit.library
-            message = f'In {layers[attention]}, {kernel} asserts "{limit.assertion}", and {limit.facts}.'
+            message = f'In {layers[attention]}, {kernel} asserts "{limit.assertion}", and {limit.detail}.'
             yield Problem(kind="kernel", message=message.format(**vars(attention)), raised_at=f"vllm/{file}")
 
 
-def is_compiled_in(limit: Limit) -> bool:
+def is_compiled_in(limit: KernelLimit) -> bool:
     with (
         Path(vllm.__file__).parent.joinpath(limit.library[0]).open("rb") as file,
         mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as library,
@@ -114,8 +116,8 @@ def is_compiled_in(limit: Limit) -> bool:
         return library.find(limit.assertion.encode()) >= 0
 
 
-def _attention(impl: Any) -> Attention:
-    return Attention(
+def _attention(impl: Any) -> AttentionParams:
+    return AttentionParams(
         cache_type=impl.kv_cache_dtype,
         head_size=getattr(impl, "head_size", 0),
         heads_with_sinks=impl.num_heads if getattr(impl, "sinks", None) is not None else 0,

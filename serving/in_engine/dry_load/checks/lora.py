@@ -1,4 +1,4 @@
-"""Has the worker load each LoRA adapter of `--lora-modules` from its header, as the server does before it listens."""
+"""Loads each adapter in `--lora-modules` from its header, as the server does before it starts listening."""
 
 import json
 from collections.abc import Iterator
@@ -11,9 +11,9 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import LinearBase
 
 from serving.in_engine.dry_load.errors.classification import explain
-from serving.in_engine.dry_load.weights.header_loader import open_header, stored_in
-from serving.in_engine.fake_gpu.meta.contents import contents_of
-from serving.in_engine.fake_gpu.meta.tensors import watch
+from serving.in_engine.dry_load.weights.header_loader import open_header, tensors_in_shard
+from serving.in_engine.fake_gpu.meta.contents import storage_state
+from serving.in_engine.fake_gpu.meta.tensors import observer
 from serving.messages.dry_load import Problem
 
 
@@ -30,41 +30,41 @@ def _problems(worker: Any, config: Any, adapter: Any, number: int) -> Iterator[P
         yield Problem(kind="adapter", message="LoRA is off, so vLLM cannot load it.", subject="--enable-lora")
         return
     copied = set()
-    watch.on_copy = lambda _, origin: copied.add(getattr(contents_of(origin).source, "name", None))
+    observer.on_copy = lambda _, origin: copied.add(getattr(storage_state(origin).source, "name", None))
     layout = {"is_3d_lora_weight": True} if getattr(adapter, "is_3d_lora_weight", False) else {}
     try:
         worker.add_lora(LoRARequest(adapter.name, number, adapter.path, **layout))
-    except Exception as error:  # noqa: BLE001 - whatever stops vLLM is the answer
+    except Exception as error:  # noqa: BLE001 - any error from vLLM is a result to report
         problem = explain(error, kind="adapter")
-        rank = _rank(adapter.path)
+        rank = _lora_rank(adapter.path)
         if problem.severity == "fault" and config.lora_config.max_lora_rank < rank <= max(get_args(MaxLoRARanks)):
             problem.subject = "--max-lora-rank"
             problem.suggestion = str(min(allowed for allowed in get_args(MaxLoRARanks) if allowed >= rank))
         yield problem
         return
-    if misfit := next(_misfits(worker.model_runner.lora_manager._adapter_manager, number), None):
-        yield Problem(kind="adapter", message=f"{misfit} vLLM would pad it without a word. It is another model's.")
+    if mismatch := next(_shape_mismatches(worker.model_runner.lora_manager._adapter_manager, number), None):
+        yield Problem(kind="adapter", message=f"{mismatch} vLLM would silently pad it. It is for another model.")
     elif config.parallel_config.pipeline_parallel_size == 1:
-        # The other ranks of a pipeline hold the layers that this one lacks.
-        names = [stored.name for stored in stored_in(str(Path(adapter.path, "adapter_model.safetensors")))]
-        left = [name for name in names if name not in copied and ".lora_" in name and ".experts." not in name]
-        if left and not copied & set(names):
-            message = f"none of its tensors, such as {left[0]}, has a layer here. vLLM would answer as the base model."
-            yield Problem(kind="adapter", message=message, tensor=left[0])
-        elif left:
-            message = f"vLLM skips {len(left)} of its {len(names)} tensors without a word, such as {left[0]}."
-            yield Problem(kind="adapter", severity="warning", message=message, tensor=left[0])
+        # With pipeline parallelism, unused tensors may belong to another stage.
+        names = [stored.name for stored in tensors_in_shard(str(Path(adapter.path, "adapter_model.safetensors")))]
+        unused = [name for name in names if name not in copied and ".lora_" in name and ".experts." not in name]
+        if unused and not copied & set(names):
+            message = f"none of its tensors, such as {unused[0]}, matches a layer. vLLM would answer as the base model."
+            yield Problem(kind="adapter", message=message, tensor=unused[0])
+        elif unused:
+            message = f"vLLM silently skips {len(unused)} of its {len(names)} tensors, such as {unused[0]}."
+            yield Problem(kind="adapter", severity="warning", message=message, tensor=unused[0])
 
 
-def _rank(folder: str) -> int:
+def _lora_rank(folder: str) -> int:
     settings = json.loads(Path(folder, "adapter_config.json").read_text())
     patterns = settings.get("rank_pattern")
     ranks = [settings.get("r"), *(patterns.values() if isinstance(patterns, dict) else ())]
     return max((rank for rank in ranks if isinstance(rank, int)), default=0)
 
 
-def _misfits(manager: Any, number: int) -> Iterator[str]:
-    """vLLM copies an adapter's matrices into the corner of its buffers, so those that are too narrow fit too."""
+def _shape_mismatches(manager: Any, number: int) -> Iterator[str]:
+    """Yields shape mismatches. vLLM copies LoRA matrices into a slice of its buffers, so it accepts narrow ones."""
     for name, module in manager.modules.items():
         layer, weights = getattr(module, "base_layer", None), manager.get_adapter(number).get_lora(name)
         if not weights or not isinstance(layer, LinearBase):

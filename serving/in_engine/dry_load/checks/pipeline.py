@@ -1,4 +1,4 @@
-"""A pipeline split that loads, and answers wrongly."""
+"""Detects a pipeline split that loads but gives wrong answers."""
 
 from typing import Any
 
@@ -9,11 +9,16 @@ from serving.in_engine.dry_load.layers import source_files
 from serving.messages.dry_load import LAYER_PARTITION, Problem
 
 
-def cut_sharing(config: Any, model: nn.Module) -> list[Problem]:
-    """In sparse attention, a layer without an indexer attends to the tokens that an earlier layer's indexer picked."""
+def check_indexer_split(config: Any, model: nn.Module) -> list[Problem]:
+    """Reports a stage that starts at a sparse attention layer with no indexer.
+
+    Such a layer reuses the top-k indices of an earlier layer's indexer, which would be on the previous stage.
+    """
     settings = config.model_config.hf_text_config
-    shares = (getattr(settings, "index_topk_freq", None) or 1) > 1 or getattr(settings, "index_topk_pattern", None)
-    if not shares or versions.sends_topk_indices(model):
+    shares_indices = (getattr(settings, "index_topk_freq", None) or 1) > 1 or getattr(
+        settings, "index_topk_pattern", None
+    )
+    if not shares_indices or versions.sends_topk_indices(model):
         return []
     sparse = ((name, m) for name, m in model.named_modules() if hasattr(m, "indexer") and hasattr(m, "kv_b_proj"))
     name, first = next(sparse, ("", None))
@@ -21,6 +26,6 @@ def cut_sharing(config: Any, model: nn.Module) -> list[Problem]:
         return []
     message = (
         f"A pipeline stage starts at {name}, which has no indexer. This vLLM does not send it the "
-        "tokens that the stage before picked, so it would answer wrongly."
+        "top-k indices of the previous stage, so it would answer wrongly."
     )
     return [Problem(kind="config", message=message, subject=LAYER_PARTITION, files=source_files(model, name))]

@@ -1,4 +1,4 @@
-"""The checkpoint's tensors that no rank took anything from."""
+"""Reports checkpoint tensors that no rank read."""
 
 import re
 from collections.abc import Iterable
@@ -11,9 +11,12 @@ _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 
 def report_unused(ranks: Iterable[dict[str, bool]], outcome: DryLoadResult) -> None:
-    """A whole part left out, such as a draft layer or a tied head, is by design. A tensor beside loaded ones is not."""
+    """Adds a warning for an unused tensor next to loaded ones.
+
+    A whole unused module, such as an MTP layer or a tied LM head, is intended and gets only a note.
+    """
     seen = [(name, used) for tensors in ranks for name, used in tensors.items()]
-    # The ranks that were not loaded hold the other experts, so all experts of a layer count as one.
+    # Skipped ranks hold the other experts, so all experts of a layer count as one.
     used_names = {_EXPERT_NUMBER.sub("N", name) for name, used in seen if used}
     used_parts = set(map(_part, used_names))
     used_kinds = {re.sub(r"\d+", "N", name) for name in used_names}
@@ -24,7 +27,7 @@ def report_unused(ranks: Iterable[dict[str, bool]], outcome: DryLoadResult) -> N
         elif _EXPERT_NUMBER.sub("N", name) not in used_names and not (
             ".experts." in name and re.sub(r"\d+", "N", name) in used_kinds
         ):
-            message = f"{name} has no home in the model, and vLLM skips it without a word."
+            message = f"{name} has no matching parameter in the model, and vLLM silently skips it."
             outcome.problems.append(Problem(kind="unused-tensor", severity="warning", message=message, tensor=name))
     if left_out:
         shown = sorted(left_out, key=lambda part: (len(part), part))
@@ -33,6 +36,6 @@ def report_unused(ranks: Iterable[dict[str, bool]], outcome: DryLoadResult) -> N
 
 
 def _part(name: str) -> str:
-    """The numbered layer that a tensor is in, or else its module."""
+    """Returns the numbered layer that contains a tensor, or else its module."""
     layer = re.match(r".*?\.\d+(?=\.)", name)
     return layer[0] if layer else name.rpartition(".")[0] or name

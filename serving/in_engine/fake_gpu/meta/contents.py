@@ -1,4 +1,4 @@
-"""What is known about a tensor that has no data: one value for all its elements, and where it came from."""
+"""Tracks what is known about a meta tensor: a single value for all its elements, and where that came from."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,8 +20,8 @@ class Allocator:
     def in_use(self, *_: object, **__: object) -> int:
         return self.allocated
 
-    def take(self, size: int) -> int:
-        # While it loads, vLLM tells the allocator not to split blocks of 20 MiB or more.
+    def allocate(self, size: int) -> int:
+        # During the load, vLLM configures the allocator not to split blocks of 20 MiB or more.
         step = 2 * _MIB if size >= 20 * _MIB else 512
         size = math.ceil(size / step) * step
         self.allocated += size
@@ -32,8 +32,8 @@ allocator = Allocator()
 
 
 @dataclass(eq=False)
-class Stored:
-    """A tensor of the checkpoint, and how far into it the loader has read."""
+class CheckpointTensor:
+    """A checkpoint tensor. `read_up_to` is the number of leading elements that the loader has reached."""
 
     name: str
     dtype: torch.dtype
@@ -42,56 +42,56 @@ class Stored:
 
 
 @dataclass(eq=False)
-class Contents:
-    """Lives and dies with a storage.
+class StorageState:
+    """The state of one storage, with the same lifetime.
 
-    `writes` maps each region that was written, by offset and shape, to its bytes. `data` is set for an index table.
+    `writes` maps the offset and shape of each written region to its bytes. `data` is set only for an index table.
     """
 
     size: int = 0
     value: float = 1
     guessed: bool = True
-    source: Stored | None = None
+    source: CheckpointTensor | None = None
     is_source: bool = False
     data: torch.UntypedStorage | None = None
     writes: dict[tuple[int, tuple[int, ...]], int] = field(default_factory=dict)
-    made_up_shape: bool = False
+    simulated_shape: bool = False
 
     def __del__(self) -> None:
         allocator.allocated -= self.size
 
 
-def contents_of(tensor: torch.Tensor) -> Contents:
+def storage_state(tensor: torch.Tensor) -> StorageState:
     if not tensor.is_meta:
         uniform = tensor.numel() == 1
-        return Contents(value=tensor.item() if uniform else 1, guessed=not uniform)
+        return StorageState(value=tensor.item() if uniform else 1, guessed=not uniform)
     storage = tensor.untyped_storage()
     if not hasattr(storage, "contents"):
-        storage.contents = Contents(size=allocator.take(storage.nbytes()))
-    contents: Contents = storage.contents
+        storage.contents = StorageState(size=allocator.allocate(storage.nbytes()))
+    contents: StorageState = storage.contents
     return contents
 
 
 def uncounted(tensor: torch.Tensor) -> torch.Tensor:
-    """For a tensor that would not be in a real GPU's memory."""
-    contents = contents_of(tensor)
+    """Excludes a tensor from allocated memory, because it would not be on a real GPU."""
+    contents = storage_state(tensor)
     allocator.allocated -= contents.size
     contents.size = 0
     return tensor
 
 
-def with_made_up_shape(tensor: torch.Tensor) -> torch.Tensor:
-    """For a result whose shape a stand-in chose, so that no error about that shape is blamed on the deployment."""
-    contents_of(tensor).made_up_shape = True
+def with_simulated_shape(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks a tensor's shape as simulated, so that an error about it is not blamed on the deployment."""
+    storage_state(tensor).simulated_shape = True
     return tensor
 
 
 def result_value(
-    operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Contents]
+    operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[StorageState]
 ) -> tuple[float, bool]:
-    """The value of an operator's result, and whether it is a guess.
+    """Returns the value of an operator's result, and whether it is a guess.
 
-    This is what lets vLLM's own checks work: a scale that starts as NaN stays NaN until something is copied into it.
+    vLLM's own checks depend on this: a scale initialized to NaN stays NaN until a tensor is copied into it.
     """
     name = operator._opname
     if name in _CONSTANTS:
@@ -118,4 +118,4 @@ def _one_element(argument: Any) -> Any:
     dtype = (
         torch.float64 if argument.is_floating_point() else torch.bool if argument.dtype is torch.bool else torch.int64
     )
-    return torch.tensor(contents_of(argument).value, dtype=dtype, device="cpu")
+    return torch.tensor(storage_state(argument).value, dtype=dtype, device="cpu")

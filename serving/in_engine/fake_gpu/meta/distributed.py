@@ -1,4 +1,4 @@
-"""The other ranks: a process group whose collectives do nothing."""
+"""Fakes the other ranks with a process group whose collectives do nothing."""
 
 import threading
 from typing import Any
@@ -13,17 +13,17 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from serving.in_engine import versions
-from serving.in_engine.fake_gpu.meta import StandInGapError, constant
+from serving.in_engine.fake_gpu.meta import NotSimulatedError, constant
 
 
 class Communicator(DeviceCommunicatorBase):
-    """Of the ways to send tokens to experts, it has the default, which needs no library of its own."""
+    """Supports only the default all2all backend, which needs no extra library."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.use_all2all:
             if self.all2all_backend not in ("allgather_reducescatter", "naive"):
-                raise StandInGapError(f"the all2all backend '{self.all2all_backend}' has no stand-in")
+                raise NotSimulatedError(f"the all2all backend '{self.all2all_backend}' is not simulated")
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
 
 
@@ -38,11 +38,11 @@ def join(rank: int, world_size: int, nodes: int = 1) -> None:
     type(current_platform).get_device_communicator_cls = constant(f"{__name__}.Communicator")
 
 
-def start_worker(config: Any, rank_of_all: int) -> Any:
-    """vLLM's real worker, ready to load its model. `rank_of_all` counts through the data-parallel replicas too."""
+def start_worker(config: Any, global_rank: int) -> Any:
+    """Returns vLLM's real worker, ready to load its model. `global_rank` spans data-parallel replicas."""
     parallel = config.parallel_config
-    parallel.data_parallel_rank, rank = divmod(rank_of_all, parallel.world_size)
-    join(rank_of_all, parallel.world_size_across_dp, parallel.nnodes)
+    parallel.data_parallel_rank, rank = divmod(global_rank, parallel.world_size)
+    join(global_rank, parallel.world_size_across_dp, parallel.nnodes)
     worker = WorkerWrapperBase(rpc_rank=0)
     settings = {"vllm_config": config, "rank": rank, "local_rank": 0, "distributed_init_method": "env://"}
     worker.init_worker([settings | {"is_driver_worker": True, "shared_worker_lock": threading.Lock()}])

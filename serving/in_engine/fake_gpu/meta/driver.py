@@ -1,4 +1,4 @@
-"""A driver with one kind of card, as many as are asked for."""
+"""A fake CUDA driver with any number of identical GPUs."""
 
 import ctypes
 import importlib.util
@@ -17,17 +17,17 @@ _DEVICE_COUNT = 64
 
 
 def load_empty_libcuda() -> None:
-    """Let vLLM's compiled extensions import, and keep a real driver out. Call before torch is imported."""
+    """Loads an empty libcuda, so that vLLM's extensions import and no real driver does. Call before importing torch."""
     # Through libc, since conda's Python is built without os.memfd_create.
     descriptor = ctypes.CDLL(None).memfd_create(b"libcuda", _CLOSE_ON_EXEC)
     os.write(descriptor, _empty_library(b"libcuda.so.1"))
     ctypes.CDLL(f"/proc/self/fd/{descriptor}", mode=ctypes.RTLD_GLOBAL)
-    # The extensions then look the driver's functions up only when they call them, which a dry load never does.
+    # With lazy binding, the extensions resolve driver symbols only on a call, which a dry load never makes.
     sys.setdlopenflags(os.RTLD_LAZY)
 
 
 def _empty_library(name: bytes) -> bytes:
-    """A 64-bit ELF shared object that has a name and no symbols."""
+    """Returns a 64-bit ELF shared object with a soname and no symbols."""
     with Path(sys.executable).open("rb") as python:
         machine = python.read(20)[18:]
     load, dynamic, stack, read_write = 1, 2, 0x6474E551, 6
@@ -49,8 +49,8 @@ def _empty_library(name: bytes) -> bytes:
     )
 
 
-class Inert:
-    """A stream, an event or a device guard: there is no work to order."""
+class NoOpCudaObject:
+    """A no-op CUDA stream, event or device guard."""
 
     cuda_stream = 0
 
@@ -60,7 +60,7 @@ class Inert:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        simulated_values.note()
+        simulated_values.record()
         return constant(None)
 
     def __enter__(self) -> Self:
@@ -70,24 +70,24 @@ class Inert:
         pass
 
 
-def install(card: GpuSpec) -> None:
+def install(gpu: GpuSpec) -> None:
     """Call before vLLM is imported."""
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    _answer_for_torch(card)
-    _answer_for_nvml(card)
-    _answer_for_triton(card)
+    _fake_torch_cuda(gpu)
+    _fake_nvml(gpu)
+    _fake_triton_driver(gpu)
 
 
-def _answer_for_triton(card: GpuSpec) -> None:
-    """vLLM drops its Triton kernels unless Triton finds a driver, and Triton's own is built with a C compiler."""
+def _fake_triton_driver(gpu: GpuSpec) -> None:
+    """vLLM disables its Triton kernels unless Triton finds a driver, and the real one needs a C compiler."""
     import torch
     import triton.runtime
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.driver import CudaDriver
 
-    major, minor = card.capability
+    major, minor = gpu.capability
     shared_memory = torch.cuda.get_device_properties(0).shared_memory_per_block_optin
-    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": card.multiprocessors, "warpSize": 32}
+    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": gpu.multiprocessors, "warpSize": 32}
     CudaDriver.is_active = staticmethod(constant(True))
     active = SimpleNamespace(
         get_current_target=constant(GPUTarget("cuda", 10 * major + minor, 32)),
@@ -98,48 +98,48 @@ def _answer_for_triton(card: GpuSpec) -> None:
     triton.runtime.driver.set_active(active)
 
 
-def _answer_for_torch(card: GpuSpec) -> None:
+def _fake_torch_cuda(gpu: GpuSpec) -> None:
     import torch
     import torch._dynamo  # it subclasses torch's stream and event, so it goes first
 
     from serving.in_engine.fake_gpu.meta.contents import allocator
 
-    major, minor = card.capability
+    major, minor = gpu.capability
     properties = SimpleNamespace(
-        name=card.name,
+        name=gpu.name,
         major=major,
         minor=minor,
-        total_memory=card.cuda_memory,
-        multi_processor_count=card.multiprocessors,
+        total_memory=gpu.cuda_memory,
+        multi_processor_count=gpu.multiprocessors,
         is_integrated=False,
         warp_size=32,
         shared_memory_per_block_optin=(99 if major == 12 else 227) * 1024,
         max_threads_per_multi_processor=1536 if major == 12 else 2048,
     )
-    answers = {
+    fakes = {
         **dict.fromkeys(("current_device", "current_device_index"), constant(0)),
         **dict.fromkeys(("device_count", "_device_count_nvml"), constant(_DEVICE_COUNT)),
         **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), allocator.in_use),
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), constant((card.free_memory, card.cuda_memory))),
-        **dict.fromkeys(("Stream", "Event", "device", "stream", "current_stream"), Inert),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), constant((gpu.free_memory, gpu.cuda_memory))),
+        **dict.fromkeys(("Stream", "Event", "device", "stream", "current_stream"), NoOpCudaObject),
         **dict.fromkeys(("set_device", "set_device_index", "set_stream", "synchronize"), constant(None)),
         **dict.fromkeys(("empty_cache", "reset_peak_memory_stats"), constant(None)),
-        "memory_stats": simulated_values.answer({}),
-        # Told the truth, torch itself would call the driver.
-        "is_available": simulated_values.answer(False),
+        "memory_stats": simulated_values.returning({}),
+        # If this returned True, torch itself would call the driver.
+        "is_available": simulated_values.returning(False),
         "is_current_stream_capturing": constant(False),
-        "get_device_name": constant(card.name),
+        "get_device_name": constant(gpu.name),
         "get_device_properties": constant(properties),
     }
     for module in (torch.cuda, torch.accelerator):
-        vars(module).update({name: answer for name, answer in answers.items() if hasattr(module, name)})
+        vars(module).update({name: fake for name, fake in fakes.items() if hasattr(module, name)})
     torch.cuda.get_device_capability = constant((major, minor))
-    torch.Event = torch.Stream = Inert
+    torch.Event = torch.Stream = NoOpCudaObject
     # No forward pass is run, and setting the compiler up takes seconds.
     torch.compile = lambda function=None, **_: function or (lambda decorated: decorated)
 
 
-def _import_ahead_of_vllm(name: str, file: str) -> Any:
+def _import_before_vllm(name: str, file: str) -> Any:
     package = importlib.util.find_spec("vllm")
     assert package is not None and package.origin is not None
     spec = importlib.util.spec_from_file_location(name, Path(package.origin).parent / file)
@@ -149,20 +149,20 @@ def _import_ahead_of_vllm(name: str, file: str) -> Any:
     return module
 
 
-def _answer_for_nvml(card: GpuSpec) -> None:
-    # `import vllm` already asks NVML, through vLLM's own copy of the binding.
-    bundled = _import_ahead_of_vllm("vllm.third_party", "third_party/__init__.py")
-    nvml = bundled.pynvml = _import_ahead_of_vllm("vllm.third_party.pynvml", "third_party/pynvml.py")
-    has_nvlink = card.capability[0] != 12
-    answers = {
+def _fake_nvml(gpu: GpuSpec) -> None:
+    # `import vllm` already queries NVML, through vLLM's bundled copy of pynvml.
+    bundled = _import_before_vllm("vllm.third_party", "third_party/__init__.py")
+    nvml = bundled.pynvml = _import_before_vllm("vllm.third_party.pynvml", "third_party/pynvml.py")
+    has_nvlink = gpu.capability[0] != 12
+    fakes = {
         "nvmlInit": None,
         "nvmlShutdown": None,
         "nvmlDeviceGetCount": _DEVICE_COUNT,
         "nvmlDeviceGetHandleByIndex": 0,
-        "nvmlDeviceGetName": card.name,
+        "nvmlDeviceGetName": gpu.name,
         "nvmlDeviceGetUUID": "GPU-0",
-        "nvmlDeviceGetCudaComputeCapability": tuple(card.capability),
-        "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=card.memory, free=card.memory, used=0),
+        "nvmlDeviceGetCudaComputeCapability": tuple(gpu.capability),
+        "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=gpu.memory, free=gpu.memory, used=0),
         "nvmlDeviceGetP2PStatus": nvml.NVML_P2P_STATUS_OK if has_nvlink else nvml.NVML_P2P_STATUS_NOT_SUPPORTED,
     }
-    vars(nvml).update({name: constant(answer) for name, answer in answers.items()})
+    vars(nvml).update({name: constant(value) for name, value in fakes.items()})

@@ -1,4 +1,4 @@
-"""What an engine sets up beside the model. None of it holds weights."""
+"""Fakes for the parts of an engine that hold no weights: model inspection, the tokenizer and remote code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,34 +9,34 @@ from vllm.config.reasoning import ReasoningConfig
 from vllm.model_executor.models import registry
 from vllm.multimodal import registry as media_registry
 
-from serving.in_engine.fake_gpu.meta import StandInGapError, constant, simulated_values
+from serving.in_engine.fake_gpu.meta import NotSimulatedError, constant, simulated_values
 
 
 def install() -> None:
-    # The child process that inspects a model class would have no stand-ins.
-    registry._run_in_subprocess = _inspect_here
+    # The subprocess that inspects a model class would have no fake GPU.
+    registry._run_in_subprocess = _inspect_in_process
     errors.OfflineModeIsEnabled.__init__ = _note_offline  # type: ignore[method-assign,assignment]
 
 
-def _inspect_here(inspect: Callable[[], Any]) -> Any:
+def _inspect_in_process(inspect: Callable[[], Any]) -> Any:
     try:
         return inspect()
     except Exception as error:
-        raise StandInGapError(f"the model's code cannot be imported without a GPU: {error}") from error
+        raise NotSimulatedError(f"the model's code cannot be imported without a GPU: {error}") from error
 
 
 def _note_offline(self: Exception, *args: object) -> None:
-    simulated_values.note()
+    simulated_values.record()
     ConnectionError.__init__(self, *args)
 
 
-def leave_out_tokenizer() -> None:
-    """For a checkpoint that has none yet. A model that can say without one which media it takes still takes them."""
+def skip_tokenizer() -> None:
+    """Runs without a tokenizer. A model stays multimodal if it can report its modalities without one."""
     ReasoningConfig.initialize_token_ids = constant(None)
     media_registry.cached_tokenizer_from_config = constant(None)
     create = media_registry.MultiModalRegistry._create_processing_info
 
-    def create_or_refuse(*args: Any, **kwargs: Any) -> Any:
+    def create_or_raise(*args: Any, **kwargs: Any) -> Any:
         try:
             info = create(*args, **kwargs)
             _ = info.supported_mm_limits
@@ -44,13 +44,13 @@ def leave_out_tokenizer() -> None:
             raise ValueError("vLLM takes this to mean a text model") from error
         return info
 
-    media_registry.MultiModalRegistry._create_processing_info = create_or_refuse
+    media_registry.MultiModalRegistry._create_processing_info = create_or_raise
 
 
-def refuse_remote_code() -> None:
-    """vllm-omni's deploy files trust a checkpoint's code without being asked to."""
+def block_remote_code() -> None:
+    """Blocks a checkpoint's own code. vllm-omni's deploy files enable trust_remote_code by default."""
 
-    def refuse(*_: Any, **__: Any) -> None:
-        raise StandInGapError("the checkpoint brings its own code, which runs only with --trust-remote-code")
+    def block(*_: Any, **__: Any) -> None:
+        raise NotSimulatedError("the checkpoint brings its own code, which runs only with --trust-remote-code")
 
-    dynamic_module_utils.get_cached_module_file = refuse
+    dynamic_module_utils.get_cached_module_file = block

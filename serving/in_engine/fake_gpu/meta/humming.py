@@ -1,4 +1,4 @@
-"""Humming's own view of the card, and its repacking kernels. It works out the shapes of their results itself."""
+"""Fakes Humming's device queries and repack kernels. Humming computes the shapes of their results itself."""
 
 import importlib.util
 from types import SimpleNamespace
@@ -15,18 +15,18 @@ def install() -> None:
     from humming import device, tune
     from humming.ops import weight
 
-    card = torch.cuda.get_device_properties(0)
+    gpu = torch.cuda.get_device_properties(0)
     device.current_device._value = SimpleNamespace(
         index=0,
-        name=card.name,
+        name=gpu.name,
         is_ppu=False,
-        sm_count=card.multi_processor_count,
-        sm_major=card.major,
-        sm_minor=card.minor,
-        sm_version=10 * card.major + card.minor,
-        max_smem_size=card.shared_memory_per_block_optin,
-        max_threads_per_sm=card.max_threads_per_multi_processor,
-        l2_cache_size=0,  # sizes only a passing buffer
+        sm_count=gpu.multi_processor_count,
+        sm_major=gpu.major,
+        sm_minor=gpu.minor,
+        sm_version=10 * gpu.major + gpu.minor,
+        max_smem_size=gpu.shared_memory_per_block_optin,
+        max_threads_per_sm=gpu.max_threads_per_multi_processor,
+        l2_cache_size=0,  # affects only the size of a temporary buffer
     )
     device.DeviceInfo.__new__ = constant(device.current_device)
     vars(weight).update({name: constant(constant(None)) for name in vars(weight) if name.endswith("Kernel")})

@@ -1,30 +1,31 @@
-"""Small tensors of whole numbers keep their real data, since vLLM looks things up in them: where an expert lives."""
+"""Keeps real data for small integer tensors, because vLLM indexes with them, as in the expert map."""
 
 from typing import Any
 
 import torch
 
-from serving.in_engine.fake_gpu.meta.contents import contents_of
+from serving.in_engine.fake_gpu.meta.contents import storage_state
 
-_LARGEST_BYTES = 1 << 16
+_MAX_BYTES = 1 << 16
 _DTYPES = (torch.bool, torch.int32, torch.int64)
 
 
 def table_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor with its data, on the CPU."""
+    """Returns a CPU view of the tensor's real data, or None if it has none."""
     if not tensor.is_meta:
         return tensor
-    if (data := contents_of(tensor).data) is None:
+    if (data := storage_state(tensor).data) is None:
         return None
     empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
     return empty.set_(data, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def have_data(tensors: list[torch.Tensor]) -> bool:
-    return all(not tensor.is_meta or contents_of(tensor).data is not None for tensor in tensors)
+    return all(not tensor.is_meta or storage_state(tensor).data is not None for tensor in tensors)
 
 
 def on_tables(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator on the CPU, on the real data of its arguments."""
     placement = {"device": torch.device("cpu")} if "device" in kwargs else {}
     return operator(*map(_with_data, args), **{key: _with_data(value) for key, value in kwargs.items()} | placement)
 
@@ -38,9 +39,9 @@ def _with_data(argument: Any) -> Any:
 def keep_data(
     operator: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor], result: torch.Tensor
 ) -> None:
-    """Repeat on the CPU an operator that made or changed a table."""
-    contents, size = contents_of(result), result.untyped_storage().nbytes()
-    is_table = result.dtype in _DTYPES and size <= _LARGEST_BYTES and operator.namespace == "aten"
+    """Replays on the CPU an operator that created or changed an index table."""
+    contents, size = storage_state(result), result.untyped_storage().nbytes()
+    is_table = result.dtype in _DTYPES and size <= _MAX_BYTES and operator.namespace == "aten"
     if not is_table or "empty" in operator._opname or not have_data(tensors):
         contents.data = None
         return

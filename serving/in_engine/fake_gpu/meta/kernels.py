@@ -1,18 +1,18 @@
-"""The compiled kernels that rearrange weights. Only the shape of each result is worked out."""
+"""Fakes the compiled kernels that rearrange weights. Only the shape of each result is computed."""
 
 import math
 from typing import Any
 
 import torch
 
-from serving.in_engine.fake_gpu.meta import StandInGapError, constant, flashinfer, humming
-from serving.in_engine.fake_gpu.meta.contents import with_made_up_shape
+from serving.in_engine.fake_gpu.meta import NotSimulatedError, constant, flashinfer, humming
+from serving.in_engine.fake_gpu.meta.contents import with_simulated_shape
 
 _MARLIN_TILE = {"size_k": 16, "size_n": 64}
 
 
-class KernelRefusalError(RuntimeError):
-    """The real kernel checks its arguments and would refuse these."""
+class KernelArgumentError(RuntimeError):
+    """The real kernel would reject these arguments."""
 
 
 def call(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -25,13 +25,13 @@ def call(operator: Any, args: Any, kwargs: Any) -> Any:
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False))
         for size, tile in _MARLIN_TILE.items():
             if given[size] % tile:
-                raise KernelRefusalError(f"Marlin needs {size} to be a multiple of {tile}, but it is {given[size]}")
+                raise KernelArgumentError(f"Marlin needs {size} to be a multiple of {tile}, but it is {given[size]}")
     if not schema.returns:
         return None
     try:
         return operator(*args, **kwargs)
     except NotImplementedError:
-        raise StandInGapError(f"the kernel {name} has no stand-in") from None
+        raise NotSimulatedError(f"the kernel {name} is not simulated") from None
 
 
 def install() -> None:
@@ -51,7 +51,7 @@ def install() -> None:
 
 
 def _deep_gemm_scales(sf: torch.Tensor, mn: int, disable_ue8m0_cast: bool = False, **_: Any) -> torch.Tensor:
-    """On Blackwell, DeepGEMM gives each row its own scales and packs four into a word. Hopper keeps them."""
+    """On Blackwell, DeepGEMM expands scales to one per row and packs four into an int32. Hopper keeps them as is."""
     if disable_ue8m0_cast or torch.cuda.get_device_capability()[0] < 10 or sf.dtype is torch.int32:
         return sf
-    return with_made_up_shape(sf.new_empty((*sf.shape[:-2], mn, math.ceil(sf.shape[-1] / 4)), dtype=torch.int32))
+    return with_simulated_shape(sf.new_empty((*sf.shape[:-2], mn, math.ceil(sf.shape[-1] / 4)), dtype=torch.int32))

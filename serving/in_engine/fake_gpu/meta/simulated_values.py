@@ -1,17 +1,18 @@
-"""A record of where the stand-ins gave an answer that a real GPU would not, or could give none."""
+"""Records where the fake GPU returned a value that a real GPU might not, or did not support an operation."""
 
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-# Every line that was waiting for such an answer, however far down the call it was given.
+# Every line that was on the call stack when a simulated value was returned.
 # Keyed by id, because hashing a code object is slow. The values keep those ids from being reused.
 _lines: dict[tuple[int, int], CodeType] = {}
-# vLLM catches some errors and goes on another way, so a gap counts even if it never comes to light.
-gaps: list[str] = []
+# Unsupported operations. vLLM catches some errors and falls back, so these count even if they never surface.
+unsupported: list[str] = []
 
 
-def note() -> None:
+def record() -> None:
+    """Records the caller's whole stack as dependent on a simulated value."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         code = frame.f_code
@@ -24,14 +25,16 @@ def affected(code: CodeType, line: int) -> bool:
     return (id(code), line) in _lines
 
 
-def answer(value: object) -> Callable[..., object]:
-    def give(*_: object, **__: object) -> object:
-        note()
+def returning(value: object) -> Callable[..., object]:
+    """Returns a function that records its call stack and returns `value`."""
+
+    def fake(*_: object, **__: object) -> object:
+        record()
         return value
 
-    return give
+    return fake
 
 
-def forget() -> None:
+def reset() -> None:
     _lines.clear()
-    gaps.clear()
+    unsupported.clear()

@@ -1,4 +1,4 @@
-"""Each kind of fault is found with its cause first. The `check` fixture applies every remedy that is printed."""
+"""Each injected fault is reported with its root cause first. The `check` fixture verifies every printed remedy."""
 
 import json
 import re
@@ -13,8 +13,8 @@ from testkit.checkpoints.shards import write_checkpoint
 from testkit.checkpoints.tiny_qwen import quantized_qwen3_moe, qwen3_moe
 
 DENSE, EXPERTS = ("small llama", formats.MODELOPT_NVFP4), ("small qwen3-moe", formats.COMPRESSED_FP8)
-# The deployment for each fault that has no place in the dense one.
-HOSTS = {
+# The deployment for each fault that does not apply to the dense model.
+DEPLOYMENTS = {
     **dict.fromkeys((faults.experts_not_ignored, faults.missing_expert, faults.backend_of_another_gpu), EXPERTS),
     **dict.fromkeys((faults.vision_tower_not_ignored, faults.draft_not_ignored), ("qwen3.5", formats.BLOCK_FP8)),
     **dict.fromkeys((faults.media_item_beyond_the_batch, faults.processor_file_lost), ("llava",)),
@@ -24,8 +24,8 @@ HOSTS = {
     faults.quantized_router: ("small mixtral", formats.COMPRESSED_FP8),
     faults.stacked_experts_transposed: ("qwen3-vl-moe",),
 }
-# No change to the settings, the names or the command cures these.
-NOT_CURED = {
+# No change to the settings, the names or the command fixes these.
+NO_REMEDY = {
     faults.adapter_for_another_model,
     faults.latent_width_without_a_kernel,
     faults.missing_expert,
@@ -43,21 +43,21 @@ NOT_CURED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plant", FAULTS, ids=lambda plant: plant.__name__)
-def test_planted_fault(check, tmp_path, plant):
-    sample = SampleDeployment.of(*HOSTS.get(plant, DENSE))
-    cause = plant(sample)
+@pytest.mark.parametrize("inject", FAULTS, ids=lambda inject: inject.__name__)
+def test_injected_fault(check, tmp_path, inject):
+    sample = SampleDeployment.of(*DEPLOYMENTS.get(inject, DENSE))
+    cause = inject(sample)
     # A large vocabulary takes seconds to load.
-    with_frontend = FAULTS[plant] in ("media", "processor", "template", "tokenizer")
-    report = check(tmp_path, *sample.write(tmp_path, with_frontend=with_frontend))
+    with_preprocessors = FAULTS[inject] in ("media", "processor", "template", "tokenizer")
+    report = check(tmp_path, *sample.write(tmp_path, with_preprocessors=with_preprocessors))
     first = report.findings[0]
-    assert (report.verdict, first.kind) == ("fail", FAULTS[plant]), render(report)
+    assert (report.verdict, first.kind) == ("fail", FAULTS[inject]), render(report)
     assert re.search(cause, first.message)
-    assert bool(first.command or first.changes) == (plant not in NOT_CURED), render(report)
+    assert bool(first.command or first.changes) == (inject not in NO_REMEDY), render(report)
 
 
 @pytest.mark.slow
-def test_stacked_experts_that_the_list_lacks(check, tmp_path):
+def test_stacked_experts_missing_from_the_ignore_list(check, tmp_path):
     config, tensors = formats.COMPRESSED_INT4.apply(*architectures.in_bf16("llama4"), r"shared_expert\.")
     config["quantization_config"]["ignore"] = ["re:.*(lm_head|self_attn|router|vision_model|multi_modal_projector)"]
     [finding] = check(write_checkpoint(tmp_path, config, tensors), "--max-model-len", "8192").findings
@@ -65,7 +65,7 @@ def test_stacked_experts_that_the_list_lacks(check, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_plain_tensor_that_a_fused_packed_layer_has_no_parameter_for(check, tmp_path):
+def test_unquantized_tensor_in_a_fused_quantized_layer(check, tmp_path):
     sample = SampleDeployment.of("small qwen3", formats.COMPRESSED_NVFP4)
     part = faults.attention_not_ignored(sample)
     [finding] = check(tmp_path, *sample.write(tmp_path), gpu="b200").findings
@@ -73,7 +73,7 @@ def test_a_plain_tensor_that_a_fused_packed_layer_has_no_parameter_for(check, tm
 
 
 @pytest.mark.slow
-def test_an_adapter_that_fits_has_no_finding(check, tmp_path):
+def test_matching_lora_adapter_passes(check, tmp_path):
     sample = SampleDeployment.of(*DENSE)
     assert faults.with_adapter(sample)
     report = check(tmp_path, *sample.write(tmp_path))
@@ -93,20 +93,20 @@ def test_a_repeated_prefix_is_one_finding_and_the_checkpoint_is_not_touched(chec
 
 
 @pytest.mark.slow
-def test_one_remedy_cures_faults_that_hide_each_other(check, tmp_path):
+def test_one_remedy_fixes_faults_that_mask_each_other(check, tmp_path):
     config, tensors = quantized_qwen3_moe(formats.MODELOPT_FP8, max_position_embeddings=65536)
     config["quantization_config"]["ignore"][0] = "model.layers.1.self_attn.o_proj"
-    told = []
+    progress = []
     folder = write_checkpoint(tmp_path, config, tensors)
-    report = check(folder, "--kv-cache-memory-bytes", "64M", options={"progress": told.append})
+    report = check(folder, "--kv-cache-memory-bytes", "64M", options={"progress": progress.append})
     [edit] = report.findings[0].changes
     assert (edit.add, edit.remove) == (("lm_head",), ("model.layers.1.self_attn.o_proj",))
     assert "--max-model-len" in report.findings[0].command
-    assert sum(bool(re.match(r"Trying a remedy, with \d+ s of 900 s left: In config.json", s)) for s in told) == 3
+    assert sum(bool(re.match(r"Trying a remedy, with \d+ s of 900 s left: In config.json", s)) for s in progress) == 3
 
 
 @pytest.mark.slow
-def test_a_list_in_modelopts_own_file_is_changed_there(check, tmp_path):
+def test_remedy_edits_the_ignore_list_in_hf_quant_config(check, tmp_path):
     config, tensors = quantized_qwen3_moe(formats.MODELOPT_NVFP4)
     routers = config.pop("quantization_config")["ignore"][1:]
     settings = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None, "exclude_modules": routers}
@@ -116,7 +116,7 @@ def test_a_list_in_modelopts_own_file_is_changed_there(check, tmp_path):
     assert str(edit) == 'In hf_quant_config.json, in the list quantization.exclude_modules, add "lm_head"'
 
 
-def test_a_remedy_that_there_is_no_time_to_try_is_not_printed(check, tmp_path):
+def test_untried_remedy_is_not_printed(check, tmp_path):
     folder = write_checkpoint(tmp_path, *qwen3_moe())
     [finding] = check(folder, "-tp", "3", options={"remedy_seconds": 0}).findings
     assert (finding.command, finding.changes) == (None, [])
@@ -124,7 +124,7 @@ def test_a_remedy_that_there_is_no_time_to_try_is_not_printed(check, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_try_that_hangs_is_stopped_at_the_limit(check, tmp_path):
+def test_hanging_remedy_attempt_times_out(check, tmp_path):
     config, tensors = qwen3_moe(model_type="mine", auto_map={"AutoConfig": "mine.MineConfig"})
     folder, seen = write_checkpoint(tmp_path / "model", config, tensors), str(tmp_path / "seen")
     Path(folder, "mine.py").write_text(

@@ -1,4 +1,4 @@
-"""The breadth run's sound deployments."""
+"""The valid deployments of the breadth benchmark."""
 
 from dataclasses import dataclass
 
@@ -24,10 +24,10 @@ MXFP4_TILE = (128, 256)
 
 
 @dataclass(frozen=True)
-class Healthy:
+class ValidDeployment:
     """`kept` matches the layers that such exports leave in BF16, beyond the usual ones.
 
-    `expert_tile` has the multiples to which the card's backend pads an expert's width and its hidden size.
+    `expert_tile` holds the multiples to which the GPU's backend pads an expert's intermediate and hidden sizes.
     """
 
     architecture: str
@@ -44,8 +44,8 @@ class Healthy:
         return SampleDeployment.of(self.architecture, FORMATS[self.storage], self.gpu, self.flags, self.kept)
 
 
-HEALTHY = [
-    Healthy(*row)
+VALID_DEPLOYMENTS = [
+    ValidDeployment(*row)
     for row in [
         ("llama", BF16, H200),
         ("llama", FP8, B200, "--kv-cache-dtype fp8"),

@@ -1,6 +1,6 @@
-"""Run by the exporters' interpreter: `exporting FOLDER` writes each family's BF16 source, exports and fixtures.
+"""Writes each family's BF16 source, exports and fixtures. Run `all_exports FOLDER` in the exporters' interpreter.
 
-Each folder also gets `compared.json`, which says how far its weights are from the source's.
+Each folder also gets `compared.json`, with the error of its weights against the source.
 """
 
 import json
@@ -9,10 +9,10 @@ from pathlib import Path
 
 from testkit.checkpoints import random_weights
 from tests.exporters.cases import EXPORTS, IMITATIONS, LAYERS
-from tests.exporters.following import export_as_the_manual_says
-from tests.exporters.reading import compare, matrices_of
+from tests.exporters.manual_export import export_as_the_manual_says
 from tests.exporters.sources import settings_of, write_source
 from tests.exporters.tools import TOOLS
+from tests.exporters.weight_comparison import compare, matrices_of
 
 
 def write_all(root):

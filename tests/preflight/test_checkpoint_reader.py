@@ -24,29 +24,29 @@ def names_in(folder):
     return {path.name for path in folder.iterdir()}
 
 
-class Hub(BaseHTTPRequestHandler):
+class FakeHub(BaseHTTPRequestHandler):
     """Serves the server's folder as the repository org/model."""
 
     def do_GET(self):
         hub = self.server
-        hub.asked.append(self.path)
+        hub.requests.append(self.path)
         if hub.limits and hub.limited in self.path:
-            return self.reply(429, b"{}", hub.limits.pop())
-        if hub.refusal:
-            return self.reply(hub.refusal[0], b"{}", {"X-Error-Code": hub.refusal[1]})
+            return self.respond(429, b"{}", hub.limits.pop())
+        if hub.error:
+            return self.respond(hub.error[0], b"{}", {"X-Error-Code": hub.error[1]})
         if self.path.startswith("/api/"):
             files = [{"rfilename": name} for name in (*names_in(hub.folder), "../outside.json")]
-            return self.reply(200, json.dumps({"id": "org/model", "sha": hub.commit, "siblings": files}).encode())
+            return self.respond(200, json.dumps({"id": "org/model", "sha": hub.commit, "siblings": files}).encode())
         content = (hub.folder / self.path.removeprefix(f"/org/model/resolve/{hub.commit}/")).read_bytes()
         if not hub.ranges:
-            return self.reply(200, content)
+            return self.respond(200, content)
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         hub.sent += len(content[first : last + 1])
         if first >= len(content):
-            return self.reply(416, b"")
-        return self.reply(206, content[first : last + 1], {"Content-Range": f"bytes {first}-{last}/{len(content)}"})
+            return self.respond(416, b"")
+        return self.respond(206, content[first : last + 1], {"Content-Range": f"bytes {first}-{last}/{len(content)}"})
 
-    def reply(self, status, body, headers=()):
+    def respond(self, status, body, headers=()):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, value)
@@ -64,10 +64,10 @@ def folder(tmp_path):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.refusal, server.ranges, server.sent = folder, None, True, 0
-        server.commit, server.asked, server.limits, server.limited = "c" * 40, [], [], ""
-        server.handle_error = lambda *_: None  # the client hangs up on a reply that ignores its range
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
+        server.folder, server.error, server.ranges, server.sent = folder, None, True, 0
+        server.commit, server.requests, server.limits, server.limited = "c" * 40, [], [], ""
+        server.handle_error = lambda *_: None  # the client disconnects when a response ignores Range
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(
@@ -104,7 +104,7 @@ def with_shape(shape, dtype="F32", size=4, **others):
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The seconds that the hub's client slept, on a clock that moves only then."""
+    """Records the hub reader's sleeps, on a fake clock that advances only during them."""
     slept = []
     clock = SimpleNamespace(sleep=lambda seconds: seconds and slept.append(seconds), time=lambda: 0)
     clock.monotonic = lambda: sum(slept)
@@ -125,7 +125,7 @@ def test_repository_is_mirrored_without_weights_or_code(hub, folder, tmp_path, r
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "message"),
     [
         (b"", "truncated"),
         (header(b"{not json"), "corrupt"),
@@ -142,13 +142,13 @@ def test_repository_is_mirrored_without_weights_or_code(hub, folder, tmp_path, r
     ],
     ids=lambda value: value if isinstance(value, str) else f"{len(value)} bytes",
 )
-def test_damaged_shard(findings, folder, content, said):
+def test_damaged_shard(findings, folder, content, message):
     (folder / SHARD).write_bytes(content)
     [finding] = findings()
-    assert finding.severity == "fault" and SHARD in finding.message and said in finding.message
+    assert finding.severity == "fault" and SHARD in finding.message and message in finding.message
 
 
-EDGES = [
+EDGE_CASES = [
     *(with_shape([1], __metadata__=value) for value in (None, {}, {"a": "b"}, {"a": 1}, {"a": None}, [], "text")),
     *(with_shape(shape) for shape in ([], [1.0], [True], ["1"], None, [1] * 64)),
     *(with_shape(shape, size=0) for shape in ([0], [0, 5], [2**62, 2**62, 0])),
@@ -157,7 +157,7 @@ EDGES = [
     with_shape([1]) + b"more",
     *map(header, (b"{}", b"{}  ", b" {}", b"{}\0", b"\xef\xbb\xbf{}", b"", b'{"__metadata__": {"a": "\xff"}}')),
 ]
-OPENS = """
+OPEN_WITH_SAFETENSORS = """
 import safetensors, sys
 for path in sys.argv[1:]:
     try:
@@ -167,14 +167,14 @@ for path in sys.argv[1:]:
 """
 
 
-def test_a_header_is_refused_exactly_when_safetensors_refuses_it(folder, tmp_path, patched_python):
-    paths, passed = [tmp_path / f"{number}.safetensors" for number in range(len(EDGES))], []
-    for path, content in zip(paths, EDGES, strict=True):
+def test_header_validation_matches_safetensors(folder, tmp_path, patched_python):
+    paths, passed = [tmp_path / f"{number}.safetensors" for number in range(len(EDGE_CASES))], []
+    for path, content in zip(paths, EDGE_CASES, strict=True):
         for place in (path, folder / SHARD):
             place.write_bytes(content)
         passed.append(str(not findings_of(str(folder), tmp_path)))
-    opened = subprocess.check_output([patched_python, "-c", OPENS, *paths], text=True).split()
-    assert dict(zip(EDGES, passed, strict=True)) == dict(zip(EDGES, opened, strict=True))
+    opened = subprocess.check_output([patched_python, "-c", OPEN_WITH_SAFETENSORS, *paths], text=True).split()
+    assert dict(zip(EDGE_CASES, passed, strict=True)) == dict(zip(EDGE_CASES, opened, strict=True))
     assert set(opened) == {"True", "False"}
 
 
@@ -193,13 +193,13 @@ def test_missing_shard(findings, folder, gone):
     assert [finding.message for finding in findings()] == [f"The shard {SHARD} is missing."]
 
 
-@pytest.mark.parametrize(("name", "said"), [("model.gguf", "GGUF"), ("pytorch_model.bin", "PyTorch .bin")])
-def test_other_weight_formats(findings, folder, name, said):
+@pytest.mark.parametrize(("name", "message"), [("model.gguf", "GGUF"), ("pytorch_model.bin", "PyTorch .bin")])
+def test_other_weight_formats(findings, folder, name, message):
     for path in list(folder.glob("model*")):
         path.unlink()
     (folder / name).write_bytes(b"weights")
     [finding] = findings()
-    assert finding.severity == "unknown" and said in finding.message
+    assert finding.severity == "unknown" and message in finding.message
 
 
 def test_broken_config(findings, folder):
@@ -208,7 +208,7 @@ def test_broken_config(findings, folder):
 
 
 @pytest.mark.parametrize(
-    ("refusal", "severity", "said"),
+    ("error", "severity", "message"),
     [
         ((403, "GatedRepo"), "unknown", "is gated"),
         ((401, "RepoNotFound"), "unknown", "does not exist, or it is private"),
@@ -216,10 +216,10 @@ def test_broken_config(findings, folder):
         ((503, ""), "unknown", "cannot be reached: HTTP 503"),
     ],
 )
-def test_hub_refuses(hub, tmp_path, refusal, severity, said):
-    hub.refusal = refusal
+def test_hub_error_status(hub, tmp_path, error, severity, message):
+    hub.error = error
     [finding] = findings_of("org/model", tmp_path)
-    assert finding.severity == severity and said in finding.message
+    assert finding.severity == severity and message in finding.message
 
 
 @pytest.mark.parametrize("limited", ["/api/", SHARD])
@@ -233,33 +233,33 @@ def test_hub_refuses(hub, tmp_path, refusal, severity, said):
     ids=["seconds", "a date", "the hub's own header"],
 )
 def test_rate_limit_is_waited_out(hub, tmp_path, waits, limited, limit):
-    hub.limits, hub.limited, told = [limit], limited, []
-    assert open_checkpoint("org/model", None, tmp_path / "mirror", progress=told.append).findings == []
+    hub.limits, hub.limited, progress = [limit], limited, []
+    assert open_checkpoint("org/model", None, tmp_path / "mirror", progress=progress.append).findings == []
     assert waits[0] == 40
-    assert told == ["The hub is limiting requests. Waiting 40 s. HF_TOKEN raises the limit."]
+    assert progress == ["The hub is limiting requests. Waiting 40 s. HF_TOKEN raises the limit."]
 
 
 @pytest.mark.parametrize(("seconds", "waited"), [(5, [5, 5, 5]), (3600, [])])
-def test_rate_limit_that_lasts(hub, tmp_path, waits, monkeypatch, seconds, waited):
+def test_persistent_rate_limit(hub, tmp_path, waits, monkeypatch, seconds, waited):
     monkeypatch.setattr("serving.preflight.checkpoints.hub.get_token", lambda: None)
     hub.limits = [{"Retry-After": seconds}] * 10
     [finding] = findings_of("org/model", tmp_path)
     assert finding.severity == "unknown" and f"a wait of {seconds} s" in finding.message
     assert finding.remedy.startswith("Set HF_TOKEN")
-    assert (waits, len(hub.asked)) == (waited, len(waited) + 1)
+    assert (waits, len(hub.requests)) == (waited, len(waited) + 1)
 
 
 def test_headers_are_read_once_for_each_commit(hub, folder, tmp_path):
     def read(revision=None):
-        hub.asked.clear()
+        hub.requests.clear()
         return open_checkpoint("org/model", revision, tmp_path / "mirror").tensors
 
     first = read()
-    assert (read(), hub.asked) == (first, ["/api/models/org/model"])
+    assert (read(), hub.requests) == (first, ["/api/models/org/model"])
     write_checkpoint(folder, *qwen3_moe(hidden_size=256), tensors_per_shard=100)
     hub.commit = "d" * 40
     assert read()["model.norm.weight"].shape == (256,)
-    assert (read("c" * 40), hub.asked) == (first, [])
+    assert (read("c" * 40), hub.requests) == (first, [])
 
     for entry in (tmp_path / "assets").rglob("*"):
         if entry.is_file():
@@ -269,9 +269,9 @@ def test_headers_are_read_once_for_each_commit(hub, folder, tmp_path):
 
 def test_no_network_falls_back_on_an_earlier_check(hub, tmp_path, waits):
     first = open_checkpoint("org/model", None, tmp_path / "mirror")
-    hub.refusal = (503, "")
+    hub.error = (503, "")
     again = open_checkpoint("org/model", None, tmp_path / "again")
-    assert again.tensors == first.tensors and "as an earlier check found it" in again.notes[0]
+    assert again.tensors == first.tensors and "from the cache of an earlier check" in again.notes[0]
 
 
 def test_no_network_falls_back_on_a_downloaded_copy(hub, folder, tmp_path):
@@ -289,6 +289,6 @@ def test_no_network_falls_back_on_a_downloaded_copy(hub, folder, tmp_path):
 
 
 @pytest.mark.parametrize("reference", ["/no/such/folder", "a/b/c"])
-def test_reference_that_names_nothing(tmp_path, reference):
+def test_invalid_checkpoint_reference(tmp_path, reference):
     with pytest.raises(UsageError, match=reference):
         open_checkpoint(reference, None, tmp_path)

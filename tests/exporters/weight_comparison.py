@@ -1,4 +1,4 @@
-"""Run by the exporters' interpreter: compares a checkpoint, as the reference model reads it, with its BF16 source."""
+"""Compares a checkpoint, as the reference model reads it, with its BF16 source. Needs the exporters' interpreter."""
 
 import torch
 
@@ -26,7 +26,7 @@ def compare(folder, source):
     try:
         read, errors = matrices_of(folder), {}
     except UnsupportedError as error:
-        return {"refused": str(error)}
+        return {"error": str(error)}
     for name, matrices in source.items():
         got, want = (torch.cat([matrix.values.flatten() for matrix in each]) for each in (read[name], matrices))
         if not torch.equal(got, want):

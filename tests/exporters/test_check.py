@@ -1,4 +1,4 @@
-"""What `check` makes of the real tools' exports. The `check` fixture applies every remedy that is printed."""
+"""Runs `check` on the real tools' exports. The `check` fixture verifies every printed remedy."""
 
 import json
 
@@ -31,7 +31,7 @@ def test_an_ignore_list_that_lacks_gemmas_absent_v_proj_gets_its_edit(exports, c
     assert fault.kind == "ignore-list" and fault.changes
 
 
-def test_a_fine_tune_without_its_mtp_layer_is_told_so(exports, check, tmp_path):
+def test_missing_mtp_layer_is_reported(exports, check, tmp_path):
     export = exports / "glm" / "manual"
     config = json.loads((export / "config.json").read_text())
     layer, settings = f"layers.{config['num_hidden_layers']}.", config["quantization_config"]

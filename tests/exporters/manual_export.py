@@ -1,4 +1,4 @@
-"""Run by the exporters' interpreter: the manual's script. `following FOLDER` exports a model that a GPU can serve."""
+"""Runs the manual's script in the exporters' interpreter. `manual_export FOLDER` exports a servable model."""
 
 import json
 import runpy
