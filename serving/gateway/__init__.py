@@ -1,1 +1,1 @@
-"""The OpenAI-compatible front: admit, route, relay."""
+"""The OpenAI- and Anthropic-compatible gateway in front of the engines."""

@@ -12,8 +12,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Keyring
 from serving.gateway.api.errors import ApiError
-from serving.gateway.browser_guard import BrowserGuard, with_cors
+from serving.gateway.browser_guard import BrowserGuard
 from serving.gateway.config.reloading import LiveConfig
+from serving.gateway.cors import with_cors
 from serving.gateway.endpoints import Endpoints, is_endpoint
 from serving.gateway.fleet.metrics import Metrics
 from serving.gateway.fleet.registry import Fleet
@@ -30,6 +31,8 @@ _SETTLE_SECONDS = 2
 
 
 class Gateway:
+    """The top-level ASGI application. It sends each request to the gateway's own endpoints or to a relay."""
+
     def __init__(self, settings: LiveConfig, host: str) -> None:
         self._settings = settings
         self._keyring = Keyring()
@@ -48,7 +51,7 @@ class Gateway:
             self._keyring,
             self._accounting,
             self.unauthenticated,
-            self._dispatcher.deferred.finish,
+            self._dispatcher.deferred.flush,
         )
         endpoints.add_to(self._api)
 
@@ -60,7 +63,7 @@ class Gateway:
         if scope["type"] == "websocket":
             return self._websocket_relay(scope, receive, send)
         if self._cors and any(name == b"origin" for name, _ in scope["headers"]):
-            scope["state"]["connection"].end_request()  # A preflight gets no further.
+            scope["state"]["connection"].end_request()  # The middleware answers a preflight by itself.
             return self._cors(scope, receive, send)
         return self._serve(scope, receive, send)
 
@@ -70,7 +73,7 @@ class Gateway:
             return self._api(scope, receive, send)
         return self._relay(scope, receive, send)
 
-    def admits(self, headers: Mapping[bytes, bytes]) -> bool:
+    def is_authenticated(self, headers: Mapping[bytes, bytes]) -> bool:
         return self._keyring.is_authenticated(headers)
 
     def _apply_settings(self) -> None:
@@ -89,22 +92,22 @@ class Gateway:
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         self._apply_settings()
-        followers = [spawn(self._settings.watch(self._reloaded))]
+        watchers = [spawn(self._settings.watch(self._reloaded))]
         if descriptor := os.environ.get(SUPERVISOR_FD):
-            followers.append(spawn(serve_supervisor(self._fleet, int(descriptor))))
+            watchers.append(spawn(serve_supervisor(self._fleet, int(descriptor))))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._settings.reload_due.set)
-        keeper = spawn(self._accounting.run())
-        # What keys have spent is read first, so that a restart opens no budget.
+        accounting_task = spawn(self._accounting.run())
+        # Load past usage before serving, so that a restart resets no budget.
         await asyncio.gather(self._accounting.flush(), self._fleet.wait_for_first_checks(_SETTLE_SECONDS))
         yield
-        for follower in followers:
-            follower.cancel()
-        # Streams that outlived the time to drain are writing their last event.
+        for watcher in watchers:
+            watcher.cancel()
+        # Let streams that were cancelled at the drain timeout write their last event.
         await asyncio.sleep(0.05)
         await self._dispatcher.close()
         self._fleet.close()
         self._accounting.close()
-        await keeper
+        await accounting_task
 
 
 def _error_response(error: ApiError, scope: Scope) -> Response:
@@ -118,7 +121,7 @@ async def _handle_api_error(request: Request, error: ApiError) -> Response:
 
 
 async def _reject(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
-    """Answer a request or a WebSocket's handshake that reaches no route."""
+    """Send an error for a request or WebSocket handshake that is rejected before routing."""
     connection = scope["state"]["connection"]
     if scope["type"] == "websocket":
         connection.detach()

@@ -1,6 +1,7 @@
-"""Which web pages may call the gateway.
+"""Protects a gateway that has no API keys from cross-site requests and DNS rebinding.
 
-A key keeps foreign pages out, since they have none. Without keys, the headers that a page cannot forge do that.
+With keys this is unnecessary, since another site's page has no key. Without them, the guard relies on headers that a
+page cannot forge.
 """
 
 import functools
@@ -9,45 +10,22 @@ import re
 import socket
 from collections.abc import Mapping
 
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Scope
+from starlette.types import Scope
 
 from serving.errors import UsageError
-from serving.gateway.accounts.callers import RATE_LIMIT_HEADERS
 from serving.gateway.api.errors import ApiError
 from serving.gateway.config.reloading import ORIGINS_VARIABLE, LiveConfig
 from serving.gateway.config.schema import check_host
 from serving.gateway.logs import log_rate_limited
-from serving.gateway.relay.request import MAX_TOKENS_HEADER, MODEL_HEADER
 
 HOSTS_VARIABLE = "PATCHBAY_ALLOWED_HOSTS"
-_EXPOSED = [
-    b"x-request-id",
-    b"request-id",
-    b"retry-after",
-    b"x-should-retry",
-    MODEL_HEADER,
-    MAX_TOKENS_HEADER,
-    *RATE_LIMIT_HEADERS,
-]
 # Public DNS has none of these: Compose's and Kubernetes' services, host.docker.internal, and mDNS.
 _PRIVATE_NAME = re.compile(r"[^.]*|.*\.(svc|local|internal)")
 _MAX_NAME_LENGTH = 260
 
 
-def with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
-    return CORSMiddleware(
-        app,
-        allow_origins=origins,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        allow_private_network=True,
-        expose_headers=[name.decode() for name in _EXPOSED],
-    )
-
-
 class BrowserGuard:
-    """Rejects what a foreign page sends to a gateway that has no keys."""
+    """Checks the Host, Origin and Sec-Fetch-Site headers while the gateway has no keys."""
 
     def __init__(self, listen_host: str, environment: Mapping[str, str]) -> None:
         address = _ip_address(listen_host)
@@ -90,20 +68,20 @@ class BrowserGuard:
         return None
 
     def _allows_host(self, host: str, browser: bool, *, has_origin: bool) -> bool:
-        """After DNS rebinding a page has the gateway as its own origin, and only `Host` gives it away."""
+        """After DNS rebinding a page is same-origin with the gateway, and only the `Host` header reveals it."""
         name, needs_no_dns = _parse_host(host)
         if needs_no_dns or name in self._hosts or "*" in self._hosts:
             return True
         if browser:
             return False
-        # Programs on other machines know the gateway by names that it cannot guess.
+        # Non-browser clients on other machines may use host names that the gateway cannot know.
         return bool(_PRIVATE_NAME.fullmatch(name)) or not (self._loopback_only or has_origin)
 
     def _disallowed_origin(self, headers: Mapping[bytes, bytes], host: str) -> str | None:
-        """The origin of the page that sent a request, unless it is listed or the gateway's own."""
+        """Returns the origin of the page that sent the request, unless it is allowed or is the gateway's own."""
         url = (headers.get(b"origin") or headers.get(b"referer", b""))[:_MAX_NAME_LENGTH].decode("latin-1").lower()
         origin, site = "/".join(url.split("/")[:3]), headers.get(b"sec-fetch-site")
-        # This header holds behind a proxy that rewrites `Host`. Browsers send it only to HTTPS and to localhost.
+        # Sec-Fetch-Site works behind a proxy that rewrites `Host`. Browsers send it only to HTTPS and localhost.
         if origin in self._origins or site in (b"same-origin", b"none"):
             return None
         if site:
@@ -128,7 +106,7 @@ def _ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
 
 @functools.lru_cache(256)
 def _parse_host(host: str) -> tuple[str, bool]:
-    """The name without its port, and whether browsers resolve it without DNS."""
+    """Returns the name without its port, and whether browsers resolve it without DNS."""
     name = re.sub(r":\d*$", "", host).removesuffix(".")
     return name, name.rpartition(".")[2] == "localhost" or _ip_address(name.strip("[]")) is not None
 

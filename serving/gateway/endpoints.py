@@ -1,4 +1,4 @@
-"""The routes that the gateway answers itself. Each shows a caller only what its key may see."""
+"""The routes that the gateway serves itself. Each shows a caller only what its key may see."""
 
 import time
 from collections import defaultdict
@@ -49,7 +49,10 @@ def is_endpoint(scope: Scope) -> bool:
 
 
 class Endpoints:
-    """`flush_metrics` records the requests that have ended and are not in the metrics yet."""
+    """The handlers of the health, metrics, status, usage and model list routes.
+
+    `flush_metrics` records the requests that have ended and are not in the metrics yet.
+    """
 
     def __init__(
         self,
@@ -178,7 +181,7 @@ class Endpoints:
         return JSONResponse(self._model_entry(name if name in pool.config.adapters else pool.name, pool, request))
 
     def _model_entry(self, name: str, pool: Pool, request: Request) -> dict[str, Any]:
-        # A request can go to any serving replica. While none serves, their last reports stand.
+        # A request can go to any serving replica, so report the smallest. If none serves, use their last known values.
         length = min(filter(None, (each.max_model_len for each in pool.serving or pool.replicas)), default=None)
         if "anthropic-version" not in request.headers:
             return {
@@ -209,7 +212,7 @@ def _describe(pool: Pool, admin: bool) -> dict[str, Any]:
 
 
 def _redacted_replica(replica: Replica, name: str) -> dict[str, Any]:
-    """With no address, and no text from an engine, a file or the operating system."""
+    """Describe a replica without its address, or any text from an engine, a file or the operating system."""
     return {
         "name": name,
         "url": name,

@@ -1,4 +1,4 @@
-"""One JSON object a line on stderr. No caller passes a prompt, a reply to a user or a key."""
+"""Writes logs to stderr as JSON lines. Callers must never log a prompt, a user's response or a key."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ _RATE_LIMIT_SECONDS = 10
 _STDERR = 2
 _encoder = msgspec.json.Encoder(enc_hook=str)
 
-# Lines wait here for a thread to write them. If nobody reads stderr the oldest are lost, and serving goes on.
+# A background thread writes these. If stderr blocks, the oldest lines are dropped and serving continues.
 _pending: deque[bytes] = deque(maxlen=20_000)
 _suppressed_until: dict[str, float] = {}
 
@@ -33,12 +33,12 @@ def log(event: str, level: str = "info", **fields: object) -> None:
 
 
 def log_struct(line: msgspec.Struct) -> None:
-    """For a frequent event. The struct begins with `time`, `level` and `event`."""
+    """A faster `log` for frequent events. The struct's first fields must be `time`, `level` and `event`."""
     _pending.append(_encode(line))
 
 
 def log_rate_limited(event: str, **fields: object) -> None:
-    """A warning about something that can happen thousands of times a second."""
+    """Log a warning at most once every ten seconds per event, for events that can occur thousands of times a second."""
     if (now := monotonic()) >= _suppressed_until.get(event, 0):
         _suppressed_until[event] = now + _RATE_LIMIT_SECONDS
         log(event, "warning", **fields)
@@ -57,7 +57,7 @@ class _LibraryHandler(logging.Handler):
 
 @contextlib.contextmanager
 def writing_logs() -> Iterator[None]:
-    """Write our lines, and the warnings of libraries in the same form, until the block ends."""
+    """Run the log writer until the block ends. Libraries' warnings are written in the same format."""
     logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[_LibraryHandler()], force=True)
     finished = threading.Event()
 

@@ -34,13 +34,13 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         log("listening", host=self.config.host, port=self.config.port, keys=len(self._settings.keys))
-        # What exists by now stays for good, so the collector need not walk it again.
+        # Objects created at startup are permanent, so the garbage collector can skip them.
         gc.freeze()
-        # Requests leave few cycles behind, and a burst of them would have it walk their objects again and again.
+        # Requests create few reference cycles, and at the default threshold a burst triggers many useless collections.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     async def on_tick(self, counter: int) -> bool:
-        # glibc would keep the memory of a burst of large bodies for good.
+        # Otherwise glibc never returns the memory from a burst of large bodies.
         if _malloc_trim and counter % _TICKS_BETWEEN_TRIMS == 0:
             _malloc_trim(0)
         return await super().on_tick(counter)
@@ -62,7 +62,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _raise_file_limit() -> None:
-    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    """Raise the soft descriptor limit, usually 1,024, to the hard limit. Each stream uses two descriptors."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -77,7 +77,7 @@ def run(config_path: Path, host: str, port: int) -> None:
         GatewayHttpProtocol,
         timeouts=lambda: settings.config.timeouts,
         unauthenticated=gateway.unauthenticated,
-        admits=gateway.admits,
+        is_authenticated=gateway.is_authenticated,
     )
     config = uvicorn.Config(
         gateway,

@@ -1,4 +1,4 @@
-"""Bounds the time that callers can make the gateway spend on a report."""
+"""Limits the time that callers can make the gateway spend on computing a report."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

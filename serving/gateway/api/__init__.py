@@ -1,1 +1,1 @@
-"""The protocols, with no I/O: routes, refusals, and what is read from requests and replies."""
+"""The HTTP APIs, with no I/O: routes, errors, and the parsing of requests and responses."""

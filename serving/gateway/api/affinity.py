@@ -1,6 +1,6 @@
-"""Reduces a prompt to the hashes that decide where it is cached.
+"""Hashes a prompt for prefix-aware routing.
 
-Only a conversation's opening counts: its system prompt, tools and first user message. Every later turn repeats it.
+Only a conversation's opening is hashed: its system prompt, tools and first user message. Every later turn repeats it.
 """
 
 import re
@@ -61,18 +61,18 @@ def _head(raw: Raw, size: int = _PIECE_BYTES) -> bytes:
 
 
 def _text(content: Raw) -> bytes:
-    """The same for a string and for parts, since clients move cache markers between turns."""
+    """Returns the same text for a string and for content parts, since clients move cache markers between turns."""
     head = _head(content)
     if head and head[0] == _QUOTE:
         return b"" if head.startswith(_STRIPPED_BLOCK, 1) else head[1:-1]
-    # Reading further than is kept makes the cut independent of what stands between the texts.
+    # Read more than is kept, so that the truncation point does not depend on the JSON between the texts.
     if not (parts := _PART_VALUES.findall(_head(content, 2 * _PIECE_BYTES))):
         return head
     return b"".join([part for part in parts if not part.startswith(_STRIPPED_BLOCK)])[: _PIECE_BYTES - 2]
 
 
 def _opening(prompt: Raw) -> tuple[list[bytes], bool]:
-    """The texts up to the first user message, and whether more follows."""
+    """Returns the texts up to the first user message, and whether more messages follow."""
     try:
         return [_text(message.content) for message in _decode_messages(memoryview(prompt)[:_MAX_OPENING_BYTES])], False
     except _OpeningComplete:
@@ -86,7 +86,7 @@ def _opening(prompt: Raw) -> tuple[list[bytes], bool]:
 
 
 def affinity_of(fields: Fields, scope: bytes = b"") -> Affinity | None:
-    """`scope` is the key's cache scope: equal prompts share nothing in the cache unless their scopes are equal."""
+    """Hash a request's prompt together with the key's cache scope, since scopes share nothing in the prefix cache."""
     if (prompt := fields.get("messages") or fields.get("input") or fields.get("prompt")) is None:
         return None
     texts, follow_up = _opening(prompt)

@@ -1,4 +1,4 @@
-"""Words a known-answer prompt, and judges what a model said: to one, or in passing to a user."""
+"""Builds the guard's known-answer requests, judges their responses, and detects repetition in users' responses."""
 
 import re
 import secrets
@@ -37,7 +37,7 @@ def chat_request(model: str, answers: KnownAnswers, text: str, **overrides: obje
         "model": model,
         "temperature": 0,
         "max_tokens": answers.max_tokens,
-        # A fresh salt keeps the prompt out of the prefix cache, which may date from when all was well.
+        # A fresh salt bypasses the prefix cache, whose entries may predate the corruption.
         "cache_salt": secrets.token_hex(16),
         **answers.request,
         "messages": [{"role": "user", "content": text}],
@@ -47,14 +47,14 @@ def chat_request(model: str, answers: KnownAnswers, text: str, **overrides: obje
 
 
 def completion_request(model: str, text: str) -> bytes:
-    """For a base model, which has no chat template. The example shows it the form of an answer."""
+    """Build a one-shot completion request for a base model, which has no chat template."""
     prompt = f"Question: What is the capital of Egypt?\nAnswer: Cairo\n\nQuestion: {text}\nAnswer:"
     request = {"model": model, "prompt": prompt, "temperature": 0, "max_tokens": 32, "stop": ["\n"]}
     return msgspec.json.encode(request | {"cache_salt": secrets.token_hex(16)})
 
 
 def looks_degenerate(response: bytes, *, streamed: bool) -> bool:
-    """A guess from a live reply's raw JSON, in any of the APIs. It is only ever grounds for a recheck."""
+    """Whether a raw response, in any of the APIs, ends in repetition. A heuristic that only triggers a guard check."""
     if _BACKSLASH in response:
         # With escaped quotes out of the way, a string ends at the next quote, which is far quicker to find.
         response = response.replace(b"\\\\", b"\\/").replace(b'\\"', b"\\'")
@@ -80,7 +80,7 @@ class _Completion(msgspec.Struct):
 
 
 def _contains_word(said: str, expected: str) -> bool:
-    """Paris is not in "comparison", and 42 is not in 142, -42 or 42.5."""
+    """Match whole words and numbers only: Paris is not in "comparison", and 42 is not in 142, -42 or 42.5."""
     before = f"(?<!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, expected[0]) else ""
     after = f"(?!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, expected[-1]) else ""
     if expected[0].isdigit():
@@ -109,18 +109,18 @@ def judge(prompt: KnownAnswer, response: EngineResponse) -> GuardVerdict:
     def verdict(outcome: Outcome, said: str) -> GuardVerdict:
         return GuardVerdict(outcome, prompt.ask, said[:_MAX_QUOTED_CHARACTERS])
 
-    raw = response.summary()
+    summary = response.summary()
     if response.status != 200:
-        return verdict("inconclusive" if response.status in _BUSY_STATUSES else "wrong", raw)
+        return verdict("inconclusive" if response.status in _BUSY_STATUSES else "wrong", summary)
     if (choices := _choices(response)) is None:
-        return verdict("wrong", raw)
+        return verdict("wrong", summary)
     messages = [choice.message or _Message(choice.text) for choice in choices]
     answer = "".join(message.content or "" for message in messages).strip()
-    thinking = "".join(message.reasoning or message.reasoning_content or "" for message in messages).strip()
-    # A model that ran out of tokens while thinking is judged on its thoughts.
-    said = answer or thinking
+    reasoning = "".join(message.reasoning or message.reasoning_content or "" for message in messages).strip()
+    # A model that reached `max_tokens` while reasoning is judged on its reasoning.
+    said = answer or reasoning
     if not said and any(message.tool_calls for message in messages):
-        return verdict("wrong", raw)
+        return verdict("wrong", summary)
     if has_repetition(said, truncated=is_truncated(response)):
         return verdict("degenerate", said)
     if any(_contains_word(said, expected) for expected in prompt.expect):

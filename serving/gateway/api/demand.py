@@ -1,6 +1,6 @@
-"""How much work a request asks for, as far as its body says.
+"""Estimates a request's tokens from its body.
 
-It ranks the request and sizes its reservation. Only an engine that reports no usage is billed by it.
+The estimate sets its queue position and the size of its reservation. It is billed only if the engine reports no usage.
 """
 
 import re
@@ -13,7 +13,7 @@ from serving.gateway.api.prompts import list_shape
 from serving.gateway.api.routes import CHAT, COMPLETIONS, RESPONSES, Route
 
 DEFAULT_CONTEXT = 2**17
-"""Stands in for the `max_model_len` of an engine that does not give it."""
+"""The assumed `max_model_len` of an engine that does not report one."""
 UNBOUNDED = 2**48
 
 _BYTES_PER_TOKEN = 4
@@ -32,15 +32,15 @@ _MEDIA_KEY = re.compile(rb'"(?:[a-z_]*url|(?:file_)?data)"\s*:\s*"\Z')
 
 
 class Demand(msgspec.Struct, gc=False):
-    """Prompt tokens are those of all sequences. A sequence is one of a prompt's `n` replies."""
+    """The tokens that a request may use. Prompt counts cover all sequences, and each prompt has `n` sequences."""
 
     sequences: int = 1
     prompt_tokens: int = 0
-    """The likely number."""
+    """The best estimate."""
     max_prompt_tokens: int = 0
-    """A tokenizer makes at most one token of a byte."""
+    """An upper bound: a tokenizer produces at most one token per byte."""
     max_tokens: int | None = 0
-    """For each sequence. None if only the context limits it."""
+    """The output limit per sequence. None if only the context length limits it."""
     max_tokens_field: str = ""
     streamed: bool = False
     background: bool = False
@@ -54,7 +54,7 @@ class Demand(msgspec.Struct, gc=False):
         return min(self.max_prompt_tokens, self.sequences * (context or DEFAULT_CONTEXT))
 
     def max_output(self, context: int | None) -> int:
-        """For each sequence."""
+        """Returns the most output tokens per sequence."""
         if self.max_tokens is None:
             return context or DEFAULT_CONTEXT
         return min(self.max_tokens, context or UNBOUNDED)
@@ -105,7 +105,7 @@ def _count_prompts(fields: Fields, name: str) -> int:
 
 
 def _prompt_tokens(body: bytes | bytearray, size: int, max_size: int) -> tuple[int, int]:
-    """The likely and the largest number of tokens. The length of base64 media says little of theirs."""
+    """Returns an estimate and an upper bound. Base64 media is counted apart, as its size says little of its tokens."""
     if len(body) < _MIN_SAMPLED_BYTES:
         return size // _BYTES_PER_TOKEN, max_size + _MAX_MEDIA_TOKENS * body.count(b"base64")
     media = _media_sizes(body)
@@ -116,7 +116,7 @@ def _prompt_tokens(body: bytes | bytearray, size: int, max_size: int) -> tuple[i
 
 
 def _media_sizes(body: bytes | bytearray) -> list[int]:
-    """Found by sampling. Media that no sample hits count as text."""
+    """Find base64 media by sampling the body, and return their sizes. Media that no sample hits counts as text."""
     sizes, end, step = [], 0, len(body) // _SAMPLES
     for at in range(step // 2, step * _SAMPLES, step):
         if at >= end and _BASE64.match(body, at):

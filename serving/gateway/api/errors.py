@@ -1,4 +1,4 @@
-"""The gateway's own errors, in the shape of the API that the caller speaks."""
+"""The gateway's own errors, formatted for the API that the caller uses."""
 
 import math
 from typing import Any, Literal
@@ -22,7 +22,7 @@ _ANTHROPIC_TYPES = _SHARED_TYPES | {
 
 
 class ApiError(PatchbayError):
-    """Ends a request: as an HTTP error, or as a last event once a stream has begun."""
+    """Ends a request with an HTTP error, or with a final error event if its stream has started."""
 
     def __init__(self, status: int, code: str, message: str, *, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -54,7 +54,7 @@ class ApiError(PatchbayError):
         return b"%bdata: %b\n\n" % (name, msgspec.json.encode(document))
 
     def message(self) -> str:
-        """For a WebSocket: the Realtime API's error event."""
+        """Returns the Realtime API's error event, for a WebSocket."""
         return msgspec.json.encode({"type": "error", **self._document("openai")}).decode()
 
     def _document(self, dialect: Dialect) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _name_too_long() -> ApiError:
 
 
 class JsonBody:
-    """One JSON object, read as vLLM reads it. A body that is not standard JSON in UTF-8 is rewritten in place."""
+    """One JSON object, parsed as vLLM parses it. A body that is not standard JSON in UTF-8 is rewritten in place."""
 
     __slots__ = ("_data", "_members", "_spans", "fields")
 
@@ -68,7 +68,7 @@ class JsonBody:
         self.fields: Fields = dict(self._members)
         if len(self.fields) < len(self._members) and sum(name == "model" for name, _ in self._members) > 1:
             raise duplicate_model()
-        # Time spent here is charged to the key, and time spent in `edited` is not.
+        # With many fields, locate them now: time spent here is charged to the key, and time in `edited` is not.
         self._spans = self._locate() if len(self._members) > _MAX_LAZILY_LOCATED_FIELDS else None
 
     def _locate(self) -> list[_Span]:
@@ -76,7 +76,7 @@ class JsonBody:
         return list(_spans(self._data, lambda _: next(lengths)))
 
     def edited(self, changes: Mapping[str, bytes]) -> Pieces:
-        """The body with these JSON values. All other bytes stay as they came."""
+        """Returns the body with these fields set to these JSON values. All other bytes are unchanged."""
         view, kept = memoryview(self._data), 0
         if not changes:
             return [view]
@@ -84,7 +84,7 @@ class JsonBody:
         if not self.fields.keys().isdisjoint(changes):
             for (name, old), (_, start, end) in zip(self._members, self._spans or self._locate(), strict=True):
                 if name in changes:
-                    # Only the last of repeats counts. Giving each the value would let a body grow a thousandfold.
+                    # Only the last duplicate counts. Setting each one would let a body grow a thousandfold.
                     pieces += view[kept:start], changes[name] if old is self.fields[name] else b"null"
                     kept = end
         added = b""
@@ -96,7 +96,7 @@ class JsonBody:
 
 
 class _Name:
-    """A type that msgspec does not know, so that it reports every name, repeats included."""
+    """A key type unknown to msgspec, so that `dec_hook` sees every field name, duplicates included."""
 
 
 _names: list[str] = []
@@ -117,7 +117,7 @@ _decode_name = msgspec.json.Decoder(str | None).decode
 
 
 def _split(data: bytearray) -> list[tuple[str, Raw]] | str:
-    """The fields in order, or why this is not a standard JSON object."""
+    """Returns the fields in order, or a message that says why this is not a standard JSON object."""
     try:
         if len(data) > _MAX_UNCHECKED_BYTES:
             return _views(data, lambda start: _value_length(data, start))
@@ -177,7 +177,10 @@ def _value_length(data: bytearray, start: int) -> int:
 
 
 def _rewrite(data: bytearray, problem: str, limit: float) -> list[tuple[str, Raw]]:
-    """vLLM reads with `json.loads`, which also takes UTF-16, UTF-32, NaN, Infinity and lone surrogates."""
+    """Normalize a body that only `json.loads`, vLLM's parser, accepts.
+
+    It may have UTF-16, UTF-32, NaN, Infinity or lone surrogates.
+    """
     limit = max(limit, 8 * MIB)
     max_bytes, max_values = limit * _LENIENT_SHARE_OF_LIMIT, int(limit / _LIMIT_BYTES_PER_LENIENT_VALUE)
     if len(data) > max_bytes or sum(map(data.count, b",[{")) > max_values:
@@ -216,7 +219,7 @@ def _dump(value: object) -> bytes:
 
 
 def name_field(fields: Fields, field: str) -> str | None:
-    """A field that names something. Null and "" count as absent, as they do for vLLM."""
+    """Returns a short string field, such as `model`. Null and "" count as absent, as they do in vLLM."""
     if (raw := fields.get(field)) is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""Looks inside a request's prompts, in memory that does not grow with their size."""
+"""Inspects a request's prompts, using memory that does not grow with their size."""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _decode_head = msgspec.json.Decoder(_Head).decode
 
 
 def _items(array: Raw) -> tuple[Raw, ...] | None:
-    """None if there are too many, or if one holds NaN or a lone surrogate."""
+    """Split an array. Returns None if it has too many items, or if one holds NaN or a lone surrogate."""
     try:
         items = msgspec.structs.astuple(_decode_head(array))
         return items[: items.index(None)]
@@ -36,7 +36,7 @@ def _items(array: Raw) -> tuple[Raw, ...] | None:
 
 
 def _chunks(raw: Raw, overlap: int = 0) -> Iterator[bytes]:
-    """A Raw has no `count` or `find`, and is too long to copy whole."""
+    """Yields the value in copied chunks, since a Raw has no `count` or `find` and may be too large to copy at once."""
     view = memoryview(raw)
     return (bytes(view[at : at + _CHUNK_BYTES + overlap]) for at in range(0, len(view), _CHUNK_BYTES))
 
@@ -80,7 +80,7 @@ _decode_node = msgspec.json.Decoder(_Node).decode
 
 
 def has_media_uuid(fields: Fields) -> bool:
-    """Whether a content part names its entry in vLLM's media caches. True also where a `uuid` cannot be placed."""
+    """Whether a content part has a `uuid`, which keys vLLM's media caches. Also True if that cannot be ruled out."""
     pending = [(fields[name], False) for name in _MEDIA_FIELDS if name in fields]
     # Each level of nesting is read anew, so the work is limited.
     bytes_left = _MAX_REREAD_BYTES + sum(len(raw) for raw, _ in pending)

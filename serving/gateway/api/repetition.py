@@ -1,4 +1,4 @@
-"""Recognises text that repeats itself, as a model's does when its weights or its logits are broken."""
+"""Detects repeating text, which is what a model produces when its weights or logits are corrupt."""
 
 import re
 from typing import AnyStr
@@ -10,7 +10,7 @@ _ANCHOR_LENGTH = 6
 _MAX_CANDIDATES = 16
 _STEP = 8
 _MIN_REPEATS = 3
-# What a sound reply repeats: rules, the borders of tables, padding, leaders, and the digits of a number.
+# Characters that a correct response repeats: horizontal rules, table borders, padding, dot leaders and digits.
 _DECORATION = re.compile(r"[-=*_~#+|:.,·•…\u2010-\u2015\u2500-\u259f\s\d]+")
 
 
@@ -19,7 +19,10 @@ def _repeats_needed(unit: int) -> int:
 
 
 def _unit_before(text: AnyStr, end: int, min_run: int) -> AnyStr | None:
-    """The unit, of any length, that is repeated up to `end`. Earlier copies of the last few characters suggest it."""
+    """Returns the substring, of any length, that repeats up to `end`.
+
+    Candidate lengths come from earlier occurrences of the last few characters.
+    """
     if end < min_run:
         return None
     anchor, earliest, limit = (
@@ -45,12 +48,12 @@ def _repeats_up_to(text: AnyStr, end: int, min_run: int) -> bool:
 
 
 def ends_in_repetition(text: str | bytes) -> bool:
-    """Cheap enough to ask of every reply."""
+    """Whether the text ends in repetition. Cheap enough to run on every response."""
     return _repeats_up_to(text, len(text), _MIN_RUN_AT_END)  # type: ignore[type-var]
 
 
 def has_repetition(text: str, *, truncated: bool = False) -> bool:
-    """Whether it loops anywhere. A rule that ran on until the tokens were used up is no decoration."""
+    """Whether the text repeats anywhere. If it was truncated at `max_tokens`, trailing decoration counts too."""
     text = text.rstrip("\ufffd")  # The last token may be a part of a character.
     if ends_in_repetition(text) or (truncated and _unit_before(text, len(text), _MIN_RUN_INSIDE)):
         return True

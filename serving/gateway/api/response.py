@@ -1,4 +1,4 @@
-"""An engine's reply, as the gateway holds it."""
+"""An engine's buffered HTTP response."""
 
 import msgspec
 

@@ -14,15 +14,15 @@ class Route:
     body: Literal["json", "multipart"] | None = "json"
     dialect: Dialect = "openai"
     generates: bool = False
-    """Text comes back, and the prompt may be in a replica's cache."""
+    """The route generates text, and its prompt may be in a replica's prefix cache."""
     last_event: re.Pattern[bytes] | None = None
-    """What a whole stream ends with."""
+    """Matches the event that terminates a complete stream."""
     pools: bool = False
-    """Vectors or scores come back."""
+    """It is a pooling route, which returns embeddings or scores."""
 
 
 def line_start_pattern(word: bytes, rest: bytes = b"") -> re.Pattern[bytes]:
-    """As `^word` in multiline mode, but many times quicker: `re` can skip ahead only to a pattern's first letters."""
+    """Like `^word` in multiline mode, but many times faster: `re` can skip ahead only to a literal prefix."""
     return re.compile(rb"%b(?<![^\n]%b)%b" % (word, word, rest))
 
 
@@ -57,13 +57,13 @@ _FIXED = {
 }
 WEBSOCKETS = {path: Route(path, "GET", body=None) for path in ("/v1/realtime", "/v1/audio/speech/stream")}
 
-# An id becomes part of a path at the engine, so it holds nothing that a path gives meaning to.
+# An id becomes part of the upstream path, so it must contain no character that is special in a path.
 RESPONSE_ID = re.compile(r"\w[\w.:-]{0,255}", re.ASCII)
 _STORED = re.compile(rf"/v1/responses/({RESPONSE_ID.pattern})(/cancel)?", re.ASCII)
 
 
 def find_route(method: str, path: str) -> tuple[Route, str | None]:
-    """The route, and the stored response that its path names."""
+    """Returns the route, and the id of the stored response in its path, if any."""
     route, response_id = _FIXED.get(path), None
     if route is None:
         if not (match := _STORED.fullmatch(path)):

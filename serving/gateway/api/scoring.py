@@ -1,4 +1,4 @@
-"""Has an engine score fixed texts, and holds the scores against a reference."""
+"""Requests prompt log-probabilities for fixed texts, and compares them with a reference."""
 
 import secrets
 import statistics
@@ -11,11 +11,11 @@ from serving.catalog.references import Reference, ReferenceText, TokenScores, lo
 from serving.gateway.api.answers import GuardVerdict
 from serving.gateway.api.response import EngineResponse
 
-_ASKED = "to score the reference's texts"
+_CHECK_DESCRIPTION = "to score the reference's texts"
 _GUARD_TEXTS = 2
-# Over the floor. A few hundred tokens scatter more than the thousands of `patchbay eval`.
+# A multiple of the noise floor. A few hundred tokens are noisier than the thousands that `patchbay eval` scores.
 _GUARD_MARGIN = 2.5
-# vLLM computes log-probabilities in float32. Even a broken model stays in this range, and is judged.
+# vLLM computes log-probabilities in float32, so even a broken model's are in this range and get judged.
 _FLOAT32_MAX = 3.4028235e38
 
 Logprob = Annotated[float, msgspec.Meta(ge=-_FLOAT32_MAX, le=_FLOAT32_MAX)]
@@ -36,27 +36,27 @@ class _ScoredCompletion(msgspec.Struct):
 
 class ScoredText(TokenScores):
     best: tuple[float, ...]
-    """The log-probability of each likeliest token."""
+    """The log-probability of the top token at each position."""
 
 
 def pair_with_reference(
-    passages: Sequence[ReferenceText], scores: Sequence[TokenScores]
+    texts: Sequence[ReferenceText], scores: Sequence[TokenScores]
 ) -> list[tuple[TokenScores, TokenScores]]:
-    """Each passage's exact scores, beside the server's for the same last tokens."""
+    """Pair each text's reference scores with the server's scores for the same trailing tokens."""
     pairs = []
-    for passage, got in zip(passages, scores, strict=True):
-        count = len(passage.exact.logprobs)
-        pairs.append((passage.exact, TokenScores(logprobs=got.logprobs[-count:], top=got.top[-count:])))
+    for text, got in zip(texts, scores, strict=True):
+        count = len(text.exact.logprobs)
+        pairs.append((text.exact, TokenScores(logprobs=got.logprobs[-count:], top=got.top[-count:])))
     return pairs
 
 
 def scoring_request(texts: Sequence[Sequence[int]]) -> dict[str, Any]:
-    """For /v1/completions. A fresh salt keeps the prefix cache out of it."""
+    """Build a /v1/completions request for prompt log-probabilities. A fresh salt bypasses the prefix cache."""
     return {"prompt": texts, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 1, "cache_salt": secrets.token_hex()}
 
 
 def read_scores(response: bytes, texts: Sequence[Sequence[int]]) -> list[ScoredText] | None:
-    """Of every token but a text's first. None if the reply lacks any."""
+    """Returns the scores of every token but each text's first, or None if the response lacks any."""
     try:
         choices = sorted(msgspec.json.decode(response, type=_ScoredCompletion).choices, key=lambda choice: choice.index)
         return [_scores(choice, ids) for choice, ids in zip(choices, texts, strict=True)]
@@ -82,7 +82,7 @@ def drift_request(model: str, reference: Reference) -> bytes:
 
 
 def scoring_failed(cause: str) -> GuardVerdict:
-    return GuardVerdict("inconclusive", _ASKED, f"no scores: {cause}")
+    return GuardVerdict("inconclusive", _CHECK_DESCRIPTION, f"no scores: {cause}")
 
 
 def judge_drift(reference: Reference, response: EngineResponse) -> GuardVerdict:
@@ -92,5 +92,7 @@ def judge_drift(reference: Reference, response: EngineResponse) -> GuardVerdict:
     error = statistics.fmean(logprob_diffs(pair_with_reference(texts, scores)))
     limit = _GUARD_MARGIN * max(reference.floor.mean, noise_floor_of(texts).mean)
     return GuardVerdict(
-        "passed" if error <= limit else "drifted", _ASKED, f"an error of {error:.3f}; the limit is {limit:.3f}"
+        "passed" if error <= limit else "drifted",
+        _CHECK_DESCRIPTION,
+        f"an error of {error:.3f}; the limit is {limit:.3f}",
     )

@@ -1,4 +1,4 @@
-"""Has an engine report a stream's usage, and keeps that from a client that did not ask for it."""
+"""Makes an engine report a stream's usage, and hides it from a client that did not ask for it."""
 
 import json
 import re
@@ -14,11 +14,11 @@ _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 _USAGE = re.compile(rb', ?"usage": ?\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}')
 _FINGERPRINT = re.compile(rb',"system_fingerprint":"(?:[^"\\]|\\.)*"')
 USAGE_MARKER, FINISH_MARKER = b'"prompt_tokens"', b'"finish_reason":"'
-"""The filter leaves alone an event that has neither."""
+"""`UsageFilter` does not change an event that contains neither."""
 
 
 def options_with_usage(fields: Fields) -> bytes | None:
-    """`stream_options` that ask for usage. None if the client's own already do."""
+    """Returns `stream_options` with `include_usage` set, or None if the client has set it already."""
     if not (given := values.mapping(fields, "stream_options")):
         return _INCLUDE_USAGE
     try:
@@ -32,13 +32,17 @@ def options_with_usage(fields: Fields) -> bytes | None:
 
 
 def has_final_usage(events: bytes) -> bool:
-    """Whether the last of these is the chunk in which a chat or a completion gives its whole usage."""
+    """Whether the last event is the final usage chunk of a chat or completion stream."""
     last = events[events.rfind(b"\ndata") + 1 :]
     return USAGE_MARKER in last and bool(_NO_CHOICES.search(last))
 
 
 class UsageFilter:
-    """With usage, vLLM moves its fingerprint from the finishing chunk to the next. So that chunk waits for the next."""
+    """Removes usage from a stream.
+
+    With `include_usage`, vLLM moves `system_fingerprint` from the chunk with `finish_reason` to the usage chunk. The
+    former is held until the next event, so that the fingerprint can be moved back.
+    """
 
     __slots__ = ("held_chunk",)
 

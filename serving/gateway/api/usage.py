@@ -1,11 +1,11 @@
-"""Finds the token counts in a reply of any of the APIs, without parsing the reply."""
+"""Finds the token counts in a response of any of the APIs, without parsing the whole body."""
 
 import re
 from typing import NamedTuple
 
 _WINDOW_BYTES = 640
 _COUNTS = re.compile(rb'"([a-z_]+)_tokens": ?(\d{1,12})')
-# How vLLM spells it for a chat or a completion.
+# The fast path: vLLM's exact field order for a chat or a completion.
 _VLLM_USAGE = re.compile(
     rb'"usage":\{"prompt_tokens":(\d{1,12}),"total_tokens":\d+,"completion_tokens":(\d{1,12})'
     rb'(?:\}|,"prompt_tokens_details":(?:null|\{"cached_tokens":(\d{1,12})))'

@@ -1,1 +1,1 @@
-"""The way of a request or a WebSocket through the gateway."""
+"""Proxies HTTP requests and WebSocket sessions to replicas: admission, routing, retries and billing."""

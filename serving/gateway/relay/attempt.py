@@ -1,4 +1,4 @@
-"""One attempt on one replica, as `dispatch` sees it."""
+"""The interface between `dispatch` and the HTTP and WebSocket transports."""
 
 from abc import ABC, abstractmethod
 from time import monotonic
@@ -11,7 +11,10 @@ from serving.gateway.wire.upstream_connection import Pieces
 
 
 class Attempt(ABC):
-    """`open` goes as far as it can while another replica could still take over. `relay` commits to this one."""
+    """One attempt to serve a request on one replica.
+
+    `open` does everything that still allows a retry on another replica. `relay` commits to this replica.
+    """
 
     def __init__(self, request: RequestContext, replica: Destination) -> None:
         self.request = request
@@ -20,53 +23,54 @@ class Attempt(ABC):
         self.started = monotonic()
         self.metered = replica.metered
         self.status = 0
-        """Of the reply, once it has been committed to."""
+        """The response's HTTP status. It stays 0 until `relay` is called."""
         self.metered_usage: Usage | None = None
-        """The final counts, if they came with the reply's headers."""
+        """The final token counts, if the engine sent them in a response header."""
 
     @abstractmethod
     async def open(self, lines: bytes, body: Pieces) -> EngineResponse | None:
-        """Returns an error that another replica might not give."""
+        """Send the request with these header lines. Returns the response if it is a retryable error, or else None."""
 
     @abstractmethod
     async def relay(self, *, hold_end: bool) -> None:
-        """Pass the reply to the sink. With `hold_end`, its end is left for `finish`."""
+        """Pass the response to the sink. With `hold_end`, the last events are held back until `finish`."""
 
     @abstractmethod
     def close(self) -> None:
-        """Let go of the engine, which aborts what it is still generating."""
+        """Release the upstream connection, which makes the engine abort any unfinished generation."""
 
     @abstractmethod
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """Pass the sink whatever `relay` held back."""
 
     @abstractmethod
     def forward(self, error: EngineResponse) -> None:
-        """Pass on what `open` returned, since no other replica will be tried."""
+        """Send the client the error that `open` returned, since no other replica will be tried."""
 
     @abstractmethod
     def reported_usage(self) -> tuple[Usage | None, bool]:
-        """The usage in the reply itself, and whether that is of the whole request."""
+        """Returns the usage in the response body, and whether it covers the whole request."""
 
     @property
     @abstractmethod
     def has_ended(self) -> bool:
-        """Whether the engine has said how the reply turned out."""
+        """Whether the engine has finished the response, successfully or with an error event."""
 
     @property
     def is_event_stream(self) -> bool:
         return False
 
     def error_event(self) -> tuple[int, str] | None:
-        """The status and the code under which to log a stream that the engine ended with an error."""
+        """Returns the status and error code to log if the engine ended its stream with an error event."""
         return None
 
     def progress(self) -> tuple[int, float]:
-        """The most tokens that the client can have seen, and when the last arrived."""
+        """Returns an upper bound on the tokens that the client has seen, and when the last one arrived."""
         return 0, self.started
 
     def response_id(self) -> str | None:
         return None
 
     def tail(self) -> bytes:
-        """The end of the reply."""
+        """Returns the last bytes of the response."""
         return b""

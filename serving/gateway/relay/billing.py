@@ -1,4 +1,4 @@
-"""One request's account: its place under the key's limits, its reservation, its rank, and what it is charged."""
+"""Per-request accounting: rate limits, the token reservation, the fair-share claim and the final charge."""
 
 import msgspec
 
@@ -13,24 +13,26 @@ from serving.gateway.relay.request import RequestContext
 
 
 class RequestCharge(msgspec.Struct, gc=False):
+    """What one request holds against its key's limits, and what it has been charged."""
+
     _accounting: Accounting
     _reservations: Reservations
     _request: RequestContext
     caller: Caller
     reservation: TokenReservation | None = None
     answered: bool = False
-    """An engine ran it to its end."""
+    """An engine ran the request to completion."""
     _claim: Claim | None = None
     _active: bool = False
 
     @property
     def shared(self) -> bool:
-        """Whether other gateways hold the key to the same limits."""
+        """Whether the key's limits are shared with other gateways."""
         return self._accounting.sync_required and self.caller.limited
 
     @property
     def max_tokens(self) -> int | None:
-        """The limit for each sequence, if the key's budget has lowered it."""
+        """The output limit per sequence, if the key's budget has lowered it."""
         return self._request.max_tokens
 
     async def admit(self) -> None:
@@ -40,7 +42,7 @@ class RequestCharge(msgspec.Struct, gc=False):
         self._active = True
 
     async def reserve(self, pool: Pool, demand: Demand, timeout: float) -> Claim:
-        """Hold its worst case on this model against the key's budgets, and rank it in the model's queue."""
+        """Reserve the request's worst-case tokens on this model from the key's budgets. Returns its queue claim."""
         caller = self.caller
         if caller.budgets:
             self.reservation = await self._reservations.reserve(caller, demand, pool.max_model_len, timeout)
@@ -49,7 +51,7 @@ class RequestCharge(msgspec.Struct, gc=False):
         return self._claim
 
     def count(self, total: Usage, *, estimated: bool = False) -> None:
-        """Charge what this running total adds to the last."""
+        """Charge the difference between this running total and the previous one."""
         request = self._request
         if (before := request.usage) is None:
             self._accounting.count(self.caller, request.model, 1, total, estimated=estimated)
@@ -67,19 +69,19 @@ class RequestCharge(msgspec.Struct, gc=False):
             self.reservation = None
             self._reservations.release(self.caller, reservation.tokens)
 
-    def leave(self) -> None:
-        """It no longer counts towards the key's concurrency."""
+    def release_concurrency(self) -> None:
+        """Stop counting the request towards the key's concurrency limit."""
         if self._active:
             self._active = False
             self.caller.release()
 
     def close(self) -> None:
         if self._active or self._claim:
-            self.leave()
+            self.release_concurrency()
             self.release()
             if self._accounting.sync_required and self.caller.limited:
                 self._accounting.schedule_sync(self.caller)
 
     async def sync_limits(self) -> None:
-        """Awaited before a reply ends, since the client's next request may go to another gateway."""
+        """Sync with the store before the response ends, since the client's next request may go to another gateway."""
         await self._accounting.sync_limits(self.caller, entering=False)

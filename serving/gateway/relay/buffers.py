@@ -1,4 +1,4 @@
-"""Reads request bodies, and shares among the keys the memory that they take and the time to parse them."""
+"""Reads request bodies, and divides buffer memory and parsing time fairly among API keys."""
 
 import asyncio
 from collections import defaultdict
@@ -25,10 +25,11 @@ _QueueKey = tuple[str, bool]
 
 
 class BufferBudget:
-    """The bytes that each key holds.
+    """Limits the bytes of request bodies that each key holds in memory.
 
-    A key must leave as much free as it holds, up to an eighth of `buffered-mib`. So the more it holds, the sooner it is
-    rejected. A key's only body may use that eighth. For when it does, keys that hold little may go a sixteenth over.
+    A key must leave as much free as it holds, up to an eighth of `buffered-mib`, so the more it holds, the sooner it is
+    rejected. A key with a single body may use that reserved eighth. To keep serving the others when it does, keys that
+    hold little may exceed the total by a sixteenth.
     """
 
     def __init__(self) -> None:
@@ -37,7 +38,7 @@ class BufferBudget:
         self.pacer = ParsePacer()
 
     def check(self, caller: Caller, size: int, limits: Limits, *, received: int = 0) -> None:
-        """`received` is what has been charged already for the body that these bytes belong to."""
+        """Raise a 503 unless `size` more bytes fit. `received` bytes of the same body have been charged already."""
         total, held = limits.buffered_mib * MIB, self._held.get(caller.name, 0)
         overflow = max(total * _OVERFLOW_SHARE, _MIN_OVERFLOW_BYTES)
         if held == received:
@@ -67,7 +68,7 @@ class ParsePacer:
     def __init__(self) -> None:
         self._resume_at: dict[_QueueKey, float] = {}
         self.paused_until = 0.0
-        """From then on, no key has to wait."""
+        """The time after which no key has to wait."""
         self._locks: defaultdict[_QueueKey, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def wait(self, caller: Caller, size: int) -> None:
@@ -81,18 +82,18 @@ class ParsePacer:
             return
         now, queue = monotonic(), _queue_key(caller, size)
         others = {other: at for other, at in self._resume_at.items() if other != queue and at > now - _RECENT_SECONDS}
-        # Each of the others gets a turn and a pause meanwhile, so several keys together get no more time than one.
+        # The pause covers one parse and one pause for each other key, so several keys get no more time than one.
         self._resume_at = others | {queue: now + seconds * (1 + 2 * len(others))}
         self.paused_until = max(self._resume_at.values())
 
 
 def _queue_key(caller: Caller, size: int) -> _QueueKey:
-    """Small bodies do not wait for large ones, which matters where everyone shares a key."""
+    """Small and large bodies queue separately, which matters when all clients share a key."""
     return caller.name, size > _MAX_SMALL_BYTES
 
 
 class BufferedBody:
-    """A body, held for as long as its request could be retried. Only bytes that have come are charged."""
+    """A request body, kept for as long as the request can be retried. Only received bytes are charged."""
 
     __slots__ = ("_buffers", "_caller", "_charged", "_parse_began", "_unparsed")
 
@@ -106,7 +107,7 @@ class BufferedBody:
     async def read(
         self, headers: Mapping[bytes, bytes], connection: ClientConnection, receive: Receive, config: GatewayConfig
     ) -> bytearray:
-        """Returns when it is the key's turn to have a body parsed. Call `parsed` before the next `await`."""
+        """Returns the body once the pacer lets this key parse one. Call `parsed` before the next `await`."""
         if (encoding := headers.get(b"content-encoding")) is not None and encoding.lower() != b"identity":
             raise ApiError(415, "compressed_body", "Send the body uncompressed.")
         if (cycle := cycle_of(receive)) and (body := cycle.take_complete_body()) is not None:
@@ -143,7 +144,7 @@ class BufferedBody:
         self._charged += size
 
     def parsed(self) -> None:
-        """Charge the key for the time since `read` returned, and for the body's size if parsing has rewritten it."""
+        """Charge the key for the time since `read` returned, and adjust the size if parsing rewrote the body."""
         if self._unparsed is not None:
             self._buffers.pacer.record(self._caller, self._charged, monotonic() - self._parse_began)
             if shrunk := self._charged - len(self._unparsed):

@@ -1,10 +1,10 @@
-"""Work that no client waits for. Done for many requests at once, it finds its code in the processor's caches."""
+"""Batches work that no client waits for. Running it for many requests at once keeps its code in the CPU cache."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
 
-_SECONDS = 0.02
+_BATCH_SECONDS = 0.02
 
 
 class DeferredCalls:
@@ -16,9 +16,10 @@ class DeferredCalls:
         self._waiting.append((function, arguments))
         if not self._due:
             self._due = True
-            asyncio.get_running_loop().call_later(_SECONDS, self.finish)
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
 
-    def finish(self) -> None:
+    def flush(self) -> None:
+        """Run all pending calls now."""
         self._due = False
         while self._waiting:
             function, arguments = self._waiting.popleft()

@@ -1,4 +1,4 @@
-"""The path of every request, over HTTP or a WebSocket: admit, route, reserve, retry and bill. It knows no ASGI."""
+"""Admits, routes, reserves, retries and bills each HTTP request and WebSocket session. Independent of ASGI."""
 
 import asyncio
 from time import monotonic
@@ -43,10 +43,12 @@ def _api_error_for(error: UpstreamError) -> ApiError:
     if isinstance(error, UnreachableError):
         return ApiError(503, "model_unavailable", "No replica of the model can be reached.", retry_after=5)
     status, code = (504, "engine_timeout") if isinstance(error, ReadTimeoutError) else (502, "engine_failed")
-    return ApiError(status, code, f"The reply is incomplete: {error}. Try again in 5 s.", retry_after=5)
+    return ApiError(status, code, f"The response is incomplete: {error}. Try again in 5 s.", retry_after=5)
 
 
 class Dispatcher:
+    """The entry point for requests, and the state that they share."""
+
     def __init__(self, fleet: Fleet, accounting: Accounting) -> None:
         self.fleet = fleet
         self.accounting = accounting
@@ -57,7 +59,7 @@ class Dispatcher:
         self.deferred = DeferredCalls()
 
     async def dispatch(self, request: RequestContext, sink: Sink) -> None:
-        """Serve a request whose route and caller are known. Raises `ApiError`. Cancelling it aborts the generation."""
+        """Serve a routed, authenticated request. Raises `ApiError`. Cancelling the call aborts the generation."""
         assert request.route
         assert request.caller
         charge = RequestCharge(self.accounting, self.reservations, request, request.caller)
@@ -71,7 +73,7 @@ class Dispatcher:
                 charge.close()
 
     def record(self, request: RequestContext) -> None:
-        """The client has had its reply, or its error."""
+        """Schedule a finished request's metrics and access log line, for when its usage is known."""
         request.ended = monotonic()
         if request.metering is None or request.metering.done():
             self.deferred.add(self._record, request)
@@ -82,17 +84,18 @@ class Dispatcher:
         record(request, self.fleet.metrics, access_log=self.fleet.config.access_log)
 
     def check_for_repetition(self, pool: Pool, replica: Destination, tail: bytes, streamed: bool) -> None:
+        """Schedule a guard check of the replica if its response ends in repeated text."""
         if pool.guarded and not replica.suspected and looks_degenerate(tail, streamed=streamed):
             replica.schedule_guard_check()
             self.fleet.metrics.degenerate_replies[pool.name,] += 1
 
     async def close(self) -> None:
         await self.meters.close()
-        self.deferred.finish()
+        self.deferred.flush()
 
 
 class _RequestHandler(msgspec.Struct, gc=False):
-    """One request on its way to a replica."""
+    """Takes one request through parsing, model lookup, fallbacks and retries."""
 
     _dispatcher: Dispatcher
     _request: RequestContext
@@ -103,7 +106,7 @@ class _RequestHandler(msgspec.Struct, gc=False):
     _affinity: Affinity | None = None
     _pinned_replica: Destination | None = None
     _committed: bool = False
-    """The client has a part of a replica's reply, so no other replica can take over."""
+    """The response has started, so the request can no longer move to another replica."""
     _in_background: bool = False
 
     async def run(self) -> None:
@@ -114,7 +117,7 @@ class _RequestHandler(msgspec.Struct, gc=False):
             self._payload, stored_id = Payload(request.query_model(), Demand()), request.response_id
             pool = None if stored_id else fleet.find(self._payload.model, caller)
         try:
-            # Requests that are ready are all parsed before any is routed, which keeps the code in the CPU's caches.
+            # Yield, so that all ready requests are parsed before any is routed. That keeps the code in the CPU cache.
             await asyncio.sleep(0)
             if stored_id or pool is None:
                 pool = await self._find_stored([pool] if pool else fleet.usable_by(caller), stored_id or "")
@@ -126,7 +129,10 @@ class _RequestHandler(msgspec.Struct, gc=False):
             self._payload.discard()
 
     def _read(self, raw: bytearray, caller: Caller) -> tuple[Pool | None, str | None]:
-        """The model's pool, and the stored response that the request continues. With that, the pool may be unknown."""
+        """Parse the body. Returns the model's pool and the `previous_response_id`.
+
+        The pool is None if the request continues a stored response and names no model.
+        """
         request, route, fleet = self._request, self._route, self._dispatcher.fleet
         assert request.body
         try:
@@ -141,12 +147,13 @@ class _RequestHandler(msgspec.Struct, gc=False):
             if route.generates and len(pool.replicas) > 1 and pool.config.routing == "prefix":
                 self._affinity = affinity_of(fields, caller.cache_scope)
             if pool.serving and not pool.serving[0].metered:
-                payload.shares_media()  # now, while the key is charged for the time
+                payload.shares_media()  # cache the result while the key is charged for parsing time
             return pool, None
         finally:
             request.body.parsed()
 
     async def _find_stored(self, pools: list[Pool], response_id: str) -> Pool:
+        """Pin the request to the replica that holds this stored response, and return that replica's pool."""
         if not (with_storage := [pool for pool in pools if pool.config.stored_responses]):
             raise not_stored(400 if self._route.body else 404)
         if not self._dispatcher.owners.owns(self._charge.caller, response_id):
@@ -156,6 +163,7 @@ class _RequestHandler(msgspec.Struct, gc=False):
         return pool
 
     async def _fall_back(self, pools: list[Pool]) -> None:
+        """Try each model in order until one is available. If none is, raise the first model's error."""
         errors = []
         for pool in pools:
             try:
@@ -232,7 +240,7 @@ class _RequestHandler(msgspec.Struct, gc=False):
         return await attempt.open(lines, body)
 
     async def _run(self, pool: Pool, attempt: Attempt, attempts: RetryState, priority: int) -> Failure | None:
-        """One attempt, after which the replica's place is given up. Returns how it failed."""
+        """Run one attempt and release the replica's slots. Returns the failure, if any."""
         request, charge = self._request, self._charge
         failure: Failure | None = None
         abandoned = False
@@ -251,7 +259,7 @@ class _RequestHandler(msgspec.Struct, gc=False):
             self._end(pool, attempt, attempts, failure, abandoned=abandoned)
         if self._committed:
             try:
-                # The client's next request must meet limits that include this one.
+                # Hold the end of the response until it is billed, so that the next request sees current limits.
                 if request.metering and not self._in_background:
                     await asyncio.wait([request.metering], timeout=_MAX_HOLD_SECONDS)
                 if charge.shared:
@@ -273,14 +281,14 @@ class _RequestHandler(msgspec.Struct, gc=False):
     def _end(
         self, pool: Pool, attempt: Attempt, attempts: RetryState, failure: Failure | None, *, abandoned: bool
     ) -> None:
-        """Bill the attempt, unless it failed before the client had any of it, and give up its place."""
+        """Bill the attempt, unless it failed before the response started, and release its slots."""
         dispatcher, request, demand, committed = self._dispatcher, self._request, self._payload.demand, self._committed
         if committed and (error := attempt.error_event()):
             request.status, request.error = error
             if request.status >= 500:
                 failure = failure or UpstreamError("the engine sent an error event")
         if committed and self._route.generates and attempt.status == 200:
-            # Also when the client has left, which is what people do on seeing `!!!!`.
+            # Check aborted responses too, since users disconnect when they see `!!!!`.
             tail = attempt.tail()[-_INSPECTED_BYTES:]
             dispatcher.deferred.add(
                 dispatcher.check_for_repetition, pool, attempt.replica, tail, attempt.is_event_stream
@@ -294,7 +302,7 @@ class _RequestHandler(msgspec.Struct, gc=False):
             return
         attempts.end(failure, begun=committed, answered=attempt.has_ended)
         if committed or abandoned:
-            self._charge.leave()
+            self._charge.release_concurrency()
 
 
 def _end_in_background(attempts: RetryState) -> None:

@@ -1,4 +1,4 @@
-"""The client's side of an HTTP request, on ASGI."""
+"""Adapts ASGI HTTP requests to the dispatcher."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ def request_from(scope: Scope) -> RequestContext:
 
 
 class HttpRelay:
-    """The ASGI application for engines' routes."""
+    """The ASGI application for the routes that are proxied to engines."""
 
     def __init__(self, dispatcher: Dispatcher, keyring: Keyring, buffers: BufferBudget) -> None:
         self._dispatcher = dispatcher
@@ -53,7 +53,7 @@ class HttpRelay:
         except ApiError as error:
             client.send_error(error)
         except asyncio.CancelledError:
-            # Besides the link, only the server cancels a request, when the time to drain is up.
+            # If the connection did not cancel the request, the server did, because the drain timeout expired.
             client.send_error(connection.interruption or shutting_down())
         except Exception:
             logging.exception("Request %s failed", request.id.decode())
@@ -83,7 +83,11 @@ class _AsgiBody(BufferedBody):
 
 
 class _AsgiResponseSink(ResponseSink):
-    """A whole reply waits for `finish`. That may wait for the client, so the request has given up its place by then."""
+    """Writes a response to an ASGI client.
+
+    A buffered response is sent by `finish`, after the request has released its slots, because sending can block on a
+    slow client.
+    """
 
     __slots__ = ("_buffered", "_connection", "_events", "_request", "_send", "_streaming")
 
@@ -123,11 +127,11 @@ class _AsgiResponseSink(ResponseSink):
     def send_error(self, error: ApiError) -> None:
         request, events = self._request, self._events
         last_event = request.route and request.route.last_event
-        # The reply is complete. Clients hang up as soon as they have read a stream's last event.
+        # The response is complete. Clients often disconnect as soon as they have read a stream's last event.
         if self._buffered or (events and last_event and events.has_ended(last_event)):
             return
         if error.status == CLIENT_LEFT or (self._streaming and not events):
-            # Audio has no way to carry an error. A connection that breaks off is how the client can tell.
+            # An audio stream cannot carry an error, so a truncated connection is the only way to signal one.
             self._connection.close_gracefully()
             self._streaming = False
         elif self._streaming:

@@ -1,4 +1,4 @@
-"""An attempt over HTTP: reads one replica's reply, and passes it to a sink."""
+"""An attempt over HTTP: reads one replica's response and passes it to a sink."""
 
 import re
 from time import monotonic
@@ -20,10 +20,10 @@ from serving.gateway.wire.errors import UpstreamError
 from serving.gateway.wire.sse import EventStream, starts_with_server_error
 from serving.gateway.wire.upstream_connection import Pieces, UpstreamConnection
 
-# A reply up to this size is read whole before the client gets any of it, so it can still be retried if it breaks.
+# A response up to this size is buffered before the client gets any of it, so that a truncated one can be retried.
 _MAX_BUFFERED_BYTES = 2**20
 _TAIL_BYTES = 8192
-# Comments wait for the first event, but not for so long that a proxy drops the connection that they keep alive.
+# SSE comments are held until the first event, but not so long that a proxy drops the connection that they keep alive.
 _HELD_COMMENT_SECONDS = 20
 _STREAMED_CONTENT_TYPES = (b"audio/", b"application/octet-stream")
 _RETRY_AFTER = {429: b"1", 503: b"1", 500: b"5", 502: b"5", 504: b"5"}
@@ -78,7 +78,7 @@ class HttpAttempt(Attempt):
         return response if self.events and starts_with_server_error(first) else None
 
     def _read_headers(self, headers: Headers) -> bool:
-        """Returns whether they give the body's length."""
+        """Collect the header lines to forward. Returns whether there is a Content-Length."""
         lines, has_length = b"", False
         for name, value in headers:
             if name not in _STRIPPED_HEADERS:
@@ -91,7 +91,7 @@ class HttpAttempt(Attempt):
         return has_length
 
     async def _read_start(self, connection: UpstreamConnection) -> tuple[bytes, bool]:
-        """The body so far, and whether that is all of it."""
+        """Read as much of the body as is needed to decide on a retry. Returns it, and whether it is complete."""
         fields = dict(connection.headers)
         content_type, length = fields.get(b"content-type", b""), fields.get(b"content-length")
         connection.set_read_timeout(self._stall_timeout)
@@ -120,7 +120,7 @@ class HttpAttempt(Attempt):
         raise UpstreamError("the engine ended its stream before the first event")
 
     def response_id(self) -> str | None:
-        """For /v1/responses, whose reply and whose first event open with it."""
+        """Returns the id at the start of a /v1/responses body or of its first event."""
         found = _FIRST_ID.search(self._response_start.body, 0, _TAIL_BYTES)
         return found[1].decode() if found else None
 
@@ -134,7 +134,7 @@ class HttpAttempt(Attempt):
         self._response_start = msgspec.structs.replace(self._response_start, body=first[:_TAIL_BYTES])
         self._hold_end, self._last_read = hold_end, monotonic()
         if events:
-            if self._route.dialect == "anthropic":  # which gives the prompt's tokens first
+            if self._route.dialect == "anthropic":  # its first event has the prompt's token count
                 self._usage = find_usage(first)
             await sink.begin(
                 self.status, self._lines + b"x-accel-buffering: no\r\n", self._filter_events(first), events
@@ -159,9 +159,9 @@ class HttpAttempt(Attempt):
             sink.attach(None)
 
     def _filter_events(self, events: bytes) -> bytes:
-        """What the client gets of these events now."""
+        """Record the TTFT, and return the part of these events that can be sent now."""
         request = self.request
-        # Only the Responses API sends events before the prompt has been processed.
+        # Only the Responses API sends events before prefill has finished.
         if request.ttft is None and (b".delta" if self._route.dialect == "responses" else b"data") in events:
             request.ttft = monotonic() - request.started
         if self._filter:
@@ -187,7 +187,7 @@ class HttpAttempt(Attempt):
         self._usage, self._tail = find_usage(seen) or self._usage, seen[-_TAIL_BYTES:]
 
     def _check_last_event(self) -> None:
-        """The engine ended its reply in good order, which does not yet mean that the stream is whole."""
+        """Raise if the HTTP response ended cleanly but the stream lacks its terminating event."""
         if events := self.events:
             last_event = self._route.last_event
             if last_event and not self.has_ended and not last_event.search(events.remainder):
@@ -251,7 +251,7 @@ class HttpAttempt(Attempt):
 
 
 def _check_complete_json(body: bytearray) -> None:
-    """A reply that ends only by the closing of its connection does not show whether it was cut short."""
+    """Detect truncation in a response that has no framing and ends only when its connection closes."""
     try:
         msgspec.json.decode(body, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):

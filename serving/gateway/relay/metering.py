@@ -1,6 +1,6 @@
-"""Gets a request's usage from its engine, and estimates it where the engine cannot say.
+"""Gets a request's token usage from its engine, and estimates it when the engine cannot report it.
 
-A metered engine runs Patchbay's middleware. It counts each attempt's tokens under the id that the gateway sent.
+A metered engine runs Patchbay's middleware, which counts each attempt's tokens under the id that the gateway sent.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from serving.gateway.wire.errors import UpstreamError
 
 USAGE_HEADER, ENGINE_HEADER = b"x-patchbay-usage", b"x-patchbay-engine"
 MAX_TOKENS_PER_SECOND = 2000
-"""No model decodes one sequence faster."""
+"""An upper bound on any model's decode speed for one sequence."""
 
 _RESPONSE_TIMEOUT_SECONDS = 30
 _UPDATE_SECONDS = 5
@@ -31,7 +31,7 @@ _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.05, 2
 
 
 class UnknownRequestError(UpstreamError):
-    """The engine has no record of it."""
+    """The engine does not know the usage id."""
 
 
 class _UsageCounts(msgspec.Struct):
@@ -68,7 +68,7 @@ def parse_usage_header(value: bytes) -> Usage | None:
 
 
 async def follow_usage(replica: Destination, usage_id: bytes, interval: int, count: Callable[[Usage], None]) -> Usage:
-    """The final counts. Until then, `count` gets the running total after each `interval` seconds."""
+    """Long-poll the engine for the final counts, passing the running total to `count` every `interval` seconds."""
     path = f"/patchbay/usage/{usage_id.decode()}?wait={interval}"
     while True:
         response = await replica.get(path, interval + _RESPONSE_TIMEOUT_SECONDS)
@@ -86,7 +86,7 @@ async def follow_usage(replica: Destination, usage_id: bytes, interval: int, cou
 
 
 async def _poll_response(replica: Destination, response_id: str) -> Usage | None:
-    """The usage of a background response on an engine that is not metered. A cancelled one has none."""
+    """Poll an unmetered engine for a background response's usage. Returns None if it has none, as when cancelled."""
     pause = _FIRST_POLL_SECONDS
     while (response := await replica.get(f"/v1/responses/{response_id}", _RESPONSE_TIMEOUT_SECONDS)).status == 200:
         try:
@@ -101,7 +101,7 @@ async def _poll_response(replica: Destination, response_id: str) -> Usage | None
 
 
 class _AttemptUsage(msgspec.Struct, gc=False):
-    """Finds out what an attempt that has ended is to be charged."""
+    """Determines the tokens to charge for an attempt that has ended."""
 
     charge: RequestCharge
     attempt: Attempt
@@ -116,7 +116,7 @@ class _AttemptUsage(msgspec.Struct, gc=False):
             self.count(await follow_usage(attempt.replica, attempt.usage_id, _UPDATE_SECONDS, self.charge.count))
         except UnknownRequestError:
             if not attempt.status and self.ended - attempt.started < _IN_TRANSIT_SECONDS:
-                self.charge.count(NO_USAGE)  # It was abandoned on its way there.
+                self.charge.count(NO_USAGE)  # The client left before the request reached the engine.
             else:
                 self.count_unmetered()
         except UpstreamError:
@@ -138,13 +138,14 @@ class _AttemptUsage(msgspec.Struct, gc=False):
             self.charge.close()
 
     def count(self, metered: Usage) -> None:
-        """The middleware does not count every route's work, such as speech."""
+        """Charge the engine's counts, or the body's usage on a route that has none, such as speech."""
         if metered == NO_USAGE:
             metered = self.attempt.reported_usage()[0] or NO_USAGE
         if metered != NO_USAGE or self.attempt.status < 400:
             self.charge.count(metered)
 
     def count_unmetered(self, *, still_running: bool = False) -> None:
+        """Charge the usage in the response if that is final, and otherwise an upper estimate."""
         attempt, demand = self.attempt, self.demand
         if attempt.status >= 400:
             return
@@ -165,7 +166,7 @@ class _AttemptUsage(msgspec.Struct, gc=False):
             unseen_seconds = self.ended - last_seen if self.abandoned and not attempt.has_ended else 0
         unseen = math.ceil(min(unseen_seconds * MAX_TOKENS_PER_SECOND, max_output))
         output = min(seen + sequences * unseen, sequences * max_output)
-        # A count from the middle of a stream is that of one sequence.
+        # Usage from the middle of a stream covers only one sequence.
         if reported and reported.prompt and sequences == 1:
             self.charge.count(reported._replace(completion=max(output, reported.completion)), estimated=True)
         else:
@@ -173,6 +174,8 @@ class _AttemptUsage(msgspec.Struct, gc=False):
 
 
 class UsageCollector:
+    """Bills attempts, and owns the tasks that are still waiting for an engine's counts."""
+
     def __init__(self, accounting: Accounting) -> None:
         self._accounting = accounting
         self._tasks: set[asyncio.Task[None]] = set()
@@ -180,10 +183,10 @@ class UsageCollector:
     def bill(
         self, charge: RequestCharge, attempt: Attempt, demand: Demand, context: int | None, *, abandoned: bool
     ) -> None:
-        """Count the attempt and close the charge: now, or in the task that becomes the request's `metering`."""
+        """Bill the attempt and close the charge, either now or in a task stored in `request.metering`."""
         request = attempt.request
         meter = _AttemptUsage(charge, attempt, demand, context, abandoned, monotonic())
-        if request.response_id:  # A stored response is counted when it is made.
+        if request.response_id:  # A stored response is billed when it is created.
             charge.count(NO_USAGE)
         elif attempt.metered_usage is not None:
             meter.count(attempt.metered_usage)
@@ -205,7 +208,7 @@ class UsageCollector:
         return task
 
     async def close(self) -> None:
-        """What the engines have not reported in a moment is estimated."""
+        """Wait briefly for outstanding counts, then bill the rest by estimate."""
         if self._tasks:
             _, pending = await asyncio.wait(self._tasks, timeout=_SHUTDOWN_SECONDS)
             for task in pending:

@@ -1,4 +1,4 @@
-"""What a finished request leaves in the metrics and the access log."""
+"""Records a finished request in the metrics and the access log."""
 
 import re
 from datetime import UTC, datetime

@@ -1,4 +1,4 @@
-"""One request, however it arrived: what came in, which headers are passed on, and what became of it."""
+"""The state of one HTTP request or WebSocket session, and the headers that are sent for it in each direction."""
 
 import asyncio
 import functools
@@ -17,7 +17,7 @@ from serving.gateway.api.usage import Usage
 from serving.gateway.wire.cycle import header_pairs
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
-# An allow-list keeps back keys and cookies, and the headers with which a caller could jump vLLM's queue.
+# An allow-list, so that keys, cookies and vLLM's priority header never reach an engine.
 _FORWARDED_HEADERS = frozenset(
     b"content-type accept traceparent tracestate baggage anthropic-version anthropic-beta x-session-id".split()
 )
@@ -32,12 +32,12 @@ def _model_line(model: str) -> bytes:
 
 
 def random_id() -> bytes:
-    """Unique, but no secret."""
+    """Returns an id that is unique but predictable, so it must not be used as a secret."""
     return hexlify(random.getrandbits(128).to_bytes(16))
 
 
 class BodySource(Protocol):
-    """Brings a request's body into memory, and accounts for it."""
+    """Reads a request's body into memory and charges it to the buffer budget."""
 
     def fetch(self) -> Awaitable[bytearray]: ...
     def parsed(self) -> None: ...
@@ -55,21 +55,21 @@ class RequestContext:
         self.id = given if given and _REQUEST_ID.fullmatch(given) else random_id()
         self.route: Route | None = None
         self.response_id: str | None = None
-        """The stored response that its path names."""
+        """The id of the stored response in the request's path."""
         self.caller: Caller | None = None
         self.body: BodySource | None = None
         self.model = ""
         self.replica: str | None = None
         self.attempts = 0
         self.max_tokens: int | None = None
-        """What a budget lowered its limit to."""
+        """The output limit, if the key's budget has lowered it."""
         self.status = 0
         self.error: str | None = None
         self.ttft: float | None = None
         self.usage: Usage | None = None
         self.estimated = False
         self.metering: asyncio.Task[None] | None = None
-        """Fetches its usage from the engine, which can take until after the client has gone."""
+        """The task that fetches usage from the engine. It can outlive the client's connection."""
 
     @property
     def dialect(self) -> Dialect:
@@ -82,7 +82,7 @@ class RequestContext:
         return models[-1] if models else None
 
     def target(self) -> bytes:
-        """The path and query for the engine."""
+        """Returns the path and query to send upstream, without credentials or internal parameters."""
         if not self.query:
             return self.path.encode()
         pairs = self.query.split(b"&")
@@ -97,7 +97,7 @@ class RequestContext:
 
     def response_header_lines(self) -> bytes:
         lines = b"x-request-id: %b\r\n" % self.id
-        if self.dialect == "anthropic":  # whose clients look for the id under another name
+        if self.dialect == "anthropic":  # Anthropic's clients read the id from this header
             lines += b"request-id: %b\r\n" % self.id
         if self.replica:
             lines += _model_line(self.model)

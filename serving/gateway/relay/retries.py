@@ -1,4 +1,4 @@
-"""The retry policy: which replica a request goes to next, and whether it goes anywhere after a failure."""
+"""The retry policy: whether a failed request is retried, and on which replica."""
 
 from collections.abc import Sequence
 from time import monotonic
@@ -22,14 +22,14 @@ from serving.gateway.wire.errors import ConnectRefusedError, StaleConnectionErro
 
 # A request that fails everywhere must not be handed to every replica in turn.
 MAX_DELIVERIES = 3
-# One that runs beside every crash that it takes to find a poison request needs more.
+# A harmless request can be in flight during each crash that it takes to identify a poison request, so it needs more.
 MAX_DELIVERIES_WITH_RESTARTS = 5
 
 Failure = EngineResponse | UpstreamError
 
 
 def _was_rejected(failure: Failure) -> bool:
-    """The engine did not run the request, so the request cannot have harmed it."""
+    """Whether the engine never ran the request, in which case the request cannot have crashed it."""
     return failure.status == 429 if isinstance(failure, EngineResponse) else isinstance(failure, UnreachableError)
 
 
@@ -72,7 +72,7 @@ class RetryState:
         self._tracker = CrashTracker(poison_requests, pool, key, route, request_id, pieces) if any(pieces) else None
 
     async def start(self) -> Destination:
-        """A place on a replica. Raises `Refusal` if there is none to be had."""
+        """Acquire slots on a replica and return it. Raises `ApiError` if none is available in time."""
         timeout = self._poison_requests.fleet.config.timeouts.queue
         self._slots = await (self._tracker or self._pool).acquire(self._constraints, timeout)
         self._claim.started = True
@@ -80,12 +80,12 @@ class RetryState:
         return self._slots.replica
 
     def hash_body(self) -> None:
-        """The reply has begun, so the body is no longer needed."""
+        """Replace the body by its hash. Once the response has started, nothing else needs it."""
         if self._tracker:
             self._tracker.hash_body()
 
     def end(self, failure: Failure | None, *, begun: bool, answered: bool) -> None:
-        """Give up the place. With no failure and no reply begun, the client left first."""
+        """Release the slots. With no failure and no response begun, the client disconnected."""
         if failure is not None:
             self._record_failure(self._slots.replica, failure)
         if not self._tracker:
@@ -98,7 +98,7 @@ class RetryState:
             self._tracker.release(self._slots, answered=answered)
 
     def _record_failure(self, replica: Destination, failure: Failure) -> None:
-        """A request can cause its own failure, so only a refused connection ejects. All else prompts a check."""
+        """A request can cause its own failure, so only a refused connection ejects. Other failures trigger a check."""
         self._deliveries += not isinstance(failure, UnreachableError)
         self._epoch = replica.epoch
         if isinstance(failure, ConnectRefusedError):
@@ -108,25 +108,25 @@ class RetryState:
         replica.schedule_health_check()
 
     async def may_retry(self, failure: Failure) -> bool:
-        """Whether to `start` again. Raises `Refusal` if the request has been found to crash engines."""
+        """Whether to `start` again. Raises `ApiError` if the request has been found to crash engines."""
         pool, constraints = self._pool, self._constraints
         next_constraints = replace(constraints, avoid=constraints.avoid | {(self._slots.replica, self._epoch)})
         if self._deliveries < MAX_DELIVERIES:
             if pool.candidates(next_constraints):
                 self._constraints = next_constraints
                 return True
-            # With nowhere else to go, an engine that was only closing an idle connection gets a new one.
+            # With no other replica to try, reconnect: the engine may only have been closing an idle connection.
             if isinstance(failure, StaleConnectionError) and pool.candidates(constraints):
                 return True
         if self._deliveries < MAX_DELIVERIES_WITH_RESTARTS and await self._should_wait_for_restart():
             self._constraints = next_constraints
             return True
         if self._tracker:
-            await self._tracker.await_verdict(self.count)
+            await self._tracker.await_crash_confirmation(self.count)
         return False
 
     async def _should_wait_for_restart(self) -> bool:
-        """Whether the last replica has crashed, and a restart is to be expected or has just happened."""
+        """Whether the last replica tried has crashed, and is expected to restart or has just restarted."""
         if self._constraints.only or not self._pool.may_wait:
             return False
         proof_after = monotonic() + CRASH_DETECTION_SECONDS

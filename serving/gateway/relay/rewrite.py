@@ -1,4 +1,4 @@
-"""Reads what a request asks for, and makes the few changes that it needs on the way to an engine."""
+"""Parses a request's body, and applies the edits that it needs before it goes to an engine."""
 
 from hashlib import sha256
 
@@ -18,14 +18,14 @@ from serving.gateway.wire.upstream_connection import Pieces
 
 
 class Payload(msgspec.Struct, gc=False):
-    """A request's model, demand and body. `discard` frees the body, which a stream outlives."""
+    """A request's model, token demand and body. `discard` frees the body, which a running stream does not need."""
 
     model: str | None
     demand: Demand
     json: JsonBody | None = None
     form: Form | None = None
     original: bytearray | Pieces = ()
-    """What stays the same when a client sends the request again."""
+    """The bytes that are identical when a client resends the request. They identify a poison request."""
     changes: dict[str, bytes] = {}
     _scoped: bool = False
     _renamed: bool = False
@@ -36,13 +36,13 @@ class Payload(msgspec.Struct, gc=False):
         return "stream_options" in self.changes
 
     def shares_media(self) -> bool:
-        """Whether an engine that is not metered would let it reach another key's cached media."""
+        """Whether the request could reach another key's cached media on an unmetered engine."""
         if self._media_uuid is None:
             self._media_uuid = bool(self._scoped and self.json and has_media_uuid(self.json.fields))
         return self._media_uuid
 
     def set_model(self, pool: Pool, request: RequestContext) -> None:
-        """Name the model as this pool's engines do."""
+        """Replace an alias, or the model that is being fallen back from, by a name that this pool's engines serve."""
         if self.model and self.model != pool.name and not pool.engines_may_serve(self.model):
             self.model, self._renamed = pool.name, True
             if self.json:
@@ -51,16 +51,17 @@ class Payload(msgspec.Struct, gc=False):
                 request.query = query_with_model(request.query, pool.name)
 
     def body(self, *, metered: bool, max_tokens: int | None, context: int | None) -> Pieces:
-        """For one engine. One that is metered separates media and enforces `max_tokens` by itself."""
+        """Returns the body to send. A metered engine isolates media and enforces `max_tokens` without further edits."""
         if not self.json:
             return self.form.edited(self.model if self._renamed else None) if self.form else ()
         if metered:
             return self.json.edited(self.changes)
         if self.shares_media():
-            message = "This model's engine cannot keep one key's media from another's. Send media without 'uuid'."
+            message = "This model's engine cannot isolate cached media between keys. Send media without 'uuid'."
             raise ApiError(400, "invalid_body", message)
         demand = self.demand
-        # vLLM rejects a limit that does not fit beside the prompt. The context then limits the reply nearly as well.
+        # vLLM rejects a limit that exceeds the context left after the prompt. The context is then nearly as tight a
+        # limit, so none is added.
         if max_tokens and not (
             demand.max_tokens is None
             and context
@@ -83,7 +84,7 @@ def read_payload(request: RequestContext, route: Route, raw: bytearray, cache_sc
     demand, changes = read_demand(route, fields, raw), {}
     if demand.streamed and (route is CHAT or route is COMPLETIONS) and (options := options_with_usage(fields)):
         changes["stream_options"] = options
-    # On the other routes, the gateway's header outranks this field.
+    # On the other routes, the gateway's priority header overrides this field.
     if route.pools and "priority" in fields:
         changes["priority"] = b"0"
     if scoped := bool(cache_scope) and (route.generates or route.pools):
@@ -92,5 +93,5 @@ def read_payload(request: RequestContext, route: Route, raw: bytearray, cache_sc
 
 
 def _cache_salt(scope: bytes, given: str | None) -> bytes:
-    """A client's salt names a part of its own scope. All scopes have one length, so no salt can lead out of one."""
+    """Combine the key's scope and the client's salt. Scopes have a fixed length, so no salt can reach another scope."""
     return b'"%b"' % (sha256(scope + given.encode(errors="surrogatepass")).hexdigest().encode() if given else scope)

@@ -1,4 +1,4 @@
-"""Where `dispatch` puts a reply. Whoever made the sink ends the reply, or reports the `Refusal` that was raised."""
+"""The interfaces that `dispatch` writes to. The sink's creator ends the response, or reports a raised `ApiError`."""
 
 from abc import abstractmethod
 
@@ -8,28 +8,28 @@ from serving.gateway.wire.upstream_connection import UpstreamConnection
 
 
 class ResponseSink:
-    """Takes the reply to an HTTP request. `lines` are the engine's header lines."""
+    """Receives the response to an HTTP request. `lines` are the engine's header lines."""
 
     __slots__ = ()
 
     @abstractmethod
     def send(self, status: int, lines: bytes, body: bytes) -> None:
-        """A whole reply."""
+        """Send a complete response."""
 
     @abstractmethod
     async def begin(self, status: int, lines: bytes, first: bytes, events: EventStream | None) -> None:
-        """Start a reply that `write` continues. With `events`, each write is of whole server-sent events."""
+        """Start a response that `write` continues. With `events`, each write holds complete server-sent events."""
 
     @abstractmethod
     def write(self, data: bytes) -> None: ...
 
     @abstractmethod
     def attach(self, upstream: UpstreamConnection | None) -> None:
-        """The connection to pause while the sink is full."""
+        """Set the upstream connection to pause while the sink is full, or clear it."""
 
     @abstractmethod
     def passthrough(self, events: EventStream) -> SsePassthrough | None:
-        """A way for plain events to skip parsing and `write`."""
+        """Returns the fast path on which ordinary token events skip parsing and `write`, if the sink has one."""
 
 
 class WebSocketSink:
@@ -45,11 +45,11 @@ class WebSocketSink:
 
     @abstractmethod
     async def receive(self) -> str | bytes | int:
-        """The next message, or the code with which the client closed. Raises `Refusal` if it may send no more."""
+        """Returns the next message or the client's close code. Raises `ApiError` if the key may send no more."""
 
     @abstractmethod
     def close(self, code: int, reason: str) -> None:
-        """The engine closed the session in this way."""
+        """Record the engine's close code and reason."""
 
 
 Sink = ResponseSink | WebSocketSink

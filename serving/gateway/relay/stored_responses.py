@@ -1,4 +1,4 @@
-"""Which key a stored response belongs to, and which replica holds it. Both work from any gateway process."""
+"""Finds the key that owns a stored response and the replica that holds it, from any gateway process."""
 
 import asyncio
 import secrets
@@ -21,7 +21,7 @@ def _tag(caller: Caller, stem: str) -> str:
 
 
 class ResponseOwners:
-    """The gateway chooses each id, and ends it with a tag of the key's name. No other key's name gives that tag."""
+    """Ties response ids to keys. The gateway chooses each id, and ends it with a hash that covers the key's name."""
 
     def __init__(self) -> None:
         self._untagged: OrderedDict[str, str] = OrderedDict()
@@ -32,7 +32,7 @@ class ResponseOwners:
         return stem + _tag(caller, stem)
 
     def record_owner(self, caller: Caller, response_id: str) -> None:
-        """An engine other than vLLM may choose its own ids."""
+        """Remember the owner of an untagged id. An engine other than vLLM may choose its own ids."""
         if not self.owns(caller, response_id):
             self._untagged[response_id] = caller.name
             if len(self._untagged) > _MAX_REMEMBERED:
@@ -66,6 +66,7 @@ async def _query_replica(
 
 
 async def find_replica(pools: list[Pool], response_id: str, timeout: float) -> tuple[Pool, Destination]:
+    """Query all healthy replicas at once, and return the first that holds the response."""
     missing = not_found(response_id)
     if not RESPONSE_ID.fullmatch(response_id):
         raise missing
@@ -81,8 +82,8 @@ async def find_replica(pools: list[Pool], response_id: str, timeout: float) -> t
     finally:
         for query in queries:
             query.cancel()
-    # A replica that is down has most likely lost its store. One that is only slow to answer has not.
+    # A replica that is down has probably lost its stored responses, which means 404. One that timed out has not.
     if misses < len(queries) or not queries:
-        message = "The replica that may hold this response is not answering."
+        message = "The replica that may hold this response is not responding."
         raise ApiError(503, "model_unavailable", message, retry_after=5)
     raise missing

@@ -1,4 +1,4 @@
-"""The client's side of a WebSocket session, on ASGI."""
+"""Adapts ASGI WebSocket sessions to the dispatcher."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _CLOSE_CODES = {"shutting_down": CloseCode.SERVICE_RESTART, "engine_failed": Clo
 
 class GatewayWebSocketProtocol(WebSocketsSansIOProtocol):
     def data_received(self, data: bytes) -> None:
-        """A message is gathered here, where ASGI does not see it, so its bytes are charged as they come."""
+        """Charge bytes as they arrive. A partial message is buffered here, where ASGI cannot see it."""
         try:
             if self.handshake_initiated and (charge := self.scope["state"].get("charge")):
                 charge(len(data))
@@ -36,7 +36,7 @@ class GatewayWebSocketProtocol(WebSocketsSansIOProtocol):
             super().data_received(data)
 
     def shutdown(self) -> None:
-        """uvicorn would close the session at once. It gets the time to drain that a stream gets."""
+        """Do nothing, so that a session can drain as a stream does. uvicorn would close it at once."""
 
 
 class WebSocketRelay:
@@ -53,7 +53,7 @@ class WebSocketRelay:
         client = _AsgiWebSocketSink(request, scope["subprotocols"], receive, send, self._keyring)
         await receive()
         try:
-            with contextlib.suppress(OSError):  # which is how uvicorn says that the client has gone
+            with contextlib.suppress(OSError):  # uvicorn raises it when the client has disconnected
                 await self._serve(request, client, scope)
         finally:
             if not client.accepted and not request.attempts:
@@ -134,7 +134,7 @@ class _AsgiWebSocketSink(WebSocketSink):
         self._forwarded_bytes = self.buffered.size
         if message["type"] != "websocket.receive":
             return int(message.get("code", 0))
-        # A session can carry new requests for ever, so its key has to hold for each message.
+        # A session can carry new requests indefinitely, so its key is checked again for each message.
         caller, model = self.identify(), self._request.model
         if not caller.may_use(model):
             raise ApiError(404, "model_not_found", f"This key may no longer use the model '{model}'.")

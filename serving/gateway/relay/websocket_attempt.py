@@ -1,4 +1,4 @@
-"""An attempt over a WebSocket: connects to one replica, and relays a session message for message."""
+"""An attempt over a WebSocket: connects to one replica and relays messages in both directions."""
 
 import contextlib
 import operator
@@ -33,7 +33,7 @@ def _is_valid_close_code(code: int) -> bool:
 
 
 class WebSocketAttempt(Attempt):
-    """A session has no end to wait for, so `count` gets its running total as that grows."""
+    """A session can last indefinitely, so `count` is called with its running total as that grows."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class WebSocketAttempt(Attempt):
             self._engine = await self._connect(lines)
         except InvalidStatus as error:
             if (status := error.response.status_code) >= 500:
-                raise UpstreamError(f"the engine answered {status}") from None
+                raise UpstreamError(f"the engine returned HTTP {status}") from None
             message = f"The engine of '{self.request.model}' does not serve {self.request.path}."
             raise ApiError(404, "unknown_route", message) from None
         except ConnectionRefusedError:
@@ -132,7 +132,7 @@ class WebSocketAttempt(Attempt):
             self._engine.transport.abort()
 
     def finish(self) -> None:
-        """Nothing of a session is held back."""
+        """Do nothing, since no message is held back."""
 
     def forward(self, error: EngineResponse) -> None:
         raise AssertionError("A session that does not start raises its failure.")

@@ -1,1 +1,1 @@
-"""Connections to clients and to engines, with their events and deadlines."""
+"""The HTTP transport: client and upstream connections, server-sent events and timeouts."""

@@ -1,4 +1,4 @@
-"""Where replicas are: URLs from the configuration, and the addresses behind a DNS name."""
+"""Parses replica URLs and resolves DNS names."""
 
 import asyncio
 import contextlib
@@ -71,7 +71,7 @@ def _look_up(host: str, result: Future[list[str]]) -> None:
 
 
 async def look_up(host: str) -> list[str]:
-    """The IP addresses of a host. Raises OSError when it has none."""
+    """Resolve a host to its IP addresses. Raises OSError if it has none."""
     with contextlib.suppress(ValueError):
         return [str(ipaddress.ip_address(host))]
     # A name that does not exist can take seconds to fail. In the event loop's few shared threads, several
@@ -84,7 +84,7 @@ async def look_up(host: str) -> list[str]:
 
 
 async def discover(name: Address) -> list[Address]:
-    """One replica for each address of the name."""
+    """Returns one replica address for each IP address that the name resolves to."""
     hosts = await look_up(name.host)
     # A dual-stack pod has an address in each family, and must count once.
     hosts = [host for host in hosts if ":" not in host] or hosts

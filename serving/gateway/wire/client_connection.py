@@ -1,4 +1,4 @@
-"""A client's connection, with what ASGI does not offer: timeouts, and callbacks in place of a task per request."""
+"""A client's connection, with what ASGI lacks: timeouts, and disconnect callbacks that need no extra task."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ _TOO_LONG = "The request's headers are too long."
 
 
 class ClientTimeouts(Protocol):
-    """The seconds for which a client may send nothing, and read nothing."""
+    """How many seconds a client may go without sending, and without reading."""
 
     @property
     def upload_stall(self) -> float: ...
@@ -38,7 +38,10 @@ class ClientTimeouts(Protocol):
 
 
 class ClientConnection:
-    """Ends the request in progress by cancelling its task, and leaves the reason in `interruption`."""
+    """Enforces a client's timeouts and backpressure.
+
+    It ends a request by cancelling its task, and stores the reason in `interruption`.
+    """
 
     def __init__(self, transport: asyncio.Transport, timeouts: Callable[[], ClientTimeouts]) -> None:
         self._transport = transport
@@ -59,7 +62,7 @@ class ClientConnection:
         self.read_deadline.clear()
 
     def end_request(self) -> None:
-        """From here on nothing interrupts the task."""
+        """Stop interrupting the request's task, and start the keep-alive timeout."""
         self._task = self._upstream = None
         if not self._transport.is_closing():
             self.read_deadline.set(KEEP_ALIVE_SECONDS)
@@ -84,7 +87,7 @@ class ClientConnection:
         self._transport.abort()
 
     def close_gracefully(self) -> None:
-        """Close once what has been written is sent, if the client takes it in time."""
+        """Close after the write buffer has drained, or abort at the slow-reader timeout."""
         if not self._transport.is_closing():
             self._write_deadline.set(self._timeouts().slow_reader)
             self._transport.close()
@@ -103,7 +106,7 @@ class ClientConnection:
         self._interrupt(client_left())
 
     def attach_upstream(self, upstream: UpstreamConnection) -> None:
-        """Read from the engine only as fast as the client reads from us."""
+        """Apply backpressure: read from the engine only as fast as the client reads from the gateway."""
         self._upstream = upstream
         if self._write_paused:
             upstream.pause()
@@ -126,7 +129,7 @@ class ClientConnection:
         return SsePassthrough(events, self._transport)
 
     def write_chunk(self, data: bytes) -> None:
-        """Continue a chunked reply that ASGI will end."""
+        """Write one chunk of a response that ASGI's `send` will end."""
         if data and not self._transport.is_closing():
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
@@ -136,18 +139,18 @@ class _LimitError(Exception):
 
 
 class GatewayHttpProtocol(HttpToolsProtocol):
-    """uvicorn's protocol, with limits on what a client can make it hold, and a Link in each `scope["state"]`.
+    """uvicorn's protocol, with limits on buffered input, and a `ClientConnection` in each `scope["state"]`.
 
-    It has its own callbacks for the parser, which leave out the work for options that the gateway does not use.
+    It overrides the parser callbacks to skip the work for uvicorn options that the gateway does not use.
     """
 
     # Python reads an object's attributes more slowly once its dictionary has more than 30.
     __slots__ = (
-        "_admits",
         "_authenticated",
         "_cached_scope",
         "_connection",
         "_head_began",
+        "_is_authenticated",
         "_max_head_size",
         "_non_body_bytes",
         "_read_size",
@@ -161,13 +164,13 @@ class GatewayHttpProtocol(HttpToolsProtocol):
         *args: Any,
         timeouts: Callable[[], ClientTimeouts],
         unauthenticated: UnauthenticatedConnections,
-        admits: Callable[[Mapping[bytes, bytes]], bool],
+        is_authenticated: Callable[[Mapping[bytes, bytes]], bool],
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self._timeouts = timeouts
         self._unauthenticated = unauthenticated
-        self._admits = admits
+        self._is_authenticated = is_authenticated
         self._authenticated = False
         self._unauthenticated_bytes = 0
         self._non_body_bytes = 0
@@ -188,7 +191,7 @@ class GatewayHttpProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        # After a reset, its requests, which refer back to it, would keep the connection's buffers in memory.
+        # Break the cycles between the protocol and its requests, which would keep its buffers alive after a reset.
         self.pipeline.clear()
         self.cycle = self._receiving = None  # type: ignore[assignment]
         self._unauthenticated.discard(self)
@@ -197,7 +200,7 @@ class GatewayHttpProtocol(HttpToolsProtocol):
 
     def evict(self) -> None:
         if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
-            message = "The gateway has too many connections that have shown no API key. Connect again."
+            message = "The gateway has too many unauthenticated connections. Connect again."
             error = ApiError(503, "too_many_connections", message, retry_after=1)
             body = error.body("openai")
             headers = [*error.headers(), (b"connection", b"close"), (b"content-length", b"%d" % len(body))]
@@ -214,7 +217,7 @@ class GatewayHttpProtocol(HttpToolsProtocol):
             cause = error.__context__
             self._reject(str(cause) if isinstance(cause, _LimitError) else "Invalid HTTP request received.")
         else:
-            # The parser gathers a header, a trailer or a URL without limit before it reports one.
+            # The parser buffers a header, trailer or URL without limit before reporting it.
             if self._non_body_bytes > _MAX_HEAD_BYTES or len(self.headers or ()) > _MAX_FIELDS:
                 self._reject(_TOO_LONG)
             elif self._non_body_bytes < 0:
@@ -236,7 +239,7 @@ class GatewayHttpProtocol(HttpToolsProtocol):
                 if not self._head_without_upgrade:
                     self._switch_protocol()
                     return
-                # The parser stops at any offer to upgrade. A new one reads the request as if it had made none.
+                # The parser stops at any Upgrade header. A new parser reads the request again without that header.
                 data, self._head_without_upgrade = self._head_without_upgrade + data[upgrade.args[0] :], b""
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
@@ -276,10 +279,10 @@ class GatewayHttpProtocol(HttpToolsProtocol):
         if (upgrades := parser.should_upgrade()) and self._decline_upgrade():
             return
         self._non_body_bytes, self._header_count = 0, len(headers)
-        if not self._authenticated and self._admits(dict(headers)):
+        if not self._authenticated and self._is_authenticated(dict(headers)):
             self._authenticated = True
             self._unauthenticated.discard(self)
-        # A client mostly asks for the same route again.
+        # A client usually repeats the same request line, so the scope is cached.
         if (line := (parser.get_method(), self.url)) != self._request_line:
             self._cached_scope, self._request_line = self._scope_for(*line, parser.get_http_version()), line
         self.scope = self._cached_scope.copy()
@@ -345,12 +348,12 @@ class GatewayHttpProtocol(HttpToolsProtocol):
             cycle.more_body, self._receiving = False, None
             if cycle.has_receiver:
                 cycle.message_event.set()
-        # With reading paused after a large body, nobody would notice the client leave.
+        # If reading stayed paused after a large body, a disconnect would go unnoticed.
         if self.flow.read_paused and not self.pipeline:
             self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
-        """An idle connection needs no timer here, since the link has one."""
+        """Start the next pipelined request. `ClientConnection` has the keep-alive timer, so uvicorn's is not set."""
         if self.flow.read_paused and not self.transport.is_closing():
             self.flow.resume_reading()
         if self.pipeline and not self.transport.is_closing():

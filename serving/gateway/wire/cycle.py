@@ -1,6 +1,6 @@
-"""One request and its reply: ASGI for whoever needs it, and a direct way for the relay.
+"""One request-response cycle, with the ASGI interface and a faster direct one for the relay.
 
-Through ASGI a body is copied three times, and a reply is checked header by header and sent in two packets.
+Through ASGI a body is copied three times, and a response is validated header by header and sent in two packets.
 """
 
 import asyncio
@@ -26,9 +26,9 @@ def header_pairs(lines: bytes) -> Headers:
 
 
 class RequestCycle(RequestResponseCycle):
-    """uvicorn's, which makes what only `receive` and `send` need when they first ask for it.
+    """uvicorn's cycle, except that the state that only `receive` and `send` need is created lazily.
 
-    Header lines are trusted: a parser has passed them, or they are ours.
+    Header lines are not validated: they come from a parser or from the gateway itself.
     """
 
     logger = logging.getLogger("uvicorn.error")
@@ -73,7 +73,10 @@ class RequestCycle(RequestResponseCycle):
         return body
 
     def schedule_response(self, status: int, lines: bytes, body: bytes) -> bool:
-        """False if it has to go through `send`. A write wakes the client, so requests that are ready get on first."""
+        """Schedule a complete response. Returns False if the caller must use ASGI's `send` instead.
+
+        The write is deferred because it wakes the client, and other ready requests should run first.
+        """
         if self.flow.write_paused:
             return False
         self.response_started = self.response_scheduled = True
@@ -88,7 +91,7 @@ class RequestCycle(RequestResponseCycle):
         self._protocol.on_response_complete()
 
     def begin_chunks(self, status: int, lines: bytes, first: bytes) -> bool:
-        """Begin a reply that `send` will end. False if it has to begin there too."""
+        """Start a chunked response that `send` will end. Returns False if the caller must start it with `send` too."""
         if self.flow.write_paused or status in (204, 304):
             return False
         self.response_started = self.chunked_encoding = True
@@ -104,6 +107,6 @@ class RequestCycle(RequestResponseCycle):
 
 
 def cycle_of(channel: object) -> RequestCycle | None:
-    """Whose `receive` or `send` this is, unless a middleware has wrapped it."""
+    """Returns the cycle that this `receive` or `send` is bound to, or None if a middleware has wrapped it."""
     cycle = getattr(channel, "__self__", None)
     return cycle if type(cycle) is RequestCycle else None

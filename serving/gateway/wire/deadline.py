@@ -1,4 +1,4 @@
-"""Timeouts, one of them cheap enough to push back on every chunk."""
+"""Timeouts, including one that is cheap enough to reset on every chunk."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from time import monotonic
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
-    """Sleep until the event is set or the time is up, and clear the event."""
+    """Wait until the event is set or the timeout expires, then clear it. Returns whether it was set."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -18,7 +18,7 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
 
 
 class Deadline:
-    """Calls back when its time has come. Moving it later touches no timer: the timer finds out when it fires."""
+    """A resettable timeout. Extending it only stores the new time, and the timer reschedules itself when it fires."""
 
     __slots__ = ("_callback", "_due", "_timer", "_timer_due")
 

@@ -1,6 +1,6 @@
-"""A keep-alive HTTP/1.1 client towards one engine.
+"""A keep-alive HTTP/1.1 client for one engine.
 
-It is written on httptools because a general client costs more per request than all the rest of the gateway.
+It is built on httptools because a general-purpose client costs more CPU per request than the rest of the gateway.
 """
 
 import asyncio
@@ -52,7 +52,7 @@ class EngineClient:
     async def send(
         self, method: bytes, target: bytes, headers: bytes, body: Pieces, timeout: float
     ) -> UpstreamConnection:
-        """Returns once the reply's headers are in. The caller must `release` the connection."""
+        """Send a request, again if the connection was stale, and await the headers. The caller must `release` it."""
         try:
             return await self.send_once(method, target, headers, body, timeout, reuse=True)
         except StaleConnectionError:
@@ -61,7 +61,7 @@ class EngineClient:
     async def send_once(
         self, method: bytes, target: bytes, headers: bytes, body: Pieces, timeout: float, *, reuse: bool
     ) -> UpstreamConnection:
-        """As `send`, for a request that must not run a second time unnoticed."""
+        """Like `send`, but raises on a stale connection, for a request that must not silently run twice."""
         if self.key:
             headers += b"authorization: Bearer %b\r\n" % self.key.encode()
         length = b"%d\r\n" % sum(map(len, body))
@@ -82,7 +82,7 @@ class EngineClient:
         return connection
 
     async def fetch(self, path: str, timeout: float, json: bytes = b"") -> EngineResponse:
-        """A whole exchange of the gateway's own: a POST if there is a body, otherwise a GET."""
+        """Send one of the gateway's own requests and read the whole response. It is a POST if `json` is given."""
         method, headers = (b"POST", b"content-type: application/json\r\n") if json else (b"GET", b"")
         connection = await self.send(method, path.encode(), headers, [json], timeout)
         try:
@@ -114,7 +114,7 @@ class EngineClient:
                     "descriptors", problem="The gateway has run out of file descriptors. Raise `ulimit -n`."
                 )
                 raise OutOfDescriptorsError("the gateway has run out of file descriptors") from None
-            reason = str(error) or f"no answer in {self.connect_timeout:g} s"
+            reason = str(error) or f"timed out after {self.connect_timeout:g} s"
             raise UnreachableError(f"cannot connect: {reason}") from None
 
     async def _connect_to(self, host: str) -> UpstreamConnection:
@@ -137,12 +137,12 @@ class EngineClient:
             self._idle.pop(0).close()
 
     def abort_all(self, reason: str) -> None:
-        """Fail every exchange in progress, so that its caller can go elsewhere."""
+        """Fail every request in flight, so that it can be retried on another replica."""
         for connection in list(self.busy):
             connection.fail(ReadTimeoutError(reason))
 
     def stop_pooling(self) -> None:
-        """Keep no more connections. Exchanges in progress run to their end."""
+        """Close idle connections, and each busy one once its request completes."""
         self._pooling_stopped = True
         while self._idle:
             self._idle.pop().close()

@@ -1,8 +1,8 @@
-"""The ways in which an exchange with an engine fails. Each says how much of the request the engine may have seen."""
+"""Errors of upstream requests. Each class says whether the engine may have seen the request."""
 
 
 class UpstreamError(Exception):
-    """The exchange with an engine failed."""
+    """A request to an engine failed."""
 
 
 class UnreachableError(UpstreamError):
@@ -10,16 +10,16 @@ class UnreachableError(UpstreamError):
 
 
 class ConnectRefusedError(UnreachableError):
-    """Nothing listens there."""
+    """The connection was refused, so nothing listens on the port."""
 
 
 class OutOfDescriptorsError(UnreachableError):
-    """The gateway has no descriptor left, which says nothing of the engine."""
+    """The gateway has run out of file descriptors. The engine may be healthy."""
 
 
 class StaleConnectionError(UpstreamError):
-    """A reused connection closed at once, without a byte. The engine may have been closing it, or may have died."""
+    """A reused connection closed at once with no response. The engine closed it as idle, or crashed."""
 
 
 class ReadTimeoutError(UpstreamError):
-    """The engine went silent."""
+    """The engine sent nothing within the timeout, or was found to be hung."""

@@ -6,7 +6,7 @@ from time import monotonic
 from uvicorn.protocols.http.flow_control import FlowControl
 
 MAX_UNPACED_CHUNKS = 1024
-"""In one read."""
+"""The number of chunks allowed in one read without a pause."""
 
 
 class PacedFlow(FlowControl):
@@ -17,7 +17,7 @@ class PacedFlow(FlowControl):
     _pausing = False
 
     def pause_after(self, seconds: float) -> None:
-        """The latest read took this long to parse."""
+        """Pause reading in proportion to the time that the latest read took to parse."""
         now = monotonic()
         PacedFlow._idle_until = max(PacedFlow._idle_until + seconds, now) + seconds
         if not self._pausing and not self._transport.is_closing():

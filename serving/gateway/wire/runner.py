@@ -1,4 +1,4 @@
-"""Runs one connection's requests in one task, since waking a task costs far less than making one."""
+"""Runs all of a connection's requests in one task, since waking a task costs far less than creating one."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ class RequestRunner:
     __slots__ = ("_app", "_busy", "_closed", "_idle", "_loop", "_next")
 
     def __init__(self, app: Callable[..., Awaitable[None]], busy: set[asyncio.Task[None]]) -> None:
-        """`busy` has the tasks that the server waits for as it drains."""
+        """`busy` is the set of tasks that the server waits for when it drains."""
         self._app, self._busy = app, busy
         self._loop = asyncio.get_running_loop()
         self._idle: asyncio.Task[None] | None = None
@@ -27,7 +27,7 @@ class RequestRunner:
         self._busy.add(task)
 
     def close(self) -> None:
-        """No more requests will come."""
+        """End the task once it is idle."""
         if self._idle and not self._next.done():
             self._next.set_result(None)
         self._idle, self._closed = None, True
@@ -46,7 +46,7 @@ class RequestRunner:
                 self._busy.discard(task)
                 if not cycle.response_scheduled and not cycle.response_complete:
                     cycle.transport.close()
-            # A pipelined request may have begun in a task of its own. No request inherits another's cancellation.
+            # Exit if a pipelined request has its own task, or if the next request would inherit a cancellation.
             if self._idle or self._closed or task.cancelling():
                 return
             self._idle, self._next = task, self._loop.create_future()

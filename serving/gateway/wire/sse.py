@@ -1,4 +1,4 @@
-"""Passes a server-sent event stream on in whole events, so that an error event can follow a break at any point."""
+"""Splits a server-sent event stream into complete events, so that an error event can follow any interruption."""
 
 import re
 from collections import deque
@@ -22,26 +22,28 @@ _SERVER_ERROR = re.compile(
 
 
 class EventStream:
+    """Buffers a partial event, counts complete ones, and keeps the most recent for inspection."""
+
     __slots__ = ("_held", "_last", "_recent", "count", "size")
 
     def __init__(self) -> None:
         self._held = bytearray()
         self._last = b""
         self.count = self.size = 0
-        """The events that have passed, and their bytes."""
+        """The number of events so far, and their total bytes."""
         self._recent: deque[bytes] = deque(maxlen=_RECENT_READS)
 
     def feed(self, data: bytes) -> bytes:
-        """The events that this data completes. A part of one is held back."""
+        """Returns the events that this data completes, and buffers a trailing partial event."""
         if (self._held or not data.endswith(b"\n\n")) and not (data := self._split(data)):
             return data
-        # Comments, such as keep-alives, say nothing of how far the reply has come.
+        # Comments, such as keep-alives, do not count as progress.
         if data.startswith(b"data") or _DATA.search(data):
             self.record(data, 1 if data.find(_NEWLINE) == len(data) - 2 else data.count(b"\n\n") or 1, len(data))
         return data
 
     def record(self, events: bytes, count: int, size: int) -> None:
-        """Whole events have passed. HTTP's framing may stand on lines of its own around them."""
+        """Record complete events. They may be surrounded by HTTP chunk framing, on lines of its own."""
         self._recent.append(self._last[-RECENT_BYTES:])
         self._last = events
         self.count += count
@@ -60,7 +62,7 @@ class EventStream:
         complete = bytes(held[:end])
         del held[:end]
         if len(held) > _MAX_EVENT_BYTES:
-            raise UpstreamError("the engine sent an event that does not end")
+            raise UpstreamError("the engine sent an event that exceeds the size limit")
         return complete
 
     @property
@@ -68,11 +70,11 @@ class EventStream:
         return bytes(self._held)
 
     def tail(self) -> bytes:
-        """The latest events, which hold the usage and enough text to recognise a loop."""
+        """Returns the latest events, which hold the usage and enough text to detect repetition."""
         return b"".join([*self._recent, self._last])
 
     def max_tokens(self) -> int:
-        """The most tokens that these events can carry: one for each byte that is not the JSON around their text."""
+        """Returns an upper bound on the tokens so far: one for each byte that is not the JSON around the text."""
         recent = self.tail()[-_MEASURED_BYTES:].replace(b"\\\\", b"__").replace(b'\\"', b"__")
         overheads = [
             len(event) - sum(map(len, texts)) for event in _EVENT.findall(recent) if (texts := _TEXTS.findall(event))
@@ -80,7 +82,7 @@ class EventStream:
         return max(self.count, self.size - self.count * min(overheads, default=0))
 
     def has_ended(self, last_event: re.Pattern[bytes]) -> bool:
-        """Whether the client has been told how the reply turned out."""
+        """Whether the stream has reached its terminating event or an error event."""
         return bool(last_event.search(self._last)) or _has_error(self._last)
 
     def reports_error(self) -> bool:
@@ -92,6 +94,6 @@ def _has_error(events: bytes) -> bool:
 
 
 def starts_with_server_error(events: bytes) -> bool:
-    """vLLM sends a stream's headers early, so an engine that dies before the first token says so in an event."""
+    """vLLM sends a stream's headers early, so a crash before the first token is reported in an event."""
     first = _DATA.search(events)
     return bool(first and _SERVER_ERROR.match(events, first.start()))

@@ -1,30 +1,31 @@
-"""Most reads of a stream are one HTTP chunk with one token's event. Those go to the client as they came, unparsed."""
+"""The fast path for streams. Most reads are one HTTP chunk with one token's event, and are forwarded unparsed."""
 
 import asyncio
 
 from serving.gateway.api.stream_usage import FINISH_MARKER, USAGE_MARKER
 from serving.gateway.wire.sse import RECENT_BYTES, EventStream
 
-# Only a chat's or a completion's chunk opens with its id, so this event is neither an error nor the last.
+# Only a chat or completion chunk starts with its id, so such an event is neither an error nor the terminator.
 _EVENT_PREFIX = b'data: {"id"'
 _CHUNK_SUFFIX = b"\n\n\r\n"
 _NEWLINE = ord("\n")
-# By a read's length, how it begins if it is exactly one chunk.
+# Maps a read's length to the prefix that it has if it is exactly one chunk, and the length of the size line.
 _CHUNK_PREFIXES = {
     len(line := b"%x\r\n" % size) + size + 2: (line + _EVENT_PREFIX, len(line)) for size in range(16, RECENT_BYTES - 8)
 }
 
 
 def ends_between_events(read: bytes, body: bytes) -> bool:
-    """Whether the parser, having found this body last in this read, expects the size of a new chunk.
+    """Whether this read ends at both a chunk boundary and an event boundary. `body` is its last piece of body.
 
-    The read's last two bytes are not body, and no framing but a chunk's end follows two bare line feeds.
+    The read's last two bytes are then not body, and the only framing that can follow two bare line feeds is a chunk's
+    end.
     """
     return read.endswith(_CHUNK_SUFFIX) and body.endswith(b"\n\n")
 
 
 class SsePassthrough:
-    """For use only between events, with nothing held back."""
+    """Recognizes reads that can be forwarded as they are. Valid only between events, with nothing buffered."""
 
     __slots__ = ("_events", "client")
 
@@ -33,7 +34,10 @@ class SsePassthrough:
         self.client = client
 
     def accept(self, read: bytes) -> bool:
-        """If so it is counted, and the caller must write it to `client`."""
+        """Whether the read is one ordinary token event.
+
+        If so, it is counted, and the caller must write it to `client`.
+        """
         if (size := len(read)) not in _CHUNK_PREFIXES:
             return False
         prefix, start = _CHUNK_PREFIXES[size]

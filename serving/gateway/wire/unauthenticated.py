@@ -1,4 +1,4 @@
-"""Bounds the descriptors and the memory of connections that have not shown a key."""
+"""Limits the file descriptors and memory of connections that have not presented an API key."""
 
 import errno
 import resource
@@ -18,7 +18,7 @@ class Evictable(Protocol):
 
 
 class UnauthenticatedConnections:
-    """The oldest makes room for the newest, so a probe or a client with a key always gets in."""
+    """Evicts the oldest connection when full, so that a health probe or a client with a key can always connect."""
 
     def __init__(self) -> None:
         self.limit = min(_MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTOR_LIMIT_DIVISOR)
@@ -30,7 +30,7 @@ class UnauthenticatedConnections:
         self._enqueue(self._all, connection, self.limit)
 
     def mark_buffering(self, connection: Evictable) -> None:
-        """It may be holding buffers, and there is room for far fewer of those."""
+        """Note that the connection may be holding buffers. Such connections have a much lower limit."""
         if connection in self._all:
             self._enqueue(self._buffering, connection, _MAX_BUFFERING)
 
@@ -44,5 +44,5 @@ class UnauthenticatedConnections:
             oldest = next(iter(queue))
             self.discard(oldest)
             self.dropped += 1
-            log_rate_limited("keyless_connections", problem=f"More than {limit} connections have shown no key.")
+            log_rate_limited("keyless_connections", problem=f"More than {limit} connections are unauthenticated.")
             oldest.evict()

@@ -1,4 +1,4 @@
-"""One connection to an engine: its parser, its back-pressure and its deadline."""
+"""One connection to an engine, with response parsing, backpressure and a read timeout."""
 
 import asyncio
 import logging
@@ -21,13 +21,13 @@ _IDLE_SECONDS = 4  # vLLM closes an idle connection after 5
 _SMALL_BYTES = 16384
 
 Pieces = Sequence[bytes | bytearray | memoryview]
-"""A request's body, in the parts that editing left, so that it is never copied."""
+"""A request body as a list of slices, so that editing it needs no copy."""
 ChunkHandler = Callable[[bytes], bool | None]
-"""Takes a part of a body. True says that it holds nothing back, so what comes next may go round it."""
+"""Receives a chunk of a body. It returns True if it buffers nothing, so that later chunks may bypass it."""
 
 
 class ConnectionPool(Protocol):
-    """Counts its connections' reads, knows which are busy, and takes each back after an exchange."""
+    """What a connection needs from its `EngineClient`: read counters, the busy set and the idle pool."""
 
     loop: asyncio.AbstractEventLoop
     reads: int
@@ -38,7 +38,7 @@ class ConnectionPool(Protocol):
 
 
 def _flush_reads(pool: ConnectionPool) -> None:
-    """Python runs several times slower between system calls than in one stretch, so the writes come last."""
+    """Process all pending reads, then write. Python runs several times slower when system calls are interleaved."""
     reads, pool.pending_reads = pool.pending_reads, []
     pool.reads += len(reads)
     writes: list[tuple[asyncio.Transport, bytes]] = []
@@ -49,12 +49,12 @@ def _flush_reads(pool: ConnectionPool) -> None:
         if (passthrough := connection.active_passthrough) and passthrough.accept(data):
             writes.append((passthrough.client, data))
             continue
-        _write_all(writes)  # One may be this stream's.
+        _write_all(writes)  # Preserve order: a pending write may belong to this stream.
         try:
             connection.process_read(data)
-        except Exception:  # one stream's fault must not strand the others
+        except Exception:  # a bug in one stream must not stall the others
             logging.exception("A stream failed")
-            connection.fail(UpstreamError("the gateway could not pass it on"))
+            connection.fail(UpstreamError("the gateway could not forward it"))
     _write_all(writes)
 
 
@@ -66,7 +66,7 @@ def _write_all(writes: list[tuple[asyncio.Transport, bytes]]) -> None:
 
 
 class UpstreamConnection(asyncio.Protocol):
-    """Carries one exchange at a time. Read its reply with `read`, or have it pushed with `stream_to`."""
+    """Carries one request at a time. Pull the response with `read`, or have it pushed with `stream_to`."""
 
     __slots__ = (
         "_busy",
@@ -122,12 +122,12 @@ class UpstreamConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         pool = self._pool
         if self._on_chunk:
-            # An engine's step gives each of its streams an event. All are read before the first is written.
+            # One decode step produces an event on every stream, so all are read before any is written.
             if not pool.pending_reads:
                 pool.loop.call_soon(_flush_reads, pool)
             pool.pending_reads.append((self, data))
             if len(data) > _SMALL_BYTES:
-                _flush_reads(pool)  # so that a slow reader holds the engine back before the next read
+                _flush_reads(pool)  # apply backpressure before the next read
         elif self._busy:
             self.reads += 1
             pool.reads += 1
@@ -145,11 +145,11 @@ class UpstreamConnection(asyncio.Protocol):
             if self._parser:
                 self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.fail(UpstreamError("the engine's reply is not HTTP"))
+            self.fail(UpstreamError("the engine's response is not HTTP"))
 
     def process_read(self, data: bytes) -> None:
         self.active_passthrough = None
-        if self._on_chunk is None:  # The exchange has ended since this was read.
+        if self._on_chunk is None:  # The request has ended since this data was read.
             self._transport.abort()
             return
         self._parse(data)
@@ -167,7 +167,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         if self.complete:
-            raise UpstreamError("a second reply")
+            raise UpstreamError("the engine sent a second response")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.append((name.lower(), value))
@@ -218,7 +218,7 @@ class UpstreamConnection(asyncio.Protocol):
         return data
 
     def set_read_timeout(self, seconds: float) -> None:
-        """How long the engine may stay silent."""
+        """Set how long the engine may send nothing, starting now."""
         self._read_timeout = seconds
         if not self._paused and not self._error:
             self._read_deadline.set(seconds)
@@ -236,12 +236,12 @@ class UpstreamConnection(asyncio.Protocol):
             self._transport.resume_reading()
 
     async def exchange(self, head: bytes, body: Pieces, timeout: float) -> None:
-        """Send a request and wait for the reply's status and headers."""
+        """Send a request and wait for the response's status and headers."""
         self._busy, self.complete, self.status, self.headers = True, False, 0, []
         self._pool.busy.add(self)
         try:
             self.set_read_timeout(timeout)
-            # A write wakes its reader, which may take this core. So requests that are ready are all prepared first.
+            # A write wakes the engine, which may preempt this process, so all ready requests are prepared first.
             self._pool.loop.call_soon(self._write, head, body)
             await self._wait()
             while not self.status:
@@ -260,7 +260,7 @@ class UpstreamConnection(asyncio.Protocol):
             self._transport.writelines((head, *body))
 
     async def read(self) -> bytes:
-        """The next bytes of the body; none at its end."""
+        """Returns the next bytes of the body, or b"" at its end."""
         while not self._chunks and not self.complete:
             self.resume()
             await self._wait()
@@ -271,11 +271,11 @@ class UpstreamConnection(asyncio.Protocol):
         while self._chunks or not self.complete:
             parts.append(await self.read())
             if (size := size + len(parts[-1])) > limit:
-                raise UpstreamError(f"the engine's reply is longer than {limit} bytes")
+                raise UpstreamError(f"the engine's response is longer than {limit} bytes")
         return b"".join(parts)
 
     async def stream_to(self, on_chunk: ChunkHandler, passthrough: SsePassthrough | None = None) -> None:
-        """Hand over the rest of the body as it arrives. No task wakes for a chunk."""
+        """Pass the rest of the body to `on_chunk` as it arrives, without waking a task for each chunk."""
         self._on_chunk, self._passthrough = on_chunk, passthrough
         if self._chunks:
             on_chunk(self.take())
@@ -283,7 +283,7 @@ class UpstreamConnection(asyncio.Protocol):
             await self._wait()
 
     def release(self) -> None:
-        """End the exchange. Closing an unfinished one is what makes vLLM abort its generation."""
+        """Return the connection to the pool, or close it if unfinished, which makes vLLM abort the generation."""
         self._busy = False
         if self._on_chunk:
             self._on_chunk = self._passthrough = self.active_passthrough = None

@@ -1,4 +1,4 @@
-"""Who may reach an engine. vLLM itself asks for its API key only under /v1 and a few other prefixes."""
+"""Authenticates requests to an engine. vLLM itself checks its API key only under /v1 and a few other prefixes."""
 
 import hmac
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ def route_path(scope: Scope) -> str:
 
 
 class AccessMiddleware:
-    """Asks for the API key, or without one rejects foreign web pages. It also marks every reply as an engine's."""
+    """Requires the API key, or rejects cross-origin requests if there is none.
+
+    Adds `x-patchbay-engine` to responses.
+    """
 
     def __init__(self, app: ASGIApp, keys: Sequence[str], origins: Sequence[str]) -> None:
         self.app = app

@@ -1,4 +1,4 @@
-"""The replies that the middleware writes itself."""
+"""The middleware's own error responses."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_
 
 
 def error_body(status: int, code: str, message: str) -> dict[str, object]:
-    """One body that clients of both OpenAI's and Anthropic's API can read."""
+    """Returns an error body that both OpenAI's and Anthropic's clients can parse."""
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": {"message": message, "type": kind, "param": None, "code": code}}
 
@@ -24,7 +24,7 @@ async def send_error(scope: Scope, receive: Receive, send: Send, status: int, co
 
 
 def error_event(path: str, status: int, code: str, message: str) -> bytes:
-    """What ends a stream of this route."""
+    """Returns the error event that ends a stream on this route."""
     body = error_body(status, code, message)
     if path.endswith("/responses"):
         body |= {"code": code, "message": message, "param": None, "sequence_number": 0}

@@ -18,20 +18,20 @@ from serving.plugins.metering.meter import SequenceReservation, TokenLimitError
 from serving.plugins.metering.middleware import MeteringMiddleware
 from serving.plugins.metering.request import cache_scope, current_request
 
-# These start a stream, or answer for a background response, before they add their request.
+# These routes send their headers before they add the request to the engine, so the limit is checked earlier.
 _GENERATING = ("/completions", "/responses", "/messages")
-# With a connector, these name blocks that another request has left on another engine.
+# With a KV or encoder cache connector, these refer to blocks that another request left on another engine.
 _TRANSFER_PARAMS = ("kv_transfer_params", "ec_transfer_params")
 
 
 class Hooks:
     def __init__(self) -> None:
-        # By the identity of the request's own parameters, since vLLM changes its id and copies it for `n`.
+        # Keyed by the id() of the request's parameters, since vLLM changes the request's id and copies it for `n`.
         # An entry lasts as long as its meter holds the reservation.
         self._admitted: WeakValueDictionary[int, SequenceReservation] = WeakValueDictionary()
 
     def install(self, app: Any) -> None:
-        """Wrap the whole stack. What `add_middleware` adds would not see the reply to an unhandled exception."""
+        """Wrap the whole middleware stack. With `add_middleware`, the response to an unhandled exception is missed."""
         args, build = app.state.args, app.build_middleware_stack
         keys = [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
 

@@ -12,12 +12,12 @@ class TokenLimitError(Exception):
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class SequenceReservation:
-    """The worst case of one vLLM request, held until all its sequences have finished."""
+    """The worst-case tokens of one vLLM request, held until all its sequences have finished."""
 
     meter: "Meter"
     request_id: str
     params: list[Any] = field(default_factory=list)
-    """The parameters by whose identity it is found, kept so that no other object gets their address."""
+    """The objects whose id() finds this reservation, kept alive so that no other object reuses the id."""
     tokens: int = 0
     counted: int = 0
     unfinished: int = 0
@@ -36,7 +36,7 @@ class SequenceReservation:
 
 
 class Meter:
-    """`max_prompts` is the most prompts to keep room for, in case a route renders one twice."""
+    """Token counts and reservations. `max_prompts` caps the expected prompts, in case a route renders one twice."""
 
     def __init__(self, limit: int | None = None, max_prompts: int | None = None) -> None:
         self.limit = limit
@@ -53,7 +53,7 @@ class Meter:
         self._lock = threading.Lock()
 
     def expect(self, prompt_tokens: int) -> None:
-        """Note a rendered prompt. vLLM renders a whole list first, so room can be kept for those that come later."""
+        """Record a rendered prompt. vLLM renders a whole batch first, so tokens can be set aside for later prompts."""
         with self._lock:
             self._rendered += 1
             if self._max_prompts is None or self._rendered <= self._max_prompts:
@@ -61,7 +61,7 @@ class Meter:
                 self._waiting_tokens += prompt_tokens
 
     def check_expected(self) -> None:
-        """Refuse the rendered prompts if each cannot have one token of output."""
+        """Raise `TokenLimitError` unless the rendered prompts fit, with one output token each."""
         self._available_after(self._waiting_tokens + self._waiting_prompts)
 
     def reserve(
@@ -75,7 +75,7 @@ class Meter:
                 min_tokens = min(max_tokens, 1)
                 sequences = n * (1 + self._waiting_prompts)
                 available = self._available_after(n * (prompt_tokens + self._waiting_tokens) + sequences * min_tokens)
-                # The next chunk of a session's input can arrive while this one runs, so it keeps half.
+                # A session's next input chunk can arrive while this one runs, so half is left for it.
                 max_tokens = min(max_tokens, min_tokens + available // (2 if resumable else sequences))
             reservation = SequenceReservation(self, request_id)
             if resumable:

@@ -56,7 +56,7 @@ class MeteringMiddleware:
             await self.app(scope, receive, send)
             return
         limit, sequences = (int(given[name]) if name in given else None for name in ("token-limit", "sequences"))
-        # Long audio is cut into more prompts than the gateway can know of.
+        # Long audio is split into more prompts than the gateway can predict.
         meter = Meter(limit, None if scope["path"].endswith(_AUDIO) else sequences)
         self._records.start(usage_id, meter)
         metered = MeteredRequest(scope, receive, send, meter, lambda: self._records.finish(usage_id))

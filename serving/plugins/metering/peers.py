@@ -17,7 +17,7 @@ class ApiServerPeers:
         self.server: asyncio.Server | None = None
 
     async def listen(self) -> None:
-        """Take the first address that no other server has."""
+        """Listen on the first address that no other API server has taken."""
         for address in self._addresses:
             try:
                 self.server = await asyncio.start_unix_server(self._handle_query, address)
@@ -27,7 +27,7 @@ class ApiServerPeers:
                     raise
 
     async def find(self, usage_id: str, wait: float) -> MeteredUsage | None:
-        """As `UsageRecords.find`. Raises OSError if no server knows the id and one could not be asked."""
+        """Like `UsageRecords.find`. Raises OSError if no server knows the id and one was unreachable."""
         if usage_id in self._records:
             return await self._records.find(usage_id, wait)
         queries = [asyncio.create_task(self._query(address, usage_id, wait)) for address in self._addresses]

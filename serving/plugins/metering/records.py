@@ -1,4 +1,4 @@
-"""The counts by usage id, of running requests and of those that ended lately."""
+"""Token counts by usage id, for running and recently finished requests."""
 
 import asyncio
 import contextlib
@@ -49,9 +49,9 @@ class UsageRecords:
             self._finished.popitem(last=False)
 
     async def find(self, usage_id: str, wait: float) -> MeteredUsage | None:
-        """The counts, as soon as they are final or after `wait` seconds."""
+        """Returns the counts as soon as they are final, or after `wait` seconds. None if the id is unknown."""
         started = time.monotonic()
-        # The question can overtake its request, which comes on another connection.
+        # The usage query can arrive before its request, which uses another connection.
         while usage_id not in self:
             if time.monotonic() - started >= min(wait, MAX_UNKNOWN_WAIT_SECONDS):
                 return None

@@ -1,4 +1,4 @@
-"""One HTTP request or WebSocket, from its headers until nothing more can be counted for it."""
+"""Meters one HTTP request or WebSocket session, from its headers until its counts are final."""
 
 import asyncio
 import logging
@@ -58,7 +58,10 @@ class MeteredRequest:
         return message
 
     async def _abort_on_disconnect(self) -> Message:
-        """Not every route listens for a disconnect, and a stream's own abort can wait on the garbage collector."""
+        """Abort on disconnect.
+
+        Some routes never check for one, and a stream's own abort can wait for garbage collection.
+        """
         message = await self._receive()
         if not self.background:
             self._close()

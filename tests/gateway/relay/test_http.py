@@ -150,14 +150,14 @@ async def test_each_client_raises_when_its_stream_breaks(gateway, engine):
 
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="none") as client:
         engine.handler = streams(event("a"), b'data: {"cho', then="die")
-        with pytest.raises(openai.APIError, match="The reply is incomplete"):
+        with pytest.raises(openai.APIError, match="The response is incomplete"):
             await drain(client.chat.completions.create(**chat(stream=True)))
         engine.handler = streams(b'event: response.created\ndata: {"type":"response.created"}\n\n', then="die")
-        with pytest.raises(openai.APIError, match="The reply is incomplete"):
+        with pytest.raises(openai.APIError, match="The response is incomplete"):
             await drain(client.responses.create(model="m", input="Hi", stream=True))
     async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key="none") as client:
         engine.handler = streams(b'event: ping\ndata: {"type":"ping"}\n\n', then="die")
-        with pytest.raises(anthropic.APIStatusError, match="The reply is incomplete"):
+        with pytest.raises(anthropic.APIStatusError, match="The response is incomplete"):
             await drain(client.messages.create(**chat(stream=True, max_tokens=1)))
 
 

@@ -1,4 +1,4 @@
-"""Which request bodies were running when a replica crashed."""
+"""Records which request bodies were in flight when a replica crashed."""
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
@@ -11,41 +11,42 @@ _MAX_DOUBLINGS = 4
 _MAX_CRASHES_REMEMBERED = 8
 
 Fingerprint = tuple[str, str, str, int, int]
-"""The model, the key, the path, and a body's length and ends. It spares most requests the hashing of a whole body."""
+"""The model, key, path, body length and a CRC of the body's ends. With it, most bodies need no full hash."""
 
 
 @dataclass(eq=False)
 class Crash:
-    """One crash of one replica. The records of all the requests that it cut off share it."""
+    """One crash of one replica, shared by the records of all the requests that were in flight."""
 
     url: str
     sole_suspect: "CrashRecord | None" = None
-    """The one body under suspicion that was running there."""
+    """The only suspected body that was in flight on the replica, if there was just one."""
     cause: "CrashRecord | None" = None
 
 
 class CrashRecord:
-    """The crashes under one body."""
+    """The crashes during which one body was in flight."""
 
     __slots__ = ("blocked_until", "blocks", "crashes", "forget_at", "reported", "run_seconds")
 
     def __init__(self) -> None:
         self.crashes: list[Crash] = []
         self.run_seconds = 0.0
-        """The longest that it had been running at a crash."""
+        """The longest time that the request had been running at a crash."""
         self.blocks = 0
         self.blocked_until = 0.0
-        """Until then it is rejected if it is `fatal`, and otherwise kept to the replicas that have crashed under it."""
+        """Until this time, a `fatal` body is rejected, and any other may run only on the replicas that crashed."""
         self.reported = False
         self.forget_at = monotonic() + _REMEMBERED_SECONDS
 
     @property
     def suspicion(self) -> int:
-        """Its crashes that no other body accounts for."""
+        """The number of its crashes that are not attributed to another body."""
         return sum([crash.cause in (None, self) for crash in self.crashes])
 
     @property
     def fatal(self) -> bool:
+        """Whether the latest crash is attributed to this body."""
         return bool(self.crashes) and self.crashes[-1].cause is self
 
     @property
@@ -53,7 +54,7 @@ class CrashRecord:
         return [crash.url for crash in self.crashes]
 
     def add(self, crash: Crash, run_seconds: float, block_seconds: float) -> None:
-        """Count a crash, once however many copies of the body it cut off."""
+        """Count a crash once, however many copies of the body were in flight."""
         if crash in self.crashes:
             return
         now, was_blocked = monotonic(), self.fatal and monotonic() < self.blocked_until
@@ -72,7 +73,7 @@ class CrashRecord:
 
 
 class CrashRecords:
-    """Of bounded size. A body that keeps coming back is the last to be forgotten."""
+    """An LRU cache of crash records, by fingerprint and body hash."""
 
     def __init__(self) -> None:
         self._records: OrderedDict[tuple[Fingerprint, bytes], CrashRecord] = OrderedDict()
@@ -88,6 +89,7 @@ class CrashRecords:
         return record
 
     def open(self, fingerprint: Fingerprint, digest: bytes) -> CrashRecord:
+        """Returns the body's record, creating it if needed."""
         if (record := self.find(fingerprint, digest)) is None:
             record = self._records[fingerprint, digest] = CrashRecord()
             self.fingerprints[fingerprint] += 1
@@ -97,7 +99,7 @@ class CrashRecords:
 
     def forget(self, fingerprint: Fingerprint, digest: bytes) -> None:
         if record := self._records.pop((fingerprint, digest), None):
-            record.crashes = []  # They refer back to it, and to other records.
+            record.crashes = []  # Break the reference cycles through its crashes.
             self.fingerprints[fingerprint] -= 1
             if not self.fingerprints[fingerprint]:
                 del self.fingerprints[fingerprint]

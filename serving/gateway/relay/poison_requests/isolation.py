@@ -1,7 +1,7 @@
-"""Retries the requests that a crash cut off one at a time on each replica, so that a second crash has one suspect.
+"""Retries the requests that a crash interrupted, one at a time per replica, so that a second crash has one suspect.
 
-A suspect has a replica to itself, among suspects, until it is answered or has outlasted its first run by a margin.
-Most crashes are no request's fault, so there is a deadline, and a turn takes at most half of the time that is left.
+No other suspect runs on a replica until the current one completes or outlasts its first run by a margin. Most crashes
+are not caused by a request, so isolation has a deadline, and a turn takes at most half of the remaining time.
 """
 
 import asyncio
@@ -32,14 +32,16 @@ class Suspect(Protocol):
 
     @property
     def run_seconds(self) -> float:
-        """How long it had been running at them."""
+        """How long it had been running at those crashes."""
 
     def eligible_replicas(self) -> Sequence[Destination] | None:
-        """Where it could run now. None if it should stop waiting."""
+        """Returns the replicas on which it could run now, or None if it should stop waiting."""
 
 
 @dataclass(eq=False)
 class Turn:
+    """One suspect's request to run in isolation."""
+
     suspect: Suspect
     deadline: float
     granted: asyncio.Future[Destination | None]
@@ -47,18 +49,18 @@ class Turn:
     delivered_at: float = math.inf
 
     def is_suspected(self, now: float) -> bool:
-        """After two crashes, only an answer clears it."""
+        """Outlasting its first run clears a request of one crash. After two, only a completed response does."""
         if (suspicion := self.suspect.suspicion) != 1:
             return suspicion > 1
         return now < self.delivered_at + _MARGIN_FACTOR * self.suspect.run_seconds + _MARGIN_SECONDS
 
 
 class SuspectScheduler:
-    """The suspects of one model."""
+    """Assigns one model's suspects to replicas."""
 
     def __init__(self) -> None:
         self.awaiting_restart = 0
-        """How many of them wait in the model's queue for a replica to serve."""
+        """The number of suspects that wait in the model's queue for a replica to restart."""
         self.changed = asyncio.Event()
         self._head_start_ends = 0.0
         self._waiting: list[Turn] = []
@@ -71,13 +73,16 @@ class SuspectScheduler:
 
     @property
     def holds_new_requests(self) -> bool:
-        """After an outage the likeliest suspect goes first, so that a second crash cuts off no new streams."""
+        """Whether new requests must wait.
+
+        After an outage the likeliest suspect runs first, so that a second crash interrupts no new streams.
+        """
         if self.awaiting_restart:
             return True
         return bool(self._waiting or self._running) and monotonic() < self._head_start_ends
 
     def request_turn(self, suspect: Suspect, deadline: float) -> Turn:
-        """Its `granted` gets a replica, or None if it should stop waiting. Every turn must be passed to `end`."""
+        """Queue a suspect. `granted` resolves to a replica, or None if it should stop waiting. Always call `end`."""
         turn = Turn(suspect, deadline, asyncio.get_running_loop().create_future())
         self._waiting.append(turn)
         self.changed.set()
@@ -93,7 +98,7 @@ class SuspectScheduler:
             self.changed.set()
 
     def likeliest(self, replica: Destination, crashed_at: float) -> list[Suspect]:
-        """The suspects that a crash of this replica points to."""
+        """Returns the suspects most likely to have caused this crash."""
         turns = [turn for turn in self._running.get(replica, ()) if turn.delivered_at <= crashed_at]
         suspects = [turn.suspect for turn in turns if turn.suspect.suspicion]
         repeated = [suspect for suspect in suspects if suspect.suspicion >= MAX_CRASHES]
@@ -101,7 +106,7 @@ class SuspectScheduler:
 
     async def _grant_turns(self) -> None:
         try:
-            await asyncio.sleep(_BATCHING_SECONDS)  # for the others that the same crash cut off
+            await asyncio.sleep(_BATCHING_SECONDS)  # let the same crash's other requests arrive
             while self._waiting:
                 self._grant()
                 await wait_for_event(self.changed, _POLL_SECONDS)
@@ -109,7 +114,7 @@ class SuspectScheduler:
             self._task, self._granted = None, 0
 
     def _in_order(self) -> list[Turn]:
-        """The likeliest cause is the request that arrived last, and after it the one that had run longest."""
+        """Order the waiting turns by likelihood: the latest arrival, the longest-running request, then the rest."""
         turns = [turn for turn in self._waiting if not turn.granted.done()]
         turns.sort(key=lambda turn: turn.suspect.run_seconds)
         if turns and self._granted <= 1:

@@ -1,8 +1,8 @@
-"""Keeps a request that crashes engines from reaching a third replica, and lets the requests beside it be answered.
+"""Keeps a request that crashes engines from reaching a third replica, while the other requests still complete.
 
-Nobody can tell which of a replica's requests crashed it, so all that were cut off are suspects, and are retried apart.
-One that was the only suspect at a second crash is rejected for a while, which clears the others. So does an answer.
-Each key's bodies are tracked apart from every other key's, so a rejection says nothing of what another has sent.
+A crash does not identify its cause, so every request in flight is a suspect, and suspects are retried separately. A
+request that is the only suspect at a second crash is rejected for a while, which clears the others. A completed
+response also clears a request. Bodies are tracked per key, so a rejection reveals nothing about another key's requests.
 """
 
 import asyncio
@@ -30,18 +30,18 @@ from serving.gateway.tasks import spawn
 
 Buffer = bytes | bytearray | memoryview
 
-# How long a new body's copies stay on two replicas, unless one is answered sooner.
+# How long identical copies of a new body are limited to two replicas, unless one completes sooner.
 _TRIAL_SECONDS = 1.0
-# A crashing engine can drop its requests a moment before its /health says so.
+# A crashing engine can drop its requests shortly before its /health starts to fail.
 CRASH_DETECTION_SECONDS = 0.5
-# How long suspects are kept apart: on other replicas, and after they have had to wait for a restart anyway.
+# How long suspects are isolated: when failing over to other replicas, and after waiting for a restart.
 _FAILOVER_SECONDS, _RESTART_SECONDS = 20, 60
 _POLL_SECONDS = 0.05
 _FINGERPRINT_BYTES = 2048
 
 
 class _Copies(msgspec.Struct, gc=False):
-    """The requests in progress that have one fingerprint, and the replicas that they put at risk."""
+    """The in-flight requests that share a fingerprint, and the replicas that they run on."""
 
     holders: int = 0
     unconfirmed: int = 0
@@ -49,7 +49,7 @@ class _Copies(msgspec.Struct, gc=False):
     replicas: dict[Destination, int] = {}
     trial_ends: float = math.inf
     answered: bytes = b""
-    """The digest of a body that got its answer. Another with this fingerprint may differ in its middle."""
+    """The hash of a body that completed. Another body with this fingerprint may differ in the middle."""
     survived: bool = False
 
     @property
@@ -58,13 +58,13 @@ class _Copies(msgspec.Struct, gc=False):
             return True
         return not self.unconfirmed and monotonic() >= self.trial_ends
 
-    def leave(self, replica: Destination) -> None:
+    def remove_replica(self, replica: Destination) -> None:
         if left := self.replicas.pop(replica) - 1:
             self.replicas[replica] = left
 
 
 class PoisonRequestState:
-    """What all the trackers of one gateway share."""
+    """The state shared by all of a gateway's `CrashTracker`s."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
@@ -110,7 +110,7 @@ class CrashTracker:
         self._delivered = self._run_seconds = 0.0
         self._turn: Turn | None = None
         self._failed_on: tuple[tuple[Destination, int], ...] = ()
-        """The replicas, with their lives, that failed this request and may have crashed."""
+        """The replicas, with their epochs, that failed this request and may have crashed."""
         size, ends = sum(map(len, body)), crc32(body[0][:_FINGERPRINT_BYTES])
         if size > _FINGERPRINT_BYTES:
             ends = crc32(body[-1][-_FINGERPRINT_BYTES:], ends)
@@ -119,7 +119,7 @@ class CrashTracker:
         self._copies.holders += 1
 
     def hash_body(self) -> bytes:
-        """Hash the body and let go of it."""
+        """Returns the body's SHA-256, and drops the reference to the body."""
         if not self._digest:
             digest = sha256()
             for piece in self._body:
@@ -137,7 +137,7 @@ class CrashTracker:
 
     @property
     def suspicion(self) -> int:
-        """A failure that is not yet confirmed counts only as a first crash."""
+        """The number of crashes that it may have caused. An unconfirmed failure counts only as a first crash."""
         if self._state.records.fingerprints and (record := self._record()) and (crashes := record.suspicion):
             return crashes
         return 1 if self._failed_on else 0
@@ -148,7 +148,7 @@ class CrashTracker:
         return record.run_seconds if record else self._run_seconds
 
     async def acquire(self, constraints: RoutingConstraints, timeout: float) -> ReplicaSlots:
-        """A place on a replica, such that those that have crashed and those at risk are never more than two."""
+        """Acquire slots on a replica, such that this body has crashed or is running on at most two replicas."""
         pool, copies, self._constraints = self._pool, self._copies, constraints
         while True:
             if self.suspicion:
@@ -179,7 +179,10 @@ class CrashTracker:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _acquire_turn(self, timeout: float) -> ReplicaSlots | None:
-        """None if the request's situation has changed meanwhile."""
+        """Wait to run in isolation.
+
+        Returns None if the request's state changed meanwhile, and the caller must retry.
+        """
         pool, isolation, seconds = self._pool, self._isolation, _FAILOVER_SECONDS
         self._reject_if_contained()
         if not pool.candidates(self._constraints):
@@ -239,7 +242,7 @@ class CrashTracker:
         self._report(record)
         self._state.fleet.metrics.contained_requests[self._pool.name,] += 1
         seconds = math.ceil(record.blocked_until - monotonic())
-        doubt = "" if record.fatal else " It may only have run beside the cause."
+        doubt = "" if record.fatal else " Another request may have caused the crashes."
         message = (
             f"Engines of '{self._pool.name}' crashed twice while running this request, so the same body is rejected "
             f"for now.{doubt} Try again in {seconds} s, or change the request."
@@ -266,7 +269,7 @@ class CrashTracker:
     def release(self, slots: ReplicaSlots, *, answered: bool) -> None:
         copies = self._copies
         self._pool.release(slots)
-        copies.leave(slots.replica)
+        copies.remove_replica(slots.replica)
         if turn := self._turn:
             self._turn = None
             self._isolation.end(turn)
@@ -278,7 +281,10 @@ class CrashTracker:
                 self._state.records.forget(self._fingerprint, self.hash_body())
 
     def investigate(self, slots: ReplicaSlots, *, failed: bool) -> None:
-        """The replica failed, or the client left before any reply. It stays at risk until its health is known."""
+        """Release the slots after a failure or an early disconnect, and find out whether the replica crashed.
+
+        Until that is known, the replica counts towards this body's limit of two.
+        """
         self._pool.release(slots)
         self.hash_body()
         self._copies.holders += 1
@@ -304,14 +310,14 @@ class CrashTracker:
         finally:
             self._failed_on = tuple(each for each in self._failed_on if each != run)
             copies.unconfirmed -= 1
-            copies.leave(replica)
+            copies.remove_replica(replica)
             if turn:
                 self._isolation.end(turn)
             self._isolation.changed.set()
             self.close()
 
     def _attribute_crash(self, run: tuple[Destination, int], crashed_at: float) -> Crash:
-        """Decided at the first news of a crash, so that no other request is rejected for it meanwhile."""
+        """Attribute a crash as soon as it is first seen, so that no other request is rejected for it meanwhile."""
         crash = self._state.crashes[run] = Crash(run[0].url)
         suspects = cast(list[CrashTracker], self._isolation.likeliest(run[0], crashed_at))
         suspects = [suspect for suspect in suspects if suspect._was_suspect_before(run)]
@@ -331,8 +337,8 @@ class CrashTracker:
         if record.fatal:
             self._report(record)
 
-    async def await_verdict(self, attempts: int) -> None:
-        """Before a last failure is reported: if it was a second crash, the client should hear of the rejection."""
+    async def await_crash_confirmation(self, attempts: int) -> None:
+        """Wait briefly for a crash to be confirmed. After a second crash, raises `request_contained`."""
         if attempts > 1 or self._record():
             deadline = monotonic() + 2 * CRASH_DETECTION_SECONDS
             while self._copies.unconfirmed and monotonic() < deadline:
@@ -347,10 +353,10 @@ class CrashTracker:
 
 
 def _is_confined(record: CrashRecord) -> bool:
-    """Two replicas have crashed under it, so it may run only on those."""
+    """Whether the body was in flight during crashes of two replicas, and may therefore run only on those."""
     return monotonic() < record.blocked_until and len(set(record.urls)) >= MAX_CRASHES and record.suspicion > 0
 
 
 def _unconfirmed_failure_error() -> ApiError:
-    message = "A replica failed under this request, and it is not yet known why. Try again in 5 s."
+    message = "A replica failed during this request, and the cause is not yet known. Try again in 5 s."
     return ApiError(503, "model_unavailable", message, retry_after=5)
