@@ -1,4 +1,4 @@
-"""Whether a reply's latency tells one key that another has sent a text, on a real engine under `patchbay up`."""
+"""Checks that latency does not reveal one key's prompts to another, on a real engine under `patchbay up`."""
 
 import argparse
 import json
@@ -29,7 +29,7 @@ MAX_DIFFERENCE = 0.2
 
 
 def complete(port: int, key: str, prompt: list[int]) -> tuple[float, int]:
-    """The seconds to one token, and the cached tokens."""
+    """Returns the latency of a one-token completion, and its cached tokens."""
     body = json.dumps({"prompt": prompt, "max_tokens": 1}).encode()
     headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
     started = time.perf_counter()
@@ -69,7 +69,7 @@ def main() -> None:
                     sys.exit(up.log_tail())
                 time.sleep(0.5)
             results = measure(port, options.tokens, options.rounds)
-    print(f"{'':38}{'median ms':>10}{'least':>10}{'most':>10}{'cached tokens':>15}")
+    print(f"{'':38}{'median ms':>10}{'min':>10}{'max':>10}{'cached tokens':>15}")
     medians = {}
     for name, samples in results.items():
         times = [1000 * seconds for seconds, _ in samples]

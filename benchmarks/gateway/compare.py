@@ -1,4 +1,4 @@
-"""The gateway's CPU and memory beside vllm-router's and LiteLLM's. Exits 1 if a target is missed."""
+"""Compares the gateway's CPU and memory with vllm-router's and LiteLLM's. Exits 1 if a target is missed."""
 
 import argparse
 import asyncio
@@ -23,7 +23,7 @@ NAMES = ("patchbay", "vllm-router", "litellm")
 SIZES = {"1 KB": 1_000, "100 KB": 100_000, "2 MB": 2_000_000}
 CHUNK, MEMORY = "chunk", "MB at 200 streams"
 CLIENTS, STREAMS, CHUNKS = 16, 200, 150
-# (measure, peer, the most that Patchbay's figure may be as a share of the peer's)
+# (measurement, peer, the maximum ratio of Patchbay's figure to the peer's)
 TARGETS = [
     ("1 KB", "vllm-router", 2.0),
     ("1 KB", "litellm", 1 / 40),
@@ -75,7 +75,7 @@ async def cost_per_request(gateway: GatewayProcess, bodies: list[bytes], seconds
 
 
 async def cost_per_chunk(gateway: GatewayProcess) -> tuple[float, float]:
-    """CPU for a chunk, with its share of the stream's start and end; and the most memory seen meanwhile."""
+    """Returns CPU microseconds per chunk, with stream setup and teardown amortized, and peak resident MB."""
     bodies = [chat(1000, seed, max_tokens=CHUNKS, stream=True) for seed in range(STREAMS)]
     async with session_for(gateway) as session:
         before, resident = gateway.cpu_seconds(), 0.0
@@ -93,7 +93,7 @@ async def measure(gateways: list[GatewayProcess], rounds: int, seconds: float) -
     bodies = {label: [chat(size, seed) for seed in range(CLIENTS)] for label, size in SIZES.items()}
     for gateway in gateways:
         await wait_until_serving(gateway)
-    # A shared core's speed varies more from turn to turn than two commits differ, so those are loaded at once.
+    # A shared core's speed varies more over time than two commits differ, so a baseline is loaded simultaneously.
     turns = [gateways] if BASELINE in figures else [[gateway] for gateway in gateways]
     for number in range(rounds):
         print(f"Round {number + 1} of {rounds}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A light key's time to its first token while another saturates a real engine, beside first-come order."""
+"""Measures a light key's TTFT while another key saturates a real engine, against first-come-first-served order."""
 
 import argparse
 import asyncio
@@ -19,7 +19,7 @@ from serving.engine.processes import ProcessGroup
 
 SLOTS, HEAVY_CLIENTS, TOKENS = 4, 32, 16
 TARGET = 3
-# The light client's key, and the places that the gateway gives out. One key's requests keep their order.
+# The light client's key, and the gateway's `replica-concurrency`. One key's requests stay in arrival order.
 ARMS = {
     "first come": ("heavy", 512),
     "own key, in vLLM's queue": ("light", 512),
@@ -28,7 +28,7 @@ ARMS = {
 
 
 async def measure_ttft(session: aiohttp.ClientSession, key: str, tokens: int) -> float:
-    """Seconds to the first token of a reply that is then read to its end."""
+    """Returns a request's TTFT in seconds, after reading its whole response."""
     body = {"prompt": f"{random.random()} is", "max_tokens": tokens, "ignore_eos": True, "stream": True}
     headers = {"authorization": f"Bearer {key}"}
     if key == "heavy":  # which tries to jump the queue
@@ -42,13 +42,13 @@ async def measure_ttft(session: aiohttp.ClientSession, key: str, tokens: int) ->
 
 
 async def measure(url: str, key: str, samples: int) -> tuple[list[float], float]:
-    """The light client's waits, and the heavy client's replies a second meanwhile."""
+    """Returns the light client's TTFTs, and the heavy client's requests per second."""
     responses = 0
 
     async def heavy() -> None:
         nonlocal responses
         while True:
-            # Unequal lengths, so that places come free one at a time.
+            # Unequal lengths, so that slots are freed one at a time.
             await measure_ttft(session, "heavy", random.randint(TOKENS // 2, TOKENS * 3 // 2))
             responses += 1
 

@@ -1,7 +1,7 @@
 """Fake replicas that cost almost nothing: `python fake_replicas.py PORT...`.
 
 Only the last 2 KB of a request are read. A stream has `max_tokens` chunks. Usage is reported as Patchbay's engines
-report it: in a header of a whole reply, and at /patchbay/usage/ID for a stream.
+report it: in a header of a buffered response, and at /patchbay/usage/ID for a stream.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ USAGE = {
     "completion_tokens": 60,
     "prompt_tokens_details": {"cached_tokens": 32},
 }
-# It does not repeat itself, or the guard would have its suspicion and look at no more replies.
+# The text must not repeat, or the gateway would suspect the replica and stop inspecting its responses.
 ANSWER = (
     "The capital of France is Paris, which lies on the Seine and has been the seat of government for long. "
     "About two million people live in the city itself, and several times as many in the region around it. "

@@ -99,7 +99,7 @@ def started(
 
 @contextlib.contextmanager
 def gateway_running(settings: Mapping[str, object], scratch: Path, until: str = "/health") -> Iterator[GatewayProcess]:
-    """Patchbay's gateway with these settings, once that path answers."""
+    """Run Patchbay's gateway with these settings, and yield once the path `until` responds."""
     port, deadline = free_port(), time.monotonic() + 900
     (config := scratch / f"{port}.yaml").write_text(json.dumps({"store": f"{port}.db", **settings}))
     with ProcessGroup([*_gateway(config), "--port", str(port)], os.environ, scratch / f"{port}.log") as group:

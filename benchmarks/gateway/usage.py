@@ -1,4 +1,4 @@
-"""The time that `patchbay usage` takes over a year of 1,000 keys, beside an empty ledger. Exits 1 at a second."""
+"""Times `patchbay usage` on a year of 1,000 keys and on an empty ledger. Exits 1 if it takes a second or more."""
 
 import argparse
 import asyncio

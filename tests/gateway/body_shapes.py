@@ -1,4 +1,4 @@
-"""Request bodies of a given size, in the shapes that cost a parser most. Each asks for the model `default`."""
+"""Request bodies of a given size, in the shapes that are most expensive to parse. Each names the model `default`."""
 
 HEAD = b'{"model":"default",'
 CHAT = b'"messages":[{"role":"user","content":"Hi"}]'

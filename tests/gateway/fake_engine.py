@@ -1,4 +1,4 @@
-"""A fake engine that records what it gets and fails on demand."""
+"""A fake engine that records its requests and fails on demand, and the handlers that script it."""
 
 import asyncio
 import json
@@ -22,29 +22,29 @@ def completion(text, **more):
 
 
 async def begin_stream(request, content_type="text/event-stream"):
-    reply = web.StreamResponse(headers={"content-type": content_type})
-    await reply.prepare(request)
-    return reply
+    response = web.StreamResponse(headers={"content-type": content_type})
+    await response.prepare(request)
+    return response
 
 
 def streams(*pieces, then="end", content_type="text/event-stream"):
-    """A behaviour: send these pieces in separate reads, then `end`, `die` or `hang`. An asyncio.Event is awaited."""
+    """A handler that sends these pieces separately, then does `end`, `die` or `hang`. An asyncio.Event is awaited."""
 
-    async def behave(request):
-        reply = await begin_stream(request, content_type)
+    async def handler(request):
+        response = await begin_stream(request, content_type)
         for piece in pieces:
-            await (piece.wait() if isinstance(piece, asyncio.Event) else reply.write(piece))
+            await (piece.wait() if isinstance(piece, asyncio.Event) else response.write(piece))
             await asyncio.sleep(0.02)
-        return reply if then == "end" else await {"die": disconnects, "hang": hangs}[then](request)
+        return response if then == "end" else await {"die": disconnects, "hang": hangs}[then](request)
 
-    return behave
+    return handler
 
 
 def responds(status, body, **headers):
-    async def behave(_):
+    async def handler(_):
         return web.Response(status=status, body=body, content_type="application/json", headers=headers)
 
-    return behave
+    return handler
 
 
 def reports_usage(prompt, output, cached=0, *, final=True):
@@ -53,18 +53,18 @@ def reports_usage(prompt, output, cached=0, *, final=True):
 
 
 def says(text, **more):
-    async def behave(_):
+    async def handler(_):
         return completion(text, **more)
 
-    return behave
+    return handler
 
 
 def waits_for(release):
-    async def behave(_):
+    async def handler(_):
         await release.wait()
         return completion("at last")
 
-    return behave
+    return handler
 
 
 async def disconnects(request):
@@ -84,7 +84,7 @@ class Received:
 
 
 class FakeEngine:
-    """`behave` answers users, `probe` answers the gateway's own prompts, and `pages` answers GETs."""
+    """`handler` serves clients' requests, `probe` the gateway's own prompts, and `pages` its GETs by path."""
 
     def __init__(self, port, host="127.0.0.1"):
         self.host, self.port = host, port
@@ -99,7 +99,7 @@ class FakeEngine:
         self._runner = None
 
     def meter(self, counts):
-        """Act as Patchbay's middleware does. `counts` answers the question for any request's usage."""
+        """Act as an engine with Patchbay's metering middleware. `counts` is the handler for /patchbay/usage."""
         self.pages["/health"] = responds(200, b"", **{"x-patchbay-engine": "1"})
         self.pages["/patchbay/usage"] = counts
 

@@ -15,7 +15,7 @@ from tests.catalog.parse_in_engine import serve_parser
 
 
 def allowed_domains(arguments):
-    """As the part of the engine that reads requests gets them. In vllm-omni that is the first stage."""
+    """Returns the domains that the engine's input processing is given. In vllm-omni that is the first stage."""
     omni = "--omni" in arguments
     parsed = serve_parser(omni).parse_args(arguments)
     if not omni:

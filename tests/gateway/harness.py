@@ -88,7 +88,7 @@ def write_atomically(path, text):
 
 
 @dataclass
-class Answer:
+class Response:
     status: int
     headers: dict
     body: bytes
@@ -124,10 +124,10 @@ class RunningGateway:
         self._environment = environment
         self.process = _processes.Process(target=_serve, args=(self.folder, self.port, environment or {}))
         self.process.start()
-        await until(self._answers, 120)
+        await until(self._is_listening, 120)
         return self
 
-    async def _answers(self):
+    async def _is_listening(self):
         assert self.process.is_alive(), self.log
         with contextlib.suppress(aiohttp.ClientError):
             return await self.get("/health")
@@ -175,8 +175,8 @@ class RunningGateway:
         return self.session.request(method, path, data=body, headers=headers)
 
     async def post(self, body=None, path=CHAT, **options):
-        async with self.open(body, path, **options) as reply:
-            return Answer(reply.status, reply.headers, await reply.read())
+        async with self.open(body, path, **options) as response:
+            return Response(response.status, response.headers, await response.read())
 
     async def get(self, path, **options):
         return await self.post(None, path, method="GET", **options)
@@ -191,12 +191,12 @@ class RunningGateway:
             writer.transport.abort()
 
     async def usage(self, query="", **options):
-        answer = await self.get(f"/usage?{query}", **options)
-        assert answer.status == 200, answer.body
-        return answer.json
+        response = await self.get(f"/usage?{query}", **options)
+        assert response.status == 200, response.body
+        return response.json
 
     async def used(self, **options):
-        """Requests; prompt, cached and output tokens; and the requests and tokens that are estimates."""
+        """Returns the totals of requests, prompt, cached and output tokens, estimated requests and estimated tokens."""
         return list((await self.usage(**options))["total"].values())
 
     async def replicas(self, field, **options):
@@ -229,14 +229,14 @@ class RunningGateway:
 
     @contextlib.asynccontextmanager
     async def reloading(self):
-        """Wait, after the block, until the gateway has looked at the changed files."""
+        """After the block, wait until the gateway has reloaded its files."""
         before = await self.metric("config_reloads_total")
         yield
         await self.wait_for_metric(before + 1, "config_reloads_total")
 
     @contextlib.asynccontextmanager
     async def under_load(self, clients=4, body=None):
-        """Yields the list of statuses that steady traffic gets, from before the block to after it."""
+        """Send steady traffic from before the block until after it. Yields the list of response statuses."""
         statuses, running = [], True
 
         async def client():

@@ -1,4 +1,4 @@
-"""A real Valkey on loopback, which keeps its data through a restart."""
+"""A real Valkey server on loopback, which keeps its data across a restart."""
 
 import contextlib
 import subprocess
@@ -22,10 +22,10 @@ class RunningValkey:
 
     async def start(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        await until(self._answers)
+        await until(self._is_listening)
         return self
 
-    def _answers(self):
+    def _is_listening(self):
         with contextlib.suppress(ValkeyError):
             return self.run("PING")
 

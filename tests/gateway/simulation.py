@@ -1,4 +1,4 @@
-"""The real pool and retry policy with simulated engines, on a clock that skips every wait."""
+"""The real pool and retry policy with simulated engines, on a virtual clock."""
 
 import asyncio
 import selectors
@@ -40,7 +40,10 @@ def now():
 
 
 class Model:
-    """Its engines run any number of requests at once. With `restart`, one that crashes is back after that long."""
+    """A model whose engines have no concurrency limit.
+
+    With `restart`, a crashed one is back after that many seconds.
+    """
 
     def __init__(self, replicas=1, *, shared=True, restart=None, **settings):
         urls = [f"http://127.0.0.1:{number + 1}" for number in range(replicas)]
@@ -89,31 +92,31 @@ class Model:
         return UpstreamError("connection lost") if crashed.done() else None
 
     async def send(self, body="", *, key="a", seconds=1, after=0, sequences=1, batch=False, only=None):
-        """`ok`, or the error's code. A body that starts with `fatal` crashes its engine after `seconds`."""
+        """Returns `ok` or an error code. A body that starts with `fatal` crashes its engine after `seconds`."""
         await asyncio.sleep(after)
         claim = self.pool.fair_share.claim(SimpleNamespace(name=key, weight=1, batch=batch), 10 * sequences, sequences)
-        tries = retries.RetryState(
+        retry_state = retries.RetryState(
             self.poison_requests, self.pool, claim, route="/", body=body.encode(), request_id="r", key=key, only=only
         )
         usage = None
         try:
             while True:
-                engine, failure = await tries.start(), None
+                engine, failure = await retry_state.start(), None
                 self.running[key] += sequences
                 try:
                     failure = await self._run(engine, seconds, body.startswith("fatal"))
                     usage = None if failure else Usage(10 * sequences, 64 * sequences, 0)
                 finally:
                     self.running[key] -= sequences
-                    tries.end(failure, begun=bool(usage), answered=bool(usage))
+                    retry_state.end(failure, begun=bool(usage), answered=bool(usage))
                 if not failure:
                     return "ok"
-                if not await tries.may_retry(failure):
+                if not await retry_state.may_retry(failure):
                     return "engine_failed"
-        except ApiError as refusal:
-            return refusal.code
+        except ApiError as rejection:
+            return rejection.code
         finally:
-            tries.close()
+            retry_state.close()
             claim.settle(usage, answered=bool(usage))
 
     def start(self, *arguments, **options):

@@ -1,4 +1,4 @@
-"""What a gateway with no keys does with web pages. test_console.py tries the same in Chromium."""
+"""How a gateway with no keys treats browser requests. test_console.py covers the same in Chromium."""
 
 import socket
 from types import SimpleNamespace
@@ -23,8 +23,8 @@ def outcome(host, client, *, listen="127.0.0.1", origins=(), hosts="", path="/st
     guard.configure(SimpleNamespace(keys={}, keys_required=False, origins=origins, config=config))
     fields = {"host": host, **client, **{name.replace("_", "-"): value for name, value in more.items()}}
     headers = [(name.encode(), value.encode()) for name, value in fields.items()]
-    refusal = guard.check({"method": "GET", "path": path, "headers": headers})
-    return refusal and refusal.code
+    rejection = guard.check({"method": "GET", "path": path, "headers": headers})
+    return rejection and rejection.code
 
 
 @pytest.mark.parametrize("listen", ["127.0.0.1", "0.0.0.0"])
@@ -39,7 +39,7 @@ def test_a_rebound_name_is_rejected(listen, name):
 
 
 @pytest.mark.parametrize("client", [{}, CURL, NODE])
-def test_programs_use_any_name_except_a_public_one_on_loopback(client):
+def test_non_browser_clients_may_use_any_host_except_a_public_name_on_loopback(client):
     for name in (
         "x",
         "gateway:8000",
@@ -83,7 +83,7 @@ def test_one_setting_at_most_serves_the_console_behind_a_proxy():
         assert outcome(host, CHROME, origins=[plain], origin=plain) is None
 
 
-def test_a_bad_host_name_stops_the_start():
+def test_an_invalid_allowed_host_fails_startup():
     with pytest.raises(UsageError, match=r"PATCHBAY_ALLOWED_HOSTS: .*host name"):
         BrowserGuard("127.0.0.1", {"PATCHBAY_ALLOWED_HOSTS": "https://a.example"})
 
@@ -91,8 +91,8 @@ def test_a_bad_host_name_stops_the_start():
 async def test_the_rejection_covers_every_route_and_follows_the_settings(gateway, engine):
     page, rebound = {"origin": "https://page.example"}, {"host": "llm.example.com"}
     for headers, code in ((page, ORIGIN), (rebound, HOST)):
-        answer = await gateway.post(chat(), headers=headers)
-        assert (answer.status, answer.error["code"]) == (403, code)
+        response = await gateway.post(chat(), headers=headers)
+        assert (response.status, response.error["code"]) == (403, code)
         assert (await gateway.get("/usage", headers=headers)).status == 403
         with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
             await gateway.session.ws_connect("/v1/realtime", headers=headers)

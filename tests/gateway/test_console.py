@@ -1,4 +1,4 @@
-"""The console, CORS and cross-origin requests, in Chromium."""
+"""The console, CORS and cross-site requests, in Chromium."""
 
 import asyncio
 import os
@@ -36,7 +36,7 @@ def chromium():
 
 
 class Page:
-    """The driver blocks, and the fake engines need the event loop meanwhile."""
+    """Calls the blocking WebDriver in a thread, since the fake engines need the event loop."""
 
     def __init__(self, driver):
         self._driver = driver
@@ -77,7 +77,7 @@ def page(chromium):
     assert errors == []
 
 
-async def test_it_asks_for_a_key_and_shows_that_keys_view_as_text(serve, engine, second_engine, page):
+async def test_the_console_asks_for_a_key_and_shows_that_keys_view_escaped(serve, engine, second_engine, page):
     second_engine.probe = says(MARKUP)
     models = {f"m{MARKUP}": model(engine, second_engine, known_answers=PARIS), "other": model(engine)}
     keys = {f"k{MARKUP}": {"key": "sk-a", "models": [f"m{MARKUP}"]}, "boss": {"key": "sk-boss", "admin": True}}

@@ -18,12 +18,12 @@ KEYS = {
 }
 
 
-def lists(*cards):
-    return responds(200, json.dumps({"data": cards}).encode())
+def lists(*entries):
+    return responds(200, json.dumps({"data": entries}).encode())
 
 
-def samples(answer):
-    families = text_string_to_metric_families(answer.body.decode())
+def samples(response):
+    families = text_string_to_metric_families(response.body.decode())
     return [sample for family in families for sample in family.samples if sample.name.startswith("patchbay_")]
 
 
@@ -108,7 +108,7 @@ async def test_other_scrapes_get_the_same_series_summed_over_keys(serve, engine)
     assert (await gateway.get("/status")).status == (await gateway.post(chat())).status == 401
 
 
-async def test_models_give_the_least_context_of_the_serving_replicas(serve, engine, second_engine, new_engine):
+async def test_models_report_the_smallest_context_of_the_serving_replicas(serve, engine, second_engine, new_engine):
     silent = await new_engine()
     engine.pages["/v1/models"] = lists({"id": "m", "max_model_len": 4096}, {"id": "sql", "max_model_len": None})
     second_engine.pages["/v1/models"] = lists(
@@ -119,7 +119,7 @@ async def test_models_give_the_least_context_of_the_serving_replicas(serve, engi
     await gateway.wait_for_replicas("state", *["serving"] * 4)
 
     async def lengths():
-        return [card["max_model_len"] for card in (await gateway.get("/v1/models")).json["data"]]
+        return [entry["max_model_len"] for entry in (await gateway.get("/v1/models")).json["data"]]
 
     assert await lengths() == [2048, 2048, None]
     assert (await gateway.get("/v1/models/sql", headers={"anthropic-version": "1"})).json["max_input_tokens"] == 2048
@@ -140,7 +140,7 @@ async def test_the_engine_key_defaults_to_the_variable(serve, engine, second_eng
         assert backend.received[0].headers["authorization"] == f"Bearer {key}"
 
 
-async def test_a_flood_of_draft_queries_reads_an_engine_a_few_times(gateway, engine):
+async def test_concurrent_spec_decode_queries_share_a_few_scrapes(gateway, engine):
     reads, release = [], asyncio.Event()
 
     async def page(request):
@@ -152,7 +152,7 @@ async def test_a_flood_of_draft_queries_reads_an_engine_a_few_times(gateway, eng
     flood = asyncio.gather(*(gateway.get("/status?drafted=m") for _ in range(50)))
     await until(lambda: reads)
     release.set()
-    assert {answer.json["drafted"]["proposed"] for answer in await flood} == {5}
+    assert {response.json["drafted"]["proposed"] for response in await flood} == {5}
     assert len(reads) < 10
 
 

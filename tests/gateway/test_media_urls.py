@@ -29,10 +29,10 @@ async def test_only_data_urls_and_listed_domains_load(engine, patched_omni_pytho
     assert {plan.env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] for plan in plans.values()} == {"0"}
     fetched, cases = [], {}
 
-    def page(reply):
+    def page(response):
         async def serve(request):
             fetched.append(request.path)
-            return await reply(request)
+            return await response(request)
 
         return serve
 

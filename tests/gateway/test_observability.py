@@ -23,11 +23,11 @@ from tests.gateway.harness import chat, model, until
         ({"content": json.dumps({"usage": USAGE})}, None),
     ],
 )
-def test_usage_is_found_in_each_api(reply, usage):
-    assert find_usage(json.dumps(reply).encode()) == usage
+def test_usage_is_found_in_each_api(response, usage):
+    assert find_usage(json.dumps(response).encode()) == usage
 
 
-async def test_requests_tokens_and_first_tokens_are_counted(serve, engine):
+async def test_requests_tokens_and_ttft_are_recorded(serve, engine):
     gateway = await serve(
         model(engine, aliases="org/m"), keys={'the "A" team': {"key": "sk-a", "admin": True}}, key="sk-a"
     )
@@ -42,7 +42,7 @@ async def test_requests_tokens_and_first_tokens_are_counted(serve, engine):
     assert await gateway.metric("request_duration_seconds_bucket", le="+Inf") == 2
 
 
-async def test_a_responses_streams_first_token_is_its_first_delta(gateway, engine):
+async def test_ttft_of_a_responses_stream_ends_at_its_first_delta(gateway, engine):
     created, delta = (b"event: response.%b\ndata: {}\n\n" % name for name in (b"created", b"output_text.delta"))
     for expected, engine.handler in enumerate([streams(created), streams(created, delta)]):
         await gateway.post({"model": "m", "input": "Hi", "stream": True}, "/v1/responses")

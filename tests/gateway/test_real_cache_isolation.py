@@ -1,4 +1,4 @@
-"""What a real engine's counts tell one key of another's prompts. `make bench-cache-timing` covers its times."""
+"""A real engine's cached token counts reveal nothing across keys. `make bench-cache-timing` checks its latency."""
 
 import asyncio
 import random
@@ -31,8 +31,8 @@ async def gateway(serve, demo_engines):
 
 async def cached_tokens(gateway, key, body, path):
     before = (await gateway.used(key=key))[2]
-    answer = await gateway.post(body | {"model": "demo", "max_tokens": 1, "max_output_tokens": 1}, path, key=key)
-    assert answer.status == 200, answer.body
+    response = await gateway.post(body | {"model": "demo", "max_tokens": 1, "max_output_tokens": 1}, path, key=key)
+    assert response.status == 200, response.body
     return (await gateway.used(key=key))[2] - before
 
 

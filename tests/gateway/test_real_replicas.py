@@ -27,14 +27,14 @@ pytestmark = pytest.mark.slow
 
 FRANCE = chat("What is the capital of France?", "demo", max_tokens=12)
 # The engines share a few cores with each other and with the tests.
-PATIENT = {"health-interval": 0.5, "health-timeout": 60, "hang": 600, "guard-timeout": 600, "guard-recheck": 15}
+LONG_TIMEOUTS = {"health-interval": 0.5, "health-timeout": 60, "hang": 600, "guard-timeout": 600, "guard-recheck": 15}
 
 
 @pytest.fixture
-def front(serve, cleanup):
+def start_gateway(serve, cleanup):
     async def start(engines, states=("serving", "serving"), **settings):
         models, keys = {"demo": model(*engines, recipe="demo", **settings)}, {"a": {"key": "sk-a", "admin": True}}
-        gateway = await serve(models=models, keys=keys, key="sk-a", checks=PATIENT)
+        gateway = await serve(models=models, keys=keys, key="sk-a", checks=LONG_TIMEOUTS)
 
         async def checked():
             for engine in engines:
@@ -51,11 +51,11 @@ def front(serve, cleanup):
     return start
 
 
-async def test_each_api_answers_and_its_tokens_are_counted(front, demo_engines):
-    gateway = await front(demo_engines(2))
+async def test_each_api_answers_and_its_tokens_are_counted(start_gateway, demo_engines):
+    gateway = await start_gateway(demo_engines(2))
     client, greedy, question = gateway.openai, {"extra_body": {"temperature": 0}}, FRANCE["messages"][0]["content"]
-    reply = await client.chat.completions.create(**FRANCE | {"model": load_recipe("demo").checkpoint}, **greedy)
-    assert "Paris" in reply.choices[0].message.content
+    response = await client.chat.completions.create(**FRANCE | {"model": load_recipe("demo").checkpoint}, **greedy)
+    assert "Paris" in response.choices[0].message.content
     stream = await client.chat.completions.create(
         **FRANCE, **greedy, stream=True, stream_options={"include_usage": True}
     )
@@ -67,13 +67,13 @@ async def test_each_api_answers_and_its_tokens_are_counted(front, demo_engines):
     assert "Paris" in (await client.responses.create(**asking)).output_text
     *_, last = [event async for event in await client.responses.create(**asking, stream=True)]
     assert "Paris" in last.response.output_text
-    assert await gateway.metric("tokens_total", kind="prompt") == 6 * reply.usage.prompt_tokens
-    assert await gateway.metric("tokens_total", kind="completion") == 6 * reply.usage.completion_tokens
+    assert await gateway.metric("tokens_total", kind="prompt") == 6 * response.usage.prompt_tokens
+    assert await gateway.metric("tokens_total", kind="completion") == 6 * response.usage.completion_tokens
 
     stream = await client.completions.create(model="demo", prompt="One, two,", max_tokens=2, stream=True, **greedy)
     assert "three" in "".join([chunk.choices[0].text async for chunk in stream])
     counted = await gateway.anthropic.messages.count_tokens(model="demo", messages=FRANCE["messages"])
-    assert counted.input_tokens == reply.usage.prompt_tokens
+    assert counted.input_tokens == response.usage.prompt_tokens
     tokens = (await gateway.post({"prompt": "Bonjour"}, "/tokenize")).json["tokens"]
     assert (await gateway.post({"tokens": tokens}, "/detokenize")).json["prompt"] == "Bonjour"
     assert await gateway.metric("requests_total") == await gateway.metric("requests_total", status="200")
@@ -81,8 +81,8 @@ async def test_each_api_answers_and_its_tokens_are_counted(front, demo_engines):
         await client.chat.completions.create(**chat("word " * 3000, "demo"))
 
 
-async def test_a_stored_response_is_reached_from_another_gateway(front, demo_engines):
-    first, second = [await front(demo_engines(2), stored_responses=True) for _ in range(2)]
+async def test_a_stored_response_is_reached_from_another_gateway(start_gateway, demo_engines):
+    first, second = [await start_gateway(demo_engines(2), stored_responses=True) for _ in range(2)]
     short = {"model": "demo", "max_output_tokens": 4}
     for number in range(4):
         stored = await first.openai.responses.create(input=f"Remember the number {number}.", **short)
@@ -93,14 +93,15 @@ async def test_a_stored_response_is_reached_from_another_gateway(front, demo_eng
     assert (await second.openai.responses.cancel(slow.id)).status == "cancelled"
 
 
-async def test_a_disconnect_aborts_generation(front, demo_engines):
+async def test_a_disconnect_aborts_generation(start_gateway, demo_engines):
     [engine] = demo_engines(1)
-    gateway = await front([engine], states=["serving"])
+    gateway = await start_gateway([engine], states=["serving"])
 
     async def running_is(count):
-        async with aiohttp.ClientSession() as session, session.get(f"{engine.url}/metrics") as reply:
+        async with aiohttp.ClientSession() as session, session.get(f"{engine.url}/metrics") as response:
             return (
-                float(re.search(r"^vllm:num_requests_running\S* (\S+)", await reply.text(), re.MULTILINE)[1]) == count
+                float(re.search(r"^vllm:num_requests_running\S* (\S+)", await response.text(), re.MULTILINE)[1])
+                == count
             )
 
     for stream in (False, True):
@@ -111,8 +112,8 @@ async def test_a_disconnect_aborts_generation(front, demo_engines):
         await until(lambda: running_is(0), 30, pause=0.2)
 
 
-async def converse(gateway, seed):
-    """Eight chats of three turns, half on each client, in a shuffled order. Returns cached and all prompt tokens."""
+async def run_chats(gateway, seed):
+    """Run eight three-turn chats, half on each client, in shuffled order. Returns cached and total prompt tokens."""
     words, order = random.Random(seed), random.Random(0)
     chats, cached, total = [[] for _ in range(8)], 0, 0
     for _ in range(3):
@@ -132,28 +133,28 @@ async def converse(gateway, seed):
     return cached, total
 
 
-async def test_prefix_routing_caches_more_than_round_robin(front, demo_engines):
-    by_prefix = await converse(await front(demo_engines(2)), seed=1)
-    in_turn = await converse(await front(demo_engines(2), routing="round-robin"), seed=2)
+async def test_prefix_routing_caches_more_than_round_robin(start_gateway, demo_engines):
+    by_prefix = await run_chats(await start_gateway(demo_engines(2)), seed=1)
+    in_turn = await run_chats(await start_gateway(demo_engines(2), routing="round-robin"), seed=2)
     print(f"\nCached and all prompt tokens: {by_prefix} by prefix, {in_turn} under round robin")
     assert by_prefix[0] > 1.25 * in_turn[0]
 
 
-async def test_a_replica_with_a_weakened_layer_is_quarantined_while_it_still_says_paris(front, demo_engines):
+async def test_a_replica_that_drifts_is_quarantined_even_if_it_passes_known_answers(start_gateway, demo_engines):
     _, weak = engines = demo_engines(2)
     with weak.with_fault("weak_layer 15 0.5"):
-        gateway = await front(engines, states=["serving", "quarantined"])
-        sound, drifted = await gateway.replicas("check")
-        print(f"\nThe sound replica: {sound}\nThe weakened one: {drifted}")
-        assert (sound["outcome"], drifted["outcome"]) == ("passed", "drifted")
+        gateway = await start_gateway(engines, states=["serving", "quarantined"])
+        healthy, drifted = await gateway.replicas("check")
+        print(f"\nThe sound replica: {healthy}\nThe weakened one: {drifted}")
+        assert (healthy["outcome"], drifted["outcome"]) == ("passed", "drifted")
         async with openai.AsyncOpenAI(base_url=f"{weak.url}/v1", api_key="none") as direct:
             assert "Paris" in (await direct.chat.completions.create(**FRANCE, temperature=0)).choices[0].message.content
     await gateway.wait_for_replicas("state", "serving", "serving", seconds=120)
 
 
-async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, demo_engines):
+async def test_killing_a_replica_loses_no_request_that_had_not_begun(start_gateway, demo_engines):
     _, victim = engines = demo_engines(2)
-    gateway = await front(engines, routing="round-robin")
+    gateway = await start_gateway(engines, routing="round-robin")
     endings, begun = Counter(), set()
 
     async def ask(number):
@@ -175,7 +176,7 @@ async def test_killing_a_replica_loses_no_request_that_had_not_begun(front, demo
     victim.process.kill()
     await asyncio.gather(early, *map(ask, range(16, 24)))
     retries = await gateway.metric("retries_total")
-    print(f"\nEndings: {dict(endings)}; retried on the twin: {retries:g}")
+    print(f"\nEndings: {dict(endings)}; retried on the other replica: {retries:g}")
     assert endings["whole"] + endings["error event"] == 24, endings
     assert retries > 0
     await gateway.wait_for_replicas("state", "serving", "down")
@@ -201,11 +202,11 @@ def corrupted_checkpoint(folder):
 
 
 async def test_corrupted_weights_are_quarantined_and_a_wrong_template_is_named(
-    front, demo_engines, start_demo, tmp_path
+    start_gateway, demo_engines, start_demo, tmp_path
 ):
     # Its template also lacks the system message that the right one starts with.
     broken = start_demo("--checkpoint", corrupted_checkpoint(tmp_path / "corrupted"), flags=["--chat-template", CHATML])
-    gateway = await front([*demo_engines(1), broken], states=["serving", "quarantined"], routing="round-robin")
+    gateway = await start_gateway([*demo_engines(1), broken], states=["serving", "quarantined"], routing="round-robin")
     _, check = await gateway.replicas("check")
     print(f"\nThe corrupted replica: {check}")
     assert check["outcome"] in ("wrong", "degenerate")

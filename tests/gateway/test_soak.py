@@ -28,51 +28,51 @@ def events_of(tag):
 
 
 def unreliable(injected, faults=FAULTS, pause=EVENT_SECONDS):
-    chance = random.Random(1)
+    rng = random.Random(1)
 
-    async def behave(request):
+    async def handler(request):
         events = events_of(json.loads(await request.read())["messages"][0]["content"])
-        [fault] = chance.choices(list(faults), list(faults.values()))
-        reply = await begin_stream(request)
-        for piece in events[: chance.randrange(EVENTS)] if fault else events:
-            await reply.write(piece)
-            await asyncio.sleep(pause * chance.uniform(0.5, 1.5))
+        [fault] = rng.choices(list(faults), list(faults.values()))
+        response = await begin_stream(request)
+        for piece in events[: rng.randrange(EVENTS)] if fault else events:
+            await response.write(piece)
+            await asyncio.sleep(pause * rng.uniform(0.5, 1.5))
         if fault is None:
-            await reply.write(DONE)
-            return reply
+            await response.write(DONE)
+            return response
         injected[fault] += 1
         if fault == "cut event":
-            await reply.write(events[0][: chance.randrange(1, len(events[0]))])
+            await response.write(events[0][: rng.randrange(1, len(events[0]))])
         return await (hangs if fault == "stall" else disconnects)(request)
 
-    return behave
+    return handler
 
 
-def ending_of(tag, answer):
-    """How a stream ended. Anything but its own events in order, then [DONE] or one error, fails the test."""
-    # A request that two of the restarts cut off looks like one that kills engines.
-    if answer.status == 503 and json.loads(answer.body)["error"]["code"] == "request_contained":
+def ending_of(tag, response):
+    """Classify a stream's ending. It must have its own events in order, then [DONE] or one error."""
+    # A request that was in flight during two restarts looks like a poison request.
+    if response.status == 503 and json.loads(response.body)["error"]["code"] == "request_contained":
         return "contained"
-    if answer.status != 200:
-        assert answer.status in (502, 504), answer.body
+    if response.status != 200:
+        assert response.status in (502, 504), response.body
         return "HTTP error after three failed replicas"
-    *events, last, rest = (piece + b"\n\n" for piece in answer.body.split(b"\n\n"))
+    *events, last, rest = (piece + b"\n\n" for piece in response.body.split(b"\n\n"))
     assert (events, rest) == (events_of(tag)[: len(events)], b"\n\n")
     if last == DONE:
         assert len(events) == EVENTS
         return "whole"
-    assert answer.last_event["error"]["code"] in ("engine_failed", "engine_timeout", "request_contained")
+    assert response.last_event["error"]["code"] in ("engine_failed", "engine_timeout", "request_contained")
     return "error event"
 
 
-async def test_every_stream_ends_cleanly_and_frees_its_place(serve, new_engine):
+async def test_every_stream_ends_cleanly_and_frees_its_slot(serve, new_engine):
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     engines = [await new_engine() for _ in range(4)]
     injected, endings, samples = Counter(), Counter(), []
-    behave = unreliable(injected)
+    handler = unreliable(injected)
     for engine in engines:
-        engine.handler, engine.recording = behave, False
+        engine.handler, engine.recording = handler, False
     gateway = await serve(
         model(*engines, known_answers=PARIS, replica_concurrency=STREAMS),
         keys={"soak": {"key": "sk-soak", "concurrency": STREAMS + 100}},
@@ -131,16 +131,16 @@ async def test_a_request_leaves_nothing_in_memory_however_it_ends(serve, engine,
 
     async def client(tag):
         for number in range(REQUESTS // 4):
-            async with gateway.open(chat(f"{tag} {number}", stream=True)) as reply:
-                await (reply.read() if number % 4 else reply.content.readline())
-                reply.close()
+            async with gateway.open(chat(f"{tag} {number}", stream=True)) as response:
+                await (response.read() if number % 4 else response.content.readline())
+                response.close()
 
-    async def has_freed_them():
+    async def memory_is_freed():
         return await gateway.allocated_blocks() < before + REQUESTS // 2
 
-    # The first round fills what is bounded, such as the latest latencies.
+    # The first round fills bounded caches, such as the recent latencies.
     await asyncio.gather(*map(client, "abcd"))
     await asyncio.sleep(1)
     before = await gateway.allocated_blocks()
     await asyncio.gather(*map(client, "efgh"))
-    await until(has_freed_them, pause=0.5)
+    await until(memory_is_freed, pause=0.5)

@@ -11,7 +11,7 @@ import pytest
 
 
 class MeteredCall:
-    """One request, sent at once and read when asked."""
+    """One request with a usage id. It is sent on construction, and `read` waits for the response."""
 
     def __init__(self, url, path, body=None, **given):
         self.url, self.id = url, secrets.token_hex(8)
@@ -23,8 +23,8 @@ class MeteredCall:
         self.connection.request("GET" if body is None else "POST", path, content, headers)
 
     def read(self):
-        with self.connection.getresponse() as reply:
-            self.status, self.headers, self.text = reply.status, reply.headers, reply.read().decode()
+        with self.connection.getresponse() as response:
+            self.status, self.headers, self.text = response.status, response.headers, response.read().decode()
         self.connection.close()
         assert self.headers["x-patchbay-engine"] == "1"
         return self

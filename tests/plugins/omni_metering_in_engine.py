@@ -1,6 +1,6 @@
-"""Run by the omni engine's interpreter: its own app, request builder and output processor around a scripted thinker.
+"""Runs in the omni engine: its real app, request builder and output processor around a fake thinker stage.
 
-It reads the arguments of a launch, and prints what each request was told of its tokens.
+It reads the launch arguments from stdin, and prints each request's status and reported usage.
 """
 
 import asyncio
@@ -64,8 +64,8 @@ def ask(name, query="", **given):
     return server.get(f"/think?name={name}&{query}", headers=headers)
 
 
-def usage(reply):
-    return [reply.status_code, reply.headers.get("x-patchbay-usage")]
+def usage(response):
+    return [response.status_code, response.headers.get("x-patchbay-usage")]
 
 
 results = {

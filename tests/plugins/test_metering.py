@@ -27,7 +27,7 @@ def finish(reservation, prompt, output):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_no_order_of_requests_passes_the_limit(seed):
+def test_no_order_of_requests_exceeds_the_limit(seed):
     draw = random.Random(seed)
     for _ in range(200):
         meter, running = Meter(draw.randrange(400), draw.choice([None, 1, 3, 99])), []
@@ -69,7 +69,7 @@ async def test_finished_records_are_bounded_and_expire(monkeypatch):
     assert [name for name in "abcde" if await kept.find(name, 0)] == list("de")
 
 
-async def test_any_api_server_finds_an_id_or_says_that_it_cannot_tell(monkeypatch):
+async def test_any_api_server_finds_an_id_or_reports_an_unreachable_peer(monkeypatch):
     monkeypatch.setattr(records, "MAX_UNKNOWN_WAIT_SECONDS", 0.01)
     held, parent = [records.UsageRecords() for _ in range(3)], secrets.randbits(60)
     servers = [ApiServerPeers(own, 3, parent) for own in held]
@@ -116,9 +116,9 @@ async def serve():
 
 
 async def status(session, method, path, headers=None):
-    async with session.request(method, path, headers=headers) as reply:
-        assert reply.headers["x-patchbay-engine"] == "1"
-        return reply.status
+    async with session.request(method, path, headers=headers) as response:
+        assert response.headers["x-patchbay-engine"] == "1"
+        return response.status
 
 
 async def handshake(session, headers):
@@ -143,7 +143,7 @@ async def test_only_health_and_metrics_need_no_key(serve):
     assert [await handshake(session, headers) for headers in (None, KEY)] == [403, 101]
 
 
-async def test_a_keyless_engine_rejects_foreign_pages(serve):
+async def test_a_keyless_engine_rejects_cross_origin_requests(serve):
     session = serve()
     own = {"origin": "http://engine:8000", "host": "engine:8000"}
     origins = [None, own, {"origin": "https://allowed.example"}, FOREIGN, {"origin": "null"}]
@@ -151,7 +151,7 @@ async def test_a_keyless_engine_rejects_foreign_pages(serve):
     assert [await handshake(session, headers) for headers in (None, FOREIGN)] == [101, 403]
 
 
-async def test_bad_headers_and_questions_get_400(serve):
+async def test_bad_headers_and_usage_queries_get_400(serve):
     session, metered = serve(), {"x-patchbay-usage-id": "a"}
     for limit in ("-1", "1e3", "9" * 5000):
         assert await status(session, "POST", "/x", metered | {"x-patchbay-token-limit": limit}) == 400
@@ -163,8 +163,8 @@ async def test_bad_headers_and_questions_get_400(serve):
 
 async def test_a_request_id_that_keys_shared_state_is_made_unique(serve):
     async def seen(path):
-        async with serve().post(path, headers={"x-request-id": "mine", "x-patchbay-cache-scope": "a"}) as reply:
-            return await reply.text()
+        async with serve().post(path, headers={"x-request-id": "mine", "x-patchbay-cache-scope": "a"}) as response:
+            return await response.text()
 
     assert await seen("/v1/chat/completions") == "mine"
     for path in ("/v1/audio/transcriptions", "/v1/audio/translations", "/score", "/v2/rerank"):

@@ -1,4 +1,4 @@
-"""The metering plugin in a real engine, held to vLLM's own counters. METERED_URL names a running one to test."""
+"""The metering plugin in a real engine, compared with vLLM's own counters. METERED_URL selects a running engine."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def url(request):
 
 @pytest.fixture
 def counted(url):
-    """What vLLM has counted since the test began, once it is idle."""
+    """Returns a function that waits until the engine is idle, and gives vLLM's counts since the test began."""
     before = [metric(url, name) for name in COUNTERS]
 
     def since():
@@ -132,7 +132,7 @@ def test_prompts_past_the_limit_get_429(url, counted, path, body):
     assert sum(call.counts()[:2]) <= 20
 
 
-def test_a_stream_that_has_started_ends_with_the_refusal(url):
+def test_a_started_stream_ends_with_a_budget_error_event(url):
     call = MeteredCall(url, COMPLETIONS, {"prompt": [5] * 4, "n": 5, "stream": True}, token_limit=20).read()
     error, done = (event.removeprefix("data: ") for event in call.text.strip().split("\n\n"))
     assert (json.loads(error)["error"]["code"], done) == ("budget_exceeded", "[DONE]")

@@ -47,13 +47,13 @@ def test_a_forms_model_is_found_anywhere_and_only_once(parts, head, data):
 @hypothesis_settings
 @given(st.lists(st.sampled_from([b"name", b"boundary", b"*", b"*0", b"=", b"; ", b'"', b"''", b"%", b"\xff", b"\0"])))
 @example([b"name*=a; name*0=b; boundary*=a; boundary*0=b"])
-def test_odd_form_headers_are_read_or_refused(pieces):
+def test_unusual_form_headers_are_parsed_or_rejected(pieces):
     for body, content_type in [(form([(b"".join(pieces), b"m")]), FORM), (form([]), FORM + b"; " + b"".join(pieces))]:
         with contextlib.suppress(ApiError):
             assert model_of(body, content_type) is None
 
 
-def test_only_the_model_changes_and_the_boundary_does_not_tell_forms_apart():
+def test_only_the_model_is_edited_and_identity_ignores_the_boundary():
     def sent(name, audio, boundary=b"Xy"):
         body = form([(b"name=file", audio), (b"name=model", name)]).replace(b"Xy", boundary)
         return Form(bytearray(body), FORM.replace(b"Xy", boundary))
@@ -64,7 +64,7 @@ def test_only_the_model_changes_and_the_boundary_does_not_tell_forms_apart():
     assert same != b"".join(sent(b"m", b"OggS").without_boundary())
 
 
-def test_a_header_of_endless_parameters_is_rejected():
+def test_a_header_with_too_many_parameters_is_rejected():
     for body, content_type in [(form([(b'name="' + b";" * 4000, b"")]), FORM), (form([]), FORM + b";" * 60_000)]:
         with pytest.raises(ApiError, match="too many parameters"):
             model_of(body, content_type)

@@ -106,7 +106,7 @@ def test_the_limits_on_fields_and_names_are_exact(padding):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"])
 @pytest.mark.parametrize("odd", ["NaN", "[Infinity, -Infinity]", r'"\ud83d"', r'{"\uDC00": "\\ud800"}', '"\ud83d"'])
-def test_whatever_pythons_parser_takes_goes_on_with_the_same_meaning(encoding, odd):
+def test_nonstandard_json_that_python_accepts_keeps_its_meaning(encoding, odd):
     text = rf'{{"odd": {odd}, "model": "NaN-Infinity-é\ud83d\ude00", "stream": true, "messages": [{{"x": {odd}}}]}}'
     body, expected = parsed(text.encode(encoding, "surrogatepass")), json.loads(text)
     assert (name_field(body.fields, "model"), is_true(body.fields, "stream")) == (expected["model"], True)
@@ -148,7 +148,7 @@ def test_a_list_of_prompts_is_counted(items, indent):
     assert list_shape(Raw(json.dumps(items, indent=indent).encode())) == (len(items), first)
 
 
-def test_a_list_that_cannot_be_decoded_is_never_counted_low():
+def test_an_undecodable_list_is_never_undercounted():
     assert list_shape(Raw(rb'["\ud83d", "\"", "c"]')) == (3, b'"')
     assert list_shape(Raw(b'"[1, 2]"')) == (0, b"")
 

@@ -26,11 +26,11 @@ def listing(*names):
     return responds(200, json.dumps({"data": [{"id": name} for name in names]}).encode())
 
 
-async def test_an_alias_needs_nothing_of_the_engine_and_no_other_byte_changes(serve, engine):
+async def test_an_alias_is_rewritten_and_no_other_byte_changes(serve, engine):
     gateway = await serve(model(engine, aliases=["default"]))
     for encoding in ("utf-8", "utf-8-sig"):
-        answer = await gateway.post((ODD % '"default"').encode(encoding))
-        assert (answer.status, answer.headers["x-patchbay-model"]) == (200, "m")
+        response = await gateway.post((ODD % '"default"').encode(encoding))
+        assert (response.status, response.headers["x-patchbay-model"]) == (200, "m")
         assert engine.received[-1].body == (ODD % '"m"').encode()
     await gateway.post((ODD % '"default"').encode("utf-16"))
     assert json.loads(engine.received[-1].body.decode()) == json.loads(ODD % '"m"')
@@ -72,8 +72,8 @@ async def test_fallbacks_answer_in_order_within_the_keys_models(serve, new_engin
     assert (await gateway.post(chat(model="big"))).status == 400
     for dying, successor, header in zip(engines, list(models)[1:], ["middle", "small%20%C3%A9"], strict=False):
         await dying.kill()
-        answer = await gateway.post((ODD % '"big"').encode())
-        assert (answer.status, answer.headers["x-patchbay-model"]) == (200, header)
+        response = await gateway.post((ODD % '"big"').encode())
+        assert (response.status, response.headers["x-patchbay-model"]) == (200, header)
         sent = engines[list(models).index(successor)].received[0].body
         assert sent.startswith((ODD % f'"{successor}"').encode().removesuffix(b"}\n") + b',"cache_salt":')
         assert await gateway.metric("fallbacks_total", model="big", fallback=successor) == 1
@@ -89,7 +89,7 @@ async def test_fallbacks_answer_in_order_within_the_keys_models(serve, new_engin
     await until(is_back)
 
 
-def test_a_fallback_to_no_model_is_named(tmp_path):
+def test_an_unknown_fallback_model_is_a_config_error(tmp_path):
     (path := tmp_path / "g.yaml").write_text("models: {a: {replicas: [], fallbacks: smal}, small: {replicas: []}}")
     with pytest.raises(UsageError, match=r"'fallbacks'.*Did you mean 'small'"):
         load_document(path, GatewayConfig)

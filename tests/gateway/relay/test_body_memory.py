@@ -24,8 +24,8 @@ SHAPES = {
 }
 
 
-class Capped:
-    """A gateway that dies if it goes far past what the test allows."""
+class LimitedGateway:
+    """A gateway under resource limits, so that it is killed if it far exceeds what the test allows."""
 
     def __init__(self, gateway):
         self.gateway, self._pid = gateway, gateway.process.pid
@@ -45,46 +45,46 @@ class Capped:
 
 
 @pytest.fixture
-async def capped(serve, engine, second_engine):
+async def limited(serve, engine, second_engine):
     """With an alias, a key and two replicas, so that a body is edited and hashed for routing."""
     for each in (engine, second_engine):
         each.recording = False
         each.pages["/v1/models"] = listing
-    return Capped(await serve(model(engine, second_engine, aliases=["default"]), keys={"a": "a"}, key="a"))
+    return LimitedGateway(await serve(model(engine, second_engine, aliases=["default"]), keys={"a": "a"}, key="a"))
 
 
 async def listing(_):
     return web.json_response({"data": [{"id": "m"}]})
 
 
-async def send_all(capped, names):
+async def send_all(limited, names):
     for name in names:
         build, path, statuses = SHAPES[name]
-        capped.allow_one_body()
-        answer = await capped.gateway.post(build(LIMIT), path, headers=FORM if name in shapes.FORMS else None)
-        assert answer.status in statuses, (name, answer.body[:300])
-        assert capped.peak_growth <= 4 * LIMIT, name
+        limited.allow_one_body()
+        response = await limited.gateway.post(build(LIMIT), path, headers=FORM if name in shapes.FORMS else None)
+        assert response.status in statuses, (name, response.body[:300])
+        assert limited.peak_growth <= 4 * LIMIT, name
 
 
-async def test_a_long_name_and_a_long_text(capped):
-    await send_all(capped, ["long name", "text with one escaped emoji"])
-
-
-@pytest.mark.slow
-async def test_every_shape(capped):
-    await send_all(capped, SHAPES)
-    print(f"The peak was {capped.peak_growth / LIMIT:.1f} times the limit")
+async def test_a_long_name_and_a_long_text(limited):
+    await send_all(limited, ["long name", "text with one escaped emoji"])
 
 
 @pytest.mark.slow
-async def test_a_body_that_comes_in_tiny_chunks(capped):
+async def test_every_shape(limited):
+    await send_all(limited, SHAPES)
+    print(f"The peak was {limited.peak_growth / LIMIT:.1f} times the limit")
+
+
+@pytest.mark.slow
+async def test_a_body_that_comes_in_tiny_chunks(limited):
     body = shapes.ACCEPTED["ascii text"](LIMIT)
     head = b"POST %b HTTP/1.1\r\nhost: x\r\nx-api-key: a\r\ntransfer-encoding: chunked\r\n\r\n" % CHAT.encode()
-    capped.allow_one_body()
-    async with capped.gateway.raw(head) as (reader, writer):
+    limited.allow_one_body()
+    async with limited.gateway.raw(head) as (reader, writer):
         for block in range(0, LIMIT, 2**20):
             writer.write(b"".join(b"40\r\n%b\r\n" % body[at : at + 64] for at in range(block, block + 2**20, 64)))
             await writer.drain()
         writer.write(b"0\r\n\r\n")
         assert b" 200 " in await asyncio.wait_for(reader.readline(), 120)
-    assert capped.peak_growth <= 4 * LIMIT
+    assert limited.peak_growth <= 4 * LIMIT

@@ -37,11 +37,11 @@ def fill(buffers, caller, sizes, within):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_heavy_keys_leave_room_for_a_light_one(seed):
-    chance, buffers = random.Random(seed), BufferBudget()
-    total = chance.choice([64, 128, 1024])
+    rng, buffers = random.Random(seed), BufferBudget()
+    total = rng.choice([64, 128, 1024])
     within, heavy = limits(64, total), [key(name) for name in "abc"]
     # Ever smaller bodies take whatever the large ones left.
-    sizes = [size for power in range(26, 9, -1) for size in [chance.randint(2 ** (power - 1), 2**power)] * 30]
+    sizes = [size for power in range(26, 9, -1) for size in [rng.randint(2 ** (power - 1), 2**power)] * 30]
     held = [fill(buffers, caller, sizes, within) for caller in heavy]
     assert total * MIB * 0.87 <= sum(held) == buffers.used <= total * MIB * 17 / 16
     buffers.charge(key("light"), total * MIB // 1024, within)
@@ -50,7 +50,7 @@ def test_heavy_keys_leave_room_for_a_light_one(seed):
     assert buffers.used == total * MIB // 1024
 
 
-def test_a_lone_key_gets_most_a_keyless_gateway_all_and_another_key_a_body_of_the_limits_size():
+def test_a_reserve_is_kept_for_other_keys_unless_the_gateway_has_no_keys():
     within, buffers = limits(64, 1024), BufferBudget()
     assert fill(BufferBudget(), Caller("anonymous"), [MIB] * 2000, within) == 1024 * MIB
     assert fill(buffers, key("heavy"), [MIB] * 2000, within) == 896 * MIB
@@ -71,7 +71,7 @@ def signed(request, secret):
     return request.replace(b"host: x", b"host: x\r\nx-api-key: %b" % secret, 1)
 
 
-async def test_unfinished_uploads_lock_out_no_other_key_and_hold_only_what_came(serve, engine):
+async def test_partial_uploads_are_charged_only_for_received_bytes_and_block_no_other_key(serve, engine):
     keys = {name: name for name in "abc"}
     gateway = await serve(model(engine), keys=keys, limits={"body-mib": 1, "buffered-mib": 8})
     async with contextlib.AsyncExitStack() as stack:

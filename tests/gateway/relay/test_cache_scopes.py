@@ -9,7 +9,7 @@ KEYS = {"a": "a", "team": "team", **{name: {"key": name, "cache-group": "team"} 
 IMAGE = [{"type": "image_url", "image_url": None, "uuid": "logo"}]
 
 
-async def test_no_salt_of_a_clients_leads_into_another_keys_scope(serve, engine):
+async def test_a_client_salt_cannot_reach_another_keys_cache_scope(serve, engine):
     gateway = await serve(model(engine), keys=KEYS)
 
     async def salt(key, path=CHAT, **fields):
@@ -31,8 +31,8 @@ async def test_no_salt_of_a_clients_leads_into_another_keys_scope(serve, engine)
 async def test_a_media_uuid_reaches_only_an_engine_that_scopes_it(serve, engine, second_engine):
     second_engine.meter(reports_usage(1, 1))
     gateway = await serve(models={"stock": model(engine), "metered": model(second_engine)}, keys=KEYS)
-    refused = await gateway.post(chat(IMAGE, "stock"), key="a")
-    assert (refused.status, "'uuid'" in refused.error["message"], engine.received) == (400, True, [])
+    rejected = await gateway.post(chat(IMAGE, "stock"), key="a")
+    assert (rejected.status, "'uuid'" in rejected.error["message"], engine.received) == (400, True, [])
     assert (await gateway.post(chat('{"uuid": "1"}', "stock"), key="a")).status == 200
     for key in "abc":
         assert (await gateway.post(chat(IMAGE, "metered"), key=key)).status == 200

@@ -1,4 +1,4 @@
-"""Engines that die, hang or overflow, and clients that leave or lag."""
+"""Engines that crash, hang or are overloaded, and clients that disconnect or read slowly."""
 
 import asyncio
 import os
@@ -13,12 +13,12 @@ ENGINE_DEAD = b'data: {"error": {"message": "EngineCore died", "type": "Internal
 
 
 def drops_after(data):
-    async def behave(request):
+    async def handler(request):
         request.transport.write(data)
         request.transport.close()
         return await hangs(request)
 
-    return behave
+    return handler
 
 
 BEFORE_THE_FIRST_BYTE = {
@@ -40,28 +40,28 @@ BEFORE_THE_FIRST_BYTE = {
 
 async def test_a_failure_before_the_first_byte_goes_to_another_replica(serve, engine, second_engine):
     gateway = await serve(model(engine, second_engine), timeouts={"stream-stall": 1})
-    text = await text_that_lands_on(gateway, engine)
+    text = await prompt_routed_to(gateway, engine)
     second_engine.handler = streams(event("a") + DONE)
     for name, engine.handler in BEFORE_THE_FIRST_BYTE.items():
-        answer = await gateway.post(chat(text, stream=True))
-        assert (answer.status, answer.body) == (200, event("a") + DONE), name
+        response = await gateway.post(chat(text, stream=True))
+        assert (response.status, response.body) == (200, event("a") + DONE), name
     assert await gateway.metric("retries_total") == len(BEFORE_THE_FIRST_BYTE)
     assert await gateway.replicas("state") == ["serving", "serving"]
 
 
-async def text_that_lands_on(gateway, engine):
+async def prompt_routed_to(gateway, engine):
     number = 0
     while not engine.received:
         await gateway.post(chat(text := f"Question {(number := number + 1)}"))
     return text
 
 
-async def test_a_fatal_request_reaches_three_replicas_at_most(serve, new_engine):
+async def test_a_failing_request_is_tried_on_at_most_three_replicas(serve, new_engine):
     engines = [await new_engine() for _ in range(5)]
     for engine in engines:
         engine.handler = responds(500, b'{"error": "as the engine put it"}')
-    answer = await (await serve(model(*engines))).post(chat())
-    assert (answer.status, answer.body) == (500, b'{"error": "as the engine put it"}')
+    response = await (await serve(model(*engines))).post(chat())
+    assert (response.status, response.body) == (500, b'{"error": "as the engine put it"}')
     assert sorted(len(engine.received) for engine in engines) == [0, 0, 1, 1, 1]
 
 
@@ -72,9 +72,9 @@ async def test_a_stream_that_breaks_ends_with_an_error_and_is_not_replayed(serve
     gateway = await serve(model(engine, second_engine), timeouts={"stream-stall": 1})
     sent = event("a") + event("data: [DONE]") + event("c")
     engine.handler = second_engine.handler = streams(sent, event("cut")[:20], then=then)
-    answer = await gateway.post(chat(stream=True))
-    assert answer.body.startswith(sent + b'data: {"error"')
-    assert answer.last_event["error"]["code"] == code
+    response = await gateway.post(chat(stream=True))
+    assert response.body.startswith(sent + b'data: {"error"')
+    assert response.last_event["error"]["code"] == code
     assert len(engine.received + second_engine.received) == 1
 
 
@@ -99,14 +99,14 @@ async def test_a_dropped_request_runs_once_on_each_replica_and_is_counted_so(ser
             await gateway.post(chat(model=name))
         engine.handler = second_engine.handler = drop
         engine.received, second_engine.received = [], []
-        answer = await gateway.post(chat(model=name))
-        assert (answer.status, answer.headers["retry-after"]) == (502, "5")
+        response = await gateway.post(chat(model=name))
+        assert (response.status, response.headers["retry-after"]) == (502, "5")
         assert [len(engine.received), len(second_engine.received)] == runs
     await until(lambda: len(gateway.logged("request")) == 9)
     assert [line["attempts"] for line in gateway.logged("request") if line["status"] == 502] == [2, 2, 1]
 
 
-async def test_a_connection_closed_as_it_is_reused_costs_nothing(gateway, engine):
+async def test_a_stale_pooled_connection_is_retried(gateway, engine):
     used = set()
 
     async def close_when_reused(request):
@@ -119,12 +119,12 @@ async def test_a_connection_closed_as_it_is_reused_costs_nothing(gateway, engine
     assert len(engine.received) == 5 + await gateway.metric("retries_total") > 5
 
 
-async def test_client_errors_pass_as_worded_and_do_not_count_against_a_replica(gateway, engine):
-    refusal = b'{"error":{"message":"maximum context length is 2048 tokens","code":400}}'
-    engine.handler = responds(400, refusal)
+async def test_client_errors_are_forwarded_unchanged_and_do_not_count_against_a_replica(gateway, engine):
+    rejection = b'{"error":{"message":"maximum context length is 2048 tokens","code":400}}'
+    engine.handler = responds(400, rejection)
     for _ in range(20):
-        answer = await gateway.post(chat())
-        assert (answer.status, answer.body) == (400, refusal)
+        response = await gateway.post(chat())
+        assert (response.status, response.body) == (400, rejection)
     engine.handler = says("Hello")
     assert (await gateway.post(chat())).status == 200
     assert len(engine.received) == 21
@@ -145,8 +145,8 @@ async def test_a_dead_replica_loses_no_request_and_is_readmitted(serve, engine, 
 async def test_a_model_that_is_loading_gets_503_and_is_not_listed(serve, engine):
     await engine.kill()
     gateway = await serve(model(engine))
-    answer = await gateway.post(chat())
-    assert (answer.status, answer.headers["retry-after"]) == (503, "5")
+    response = await gateway.post(chat())
+    assert (response.status, response.headers["retry-after"]) == (503, "5")
     assert [(await gateway.get(path)).status for path in ("/health", "/ready")] == [200, 503]
     assert (await gateway.get("/v1/models")).json["data"] == []
     await engine.start()
@@ -157,17 +157,17 @@ async def test_a_model_that_is_loading_gets_503_and_is_not_listed(serve, engine)
 async def test_a_draining_engine_finishes_its_streams(gateway, engine):
     finish = asyncio.Event()
     engine.handler = streams(event("a"), finish, DONE)
-    async with gateway.open(chat(stream=True)) as reply:
+    async with gateway.open(chat(stream=True)) as response:
         engine.pages["/health"] = responds(503, b"")
         await gateway.wait_for_replicas("state", "down")
         finish.set()
-        assert await reply.read() == event("a") + DONE
+        assert await response.read() == event("a") + DONE
 
 
 @pytest.mark.parametrize("health", [hangs, responds(200, b"")], ids=["frozen process", "hung core"])
 async def test_a_hung_replica_is_ejected_and_its_requests_move(serve, engine, second_engine, health):
     gateway = await serve(model(engine, second_engine), checks={"health-timeout": 1, "health-failures": 2, "hang": 0.5})
-    text = await text_that_lands_on(gateway, engine)
+    text = await prompt_routed_to(gateway, engine)
     engine.handler = engine.probe = hangs
     engine.pages = {"/health": health, "/metrics": responds(200, b"vllm:generation_tokens_total 7.0\n")}
     assert (await gateway.post(chat(text))).status == 200
@@ -215,8 +215,8 @@ async def test_a_saturated_replica_is_not_taken_for_a_hung_one(serve, engine):
 
 
 @pytest.mark.parametrize("behaviour", [hangs, streams(event("a"), then="hang")], ids=["waiting", "streaming"])
-async def test_clients_that_leave_close_the_engines_connections(serve, engine, second_engine, behaviour, cleanup):
-    engine.handler = second_engine.handler = behaviour
+async def test_client_disconnects_close_upstream_connections(serve, engine, second_engine, handler, cleanup):
+    engine.handler = second_engine.handler = handler
     gateway = await serve(model(engine, second_engine, **{"replica-concurrency": 40}))
     clients = [await cleanup.enter_async_context(gateway.raw(raw_request(chat(f"{n}")))) for n in range(100)]
     await until(lambda: engine.active + second_engine.active == 80)
@@ -228,7 +228,7 @@ async def test_clients_that_leave_close_the_engines_connections(serve, engine, s
     assert (await gateway.replicas("load"), await gateway.metric("queued_requests")) == ([0, 0], 0)
 
 
-async def test_a_client_that_leaves_after_a_large_body_is_noticed(gateway, engine):
+async def test_a_disconnect_after_a_large_body_is_detected(gateway, engine):
     engine.handler = hangs
     for size in (70_000, 200_000, 3_000_000):
         async with gateway.raw(raw_request(chat("x" * size))):
@@ -244,14 +244,14 @@ async def test_overload_waits_in_a_bounded_queue_and_then_gets_503(serve, engine
     for number in range(3):
         admitted.append(asyncio.create_task(gateway.post(chat(f"{number}"))))
         await (gateway.wait_for_metric(number, "queued_requests") if number else until(lambda: engine.active))
-    refused = await gateway.post(chat())
-    assert (refused.status, refused.error["code"], refused.headers["retry-after"]) == (503, "overloaded", "1")
+    rejected = await gateway.post(chat())
+    assert (rejected.status, rejected.error["code"], rejected.headers["retry-after"]) == (503, "overloaded", "1")
     finish.set()
     assert [(await request).status for request in admitted] == [200] * 3
     assert [got.body[-5:-4] for got in engine.received] == [b"0", b"1", b"2"]
 
 
-async def test_a_wait_in_the_queue_has_an_end(serve, engine):
+async def test_a_queued_request_times_out(serve, engine):
     engine.handler = hangs
     gateway = await serve(model(engine, **{"replica-concurrency": 1}), timeouts={"queue": 0.1})
     async with gateway.raw(raw_request(chat())):
@@ -259,32 +259,32 @@ async def test_a_wait_in_the_queue_has_an_end(serve, engine):
         assert "no slot came free in 0.1 s" in (await gateway.post(chat())).error["message"]
 
 
-def floods(megabytes, sent):
-    async def behave(request):
-        reply = await begin_stream(request)
+def streams_megabytes(megabytes, sent):
+    async def handler(request):
+        response = await begin_stream(request)
         for _ in range(megabytes * 10):
-            await reply.write(event("x" * 100_000))
+            await response.write(event("x" * 100_000))
             sent.append(None)
-        await reply.write(DONE)
-        return reply
+        await response.write(DONE)
+        return response
 
-    return behave
+    return handler
 
 
-async def test_a_slow_reader_holds_the_engine_back_and_loses_nothing(gateway, engine):
+async def test_a_slow_reader_applies_backpressure_and_loses_nothing(gateway, engine):
     sent = []
-    engine.handler = floods(100, sent)
+    engine.handler = streams_megabytes(100, sent)
     before = gateway.resident_mb
-    async with gateway.open(chat(stream=True)) as reply:
+    async with gateway.open(chat(stream=True)) as response:
         await asyncio.sleep(1)
         assert len(sent) < 500
         assert gateway.resident_mb - before < 20
-        size = sum([len(piece) async for piece in reply.content.iter_any()])
+        size = sum([len(piece) async for piece in response.content.iter_any()])
     assert size == 1000 * len(event("x" * 100_000)) + len(DONE)
 
 
 async def test_a_client_that_stops_reading_is_dropped(serve, engine):
-    engine.handler = floods(1000, [])
+    engine.handler = streams_megabytes(1000, [])
     gateway = await serve(model(engine), timeouts={"slow-reader": 0.2})
     async with gateway.raw(raw_request(chat(stream=True))):
         [line] = await until(lambda: gateway.logged("request"))
@@ -297,12 +297,12 @@ async def test_sigterm_drains_streams(serve, engine, in_time):
     finish = asyncio.Event()
     engine.handler = streams(event("a"), finish, DONE)
     gateway = await serve(model(engine), timeouts={"drain": 60 if in_time else 0.2})
-    async with gateway.open(chat(stream=True)) as reply:
+    async with gateway.open(chat(stream=True)) as response:
         os.kill(gateway.process.pid, signal.SIGTERM)
         await until(lambda: gateway.logged("draining"))
         if in_time:
             finish.set()
-        body = await reply.read()
+        body = await response.read()
     assert body == event("a") + DONE if in_time else b'"code":"shutting_down"}}\n\n' in body
     await until(lambda: gateway.process.exitcode is not None)
     assert gateway.process.exitcode == 0

@@ -1,4 +1,4 @@
-"""What goes in comes out: routes, bodies, streams and headers."""
+"""Routes, bodies, streams and headers pass through the gateway unchanged."""
 
 import base64
 import json
@@ -28,11 +28,15 @@ async def test_every_json_route_passes_both_ways_byte_for_byte(gateway, engine):
         '"return_token_ids": true, "modalities": ["audio"], "speaker": "Ethan", "temperature": 1.00,\t'
         '"response_format": {"json_schema": {"properties": {"zebra": {}, "apple": {}}}}, "model": "m" }'
     ).encode()
-    reply = b'{"z": 1.10,  "a": "\\u00e9"}'
-    engine.handler = responds(200, reply, **{"x-vllm-omni-input-tokens": "3"})
+    upstream_body = b'{"z": 1.10,  "a": "\\u00e9"}'
+    engine.handler = responds(200, upstream_body, **{"x-vllm-omni-input-tokens": "3"})
     for path in JSON_ROUTES:
-        answer = await gateway.post(body, path)
-        assert (answer.status, answer.body, answer.headers["x-vllm-omni-input-tokens"]) == (200, reply, "3")
+        response = await gateway.post(body, path)
+        assert (response.status, response.body, response.headers["x-vllm-omni-input-tokens"]) == (
+            200,
+            upstream_body,
+            "3",
+        )
     assert [(got.target, got.body) for got in engine.received] == [(path, body) for path in JSON_ROUTES]
 
 
@@ -55,16 +59,19 @@ async def test_a_stream_arrives_unchanged_when_cut_inside_a_character(gateway, e
     assert (await gateway.post(chat(stream=True))).body == whole
 
 
-async def test_each_event_is_passed_on_before_the_next_exists(gateway, engine):
+async def test_events_are_forwarded_without_waiting_for_the_next(gateway, engine):
     engine.handler = streams(event("a"), event("b"), then="hang")
-    async with gateway.open(chat(stream=True)) as reply:
-        assert await reply.content.readexactly(2 * len(event("a"))) == event("a") + event("b")
+    async with gateway.open(chat(stream=True)) as response:
+        assert await response.content.readexactly(2 * len(event("a"))) == event("a") + event("b")
 
 
-async def test_audio_and_large_replies_pass(gateway, engine):
+async def test_audio_and_large_responses_are_forwarded(gateway, engine):
     engine.handler = streams(b"RIFF\n\n\x00", bytes(range(256)) * 5000, content_type="audio/wav")
-    answer = await gateway.post({"model": "m", "input": "Hi"}, "/v1/audio/speech")
-    assert (answer.headers["content-type"], answer.body) == ("audio/wav", b"RIFF\n\n\x00" + bytes(range(256)) * 5000)
+    response = await gateway.post({"model": "m", "input": "Hi"}, "/v1/audio/speech")
+    assert (response.headers["content-type"], response.body) == (
+        "audio/wav",
+        b"RIFF\n\n\x00" + bytes(range(256)) * 5000,
+    )
     engine.handler = says("long " * 2**20)
     assert (await gateway.post(chat())).json["choices"][0]["message"]["content"] == "long " * 2**20
 
@@ -99,26 +106,26 @@ async def test_only_listed_headers_reach_the_engine(serve, engine):
     gateway = await serve(model(engine, **{"engine-key": "inner"}), keys={"team": "outer"}, key="outer")
     trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
     sent = {"traceparent": trace, "x-request-id": "r-1", "x-api-key": "outer", "cookie": "a", "x-vllm-priority": "-9"}
-    answer = await gateway.post(chat(), f"{CHAT}?api_key=outer&beta=true", headers=sent)
+    response = await gateway.post(chat(), f"{CHAT}?api_key=outer&beta=true", headers=sent)
     [got] = engine.received
     assert got.target == f"{CHAT}?beta=true"
     assert (got.headers["traceparent"], got.headers["authorization"]) == (trace, "Bearer inner")
-    assert got.headers["x-request-id"] == answer.headers["x-request-id"] == "r-1"
+    assert got.headers["x-request-id"] == response.headers["x-request-id"] == "r-1"
     assert not {"x-api-key", "cookie"} & got.headers.keys()
     assert got.headers["x-vllm-priority"] != "-9"
     assert len((await gateway.post(chat(), headers={"x-request-id": "two words"})).headers["x-request-id"]) == 32
 
 
-async def test_aliases_route_and_a_shared_one_is_refused(serve, engine, second_engine):
+async def test_aliases_route_and_an_ambiguous_one_is_rejected(serve, engine, second_engine):
     models = {"a": model(engine, aliases=["org/a", "org/both", "b"]), "b": model(second_engine, aliases="org/both")}
     gateway = await serve(models=models, keys={"all": "k1", "one": {"key": "k2", "models": "b"}}, key="k1")
     await gateway.post(chat(model="org/a"))
     await gateway.post(chat(model="b"))
     await gateway.post(chat(model="org/both"), key="k2")
     assert (len(engine.received), len(second_engine.received)) == (1, 2)
-    refused = await gateway.post(chat(model="org/both"))
-    assert (refused.status, refused.error["code"]) == (400, "model_ambiguous")
-    assert "a, b" in refused.error["message"]
+    rejected = await gateway.post(chat(model="org/both"))
+    assert (rejected.status, rejected.error["code"]) == (400, "model_ambiguous")
+    assert "a, b" in rejected.error["message"]
 
 
 async def test_the_model_may_be_left_out_only_when_there_is_one(serve, gateway, engine, second_engine):
@@ -131,13 +138,13 @@ async def test_the_model_may_be_left_out_only_when_there_is_one(serve, gateway, 
 
 async def test_errors_and_model_lists_suit_each_client(gateway):
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="none") as client:
-        assert [card.id async for card in client.models.list()] == ["m"]
+        assert [entry.id async for entry in client.models.list()] == ["m"]
         assert (await client.models.retrieve("m")).id == "m"
         with pytest.raises(openai.NotFoundError, match="Models you can use: m") as raised:
             await client.chat.completions.create(**chat(model="other"))
         assert (raised.value.code, raised.value.type) == ("model_not_found", "invalid_request_error")
     async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key="none") as client:
-        assert [card.display_name async for card in client.models.list()] == ["m"]
+        assert [entry.display_name async for entry in client.models.list()] == ["m"]
         with pytest.raises(anthropic.NotFoundError) as raised:
             await client.messages.create(**chat(model="other", max_tokens=1))
         assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "not_found_error")
@@ -161,7 +168,7 @@ async def test_each_client_raises_when_its_stream_breaks(gateway, engine):
             await drain(client.messages.create(**chat(stream=True, max_tokens=1)))
 
 
-async def test_broken_audio_cannot_pass_for_whole(gateway, engine):
+async def test_truncated_audio_is_an_error_for_the_client(gateway, engine):
     engine.handler = streams(b"RIFF", then="die", content_type="audio/wav")
     with pytest.raises(aiohttp.ClientPayloadError):
         await gateway.post({"model": "m", "input": "Hi"}, "/v1/audio/speech")

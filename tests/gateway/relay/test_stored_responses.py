@@ -23,7 +23,7 @@ async def test_any_gateway_process_reaches_the_owner(serve, engine, second_engin
     assert ([got.target for got in second_engine.received], engine.received) == (expected * 2, [])
 
 
-async def test_a_missing_response_is_told_from_a_silent_owner(serve, engine, second_engine):
+async def test_a_missing_response_is_404_and_an_unresponsive_owner_503(serve, engine, second_engine):
     gateway = await serve(model(engine, second_engine, stored_responses=True), checks={"health-timeout": 1})
     engine.pages["/v1/responses/../../health"] = responds(200, b"{}")
     for previous in ("resp_1", "../../health", "a b\r\nx: y"):
@@ -60,8 +60,8 @@ async def test_an_id_that_the_engine_chose_belongs_to_its_key_and_its_model(serv
 
 async def test_storage_is_opt_in(gateway, engine):
     for body in (follow_up(), {"model": "m", "input": "Hi", "background": True}):
-        answer = await gateway.post(body, RESPONSES)
-        assert (answer.status, answer.error["code"]) == (400, "responses_not_stored")
+        response = await gateway.post(body, RESPONSES)
+        assert (response.status, response.error["code"]) == (400, "responses_not_stored")
     assert (await gateway.get(f"{RESPONSES}/resp_1")).status == 404
     assert engine.received == []
     assert (await gateway.post(follow_up(previous=None) | {"store": True}, RESPONSES)).status == 200

@@ -17,21 +17,21 @@ def session(gateway, target="/v1/realtime?model=m", key=None, **options):
     return connect(gateway.url.replace("http", "ws") + target, additional_headers=headers, proxy=None, **options)
 
 
-async def closing_code(socket):
+async def close_code(socket):
     with pytest.raises(ConnectionClosed) as closed:
         await socket.recv()
     return closed.value.rcvd.code
 
 
 @pytest.mark.parametrize("path", ["/v1/realtime", "/v1/audio/speech/stream"])
-async def test_messages_and_the_closing_code_pass_unchanged(gateway, engine, path):
+async def test_messages_and_the_close_code_pass_unchanged(gateway, engine, path):
     async with session(gateway, f"{path}?model=m&duplex=0", max_size=None) as socket:
         for message in ('{"type":  "session.update", "é": 1}', bytes(range(256)) * 8000, ""):
             await socket.send(message)
             assert await socket.recv() == message
         assert await gateway.replicas("load") == [1]
         await socket.send("close")
-        assert await closing_code(socket) == 4001
+        assert await close_code(socket) == 4001
     assert engine.received[0].target == f"{path}?model=m&duplex=0"
     await gateway.wait_for_replicas("load", 0)
 
@@ -40,17 +40,17 @@ async def test_keys_models_limits_and_the_allow_list_apply(serve, engine):
     keys = {"a": {"key": "sk-a", "models": "m", "concurrency": 1}}
     gateway = await serve(models={"m": model(engine), "secret": model(engine)}, keys=keys, key="sk-a")
 
-    async def refusal(target, key):
-        with pytest.raises(InvalidStatus) as refused:
+    async def rejection(target, key):
+        with pytest.raises(InvalidStatus) as rejected:
             await session(gateway, target, key)
-        return refused.value.response.status_code, json.loads(refused.value.response.body)["error"]["code"]
+        return rejected.value.response.status_code, json.loads(rejected.value.response.body)["error"]["code"]
 
-    assert await refusal("/v1/realtime?model=m", None) == (401, "missing_api_key")
-    assert await refusal("/v1/realtime?model=secret", "sk-a") == (404, "model_not_found")
-    assert await refusal("/v1/realtime/robot/openpi?model=m", "sk-a") == (404, "unknown_route")
+    assert await rejection("/v1/realtime?model=m", None) == (401, "missing_api_key")
+    assert await rejection("/v1/realtime?model=secret", "sk-a") == (404, "model_not_found")
+    assert await rejection("/v1/realtime/robot/openpi?model=m", "sk-a") == (404, "unknown_route")
     async with session(gateway, subprotocols=["realtime", "openai-insecure-api-key.sk-a"]) as socket:
         assert socket.subprotocol == "realtime"
-        assert await refusal("/v1/realtime?model=m", "sk-a") == (429, "concurrency_limit_exceeded")
+        assert await rejection("/v1/realtime?model=m", "sk-a") == (429, "concurrency_limit_exceeded")
     await until(lambda: not engine.active)
     await gateway.wait_for_replicas("load", 0)
     await until(lambda: len(gateway.logged("request")) == 5)
@@ -58,14 +58,14 @@ async def test_keys_models_limits_and_the_allow_list_apply(serve, engine):
     assert "sk-a" not in repr(engine.received) + gateway.log
 
 
-async def test_a_session_starts_on_a_replica_that_answers_and_reports_its_death(serve, engine, second_engine):
+async def test_a_session_fails_over_on_connect_and_reports_a_later_crash(serve, engine, second_engine):
     gateway = await serve(model(engine, second_engine), checks={"health-interval": 600})
     await engine.kill()
     async with session(gateway) as first, session(gateway):
         assert second_engine.active == 2
         await second_engine.kill()
         assert json.loads(await first.recv())["error"]["code"] == "engine_failed"
-        assert await closing_code(first) == 1011
+        assert await close_code(first) == 1011
     await gateway.wait_for_replicas("load", 0, 0)
 
 
@@ -78,7 +78,7 @@ async def test_a_session_ends_at_its_first_message_after_its_key_is_removed(serv
             await socket.send("more")
         assert await kept.recv() == "more"
         assert json.loads(await removed.recv())["error"]["code"] == "invalid_api_key"
-        assert await closing_code(removed) == 1008
+        assert await close_code(removed) == 1008
 
 
 async def test_a_session_is_charged_as_its_engine_counts_and_ends_with_its_budget(serve, engine):
@@ -121,4 +121,4 @@ async def test_a_session_gets_time_to_drain(serve, engine):
     async with session(gateway) as socket:
         os.kill(gateway.process.pid, signal.SIGTERM)
         assert json.loads(await socket.recv())["error"]["code"] == "shutting_down"
-        assert await closing_code(socket) == 1012
+        assert await close_code(socket) == 1012

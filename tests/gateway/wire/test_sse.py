@@ -14,7 +14,7 @@ texts = st.text(max_size=12)
 
 @hypothesis_settings
 @given(st.lists(st.tuples(texts, st.sampled_from(["\n\n", "\r\n\r\n"])), min_size=1), st.sets(st.integers(0, 200)))
-def test_however_a_stream_is_cut_whole_events_come_out_at_once(events, cuts):
+def test_complete_events_are_emitted_at_once_for_any_split(events, cuts):
     encoded = [f"data: {json.dumps(text, ensure_ascii=False)}{blank}".encode() for text, blank in events]
     whole, ends = b"".join(encoded), [0, *itertools.accumulate(map(len, encoded))]
     stream, passed = EventStream(), b""

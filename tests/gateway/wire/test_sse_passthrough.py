@@ -1,4 +1,4 @@
-"""A stream is the same whether its reads go through the parser or round it."""
+"""A stream is the same whether its reads are parsed or take the passthrough."""
 
 import asyncio
 import itertools
@@ -23,13 +23,13 @@ def framed(data):
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-async def poured(turns):
-    """What a client gets of these reads, how many events are counted, and how many reads went round the parser."""
-    owner = SimpleNamespace(loop=asyncio.get_running_loop(), reads=0, busy=set(), pending_reads=[])
-    connection, events, got = UpstreamConnection(owner), EventStream(), []
+async def stream_reads(turns):
+    """Returns the bytes that the client gets, the events counted, and the reads that bypassed the parser."""
+    pool = SimpleNamespace(loop=asyncio.get_running_loop(), reads=0, busy=set(), pending_reads=[])
+    connection, events, got = UpstreamConnection(pool), EventStream(), []
     transport = Mock(is_closing=lambda: False, write=lambda read: got.append(read.partition(b"\r\n")[2][:-2]))
     connection.connection_made(Mock(is_closing=lambda: False))
-    owner.loop.call_soon(connection.data_received, HEAD)
+    pool.loop.call_soon(connection.data_received, HEAD)
     await connection.exchange(b"", b"", 60)
     parsed = []
 
@@ -38,19 +38,19 @@ async def poured(turns):
         got.append(events.feed(data))
         return True
 
-    pouring = asyncio.create_task(connection.stream_to(sink, SsePassthrough(events, transport)))
+    streaming = asyncio.create_task(connection.stream_to(sink, SsePassthrough(events, transport)))
     for reads in [*turns, [framed(b"")]]:
         await asyncio.sleep(0)
         for read in reads:
             connection.data_received(read)
-    await pouring
+    await streaming
     return b"".join(got), events.count, len(got) - len(parsed)
 
 
-async def test_plain_events_go_round_the_parser_and_keep_their_order():
+async def test_token_events_bypass_the_parser_and_keep_their_order():
     first, second, third, fourth = map(framed, TOKENS)
     turns = [[first], [second, framed(b": ping\n\n"), third], [fourth, framed(DONE)]]
-    assert await poured(turns) == (b"".join([*TOKENS[:2], b": ping\n\n", *TOKENS[2:], DONE]), 5, 3)
+    assert await stream_reads(turns) == (b"".join([*TOKENS[:2], b": ping\n\n", *TOKENS[2:], DONE]), 5, 3)
 
 
 async def test_what_looks_like_a_chunk_inside_another_is_body():
@@ -59,7 +59,7 @@ async def test_what_looks_like_a_chunk_inside_another_is_body():
         whole = framed(before + inner + DONE)
         start = whole.index(inner)
         turns = [[framed(TOKENS[0])], [whole[:start]], [inner], [whole[start + len(inner) :]]]
-        assert (await poured(turns))[0] == TOKENS[0] + before + inner + DONE
+        assert (await stream_reads(turns))[0] == TOKENS[0] + before + inner + DONE
 
 
 @hypothesis_settings
@@ -73,10 +73,10 @@ def test_however_a_stream_is_framed_and_read_it_arrives_whole(texts, data):
 
     events = [event(text) for text in texts]
     reads = cut([framed(chunk) for chunk in cut(events)])
-    assert asyncio.run(poured([[read] for read in reads]))[:2] == (b"".join(events), len(events))
+    assert asyncio.run(stream_reads([[read] for read in reads]))[:2] == (b"".join(events), len(events))
 
 
-async def test_a_long_stream_hides_its_usage_and_keeps_a_finished_choice_in_its_place(gateway, engine):
+async def test_a_long_stream_hides_its_usage_and_keeps_finish_chunks_in_order(gateway, engine):
     finish = b'data: {"id":"c","choices":[{"index":1,"delta":{},"finish_reason":"stop"}]}\n\n'
     last = b'data: {"id":"c","choices":[],"usage":%b}\n\n' % json.dumps(USAGE).encode()
     engine.handler = streams(*TOKENS, finish, *TOKENS, last, DONE)
@@ -85,11 +85,11 @@ async def test_a_long_stream_hides_its_usage_and_keeps_a_finished_choice_in_its_
     assert await gateway.used() == [1, 11, 5, 7, 0, 0]
 
 
-async def test_silence_counts_from_the_latest_token(serve, engine):
+async def test_the_stall_timeout_restarts_at_each_token(serve, engine):
     gateway = await serve(model(engine), timeouts={"stream-stall": 1})
     engine.handler = streams(*TOKENS * 15, then="hang")
-    answer = await gateway.post(chat(stream=True))
-    assert answer.body.startswith(b"".join(TOKENS * 15))
-    assert answer.last_event["error"]["code"] == "engine_timeout"
+    response = await gateway.post(chat(stream=True))
+    assert response.body.startswith(b"".join(TOKENS * 15))
+    assert response.last_event["error"]["code"] == "engine_timeout"
     await until(lambda: gateway.metric("requests_total"))
     assert (await gateway.used())[3] == 60
