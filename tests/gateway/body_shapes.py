@@ -98,6 +98,7 @@ PROMPTS = {
 FORMS = {
     "a file": filled(FORM_MODEL + FORM_FILE, b"\xff", FORM_END),
     "a file of near boundaries": filled(FORM_FILE, b"\r\n--", b"\r\n" + FORM_MODEL + FORM_END[2:]),
+    "a file of false boundaries": filled(FORM_MODEL + FORM_FILE, b"\r\n--b-x", FORM_END),
     "a long model": filled(FORM_MODEL[:-2], b"x", EMOJI + FORM_END),
     "many parts of a form": filled(FORM_MODEL, FORM_FILE + b"\r\n", FORM_END[2:]),
 }

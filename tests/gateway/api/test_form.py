@@ -40,7 +40,7 @@ def test_a_forms_model_is_found_anywhere_and_only_once(parts, head, data):
     assert model_of(form(parts), FORM) == "modèle"
     with pytest.raises(ApiError, match="more than once"):
         model_of(form([*parts, (b'name="model"', b"other")]), FORM)
-    with pytest.raises(ApiError, match="cut short"):
+    with pytest.raises(ApiError, match="truncated"):
         model_of(form(parts)[: data.draw(st.integers(0, len(form(parts)) - 1))], FORM)
 
 
@@ -68,3 +68,24 @@ def test_a_header_with_too_many_parameters_is_rejected():
     for body, content_type in [(form([(b'name="' + b";" * 4000, b"")]), FORM), (form([]), FORM + b";" * 60_000)]:
         with pytest.raises(ApiError, match="too many parameters"):
             model_of(body, content_type)
+
+
+@pytest.mark.parametrize("name", [b"-m", b"--X", b"--Xyz", b"m\r\n--Xyz"])
+def test_a_model_that_resembles_the_boundary_is_read_and_replaced_whole(name):
+    parsed = Form(bytearray(form([(b"name=model", name), (b"name=file", b"RIFF")])), FORM)
+    assert parsed.model == name.decode()
+    assert b"".join(parsed.edited("m")) == form([(b"name=model", b"m"), (b"name=file", b"RIFF")])
+
+
+def test_false_boundaries_count_towards_the_limit_on_parts():
+    with pytest.raises(ApiError, match="more than 128 parts"):
+        model_of(form([(b"name=file", b"\r\n--Xy-x" * 200)]), FORM)
+
+
+@pytest.mark.parametrize(
+    "head", [b"", b"not a: name\r\n", b"a:%bb\r\n" % (b" " * 4100)], ids=["none", "invalid", "long"]
+)
+def test_a_part_with_bad_headers_is_rejected_and_not_logged(head, caplog):
+    with pytest.raises(ApiError, match=r"malformed|no Content-Disposition"):
+        model_of(b"--Xy\r\n%b\r\nm\r\n--Xy--" % head, FORM)
+    assert caplog.records == []
