@@ -10,7 +10,7 @@ from tests.gateway.harness import chat, model, until
 
 
 @pytest.mark.parametrize(
-    ("reply", "usage"),
+    ("response", "usage"),
     [
         ({"usage": USAGE}, Usage(11, 7, 5)),
         ({"usage": {"prompt_tokens": 4, "total_tokens": 4}}, Usage(4, 0, 0)),

@@ -214,7 +214,7 @@ async def test_a_saturated_replica_is_not_taken_for_a_hung_one(serve, engine):
     assert (await request).status == 200
 
 
-@pytest.mark.parametrize("behaviour", [hangs, streams(event("a"), then="hang")], ids=["waiting", "streaming"])
+@pytest.mark.parametrize("handler", [hangs, streams(event("a"), then="hang")], ids=["waiting", "streaming"])
 async def test_client_disconnects_close_upstream_connections(serve, engine, second_engine, handler, cleanup):
     engine.handler = second_engine.handler = handler
     gateway = await serve(model(engine, second_engine, **{"replica-concurrency": 40}))
