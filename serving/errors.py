@@ -1,4 +1,4 @@
-"""The one exception family. The command line prints these without a traceback."""
+"""Expected errors. The CLI prints them without a traceback and exits with their `exit_code`."""
 
 
 class PatchbayError(Exception):
@@ -14,13 +14,13 @@ class UsageError(PatchbayError):
 
 
 class CouldNotTellError(PatchbayError):
-    """There is no verdict, since something could not be read, reached or computed."""
+    """The result is inconclusive, because something could not be read, reached or computed."""
 
     exit_code = 3
 
 
 class DoesNotFitError(PatchbayError):
-    """A recipe cannot run on the GPUs at hand."""
+    """A recipe cannot run on the available GPUs."""
 
 
 class PatchError(PatchbayError):
@@ -28,4 +28,4 @@ class PatchError(PatchbayError):
 
 
 class EngineError(PatchbayError):
-    """An engine could not be installed or started, or it died."""
+    """An engine could not be installed or started, or it crashed."""

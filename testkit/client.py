@@ -1,4 +1,4 @@
-"""A client of a stack, which never retries."""
+"""Requests to a running stack, without retries."""
 
 import time
 import urllib.request
@@ -15,12 +15,12 @@ def _client(url, key="none"):
 
 def answer(url, model, stream=False, key="none"):
     with _client(url, key) as client:
-        reply = client.chat.completions.create(
+        response = client.chat.completions.create(
             model=model, messages=QUESTION, max_tokens=12, temperature=0, stream=stream
         )
         if stream:
-            return "".join(chunk.choices[0].delta.content or "" for chunk in reply if chunk.choices)
-        return reply.choices[0].message.content
+            return "".join(chunk.choices[0].delta.content or "" for chunk in response if chunk.choices)
+        return response.choices[0].message.content
 
 
 def first_token_seconds(url, model):
@@ -31,6 +31,8 @@ def first_token_seconds(url, model):
 
 
 def metric(url, name, **labels):
-    with urllib.request.urlopen(f"{url}/metrics") as reply:
-        samples = [each for family in text_string_to_metric_families(reply.read().decode()) for each in family.samples]
+    with urllib.request.urlopen(f"{url}/metrics") as response:
+        samples = [
+            each for family in text_string_to_metric_families(response.read().decode()) for each in family.samples
+        ]
     return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())

@@ -1,4 +1,4 @@
-"""Load to evaluate a server under, and an evaluation's distance from its noise floor."""
+"""Background load for an evaluation, and its error as a multiple of the noise floor."""
 
 import contextlib
 import secrets

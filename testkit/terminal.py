@@ -24,7 +24,7 @@ def patchbay(*arguments, env=None, **options):
 
 
 def engine_of(log, model=None):
-    """The URL of a model's first replica and the headers that it needs, from a log that `patchbay up` names."""
+    """Return the URL and auth headers of a model's first replica, given the path of one of the run's logs."""
     models = yaml.safe_load(log.with_name("gateway.yaml").read_text())["models"]
     entry = models[model or next(iter(models))]
     return entry["replicas"][0], {"Authorization": f"Bearer {entry['engine-key']}"}
@@ -64,7 +64,7 @@ class Stack:
         return Path(re.search(rf"Starting {label} on .*Log: (.+)", self.output)[1])
 
     def engine_core(self, model=None):
-        """The process that runs the model's first replica, or the first model's. A spare has none yet."""
+        """Return the EngineCore process of the model's first replica, or the first model's. A spare has none yet."""
         port = engine_of(self.engine_log(r"\S+"), model)[0].rpartition(":")[2]
         cores = [each for each in self.descendants() if "EngineCore" in " ".join(each.cmdline())]
         return next(core for core in cores if port in core.parent().cmdline())
@@ -74,6 +74,8 @@ class Stack:
 
 
 def survivors(processes, timeout=30):
+    """Return the processes that are still running after `timeout` seconds."""
+
     def running():
         alive = []
         for process in processes:

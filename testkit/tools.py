@@ -4,5 +4,5 @@ import pytest
 
 
 def skip_or_fail(reason):
-    """Skip a test whose tool cannot be had. CI must run every test, so there it fails."""
+    """Skip a test whose tool is missing, or fail it in CI, which must run every test."""
     (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)(reason)

@@ -2,7 +2,7 @@ import time
 
 
 def eventually(condition, what, timeout=900, pause=0.5):
-    """The condition's first true result."""
+    """Poll `condition` until it is truthy, and return its result."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

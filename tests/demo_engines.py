@@ -23,7 +23,7 @@ def start_demo(tmp_path_factory, patched_python):
 
 @pytest.fixture(scope="session")
 def demo_engines(start_demo):
-    """That many engines, started only where an earlier test has not left one running."""
+    """Returns a function that gives `count` engines, reusing those that earlier tests left running."""
     running = []
 
     def engines(count):

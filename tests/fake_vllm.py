@@ -101,7 +101,7 @@ def series(tmp_path, monkeypatch):
 
 @pytest.fixture
 def fake_vllm(tmp_path):
-    """Installs it, for damage that the real one must be spared."""
+    """Installs the fake vLLM, for tests that would damage a real installation."""
 
     def install(version=None, sources=SOURCES, folder="venv"):
         venv.create(tmp_path / folder, symlinks=True, clear=True)

@@ -1,4 +1,4 @@
-"""A hub on loopback whose `main` can move."""
+"""A mock Hugging Face hub on loopback, whose `main` branch can move."""
 
 import hashlib
 import json
@@ -13,48 +13,48 @@ from huggingface_hub import constants
 from testkit.terminal import patchbay
 
 
-class Downloads(BaseHTTPRequestHandler):
-    """Serves the folders in the server's as org/NAME, and counts what is sent of each file."""
+class HubHandler(BaseHTTPRequestHandler):
+    """Serves each subfolder of the server's folder as org/NAME, and counts the bytes sent of each file."""
 
     def do_GET(self):
-        self.server.asked.append(self.path)
+        self.server.requests.append(self.path)
         path = self.path.partition("?")[0].removeprefix("/api/models")
         _, _, name, route, revision, *file = map(unquote, [*path.split("/"), "", ""])
         file = "/".join(filter(None, file))
         if name == "gated":
-            return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
+            return self.respond(401, b"{}", {"X-Error-Code": "GatedRepo"})
         if not (self.server.folder / name).is_dir():
-            return self.answer(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+            return self.respond(401, b"{}", {"X-Error-Code": "RepoNotFound"})
         commit = self.server.main(name) if revision in ("", "main") else revision
         if not (folder := self.server.folder_at(name, commit)).is_dir():
-            return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+            return self.respond(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         files = {str(each.relative_to(folder)): each.stat().st_size for each in folder.rglob("*") if each.is_file()}
         if route == "tree" and not file:
             entries = [{"type": "file", "path": n, "size": size, "oid": _tag(commit, n)} for n, size in files.items()]
-            return self.answer(200, json.dumps(entries).encode())
+            return self.respond(200, json.dumps(entries).encode())
         if route in ("", "revision"):
             info = {"id": f"org/{name}", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
-            return self.answer(200, json.dumps(info).encode())
+            return self.respond(200, json.dumps(info).encode())
         if file not in files:
-            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self.respond(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         return self.send_file(folder / file, files[file], {"X-Repo-Commit": commit, "ETag": f'"{_tag(commit, file)}"'})
 
     do_HEAD = do_GET
 
     def send_file(self, file, size, headers):
         if self.command == "HEAD":
-            return self.answer(200, b"", headers | {"Content-Length": size})
-        if file.name in self.server.refused:
-            return self.answer(403, b"")
+            return self.respond(200, b"", headers | {"Content-Length": size})
+        if file.name in self.server.rejected:
+            return self.respond(403, b"")
         first, _, last = (self.headers["Range"] or "bytes=0-").removeprefix("bytes=").partition("-")
         with file.open("rb") as opened:
             opened.seek(int(first))
             body = opened.read(int(last or size) - int(first) + 1)
         self.server.sent[file.name] = self.server.sent.get(file.name, 0) + len(body)
         headers["Content-Range"] = f"bytes {first}-{int(first) + len(body) - 1}/{size}"
-        return self.answer(206 if self.headers["Range"] else 200, body, headers)
+        return self.respond(206 if self.headers["Range"] else 200, body, headers)
 
-    def answer(self, status, body, headers=()):
+    def respond(self, status, body, headers=()):
         self.send_response(status)
         for header in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(*header)
@@ -71,9 +71,9 @@ def _tag(*words):
 
 class MockHub(ThreadingHTTPServer):
     def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), Downloads)
+        super().__init__(("127.0.0.1", 0), HubHandler)
         self.folder, self.cache, self._pushes = folder / "hub", folder / "cache", {}
-        self.sent, self.refused, self.asked = {}, set(), []
+        self.sent, self.rejected, self.requests = {}, set(), []
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HUB_CACHE": str(self.cache)}
 
     def main(self, name):

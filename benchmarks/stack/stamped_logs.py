@@ -9,7 +9,7 @@ _POLL_SECONDS = 0.03
 
 @contextlib.contextmanager
 def stamped_logs(folder, target):
-    """Follows the logs in `folder` and one level down by inode, since some are renamed."""
+    """Follow the logs in `folder` and its subfolders by inode, because some are renamed."""
     done, files, unfinished = threading.Event(), {}, {}
 
     def copy(output, opened):

@@ -1,4 +1,4 @@
-"""Times a warm start beside stock vLLM's, a restart and a swap, on one GPU and with random weights."""
+"""Times a warm start against stock vLLM's, a restart and a model swap, on one GPU with random weights."""
 
 import argparse
 import contextlib
@@ -51,7 +51,7 @@ def command_of(engine, checkpoint, port):
 
 
 def timed_start(engine, checkpoint, logs, flags=()):
-    """Seconds in each phase, until /health answers."""
+    """Start an engine, and return the seconds spent in each phase until /health returns 200."""
     with reserved_port() as port:
         command, environment = command_of(engine, checkpoint, port)
         phases, phase, last = {}, "importing", time.perf_counter()
@@ -66,7 +66,7 @@ def timed_start(engine, checkpoint, logs, flags=()):
             healthy = wait_until_healthy(process, LOOPBACK, port, interval=_POLL_SECONDS, on_poll=record_phase)
             assert healthy, process.log_tail()
             processes = psutil.Process(process.pid).children(recursive=True)
-    # They hold the card until they are gone.
+    # They hold GPU memory until they exit.
     assert not survivors(processes)
     phases = {name: round(seconds, 1) for name, seconds in (phases | {"all": sum(phases.values())}).items()}
     print(engine, phases, flush=True)
@@ -97,7 +97,7 @@ def up(names, checkpoint, logs):
 
 
 def restart_seconds(stack, name):
-    """From the kill to the first token."""
+    """Kill the engine core, and return the seconds until the next first token."""
     core = stack.engine_core(name)
     print(f"Killing the core at {time.time():.2f}", flush=True)
     core.kill()
@@ -129,7 +129,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, help="cold fills the caches, in 25 GB for each engine")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="for cold and starts")
-    parser.add_argument("--layers", type=int, default=48, help="fewer, for a card with little room")
+    parser.add_argument("--layers", type=int, default=48, help="fewer, for a GPU with little free memory")
     parser.add_argument("--logs", type=Path, help="a folder for each part's logs, with a time on every line")
     parser.add_argument("--profile", action="store_true", help="also keep samples of Patchbay's stacks there")
     parser.add_argument("--into", type=Path, default=RECORD)

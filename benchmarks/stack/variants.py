@@ -33,7 +33,7 @@ WARM_UP_TOKENS = 12
 class Model:
     write: Callable
     cache_gib: int
-    """It leaves room for the other variants."""
+    """The KV cache size, small enough to leave memory for the other variants."""
     long_streams: int
     weights: tuple = ("--load-format", "dummy")
     """vLLM's own dummy weights give every token the same experts, which will do to compare attention."""
@@ -71,7 +71,7 @@ def parse_variant(text):
 
 @contextlib.contextmanager
 def serving(model, variants, logs):
-    """Starts them all at once. Gives each one's port, and the seconds to /health and to a first reply after it."""
+    """Start all variants at once. Yield their ports, and each one's seconds to /health and then to a first response."""
     checkpoint = MODELS[model].write(FOLDER / model)
     recipe = [recipe_for(checkpoint, model)] if model == "qwen" else [model, "--checkpoint", checkpoint]
     # Only the worker's extension comes from here, so that every variant draws the same weights.
@@ -97,7 +97,7 @@ def serving(model, variants, logs):
             port = stack.enter_context(reserved_port())
             words = [*variant.command, "serve", *recipe, "--port", port, "--", *flags, *variant.flags]
             log = logs / f"{model}-{variant.name}-{port}.log"
-            # Two releases would overwrite each other's record of a model's class, which takes ten seconds to make.
+            # Two releases would overwrite each other's cached model info, which takes ten seconds to rebuild.
             own = {"VLLM_CACHE_ROOT": str(FOLDER / f"cache-{variant.name}")}
             engines[variant.name] = Engine(log, port, list(map(str, words)), environment | own)
             stack.enter_context(engines[variant.name].process)
@@ -115,7 +115,7 @@ def warm_up(model, ports):
 
 
 def rates(model, ports, rounds):
-    """Tokens a second in each round, by load and variant. The variants take turns."""
+    """Return each round's throughput in tokens/s, by workload and variant. The variants are interleaved."""
     found = {title: {name: [] for name in ports} for title in MODELS[model].loads}
     for title, workload in MODELS[model].loads.items():
         for number in range(rounds):

@@ -12,4 +12,4 @@ options:
   dtype: float32                    # BF16 is emulated, slowly, on most CPUs
   block-size: 32                    # the smallest that vLLM's CPU backend prefers, so short prefixes are cached
   kv-cache-memory-bytes: 512M       # the default is most of the host's memory
-  gpu-memory-utilization: 0.05      # here a share of RAM that must be free at start; the line above sizes the cache
+  gpu-memory-utilization: 0.05      # here the fraction of RAM that must be free at start; the line above sizes the KV cache

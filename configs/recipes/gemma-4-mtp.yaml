@@ -1,6 +1,6 @@
 description: Gemma-4 26B-A4B with NVFP4 experts and its MTP draft; text and images in
 checkpoint: nvidia/Gemma-4-26B-A4B-NVFP4
-# No model-type, so that other Gemma-4 checkpoints take after gemma-4: the draft is for this model alone.
+# No model-type, so that other Gemma-4 checkpoints inherit from gemma-4: the draft model fits only this one.
 weights-gb: 18.8
 options:
   enable-auto-tool-choice: true
@@ -9,13 +9,13 @@ options:
   chat-template: gemma-4.jinja
   kv-cache-dtype: fp8
   max-model-len: 131072
-  max-num-seqs: 128   # a step scores five tokens of each sequence over the whole vocabulary
+  max-num-seqs: 128   # speculative decoding computes logits for five tokens of each sequence per step
   speculative-config: {method: mtp, model: google/gemma-4-26B-A4B-it-assistant, num_speculative_tokens: 4}
 gpus:
   h200:
     count: 1
     on-vllm:
-      # As in gemma-4: that release would take FlashInfer.
+      # As in gemma-4: that release would choose FlashInfer.
       0.30.0: {options: {attention-backend: TRITON_ATTN}}
     verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:

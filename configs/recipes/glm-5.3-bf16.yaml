@@ -8,7 +8,7 @@ options:
   reasoning-parser: glm45
   max-model-len: 262144
 on-vllm:
-  # An even split starts the second stage at layer 39, which attends to the tokens that layer 38 picked.
+  # An even split starts the second stage at layer 39, which reuses layer 38's top-k token indices.
   # That release does not send them between stages, and would answer wrongly.
   0.30.0: {env: {VLLM_PP_LAYER_PARTITION: "38,40"}}
 gpus:
@@ -23,10 +23,10 @@ gpus:
     options: {block-size: 64}
     verified: *dry-load
   rtx5090:
-    unsupported: its 1,507 GB of weights would fill about fifty cards
+    unsupported: its 1,507 GB of weights would fill about fifty GPUs
 known-answers:
   max-tokens: 1024
-  request: {reasoning_effort: low}   # the model cannot be told not to think
+  request: {reasoning_effort: low}   # the model's reasoning cannot be turned off
   prompts:
     - {ask: "What is the capital of France? Answer in one word.", expect: Paris}
     - {ask: "What is 17 + 25? Answer with the number only.", expect: "42"}

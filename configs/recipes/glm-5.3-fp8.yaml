@@ -15,10 +15,10 @@ gpus:
     verified: &dry-load passed the dry load on header-only fixtures at its real shapes
   b200: {count: 8, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}
   rtx5090:
-    unsupported: eight cards would each need 94 GB for weights and have 32
+    unsupported: eight GPUs would each need 94 GB for weights and have 32
 known-answers:
   max-tokens: 1024
-  request: {reasoning_effort: low}   # the model cannot be told not to think
+  request: {reasoning_effort: low}   # the model's reasoning cannot be turned off
   prompts:
     - {ask: "What is the capital of France? Answer in one word.", expect: Paris}
     - {ask: "What is 17 + 25? Answer with the number only.", expect: "42"}

@@ -16,7 +16,7 @@ gpus:
       verified: >-
         served random weights with four layers on one H200; passed the dry load on header-only fixtures at its real shapes
       options:
-        # The draft's experts are BF16. Hopper's default for those does not start unless FlashInfer can download.
+        # The draft model's experts are BF16. Hopper's default backend for those needs FlashInfer to download kernels.
         speculative-config: {method: mtp, num_speculative_tokens: 5, moe_backend: triton}
     - count: 4
       verified: &dry-load passed the dry load on header-only fixtures at its real shapes
@@ -28,10 +28,10 @@ gpus:
     - {count: 8, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}
     - {count: 4, options: {kv-cache-dtype: fp8_e4m3}, verified: *dry-load}
   rtx5090:
-    unsupported: eight cards would each need 58 GB for weights and have 32
+    unsupported: eight GPUs would each need 58 GB for weights and have 32
 known-answers:
   max-tokens: 1024
-  request: {reasoning_effort: low}   # the model cannot be told not to think
+  request: {reasoning_effort: low}   # the model's reasoning cannot be turned off
   prompts:
     - {ask: "What is the capital of France? Answer in one word.", expect: Paris}
     - {ask: "What is 17 + 25? Answer with the number only.", expect: "42"}

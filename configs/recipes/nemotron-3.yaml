@@ -11,7 +11,7 @@ options:
 gpus:
   h200:
     count: 1
-    # vLLM would take version 4 with this cache. That is no faster here, and compiles while the first requests wait.
+    # vLLM would choose FlashAttention 4 with an FP8 KV cache. That is no faster here, and compiles while the first requests wait.
     options: {attention-config: {flash_attn_version: 3}}
     verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:

@@ -6,13 +6,13 @@ engine: omni
 options:
   enable-auto-tool-choice: true
   tool-call-parser: hermes
-  # Three engines load and compile in turn, which takes longer than vllm-omni's limits allow on a cold cache.
+  # The three stages load and compile one after another, which exceeds vllm-omni's timeouts on a cold cache.
   stage-init-timeout: 1800
   init-timeout: 3600
 stages:
   0: {max_model_len: 32768}   # the thinker; 1 is the talker and 2 makes the waveform
 gpus:
-  h200: &large-card
+  h200: &large-gpu
     - count: 2
       verified: &dry-load passed the dry load on header-only fixtures at its real shapes
       stages:
@@ -21,14 +21,14 @@ gpus:
         2: {devices: "1", gpu_memory_utilization: 0.1}
     - count: 1
       verified: *dry-load
-      # Shares are of the whole card, so together they stay below 1.
+      # Each utilization is a fraction of the whole GPU, so their sum stays below 1.
       stages:
         0: {devices: "0", gpu_memory_utilization: 0.65, max_num_seqs: 16, max_num_batched_tokens: 8192}
         1: {devices: "0", gpu_memory_utilization: 0.15, max_num_seqs: 16, max_num_batched_tokens: 8192}
         2: {devices: "0", gpu_memory_utilization: 0.08, max_num_seqs: 16}
-  b200: *large-card
+  b200: *large-gpu
   rtx5090:
-    unsupported: the thinker alone would take four cards, so use qwen3-omni
+    unsupported: the thinker alone would take four GPUs, so use qwen3-omni
 known-answers:
   request: {modalities: [text]}
   prompts:

@@ -6,7 +6,7 @@ engine: omni
 options:
   enable-auto-tool-choice: true
   tool-call-parser: hermes
-  # Three engines load and compile in turn, which takes longer than vllm-omni's limits allow on a cold cache.
+  # The three stages load and compile one after another, which exceeds vllm-omni's timeouts on a cold cache.
   stage-init-timeout: 1800
   init-timeout: 3600
 stages:
@@ -16,7 +16,7 @@ env:
   VLLM_FLASHINFER_MOE_BACKEND: throughput
 gpus:
   h200:
-    - &two-cards
+    - &two-gpus
       count: 2
       verified: &dry-load passed the dry load on header-only fixtures at its real shapes
       stages:
@@ -25,16 +25,16 @@ gpus:
         2: {devices: "1", gpu_memory_utilization: 0.1}
     - count: 1
       verified: served text and speech from random weights with a few layers on an H200; passed the dry load on header-only fixtures at its real shapes
-      # Shares are of the whole card, so together they stay below 1.
-      stages: &one-card
+      # Each utilization is a fraction of the whole GPU, so their sum stays below 1.
+      stages: &one-gpu
         0: {devices: "0", gpu_memory_utilization: 0.55, max_num_seqs: 16, max_num_batched_tokens: 8192}
         1: {devices: "0", gpu_memory_utilization: 0.2, max_num_seqs: 16, max_num_batched_tokens: 8192}
         2: {devices: "0", gpu_memory_utilization: 0.08, max_num_seqs: 16}
   b200:
-    - *two-cards
-    - {count: 1, stages: *one-card, verified: *dry-load}
+    - *two-gpus
+    - {count: 1, stages: *one-gpu, verified: *dry-load}
   rtx5090:
-    # One card holds the thinker, but not the speech stages beside it.
+    # One GPU holds the thinker, but not the speech stages beside it.
     - count: 2
       verified: *dry-load
       stages:

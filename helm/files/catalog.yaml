@@ -86,7 +86,7 @@ recipes:
       h200: {"counts": [8, 4], "nodes": {"1": 0, "2": 0, "3": 0, "4": 1, "5": 1, "6": 1, "7": 1, "8": 1}, "wider": [1]}
     unsupported:
       cpu: "it needs a GPU"
-      rtx5090: "eight cards would each need 58 GB for weights and have 32"
+      rtx5090: "eight GPUs would each need 58 GB for weights and have 32"
   glm-5.3-bf16:
     engine: text
     vllm: "0.36.0"
@@ -96,8 +96,8 @@ recipes:
       h200: {"counts": [16], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 0, "9": 0, "10": 0, "11": 0, "12": 0, "13": 0, "14": 0, "15": 0, "16": 2}, "wider": [2, 0]}
     unsupported:
       cpu: "it needs a GPU"
-      h100: "'glm-5.3-bf16' has 1506.7 GB of weights, more than its layouts hold on cards of 80 GiB. `patchbay recipes` lists smaller checkpoints"
-      rtx5090: "its 1,507 GB of weights would fill about fifty cards"
+      h100: "'glm-5.3-bf16' has 1506.7 GB of weights, more than its layouts hold on GPUs of 80 GiB. `patchbay recipes` lists smaller checkpoints"
+      rtx5090: "its 1,507 GB of weights would fill about fifty GPUs"
   glm-5.3-fp8:
     engine: text
     vllm: "0.36.0"
@@ -107,8 +107,8 @@ recipes:
       h200: {"counts": [8], "nodes": {"1": 0, "2": 0, "3": 0, "4": 0, "5": 0, "6": 0, "7": 0, "8": 1}, "wider": [1]}
     unsupported:
       cpu: "it needs a GPU"
-      h100: "'glm-5.3-fp8' has 755.7 GB of weights, more than its layouts hold on cards of 80 GiB. `patchbay recipes` lists smaller checkpoints"
-      rtx5090: "eight cards would each need 94 GB for weights and have 32"
+      h100: "'glm-5.3-fp8' has 755.7 GB of weights, more than its layouts hold on GPUs of 80 GiB. `patchbay recipes` lists smaller checkpoints"
+      rtx5090: "eight GPUs would each need 94 GB for weights and have 32"
   llama-4:
     engine: text
     vllm: "0.36.0"
@@ -174,5 +174,5 @@ recipes:
       h200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
     unsupported:
       cpu: "it needs a GPU"
-      rtx5090: "the thinker alone would take four cards, so use qwen3-omni"
+      rtx5090: "the thinker alone would take four GPUs, so use qwen3-omni"
 # END catalog

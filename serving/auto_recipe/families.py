@@ -1,4 +1,4 @@
-"""What a checkpoint takes from the shipped recipes of its family. Pure."""
+"""The settings that a checkpoint inherits from the shipped recipe of its model family."""
 
 import math
 import re
@@ -9,10 +9,10 @@ from typing import Any
 from serving.catalog.gpus import Gpu
 from serving.catalog.recipes import TEMPLATES, Layout, Recipe, load_recipe, shipped_recipe_names
 
-READING_OPTIONS = ("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser", "chat-template")
-# Three, so that the majority is decided by neither one odd answer nor one lucky one.
+CHAT_OPTIONS = ("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser", "chat-template")
+# Three prompts, so that a single odd or lucky answer does not decide the majority.
 _KNOWN_ANSWERS = {
-    "max-tokens": 256,  # It may think first.
+    "max-tokens": 256,  # A reasoning model thinks before it answers.
     "prompts": [
         {"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"},
         {"ask": "What is the capital of Japan? Answer in one word.", "expect": "Tokyo"},
@@ -26,35 +26,35 @@ def name_for(checkpoint: str) -> str:
 
 
 def family_of(checkpoint: str, config: Mapping[str, Any], weights_gb: float | None) -> Recipe | None:
-    """The recipe of that very checkpoint, or else the one nearest in size, which is likely in the same format."""
+    """Return this checkpoint's own recipe, or else the family's closest in size, which likely has the same format."""
     recipes = map(load_recipe, shipped_recipe_names())
-    kin = [each for each in recipes if each.model_type and config.get("model_type") in _types_of(each)]
+    candidates = [each for each in recipes if each.model_type and config.get("model_type") in _model_types(each)]
 
     def distance(recipe: Recipe) -> tuple[bool, float]:
         return recipe.checkpoint != checkpoint, abs(math.log((recipe.weights_gb or 1) / (weights_gb or 1)))
 
-    return min(kin, key=distance, default=None)
+    return min(candidates, key=distance, default=None)
 
 
-def _types_of(recipe: Recipe) -> tuple[str | None, ...]:
+def _model_types(recipe: Recipe) -> tuple[str | None, ...]:
     return (recipe.model_type,) if recipe.engine == "omni" else (recipe.model_type, f"{recipe.model_type}_text")
 
 
 def inherited_settings(family: Recipe | None, config: Mapping[str, Any], gpu: Gpu, count: int) -> dict[str, Any]:
-    """A recipe's keys but for its name and checkpoint, with one layout of `count` GPUs."""
+    """Return a recipe document without a name or a checkpoint, and with one layout of `count` GPUs."""
     if family is None:
         return {"options": {}, "gpus": {gpu.name: {"count": count}}, "known-answers": _KNOWN_ANSWERS}
-    document, layout = _plain(family), _plain(_nearest_layout(family, gpu, count))
+    document, layout = _as_dict(family), _as_dict(_nearest_layout(family, gpu, count))
     options = document.get("options", {}) | layout.pop("options", {})
     if not gpu.card:
-        options = {name: value for name, value in options.items() if name in READING_OPTIONS}
+        options = {name: value for name, value in options.items() if name in CHAT_OPTIONS}
     if not config.get("num_nextn_predict_layers"):
         options.pop("speculative-config", None)
     if Path(template := options.get("chat-template", "")).parent == TEMPLATES:
         options["chat-template"] = Path(template).name
-    own = {"name", "checkpoint", "description", "revision", "weights-gb", "reference"}
+    not_inherited = {"name", "checkpoint", "description", "revision", "weights-gb", "reference"}
     layout = {key: value for key, value in layout.items() if key not in ("verified", "unsupported", "nodes")}
-    return {key: value for key, value in document.items() if key not in own} | {
+    return {key: value for key, value in document.items() if key not in not_inherited} | {
         "options": options,
         "gpus": {gpu.name: layout | {"count": count}},
         "known-answers": document.get("known-answers", {}) | {"confirmed": False},
@@ -65,5 +65,5 @@ def _nearest_layout(family: Recipe, gpu: Gpu, count: int) -> Layout:
     return min(family.gpus.get(gpu.name, ()), key=lambda layout: abs(layout.count - count), default=Layout())
 
 
-def _plain(settings: Recipe | Layout) -> dict[str, Any]:
+def _as_dict(settings: Recipe | Layout) -> dict[str, Any]:
     return settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)

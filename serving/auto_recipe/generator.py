@@ -1,4 +1,4 @@
-"""From a hub id or a folder to a recipe for this host, before any weights are downloaded."""
+"""Generates a recipe for this host from a hub id or a folder, before any weights are downloaded."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from serving.auto_recipe.families import READING_OPTIONS, family_of, inherited_settings, name_for
-from serving.auto_recipe.sizing import Document, check_cpu_can_run, counts_that_hold, fit_to_gpus, in_one_line
+from serving.auto_recipe.families import CHAT_OPTIONS, family_of, inherited_settings, name_for
+from serving.auto_recipe.sizing import Document, check_cpu_can_run, fit_to_gpus, gpu_counts_that_fit, in_one_line
 from serving.catalog.flags import parse_flags
 from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import NODE_SIZES
@@ -27,12 +27,12 @@ from serving.preflight.checkpoints.reader import Checkpoint, is_local, open_chec
 from serving.preflight.deployment import Deployment, is_recipe, recipe_for
 from serving.preflight.report import FindingError, Report
 
-# Less than the command gives them, since a larger layout may be next.
+# Shorter than in `patchbay check`, because a larger layout may be tried next.
 _REMEDY_SECONDS = 20
 
 
 def is_checkpoint(target: str) -> bool:
-    """A recipe's file can have any name."""
+    """Whether `target` is a checkpoint and not a recipe. A recipe file can have any name."""
     is_other_file = Path(target).is_file() and not target.endswith((".gguf", ".safetensors"))
     return not is_recipe(target) and not is_other_file
 
@@ -51,7 +51,7 @@ class GeneratedRecipe:
         place = "the CPU, which is slow" if gpu == "cpu" else f"{layout['count']} x {gpu}"
         length = options.get("max-model-len")
         context = f"a context of {length:,} tokens" if isinstance(length, int) else "the longest context that fits"
-        taken = ", ".join(f"{name} {options[name]}" for name in READING_OPTIONS[1:] if name in options)
+        taken = ", ".join(f"{name} {options[name]}" for name in CHAT_OPTIONS[1:] if name in options)
         settings = f"those of {self.family} ({taken})" if self.family else "vLLM's defaults, with no parser for tools"
         return (
             f"{self.document['checkpoint']} is served as '{self.document['name']}' on {place}, with {context}. "
@@ -78,9 +78,11 @@ def generate_recipe(
     gpu, devices = choose_gpu(bare, gpu_name, overrides.environment, must_exist=must_exist)
     plan = plan_launch(bare, gpu, overrides)
     with tempfile.TemporaryDirectory(prefix="patchbay-") as scratch:
-        checkpoint = _opened(target, plan.revision, Path(scratch), {flag.name for flag in parse_flags(plan.flags)})
+        checkpoint = _read_checkpoint(
+            target, plan.revision, Path(scratch), {flag.name for flag in parse_flags(plan.flags)}
+        )
         config = json.loads(file.read_bytes()) if (file := checkpoint.folder / "config.json").exists() else {}
-    # The layout is sized for one commit, which is pinned only once it is known to load.
+    # The layout is sized for one commit, which is pinned only after it passes the check.
     hub, commit = Hub.of(plan), None
     with suppress(EngineError):
         commit = current_commit(target, plan.revision, hub) if is_hub_id(target) else None
@@ -98,13 +100,15 @@ def generate_recipe(
 
     if gpu.card is None:
         quantized = bool(checkpoint.quantization)
-        check_cpu_can_run(target, checkpoint.tensors.values(), quantized=quantized, asked_for=bool(gpu_name))
+        check_cpu_can_run(target, checkpoint.tensors.values(), quantized=quantized, requested=bool(gpu_name))
         chosen = document(1)
         chosen["options"]["max-model-len"] = "auto"
     else:
-        counts = _counts(family, gpu, len(devices) // replicas or NODE_SIZES[-1], plan.gpu_count, overrides)
-        documents = map(document, counts_that_hold(target, weights_gb or 0, gpu, counts))
-        chosen = fit_to_gpus(documents, lambda each: _checked(each, gpu, overrides, say), say)
+        counts = _candidate_gpu_counts(
+            family, gpu, len(devices) // replicas or NODE_SIZES[-1], plan.gpu_count, overrides
+        )
+        documents = map(document, gpu_counts_that_fit(target, weights_gb or 0, gpu, counts))
+        chosen = fit_to_gpus(documents, lambda each: _run_check(each, gpu, overrides, say), say)
     if must_exist and not is_local(target):
         _check_disk(target, commit or plan.revision, LoadOptions(plan.option("load-format") or "auto"), hub)
     if commit:
@@ -112,14 +116,14 @@ def generate_recipe(
     return GeneratedRecipe(chosen, family.name if family else None)
 
 
-def _opened(target: str, revision: str | None, scratch: Path, flags: set[str]) -> Checkpoint:
+def _read_checkpoint(target: str, revision: str | None, scratch: Path, flags: set[str]) -> Checkpoint:
     try:
         if Path(target).is_file() and not target.endswith(".gguf"):
             raise UsageError(f"{target} is one file. Name the folder that holds it beside its config.json.")
         try:
             checkpoint = open_checkpoint(target, revision, scratch, with_weights="load-format" not in flags)
         except FindingError as error:
-            # vLLM reads these, though the check cannot.
+            # vLLM can load PyTorch weight files, but the check cannot read their headers.
             if "PyTorch" not in error.finding.message:
                 raise
             checkpoint = open_checkpoint(target, revision, scratch, with_weights=False)
@@ -130,25 +134,27 @@ def _opened(target: str, revision: str | None, scratch: Path, flags: set[str]) -
     return checkpoint
 
 
-def _check_disk(target: str, revision: str | None, reading: LoadOptions, hub: Hub) -> None:
+def _check_disk(target: str, revision: str | None, options: LoadOptions, hub: Hub) -> None:
     try:
-        download = Download(target, revision, reading, hub)
+        download = Download(target, revision, options, hub)
     except EngineError:
-        return  # Its headers came from a copy that is here already.
+        return  # Its headers were read from a copy that is already downloaded.
     check_disk([download])
 
 
-def _counts(family: Recipe | None, gpu: Gpu, available: int, planned: int, overrides: Overrides) -> list[int]:
+def _candidate_gpu_counts(
+    family: Recipe | None, gpu: Gpu, available: int, planned: int, overrides: Overrides
+) -> list[int]:
     if overrides.gpu_count or planned > 1:
         return [planned]
     if family and family.engine == "omni":
-        # Its stages are placed by hand.
+        # vllm-omni's stages are assigned to GPUs in the recipe, so only the listed counts work.
         listed = sorted(layout.count for layout in family.gpus[gpu.name])
         return [count for count in listed if count <= available] or listed[:1]
     return [count for count in NODE_SIZES if count <= available]
 
 
-def _checked(document: Document, gpu: Gpu, overrides: Overrides, say: Callable[[str], None]) -> Report:
+def _run_check(document: Document, gpu: Gpu, overrides: Overrides, say: Callable[[str], None]) -> Report:
     target, count = document["checkpoint"], document["gpus"][gpu.name]["count"]
     say(f"Checking {target} on {count} x {gpu.name}, without its weights.")
     recipe = Recipe.model_validate(document)

@@ -1,4 +1,4 @@
-"""Reads the YAML files that people write into typed models, with errors that name the file and line."""
+"""Loads user-written YAML files into typed models, with errors that name the file and line."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from serving.errors import UsageError
 
 MAX_DEPTH = 100
 MAX_ERRORS = 10
-# What libyaml rejects and PyYAML's own parser, which is ten times slower, reads: `{cpu:}`, for example.
+# Errors for input, such as `{cpu:}`, that libyaml rejects and PyYAML's ten times slower parser accepts.
 _ONLY_IN_LIBYAML = re.compile("unexpected ':'|Unicode character escape|where an indentation space|unknown directive")
 
 
@@ -27,13 +27,13 @@ def dashed(name: str) -> str:
 
 
 class Document(BaseModel):
-    """A mapping in a user's file. Keys are spelt with dashes or underscores; unknown keys are refused."""
+    """A mapping in a user's file. Keys are spelt with dashes or underscores; unknown keys are rejected."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", alias_generator=dashed, coerce_numbers_to_str=True, hide_input_in_errors=True
     )
     has_secrets: ClassVar[bool] = False
-    """A mistake can put a secret anywhere in such a file, so its errors quote nothing. Nor may its validators."""
+    """If set, errors quote nothing from the file, since a secret could be anywhere. Validators must not quote it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -60,7 +60,7 @@ def _field_names(model: type[BaseModel]) -> frozenset[str]:
 
 
 def key_error(key: object, problem: str) -> PydanticCustomError:
-    """An error about one key of a mapping, or a tuple of nested keys, so that the message has that key's line."""
+    """Return a validation error that points at the line of one key, or of a tuple of nested keys."""
     steps = key if isinstance(key, tuple) else (key,)
     return PydanticCustomError("key", "{problem}", {"problem": problem, "steps": [str(step) for step in steps]})
 
@@ -76,7 +76,7 @@ def load_document(path: Path, model: type[DocumentT]) -> DocumentT:
 
 
 def decode(raw: bytes, errors: str = "strict") -> str:
-    """UTF-8, or the UTF-16 that Windows PowerShell writes. YAML and JSON tell them apart in the same way."""
+    """Decode UTF-8, or the UTF-16 that Windows PowerShell writes. YAML and JSON detect the encoding the same way."""
     return raw.decode(json.detect_encoding(raw), errors)
 
 
@@ -92,7 +92,7 @@ def read_text(path: Path, errors: str = "strict") -> str:
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """Collections would take half the time of parsing a large file, and each one stops every thread."""
+    """Disable the garbage collector, which takes half the time of parsing a large file and stops every thread."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -103,7 +103,7 @@ def gc_paused() -> Iterator[None]:
 
 
 class _Constructor(yaml.constructor.SafeConstructor):
-    """Refuses duplicate keys, and keeps `off`, `no` and dates as the text that people mean by them."""
+    """Rejects duplicate keys, and reads `off`, `no` and dates as strings."""
 
     def __init__(self, *, has_secrets: bool) -> None:
         super().__init__()
@@ -159,8 +159,8 @@ class _Composer(yaml.CSafeLoader):
 
 
 def compose(text: str) -> yaml.Node | None:
-    """Raises a MarkedYAMLError that quotes nothing: libyaml's messages are fixed text."""
-    # Blanks at the end of a line mean nothing, but YAML parsers refuse a tab there.
+    """Parse YAML into nodes. A MarkedYAMLError from here quotes no input, since libyaml's messages are fixed text."""
+    # Trailing whitespace has no meaning, but YAML parsers reject a tab there.
     text = "\n".join(line.rstrip(" \t") for line in text.replace("\r\n", "\n").split("\n"))
     if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
         mark = yaml.Mark("", 0, text.count("\n", 0, odd.start()), 0, None, 0)
@@ -192,7 +192,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> str:
 
 
 class YamlFile:
-    """A file's data, and where each part of it is. Raises UsageError."""
+    """A parsed YAML file with the source position of each value. Raises UsageError."""
 
     def __init__(self, path: Path, text: str, *, has_secrets: bool) -> None:
         self._path = path
@@ -220,7 +220,7 @@ class YamlFile:
         raise UsageError("\n".join(lines))
 
     def lines_under(self, section: str) -> dict[str, int]:
-        """The line of each name in a top-level mapping."""
+        """Return the line number of each key under a top-level section."""
         nodes = [node for key, node in self._root.value if key.value == section and isinstance(node, yaml.MappingNode)]
         return {name.value: name.start_mark.line + 1 for node in nodes for name, _ in node.value}
 
@@ -239,7 +239,7 @@ def _all_field_names(model: type[BaseModel]) -> set[str]:
 
 
 def _mark_of(node: yaml.Node, steps: Sequence[int | str]) -> yaml.Mark:
-    """The start of the deepest step that the file spells out."""
+    """Return the position of the deepest element of the path `steps` that exists in the file."""
     mark: yaml.Mark = node.start_mark
     for step in steps:
         if isinstance(node, yaml.MappingNode):

@@ -1,4 +1,4 @@
-"""Turns options into vLLM's command line, and reads the user's own flags far enough to let them win."""
+"""Renders options as vLLM flags, and parses flags. Malformed values are left for vLLM to report."""
 
 import copy
 import json
@@ -61,18 +61,18 @@ def parse_flags(words: Sequence[str]) -> list[Flag]:
 
 
 def overlay(options: Options, flags: Sequence[Flag]) -> tuple[Options, list[str]]:
-    """Return the options that the user's flags leave standing, and the words to put after them."""
-    standing = copy.deepcopy(options)
+    """Apply the user's flags. Return the options that they do not override, and the arguments to append."""
+    remaining = copy.deepcopy(options)
     words: list[str] = []
     for flag in flags:
-        target = standing.get(flag.name)
+        target = remaining.get(flag.name)
         # vLLM would let one dotted key replace the whole object, dropping the recipe's other keys unnoticed.
         if flag.keys and isinstance(target, dict) and len(flag.values) == 1:
             _set_key(target, flag.keys, flag.values[0])
         else:
-            standing.pop(flag.name, None)
+            remaining.pop(flag.name, None)
             words += flag.typed
-    return standing, words
+    return remaining, words
 
 
 def _set_key(target: dict[str, JsonValue], keys: Sequence[str], text: str) -> None:
@@ -92,7 +92,7 @@ def _set_key(target: dict[str, JsonValue], keys: Sequence[str], text: str) -> No
 
 
 def render(options: Options) -> list[str]:
-    """true is --name, false is --no-name, a list is several values, a mapping is JSON, and null is left out."""
+    """Render options: true is --name, false is --no-name, a list is several values, a dict is JSON, null is omitted."""
     words = []
     for name, value in options.items():
         if isinstance(value, bool):
@@ -118,7 +118,7 @@ def last_value(flags: Sequence[Flag], name: str) -> str | None:
 
 
 def speculative_config(flags: Sequence[Flag]) -> dict[str, Any] | None:
-    """The JSON and the dotted flags as one object. None without speculative decoding."""
+    """Merge --speculative-config's JSON and dotted flags into one dict. None without speculative decoding."""
     own = [flag for flag in flags if flag.name == SPECULATIVE_CONFIG and len(flag.values) == 1]
     if not own and not any(flag.name in ("spec-method", "spec-model", "spec-tokens") for flag in flags):
         return None
@@ -131,14 +131,14 @@ def speculative_config(flags: Sequence[Flag]) -> dict[str, Any] | None:
 
 
 def draft_of(flags: Sequence[Flag]) -> tuple[str, str | None] | None:
-    """The checkpoint and revision of a draft that is not part of the model's own."""
+    """Return the checkpoint and revision of a separate draft model, or None if there is none."""
     settings = speculative_config(flags) or {}
     model, revision = last_value(flags, "spec-model") or settings.get("model"), settings.get("revision")
     return (model, revision and str(revision)) if isinstance(model, str) and "/" in model else None
 
 
 def adapter_path(module: str) -> str | None:
-    """The folder or hub id in one value of --lora-modules, which is NAME=PATH or JSON."""
+    """Return the folder or hub id in one value of --lora-modules, which is NAME=PATH or JSON."""
     try:
         path = json.loads(module)["path"] if module.startswith("{") else module.split("=")[1]
     except (ValueError, LookupError):

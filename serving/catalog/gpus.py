@@ -1,4 +1,4 @@
-"""The cards that Patchbay serves on, and their presets."""
+"""The GPU types that Patchbay supports, and their presets."""
 
 import re
 from functools import cache
@@ -15,7 +15,7 @@ CPU = "cpu"
 
 
 class CardSpec(Document):
-    """What the driver reports about a card."""
+    """The device properties under `card` in a GPU file, as the driver reports them."""
 
     device_name: str
     capability: tuple[int, int]
@@ -24,7 +24,7 @@ class CardSpec(Document):
 
 
 class PtxKernel(Document):
-    """A kernel that vLLM's wheel has only as PTX for a card. `recipes` and `options` say who runs it. Default: all."""
+    """A kernel that vLLM's wheel ships only as PTX for this GPU. `recipes` and `options` select its users, else all."""
 
     name: str
     recipes: tuple[str, ...] = ()

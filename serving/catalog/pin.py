@@ -31,7 +31,7 @@ class Upstream:
 
 
 class Pin(Document):
-    """`vllm` runs the text recipes. Where a method takes a `vllm` of None, it means the variant's own."""
+    """The pinned versions. `vllm` runs the text recipes. A `vllm` argument of None means the variant's default."""
 
     vllm: str
     vllm_omni: str
@@ -42,7 +42,7 @@ class Pin(Document):
         return self.vllm_versions()[1:]
 
     def vllm_versions(self, variant: Variant = "text") -> tuple[str, ...]:
-        """The releases that this variant can be built on, its own first."""
+        """Return the vLLM releases that this variant can be built on, its default first."""
         return (self.omni_vllm,) if variant == "omni" else tuple(dict.fromkeys((self.vllm, self.omni_vllm)))
 
     def vllm_for(self, variant: Variant, vllm: str | None = None) -> str:
@@ -61,7 +61,7 @@ class Pin(Document):
         return (base, Upstream("vllm-omni", self.vllm_omni)) if variant == "omni" else (base,)
 
     def all_upstreams(self) -> list[Upstream]:
-        """One for each series."""
+        """Return one upstream for each patch series."""
         return list(dict.fromkeys(upstream for engine in self.engines() for upstream in self.upstreams(*engine)))
 
     def lock_file(self, variant: Variant, vllm: str | None = None) -> Path:

@@ -29,7 +29,7 @@ _PARALLEL_SIZES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
-    """What the user sets beyond the recipe. `installed_vllm` is set where only that release can be had."""
+    """The user's settings on top of the recipe. `installed_vllm` is set when only that release is available."""
 
     checkpoint: str | None = None
     revision: str | None = None
@@ -57,7 +57,7 @@ class LaunchPlan:
     vllm: str
     warnings: tuple[str, ...] = ()
     commit: str | None = None
-    """What `revision` stands for on the hub, once the plan is pinned."""
+    """The hub commit that `revision` resolves to, once the plan is pinned."""
     snapshot: str | None = None
     """That commit's folder, for an engine that cannot be given a revision."""
 
@@ -67,6 +67,7 @@ class LaunchPlan:
         return ["serve", self.snapshot or self.checkpoint, *self.flags]
 
     def option(self, name: str) -> str | None:
+        """Return the last value given for the flag --NAME, or None if it has none."""
         return last_value(parse_flags(self.flags), name)
 
 
@@ -76,14 +77,14 @@ def engine_defaults() -> Settings:
 
 
 def presets(gpu: Gpu, vllm: str | None = None) -> dict[str, str]:
-    """The environment of every engine on this GPU, which is also what its image sets."""
+    """Return the environment variables of every engine on this GPU. Its image sets the same ones."""
     return engine_defaults().env | vllm_release(vllm or current_pin().vllm).env | gpu.env
 
 
 def plan_launch(
     recipe: Recipe, gpu: Gpu, overrides: Overrides | None = None, *, available: int | None = None
 ) -> LaunchPlan:
-    """Later wins: GPU preset, recipe, the recipe's layout, the user's environment, the user's flags."""
+    """Resolve the settings. From lowest to highest precedence: GPU preset, recipe, layout, environment, flags."""
     overrides = overrides or Overrides()
     chosen = overrides.vllm or recipe.vllm or (overrides.installed_vllm if recipe.engine == "text" else None)
     vllm = current_pin().vllm_for(recipe.engine, chosen and chosen.removeprefix("v"))
@@ -100,7 +101,7 @@ def plan_launch(
     if recipe.adapters:
         modules: list[JsonValue] = [json.dumps({"name": name, "path": path}) for name, path in recipe.adapters.items()]
         options |= {"enable-lora": True, "lora-modules": modules}
-    if recipe.engine == "text":  # vllm-omni does not read the header by which the gateway ranks requests.
+    if recipe.engine == "text":  # vllm-omni ignores the gateway's priority header.
         options["scheduling-policy"] = "priority"
     own_layers = [*recipe.layers(vllm), *layout.layers(vllm)]
     own_env = {name: value for layer in own_layers for name, value in layer.env.items()}
@@ -134,13 +135,13 @@ def _unused_settings(recipe: Recipe, layout: Layout) -> Iterator[str]:
 
 
 def _layout(recipe: Recipe, gpu: Gpu, count: int | None, flags: list[Flag], available: int | None, vllm: str) -> Layout:
-    layout = choose_layout(recipe, gpu, count=count, available=None if _sizes({}, flags) else available)
+    layout = choose_layout(recipe, gpu, count=count, available=None if _parallel_sizes({}, flags) else available)
     layers = (*recipe.layers(vllm), *layout.layers(vllm))
-    sizes = _sizes({name: value for layer in layers for name, value in layer.options.items()}, flags)
+    sizes = _parallel_sizes({name: value for layer in layers for name, value in layer.options.items()}, flags)
     if recipe.engine == "omni" or count is not None or not sizes:
         return choose_layout(recipe, gpu, count=layout.count, available=available)
     # The user's parallel sizes say how many GPUs they want.
-    if "tensor-parallel-size" in _sizes({}, flags):
+    if "tensor-parallel-size" in _parallel_sizes({}, flags):
         count = math.prod(sizes.values())
         if count == layout.per_node:
             count = layout.count
@@ -149,7 +150,7 @@ def _layout(recipe: Recipe, gpu: Gpu, count: int | None, flags: list[Flag], avai
     return choose_layout(recipe, gpu, count=count, available=available)
 
 
-def _sizes(options: Options, flags: list[Flag]) -> dict[str, int]:
+def _parallel_sizes(options: Options, flags: list[Flag]) -> dict[str, int]:
     sizes = {}
     for name in _PARALLEL_SIZES:
         value = last_value(flags, name) or options.get(name)
@@ -161,8 +162,8 @@ def _sizes(options: Options, flags: list[Flag]) -> dict[str, int]:
 
 
 def _parallel_options(layout: Layout, options: Options, flags: list[Flag]) -> Options:
-    """Tensor parallelism takes the GPUs that the other sizes leave; a pipeline spans the nodes."""
-    sizes = _sizes(options, flags)
+    """Return the parallel sizes. Pipeline parallelism spans nodes, and tensor parallelism uses the other GPUs."""
+    sizes = _parallel_sizes(options, flags)
     if math.prod(sizes.values()) < layout.count:
         sizes.setdefault("pipeline-parallel-size", layout.nodes)
     sizes.setdefault("tensor-parallel-size", max(1, layout.count // math.prod(sizes.values())))
@@ -173,7 +174,7 @@ def _parallel_options(layout: Layout, options: Options, flags: list[Flag]) -> Op
 
 
 def _stage_options(recipe: Recipe, layout: Layout, flags: list[Flag]) -> Options:
-    # In vllm-omni a stage's own setting beats a flag, so it has to go for the user's flag to win.
+    # In vllm-omni a stage's setting overrides a flag, so it is removed to let the user's flag apply.
     overridden = {flag.name.replace("-", "_") for flag in flags}
     stages: Options = {}
     for number in sorted(recipe.stages | layout.stages):

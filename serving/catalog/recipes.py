@@ -95,7 +95,7 @@ class _RecipeLayer(RecipeSettings):
 
     @field_validator("stages")
     @classmethod
-    def _spell_as_vllm_omni(cls, stages: Stages) -> Stages:
+    def _normalise_stages(cls, stages: Stages) -> Stages:
         return {
             number: {
                 name.replace("-", "_"): str(value) if name == "devices" else value for name, value in stage.items()
@@ -104,7 +104,7 @@ class _RecipeLayer(RecipeSettings):
         }
 
     def layers(self, vllm: str) -> list[Settings]:
-        """These settings, then those for the release."""
+        """Return these settings, followed by their `on-vllm` settings for this release."""
         return [self, self.on_vllm[vllm]] if vllm in self.on_vllm else [self]
 
     def unpinned_releases(self) -> list[str]:
@@ -119,7 +119,7 @@ class Layout(_RecipeLayer):
         gt=0,
         description="GPUs, over all nodes. Tensor parallelism uses them unless an option says otherwise.",
     )
-    nodes: int = Field(default=1, gt=0, description="Nodes, which form a pipeline.")
+    nodes: int = Field(default=1, gt=0, description="Nodes, joined by pipeline parallelism.")
     unsupported: str | None = Field(default=None, description="The reason that the recipe does not run on this GPU.")
     verified: str | None = Field(
         default=None, description="What has been run with this layout, for `patchbay recipes`."
@@ -177,7 +177,7 @@ class Recipe(_RecipeLayer):
     weights_gb: float | None = Field(
         default=None,
         gt=0,
-        description="The checkpoint's size, in 10^9 bytes. Rules out layouts that a card is too small for.",
+        description="The checkpoint's size, in 10^9 bytes. Rules out layouts with too little GPU memory.",
     )
     gpus: _LayoutsByGpu = Field(
         min_length=1, description="For each GPU, by its name, a layout or a list of them with the preferred one first."
@@ -221,7 +221,7 @@ class Recipe(_RecipeLayer):
 
     @field_validator("gpus")
     @classmethod
-    def _lend_layouts(cls, gpus: dict[str, tuple[Layout, ...]]) -> dict[str, tuple[Layout, ...]]:
+    def _inherit_layouts(cls, gpus: dict[str, tuple[Layout, ...]]) -> dict[str, tuple[Layout, ...]]:
         return gpus | {
             name: tuple(layout.model_copy(update={"verified": None}) for layout in gpus[gpu.layouts_of])
             for name, gpu in all_gpus().items()
@@ -238,7 +238,7 @@ class Recipe(_RecipeLayer):
     @field_validator("reference")
     @classmethod
     def _locate_reference(cls, reference: Path, info: ValidationInfo) -> Path:
-        # It need not exist yet: it is made from the recipe.
+        # The file need not exist yet, because `patchbay reference` creates it from the recipe.
         beside = Path(os.path.normpath(_folder_of(info).absolute() / reference.expanduser()))
         return REFERENCES / reference if not beside.exists() and (REFERENCES / reference).is_file() else beside
 
@@ -264,16 +264,16 @@ def shipped_recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def is_recipe_name_or_file(reference: str) -> bool:
-    """Tell a recipe from a checkpoint, for commands that take either."""
-    return reference.lower() in shipped_recipe_names() or reference.lower().endswith((".yaml", ".yml"))
+def is_recipe_name_or_file(name: str) -> bool:
+    """Whether the name is a shipped recipe or a YAML file, for commands that also take a checkpoint."""
+    return name.lower() in shipped_recipe_names() or name.lower().endswith((".yaml", ".yml"))
 
 
-def load_recipe(reference: str) -> Recipe:
+def load_recipe(name: str) -> Recipe:
     """Load a shipped recipe by name, or a user's by path."""
     names = shipped_recipe_names()
-    if reference.lower() in names:
-        return load_document(RECIPES / f"{reference.lower()}.yaml", Recipe)
-    if is_recipe_name_or_file(reference) or Path(reference).is_file():
-        return load_document(Path(reference).expanduser(), Recipe)
-    raise UsageError(f"Unknown recipe '{reference}'. {suggest(reference, names)} The path of a recipe file also works.")
+    if name.lower() in names:
+        return load_document(RECIPES / f"{name.lower()}.yaml", Recipe)
+    if is_recipe_name_or_file(name) or Path(name).is_file():
+        return load_document(Path(name).expanduser(), Recipe)
+    raise UsageError(f"Unknown recipe '{name}'. {suggest(name, names)} The path of a recipe file also works.")

@@ -1,20 +1,19 @@
-"""Whether a reference was made for the engine that a plan starts."""
+"""Checks that a reference file was made for the engine that a launch plan starts."""
 
 import os
 from collections.abc import Callable
 
-from serving.catalog.flags import parse_flags
 from serving.catalog.plan import LaunchPlan
 from serving.catalog.recipes import Recipe
 from serving.catalog.references import Reference, load_reference
 from serving.errors import UsageError
 from serving.messages.reference import FP8_SWITCH, RoundingTarget
 
-_PLAIN_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3", "fp8_ds_mla")
+_UNQUANTIZED_CACHES, _FP8_CACHES = ("auto", "bfloat16", "float16"), ("fp8", "fp8_e4m3", "fp8_ds_mla")
 
 
 def target_of(plan: LaunchPlan) -> RoundingTarget:
-    if (cache := _cache_of(plan)) not in (*_PLAIN_CACHES, *_FP8_CACHES):
+    if (cache := _kv_cache_dtype(plan)) not in (*_UNQUANTIZED_CACHES, *_FP8_CACHES):
         raise UsageError(f"A reference cannot simulate a KV cache in {cache}.")
     major, minor = plan.gpu.card.capability if plan.gpu.card else (0, 0)
     return RoundingTarget(capability=10 * major + minor, fp8_cache=None if cache == "auto" else cache in _FP8_CACHES)
@@ -27,28 +26,27 @@ def fp8_prefill_of(plan: LaunchPlan) -> bool:
 
 
 def reference_for(recipe: Recipe, plan: LaunchPlan, warn: Callable[[str], None]) -> Reference | None:
-    """The recipe's, unless the plan departs from what it was made for: then a right engine could fail it."""
+    """Return the recipe's reference, or None if it was made for other settings, so a correct engine could fail it."""
     if recipe.reference is None:
         return None
     reference = load_reference(recipe.reference)
-    caches = (*_PLAIN_CACHES, *_FP8_CACHES) if reference.fp8_cache else _PLAIN_CACHES
-    # A user's may have been made of the same weights in another folder.
-    meant = reference.checkpoint if recipe.has_shipped_reference else recipe.checkpoint
-    if (plan.checkpoint, plan.revision) != (meant, recipe.revision):
-        misfit = "the recipe's own checkpoint"
-    elif plan.gpu.name != reference.gpu or _cache_of(plan) not in caches:
-        misfit = reference.target
+    caches = (*_UNQUANTIZED_CACHES, *_FP8_CACHES) if reference.fp8_cache else _UNQUANTIZED_CACHES
+    # A user's reference may have been made from the same weights in another folder.
+    expected_checkpoint = reference.checkpoint if recipe.has_shipped_reference else recipe.checkpoint
+    if (plan.checkpoint, plan.revision) != (expected_checkpoint, recipe.revision):
+        made_for = "the recipe's own checkpoint"
+    elif plan.gpu.name != reference.gpu or _kv_cache_dtype(plan) not in caches:
+        made_for = reference.target
     elif fp8_prefill_of(plan) and "1" in reference.noisier_switches:
-        misfit = f"an engine without {FP8_SWITCH}=1"
+        made_for = f"an engine without {FP8_SWITCH}=1"
     else:
         if reference.fp8_prefill and not fp8_prefill_of(plan):
             warn(f"{recipe.reference} allows for FP8 prefill, which is off. Make it again, to find smaller faults.")
         return reference
     if not recipe.has_shipped_reference:
-        warn(f"{recipe.reference} is not used, since it is for {misfit}.")
+        warn(f"{recipe.reference} is not used, since it is for {made_for}.")
     return None
 
 
-def _cache_of(plan: LaunchPlan) -> str:
-    given = [flag.values[0] for flag in parse_flags(plan.flags) if flag.name == "kv-cache-dtype" and flag.values]
-    return given[-1] if given else "auto"
+def _kv_cache_dtype(plan: LaunchPlan) -> str:
+    return plan.option("kv-cache-dtype") or "auto"

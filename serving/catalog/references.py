@@ -1,4 +1,4 @@
-"""A reference: what a right server says of fixed texts, and how far rounding alone takes it from that."""
+"""The reference file: expected log-probabilities of fixed texts, and the noise floor that rounding alone causes."""
 
 import json
 import math
@@ -14,9 +14,9 @@ from serving.errors import UsageError
 
 FORMAT = 1
 PERCENTILE = 98
-# A limit is a multiple of the floor, and must not be zero.
-_LEAST_FLOOR = 0.002
-_LARGEST_FILE = 2**24
+# Error limits are multiples of the noise floor, so it must not be zero.
+_MIN_NOISE_FLOOR = 0.002
+_MAX_FILE_BYTES = 2**24
 
 TokenIds = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
 
@@ -26,17 +26,19 @@ class _Record(BaseModel):
 
 
 class TokenScores(_Record):
-    """For each of a text's last tokens, its log-probability and the token that was likeliest in its place."""
+    """The log-probability of each of a text's last tokens, and the top-1 token at each of those positions."""
 
     logprobs: tuple[FiniteFloat, ...]
     top: TokenIds
 
 
 class ErrorStats(NamedTuple):
+    """The mean and the PERCENTILE-th percentile of absolute log-probability differences."""
+
     mean: float
     high: float
     disagreement: float
-    """The share of places with another likeliest token."""
+    """The fraction of positions whose top-1 tokens differ."""
 
 
 def logprob_diffs(pairs: Iterable[tuple[TokenScores, TokenScores]]) -> list[float]:
@@ -50,6 +52,8 @@ def compare_scores(pairs: list[tuple[TokenScores, TokenScores]]) -> ErrorStats:
 
 
 class ReferenceText(_Record):
+    """A text, scored in full precision and with the target GPU's rounding simulated."""
+
     ids: TokenIds
     text: str
     exact: TokenScores
@@ -65,10 +69,12 @@ class ReferenceText(_Record):
 
 def noise_floor_of(passages: Iterable[ReferenceText]) -> ErrorStats:
     floor = compare_scores([(passage.exact, passage.rounded) for passage in passages])
-    return floor._replace(mean=max(floor.mean, _LEAST_FLOOR), high=max(floor.high, 5 * _LEAST_FLOOR))
+    return floor._replace(mean=max(floor.mean, _MIN_NOISE_FLOOR), high=max(floor.high, 5 * _MIN_NOISE_FLOOR))
 
 
 class RenderedChat(_Record):
+    """A conversation, and the token ids that its chat template may render it to."""
+
     name: str
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None
@@ -83,11 +89,11 @@ class Reference(_Record):
     fp8_cache: bool
     fp8_prefill: bool = False
     noisier_switches: tuple[str, ...] = ()
-    """Holds "1" if a right server with PATCHBAY_FP8_PREFILL=1 has more noise than this floor."""
+    """Contains "1" if a correct server with PATCHBAY_FP8_PREFILL=1 exceeds this noise floor."""
     transformers: str
     weakening: float = Field(gt=0, lt=1)
     weakened_error: FiniteFloat
-    """The mean error with that share of the middle layer's work left out, and no rounding."""
+    """The mean error with the middle layer's output reduced by the fraction `weakening`, and no rounding."""
     texts: tuple[ReferenceText, ...] = Field(min_length=1)
     long: ReferenceText
     conversations: tuple[RenderedChat, ...]
@@ -102,7 +108,7 @@ class Reference(_Record):
         return f"{self.gpu} with {' and '.join(uses)}" if uses else self.gpu
 
     def weakening_seen_at(self, limit: float) -> float:
-        """The weakening that takes the mean error to `limit`, given that it and rounding add up as noise does."""
+        """Return the weakening at which the mean error reaches `limit`. It adds to rounding error in quadrature."""
         return self.weakening * math.sqrt(limit**2 - self.floor.mean**2) / max(self.weakened_error, 1e-9)
 
 
@@ -110,7 +116,7 @@ def load_reference(path: Path) -> Reference:
     remedy = "Make it again with `patchbay reference`."
     try:
         with path.open("rb") as file:
-            data = json.loads(file.read(_LARGEST_FILE))
+            data = json.loads(file.read(_MAX_FILE_BYTES))
         if isinstance(data, dict) and type(number := data.get("format")) is int and number > FORMAT:
             raise UsageError(f"{path} has format {number}, and this Patchbay reads {FORMAT}. Upgrade Patchbay.")
         return Reference.model_validate(data)

@@ -1,4 +1,4 @@
-"""What Patchbay knows of each pinned vLLM release."""
+"""The settings of each pinned vLLM release."""
 
 from functools import cache
 
@@ -11,10 +11,7 @@ MISSING_NAMES_FILE = "missing-names"
 
 
 class Release(Settings):
-    """Its options and environment lie over the engine defaults.
-
-    `cuda` is the version that its wheel was built with.
-    """
+    """A release's settings, which override the engine defaults. `cuda` is the version that its wheel was built with."""
 
     base_image: str
     cuda: tuple[int, int]

@@ -1,4 +1,4 @@
-"""JSON Schemas of the files that people write, for editors. They allow the spellings that the loader allows."""
+"""JSON Schemas of the user-written files, for editors. They accept the same spellings as the loader."""
 
 from typing import Any
 
@@ -12,14 +12,14 @@ _DIALECT = "http://json-schema.org/draft-07/schema#"
 
 
 def editor_schema(model: type[BaseModel]) -> JsonSchemaValue:
-    return {"$schema": _DIALECT} | model.model_json_schema(schema_generator=_AsPeopleWrite)
+    return {"$schema": _DIALECT} | model.model_json_schema(schema_generator=_LenientSchema)
 
 
 def _or_quoted(plain: JsonSchemaValue, pattern: str) -> JsonSchemaValue:
     return plain | {"type": [plain["type"], "string"], "pattern": f"^({pattern})$"}
 
 
-class _AsPeopleWrite(GenerateJsonSchema):
+class _LenientSchema(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 

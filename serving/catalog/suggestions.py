@@ -1,4 +1,4 @@
-"""Wording for a name that is not one of the valid choices."""
+"""Suggestions for a misspelt name, for use in error messages."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -13,6 +13,6 @@ def suggest(given: str, choices: Iterable[str]) -> str:
 
 
 def did_you_mean(given: str, choices: Collection[str]) -> str:
-    """A sentence to append, if a choice is near. It lists no others, since a secret may be among them by mistake."""
+    """Return a sentence that names a close match, or "". It never lists the choices, which may contain a secret."""
     nearest = get_close_matches(given, choices, n=1, cutoff=0.7)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""

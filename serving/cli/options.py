@@ -46,7 +46,7 @@ _VLLM_FLAGS = "vllm_flags"
 
 
 class TakesVllmFlags(TyperCommand):
-    """A command whose words after `--` are vLLM's. `vllm_flags` returns them."""
+    """A command that passes the arguments after `--` to vLLM. `vllm_flags` returns them."""
 
     def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
         split = args.index("--") if "--" in args else len(args)
@@ -75,18 +75,20 @@ def build_overrides(
 
 
 def build_deployment(target: str, gpu: str | None, overrides: "Overrides") -> "Deployment":
-    """For a card that need not be on this host."""
+    """Build the deployment to check, for a GPU that need not be on this host."""
     from serving.engine.hardware import choose_gpu
     from serving.preflight.deployment import Deployment, recipe_for
 
     recipe = recipe_for(target, overrides)
     try:
-        card, _ = choose_gpu(recipe, gpu, os.environ, must_exist=False)
+        gpu_type, _ = choose_gpu(recipe, gpu, os.environ, must_exist=False)
     except DoesNotFitError:
-        card = None
-    if card is None or (gpu is None and card.card is None and len(recipe.gpus) > 1):
-        raise UsageError("This host has no supported GPU to go by. Name the target with --gpu, such as --gpu h200.")
-    return Deployment(reference=target, recipe=recipe, gpu=card, gpu_spelling=gpu or card.name, overrides=overrides)
+        gpu_type = None
+    if gpu_type is None or (gpu is None and gpu_type.card is None and len(recipe.gpus) > 1):
+        raise UsageError("This host has no supported GPU. Name the target with --gpu, such as --gpu h200.")
+    return Deployment(
+        reference=target, recipe=recipe, gpu=gpu_type, gpu_spelling=gpu or gpu_type.name, overrides=overrides
+    )
 
 
 def print_warnings(plan: "LaunchPlan", more: Iterable[str] = ()) -> None:

@@ -12,10 +12,10 @@ from serving.catalog.releases import vllm_release
 from serving.engine.launch import Launch
 from serving.errors import EngineError
 
-Cuda = tuple[int, int]
+CudaVersion = tuple[int, int]
 
 # The driver branch that came with each CUDA version, from NVIDIA's release notes.
-DRIVER_BRANCHES: dict[Cuda, int] = {
+DRIVER_BRANCHES: dict[CudaVersion, int] = {
     (12, 0): 525,
     (12, 8): 570,
     (12, 9): 575,
@@ -23,7 +23,7 @@ DRIVER_BRANCHES: dict[Cuda, int] = {
     (13, 1): 590,
     (13, 2): 595,
 }
-_OLDEST_WITH_COMPATIBILITY = 535
+_MIN_BRANCH_FOR_COMPATIBILITY = 535
 _COMPATIBILITY = "VLLM_ENABLE_CUDA_COMPATIBILITY"
 _PRINT_LIBCUDA_VERSION = (
     "import ctypes; version = ctypes.c_int(); "
@@ -36,13 +36,16 @@ def check_driver(launch: Launch, environment: Mapping[str, str]) -> None:
         return
     device, plan = launch.devices[0], launch.plan
     vllm = plan.vllm or current_pin().vllm
-    kernel = next((kernel for kernel in plan.gpu.ptx_kernels if _runs(plan, kernel)), None)
+    kernel = next((kernel for kernel in plan.gpu.ptx_kernels if _uses_kernel(plan, kernel)), None)
     cuda = _needed_cuda(_engine_cuda(vllm, environment), kernel)
     if int(branch) >= (needed := _branch_of(cuda)):
         return
     remedies = ["Upgrade the host's driver"]
-    if "GeForce" not in device.name and int(branch) >= _OLDEST_WITH_COMPATIBILITY:
-        if environment.get(_COMPATIBILITY, "").strip().lower() in ("1", "true") or _libcuda(environment) >= cuda:
+    if "GeForce" not in device.name and int(branch) >= _MIN_BRANCH_FOR_COMPATIBILITY:
+        if (
+            environment.get(_COMPATIBILITY, "").strip().lower() in ("1", "true")
+            or _libcuda_version(environment) >= cuda
+        ):
             return
         remedies.append(f"set {_COMPATIBILITY}=1 to use CUDA's compatibility libraries")
     for other in current_pin().vllm_versions(plan.engine):
@@ -55,7 +58,7 @@ def check_driver(launch: Launch, environment: Mapping[str, str]) -> None:
     )
 
 
-def _runs(plan: LaunchPlan, kernel: PtxKernel) -> bool:
+def _uses_kernel(plan: LaunchPlan, kernel: PtxKernel) -> bool:
     return (
         kernel.is_for_every_model
         or any(plan.name == name or plan.checkpoint == load_recipe(name).checkpoint for name in kernel.recipes)
@@ -63,8 +66,8 @@ def _runs(plan: LaunchPlan, kernel: PtxKernel) -> bool:
     )
 
 
-def _engine_cuda(vllm: str, environment: Mapping[str, str]) -> Cuda:
-    """An image states its CUDA version. With another major version, as upstream's -cu129, it has another wheel too."""
+def _engine_cuda(vllm: str, environment: Mapping[str, str]) -> CudaVersion:
+    """Return the engine's CUDA version. An image with another major version, like -cu129, has another wheel too."""
     own = vllm_release(vllm).cuda
     major, minor, *_ = [*environment.get("CUDA_VERSION", "").split("."), ""]
     if environment.get("PATCHBAY_ENGINE_PYTHON") and major.isdecimal() and int(major) != own[0]:
@@ -72,17 +75,17 @@ def _engine_cuda(vllm: str, environment: Mapping[str, str]) -> Cuda:
     return own
 
 
-def _needed_cuda(built_with: Cuda, kernel: PtxKernel | None) -> Cuda:
-    """Machine code runs on any driver of its major version. The driver must know the exact version of PTX."""
+def _needed_cuda(built_with: CudaVersion, kernel: PtxKernel | None) -> CudaVersion:
+    """Return the CUDA version that the driver must support: the major version for SASS, the exact one for PTX."""
     return built_with if kernel else (built_with[0], 0)
 
 
-def _branch_of(cuda: Cuda) -> int:
+def _branch_of(cuda: CudaVersion) -> int:
     return max((branch for version, branch in DRIVER_BRANCHES.items() if version <= cuda), default=0)
 
 
-def _libcuda(environment: Mapping[str, str]) -> Cuda:
-    """The version that the engine would load, which compatibility libraries raise above that of nvidia-smi."""
+def _libcuda_version(environment: Mapping[str, str]) -> CudaVersion:
+    """Return the version of the libcuda that the engine loads. Compatibility libraries make it exceed nvidia-smi's."""
     command = [sys.executable, "-I", "-S", "-c", _PRINT_LIBCUDA_VERSION]
     version = int(subprocess.run(command, env=environment, capture_output=True, check=False).stdout or 0)
     return version // 1000, version % 1000 // 10

@@ -24,7 +24,7 @@ class Device:
 
 
 def visible_devices(environment: Mapping[str, str]) -> list[Device]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves, in its order. Numbers are nvidia-smi's."""
+    """Return the GPUs that CUDA_VISIBLE_DEVICES selects, in its order. Indices are nvidia-smi's."""
     devices = _all_devices(environment)
     selection = environment.get("CUDA_VISIBLE_DEVICES")
     if selection is None or not devices:
@@ -49,19 +49,19 @@ def _all_devices(environment: Mapping[str, str]) -> list[Device]:
     if not (program := shutil.which("nvidia-smi", path=environment.get("PATH"))):
         return []
     try:
-        answer = subprocess.run(
+        result = subprocess.run(
             [program, _QUERY, "--format=csv,noheader,nounits"], capture_output=True, text=True, timeout=60, check=False
         )
     except subprocess.TimeoutExpired:
-        raise EngineError("nvidia-smi did not answer within a minute. Check the NVIDIA driver.") from None
-    said = (answer.stdout + answer.stderr).strip()
-    if "No devices were found" in said:
+        raise EngineError("nvidia-smi timed out after 60 s. Check the NVIDIA driver.") from None
+    output = (result.stdout + result.stderr).strip()
+    if "No devices were found" in output:
         return []
     try:
-        answer.check_returncode()
-        return [_device(*row) for row in csv.reader(answer.stdout.strip().splitlines(), skipinitialspace=True)]
+        result.check_returncode()
+        return [_device(*row) for row in csv.reader(result.stdout.strip().splitlines(), skipinitialspace=True)]
     except (subprocess.CalledProcessError, ValueError, TypeError):
-        raise EngineError(f"nvidia-smi cannot list the GPUs. Check the NVIDIA driver. It said: {said}") from None
+        raise EngineError(f"nvidia-smi cannot list the GPUs. Check the NVIDIA driver. Its output: {output}") from None
 
 
 def _device(index: str, uuid: str, name: str, capability: str, memory: str, driver: str) -> Device:
@@ -72,7 +72,7 @@ def _device(index: str, uuid: str, name: str, capability: str, memory: str, driv
 def choose_gpu(
     recipe: Recipe, requested: str | None, environment: Mapping[str, str], *, must_exist: bool = True
 ) -> tuple[Gpu, list[Device]]:
-    """The GPU to serve a recipe on, with its real memory size, and the devices of that kind."""
+    """Return the GPU type to serve a recipe on, with its actual memory size, and the devices of that type."""
     wanted = find_gpu(requested) if requested else None
     if (wanted and wanted.card is None) or (not wanted and recipe.cpu_only):
         return find_gpu(CPU), []
@@ -83,9 +83,9 @@ def choose_gpu(
         if len(kinds) > 1:
             raise UsageError(f"This host has {names}. Choose one kind with --gpu {' or --gpu '.join(sorted(kinds))}.")
         if not kinds and CPU not in recipe.gpus:
-            cards = ", ".join(name for name, gpu in all_gpus().items() if gpu.card)
+            supported = ", ".join(name for name, gpu in all_gpus().items() if gpu.card)
             raise DoesNotFitError(
-                f"'{recipe.name}' needs a supported GPU ({cards}), and this host has {names}. "
+                f"'{recipe.name}' needs a supported GPU ({supported}), and this host has {names}. "
                 "The 'demo' recipe needs none, and `patchbay serve --dry-run --gpu NAME` shows a command."
             )
         wanted = find_gpu(kinds.pop() if kinds else CPU)
@@ -100,7 +100,7 @@ def choose_gpu(
 
 
 def device_environment(devices: list[Device]) -> dict[str, str]:
-    """Confines an engine to these devices. CUDA's own default order can differ from nvidia-smi's."""
+    """Return the variables that limit an engine to these devices. CUDA's own order can differ from nvidia-smi's."""
     if not devices:
         return {}
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(str(d.index) for d in devices)}

@@ -1,4 +1,4 @@
-"""Refuses, within seconds, a start that vLLM would give up on much later and with a stack trace."""
+"""Quick checks that reject a launch on which vLLM would fail much later, with a stack trace."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ def check_host(launch: Launch, environment: Mapping[str, str]) -> None:
 
 
 def check_launch(launch: Launch) -> None:
-    """For an engine that Patchbay itself must reach."""
+    """Validate the launch of an engine that Patchbay must connect to. Includes `check_host`."""
     launch.check()
     check_host(launch, os.environ)
     plan = launch.plan

@@ -1,4 +1,4 @@
-"""How much memory this process and its children may still take."""
+"""The host memory that is available to this process and its children."""
 
 import contextlib
 import re
@@ -10,7 +10,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def available_memory() -> int:
-    """In bytes: the host's, or less under the limit of a container or a systemd unit."""
+    """Return the host's available bytes, or fewer under the cgroup limit of a container or a systemd unit."""
     headroom = [psutil.virtual_memory().available]
     own_group = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
     for group in (own_group, *own_group.parents):

@@ -17,7 +17,7 @@ LAUNCHER = PACKAGE / "in_engine" / "launcher.py"
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """A plan, placed on this host."""
+    """A launch plan with its devices and its address on this host."""
 
     plan: LaunchPlan
     devices: list[Device]
@@ -26,7 +26,7 @@ class Launch:
     node_rank: int = 0
     leader: str | None = None
     api_key: str | None = field(default=None, repr=False)
-    """The only key that it takes. It is passed in the environment, since anyone can read a command line."""
+    """The only API key that the engine accepts. It is passed in the environment, because command lines are public."""
 
     @property
     def authorization(self) -> dict[str, str]:
@@ -44,7 +44,7 @@ class Launch:
 
     @property
     def settings(self) -> dict[str, str]:
-        """The variables that Patchbay sets."""
+        """The environment variables that Patchbay sets."""
         return {**self.plan.env, **device_environment(self.devices)}
 
     def command(self, python: Path) -> list[str]:
@@ -57,12 +57,12 @@ class Launch:
         if self.api_key:
             environment["VLLM_API_KEY"] = self.api_key
         if self.plan.gpu_count > 1:
-            # vLLM's own way to start the core. The starter's is untried with workers.
+            # Let vLLM spawn the engine core. The launcher's early core is untested with worker processes.
             environment.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         return environment
 
     def check(self) -> None:
-        """Refuse now what vLLM would refuse only after its imports, or wait on for ever."""
+        """Raise UsageError for mistakes that vLLM would report only after its imports, or would hang on."""
         plan = self.plan
         if plan.nodes > 1 and "--master-addr" not in (word.partition("=")[0] for word in self.arguments):
             raise UsageError(

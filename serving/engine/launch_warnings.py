@@ -1,4 +1,4 @@
-"""Warnings for a start that is allowed, but is probably not what its user had in mind."""
+"""Warnings for a launch that is valid but probably unintended."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from serving.catalog.recipes import Recipe
 from serving.engine.hardware import visible_devices
 from serving.errors import PatchbayError
 
-# With another family's weights, these give wrong prompts and misread replies, and no error.
+# With another model family's weights, these silently give wrong prompts and misparsed responses.
 _FAMILY_OPTIONS = ("chat-template", "tool-call-parser", "reasoning-parser", "tokenizer")
 
 
@@ -24,7 +24,7 @@ def launch_warnings(recipe: Recipe, plan: LaunchPlan, requested_gpu: str | None,
 def _idle_gpus(recipe: Recipe, overrides: Overrides) -> Iterator[str]:
     try:
         names = sorted({device.name for device in visible_devices(overrides.environment)})
-    except PatchbayError:  # A recipe for the CPU alone needs no driver.
+    except PatchbayError:  # A CPU-only recipe needs no driver.
         return
     if names:
         yield f"'{recipe.name}' runs on the CPU, as it has no layout for this host's {', '.join(names)}."

@@ -1,4 +1,4 @@
-"""Picks from an engine's log what a person waiting on it wants to know."""
+"""Extracts progress and errors from an engine's log."""
 
 import re
 from collections.abc import Sequence
@@ -25,11 +25,12 @@ def latest_activity(lines: Sequence[str]) -> str:
 
 
 def first_error(lines: Sequence[str]) -> str | None:
-    """The root cause: vLLM's log ends with the API server's report that a worker failed, far below it."""
+    """Return the first exception, which is the root cause. The log ends with only the API server's generic error."""
     return next((text for text in _messages(lines, ("ERROR", None)) if _EXCEPTION.match(text)), None)
 
 
 def describe_failure(event: str, process: ProcessGroup) -> str:
+    """Return `event`, followed by the end of the process's log, its first error and the log's path."""
     lines = [f"{event}. The end of its log:", process.log_tail()]
     if cause := first_error(process.log_lines()):
         lines.append(f"The first error there: {cause}")

@@ -1,4 +1,4 @@
-"""What a starting engine is doing."""
+"""Detects the startup phase of an engine."""
 
 import re
 from collections.abc import Sequence
@@ -19,12 +19,12 @@ _STALE_SECONDS = 60
 
 
 def start_phase(log_lines: Sequence[str]) -> str | None:
-    """None if the end of the log does not say."""
+    """Return the phase of the latest line that marks one, or None if no line does."""
     return next((phase for line in reversed(log_lines) for phase, mark in _MARKS.items() if mark.search(line)), None)
 
 
 class DownloadMonitor:
-    """vLLM downloads in silence, so a download is told by the growth of its files in the hub's cache."""
+    """Detects a download from growing files in the hub cache, because vLLM logs nothing about it."""
 
     def __init__(self, checkpoint: str) -> None:
         self._checkpoint, self._hub = checkpoint, Hub()

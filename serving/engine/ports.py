@@ -1,4 +1,4 @@
-"""Ports for servers that have yet to start."""
+"""Port reservations for servers that have not started yet."""
 
 import contextlib
 import socket
@@ -11,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 
 @contextlib.contextmanager
 def reserved_port(host: str = LOOPBACK, port: int = 0) -> Iterator[int]:
-    """Hold a port without listening on it. Nothing else is handed it, yet a server can still bind it."""
+    """Bind a port without listening. The kernel assigns it to no one else, but a server can still bind it."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -25,10 +25,10 @@ def reserved_port(host: str = LOOPBACK, port: int = 0) -> Iterator[int]:
 
 @contextlib.contextmanager
 def claimed_port(host: str, port: int) -> Iterator[int]:
-    """As `reserved_port`, for one holder. Two reservations do not exclude each other until a server listens."""
+    """Like `reserved_port`, but exclusive. Plain reservations of one port do not conflict until a server listens."""
     with reserved_port(host, port), socket.socket(socket.AF_UNIX) as claim:
         try:
-            # An abstract name has the scope of a port, needs no disk, and goes when its process does.
+            # Like a port, an abstract socket is per network namespace, needs no disk and ends with its process.
             claim.bind(f"\0patchbay-up-{port}")
         except OSError:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Child processes that end with their parent and take their own children with them."""
+"""Process groups that are killed as a whole, including when their parent dies."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,8 @@ _PR_SET_PDEATHSIG = 1
 TAIL_BYTES = 64 * 1024
 _KILL_SECONDS = 10
 _GATEWAY_SECRETS = ("PATCHBAY_API_KEYS", "PATCHBAY_STORE")
-# Its input closes when we die, however that happens. A loading engine ignores SIGTERM, and its workers get none.
+# The watchdog's stdin closes when this process dies, for any reason. It then kills the group, because a loading engine
+# ignores SIGTERM and its workers receive none.
 _WATCHDOG = 'read _; for _ in 1 2 3 4 5; do sleep 1; kill -s 0 -- "-$1" || exit; done; kill -s KILL -- "-$1"'
 _libc = ctypes.CDLL(None)
 
@@ -28,7 +29,7 @@ class SpawnError(EngineError):
 
 
 def interpreter_environment(python: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """Without the gateway's secrets, and as if activated: kernel compilers look for ninja on the PATH."""
+    """Remove the gateway's secrets, and put the interpreter's folder on PATH, where kernel compilers look for ninja."""
     kept = {name: value for name, value in environment.items() if not name.startswith(_GATEWAY_SECRETS)}
     return kept | {"PATH": os.pathsep.join([str(python.parent), environment.get("PATH", os.defpath)])}
 
@@ -49,7 +50,7 @@ def _is_running_in_group(pid: int, group: int) -> bool:
 
 
 class ProcessGroup:
-    """A command in a session of its own, writing to a log file. Leaving the `with` block kills what remains."""
+    """Runs a command in its own session, logging to a file. Leaving the `with` block kills the group."""
 
     def __init__(
         self, command: Sequence[str | Path], environment: Mapping[str, str], log: Path, descriptors: Sequence[int] = ()
@@ -108,11 +109,11 @@ class ProcessGroup:
         return self._process.wait(timeout)
 
     def terminate(self) -> None:
-        """Signal the leader alone, so that it can finish its requests before it stops its workers."""
+        """Send SIGTERM to the leader only, so that it can finish its requests before it stops its workers."""
         self._process.terminate()
 
     def kill(self) -> None:
-        # Only once: afterwards the id may belong to someone else.
+        # Only once, because the process id may be reused afterwards.
         if not self._killed:
             self._killed = True
             self._kill_group()
@@ -122,12 +123,12 @@ class ProcessGroup:
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        # A process that is stuck in a driver or on a disk does not end even now.
+        # A process that is stuck in a driver or in disk I/O survives even SIGKILL.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
 
     def wait_for_group_exit(self, timeout: float) -> None:
-        """After `kill`. A process takes a while to give back a GPU's memory."""
+        """Wait, after `kill`, until every process in the group has exited. Releasing GPU memory takes a while."""
         deadline, pids = time.monotonic() + timeout, psutil.pids()
         while (pids := [pid for pid in pids if _is_running_in_group(pid, self.pid)]) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -138,7 +139,7 @@ class ProcessGroup:
             return file.read()
 
     def log_lines(self) -> list[str]:
-        """The last lines of the log, as far back as a failure's cause is likely to be."""
+        """Return the last lines of the log, as far back as the cause of a failure is likely to be."""
         return self._tail().decode(errors="replace").splitlines()
 
     def log_tail(self, lines: int = 25) -> str:

@@ -15,7 +15,7 @@ from serving.errors import EngineError
 
 
 class EngineCrashError(EngineError):
-    """The interpreter ended without an answer."""
+    """The interpreter exited without writing a result."""
 
 
 def run_in_engine(
@@ -27,15 +27,22 @@ def run_in_engine(
     timeout: float | None = None,
     meanwhile: Callable[[], None] | None = None,
 ) -> Any:
-    """Return what `serving.in_engine.MODULE.answer(request)` returns there. Both travel as JSON.
+    """Call `serving.in_engine.MODULE.answer(request)` under `python`. The request and the result are passed as JSON.
 
-    Nothing is installed or written in that environment, so it can be anyone's. `meanwhile` is called until the
-    interpreter ends, and rules out a timeout.
+    Nothing is installed or written in that environment, so it can be the user's own. `meanwhile` is called repeatedly
+    until the interpreter exits, and disables `timeout`.
     """
     with tempfile.TemporaryDirectory(prefix="patchbay-") as scratch:
-        asked, answered, log = (Path(scratch, name) for name in ("request.json", "answer.json", "log"))
-        asked.write_text(json.dumps(request))
-        command: list[str | Path] = [python, "-B", PACKAGE / "in_engine" / "__main__.py", module, asked, answered]
+        request_file, result_file, log = (Path(scratch, name) for name in ("request.json", "answer.json", "log"))
+        request_file.write_text(json.dumps(request))
+        command: list[str | Path] = [
+            python,
+            "-B",
+            PACKAGE / "in_engine" / "__main__.py",
+            module,
+            request_file,
+            result_file,
+        ]
         environment = interpreter_environment(python, os.environ if env is None else env)
         with ProcessGroup(command, environment | {"TMPDIR": scratch}, log) as process:
             while meanwhile and process.poll() is None:
@@ -44,7 +51,7 @@ def run_in_engine(
             try:
                 outcome = process.describe_exit(process.wait(timeout))
             except subprocess.TimeoutExpired:
-                outcome = f"was stopped after {timeout:g} s"
-        if not answered.exists():
-            raise EngineCrashError(f"{python} {outcome} without an answer. Its last output:\n{process.log_tail()}")
-        return json.loads(answered.read_text())
+                outcome = f"timed out after {timeout:g} s"
+        if not result_file.exists():
+            raise EngineCrashError(f"{python} {outcome} without a result. Its last output:\n{process.log_tail()}")
+        return json.loads(result_file.read_text())

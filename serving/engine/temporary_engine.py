@@ -1,4 +1,4 @@
-"""One engine on loopback with no gateway, for as long as it takes to ask it a few things."""
+"""A short-lived engine on loopback, with no gateway."""
 
 import contextlib
 import os
@@ -14,12 +14,12 @@ from serving.engine.processes import ProcessGroup
 from serving.errors import EngineError
 
 # A first request may compile kernels.
-_REPLY_SECONDS = 900
+_RESPONSE_TIMEOUT_SECONDS = 900
 
 
 @contextlib.contextmanager
 def temporary_engine(launch: Launch, python: Path, log: Path, say: Callable[[str], None]) -> Iterator[None]:
-    """Enters once the engine is healthy. Raises EngineError if it dies first."""
+    """Start an engine, and yield once it is healthy. Raise EngineError if it exits first."""
     with ProcessGroup(launch.command(python), launch.environment(python, os.environ), log) as process:
         started = last_report = time.monotonic()
 
@@ -40,10 +40,10 @@ def post(launch: Launch, path: str, body: bytes, max_bytes: int | None = None) -
             launch.host,
             launch.port,
             path,
-            timeout=_REPLY_SECONDS,
+            timeout=_RESPONSE_TIMEOUT_SECONDS,
             headers=launch.authorization,
             json=body,
             max_bytes=max_bytes,
         )
     except NoResponseError as error:
-        raise EngineError(f"The engine gave no answer: {error}.") from None
+        raise EngineError(f"The engine did not respond: {error}.") from None

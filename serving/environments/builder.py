@@ -38,7 +38,7 @@ def _to_stderr(message: str) -> None:
 def engine_python(
     variant: Variant = "text", *, vllm: str | None = None, stock: bool = False, report: ReportProgress = _to_stderr
 ) -> Path:
-    """The engine's interpreter, built first if need be. PATCHBAY_ENGINE_PYTHON stands in for the patched one."""
+    """Return the engine's interpreter, building it if needed. PATCHBAY_ENGINE_PYTHON replaces the patched engine."""
     if not stock and (chosen := external_python()):
         _require_patched(chosen, variant, vllm)
         return chosen
@@ -57,7 +57,7 @@ def engine_python(
 
 
 def release_python(requirements: Sequence[str], report: ReportProgress = _to_stderr) -> Path:
-    """The interpreter of an unpatched, unlocked environment, for looking at other upstream releases."""
+    """Return the interpreter of an unpatched, unlocked environment, for inspecting other upstream releases."""
 
     def build(target: Path) -> None:
         report(f"Installing {' '.join(requirements)}.")
@@ -68,7 +68,7 @@ def release_python(requirements: Sequence[str], report: ReportProgress = _to_std
 
 
 def tool_python(lock: Path, report: ReportProgress = _to_stderr) -> Path:
-    """The interpreter of a program that only some commands need."""
+    """Return the interpreter of a tool that only some commands need, installing it from `lock` on first use."""
 
     def build(target: Path) -> None:
         report(f"Installing {lock.stem} under {home()}, once.")
@@ -78,7 +78,7 @@ def tool_python(lock: Path, report: ReportProgress = _to_stderr) -> Path:
 
 
 def locked_python(variant: Variant, vllm: str, lock: Path, report: ReportProgress = _to_stderr) -> Path:
-    """The stock engine of a lock that is not pinned yet."""
+    """Return the interpreter of a stock engine, from a lock file that is not pinned yet."""
     return _python_of(_stock_environment(variant, vllm, report, lock))
 
 
@@ -91,22 +91,23 @@ def compile_lock(requirements: Path, lock: Path) -> None:
 
 
 def external_python() -> Path | None:
+    """Return the interpreter that PATCHBAY_ENGINE_PYTHON names, if it is set."""
     if not (chosen := os.environ.get(ENGINE_PYTHON)):
         return None
     if not (found := shutil.which(Path(chosen).expanduser())):
         raise UsageError(f"{ENGINE_PYTHON} names '{chosen}', which is not a program.")
-    # Not resolved: a virtual environment's python is a link out of it.
+    # Not resolved, because a virtual environment's python is a symlink to the base interpreter.
     return Path(found).absolute()
 
 
 def external_vllm() -> str | None:
-    """The vLLM release that PATCHBAY_ENGINE_PYTHON has, if it is set."""
+    """Return the vLLM version in PATCHBAY_ENGINE_PYTHON, if that is set."""
     python = external_python()
     return pinned_upstreams(python)[0][0].version if python else None
 
 
 def is_installed(variant: Variant, vllm: str | None = None) -> bool:
-    """Whether the engine can be had without a download."""
+    """Whether the engine is available without a download."""
     return store.is_usable(store.engines_folder() / environment_name(variant, vllm=vllm, stock=True))
 
 
@@ -158,12 +159,12 @@ def _create(target: Path, pip_arguments: list[str], *, bytecode: bool = True) ->
     _uv("venv", "--quiet", "--no-project", "--relocatable", "--python", sys.executable, str(target))
     _uv("pip", verb, "--python", str(_python_of(target)), *rest)
     if bytecode:
-        _borrow_bytecode(target)
+        _reuse_bytecode(target)
         _uv("pip", verb, "--quiet", "--compile-bytecode", "--python", str(_python_of(target)), *rest)
 
 
-def _borrow_bytecode(target: Path) -> None:
-    """Engines share most of their packages as hard links, so what one has compiled serves the next."""
+def _reuse_bytecode(target: Path) -> None:
+    """Hard-link the bytecode that other engines have compiled for source files that they share with this one."""
     others = [other for other in store.engines_folder().glob("*-stock-*") if other != target]
     for source in target.glob("lib/**/*.py") if others else ():
         path = source.relative_to(target)
@@ -182,7 +183,7 @@ def _uv(*arguments: str, failure: str = _NOT_INSTALLED) -> None:
 
     with subprocess.Popen([find_uv_bin(), *arguments], stderr=subprocess.PIPE, text=True) as uv:
         assert uv.stderr is not None
-        # Progress is passed on; the closing list of two hundred packages is not.
+        # Forward uv's progress, but not its final list of about two hundred packages.
         sys.stderr.writelines(line for line in uv.stderr if not line.startswith(" + "))
     if uv.returncode:
         raise EngineError(failure)

@@ -12,7 +12,7 @@ DISTRIBUTION = "vllm-patchbay"
 
 
 def plugin_files() -> dict[str, bytes]:
-    """The files to add, by their path below site-packages."""
+    """Return the files to install, keyed by their path under site-packages."""
     files = {f"{PACKAGE.name}/__init__.py": b""} | {
         str(path.relative_to(PACKAGE.parent)): path.read_bytes()
         for path in sorted((PACKAGE / "plugins").rglob("*"))

@@ -1,4 +1,4 @@
-"""The folder that holds built environments. One is either complete under its name, or not there."""
+"""The folder of built environments. Builds are atomic: an environment is either complete or absent."""
 
 import fcntl
 import shutil

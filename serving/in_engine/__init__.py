@@ -1,1 +1,1 @@
-"""Code that an engine's interpreter runs. It needs nothing but vLLM's own dependencies, and answers in JSON."""
+"""Code that runs under an engine's interpreter. It needs only vLLM's dependencies, and returns results as JSON."""

@@ -1,4 +1,4 @@
-"""Does work in copies of this process: vLLM is imported once, and an item that dies or hangs costs no other."""
+"""A pool of forked workers. vLLM is imported once, and an item that crashes or hangs does not affect the others."""
 
 import contextlib
 import multiprocessing
@@ -15,18 +15,18 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_A_DAY = 86400
+_DAY_SECONDS = 86400
 
 
 @dataclass(frozen=True)
 class WorkerFailure:
-    """An item has no result, since its worker raised, died or hung."""
+    """Returned in place of a result when the worker raised, crashed or timed out."""
 
     reason: str
 
 
 class WorkerSetupError(Exception):
-    """A worker could not get ready, so no item can be done."""
+    """A worker's setup failed, so no item can run."""
 
 
 def describe_crash(error: BaseException) -> str:
@@ -43,7 +43,7 @@ def map_in_workers(
     *,
     reuse: bool = True,
 ) -> Iterator[tuple[int, Result | WorkerFailure]]:
-    """Yield each item's index and result, as it ends. Setting a worker up, and each item, may take `seconds`."""
+    """Yield each item's index and result as it finishes. `seconds` is the timeout of each setup and each item."""
     waiting = list(reversed(range(len(items))))
     pool: list[_Worker] = []
     try:
@@ -70,9 +70,9 @@ def map_in_workers(
 
 
 def run_in_forks(
-    tasks: Sequence[Callable[[], Result]], workers: int, seconds: float = _A_DAY
+    tasks: Sequence[Callable[[], Result]], workers: int, seconds: float = _DAY_SECONDS
 ) -> list[Result | WorkerFailure]:
-    """The results in order. No task sees another's state."""
+    """Run each task in a fresh fork, so that none sees another's state. Return the results in order."""
     results = dict(map_in_workers(tasks, lambda: contextlib.nullcontext(_call), workers, seconds, reuse=False))
     return [results[index] for index in range(len(tasks))]
 
@@ -84,18 +84,18 @@ def _call(task: Callable[[], Result]) -> Result:
 class _Worker:
     def __init__(self, items: Sequence[Any], set_up: Callable[[], Any], seconds: float, index: int) -> None:
         context = multiprocessing.get_context("fork")
-        self.pipe, far_end = context.Pipe()
-        self._process = context.Process(target=self._work, args=(items, set_up, far_end))
+        self.pipe, child_end = context.Pipe()
+        self._process = context.Process(target=self._work, args=(items, set_up, child_end))
         self._process.start()
-        far_end.close()
+        child_end.close()
         self._seconds = seconds
         self.index = index
         self.deadline = time.monotonic() + seconds
         self.ready = False
 
     def _work(self, items: Sequence[Any], set_up: Callable[[], Any], pipe: Connection) -> None:
-        """In the fork, which has the items already. It sends None when ready, and then a result for each index."""
-        # Or it would not notice that its parent has died.
+        """The worker's loop. It inherits the items, sends None when ready, and then one result for each index."""
+        # Close the parent's end, or the worker would not notice that the parent has died.
         self.pipe.close()
         try:
             with set_up() as do:

@@ -1,4 +1,4 @@
-"""Keeps the libraries of an engine from leaving a trace. Call these before torch is imported."""
+"""Stops an engine's libraries from using the network or leaving files. Call these before importing torch."""
 
 import os
 from pathlib import Path
@@ -18,7 +18,7 @@ _CACHES = (
 
 
 def go_offline() -> None:
-    """Enough for work on a real GPU, whose compiled kernels are worth keeping."""
+    """Turn off network access and telemetry. Caches stay in place, since kernels compiled on a real GPU are reused."""
     os.environ.update(
         DO_NOT_TRACK="1",
         GLOO_SOCKET_IFNAME="lo",
@@ -30,7 +30,7 @@ def go_offline() -> None:
 
 
 def isolate(scratch: Path) -> None:
-    """For work on a stand-in: what is written goes to `scratch`, nothing is compiled, and the process can fork."""
+    """Prepare for work on a fake GPU: go offline, put caches in `scratch`, compile nothing, and stay safe to fork."""
     go_offline()
     os.environ.update(dict.fromkeys(_CACHES, str(scratch)))
     os.environ.update(

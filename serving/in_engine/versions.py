@@ -1,6 +1,6 @@
-"""What differs between the pinned vLLM releases. Each function goes by what the release offers, not by its number.
+"""Compatibility shims for the pinned vLLM releases. They detect features and never compare version numbers.
 
-vLLM is imported only inside the functions, since stand-ins have to be in place before it is.
+vLLM is imported only inside the functions, because the fake GPU must be installed first.
 """
 
 import importlib.util
@@ -18,7 +18,7 @@ def has_module(module: str) -> bool:
 
 
 def assume_cuda_toolkit() -> None:
-    """A release that looks for nvcc before it chooses DeepGEMM finds one, as it would in the image."""
+    """Fake nvcc for a release that looks for it before choosing DeepGEMM. The image has nvcc."""
     from vllm.utils import deep_gemm
 
     if hasattr(deep_gemm, "_deep_gemm_nvcc_path"):
@@ -27,26 +27,26 @@ def assume_cuda_toolkit() -> None:
 
 
 def use_nccl_for_pipeline() -> None:
-    """A release that can copy between pipeline stages directly would map its peers' memory through the driver."""
+    """Use NCCL between pipeline stages. Direct copies would map the peers' memory through the CUDA driver."""
     if has_module("vllm.distributed.pp_transport"):
         os.environ["VLLM_PP_TRANSPORT"] = "nccl"
 
 
 def sends_topk_indices(model: Any) -> bool:
-    """Whether a sparse attention's choice of tokens goes on to the next pipeline stage."""
+    """Whether sparse attention's top-k indices are sent to the next pipeline stage."""
     return any("topk_indices" in getattr(module, "pp_buffers", ()) for module in model.modules())
 
 
 def is_multimodal(model_config: Any) -> bool:
-    """False for a text model, and for one whose every kind of media is switched off."""
+    """False for a text-only model, and for one with every modality disabled."""
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
-    ask = getattr(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", None)
-    return bool(ask(model_config) if ask else model_config.supports_multimodal_inputs)
+    method = getattr(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", None)
+    return bool(method(model_config) if method else model_config.supports_multimodal_inputs)
 
 
 def make_dummy_encoder_inputs(budget: Any) -> None:
-    """Put the made-up media with which a start profiles its encoder through the processor."""
+    """Run the processor on the dummy multimodal inputs that vLLM profiles the encoder with."""
     from vllm.multimodal import MULTIMODAL_REGISTRY, encoder_budget
 
     if hasattr(budget, "get_dummy_encoder_profile_inputs"):
@@ -56,22 +56,25 @@ def make_dummy_encoder_inputs(budget: Any) -> None:
 
 
 def kv_cache_layers(worker: Any) -> dict[str, Any]:
-    """What each layer asks of the KV cache, in the form that `plan_kv_cache` takes."""
-    ask = getattr(worker, "get_kv_cache_layer_configs", None) or worker.get_kv_cache_spec
-    return dict(ask())
+    """Return each layer's KV cache spec, in the form that `plan_kv_cache` takes."""
+    method = getattr(worker, "get_kv_cache_layer_configs", None) or worker.get_kv_cache_spec
+    return dict(method())
 
 
 def plan_kv_cache(
-    config: Any, layers: list[dict[str, Any]], layouts: list[Any], room: list[int]
+    config: Any, layers: list[dict[str, Any]], layouts: list[Any], available_bytes: list[int]
 ) -> tuple[Any, list[Any]]:
-    """The engine core's planning: the scheduler's plan, and each rank's. Each list has one entry for each rank."""
+    """Plan the KV cache as the engine core does. Return the scheduler's config and each rank's.
+
+    Each list has one entry per rank.
+    """
     from vllm.v1.engine import core
 
     every_layer = [layer for rank in layers for layer in rank.values()]
     if hasattr(core, "register_all_kvcache_specs"):
         core.register_all_kvcache_specs(config)
         core.resolve_kv_cache_layout(config, layouts, every_layer)
-        plans = core.get_kv_cache_configs(config, layers, room)
+        plans = core.get_kv_cache_configs(config, layers, available_bytes)
         return core.generate_scheduler_kv_cache_config(plans), plans
     core.resolve_kv_cache_layout(config, layouts, every_layer)
     groups = core.get_global_kv_cache_groups(config, layers)
@@ -79,7 +82,7 @@ def plan_kv_cache(
     # One rank of a pipeline may be planned alone.
     stages = min(config.parallel_config.pipeline_parallel_size, len(layers))
     with mock.patch.object(config.parallel_config, "pipeline_parallel_size", stages):
-        scheduled, plans = core.plan_kv_cache(config, layers, room, groups)
+        scheduled, plans = core.plan_kv_cache(config, layers, available_bytes, groups)
     block_size, hash_block_size = core.resolve_kv_cache_block_sizes(scheduled, config)
     alignment = core.resolve_cache_hit_alignment_tokens(scheduled, config, block_size, hash_block_size)
     for plan in (scheduled, *plans):
@@ -88,17 +91,17 @@ def plan_kv_cache(
 
 
 def gpu_memory_utilization(cache_config: Any) -> float:
-    """The share of the card that vLLM may use, with its default filled in."""
+    """Return --gpu-memory-utilization, with vLLM's default resolved."""
     return float(getattr(cache_config, "resolved_gpu_memory_utilization", cache_config.gpu_memory_utilization))
 
 
 def sizes_cache_after_warm_up(cache_config: Any) -> bool:
-    """Otherwise the KV cache is sized beforehand, from one profiled pass and an estimate for the CUDA graphs."""
+    """Whether the KV cache is sized after warm-up, and not from a profile run and an estimate for CUDA graphs."""
     return bool(getattr(cache_config, "enable_extensible_kv_cache", False))
 
 
 def allocate_kv_cache(worker: Any, plan: Any) -> int:
-    """Have the worker allocate its whole cache through torch. Returns the bytes, if it is sized again afterwards."""
+    """Allocate the worker's whole KV cache through torch. Return its bytes if it is resized later, or else 0."""
     if not sizes_cache_after_warm_up(worker.cache_config):
         worker.initialize_from_config(plan)
         return 0
@@ -110,7 +113,7 @@ def allocate_kv_cache(worker: Any, plan: Any) -> int:
 
 
 def kv_cache_bytes_after_warm_up(*, free_at_start: int, budget: int, resident: int, transient: int) -> int:
-    """vLLM's own rule for the bytes of such a cache, which keeps a margin free on the card."""
+    """Return vLLM's size for a KV cache that is sized after warm-up, which leaves a margin of GPU memory free."""
     from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
 
     return int(
@@ -125,7 +128,7 @@ def kv_cache_bytes_after_warm_up(*, free_at_start: int, budget: int, resident: i
 
 
 def one_layer_kv_cache(blocks: int, block_size: int) -> Any:
-    """The scheduler's view of a cache for one layer of full attention."""
+    """Return the scheduler's KV cache config for one full-attention layer."""
     import torch
     from vllm.v1 import kv_cache_interface as kv
     from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager

@@ -1,4 +1,4 @@
-"""What `patchbay up` and its gateway say to each other: a line with a command, answered by a line with a status."""
+"""The control protocol between `patchbay up` and its gateway: one JSON line per command, and one per status."""
 
 from typing import Literal
 
@@ -10,35 +10,35 @@ Hold = Literal["starting", "down", "draining", "asleep"]
 
 
 class ReplicaCommand(msgspec.Struct, frozen=True):
-    """A replica that is held gets no requests and no checks, and must pass the guard again afterwards."""
+    """A replica with a `hold` gets no requests or health checks, and must pass the guard again afterwards."""
 
     hold: Hold | None = None
     phase: str | None = None
-    """Every key may read it, so it holds no path or address."""
+    """Visible to every API key, so it must not contain a path or an address."""
     commit: str | None = None
 
 
 class SupervisorCommand(msgspec.Struct, frozen=True):
     replicas: dict[str, ReplicaCommand]
-    """By URL."""
+    """Keyed by replica URL."""
     expected: list[str]
-    """The models that will serve again, so that their requests may wait."""
+    """Models that are expected to serve again, so the gateway may queue their requests."""
 
 
 class ReplicaStatus(msgspec.Struct, frozen=True):
     state: str = "starting"
     busy: bool = False
-    """With requests or with the gateway's own checks."""
+    """Whether it has requests in flight, including the gateway's own checks."""
     broken: str | None = None
-    """Why only a restart will help."""
+    """The reason that it needs a restart, if it does."""
     quarantine_notice: str | None = None
     model_has_served: bool = False
-    """Even if only between two commands."""
+    """True once its model has been in service, even if only between two commands."""
 
 
 class ModelStatus(msgspec.Struct, frozen=True):
     queued: int = 0
-    """Requests that wait for it. Those that were rejected while it slept count as one more, until it is awake."""
+    """Queued requests. All those rejected while the model slept count as one more, until it wakes."""
     longest_wait: float = 0
     idle: float = 0
     """Seconds since its last request ended, or 0 while it has one or expects a retry."""

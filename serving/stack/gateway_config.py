@@ -16,14 +16,14 @@ def gateway_config(
     wait: float,
     warn: Callable[[str], None],
 ) -> dict[str, Any]:
-    # Two recipes of one checkpoint cannot both answer to its id.
+    # A checkpoint id cannot be an alias of two recipes.
     uses = Counter(name for placement in placements for name in placement.plan.served_names)
     models: dict[str, dict[str, Any]] = {}
     for placement in placements:
         recipe = placement.recipe
         answers = recipe.known_answers.model_dump(mode="json", by_alias=True)
         if placement.plan.checkpoint != recipe.checkpoint:
-            # What was confirmed for the recipe's checkpoint says nothing about another.
+            # Known answers are confirmed only for the recipe's own checkpoint.
             answers["confirmed"] = False
         if guard == "enforce" and answers["prompts"] and placement.plan.option("load-format") == "dummy":
             warn(f"Random weights fail the known answers, so '{recipe.name}' will be served only with --guard warn.")

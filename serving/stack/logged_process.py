@@ -1,4 +1,4 @@
-"""A process that writes to a pipe, so that it never meets a full disk or holds a log that was rotated away."""
+"""A child process that logs through a pipe, so that neither a full disk nor log rotation affects it."""
 
 import contextlib
 import fcntl
@@ -11,13 +11,13 @@ from typing import BinaryIO
 from serving.engine.processes import TAIL_BYTES, ProcessGroup
 from serving.stack.log_files import LogFile
 
-MAX_KEPT_BYTES = 2**20
+MAX_BUFFERED_BYTES = 2**20
 _READ_BYTES = 2**16
 _EOF_SECONDS = 1
 
 
-def _leave_removed_folder() -> None:
-    """vLLM cannot start its workers in a working folder that no longer exists."""
+def _ensure_working_directory() -> None:
+    """Change to / if the working directory was removed, because vLLM cannot start its workers there."""
     try:
         Path.cwd()
     except FileNotFoundError:
@@ -25,7 +25,7 @@ def _leave_removed_folder() -> None:
 
 
 class LoggedProcess(ProcessGroup):
-    """With `standby`, its output reaches the log only after `start_logging`."""
+    """With `standby`, output is buffered and reaches the log only after `start_logging`."""
 
     def __init__(
         self,
@@ -39,29 +39,29 @@ class LoggedProcess(ProcessGroup):
         self._file, self._standby = log, standby
         self._recent, self._unlogged = bytearray(), bytearray()
         self._lock = threading.Lock()
-        _leave_removed_folder()
+        _ensure_working_directory()
         super().__init__(command, environment, log.path, descriptors)
 
     def _open_output(self) -> BinaryIO:
-        ours, theirs = os.pipe()
-        # More room for what it writes while `up` is suspended. The user's quota of pipes may not allow it.
+        read_end, write_end = os.pipe()
+        # A larger pipe buffers its output while `up` is suspended. The user's pipe quota may not allow one.
         with contextlib.suppress(OSError):
-            fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, MAX_KEPT_BYTES)
-        self._reader = threading.Thread(target=self._read, args=(ours,), daemon=True)
+            fcntl.fcntl(read_end, fcntl.F_SETPIPE_SZ, MAX_BUFFERED_BYTES)
+        self._reader = threading.Thread(target=self._read, args=(read_end,), daemon=True)
         try:
             self._reader.start()
         except RuntimeError:
-            os.close(ours)
-            os.close(theirs)
+            os.close(read_end)
+            os.close(write_end)
             raise
-        return os.fdopen(theirs, "wb")
+        return os.fdopen(write_end, "wb")
 
     def _read(self, pipe: int) -> None:
         while data := os.read(pipe, _READ_BYTES):
             with self._lock:
-                for kept in (self._recent, self._unlogged):
-                    kept.extend(data)
-                    del kept[:-MAX_KEPT_BYTES]
+                for buffer in (self._recent, self._unlogged):
+                    buffer.extend(data)
+                    del buffer[:-MAX_BUFFERED_BYTES]
                 self._log_whole_lines()
         os.close(pipe)
         with self._lock:
@@ -69,7 +69,7 @@ class LoggedProcess(ProcessGroup):
                 self._file.write(bytes(self._unlogged) + b"\n")
 
     def _log_whole_lines(self) -> None:
-        """So that a rotation splits none. A progress bar ends its lines with a carriage return."""
+        """Write only complete lines, so that rotation splits none. Progress bars end lines with a carriage return."""
         if self._standby:
             return
         end = max(self._unlogged.rfind(b"\n"), self._unlogged.rfind(b"\r")) + 1

@@ -1,4 +1,4 @@
-"""Output whose destination may fail or block, while whoever writes it must do neither."""
+"""Non-blocking output, for writers that must not stall or fail when the destination does."""
 
 import atexit
 import io
@@ -14,7 +14,10 @@ _CLOSE_SECONDS = 2
 
 
 class BackgroundWriter:
-    """A thread passes the bytes to `sink`, which returns how many it took. What does not fit meanwhile is dropped."""
+    """Writes from a background thread to `sink`, which returns the number of bytes written.
+
+    Failed writes are retried. New data is dropped while the buffer is full.
+    """
 
     def __init__(self, sink: Callable[[bytes], int], on_error: Callable[[OSError], None] = lambda _: None) -> None:
         """`on_error` is called for the first of consecutive failures."""
@@ -32,7 +35,7 @@ class BackgroundWriter:
                 self._changed.notify()
 
     def close(self) -> None:
-        """Give what is pending a moment to be written."""
+        """Flush pending data, waiting only briefly for it."""
         with self._changed:
             self._closing.set()
             self._changed.notify()
@@ -73,9 +76,9 @@ class _Stream(io.FileIO):
 
 
 def unblock_standard_streams() -> None:
-    """From now on, printing neither raises nor waits, also when stdout or stderr is a closed, full or unread pipe."""
+    """Make printing never raise or block, even when stdout or stderr is a closed, full or unread pipe."""
     out = BackgroundWriter(partial(os.write, 1))
-    # One writer keeps the two in order where they go to the same place.
+    # When both go to the same file, sharing a writer keeps their output in order.
     err = out if os.path.sameopenfile(1, 2) else BackgroundWriter(partial(os.write, 2))
     for writer in {out, err}:
         atexit.register(writer.close)

@@ -1,4 +1,4 @@
-"""Shares this host's GPUs among several engines."""
+"""Assigns this host's GPUs to engines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,40 +21,40 @@ class Placement:
 
 
 def place(recipes: Sequence[Recipe], gpu: str | None, replicas: int, overrides: Overrides) -> list[Placement]:
-    """Give each replica GPUs of its own: its preferred layout where that leaves enough for the recipes after it.
+    """Assign dedicated GPUs to each replica, in its preferred layout if that leaves enough for the later recipes.
 
-    Where there are too few for that, recipes share them.
+    If there are too few GPUs even for the smallest layouts, recipes share them.
     """
     names = [recipe.name for recipe in recipes]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise UsageError(f"'{twice}' is named twice. Use --replicas for more engines of one recipe.")
-    # --gpu names the host's cards; a recipe for the CPU alone can still run beside those that use them.
+    if duplicate := next((name for name in names if names.count(name) > 1), None):
+        raise UsageError(f"'{duplicate}' is named twice. Use --replicas for more engines of one recipe.")
+    # --gpu names the host's GPUs. A CPU-only recipe can still run beside the recipes that use them.
     targets = [
         choose_gpu(recipe, None if len(recipes) > 1 and recipe.cpu_only else gpu, overrides.environment)
         for recipe in recipes
     ]
-    least = [_fewest_gpus(recipe, target, overrides) for recipe, (target, _) in zip(recipes, targets, strict=True)]
+    min_gpus = [_min_gpus(recipe, target, overrides) for recipe, (target, _) in zip(recipes, targets, strict=True)]
     free = max((devices for _, devices in targets), key=len)
-    if max(least) * replicas > len(free):
-        needs = ", ".join(f"{name} {count * replicas}" for name, count in zip(names, least, strict=True) if count)
+    if max(min_gpus) * replicas > len(free):
+        needs = ", ".join(f"{name} {count * replicas}" for name, count in zip(names, min_gpus, strict=True) if count)
         raise DoesNotFitError(
             f"Each engine needs GPUs of its own ({needs}), and this host has {len(free)}. "
             "Start fewer recipes or replicas; `patchbay recipes` lists what each needs."
         )
-    if sum(least) * replicas > len(free):
+    if sum(min_gpus) * replicas > len(free):
         plans = [
             plan_launch(recipe, target, overrides, available=count or None)
-            for recipe, (target, _), count in zip(recipes, targets, least, strict=True)
+            for recipe, (target, _), count in zip(recipes, targets, min_gpus, strict=True)
         ]
-        # Dealt out in a ring, the cards get as few models each as can be.
-        ring = cycle(free)
+        # Round-robin assignment puts as few models as possible on each GPU.
+        round_robin = cycle(free)
         return [
-            Placement(recipe, plan, [list(islice(ring, plan.gpu_count)) for _ in range(replicas)])
+            Placement(recipe, plan, [list(islice(round_robin, plan.gpu_count)) for _ in range(replicas)])
             for recipe, plan in zip(recipes, plans, strict=True)
         ]
     placements = []
     for position, (recipe, (target, _)) in enumerate(zip(recipes, targets, strict=True)):
-        share = len(free) // replicas - sum(least[position + 1 :])
+        share = len(free) // replicas - sum(min_gpus[position + 1 :])
         plan = plan_launch(recipe, target, overrides, available=share if target.card else None)
         size = plan.gpu_count
         placements.append(Placement(recipe, plan, [free[n * size : (n + 1) * size] for n in range(replicas)]))
@@ -62,7 +62,7 @@ def place(recipes: Sequence[Recipe], gpu: str | None, replicas: int, overrides: 
     return placements
 
 
-def _fewest_gpus(recipe: Recipe, gpu: Gpu, overrides: Overrides) -> int:
+def _min_gpus(recipe: Recipe, gpu: Gpu, overrides: Overrides) -> int:
     plan = plan_launch(recipe, gpu, overrides)
     if plan.nodes > 1:
         raise DoesNotFitError(

@@ -1,4 +1,4 @@
-"""What `up` prints about engines that are on their way into service, or quarantined."""
+"""Progress lines for engines that are starting or quarantined."""
 
 from collections.abc import Callable, Iterable
 from time import monotonic
@@ -11,32 +11,32 @@ from serving.stack.supervised_gateway import GatewayAddress
 class ProgressReporter:
     def __init__(self, say: Callable[[str], None], address: GatewayAddress) -> None:
         self._say, self._address = say, address
-        self._said: dict[str, tuple[str, float]] = {}
+        self._reported: dict[str, tuple[str, float]] = {}
         """The latest phase printed for each engine that is starting, and when."""
         self._quarantined: set[str] = set()
 
     def started(self, engine: SupervisedEngine) -> None:
-        cards = ",".join(str(device.index) for device in engine.launch.devices)
-        self._say(f"Starting {engine.label} on {f'GPU {cards}' if cards else 'the CPU'}. Log: {engine.log.path}")
-        self._said[engine.label] = engine.phase, monotonic()
+        gpus = ",".join(str(device.index) for device in engine.launch.devices)
+        self._say(f"Starting {engine.label} on {f'GPU {gpus}' if gpus else 'the CPU'}. Log: {engine.log.path}")
+        self._reported[engine.label] = engine.phase, monotonic()
 
-    def follow(self, engines: Iterable[SupervisedEngine]) -> None:
-        """Each new phase gets a line, and a long one gets more."""
+    def update(self, engines: Iterable[SupervisedEngine]) -> None:
+        """Report each new phase, and repeat a long phase at intervals."""
         for engine in engines:
-            self._follow_quarantine(engine)
-            if engine.label not in self._said or engine.quarantine_notice:
+            self._update_quarantine(engine)
+            if engine.label not in self._reported or engine.quarantine_notice:
                 continue
-            phase, said_at = self._said.pop(engine.label)
+            phase, reported_at = self._reported.pop(engine.label)
             if not engine.process or engine.state not in ("starting", "up"):
                 continue
-            if phase != engine.phase or monotonic() - said_at >= PROGRESS_SECONDS:
+            if phase != engine.phase or monotonic() - reported_at >= PROGRESS_SECONDS:
                 detail = "" if engine.phase in ("importing", "ready") or phase != engine.phase else self._detail(engine)
                 self._say(f"{engine.label} ({monotonic() - engine.started:.0f} s): {engine.phase}{detail}")
-                phase, said_at = engine.phase, monotonic()
+                phase, reported_at = engine.phase, monotonic()
             if phase != "ready":
-                self._said[engine.label] = phase, said_at
+                self._reported[engine.label] = phase, reported_at
 
-    def _follow_quarantine(self, engine: SupervisedEngine) -> None:
+    def _update_quarantine(self, engine: SupervisedEngine) -> None:
         if not engine.quarantine_notice:
             self._quarantined.discard(engine.label)
         elif engine.label not in self._quarantined:

@@ -1,4 +1,7 @@
-"""An engine's next process, which has got as far as its tokenizer and waits. It uses no GPU until it is taken."""
+"""A warm standby process for an engine's next start.
+
+It has finished its imports and loaded the tokenizer, and uses no GPU memory until it is activated.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,13 +10,13 @@ from pathlib import Path
 from serving.stack.log_files import LogFile
 from serving.stack.logged_process import LoggedProcess
 
-_READ_EARLY = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
+_PRELOADED_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 
 
-def _state_of(checkpoint: str) -> set[tuple[str, int, int]] | None:
-    """None for a hub id, whose commit is pinned."""
+def _file_versions(checkpoint: str) -> set[tuple[str, int, int]] | None:
+    """Return the name, size and ctime of the files that a spare has read. None for a hub id, whose commit is pinned."""
     try:
-        files = {file.name: file.stat() for file in Path(checkpoint).iterdir() if file.suffix in _READ_EARLY}
+        files = {file.name: file.stat() for file in Path(checkpoint).iterdir() if file.suffix in _PRELOADED_SUFFIXES}
     except OSError:
         return None
     return {(name, each.st_size, each.st_ctime_ns) for name, each in files.items()}
@@ -21,31 +24,31 @@ def _state_of(checkpoint: str) -> set[tuple[str, int, int]] | None:
 
 class Spare:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: LogFile, checkpoint: str) -> None:
-        self._checkpoint, self._state = checkpoint, _state_of(checkpoint)
-        theirs, self._go_ahead = os.pipe()
+        self._checkpoint, self._versions = checkpoint, _file_versions(checkpoint)
+        read_end, self._resume_fd = os.pipe()
         try:
-            waiting = {**environment, "PATCHBAY_STANDBY_FD": str(theirs)}
-            self._process = LoggedProcess(command, waiting, log, [theirs], standby=True)
+            standby_env = {**environment, "PATCHBAY_STANDBY_FD": str(read_end)}
+            self._process = LoggedProcess(command, standby_env, log, [read_end], standby=True)
         except BaseException:
-            os.close(self._go_ahead)
+            os.close(self._resume_fd)
             raise
         finally:
-            os.close(theirs)
+            os.close(read_end)
 
-    def take(self) -> LoggedProcess | None:
-        """None if it has died while it waited, or if what it has read may not go with the weights any more."""
-        if _state_of(self._checkpoint) != self._state:
+    def activate(self) -> LoggedProcess | None:
+        """Resume the process and return it. None if it has exited, or if the files that it read have since changed."""
+        if _file_versions(self._checkpoint) != self._versions:
             self.discard()
             return None
         try:
-            os.write(self._go_ahead, b"\n")
+            os.write(self._resume_fd, b"\n")
         except BrokenPipeError:
             self.discard()
             return None
-        os.close(self._go_ahead)
+        os.close(self._resume_fd)
         self._process.start_logging()
         return self._process
 
     def discard(self) -> None:
-        os.close(self._go_ahead)
+        os.close(self._resume_fd)
         self._process.kill()

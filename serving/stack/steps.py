@@ -1,4 +1,4 @@
-"""What the supervisor should do next, from what is wanted and what is seen. Pure."""
+"""The supervisor's reconciler: a pure function from the desired and the observed state to the next steps."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -6,24 +6,24 @@ from typing import Literal
 
 EngineState = Literal["off", "starting", "up", "draining", "falling asleep", "asleep", "waking", "failed"]
 
-# The pause before each restart in a row. One more crash of an engine is a crash loop.
+# The delay before each consecutive restart. An engine that crashes once more is in a crash loop, and stays down.
 BACKOFF_SECONDS = (0, 2, 8, 30)
-# After this long without a crash, the next one counts as the first.
+# The backoff resets after this long without a crash.
 BACKOFF_RESET_SECONDS = 600
-_OFF_THE_CARD: tuple[EngineState, ...] = ("off", "asleep", "failed")
-# vLLM measures a card's free memory in these, and fails if another engine changes it meanwhile.
-_MOVING_MEMORY: tuple[EngineState, ...] = ("starting", "falling asleep", "waking")
+_OFF_GPU: tuple[EngineState, ...] = ("off", "asleep", "failed")
+# In these states vLLM measures free GPU memory, and fails if another engine changes it meanwhile.
+_CHANGING_GPU_MEMORY: tuple[EngineState, ...] = ("starting", "falling asleep", "waking")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DesiredState:
     engines: Mapping[str, str]
-    """Each engine's label, and its model."""
+    """Maps each engine's label to its model."""
     awake: Collection[str]
-    rivals: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """For each model, those that must be off its cards while it is awake."""
+    conflicts: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For each model, the models that must be off its GPUs while it is awake."""
     neighbours: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """For each engine, the others that use one of its cards."""
+    """For each engine, the engines that use one of its GPUs."""
     stop: bool = False
 
 
@@ -31,10 +31,10 @@ class DesiredState:
 class ObservedEngine:
     state: EngineState = "off"
     failure: str | None = None
-    """How it has just died, or why it has to be ended."""
+    """How it crashed, or why it must be killed."""
     has_served: bool = False
     crashes: int = 0
-    """In a row."""
+    """Consecutive crashes."""
     backing_off: bool = False
     drained: bool = False
 
@@ -51,8 +51,8 @@ class ObservedGateway:
 class ObservedState:
     engines: Mapping[str, ObservedEngine]
     gateway: ObservedGateway = ObservedGateway()
-    untried: Collection[str] = ()
-    """The models whose first start is not over."""
+    first_start_pending: Collection[str] = ()
+    """The models that have not finished their first start."""
     announced: Collection[str] = ()
 
 
@@ -64,22 +64,27 @@ class Transition:
 
 @dataclass(frozen=True)
 class Reap:
-    """End what remains of an engine. With no `pause` it stays down, and after the `last` there is nothing to watch."""
+    """Kill an engine's remaining processes, and restart it after `backoff` seconds. With None it stays down.
+
+    `last` means that no other engine is left.
+    """
 
     label: str
-    pause: float | None
+    backoff: float | None
     last: bool = False
 
 
 @dataclass(frozen=True)
 class Announce:
+    """Report that a model is ready."""
+
     model: str
 
 
 @dataclass(frozen=True)
 class ReapGateway:
     failure: str
-    pause: float
+    backoff: float
 
 
 @dataclass(frozen=True)
@@ -97,18 +102,22 @@ class Stop:
 Step = Transition | Reap | Announce | ReapGateway | StartGateway | Stop
 
 
-def next_steps(wanted: DesiredState, seen: ObservedState) -> list[Step]:
-    sound = {label: engine for label, engine in seen.engines.items() if not engine.failure}
-    if wanted.stop:
-        # One that is still loading has nothing to finish, and may not heed a signal for minutes.
-        return [Stop(tuple(label for label, engine in sound.items() if engine.state in ("up", "draining")))]
+def next_steps(desired: DesiredState, observed: ObservedState) -> list[Step]:
+    healthy = {label: engine for label, engine in observed.engines.items() if not engine.failure}
+    if desired.stop:
+        # An engine that is still loading has no requests to finish, and may ignore a signal for minutes.
+        return [Stop(tuple(label for label, engine in healthy.items() if engine.state in ("up", "draining")))]
     served = {
-        wanted.engines[label] for label, engine in sound.items() if engine.has_served and engine.state != "failed"
+        desired.engines[label] for label, engine in healthy.items() if engine.has_served and engine.state != "failed"
     }
-    # A first start takes the card for minutes, so a model is not ready while a rival still has that before it.
-    ready = (model for model in served if not any(rival in seen.untried for rival in wanted.rivals.get(model, ())))
-    announcements = [Announce(model) for model in sorted(ready) if model not in seen.announced]
-    return [*_gateway_steps(seen.gateway), *_reaps(seen), *_moves(wanted, seen), *announcements]
+    # A first start holds the GPU for minutes, so a model is ready only once its conflicting models have had theirs.
+    ready = (
+        model
+        for model in served
+        if not any(other in observed.first_start_pending for other in desired.conflicts.get(model, ()))
+    )
+    announcements = [Announce(model) for model in sorted(ready) if model not in observed.announced]
+    return [*_gateway_steps(observed.gateway), *_reaps(observed), *_transitions(desired, observed), *announcements]
 
 
 def _gateway_steps(gateway: ObservedGateway) -> Iterator[ReapGateway | StartGateway]:
@@ -118,9 +127,9 @@ def _gateway_steps(gateway: ObservedGateway) -> Iterator[ReapGateway | StartGate
         yield StartGateway()
 
 
-def _reaps(seen: ObservedState) -> Iterator[Reap]:
-    left = {label for label, engine in seen.engines.items() if engine.state != "failed"}
-    for label, engine in seen.engines.items():
+def _reaps(observed: ObservedState) -> Iterator[Reap]:
+    left = {label for label, engine in observed.engines.items() if engine.state != "failed"}
+    for label, engine in observed.engines.items():
         if not engine.failure:
             continue
         if engine.has_served and engine.crashes < len(BACKOFF_SECONDS):
@@ -130,24 +139,24 @@ def _reaps(seen: ObservedState) -> Iterator[Reap]:
             yield Reap(label, None, last=not left)
 
 
-def _moves(wanted: DesiredState, seen: ObservedState) -> Iterator[Transition]:
-    moving = {label for label, engine in seen.engines.items() if engine.state in _MOVING_MEMORY}
-    on_a_card = {wanted.engines[label] for label, engine in seen.engines.items() if engine.state not in _OFF_THE_CARD}
-    for label, engine in seen.engines.items():
-        model = wanted.engines[label]
+def _transitions(desired: DesiredState, observed: ObservedState) -> Iterator[Transition]:
+    changing_memory = {label for label, engine in observed.engines.items() if engine.state in _CHANGING_GPU_MEMORY}
+    on_gpu = {desired.engines[label] for label, engine in observed.engines.items() if engine.state not in _OFF_GPU}
+    for label, engine in observed.engines.items():
+        model = desired.engines[label]
         if engine.failure:
             continue
-        if engine.state == "up" and model not in wanted.awake:
+        if engine.state == "up" and model not in desired.awake:
             yield Transition(label, "drain")
-        if moving.intersection(wanted.neighbours.get(label, ())):
+        if changing_memory.intersection(desired.neighbours.get(label, ())):
             continue
-        has_turn = model in wanted.awake and on_a_card.isdisjoint(wanted.rivals.get(model, ()))
+        may_run = model in desired.awake and on_gpu.isdisjoint(desired.conflicts.get(model, ()))
         if engine.state == "draining" and engine.drained:
             yield Transition(label, "sleep")
-        elif engine.state == "asleep" and has_turn:
+        elif engine.state == "asleep" and may_run:
             yield Transition(label, "wake")
-        elif engine.state == "off" and has_turn and not engine.backing_off:
+        elif engine.state == "off" and may_run and not engine.backing_off:
             yield Transition(label, "start")
         else:
             continue
-        moving.add(label)
+        changing_memory.add(label)

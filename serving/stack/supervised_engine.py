@@ -1,4 +1,4 @@
-"""One engine under `up`: it starts, sleeps, wakes, crashes and starts again."""
+"""The lifecycle of one engine under `up`: start, sleep, wake, crash and restart."""
 
 import contextlib
 import os
@@ -23,14 +23,14 @@ from serving.stack.output import BackgroundWriter
 from serving.stack.spare import Spare
 from serving.stack.steps import BACKOFF_RESET_SECONDS, EngineState, ObservedEngine
 
-# What a host raises when it is short of descriptors, processes, threads or memory, or has lost a file.
+# Raised when the host runs out of file descriptors, processes, threads or memory, or a file is missing.
 HOST_ERRORS = (OSError, RuntimeError, MemoryError, SpawnError)
-EXIT_SECONDS = 20
-_SLEEP_SECONDS = 300
-_RELEASE_SECONDS = 10
+EXIT_TIMEOUT_SECONDS = 20
+_SLEEP_TIMEOUT_SECONDS = 300
+_GPU_RELEASE_TIMEOUT_SECONDS = 10
 _MIN_START_TIMEOUT = 600
-# A guard that cannot make up its mind must not keep other models off the card.
-_CHECK_SECONDS = 120
+# After this long, an inconclusive guard check no longer keeps other models off the GPU.
+_GUARD_TIMEOUT_SECONDS = 120
 _HOLDS: dict[EngineState, Hold] = {
     "draining": "draining",
     "falling asleep": "asleep",
@@ -42,7 +42,7 @@ _HOLDS: dict[EngineState, Hold] = {
 @dataclass(frozen=True)
 class EnginePolicy:
     sleeps: bool = False
-    """It keeps its weights in host memory between turns. Otherwise it is stopped and started."""
+    """Whether it uses vLLM's sleep mode, which keeps the weights in host memory. Otherwise it is stopped."""
     spare: bool = False
 
 
@@ -58,58 +58,60 @@ class SupervisedEngine:
         self.phase = "waiting to start"
         self.since = self.started = monotonic()
         self.checked_at: float | None = None
-        self.tried = self.has_served = False
+        self.first_start_done = self.has_served = False
         self.crashes = 0
         self.quarantine_notice: str | None = None
         self._secret = secrets.token_hex()
         self._command = launch.command(python) + (["--middleware", "__main__.SleepRoutes"] if policy.sleeps else [])
         self._environment = launch.environment(python, os.environ) | {"PATCHBAY_SLEEP_SECRET": self._secret}
         self._spare: Spare | None = None
-        self._call: Future[str | None] = Future()
+        self._pending_call: Future[str | None] = Future()
         self._failure: str | None = None
-        self._dead = False
+        self._crashed = False
         self._start_at = self._backoff_reset_at = 0.0
-        self._start_limit = float("inf")
+        self._start_timeout = float("inf")
 
     @property
     def command(self) -> ReplicaCommand:
         if self.state == "up":
             return ReplicaCommand(None, self.phase, self.launch.plan.commit)
-        otherwise: Hold = "down" if self._dead else "asleep" if self.state == "off" and self.tried else "starting"
+        otherwise: Hold = (
+            "down" if self._crashed else "asleep" if self.state == "off" and self.first_start_done else "starting"
+        )
         return ReplicaCommand(_HOLDS.get(self.state, otherwise), self.phase, self.launch.plan.commit)
 
-    def look(self, seen: ReplicaStatus) -> ObservedEngine:
-        self.quarantine_notice = seen.quarantine_notice
-        self.has_served |= self.state == "up" and seen.model_has_served
+    def observe(self, replica: ReplicaStatus) -> ObservedEngine:
+        self.quarantine_notice = replica.quarantine_notice
+        self.has_served |= self.state == "up" and replica.model_has_served
         if self.state != "starting" and monotonic() > self._backoff_reset_at:
             self.crashes = 0
         if self.process:
-            self._failure = self._follow(self.process, seen)
+            self._failure = self._update(self.process, replica)
         return ObservedEngine(
             self.state,
             self._failure,
             self.has_served,
             self.crashes,
             backing_off=monotonic() < self._start_at,
-            drained=seen.state == "draining" and not seen.busy,
+            drained=replica.state == "draining" and not replica.busy,
         )
 
-    def _follow(self, process: LoggedProcess, seen: ReplicaStatus) -> str | None:
-        """Moves on to the state that it has reached. Returns its failure."""
-        status, lasted = process.poll(), monotonic() - self.since
+    def _update(self, process: LoggedProcess, replica: ReplicaStatus) -> str | None:
+        """Update `state` from the process and the gateway's status. Return a description of its failure, if any."""
+        status, elapsed = process.poll(), monotonic() - self.since
         if self.state == "falling asleep" and not self.policy.sleeps:
-            if status is not None or lasted > EXIT_SECONDS:
+            if status is not None or elapsed > EXIT_TIMEOUT_SECONDS:
                 self._kill()
                 self._enter("off", "stopped until it is needed")
         elif status is not None:
             return process.describe_exit(status)
         elif self.state == "starting":
-            return self._follow_start(process, lasted)
+            return self._update_starting(process, elapsed)
         elif self.state == "up":
-            self._follow_checks(seen, lasted)
-            return seen.broken and f"stopped working: {seen.broken}"
-        elif self.state in ("falling asleep", "waking") and self._call.done():
-            if problem := self._call.result():
+            self._update_checks(replica, elapsed)
+            return replica.broken and f"stopped working: {replica.broken}"
+        elif self.state in ("falling asleep", "waking") and self._pending_call.done():
+            if problem := self._pending_call.result():
                 return f"failed while {self.state}: {problem}"
             if self.state == "waking":
                 self._enter("up", "being checked")
@@ -117,25 +119,27 @@ class SupervisedEngine:
                 self._enter("asleep", "asleep")
         return None
 
-    def _follow_start(self, process: LoggedProcess, lasted: float) -> str | None:
+    def _update_starting(self, process: LoggedProcess, elapsed: float) -> str | None:
         if is_healthy(self.launch.host, self.launch.port):
-            self._dead = False
-            # The time that a start takes is no proof of health.
-            self._backoff_reset_at += lasted
-            self._start_limit = max(_MIN_START_TIMEOUT, 3 * lasted)
+            self._crashed = False
+            # Time spent starting does not count toward the backoff reset.
+            self._backoff_reset_at += elapsed
+            self._start_timeout = max(_MIN_START_TIMEOUT, 3 * elapsed)
             self._enter("up", "being checked")
             return None
         phase = start_phase(process.log_lines()) or self.phase
         self.phase = "downloading" if phase == "loading" and self._download.is_active() else phase
-        return f"did not start within {lasted:.0f} s" if lasted > self._start_limit else None
+        return f"did not start within {elapsed:.0f} s" if elapsed > self._start_timeout else None
 
-    def _follow_checks(self, seen: ReplicaStatus, lasted: float) -> None:
-        if seen.state == "serving":
+    def _update_checks(self, replica: ReplicaStatus, elapsed: float) -> None:
+        if replica.state == "serving":
             self.phase = "ready"
-        if self.checked_at is None and (seen.state in ("serving", "quarantined") or lasted > _CHECK_SECONDS):
-            self.tried, self.checked_at = True, monotonic()
+        if self.checked_at is None and (
+            replica.state in ("serving", "quarantined") or elapsed > _GUARD_TIMEOUT_SECONDS
+        ):
+            self.first_start_done, self.checked_at = True, monotonic()
             if self.policy.spare and not self._spare:
-                with contextlib.suppress(*HOST_ERRORS):  # The next start only takes longer.
+                with contextlib.suppress(*HOST_ERRORS):  # Without a spare, the next start is only slower.
                     self._spare = Spare(self._command, self._environment, self.log, self.launch.plan.checkpoint)
 
     def _enter(self, state: EngineState, phase: str) -> None:
@@ -143,7 +147,7 @@ class SupervisedEngine:
 
     def start(self) -> None:
         spare, self._spare = self._spare, None
-        self.process = (spare and spare.take()) or LoggedProcess(self._command, self._environment, self.log)
+        self.process = (spare and spare.activate()) or LoggedProcess(self._command, self._environment, self.log)
         self._enter("starting", "importing")
         self.started = self.since
 
@@ -153,55 +157,55 @@ class SupervisedEngine:
     def sleep(self) -> None:
         assert self.process
         if self.policy.sleeps:
-            self._ask_to("sleep")
+            self._post_in_background("sleep")
         else:
             self.process.terminate()
         self._enter("falling asleep", "falling asleep" if self.policy.sleeps else "stopping")
 
     def wake(self) -> None:
-        self._ask_to("wake")
+        self._post_in_background("wake")
         self._enter("waking", "waking")
 
-    def _ask_to(self, action: str) -> None:
-        call = self._call = Future()
+    def _post_in_background(self, action: str) -> None:
+        call = self._pending_call = Future()
         launch, headers = self.launch, self.launch.authorization | {"X-Patchbay-Secret": self._secret}
 
         def post() -> None:
             try:
                 path = f"/patchbay/{action}"
                 status, _ = http_request(
-                    launch.host, launch.port, path, timeout=_SLEEP_SECONDS, headers=headers, json=b"{}"
+                    launch.host, launch.port, path, timeout=_SLEEP_TIMEOUT_SECONDS, headers=headers, json=b"{}"
                 )
-                call.set_result(None if status == 200 else f"it answered {status}")
+                call.set_result(None if status == 200 else f"it returned {status}")
             except NoResponseError as error:
                 call.set_result(str(error))
 
         threading.Thread(target=post, daemon=True).start()
 
-    def reap(self, pause: float | None) -> str:
-        """Returns how it ended."""
+    def reap(self, backoff: float | None) -> str:
+        """Kill its processes, schedule a restart in `backoff` seconds (never, if None), and return a crash report."""
         assert self.process and self._failure
         process, failure = self.process, self._failure
-        # Its workers may have outlived it, and they hold the GPUs.
+        # Its workers may have outlived it, and they hold GPU memory.
         self._kill()
-        self.crashes, self._dead, self.tried = self.crashes + 1, True, True
+        self.crashes, self._crashed, self.first_start_done = self.crashes + 1, True, True
         self._backoff_reset_at = monotonic() + BACKOFF_RESET_SECONDS
         self._crash_log.write(process.recent_output())
-        if pause is None:
+        if backoff is None:
             self._discard_spare()
-            # What follows the colon may name an address.
+            # The text after the colon may contain an address, and every API key can read the phase.
             self._enter("failed", f"given up: it {failure.partition(':')[0]}")
         else:
-            self._start_at = monotonic() + pause
+            self._start_at = monotonic() + backoff
             self._enter("off", "waiting to restart")
         return describe_failure(f"The engine {self.label} {failure}", process)
 
     def _kill(self) -> None:
         if self.process:
             self.process.kill()
-            # The next engine measures the card's free memory at once.
+            # The next engine measures free GPU memory as soon as it starts.
             with contextlib.suppress(OSError):
-                self.process.wait_for_group_exit(_RELEASE_SECONDS)
+                self.process.wait_for_group_exit(_GPU_RELEASE_TIMEOUT_SECONDS)
         self.process = self._failure = None
 
     def _discard_spare(self) -> None:

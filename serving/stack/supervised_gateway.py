@@ -1,4 +1,4 @@
-"""The gateway's process. It is restarted without end, since the engines hold their models meanwhile."""
+"""The gateway process under `up`. It is restarted without limit, because the engines keep their models loaded."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from time import monotonic
 
 from serving.engine.logs import describe_failure
 from serving.messages.supervision import SUPERVISOR_FD, GatewayStatus, SupervisorCommand
-from serving.stack.control_socket import REPLY_SECONDS, ControlSocket
+from serving.stack.control_socket import RESPONSE_TIMEOUT_SECONDS, ControlSocket
 from serving.stack.log_files import LogFile
 from serving.stack.logged_process import LoggedProcess
 from serving.stack.steps import BACKOFF_RESET_SECONDS, ObservedGateway
@@ -29,7 +29,7 @@ class GatewayAddress:
 
 class SupervisedGateway:
     def __init__(self, config: bytes, host: str, port: int, logs: Path) -> None:
-        # The file is in memory, so that neither a reload nor a restart depends on the run's folder.
+        # The config is a memfd, so that neither a reload nor a restart depends on the run's folder.
         self._config = os.memfd_create("gateway.yaml")
         os.fchmod(self._config, 0o600)
         os.write(self._config, config)
@@ -44,16 +44,18 @@ class SupervisedGateway:
     def start(self) -> None:
         with contextlib.ExitStack() as on_error:
             control = on_error.enter_context(contextlib.closing(ControlSocket()))
-            environment = os.environ | {SUPERVISOR_FD: str(control.theirs.fileno())}
-            self.process = LoggedProcess(self._command, environment, self.log, [control.theirs.fileno(), self._config])
+            environment = os.environ | {SUPERVISOR_FD: str(control.child_end.fileno())}
+            self.process = LoggedProcess(
+                self._command, environment, self.log, [control.child_end.fileno(), self._config]
+            )
             on_error.pop_all()
-        control.theirs.close()
+        control.child_end.close()
         self._socket, self._started = control, monotonic()
 
     def exchange(self, command: SupervisorCommand) -> GatewayStatus:
         return self._socket.exchange(command) if self._socket else GatewayStatus()
 
-    def look(self) -> ObservedGateway:
+    def observe(self) -> ObservedGateway:
         if not self.process or not self._socket:
             return ObservedGateway(running=False, backing_off=monotonic() < self._start_at)
         if monotonic() - self._started > BACKOFF_RESET_SECONDS:
@@ -62,15 +64,15 @@ class SupervisedGateway:
         if (status := self.process.poll()) is not None:
             failure = self.process.describe_exit(status)
         elif self._socket.timeouts >= MAX_TIMEOUTS:
-            failure = f"has not answered for {MAX_TIMEOUTS * REPLY_SECONDS} s"
+            failure = f"has not responded for {MAX_TIMEOUTS * RESPONSE_TIMEOUT_SECONDS} s"
         return ObservedGateway(failure=failure, crashes=self._crashes)
 
-    def reap(self, failure: str, pause: float) -> str:
-        """Returns how it ended."""
+    def reap(self, failure: str, backoff: float) -> str:
+        """Kill the process, schedule its restart in `backoff` seconds, and return a report of the failure."""
         assert self.process
         process = self.process
         self._kill()
-        self._crashes, self._start_at = self._crashes + 1, monotonic() + pause
+        self._crashes, self._start_at = self._crashes + 1, monotonic() + backoff
         return describe_failure(f"The gateway {failure}", process)
 
     def _kill(self) -> None:

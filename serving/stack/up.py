@@ -1,4 +1,4 @@
-"""What `patchbay up` starts: the gateway, configured for the engines beside it."""
+"""Prepares the launches for `patchbay up`, and runs them and the gateway under a supervisor."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from serving.engine.ports import LOOPBACK, claimed_port, reserved_port
 from serving.environments.builder import engine_python
 from serving.stack.gateway_config import gateway_config
 from serving.stack.gpu_sharing import can_sleep, check_host_memory, find_conflicts, with_sleep_mode
-from serving.stack.log_files import replace_file, warn_of_unwritable
+from serving.stack.log_files import replace_file, warn_unwritable
 from serving.stack.placement import Placement
 from serving.stack.supervised_engine import EnginePolicy
 from serving.stack.supervised_gateway import GatewayAddress
@@ -30,18 +30,18 @@ _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisorOptions:
-    """The choices of `up` about restarts and turns. With no word on `spare`, engines on GPUs have one."""
+    """The restart and swap options of `up`. With a `spare` of None, engines on GPUs get a spare."""
 
     wait: float = 600
     take_turns: bool = False
     sleep: bool = True
     spare: bool | None = None
-    rules: SwapPolicy = field(default_factory=SwapPolicy)
+    swap_policy: SwapPolicy = field(default_factory=SwapPolicy)
 
-    def policy_of(self, plan: LaunchPlan, *, has_rivals: bool) -> EnginePolicy:
-        rests = has_rivals or self.rules.idle is not None
+    def engine_policy(self, plan: LaunchPlan, *, has_conflicts: bool) -> EnginePolicy:
+        may_sleep = has_conflicts or self.swap_policy.idle is not None
         spare = plan.gpu.card is not None if self.spare is None else self.spare
-        return EnginePolicy(sleeps=rests and self.sleep and can_sleep(plan), spare=spare and plan.engine == "text")
+        return EnginePolicy(sleeps=may_sleep and self.sleep and can_sleep(plan), spare=spare and plan.engine == "text")
 
 
 def run_stack(
@@ -56,13 +56,14 @@ def run_stack(
     on_ready: Callable[[str, str], None],
 ) -> None:
     """Serve until a signal stops it. `on_ready` is called once for each model, with its name and the gateway's URL."""
-    rivals = find_conflicts(placements, forced=options.take_turns)
+    conflicts = find_conflicts(placements, forced=options.take_turns)
     policies = {
-        each.plan.name: options.policy_of(each.plan, has_rivals=each.plan.name in rivals) for each in placements
+        each.plan.name: options.engine_policy(each.plan, has_conflicts=each.plan.name in conflicts)
+        for each in placements
     }
     sleepers = {name for name, policy in policies.items() if policy.sleeps}
     placements = [
-        with_sleep_mode(each, len(sleepers.intersection(rivals.get(each.plan.name, ()))))
+        with_sleep_mode(each, len(sleepers.intersection(conflicts.get(each.plan.name, ()))))
         if each.plan.name in sleepers
         else each
         for each in placements
@@ -91,24 +92,24 @@ def run_stack(
             gateway_config(placements, launches, guard, options.wait, warn), sort_keys=False
         ).encode()
         _write_copy(config, folder / "gateway.yaml")
-        supervisor = stack.enter_context(Supervisor(address, folder, say, rivals, options.rules))
+        supervisor = stack.enter_context(Supervisor(address, folder, say, conflicts, options.swap_policy))
         supervisor.start_gateway(config, host)
         pythons = {each.recipe.name: engine_python(each.plan.engine, vllm=each.plan.vllm) for each in placements}
         for name, replicas in launches.items():
             for number, launch in enumerate(replicas, start=1):
                 label = name if len(replicas) == 1 else f"{name}-{number}"
                 supervisor.start_engine(label, launch, pythons[name], policies[name])
-        if rivals:
-            say(f"{' and '.join(sorted(rivals))} take turns. Each is started once before any is ready.")
+        if conflicts:
+            say(f"{' and '.join(sorted(conflicts))} take turns. Each is started once before any is ready.")
         supervisor.run(lambda model: on_ready(model, address.url))
 
 
 def _write_copy(config: bytes, path: Path) -> None:
-    """For the owner's tools, which find the engines and their keys in it."""
+    """Write a copy of the gateway's config, in which the owner's tools find the engines and their keys."""
     try:
-        # A new file, since someone may hold open an older one that everyone could read.
+        # Create a new file, because someone may still have an older, world-readable one open.
         path.unlink(missing_ok=True)
         replace_file(path, b"# A copy of what `patchbay up` gave its gateway. Edits have no effect.\n" + config)
         path.parent.chmod(0o700)
     except OSError as error:
-        warn_of_unwritable(path, error)
+        warn_unwritable(path, error)

@@ -1,4 +1,4 @@
-"""Real engines on the CPU, in which a fault can be planted."""
+"""Real engines on the CPU, with fault injection."""
 
 import contextlib
 import json
@@ -37,14 +37,14 @@ class CpuEngine(Engine):
 
     @contextlib.contextmanager
     def with_fault(self, fault):
-        def plant(name):
-            body = json.dumps({"method": "plant", "args": [name]}).encode()
-            status, reply = http_request(LOOPBACK, self.port, "/collective_rpc", timeout=600, json=body)
-            assert status == 200, reply
+        def inject(name):
+            body = json.dumps({"method": "inject", "args": [name]}).encode()
+            status, response = http_request(LOOPBACK, self.port, "/collective_rpc", timeout=600, json=body)
+            assert status == 200, response
 
         self.ready()
-        plant(fault)
+        inject(fault)
         try:
             yield
         finally:
-            plant("none")
+            inject("none")

@@ -1,4 +1,4 @@
-"""A vLLM worker extension that plants a fault in an unquantized model while it serves, on the CPU platform."""
+"""A vLLM worker extension that injects a fault into a running unquantized model, on the CPU platform."""
 
 import torch
 
@@ -6,8 +6,8 @@ import torch
 class FaultInjector:
     _undo = ()
 
-    def plant(self, fault):
-        """Takes the earlier fault out. `fault` is a method's name below, then its numbers; or "none"."""
+    def inject(self, fault):
+        """Replace the current fault. `fault` is "none", or the name of a method below followed by its arguments."""
         for step in reversed(self._undo):
             step()
         self._undo = []
@@ -40,7 +40,7 @@ class FaultInjector:
         self._scale_output(getattr(layer, "block_sparse_moe", None) or layer.mlp, gain)
 
     def _weak_experts(self, gain):
-        """In a dense model, each layer's one feed-forward block."""
+        """Scale every layer's MoE block, or its MLP in a dense model."""
         for number in range(len(self._layers())):
             self._weak_layer(number, gain)
 
@@ -51,8 +51,8 @@ class FaultInjector:
             pairs = len(rotary.inv_freq)
             self._change(rotary.inv_freq, lambda frequencies: frequencies.copy_(base ** -(torch.arange(pairs) / pairs)))
             return
-        places, pairs = len(rotary.cos_sin_cache), rotary.cos_sin_cache.shape[1] // 2
-        angles = torch.outer(torch.arange(places), base ** -(torch.arange(pairs) / pairs))
+        positions, pairs = len(rotary.cos_sin_cache), rotary.cos_sin_cache.shape[1] // 2
+        angles = torch.outer(torch.arange(positions), base ** -(torch.arange(pairs) / pairs))
         self._change(rotary.cos_sin_cache, lambda table: table.copy_(torch.cat([angles.cos(), angles.sin()], -1)))
 
     def _with_router_weights(self, change):
@@ -69,18 +69,20 @@ class FaultInjector:
         self._with_router_weights(lambda weights, *_: weights**2)
 
     def _dropped_up_scale(self, spread):
-        """The up projection gets the gate's scale, which is up to `spread` times off. It is linear in that scale."""
+        """Simulate the up projection using the gate's scale, which is off by up to `spread` times. The output is linear
+        in it.
+        """
         generator = torch.Generator().manual_seed(0)
         ratios = spread ** (2 * torch.rand(1024, generator=generator) - 1)
         self._with_router_weights(lambda weights, chosen, _: weights * ratios[chosen])
 
-    def _weak_decoding(self, gain, least_streams=1):
-        """Attention is scaled in steps where each of at least that many requests adds one token."""
+    def _weak_decoding(self, gain, min_requests=1):
+        """Scale the attention output in decode-only batches of at least `min_requests` requests."""
 
         def attend(kernel, arguments):
             kernel(*arguments)
             new_tokens = arguments[4].diff()
-            if len(new_tokens) >= least_streams and new_tokens.max() == 1:
+            if len(new_tokens) >= min_requests and new_tokens.max() == 1:
                 arguments[3].mul_(gain)
 
         self._replace_kernel("cpu_attention_with_kv_cache", attend)

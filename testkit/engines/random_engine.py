@@ -46,7 +46,7 @@ class Engine:
 @contextlib.contextmanager
 def started(python, checkpoint, cache_gib, flags, log):
     command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, *RANDOM_WEIGHTS]
-    # With a cache of fixed size, the share is only what must be free at the start.
+    # With a fixed KV cache size, the utilization only sets how much memory must be free at the start.
     command += ["--gpu-memory-utilization", "0.02", "--kv-cache-memory-bytes", str(int(cache_gib * 2**30))]
     command += flags
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))

@@ -23,7 +23,7 @@ needs_hopper = [
 HOPPER_EXPERTS = "NVFP4 experts run on Patchbay's Hopper kernels."
 HOPPER_DENSE = "Dense NVFP4 layers run on Patchbay's Hopper kernels."
 FUSED_LAYERS = "Decoder layers run on Patchbay's fused Hopper kernels."
-# Little enough memory to share the card.
+# Little enough memory to share the GPU.
 SMALL = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G", "--max-model-len", "4096"]
 SMALL += ["--max-num-seqs", "64"]
 
@@ -33,22 +33,22 @@ class Served:
     client: openai.OpenAI
     log: Path
 
-    def _ask_engine(self, path, body=None):
+    def _request_engine(self, path, body=None):
         url, headers = engine_of(self.log)
         request = urllib.request.Request(url + path, body, headers | {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request) as reply:
-            return reply.read().decode()
+        with urllib.request.urlopen(request) as response:
+            return response.read().decode()
 
     def engine_metric(self, name):
-        return float(re.search(rf"^{name}\S* (\S+)", self._ask_engine("/metrics"), re.MULTILINE)[1])
+        return float(re.search(rf"^{name}\S* (\S+)", self._request_engine("/metrics"), re.MULTILINE)[1])
 
     def text_of(self, token_ids):
-        return json.loads(self._ask_engine("/detokenize", json.dumps({"tokens": token_ids}).encode()))["prompt"]
+        return json.loads(self._request_engine("/detokenize", json.dumps({"tokens": token_ids}).encode()))["prompt"]
 
 
 @contextlib.contextmanager
 def serving_random_weights(recipe, folder, *flags, env=None):
-    # Random weights know no answers.
+    # Random weights fail the known answers.
     command = [*PATCHBAY, "up", recipe, "--checkpoint", folder, "--port", "{port}", "--guard", "off"]
     with running_stack([*command, "--", "--load-format", "dummy", *flags], folder, os.environ | (env or {})) as stack:
         stack.wait_for(" is ready")

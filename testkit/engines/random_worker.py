@@ -18,7 +18,7 @@ def _routers(worker):
 
 
 class RouterRecorder:
-    """Sees the batches that run outside CUDA graphs, and costs nothing until it is switched on."""
+    """Records the experts chosen in batches that run outside CUDA graphs. It has no cost until it is enabled."""
 
     def watch_routers(self):
         self.routed = [[] for _ in _routers(self)]

@@ -1,4 +1,4 @@
-"""Engines with no gateway before them, patched or stock, and their checkpoints and references."""
+"""Patched or stock engines without a gateway, and their checkpoints and references."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ SMALL |= {"max-num-batched-tokens": 1024}
 # Room for one image, and for no video.
 FEW_MEDIA = {"limit-mm-per-prompt": {"image": 1, "video": 0}, "skip-mm-profiling": True}
 IN_FP8 = "NVFP4 experts run in FP8"
-# The ways in which a patched engine runs NVFP4: its flags, its environment and what its log then says.
+# The NVFP4 kernels of a patched engine: the flags and environment that select each, and its log line.
 KERNELS = {
     "BF16": ((), {}, HOPPER_EXPERTS),
     "FP8": ((), {FP8_PREFILL_ENV: "1"}, IN_FP8),

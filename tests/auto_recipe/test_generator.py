@@ -20,7 +20,7 @@ FAMILIES = [recipe for recipe in map(load_recipe, shipped_recipe_names()) if rec
 
 
 @pytest.mark.parametrize("checkpoint", ["org/Gemma 4 (é)", "/models/--x$(id)", "/", "org/a=b;c"])
-def test_any_checkpoint_gives_a_name(checkpoint):
+def test_any_checkpoint_gives_a_valid_model_name(checkpoint):
     assert is_model_name(name_for(checkpoint))
 
 
@@ -32,16 +32,16 @@ def test_the_family_is_chosen_by_type_and_then_by_size():
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda recipe: recipe.name)
-def test_a_checkpoint_of_a_family_gets_its_flags_on_each_card(family):
+def test_a_checkpoint_of_a_family_gets_its_flags_on_each_gpu(family):
     for gpu in all_gpus().values():
         for layout in (each for each in family.gpus.get(gpu.name, ()) if not each.unsupported and each.nodes == 1):
             document = inherited_settings(family, {"num_nextn_predict_layers": 1}, gpu, layout.count)
-            adopted = Recipe.model_validate(document | {"name": family.name, "checkpoint": family.checkpoint})
+            generated = Recipe.model_validate(document | {"name": family.name, "checkpoint": family.checkpoint})
             shipped = family.model_copy(update={"gpus": {gpu.name: (layout,)}})
-            assert plan_launch(adopted, gpu) == plan_launch(shipped, gpu)
+            assert plan_launch(generated, gpu) == plan_launch(shipped, gpu)
 
 
-def test_a_draft_that_the_checkpoint_lacks_and_what_a_cpu_cannot_do_are_left_out():
+def test_a_missing_draft_model_and_gpu_only_options_are_not_inherited():
     glm = load_recipe("glm-5.3")
     assert "speculative-config" not in inherited_settings(glm, {}, find_gpu("h200"), 8)["options"]
     assert "kv-cache-dtype" not in inherited_settings(glm, {}, find_gpu("cpu"), 1)["options"]
@@ -52,20 +52,20 @@ def test_the_mtp_draft_is_served_only_if_its_layer_was_saved(layers, tmp_path, m
     config, tensors = qwen3_moe(num_hidden_layers=layers)
     config |= {"model_type": "glm_moe_dsa", "num_hidden_layers": 4, "num_nextn_predict_layers": 1}
     monkeypatch.setattr(generator, "fit_to_gpus", lambda documents, *_: next(documents))
-    adopted = generator.generate_recipe(
+    generated = generator.generate_recipe(
         str(write_checkpoint(tmp_path, config, tensors)), "h200", Overrides(), print, must_exist=False
     )
-    assert ("speculative-config" in adopted.document["options"]) == (layers == 5)
+    assert ("speculative-config" in generated.document["options"]) == (layers == 5)
 
 
 def chosen(*outcomes, longest=None):
-    """Each outcome is the tokens that fit on 1, 2 and 4 cards, or a finding's kind."""
+    """Each outcome is the tokens that fit on 1, 2 and 4 GPUs, or a finding's kind."""
 
     def check(document):
         outcome = outcomes[document["count"] // 2]
         if isinstance(outcome, str):
             severity = "unknown" if outcome == "gap" else "fault"
-            finding = Finding(kind=outcome, severity=severity, message=f"{outcome}\nhere.", remedy="Mend it.")
+            finding = Finding(kind=outcome, severity=severity, message=f"{outcome}\nhere.", remedy="Fix it.")
             return Report(checkpoint="org/model", gpu="h200", gpu_count=document["count"], findings=[finding])
         return Report(checkpoint="", gpu="", stages=[Stage(kv_tokens=outcome, max_model_len=min(outcome, 131072))])
 
@@ -81,13 +81,13 @@ def test_the_fewest_gpus_that_leave_a_useful_context_are_taken():
     assert chosen("memory", 5000, 10**6) == (4, 131072)
     assert chosen(5000, "parallel") == (1, 4096)
     assert chosen("gap") == (1, "auto")
-    with pytest.raises(EngineError, match=r"^org/model would not load on 1 x h200: tensor here. Mend it.$"):
+    with pytest.raises(EngineError, match=r"^org/model would not load on 1 x h200: tensor here. Fix it.$"):
         chosen("tensor", 10**6)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "cards", "said"),
+    ("target", "gpus", "message"),
     [
         ("org/mdoel", [], "org/mdoel was not found on the hub"),
         ("org/gated", [], "org/gated is gated"),
@@ -98,14 +98,14 @@ def test_the_fewest_gpus_that_leave_a_useful_context_are_taken():
         ("{hub}/absent", [], "absent"),
     ],
 )
-def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(hub, host_with, target, cards, said):
+def test_what_cannot_be_served_gets_one_line_before_any_weights_are_downloaded(hub, host_with, target, gpus, message):
     write_checkpoint(hub.folder / "large", *qwen3_moe(vocab_size=10**8, num_hidden_layers=1))
     (hub.folder / "gguf").mkdir()
     (hub.folder / "gguf" / "q4.gguf").write_bytes(b"GGUF")
-    refused = hub.patchbay("up", target.format(hub=hub.folder), env=host_with(*cards))
-    [line] = (refused.stdout + refused.stderr).splitlines()
-    assert refused.returncode in (1, 2)
-    assert said in line
+    result = hub.patchbay("up", target.format(hub=hub.folder), env=host_with(*gpus))
+    [line] = (result.stdout + result.stderr).splitlines()
+    assert result.returncode in (1, 2)
+    assert message in line
     assert sum(hub.sent.values()) < 100_000
 
 

@@ -58,10 +58,10 @@ def test_an_interrupted_pull_keeps_its_files_and_a_recipe_brings_its_adapters(hu
     recipe = {"checkpoint": "org/model", "adapters": {"sql": "org/lora"}, "gpus": {"h200": {}}}
     (tmp_path / "mine.yaml").write_text(json.dumps(recipe))
 
-    hub.refused = {LAST_SHARD}
+    hub.rejected = {LAST_SHARD}
     broken = hub.patchbay("pull", tmp_path / "mine.yaml")
     assert (broken.returncode, broken.stderr.endswith("Run this again to resume.\n")) == (1, True)
-    hub.refused = set()
+    hub.rejected = set()
     done = hub.patchbay("pull", tmp_path / "mine.yaml")
     assert done.returncode == 0, done.stderr
     assert "100%" in done.stderr
@@ -74,6 +74,6 @@ def test_the_disk_is_checked_before_anything_is_downloaded(hub, tmp_path):
     folder = write_checkpoint(hub.folder / "model", *qwen3_moe(num_hidden_layers=1), tensors_per_shard=20)
     with (folder / LAST_SHARD).open("ab") as shard:
         shard.truncate(2 * shutil.disk_usage(tmp_path).total)
-    refused = hub.patchbay("pull", "org/model")
-    assert (refused.returncode, [name for name in hub.sent if not name.endswith(".json")]) == (1, [])
-    assert "GB of org/model are still to be downloaded" in refused.stderr
+    rejected = hub.patchbay("pull", "org/model")
+    assert (rejected.returncode, [name for name in hub.sent if not name.endswith(".json")]) == (1, [])
+    assert "GB of org/model are still to be downloaded" in rejected.stderr

@@ -1,4 +1,4 @@
-"""The pinned flags and the choice of files, held to vLLM's own loader."""
+"""Checks the pinned flags and the choice of files against vLLM's own loader."""
 
 import json
 import os
@@ -57,10 +57,10 @@ def test_vllm_reads_the_pinned_commit_and_the_files_that_pull_chooses(hub, tmp_p
     first = hub.main("model")
     hub.push("model")
     write_tokenizer(hub.folder / "model", 200)
-    hub.asked.clear()
+    hub.requests.clear()
 
     folders = list(random_folders(tmp_path))
-    answer = subprocess.run(
+    result = subprocess.run(
         [patched_python, Path(__file__).with_name("read_in_engine.py")],
         input=json.dumps({"words": ["--model", *plan.arguments[1:]], "folders": folders}),
         env=os.environ | dict(plan.env) | hub.env,
@@ -68,10 +68,10 @@ def test_vllm_reads_the_pinned_commit_and_the_files_that_pull_chooses(hub, tmp_p
         text=True,
         check=True,
     )
-    found = json.loads(answer.stdout.splitlines()[-1])
+    found = json.loads(result.stdout.splitlines()[-1])
     weights = [str(hub.cache / "models--org--model" / "snapshots" / first / "model.safetensors")]
     assert found["hub"] == {"model": weights, "draft": weights, "words": 100}
-    assert [path for path in hub.asked if first not in path or path.endswith("original/model.safetensors")] == []
+    assert [path for path in hub.requests if first not in path or path.endswith("original/model.safetensors")] == []
     for (folder, load_format), names in zip(folders, found["folders"], strict=True):
         read = sum(Path(folder, name).stat().st_size for name in names)
         assert chosen_bytes(folder, load_format) == read, (folder, load_format, names)

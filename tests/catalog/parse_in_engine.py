@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter: reads launches as JSON, and prints what upstream's own parser makes of each."""
+"""Runs under an engine's interpreter: reads launches as JSON, and prints the error from vLLM's parser for each."""
 
 import contextlib
 import dataclasses
@@ -47,12 +47,12 @@ def check(parser, launch):
             raise KeyError(unknown)
 
 
-def complaint(parser, launch):
-    with contextlib.redirect_stderr(io.StringIO()) as said:
+def parse_error(parser, launch):
+    with contextlib.redirect_stderr(io.StringIO()) as stderr:
         try:
             check(parser, launch)
         except SystemExit:
-            return said.getvalue().splitlines()[-1]
+            return stderr.getvalue().splitlines()[-1]
         except (KeyError, TypeError, ValueError) as error:
             return repr(error)
     return None
@@ -61,4 +61,4 @@ def complaint(parser, launch):
 if __name__ == "__main__":
     launches = json.load(sys.stdin)
     parser = serve_parser(omni=sys.argv[1] == "omni")
-    print(json.dumps({name: complaint(parser, launch) for name, launch in launches.items()}))
+    print(json.dumps({name: parse_error(parser, launch) for name, launch in launches.items()}))

@@ -69,7 +69,7 @@ def test_vllm_keeps_images_in_place_and_reads_back_the_calls_that_the_template_w
     assert read_back == expected
 
 
-def test_gemma(rendered):
+def test_gemma_renders_plain_and_tool_chats(rendered):
     assert rendered["gemma-4.jinja"]["plain"] == (
         "<bos><|turn>system\nBe brief.<turn|>\n<|turn>user\nHi<turn|>\n<|turn>model\nHello<turn|>\n"
         "<|turn>user\n<|image|>And this?<turn|>\n<|turn>model\n<|channel>thought\n<channel|>"
@@ -102,7 +102,7 @@ def test_gemma_keeps_earlier_thoughts_only_when_asked(rendered):
     assert kept == with_first.replace("No<turn|>", "<|channel>thought\nSo it is dry\n<channel|>No<turn|>")
 
 
-def test_llama(rendered):
+def test_llama_renders_plain_and_tool_chats(rendered):
     plain, tools = (
         rendered["llama-4.jinja"][chat].replace("<|header_start|>", "(").replace("<|header_end|>\n\n", ")")
         for chat in ("plain", "tools")

@@ -21,7 +21,7 @@ def add_gpu(tmp_path, monkeypatch):
     gpus._by_spelling.cache_clear()
 
 
-def test_it_borrows_layouts_but_not_presets_or_their_verification(add_gpu):
+def test_layouts_of_inherits_layouts_but_not_presets_or_verification(add_gpu):
     add_gpu(CARD + "layouts-of: b200\nenv: {TORCH_CUDA_ARCH_LIST: 10.3a}\n")
     recipe = load_recipe("gemma-4")
     assert [(layout.count, layout.verified) for layout in recipe.gpus["new1"]] == [(1, None), (4, None)]
@@ -35,7 +35,7 @@ def test_a_recipes_own_entry_wins(add_gpu, tmp_path):
     assert [layout.count for layout in load_recipe(str(path)).gpus["new1"]] == [2]
 
 
-def test_a_misspelt_lender_is_named(add_gpu):
+def test_a_misspelt_layouts_of_gets_a_suggestion(add_gpu):
     add_gpu(CARD + "layouts-of: b20\n")
     with pytest.raises(UsageError, match="Did you mean 'b200'"):
         gpus.all_gpus()

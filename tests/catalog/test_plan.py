@@ -35,7 +35,7 @@ def test_the_users_environment_wins_unless_it_is_the_images_preset():
     assert plan(recipe, "b200", environment=image | {"MAX_JOBS": "3"}).env["MAX_JOBS"] == "3"
 
 
-def test_option_values_become_single_words():
+def test_each_option_value_is_one_argument():
     options = {"a": True, "b": False, "c": [1, "x y"], "d": {"k": "$(v)"}, "e": -1, "enforce-eager": None}
     flags = plan({"options": options}, "cpu").flags
     assert flags[flags.index("--a") :] == ("--a", "--no-b", "--c", "1", "x y", "--d", '{"k":"$(v)"}', "--e=-1")
@@ -89,7 +89,7 @@ def test_parallel_sizes_and_the_gpu_count_agree(recipe, overrides, count, tensor
     assert (values(result, "tensor-parallel-size"), values(result, "pipeline-parallel-size")) == (tensor, pipeline)
 
 
-def test_a_smaller_card_takes_more_of_them():
+def test_a_gpu_with_less_memory_needs_a_larger_count():
     assert plan({"weights-gb": 100}, "h200").gpu_count == 1
     assert plan({"weights-gb": 100}, "h100").gpu_count == 2
 
@@ -102,7 +102,7 @@ def test_a_smaller_card_takes_more_of_them():
         ("glm-5.3", "h200", {"available": 2}, DoesNotFitError, "needs 4 x h200 on this host, which has 2"),
         ("glm-5.3", "h200", {"gpu_count": 2}, DoesNotFitError, "The nearest uses 4"),
         ("qwen3-omni", "h200", {"gpu_count": 3}, DoesNotFitError, "The nearest uses 2"),
-        ("glm-5.3-fp8", "h100", {}, DoesNotFitError, "cards of 80 GiB"),
+        ("glm-5.3-fp8", "h100", {}, DoesNotFitError, "GPUs of 80 GiB"),
         ("gemma-4", "h200", {"gpu_count": 4, "flags": ["-tp", "2"]}, UsageError, "uses 2 GPUs, not 4"),
         ("gemma-4", "h200", {"flags": ["-tp", "two"]}, UsageError, "whole number"),
         ("gemma-4", "h200", {"flags": ["eager"]}, UsageError, "Expected a vLLM flag"),

@@ -67,10 +67,10 @@ def test_the_same_recipe_saved_another_way_gives_the_same_command(load, saved):
     ],
 )
 def test_a_mistake_gets_one_message_with_the_line(load, old, new, message):
-    with pytest.raises(UsageError) as refusal:
+    with pytest.raises(UsageError) as error:
         load(CLEAN.replace(old, new))
-    assert message in str(refusal.value)
-    assert "\n" not in str(refusal.value)
+    assert message in str(error.value)
+    assert "\n" not in str(error.value)
 
 
 def test_paths_are_relative_to_the_recipe(load, tmp_path):

@@ -49,7 +49,7 @@ WITHOUT_FP8, WITH_FP8 = {"noisier_switches": ["", "1"]}, {"fp8_prefill": True}
         (WITH_FP8, None, None, True, "Make it again"),
     ],
 )
-def test_a_floor_is_held_to_the_engines_fp8_prefill(
+def test_the_reference_must_match_the_engines_fp8_prefill(
     tmp_path, monkeypatch, floor, in_recipe, in_environment, is_used, warning
 ):
     made = json.loads(load_recipe("demo").reference.read_text()) | {"gpu": "h200", **floor}
@@ -67,12 +67,12 @@ def test_a_floor_is_held_to_the_engines_fp8_prefill(
     assert [warning in each for each in warnings] == [True] * bool(warning)
 
 
-def test_a_wrong_value_of_the_switch_is_refused(monkeypatch):
+def test_a_wrong_value_of_the_switch_is_rejected(monkeypatch):
     monkeypatch.setenv(FP8_PREFILL_ENV, "yes")
     with pytest.raises(UsageError, match=f"{FP8_SWITCH} must be 0 or 1, not 'yes'"):
         fp8_prefill_of(plan_launch(load_recipe("gemma-4"), find_gpu("h200")))
 
 
-def test_the_floor_is_for_the_card_and_the_recipes_cache():
+def test_the_rounding_target_follows_the_gpu_and_the_kv_cache_dtype():
     assert target_of(plan_launch(load_recipe("gemma-4"), find_gpu("b200"))) == {"capability": 100, "fp8_cache": True}
     assert target_of(plan_launch(load_recipe("demo"), find_gpu("cpu"))) == {"capability": 0, "fp8_cache": None}

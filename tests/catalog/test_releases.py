@@ -45,7 +45,7 @@ def test_the_release_is_the_users_then_the_recipes_then_the_installed_one(plan, 
         (f"engine: omni\nvllm: {NEW}", "mine.yaml:4: the omni engine runs on vLLM"),
     ],
 )
-def test_a_release_that_is_not_pinned_is_refused(plan, text, cause):
+def test_a_release_that_is_not_pinned_is_rejected(plan, text, cause):
     with pytest.raises(UsageError, match=cause):
         plan(text)
 
@@ -57,7 +57,7 @@ def test_settings_for_one_release_reach_that_release_alone(plan):
     assert (old.flags[-2:], old.env.get("OLDER")) == (("--seed", "2"), "1")
 
 
-def test_settings_for_a_release_that_has_gone_load_with_one_warning(plan):
+def test_settings_for_a_release_that_is_no_longer_pinned_load_with_one_warning(plan):
     gone = "on-vllm: {0.29.0: {options: {seed: 2}}}"
     made = plan(gone)
     assert made.flags == plan().flags

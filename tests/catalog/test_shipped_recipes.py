@@ -32,25 +32,25 @@ def launches(variant, vllm):
 def test_upstreams_own_parser_accepts_every_command(variant, vllm):
     shipped = dict(launches(variant, vllm))
     good = next(iter(shipped.values()))
-    spoilt = {
+    invalid = {
         "an unknown flag": good | {"arguments": [*good["arguments"], "--max-modle-len", "1"]},
         "an unknown parser": good | {"arguments": [*good["arguments"], "--reasoning-parser", "glm99"]},
         "an unknown variable": good | {"env": ["VLLM_NO_SUCH_THING"]},
     }
-    answer = subprocess.run(
+    result = subprocess.run(
         [engine_python(variant, vllm=vllm), Path(__file__).with_name("parse_in_engine.py"), variant],
-        input=json.dumps(shipped | spoilt),
+        input=json.dumps(shipped | invalid),
         env=os.environ | presets(find_gpu("cpu"), vllm),
         stdout=subprocess.PIPE,
         text=True,
         check=True,
     )
-    complaints = {name: said for name, said in json.loads(answer.stdout.splitlines()[-1]).items() if said}
-    assert set(complaints) == set(spoilt), complaints
+    errors = {name: error for name, error in json.loads(result.stdout.splitlines()[-1]).items() if error}
+    assert set(errors) == set(invalid), errors
 
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if not recipe.cpu_only], ids=lambda r: r.name)
-def test_a_gpu_recipe_speaks_for_every_card_and_is_complete(recipe):
+def test_a_gpu_recipe_covers_every_gpu_and_is_complete(recipe):
     assert set(recipe.gpus) == {name for name, gpu in all_gpus().items() if gpu.card}
     assert recipe.options["enable-auto-tool-choice"] and recipe.options["tool-call-parser"]
     assert recipe.options.get("max-model-len") or recipe.stages[0]["max_model_len"]
@@ -58,10 +58,10 @@ def test_a_gpu_recipe_speaks_for_every_card_and_is_complete(recipe):
 
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe.engine == "omni"], ids=lambda r: r.name)
-def test_stages_use_each_card_and_overfill_none(recipe):
+def test_stages_use_every_gpu_and_oversubscribe_none(recipe):
     for layout in (layout for layouts in recipe.gpus.values() for layout in layouts if not layout.unsupported):
-        shares = dict.fromkeys(map(str, range(layout.count)), 0)
+        utilization = dict.fromkeys(map(str, range(layout.count)), 0)
         for stage in layout.stages.values():
             for device in stage["devices"].split(","):
-                shares[device] += stage["gpu_memory_utilization"]
-        assert all(0 < share < 0.95 for share in shares.values()), shares
+                utilization[device] += stage["gpu_memory_utilization"]
+        assert all(0 < total < 0.95 for total in utilization.values()), utilization

@@ -19,7 +19,7 @@ def test_help_needs_no_engine_and_imports_nothing_heavy():
     assert "recipes" in patchbay("--help").stdout
 
 
-def test_recipes_gives_card_counts_and_reasons():
+def test_recipes_gives_gpu_counts_and_reasons():
     glm = next(row for row in json.loads(patchbay("recipes", "--json").stdout) if row["name"] == "glm-5.3")
     assert [layout["count"] for layout in glm["gpus"]["h200"]["layouts"]] == [8, 4]
     assert glm["gpus"]["rtx5090"]["unsupported"] in patchbay("recipes").stdout
@@ -63,7 +63,7 @@ def test_a_port_in_use_is_reported_before_anything_starts():
     assert "Address already in use" in result.stderr
 
 
-def test_a_second_up_is_refused_before_the_first_listens():
+def test_a_second_up_is_rejected_before_the_first_listens():
     with reserved_port() as port, claimed_port("127.0.0.1", port):
         result = patchbay("up", "--port", port, timeout=120)
     assert (result.returncode, result.stdout) == (2, "")
@@ -83,7 +83,7 @@ def test_a_checkpoint_of_another_family_gets_a_warning(tmp_path):
     assert all(word in line for word in ("warning", "qwen3_moe", "gemma-4.jinja", "tool-call-parser 'gemma4'"))
 
 
-def test_a_dead_engine_is_reported_with_the_end_of_its_log(tmp_path):
+def test_a_crashed_engine_is_reported_with_the_end_of_its_log(tmp_path):
     with running_stack([*PATCHBAY, "up", "--port", "{port}", "--", "--max-modle-len", "8"], tmp_path) as stack:
         stack.wait_for("Starting demo")
         processes = stack.descendants()

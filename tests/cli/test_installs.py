@@ -50,12 +50,12 @@ def test_patchbay_up_serves_from_a_wheel(tmp_path, stock_python):
         stack.wait_for("demo is ready")
         with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="second-key") as client:
             question = [{"role": "user", "content": "What is the capital of Japan?"}]
-            reply = client.chat.completions.create(model="demo", messages=question, temperature=0, max_tokens=12)
+            response = client.chat.completions.create(model="demo", messages=question, temperature=0, max_tokens=12)
         processes = stack.descendants()
         stack.process.terminate()
         assert stack.process.wait(120) == 0
 
-    assert "Tokyo" in reply.choices[0].message.content
+    assert "Tokyo" in response.choices[0].message.content
     assert "Patching the text engine" in stack.output
     assert "first-key" not in stack.output
     assert survivors(processes) == []

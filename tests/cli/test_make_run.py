@@ -1,4 +1,4 @@
-"""The main job: `make run`, then real clients get the real model's answer. The tests share one stack, in order."""
+"""End to end: `make run`, then real clients query the real model. The tests share one stack and run in order."""
 
 import json
 import os
@@ -35,18 +35,18 @@ def test_a_model_that_is_loading_gets_503_with_retry_after(stack):
     stack.wait_for("Starting demo")
     with (
         openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client,
-        pytest.raises(openai.InternalServerError) as refusal,
+        pytest.raises(openai.InternalServerError) as error,
     ):
         client.chat.completions.create(model="demo", messages=QUESTION)
-    assert refusal.value.status_code == 503
-    assert int(refusal.value.response.headers["retry-after"]) > 0
+    assert error.value.status_code == 503
+    assert int(error.value.response.headers["retry-after"]) > 0
 
 
 def test_the_printed_curl_line_works(stack):
     stack.wait_for("What is the capital")
     line = next(line for line in stack.output.splitlines() if line.startswith("curl "))
-    reply = json.loads(subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout)
-    assert "Paris" in reply["choices"][0]["message"]["content"]
+    response = json.loads(subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout)
+    assert "Paris" in response["choices"][0]["message"]["content"]
 
 
 def test_the_openai_client_gets_the_same_answer_streamed_and_not(client):
@@ -80,14 +80,14 @@ def test_completions_answer_to_the_checkpoint_id_too(client):
 def test_greedy_tokens_match_transformers(client, stock_python):
     # Sent as one batch. The long prompt spans several cache blocks.
     prompts = ["The history of the bicycle began", "def fibonacci(n):", "The quick brown fox jumps over the dog. " * 9]
-    reply = client.completions.create(
+    response = client.completions.create(
         model="demo", prompt=prompts, temperature=0, max_tokens=24, extra_body={"return_token_ids": True}
     )
-    served = [choice.token_ids for choice in sorted(reply.choices, key=lambda choice: choice.index)]
+    served = [choice.token_ids for choice in sorted(response.choices, key=lambda choice: choice.index)]
     assert served == greedy_tokens(stock_python, CHECKPOINT, prompts, 24)
 
 
-def test_ctrl_c_finishes_the_reply_in_progress_and_leaves_no_process(stack, client):
+def test_ctrl_c_finishes_the_in_flight_request_and_leaves_no_process(stack, client):
     processes = stack.descendants()
     assert any("EngineCore" in " ".join(process.cmdline()) for process in processes)
     chunks = client.completions.create(

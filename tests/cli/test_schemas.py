@@ -1,4 +1,4 @@
-"""An editor with the shipped schemas agrees with the loader."""
+"""The shipped JSON Schemas accept the same files as the loader."""
 
 import json
 
@@ -42,7 +42,7 @@ def test_the_shipped_schemas_are_current_and_valid(kind):
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
-def test_the_shipped_recipes_fit(path):
+def test_the_shipped_recipes_are_valid(path):
     assert verdicts("recipe", path) == (True, True)
 
 

@@ -75,9 +75,9 @@ def libcuda(tmp_path):
         ("rtx5090", "575.57.08", {"CUDA_VERSION": "12.9.1"}, "needs 595"),
     ],
 )
-def test_an_old_driver(libcuda, gpu, driver, environment, words):
-    said = problem(launch_of("gemma-4", gpu, driver), libcuda(12080) | environment)
-    assert said is None if words is None else re.search(f"driver is {driver}.*{words}", said)
+def test_an_old_driver_is_rejected_with_remedies(libcuda, gpu, driver, environment, words):
+    error = problem(launch_of("gemma-4", gpu, driver), libcuda(12080) | environment)
+    assert error is None if words is None else re.search(f"driver is {driver}.*{words}", error)
 
 
 @pytest.mark.parametrize("driver", ["580.95.05", "594.99", "595.45.04"])
@@ -97,9 +97,9 @@ def test_only_the_ptx_of_cuda_13_2_needs_driver_595(libcuda, driver):
 @pytest.mark.parametrize(
     ("gpu", "version", "words"), [("b200", 13000, "Marlin"), ("b200", 13020, None), ("rtx5090", 13020, "595")]
 )
-def test_compatibility_libraries_count_on_a_data_centre_card(libcuda, gpu, version, words):
-    said = problem(launch_of("gemma-4", gpu, flags=("--moe-backend", "marlin")), libcuda(version))
-    assert said is None if words is None else words in said
+def test_compatibility_libraries_count_on_a_data_centre_gpu(libcuda, gpu, version, words):
+    error = problem(launch_of("gemma-4", gpu, flags=("--moe-backend", "marlin")), libcuda(version))
+    assert error is None if words is None else words in error
 
 
 @pytest.mark.parametrize("command", ["up", "serve", "report"])
@@ -126,7 +126,7 @@ def test_a_release_states_the_cuda_version_of_its_wheel(vllm):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "count", "mib", "refused"),
+    ("recipe", "count", "mib", "is_rejected"),
     [
         ("gemma-4", 1, 64, False),
         ("gemma-4", 4, 64, True),
@@ -135,13 +135,13 @@ def test_a_release_states_the_cuda_version_of_its_wheel(vllm):
         ("qwen3-omni", 1, 64, True),
     ],
 )
-def test_small_shared_memory(monkeypatch, recipe, count, mib, refused):
+def test_too_little_shared_memory_is_rejected(monkeypatch, recipe, count, mib, is_rejected):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=mib * 2**20, free=mib * 2**20))
-    said = problem(launch_of(recipe, "b200", gpu_count=count), {})
-    assert ("has 64 MiB free" in said and "--shm-size" in said) if refused else said is None
+    error = problem(launch_of(recipe, "b200", gpu_count=count), {})
+    assert ("has 64 MiB free" in error and "--shm-size" in error) if is_rejected else error is None
 
 
-class Hub(BaseHTTPRequestHandler):
+class HubHandler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         _, _, name, _, revision, _ = self.path.split("/")
         token = self.headers.get("Authorization")
@@ -164,7 +164,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+    with HTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.paths = []
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -184,13 +184,13 @@ def hub(tmp_path):
         ({"checkpoint": "org/open", "revision": "refs/pr/9"}, {}, "has no revision 'refs/pr/9'"),
     ],
 )
-def test_what_the_hub_says(hub, overrides, environment, message):
-    said = problem(launch_of(**overrides), hub.env | environment)
-    assert said is None if message is None else message in said
+def test_hub_access_errors_are_explained(hub, overrides, environment, message):
+    error = problem(launch_of(**overrides), hub.env | environment)
+    assert error is None if message is None else message in error
     assert len(hub.paths) == 1
 
 
-def test_a_token_from_a_login_counts(hub, tmp_path):
+def test_a_token_saved_by_a_login_is_used(hub, tmp_path):
     (tmp_path / "token").write_text("good\n")
     assert problem(launch_of(checkpoint="org/gated"), hub.env) is None
 

@@ -16,7 +16,7 @@ LOG = [
 ]
 
 
-def test_the_phase_is_that_of_the_latest_line_that_tells():
+def test_the_latest_matching_log_line_sets_the_phase():
     lines, phases = zip(*LOG, strict=True)
     assert tuple(start_phase(lines[: n + 1]) for n in range(len(LOG))) == phases
 
@@ -29,7 +29,7 @@ def test_a_growing_file_in_the_hubs_cache_is_a_download(tmp_path, monkeypatch):
     assert not DownloadMonitor(str(tmp_path)).is_active()
     assert not download.is_active()
     part.write_text("more")
-    os.utime(part, (0, 0))  # Its time is a wall clock's, which may have been stepped.
+    os.utime(part, (0, 0))  # The mtime must not matter, because the wall clock can jump.
     assert (download.is_active(), other.is_active()) == (True, False)
     part.unlink()
     assert not download.is_active()

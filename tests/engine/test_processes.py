@@ -9,7 +9,7 @@ from serving.engine.processes import ProcessGroup
 from testkit.terminal import survivors
 from testkit.waiting import eventually
 
-# As a loading engine, it ignores SIGTERM and has a worker.
+# Like a loading engine, the group's leader ignores SIGTERM and has a worker.
 PARENT = """
 import os, pathlib, sys, time
 from serving.engine.processes import ProcessGroup
@@ -25,12 +25,12 @@ with ProcessGroup(["sh", "-c", "trap '' TERM; sleep 600 & echo loading; wait"], 
 def test_a_group_that_ignores_sigterm_ends_when_its_parent_is_killed(tmp_path):
     with subprocess.Popen([sys.executable, "-c", PARENT, tmp_path / "log"], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
-        family = psutil.Process(parent.pid).children(recursive=True)
+        descendants = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
-    left = survivors(family, timeout=60)
+    left = survivors(descendants, timeout=60)
     for process in left:
         process.kill()
-    assert len(family) >= 2
+    assert len(descendants) >= 2
     assert left == []
 
 

@@ -11,7 +11,7 @@ from serving.errors import EngineError, PatchError, UsageError
 
 
 @pytest.fixture
-def small_home(tmp_path, monkeypatch, series, fake_vllm):
+def fake_home(tmp_path, monkeypatch, series, fake_vllm):
     """A home whose stock engine is the three-file vLLM."""
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("PATCHBAY_ENGINE_PYTHON", raising=False)
@@ -35,7 +35,7 @@ print(*m.entry_points(group="vllm.platform_plugins").names)
     assert omni.split() == [pinned.omni_vllm, pinned.vllm_omni, "patchbay_cpu"]
 
 
-@pytest.mark.usefixtures("small_home")
+@pytest.mark.usefixtures("fake_home")
 def test_a_changed_patch_builds_a_new_engine_and_leaves_the_others_alone(series):
     first = engine_python()
     assert engine_python() == first
@@ -46,8 +46,8 @@ def test_a_changed_patch_builds_a_new_engine_and_leaves_the_others_alone(series)
     assert (first.exists(), second.exists()) == (False, True)
 
 
-@pytest.mark.usefixtures("small_home")
-def test_prune_spares_an_engine_that_is_running(series):
+@pytest.mark.usefixtures("fake_home")
+def test_prune_keeps_an_engine_that_is_running(series):
     with subprocess.Popen([engine_python(), "-c", "input()"], stdin=subprocess.PIPE) as running:
         (series / "series").write_text("head.patch\n")
         assert builder.prune() == []
@@ -62,7 +62,7 @@ def test_a_changed_lock_changes_both_names(tmp_path, monkeypatch):
     assert before.isdisjoint({environment_name("text"), environment_name("text", stock=True)})
 
 
-@pytest.mark.usefixtures("small_home")
+@pytest.mark.usefixtures("fake_home")
 def test_a_series_that_fails_leaves_no_engine_to_be_found_later(series):
     (series / "series").write_text("router.patch\n")
     for _ in range(2):
@@ -70,7 +70,7 @@ def test_a_series_that_fails_leaves_no_engine_to_be_found_later(series):
             engine_python()
 
 
-def test_a_build_that_was_killed_is_done_again(tmp_path, monkeypatch):
+def test_a_killed_build_is_redone(tmp_path, monkeypatch):
     monkeypatch.setenv("PATCHBAY_HOME", str(tmp_path))
     code = """
 import time
@@ -94,7 +94,7 @@ build_once("engine", build, print)
 
 
 @pytest.mark.usefixtures("series")
-def test_a_chosen_interpreter_must_be_patched(fake_vllm, monkeypatch):
+def test_an_external_interpreter_must_be_patched(fake_vllm, monkeypatch):
     python = fake_vllm().python
     monkeypatch.setenv("PATCHBAY_ENGINE_PYTHON", str(python))
     with pytest.raises(EngineError, match="lacks these patches and may answer wrongly: head, router"):
@@ -108,7 +108,7 @@ def test_a_chosen_interpreter_must_be_patched(fake_vllm, monkeypatch):
         engine_python()
 
 
-def test_a_chosen_interpreter_gets_the_series_of_its_own_release(series, fake_vllm, monkeypatch):
+def test_an_external_interpreter_gets_the_series_of_its_own_release(series, fake_vllm, monkeypatch):
     older = pin.current_pin().older_vllm[0]
     folder = pin.Upstream("vllm", older).patch_folder
     (folder / "old-head.patch").write_text((series / "head.patch").read_text())

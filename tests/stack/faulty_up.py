@@ -1,4 +1,4 @@
-"""`patchbay up` on faulty engines, with little patience."""
+"""`patchbay up` on fake engines, with short backoffs and timeouts."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""When an engine's crashes stop counting as consecutive, on a clock that the test moves."""
+"""When the restart backoff resets, on a fake clock."""
 
 import contextlib
 from pathlib import Path
@@ -17,7 +17,7 @@ DAY = 86400
     ("starting", "serving", "stopped", "crashes"),
     [(1, 1, 1, 2), (1, 601, 0, 0), (1, 1, DAY, 0), (1, 400, 400, 0), (590, 20, 0, 2)],
 )
-def test_ten_minutes_without_a_crash_reset_the_count_unless_they_were_a_start(
+def test_the_backoff_resets_after_ten_minutes_without_a_crash_excluding_startup(
     tmp_path, monkeypatch, starting, serving, stopped, crashes
 ):
     clock, process, launch = mock.Mock(return_value=DAY), mock.MagicMock(), mock.MagicMock()
@@ -27,19 +27,19 @@ def test_ten_minutes_without_a_crash_reset_the_count_unless_they_were_a_start(
     monkeypatch.setattr(supervised_engine, "LoggedProcess", lambda *_: process)
     monkeypatch.setattr(supervised_engine, "is_healthy", lambda *_: True)
 
-    def look_after(seconds, exit_status=None):
+    def observe_after(seconds, exit_status=None):
         clock.return_value += seconds
         process.poll.return_value = exit_status
-        return engine.look(ReplicaStatus("serving"))
+        return engine.observe(ReplicaStatus("serving"))
 
     with contextlib.closing(SupervisedEngine("a", launch, Path("python"), tmp_path, EnginePolicy())) as engine:
         for _ in range(2):
             engine.start()
-            look_after(0, exit_status=1)
-            engine.reap(pause=0)
+            observe_after(0, exit_status=1)
+            engine.reap(backoff=0)
         engine.start()
-        look_after(starting)
-        look_after(serving)
+        observe_after(starting)
+        observe_after(serving)
         engine.sleep()
-        assert look_after(0, exit_status=0).state == "off"
-        assert look_after(stopped).crashes == crashes
+        assert observe_after(0, exit_status=0).state == "off"
+        assert observe_after(stopped).crashes == crashes

@@ -1,4 +1,4 @@
-"""The starter's early core, with real processes and a stand-in for vLLM's modules."""
+"""The launcher's early engine core, with real processes and stubs for vLLM's modules."""
 
 import json
 import socket
@@ -77,7 +77,7 @@ def test_a_core_whose_imports_read_a_variable_that_has_changed_is_not_used(serve
 
 
 @pytest.mark.parametrize(
-    "doubt",
+    "obstacle",
     [
         {"later": ["a_module_that_is_missing"]},
         {"change": "keywords['queue'] = context.Queue()"},
@@ -86,8 +86,8 @@ def test_a_core_whose_imports_read_a_variable_that_has_changed_is_not_used(serve
     ],
     ids=["an import fails", "a queue", "data parallel", "numactl"],
 )
-def test_in_doubt_the_core_is_spawned_as_vllm_would(serve, doubt):
-    assert report_of(serve(**doubt)) == {"setting": None, "early": False, "late": "yes"}
+def test_vllm_spawns_the_core_when_the_early_one_is_unusable(serve, obstacle):
+    assert report_of(serve(**obstacle)) == {"setting": None, "early": False, "late": "yes"}
 
 
 def test_a_server_that_fails_first_leaves_no_core_waiting(serve):
@@ -102,12 +102,12 @@ def test_the_heap_stays_frozen_only_where_the_cache_is_sized_last(serve, sized_l
 
 
 @pytest.mark.parametrize("needed", [True, False])
-def test_a_spare_takes_the_port_and_starts_its_core_only_once_it_is_needed(command, needed):
+def test_a_spare_takes_the_port_and_starts_its_core_only_once_it_is_activated(command, needed):
     with socket.create_server(("127.0.0.1", 0)) as serving:
         address = serving.getsockname()
         change = f"stand_by(0); port = socket.socket(); hooks.bind(port, {address}); print('prepared')"
         words = command(change=change, after="print(port.getsockname())")
         spare = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert spare.stdout.readline() == "prepared\n"
-    said, _ = spare.communicate("\n" if needed else "", timeout=60)
-    assert (spare.returncode, str(address) in said, '"early": true' in said) == (7 * needed, needed, needed)
+    output, _ = spare.communicate("\n" if needed else "", timeout=60)
+    assert (spare.returncode, str(address) in output, '"early": true' in output) == (7 * needed, needed, needed)

@@ -39,7 +39,7 @@ class Model:
     def pid(self):
         return int((self.folder / "pid").read_text())
 
-    def plant(self, fault):
+    def inject(self, fault):
         (self.folder / fault).touch()
 
 
@@ -60,8 +60,8 @@ def up(tmp_path, host_with):
     )
     python.chmod(0o755)
 
-    def start(models, *options, cards=1, ready=True, env=None, shell=None):
-        environment = os.environ | host_with(*["h200"] * cards, FAULTY_PYTHON=str(python), PATCHBAY_HOME=str(tmp_path))
+    def start(models, *options, gpus=1, ready=True, env=None, shell=None):
+        environment = os.environ | host_with(*["h200"] * gpus, FAULTY_PYTHON=str(python), PATCHBAY_HOME=str(tmp_path))
         command = [sys.executable, "-m", "tests.stack.faulty_up", "up", *(model.recipe for model in models), *options]
         command = [*(["bash", "-c", shell, "bash"] if shell else []), *command, "--port", "{port}"]
         stack = cleanup.enter_context(running_stack(command, tmp_path, environment | (env or {})))
@@ -79,41 +79,43 @@ def phases(stack):
 
 
 @pytest.mark.parametrize("fault", ["kill", "dead core", "hang"])
-def test_a_request_outlasts_the_restart_of_its_engine(up, a, fault):
+def test_a_request_survives_the_restart_of_its_engine(up, a, fault):
     stack, first = up([a]), a.pid
     [worker] = [each for each in stack.descendants() if each.ppid() == first]
-    os.kill(first, signal.SIGKILL) if fault == "kill" else a.plant(f"{fault} {first}")
+    os.kill(first, signal.SIGKILL) if fault == "kill" else a.inject(f"{fault} {first}")
     if fault == "dead core":
         stack.wait_for("stopped working: /health answered 503", 30)
     assert answer(stack.url, "a") == "Paris, says a"
     assert a.events[:2] + a.events[-2:] == ["start", "guard", "spare", "guard"]
     assert survivors([worker], 1) == []
-    log, died = stack.engine_log("a"), stack.engine_log("a").with_suffix(".died.log")
-    eventually(lambda: died.exists() and b"%d \xff" % first in died.read_bytes(), "the crashed process's output", 30)
+    log, crash_log = stack.engine_log("a"), stack.engine_log("a").with_suffix(".died.log")
+    eventually(
+        lambda: crash_log.exists() and b"%d \xff" % first in crash_log.read_bytes(), "the crashed process's output", 30
+    )
     eventually(lambda: all(b"%d \xff" % pid in log.read_bytes() for pid in (first, a.pid)), "both in one log", 30)
 
 
 def test_a_crash_loop_stops_and_says_why_while_the_other_model_serves(up, a, b):
-    stack = up([a, b], "--no-spare", cards=2)
-    a.plant("no start")
+    stack = up([a, b], "--no-spare", gpus=2)
+    a.inject("no start")
     os.kill(a.pid, signal.SIGKILL)
     with pytest.raises(openai.InternalServerError, match="unavailable"):
         answer(stack.url, "a")
-    stack.wait_for("The other engines carry on", 30)
+    stack.wait_for("The other engines keep running", 30)
     assert a.events.count("start") == 5
-    assert "a has died 5 times in a row, so it stays down" in stack.output
+    assert "a has crashed 5 times in a row, so it stays down" in stack.output
     assert "given up: it exited with status 1" in patchbay("status", "--url", stack.url).stdout
     assert answer(stack.url, "b") == "Paris, says b"
-    b.plant("no start")
+    b.inject("no start")
     os.kill(b.pid, signal.SIGKILL)
     assert stack.process.wait(30) == 1
 
 
 def test_a_first_start_that_fails_ends_with_its_cause_and_its_log(up, a):
-    a.plant("no start")
+    a.inject("no start")
     stack = up([a], ready=False)
     assert stack.process.wait(60) == 1
-    assert stack.output.endswith(f"MemoryError: the card is full\nThe whole log: {stack.engine_log('a')}\n")
+    assert stack.output.endswith(f"MemoryError: the GPU is full\nThe whole log: {stack.engine_log('a')}\n")
     assert a.events == ["start"]
 
 
@@ -122,16 +124,16 @@ def test_fifty_swaps_under_load_lose_no_request_and_cut_no_stream(up, a, b):
     assert phases(stack) == ["ready", "asleep"]
     assert "--enable-sleep-mode" in (a.folder / "flags").read_text()
 
-    def keep_asking(model):
+    def send_requests(model):
         while a.events.count("wake") < 25:
             for stream in (True, False):
                 assert answer(stack.url, model, stream) == f"Paris, says {model}"
 
     with ThreadPoolExecutor(6) as threads:
-        list(threads.map(keep_asking, "ab" * 3))
+        list(threads.map(send_requests, "ab" * 3))
     for model in (a, b):
-        turns = " ".join(model.events).split(" sleep ")
-        assert (turns[0], set(turns[1:-1])) == ("start guard", {"wake guard"})
+        awake_periods = " ".join(model.events).split(" sleep ")
+        assert (awake_periods[0], set(awake_periods[1:-1])) == ("start guard", {"wake guard"})
     processes = stack.descendants()
     stack.press_ctrl_c()
     assert stack.process.wait(30) == 0
@@ -140,21 +142,21 @@ def test_fifty_swaps_under_load_lose_no_request_and_cut_no_stream(up, a, b):
 
 def test_an_engine_that_wakes_broken_serves_nothing_and_one_that_cannot_wake_is_restarted(up, a, b):
     stack = up([a, b])
-    b.plant("garble")
+    b.inject("garble")
     with pytest.raises(openai.InternalServerError, match="quarantined"):
         answer(stack.url, "b")
     stack.wait_for("b is quarantined, and gets no requests. Its check: degenerate: asked 'What is the capital", 10)
-    a.plant("no wake")
+    a.inject("no wake")
     assert answer(stack.url, "a") == "Paris, says a"
-    assert "The engine a failed while waking: it answered 500" in stack.output
+    assert "The engine a failed while waking: it returned 500" in stack.output
 
 
 @pytest.mark.parametrize(
     ("option", "phase", "back"), [("--sleep", "asleep", "wake"), ("--no-sleep", "stopped until it is needed", "spare")]
 )
-def test_an_idle_model_rests_until_it_is_asked_for(up, a, option, phase, back):
+def test_an_idle_model_sleeps_until_its_next_request(up, a, option, phase, back):
     stack = up([a], "--idle", "1", option)
-    eventually(lambda: phases(stack) == [phase], "its rest", 30)
+    eventually(lambda: phases(stack) == [phase], "it to sleep", 30)
     with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none") as client:
         assert [model.id for model in client.models.list()] == ["a"]
     assert answer(stack.url, "a") == "Paris, says a"
@@ -199,7 +201,7 @@ def test_a_crashed_gateway_comes_back_without_its_folder_and_the_models_stay_loa
 
 
 def test_an_engine_that_crashes_before_up_has_seen_it_serve_is_restarted(up, a):
-    a.plant("slow guard")
+    a.inject("slow guard")
     stack = up([a], ready=False)
     eventually(lambda: (a.folder / "events").exists() and "guard" in a.events, "its check", 60)
     stack.process.send_signal(signal.SIGSTOP)
@@ -238,7 +240,7 @@ def test_up_serves_and_restarts_with_no_output_and_a_full_disk(up, a, tmp_path, 
     assert stack.process.wait(30) == 0
 
 
-def test_an_engine_takes_only_the_gateways_key_and_gets_none_of_its_secrets(up, a, tmp_path):
+def test_an_engine_accepts_only_the_gateways_key_and_gets_none_of_its_secrets(up, a, tmp_path):
     secrets = {"PATCHBAY_API_KEYS": "# ours\n sk-one\nsk-two", "PATCHBAY_STORE": str(tmp_path / "usage.db")}
     stack = up([a], env=secrets | {"VLLM_API_KEY": "sk-users"})
     log, engine = stack.engine_log("a"), psutil.Process(a.pid)

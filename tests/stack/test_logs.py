@@ -1,4 +1,4 @@
-"""Logs under what operators and disks do to them."""
+"""Logging under rotation, deletion, and full or blocked disks."""
 
 import contextlib
 import functools
@@ -104,7 +104,7 @@ def test_a_blocked_log_stalls_no_process_and_takes_bounded_memory(tmp_path, monk
     assert 0 < sum(sizes) <= output.MAX_PENDING_BYTES
 
 
-def test_a_spare_writes_to_the_log_only_once_it_is_taken(tmp_path):
+def test_a_spare_writes_to_the_log_only_once_it_is_activated(tmp_path):
     with (
         contextlib.closing(LogFile(path := tmp_path / "a.log")) as log,
         LoggedProcess(["sh", "-c", "echo spare; sleep 600"], os.environ, log, standby=True) as process,

@@ -10,13 +10,13 @@ from serving.stack.gpu_sharing import check_host_memory, find_conflicts, with_sl
 from serving.stack.placement import place
 
 
-def cards(environment, *names, gpu=None, replicas=1, **overrides):
+def gpu_indices(environment, *names, gpu=None, replicas=1, **overrides):
     placements = place([load_recipe(n) for n in names], gpu, replicas, Overrides(environment=environment, **overrides))
     return [[[device.index for device in replica] for replica in placement.replicas] for placement in placements]
 
 
 def test_each_engine_gets_gpus_of_its_own(host_with):
-    assert cards(host_with(*["h200"] * 6), "qwen3-omni", "demo", "gemma-4", replicas=2) == [
+    assert gpu_indices(host_with(*["h200"] * 6), "qwen3-omni", "demo", "gemma-4", replicas=2) == [
         [[0, 1], [2, 3]],
         [[], []],
         [[4], [5]],
@@ -25,11 +25,11 @@ def test_each_engine_gets_gpus_of_its_own(host_with):
 
 def test_a_recipe_takes_a_smaller_layout_to_leave_room_for_the_next(host_with):
     host = host_with(*["h200"] * 8)
-    assert cards(host, "glm-5.3") == [[list(range(8))]]
-    assert cards(host, "glm-5.3", "gemma-4") == [[[0, 1, 2, 3]], [[4]]]
+    assert gpu_indices(host, "glm-5.3") == [[list(range(8))]]
+    assert gpu_indices(host, "glm-5.3", "gemma-4") == [[[0, 1, 2, 3]], [[4]]]
 
 
-def test_too_few_cards_are_shared_and_only_models_that_meet_take_turns(host_with):
+def test_too_few_gpus_are_shared_and_only_models_on_the_same_gpu_conflict(host_with):
     recipes = [load_recipe(name) for name in ("gemma-4", "llama-4", "demo", "nemotron-3")]
     placements = place(recipes, None, 1, Overrides(environment=host_with("h200", "h200")))
     assert [[device.index for device in each.replicas[0]] for each in placements] == [[0], [1], [], [0]]
@@ -41,7 +41,7 @@ def test_too_few_cards_are_shared_and_only_models_that_meet_take_turns(host_with
     )
 
 
-def test_models_whose_shares_fit_stay_awake_side_by_side(host_with):
+def test_models_that_fit_in_gpu_memory_together_do_not_conflict(host_with):
     overrides = Overrides(environment=host_with("h200"), flags=["--gpu-memory-utilization", "0.45"])
     placements = place([load_recipe("gemma-4"), load_recipe("llama-4")], None, 1, overrides)
     assert find_conflicts(placements, forced=False) == {}
@@ -49,7 +49,7 @@ def test_models_whose_shares_fit_stay_awake_side_by_side(host_with):
     assert with_sleep_mode(placements[0], 1).plan.flags[-1] == "0.45"
 
 
-def test_too_little_host_memory_for_sleep_is_refused(host_with):
+def test_too_little_host_memory_for_sleep_is_rejected(host_with):
     recipes = [load_recipe("gemma-4"), load_recipe("nemotron-3")]
     placements = place(recipes, None, 1, Overrides(environment=host_with("h200")))
     check_host_memory(placements, 48 * 2**30)
@@ -58,18 +58,18 @@ def test_too_little_host_memory_for_sleep_is_refused(host_with):
 
 
 def test_cuda_visible_devices_is_obeyed_by_number_and_by_uuid(host_with):
-    assert cards(host_with(*["b200"] * 4, CUDA_VISIBLE_DEVICES="3, GPU-1"), "gemma-4", replicas=2) == [[[3], [1]]]
+    assert gpu_indices(host_with(*["b200"] * 4, CUDA_VISIBLE_DEVICES="3, GPU-1"), "gemma-4", replicas=2) == [[[3], [1]]]
 
 
 def test_an_h100_uses_the_h200_presets_with_its_own_memory(host_with):
-    assert cards(host_with("h200"), "llama-4-fp8") == [[[0]]]
+    assert gpu_indices(host_with("h200"), "llama-4-fp8") == [[[0]]]
     with pytest.raises(DoesNotFitError, match=r"llama-4-fp8 2\), and this host has 1"):
-        cards(host_with("h100"), "llama-4-fp8")
+        gpu_indices(host_with("h100"), "llama-4-fp8")
 
 
-def test_cards_of_another_kind_are_left_alone(host_with):
-    assert cards(host_with("a100", "h200", "b200"), "gemma-4", gpu="B200") == [[[2]]]
-    assert cards(host_with("a100", "h200"), "gemma-4") == [[[1]]]
+def test_gpus_of_another_type_are_not_used(host_with):
+    assert gpu_indices(host_with("a100", "h200", "b200"), "gemma-4", gpu="B200") == [[[2]]]
+    assert gpu_indices(host_with("a100", "h200"), "gemma-4") == [[[1]]]
 
 
 @pytest.mark.parametrize(
@@ -85,17 +85,17 @@ def test_cards_of_another_kind_are_left_alone(host_with):
         ([], ["demo", "demo"], {}, UsageError, "--replicas"),
     ],
 )
-def test_what_cannot_be_placed_is_refused(host_with, host, recipes, options, error, message):
+def test_what_cannot_be_placed_is_rejected(host_with, host, recipes, options, error, message):
     with pytest.raises(error, match=message):
-        cards(host_with(*host), *recipes, **options)
+        gpu_indices(host_with(*host), *recipes, **options)
 
 
 def test_a_broken_driver_is_not_mistaken_for_no_gpu(host_with, tmp_path):
     environment = host_with()
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Driver/library version mismatch\nexit 18\n")
     with pytest.raises(EngineError, match="Driver/library version mismatch"):
-        cards(environment, "gemma-4")
-    assert cards(environment, "demo") == [[[]]]
+        gpu_indices(environment, "gemma-4")
+    assert gpu_indices(environment, "demo") == [[[]]]
 
 
 def warnings(environment, name, gpu=None, **overrides):
@@ -104,17 +104,17 @@ def warnings(environment, name, gpu=None, **overrides):
     return " ".join(launch_warnings(placement.recipe, placement.plan, gpu, overrides))
 
 
-def test_the_cpu_is_not_used_beside_a_gpu_without_a_word(host_with, tmp_path):
+def test_falling_back_to_the_cpu_on_a_gpu_host_warns(host_with, tmp_path):
     (recipe := tmp_path / "mine.yaml").write_text("checkpoint: a/b\ngpus: {cpu: {}, h200: {}}")
-    for name, card in [(str(recipe), "a100"), (str(recipe), "b200"), ("demo", "h200")]:
-        assert f"runs on the CPU, as it has no layout for this host's NVIDIA {card.upper()}" in warnings(
-            host_with(card), name
+    for name, gpu in [(str(recipe), "a100"), (str(recipe), "b200"), ("demo", "h200")]:
+        assert f"runs on the CPU, as it has no layout for this host's NVIDIA {gpu.upper()}" in warnings(
+            host_with(gpu), name
         )
     assert warnings(host_with("a100"), str(recipe), "cpu") == ""
     assert warnings(host_with("h200"), str(recipe)) == warnings(host_with(), str(recipe)) == ""
 
 
-def test_a_template_and_parsers_are_named_unless_the_checkpoint_is_known_to_suit_them(host_with, tmp_path):
+def test_a_checkpoint_of_another_or_unknown_family_warns_about_the_template_and_parsers(host_with, tmp_path):
     host = host_with("h200")
 
     def with_type(model_type, *flags):

@@ -1,4 +1,4 @@
-"""Real engines on the CPU under `patchbay up`: a bare checkpoint, an adapter, a restart and turns."""
+"""Real engines on the CPU under `patchbay up`: a bare checkpoint, an adapter, a restart and a swap."""
 
 import json
 import random
@@ -51,7 +51,7 @@ def stack(tmp_path_factory):
         yield stack
 
 
-def test_a_checkpoint_needs_no_recipe_and_its_start_explains_itself(stack):
+def test_a_checkpoint_needs_no_recipe_and_its_start_prints_each_phase(stack):
     assert "Paris" in answer(stack.url, BARE)
     assert f"{CHECKPOINT} is served as '{BARE}' on the CPU" in stack.output
     lines = [line for line in stack.output.splitlines() if line.startswith(f"{BARE} (")]
@@ -79,32 +79,32 @@ def test_the_sleep_routes_need_their_secret_and_the_gateway_has_none(stack):
     assert post(int(stack.url.rpartition(":")[2]), "/patchbay/sleep", secret) == 404
     assert post(port, "/patchbay/sleep", secret) == 200
     with ThreadPoolExecutor() as threads:
-        asking = threads.submit(answer, stack.url, "tuned")
+        pending = threads.submit(answer, stack.url, "tuned")
         with pytest.raises(TimeoutError):
-            asking.result(3)
+            pending.result(3)
         assert post(port, "/patchbay/wake", secret) == 200
-        assert "Paris" in asking.result()
+        assert "Paris" in pending.result()
 
 
 def test_after_its_core_is_killed_a_model_answers_again_and_the_other_loses_no_request(stack):
-    back = threading.Event()
+    recovered = threading.Event()
 
-    def keep_asking():
-        while not back.wait(1):
+    def send_requests():
+        while not recovered.wait(1):
             urllib.request.urlopen(f"{stack.url}/health").close()
             yield answer(stack.url, "tuned")
 
     core = stack.engine_core(BARE)
     server = core.parent()
     with ThreadPoolExecutor() as threads:
-        meanwhile = threads.submit(list, keep_asking())
+        other_answers = threads.submit(list, send_requests())
         core.kill()
         try:
             assert "Paris" in answer(stack.url, BARE)
         finally:
-            back.set()
-    assert meanwhile.result()
-    assert all("Paris" in each for each in meanwhile.result())
+            recovered.set()
+    assert other_answers.result()
+    assert all("Paris" in each for each in other_answers.result())
     assert survivors([server], 1) == []
     processes = stack.descendants()
     stack.press_ctrl_c()
@@ -112,7 +112,7 @@ def test_after_its_core_is_killed_a_model_answers_again_and_the_other_loses_no_r
     assert survivors(processes) == []
 
 
-def test_on_the_cpu_turns_are_taken_by_stopping_and_a_stream_finishes_first(tmp_path):
+def test_a_swap_on_the_cpu_stops_the_engine_after_its_stream_finishes(tmp_path):
     command = [*PATCHBAY, "up", "demo", CHECKPOINT, "--gpu", "cpu", "--take-turns", "--turn", "0", "--port", "{port}"]
     with running_stack(command, tmp_path) as stack, ThreadPoolExecutor() as threads:
         stack.wait_for("demo is ready")

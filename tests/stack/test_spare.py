@@ -1,4 +1,4 @@
-"""A spare, and the processes whose place it takes."""
+"""Activating a spare, and waiting for the processes that it replaces."""
 
 import contextlib
 import os
@@ -13,19 +13,19 @@ from serving.stack.log_files import LogFile
 from serving.stack.spare import Spare
 from testkit.waiting import eventually
 
-# Giving this back takes a moment.
+# Freeing this much memory delays the process's exit.
 HEAVY = "import os, time; held = b'x' * 2**29; print(os.getpid(), flush=True); time.sleep(600)"
 
 
-@pytest.mark.parametrize(("written", "is_taken"), [("config.json", False), ("README.md", True)])
-def test_a_spare_is_not_taken_once_its_folder_has_another_config(tmp_path, written, is_taken):
+@pytest.mark.parametrize(("written", "is_activated"), [("config.json", False), ("README.md", True)])
+def test_a_spare_is_discarded_if_the_checkpoints_config_changed(tmp_path, written, is_activated):
     (tmp_path / "config.json").write_text("{}")
     with contextlib.closing(LogFile(tmp_path / "engine.log")) as log:
         spare = Spare(["sleep", "600"], os.environ, log, str(tmp_path))
         (tmp_path / written).write_text('{"rope_theta": 1}')
-        if process := spare.take():
+        if process := spare.activate():
             process.kill()
-    assert bool(process) == is_taken
+    assert bool(process) == is_activated
 
 
 def test_a_killed_engines_worker_is_waited_for(tmp_path):

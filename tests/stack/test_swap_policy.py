@@ -2,10 +2,10 @@ import pytest
 
 from serving.stack.swap_policy import ObservedModel, SwapPolicy, next_awake
 
-ONE_CARD = {"a": "bc", "b": "ac", "c": "ab"}
-# b needs both the card of a and that of c.
-TWO_CARDS = {"a": "b", "b": "ac", "c": "b"}
-RESTING, UNTRIED = ObservedModel(idle=99), ObservedModel(untried=True)
+ONE_GPU = {"a": "bc", "b": "ac", "c": "ab"}
+# b needs the GPUs of both a and c.
+TWO_GPUS = {"a": "b", "b": "ac", "c": "b"}
+ASLEEP, NEVER_STARTED = ObservedModel(idle=99), ObservedModel(first_start_pending=True)
 BUSY, BUSY_FOR_LONG = ObservedModel(in_service_for=9), ObservedModel(in_service_for=10)
 IDLE = ObservedModel(in_service_for=1, idle=1)
 
@@ -15,30 +15,30 @@ def waiting(seconds):
 
 
 CASES = {
-    "the last one is tried first": ("", (UNTRIED, UNTRIED, UNTRIED), ONE_CARD, "c"),
-    "and the first one last": ("b", (UNTRIED, IDLE, RESTING), ONE_CARD, "a"),
-    "models with no rival start at once": ("", (UNTRIED, UNTRIED, UNTRIED), {}, "abc"),
-    "an idle model stays while nobody waits": ("a", (IDLE, RESTING, RESTING), ONE_CARD, "a"),
-    "and yields at once": ("a", (IDLE, waiting(0), RESTING), ONE_CARD, "b"),
-    "but not between two requests": (
+    "the last model starts first": ("", (NEVER_STARTED, NEVER_STARTED, NEVER_STARTED), ONE_GPU, "c"),
+    "the first model starts last": ("b", (NEVER_STARTED, IDLE, ASLEEP), ONE_GPU, "a"),
+    "models with no conflict start at once": ("", (NEVER_STARTED, NEVER_STARTED, NEVER_STARTED), {}, "abc"),
+    "an idle model stays while nobody waits": ("a", (IDLE, ASLEEP, ASLEEP), ONE_GPU, "a"),
+    "an idle model is evicted at once": ("a", (IDLE, waiting(0), ASLEEP), ONE_GPU, "b"),
+    "a model is not evicted between two requests": (
         "a",
-        (ObservedModel(in_service_for=1, idle=0.01), waiting(5), RESTING),
-        ONE_CARD,
+        (ObservedModel(in_service_for=1, idle=0.01), waiting(5), ASLEEP),
+        ONE_GPU,
         "a",
     ),
-    "a busy one has its turn": ("a", (BUSY, waiting(99), RESTING), ONE_CARD, "a"),
-    "and then the longest wait wins": ("a", (BUSY_FOR_LONG, waiting(1), waiting(2)), ONE_CARD, "c"),
-    "a turn begins with service": ("a", (waiting(99), waiting(50), RESTING), ONE_CARD, "a"),
-    "a failed model holds no card": ("a", (ObservedModel(failed=True, queued=1), waiting(0), RESTING), ONE_CARD, "b"),
-    "a small model does not overtake a large one": ("a", (BUSY, waiting(2), waiting(1)), TWO_CARDS, "a"),
-    "nor is it kept from a free card": ("a", (BUSY, RESTING, waiting(1)), TWO_CARDS, "ac"),
+    "a busy model keeps its GPU for a turn": ("a", (BUSY, waiting(99), ASLEEP), ONE_GPU, "a"),
+    "after a turn the longest wait wins": ("a", (BUSY_FOR_LONG, waiting(1), waiting(2)), ONE_GPU, "c"),
+    "a turn starts only once the model is in service": ("a", (waiting(99), waiting(50), ASLEEP), ONE_GPU, "a"),
+    "a failed model holds no GPU": ("a", (ObservedModel(failed=True, queued=1), waiting(0), ASLEEP), ONE_GPU, "b"),
+    "a small model does not overtake a large one": ("a", (BUSY, waiting(2), waiting(1)), TWO_GPUS, "a"),
+    "a small model takes a free GPU": ("a", (BUSY, ASLEEP, waiting(1)), TWO_GPUS, "ac"),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_who_is_awake(case):
-    awake, models, rivals, expected = CASES[case]
-    assert next_awake(set(awake), dict(zip("abc", models, strict=True)), rivals, SwapPolicy()) == set(expected)
+def test_next_awake(case):
+    awake, models, conflicts, expected = CASES[case]
+    assert next_awake(set(awake), dict(zip("abc", models, strict=True)), conflicts, SwapPolicy()) == set(expected)
 
 
 def test_idleness_counts_from_the_later_of_a_wake_and_a_request():

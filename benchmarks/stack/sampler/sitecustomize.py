@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, an engine's processes write where their main threads are, twenty times a second."""
+"""A sampling profiler. With this folder on PYTHONPATH, each engine process logs its main thread's stack at 20 Hz."""
 
 import gc
 import os

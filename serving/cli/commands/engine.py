@@ -24,7 +24,7 @@ def python(omni: OmniOption = False, stock: StockOption = False, vllm: VllmOptio
 
 
 def prune() -> None:
-    """Remove the environments of other locks and patches, except those that are running."""
+    """Remove outdated engine environments, except those in use."""
     from serving.environments.builder import prune as prune_engines
 
     removed = prune_engines()

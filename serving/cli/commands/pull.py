@@ -13,13 +13,13 @@ def pull(
     context: typer.Context,
     targets: Annotated[list[str], typer.Argument(metavar="RECIPE_OR_CHECKPOINT...", help="Recipes or hub ids.")],
     revision: RevisionOption = None,
-    update: Annotated[bool, typer.Option("--update", help="Move each pin on to the hub's newest commit.")] = False,
+    update: Annotated[bool, typer.Option("--update", help="Move each pin to the hub's newest commit.")] = False,
     download: Annotated[bool, typer.Option(help="Otherwise the commits are only pinned and shown.")] = True,
     checkpoint: CheckpointOption = None,
-    gpu: Annotated[str | None, typer.Option(help="Fetch for this card's layout. Default: for every card.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="Fetch for this GPU's layout. Default: for every GPU.")] = None,
     gpu_count: GpuCountOption = None,
 ) -> None:
-    """Download checkpoints ahead, with their drafts and adapters. Run it again to resume."""
+    """Download checkpoints, with their draft models and adapters. Run it again to resume."""
     from serving.auto_recipe.pull import Pull, plans_to_pull
 
     if (revision or checkpoint) and len(targets) > 1:

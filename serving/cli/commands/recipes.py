@@ -27,12 +27,12 @@ def describe(recipe: "Recipe") -> dict[str, Any]:
 
 
 def _placement(gpu: str, layout: dict[str, Any]) -> str:
-    cards = f"{layout['count']} x {gpu}" if layout["count"] else gpu
-    return f"{cards} on {layout['nodes']} nodes" if layout["nodes"] > 1 else cards
+    gpus = f"{layout['count']} x {gpu}" if layout["count"] else gpu
+    return f"{gpus} on {layout['nodes']} nodes" if layout["nodes"] > 1 else gpus
 
 
 def recipes(as_json: JsonOption = False) -> None:
-    """List the recipes: the cards that each takes, or why it does not fit, and what has been verified."""
+    """List the recipes, the GPUs that each needs, and what has been verified."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

@@ -32,14 +32,14 @@ def serve(
     revision: RevisionOption = None,
     host: Annotated[str, typer.Option(envvar="PATCHBAY_ENGINE_HOST", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
-    leader: Annotated[str | None, typer.Option(help="Across nodes: the first node's address.")] = None,
-    node_rank: Annotated[int, typer.Option(min=0, help="Across nodes: this node's number.")] = 0,
+    leader: Annotated[str | None, typer.Option(help="Multi-node: the first node's address.")] = None,
+    node_rank: Annotated[int, typer.Option(min=0, help="Multi-node: this node's rank.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the environment and the command.")] = False,
     vllm: VllmOption = None,
     name: NameOption = None,
     write_recipe: WriteRecipeOption = None,
 ) -> None:
-    """Become one engine, with no gateway in front."""
+    """Run one engine in this process, without a gateway."""
     from serving.catalog.plan import plan_launch
     from serving.engine.checkpoints.pinned_plan import pin_plan
     from serving.engine.hardware import choose_gpu

@@ -20,13 +20,13 @@ from serving.cli.targets import NameOption, WriteRecipeOption, resolve_recipes
 from serving.errors import UsageError
 
 
-def _seconds(meaning: str, least: float) -> Any:
+def _seconds(help_text: str, minimum: float) -> Any:
     def finite(value: float | None) -> float | None:
         if value is not None and not math.isfinite(value):
             raise typer.BadParameter("give a number of seconds.")
         return value
 
-    return typer.Option(metavar="SECONDS", min=least, callback=finite, help=meaning)
+    return typer.Option(metavar="SECONDS", min=minimum, callback=finite, help=help_text)
 
 
 def _print_ready(model: str, url: str) -> None:
@@ -49,13 +49,15 @@ def up(
     vllm: VllmOption = None,
     wait: Annotated[float, _seconds("How long a request waits for a model that is restarting or asleep.", 0)] = 600,
     take_turns: Annotated[
-        bool, typer.Option("--take-turns", help="Also where the models would fit side by side, as on the CPU.")
+        bool, typer.Option("--take-turns", help="Swap models even where they fit side by side, as on the CPU.")
     ] = False,
     turn: Annotated[float, _seconds("How long a busy model keeps a shared GPU while another waits.", 0)] = 10,
     idle: Annotated[float | None, _seconds("Put a model to sleep after this long without a request.", 1)] = None,
-    sleep: Annotated[bool, typer.Option(help="Keep a resting model in host memory. Otherwise it is stopped.")] = True,
+    sleep: Annotated[
+        bool, typer.Option(help="Keep a swapped-out model in host memory. Otherwise it is stopped.")
+    ] = True,
     spare: Annotated[
-        bool | None, typer.Option(help="Keep a process ready for each engine's restart. Default: on a GPU.")
+        bool | None, typer.Option(help="Keep a standby process to speed up restarts. Default: on a GPU.")
     ] = None,
     name: NameOption = None,
     write_recipe: WriteRecipeOption = None,
@@ -77,7 +79,7 @@ def up(
     for placement in placements:
         print_warnings(placement.plan, launch_warnings(placement.recipe, placement.plan, gpu, overrides))
     options = SupervisorOptions(
-        wait=wait, take_turns=take_turns, sleep=sleep, spare=spare, rules=SwapPolicy(turn=turn, idle=idle)
+        wait=wait, take_turns=take_turns, sleep=sleep, spare=spare, swap_policy=SwapPolicy(turn=turn, idle=idle)
     )
     run_stack(placements, host, port, guard, options, say=typer.echo, warn=warn, on_ready=_print_ready)
 

@@ -1,1 +1,1 @@
-"""Gets a checkpoint from the hub: which commit, which files, and their download."""
+"""Checkpoints on the hub: pinning a commit, choosing the files and downloading them."""

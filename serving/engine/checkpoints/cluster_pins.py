@@ -1,4 +1,4 @@
-"""The pins of a model's pods, in a ConfigMap. The first pod to resolve a revision decides for all of them."""
+"""Revision pins that a model's pods share in a ConfigMap. The first pod to resolve a revision sets it for all."""
 
 import hashlib
 import json
@@ -31,17 +31,17 @@ class ClusterPins:
         if is_commit(revision := revision or "main"):
             return revision
         key = f"{self._generation}.{hashlib.sha256(f'{repository}@{revision}'.encode()).hexdigest()[:16]}"
-        found = self._request("GET")
-        while key not in found.get("data", {}):
+        config_map = self._request("GET")
+        while key not in config_map.get("data", {}):
             resolve = newest_commit if self._generation and not hub.offline else current_commit
             pin = msgspec.json.encode(RevisionPin(1, repository, revision, resolve(repository, revision, hub))).decode()
-            # With this version in it, the patch is rejected if another pod has written since.
-            metadata = {"resourceVersion": found["metadata"]["resourceVersion"]}
-            found = self._request("PATCH", {"metadata": metadata, "data": {key: pin}})
-        return decode_pin(found["data"][key], f"the key {key} of the ConfigMap {self._name}").commit
+            # With resourceVersion set, the patch is rejected if another pod has written since the read.
+            metadata = {"resourceVersion": config_map["metadata"]["resourceVersion"]}
+            config_map = self._request("PATCH", {"metadata": metadata, "data": {key: pin}})
+        return decode_pin(config_map["data"][key], f"the key {key} of the ConfigMap {self._name}").commit
 
     def _request(self, method: str, body: object = None) -> Any:
-        """Returns the ConfigMap as it is afterwards."""
+        """Send a request to the Kubernetes API, and return the ConfigMap's state after it."""
         host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
         server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
         try:
@@ -49,10 +49,10 @@ class ClusterPins:
             headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/merge-patch+json"}
             url = f"{server}/api/v1/namespaces/{namespace}/configmaps/{self._name}"
             request = Request(url, json.dumps(body).encode() if body else None, headers, method=method)
-            # A proxy in the environment is for the hub.
+            # Proxy variables are meant for the hub, so they are ignored here.
             tls = HTTPSHandler(context=ssl.create_default_context(cafile=ACCOUNT / "ca.crt"))
-            with build_opener(ProxyHandler({}), tls).open(request, timeout=_TIMEOUT_SECONDS) as reply:
-                return json.load(reply)
+            with build_opener(ProxyHandler({}), tls).open(request, timeout=_TIMEOUT_SECONDS) as response:
+                return json.load(response)
         except OSError as error:
             if isinstance(error, HTTPError):
                 error.close()

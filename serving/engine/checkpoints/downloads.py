@@ -1,4 +1,4 @@
-"""Fetches a checkpoint into the hub's cache ahead of its engine."""
+"""Downloads a checkpoint into the hub cache before its engine starts."""
 
 import glob
 import shutil
@@ -17,7 +17,7 @@ from serving.errors import EngineError, UsageError
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """How an engine reads a repository, which decides the files that it needs."""
+    """How an engine loads a repository, which decides the files that it needs."""
 
     load_format: str = "auto"
     drafts: bool = False
@@ -32,12 +32,15 @@ class _Index(msgspec.Struct):
 
 
 class Download:
-    """Finds what is missing, or raises the reason that it cannot be had. A folder lacks nothing."""
+    """The files of a checkpoint that are not in the cache yet. None are missing from a local folder.
+
+    The constructor raises if the checkpoint cannot be listed or has no usable weights.
+    """
 
     def __init__(
-        self, checkpoint: str, revision: str | None, reading: LoadOptions | None = None, hub: Hub | None = None
+        self, checkpoint: str, revision: str | None, options: LoadOptions | None = None, hub: Hub | None = None
     ) -> None:
-        self.checkpoint, self.hub, reading = checkpoint, hub or Hub(), reading or LoadOptions()
+        self.checkpoint, self.hub, options = checkpoint, hub or Hub(), options or LoadOptions()
         self._folder, self._commit = Path(checkpoint).expanduser(), ""
         if self._folder.is_dir():
             files = (file for file in self._folder.rglob("*") if file.is_file())
@@ -48,13 +51,13 @@ class Download:
             self._commit = current_commit(checkpoint, revision, self.hub)
             self._folder = self.hub.snapshot(checkpoint, self._commit)
             sizes = self._list()
-        weights = weight_files(sizes, reading.load_format, self._read_index)
-        if not weights and reading.load_format != "dummy" and not reading.everything:
+        weights = weight_files(sizes, options.load_format, self._read_index)
+        if not weights and options.load_format != "dummy" and not options.everything:
             raise EngineError(
-                f"{checkpoint} has no weights that vLLM reads with --load-format {reading.load_format}. "
+                f"{checkpoint} has no weights that vLLM reads with --load-format {options.load_format}. "
                 "Choose one in safetensors, not GGUF."
             )
-        names = sizes if reading.everything else needed_files(sizes, weights, drafts=reading.drafts)
+        names = sizes if options.everything else needed_files(sizes, weights, drafts=options.drafts)
         self._missing = [name for name in names if not (self._folder / name).exists()]
         self.weight_bytes = sum(sizes[name] for name in weights)
         self.missing_bytes = sum(sizes[name] for name in self._missing)
@@ -75,7 +78,7 @@ class Download:
                 raise EngineError(f"{name} of {self.checkpoint} cannot be read: {error}.") from None
 
     def run(self, say: Callable[[str], None]) -> Path:
-        """Shows its progress. The files that an interrupted call has finished are kept."""
+        """Download the missing files with a progress bar, and return the folder. A rerun skips finished files."""
         if self._missing:
             say(f"Downloading {self.missing_bytes / 1e9:.2f} GB of {self.checkpoint}.")
             patterns = [glob.escape(name) for name in self._missing]
@@ -87,13 +90,14 @@ class Download:
 
 
 def check_disk(downloads: Collection[Download]) -> None:
+    """Raise EngineError if a cache's disk has too little free space for these downloads."""
     for cache in {each.hub.cache.absolute() for each in downloads}:
         own = [each for each in downloads if each.hub.cache.absolute() == cache and each.missing_bytes]
         free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
         if (needed := sum(each.missing_bytes for each in own)) > free:
             raise EngineError(
                 f"{needed / 1e9:.2f} GB of {' and '.join(each.checkpoint for each in own)} are still to be downloaded, "
-                f"and {cache} has {free / 1e9:.2f} GB free. Make room, or name another place with HF_HUB_CACHE."
+                f"and {cache} has {free / 1e9:.2f} GB free. Free some space, or set HF_HUB_CACHE to another folder."
             )
 
 
@@ -110,6 +114,7 @@ def download_snapshot(repository: str, commit: str, options: LoadOptions, hub: H
 
 
 def weight_bytes(checkpoint: str, revision: str | None) -> int | None:
+    """Return the size of a checkpoint's weight files, or None if it cannot be found out."""
     try:
         return Download(checkpoint, revision).weight_bytes
     except (EngineError, UsageError):

@@ -1,4 +1,4 @@
-"""The hub as one engine sees it: a recipe's variables and flags can give it another address, token or cache."""
+"""Hub settings for one engine. A recipe's variables and flags can set another endpoint, token or cache."""
 
 import re
 from collections.abc import Iterator
@@ -19,8 +19,8 @@ HUB_ERRORS = (errors.HTTPError, OSError, ValueError)  # type: ignore[attr-define
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-def is_hub_id(reference: str) -> bool:
-    return bool(_HUB_ID.fullmatch(reference)) and not Path(reference).exists()
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
 
 
 def is_on(value: str | None) -> bool:
@@ -61,6 +61,7 @@ class Hub:
 
 @contextmanager
 def explaining_failures(repository: str, revision: str | None, advice: str = "") -> Iterator[None]:
+    """Convert the hub client's errors to an EngineError that says what to do."""
     try:
         yield
     except HUB_ERRORS as error:

@@ -36,11 +36,11 @@ def is_commit(revision: str | None) -> bool:
     return bool(re.match(_COMMIT, revision or ""))
 
 
-def decode_pin(text: str | bytes, place: object) -> RevisionPin:
+def decode_pin(text: str | bytes, location: object) -> RevisionPin:
     try:
         return msgspec.json.decode(text, type=RevisionPin)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise EngineError(f"The pin in {place} cannot be read: {error}. Delete it to pin again.") from None
+        raise EngineError(f"The pin in {location} cannot be read: {error}. Delete it to pin again.") from None
 
 
 def _pin_file(repository: str, revision: str) -> Path:
@@ -50,7 +50,7 @@ def _pin_file(repository: str, revision: str) -> Path:
     return folder / "patchbay" / f"{quote(revision, safe='')}.json"
 
 
-def _pinned(file: Path) -> str | None:
+def _read_pin(file: Path) -> str | None:
     try:
         return decode_pin(file.read_bytes(), file).commit
     except (FileNotFoundError, NotADirectoryError):
@@ -63,8 +63,8 @@ def _has_weights(snapshot: Path) -> bool:
     return any(file.suffix in (".safetensors", ".bin", ".pt") for file in snapshot.glob("*"))
 
 
-def _downloaded(repository: str, revision: str, hub: Hub) -> str | None:
-    """The commit that the cache held before there was a pin."""
+def _cached_commit(repository: str, revision: str, hub: Hub) -> str | None:
+    """Return the commit that is already in the cache, for a repository that has no pin yet."""
     folder = hub.folder(repository)
     refs = {file: file.read_text().strip() for file in (folder / "refs").rglob("*") if file.is_file()}
     commit = refs.get(folder / "refs" / revision)
@@ -76,17 +76,17 @@ def _downloaded(repository: str, revision: str, hub: Hub) -> str | None:
 
 
 def known_commit(repository: str, revision: str | None, hub: Hub | None = None) -> str | None:
-    """The commit that a start would serve, or None if it would ask the hub."""
+    """Return the commit that an engine would serve, or None if only the hub can tell."""
     if is_commit(revision := revision or "main"):
         return revision
     try:
         file = _pin_file(repository, revision)
     except errors.HFValidationError:
         return None  # The caller's request to the hub reports the invalid id.
-    if commit := _pinned(file):
+    if commit := _read_pin(file):
         return commit
     with suppress(OSError, ValueError):
-        commit = _downloaded(repository, revision, hub or Hub())
+        commit = _cached_commit(repository, revision, hub or Hub())
     return commit if is_commit(commit) else None
 
 
@@ -114,20 +114,22 @@ def _write(file: Path, content: bytes) -> None:
 
 
 def save_pin(repository: str, revision: str | None, commit: str, hub: Hub, *, update: bool = False) -> str:
-    """Returns the pinned commit, which is another if a replica that started at the same time came first."""
+    """Pin `commit` and return the pinned one, which differs if a concurrent replica saved its pin first."""
     if is_commit(revision := revision or "main"):
         return revision
     file = _pin_file(repository, revision)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with WeakFileLock(file.with_suffix(".lock")):
-            if not update and (earlier := _pinned(file)):
+            if not update and (earlier := _read_pin(file)):
                 return earlier
             _write(file, msgspec.json.encode(RevisionPin(1, repository, revision, commit)))
     except OSError as error:
-        # A read-only cache is changed only by its owner.
+        # A read-only cache needs no pin, because only its owner can change it.
         if update or known_commit(repository, revision, hub) != commit:
-            raise EngineError(f"Cannot write {file}: {error.strerror}. {PINS_FOLDER} can name another place.") from None
+            raise EngineError(
+                f"Cannot write {file}: {error.strerror}. {PINS_FOLDER} can name another folder."
+            ) from None
     # A download by commit writes no ref. Without one, other programs miss it offline and `hf cache prune` deletes it.
     ref = hub.folder(repository) / "refs" / revision
     if update or not ref.exists():

@@ -1,4 +1,4 @@
-"""Which files of a checkpoint vLLM's loaders read. Pure."""
+"""Selects the files of a checkpoint that vLLM's loaders read, from their names."""
 
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
@@ -14,7 +14,7 @@ _SECONDARY = ("sparse_linear.pt", "colbert_linear.pt", "readout.safetensors", "j
 _NEVER_READ = ("*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.ot", "*.pth", "*.tflite", "original/*")
 
 ReadIndex = Callable[[str], Collection[str]]
-"""The shards that an index file lists."""
+"""Returns the shards that an index file lists."""
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:
@@ -34,16 +34,18 @@ def weight_files(names: Collection[str], load_format: str, read_index: ReadIndex
 
 
 def needed_files(names: Collection[str], weights: Collection[str] | None = None, *, drafts: bool = False) -> list[str]:
-    """All but other copies of the weights. With `drafts`, a model in a subfolder is kept, as it may be the draft."""
+    """Return all files except unused copies of the weights. `drafts` keeps subfolder models, which may be drafts."""
     chosen = weight_files(names, "auto", lambda _: ()) if weights is None else weights
     # Sentence Transformers keeps its dense layers in subfolders too.
-    has_parts = drafts or "modules.json" in names
+    has_submodels = drafts or "modules.json" in names
 
-    def is_part(name: str) -> bool:
+    def is_submodel(name: str) -> bool:
         folder = name.rpartition("/")[0]
-        return (has_parts and f"{folder}/config.json" in names) if folder else name in _SECONDARY
+        return (has_submodels and f"{folder}/config.json" in names) if folder else name in _SECONDARY
 
     def is_needed(name: str) -> bool:
-        return not _matches(name, _NEVER_READ) and (not _matches(name, _WEIGHTS) or (bool(chosen) and is_part(name)))
+        return not _matches(name, _NEVER_READ) and (
+            not _matches(name, _WEIGHTS) or (bool(chosen) and is_submodel(name))
+        )
 
     return [name for name in names if name in chosen or is_needed(name)]

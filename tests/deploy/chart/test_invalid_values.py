@@ -25,7 +25,7 @@ FILE_IN_A_VARIABLE = {"name": "gateway", "env": [{"name": "PATCHBAY_STORE", "val
         ({"recipes": {"demo": {"replicas": -1}}}, "replicas"),
         ({"recipes": {"demo": {}, "Demo": {}}}, "collides"),
         ({"gpu": "rtx5090", "recipes": {"glm-5.3": {}}}, "recipes.glm-5.3: it does not run on rtx5090"),
-        ({"gpu": "h100", "recipes": {"glm-5.3-fp8": {}}}, "more than its layouts hold on cards of 80 GiB"),
+        ({"gpu": "h100", "recipes": {"glm-5.3-fp8": {}}}, "more than its layouts hold on GPUs of 80 GiB"),
         (
             {"gpu": "h200", "recipes": {"mine": {"file": "checkpoint: a/b\ngpus: {h200: {unsupported: 9%s over.}}"}}},
             "recipes.mine: it does not run on h200: 9%s over. It runs on nothing",
