@@ -10,12 +10,12 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def curl(url, key=None, body=None):
-    """The status and the text of a reply. The status is 0 if there is none."""
+    """Return a response's status and body. The status is 0 if there is no response."""
     options = ["--header", f"Authorization: Bearer {key}"] if key else []
     if body:
         options += ["--header", "Content-Type: application/json", "--data", json.dumps(body)]
-    said = run("curl", "--silent", "--max-time", "600", "--write-out", "\n%{http_code}", *options, url, check=False)
-    text, _, status = said.stdout.rpartition("\n")
+    output = run("curl", "--silent", "--max-time", "600", "--write-out", "\n%{http_code}", *options, url, check=False)
+    text, _, status = output.stdout.rpartition("\n")
     return int(status), text
 
 
@@ -32,7 +32,7 @@ def answer(url, model, key=None):
 
 
 def stream(url, model, tokens):
-    """The chunks of a reply of exactly this many tokens."""
+    """Yield the chunks of a streamed response of exactly this many tokens."""
     with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
         yield from client.chat.completions.create(
             model=model,

@@ -93,7 +93,7 @@ def image_and_release(service):
         ({"PATCHBAY_VLLM": OLDER, "GEMMA_4_VLLM": NEWEST}, NEWEST, OLDER, OLDER),
     ],
 )
-def test_a_recipe_that_stays_behind_gets_the_image_of_its_release(docker, settings, gemma, llama, custom):
+def test_a_recipe_on_an_older_vllm_gets_the_image_of_its_release(docker, settings, gemma, llama, custom):
     found = services("--profile=*", GPU="H100", REGISTRY="", **settings)
     for name, vllm in {"gemma-4": gemma, "llama-4": llama, "custom": custom}.items():
         assert image_and_release(found[name]) == (f"h200-vllm{OLDER}" if vllm == OLDER else "h200", vllm)
@@ -102,19 +102,19 @@ def test_a_recipe_that_stays_behind_gets_the_image_of_its_release(docker, settin
 
 
 @pytest.mark.parametrize("vllm", ["", current_pin().vllm_for("omni")])
-def test_an_own_omni_recipe_gets_the_omni_image(docker, vllm):
+def test_a_custom_omni_recipe_gets_the_omni_image(docker, vllm):
     custom = services("--profile=custom", GPU="b200", REGISTRY="", CUSTOM_OMNI="1", CUSTOM_VLLM=vllm)["custom"]
     assert image_and_release(custom) == ("b200-omni", vllm)
 
 
-def test_a_base_serves_every_release_that_has_none_of_its_own(docker):
+def test_base_applies_to_each_release_without_its_own_base_variable(docker):
     own = f"BASE_{NEWEST.replace('.', '_')}"
     for settings, expected in [({"BASE": "any"}, ["any", "any"]), ({"BASE": "any", own: "new"}, ["new", "any"])]:
         found = services("--profile=*", LLAMA_4_VLLM=OLDER, **settings)
         assert [found[name]["build"]["args"]["BASE"] for name in ("gemma-4", "llama-4")] == expected
 
 
-def test_recipes_take_separate_cards_and_their_own_flags(docker):
+def test_recipes_take_separate_gpus_and_their_own_flags(docker):
     settings = {"GEMMA_4_GPUS": "0", "GLM_5_3_GPUS": "4,5,6,7", "GLM_5_3_ARGS": """-- --x '{"a b": 1}'"""}
     both = services("--profile=gemma-4", "--profile=glm-5.3", **settings)
     assert [both[name]["environment"]["CUDA_VISIBLE_DEVICES"] for name in ("gemma-4", "glm-5.3")] == ["0", "4,5,6,7"]
@@ -169,7 +169,7 @@ def test_every_engine_starts_with_the_key_on_the_gateways_volume(docker):
         ]
 
 
-def test_the_engine_takes_only_the_gateways_key_and_nothing_shows_it(url):
+def test_the_engine_accepts_only_the_gateways_key_and_docker_never_shows_it(url):
     key = compose("exec", "gateway", "cat", "/var/lib/engine-key/key").stdout.strip()
     [network] = inspect(f"{PROJECT}-demo-1")["NetworkSettings"]["Networks"].values()
     engine = f"http://{network['IPAddress']}:8000"
@@ -283,7 +283,7 @@ def test_a_custom_recipe_is_served_and_keys_rotate_under_load(url, custom):
         (staged := custom.keys.with_name("next.txt")).write_text("new-key\nsteady-key\n")
         staged.replace(custom.keys)
         eventually(lambda: listed_models(url, "new-key"), "the new key to work")
-    assert all("Paris" in reply.result() for reply in load)
+    assert all("Paris" in response.result() for response in load)
     assert curl(f"{url}/v1/models", "old-key")[0] == 401
 
 

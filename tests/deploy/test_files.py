@@ -1,4 +1,4 @@
-"""What can be held true without Docker or Helm."""
+"""Checks of the deployment files and scripts that need neither Docker nor Helm."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def test_a_stale_block_is_noticed_and_rewritten(tmp_path):
     assert dockerfile.read_text() == right
 
 
-def test_generating_follows_a_new_pin_and_a_recipe_that_stays_behind(tmp_path):
+def test_generating_follows_a_new_pin_and_a_recipe_on_an_older_vllm(tmp_path):
     for folder in ("scripts", "docker", "helm", "configs", "serving"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("local", "__pycache__"))
     for file in ("pyproject.toml", "compose.yaml", ".env.example"):
@@ -61,14 +61,14 @@ def test_generating_follows_a_new_pin_and_a_recipe_that_stays_behind(tmp_path):
     assert (catalog["vllm"]["text"][:2], catalog["recipes"]["kept"]["vllm"]) == (["9.9.9", NEWEST], NEWEST)
 
 
-def test_only_generated_blocks_spell_a_release():
+def test_only_generated_blocks_contain_a_vllm_version():
     files = [ROOT / "compose.yaml", ROOT / ".env.example", *ROOT.glob("docker/*"), *ROOT.glob("helm/**/*")]
     for file in filter(Path.is_file, files):
         by_hand = re.sub(r"# BEGIN .*?# END ", "", file.read_text(), flags=re.DOTALL)
         assert not [upstream for upstream in current_pin().all_upstreams() if upstream.version in by_hand], file
 
 
-def test_containers_are_given_the_time_that_an_engine_drains_for():
+def test_grace_periods_cover_the_engines_drain_timeout():
     drain = engine_defaults().options["shutdown-timeout"]
     assert yaml.safe_load((ROOT / "helm/values.yaml").read_text())["drainSeconds"] == drain
     for file in ("compose.yaml", "docker/engines.yaml"):
@@ -86,14 +86,14 @@ def test_the_example_env_file_sets_only_what_compose_reads():
     assert set(offered) - set(read) == {"COMPOSE_PROFILES"}
 
 
-async def test_the_dashboard_draws_only_metrics_that_the_gateway_has():
+async def test_the_dashboard_queries_only_metrics_that_the_gateway_has():
     page = await Metrics().render([], config_valid=True, detailed=True)
     exposed = re.findall(r"^# TYPE (\w+)", page.decode(), re.MULTILINE)
     panels = json.loads((ROOT / "helm/files/dashboard.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
-    drawn = {name.removesuffix("_bucket") for name in re.findall(r"patchbay_\w+", queries)}
-    assert len(drawn) > 5
-    assert drawn <= set(exposed)
+    queried = {name.removesuffix("_bucket") for name in re.findall(r"patchbay_\w+", queries)}
+    assert len(queried) > 5
+    assert queried <= set(exposed)
 
 
 @pytest.fixture
@@ -116,9 +116,9 @@ def test_push_publishes_a_versioned_tag_for_every_image(images_script):
 
 @pytest.mark.parametrize(("vllm", "kind"), [(OLDER, f"h200-vllm{OLDER}"), (f"v{NEWEST}", "h200")])
 def test_push_publishes_the_image_of_one_release_with_the_gateway(images_script, vllm, kind):
-    said = images_script("push", REGISTRY="example.com", GPU="h200", VLLM=vllm).stdout
-    assert re.findall(rf"docker push \S+:{VERSION}-(\S+)", said) == ["gateway", kind]
-    assert f"VLLM_VERSION={vllm.removeprefix('v')} " in said
+    output = images_script("push", REGISTRY="example.com", GPU="h200", VLLM=vllm).stdout
+    assert re.findall(rf"docker push \S+:{VERSION}-(\S+)", output) == ["gateway", kind]
+    assert f"VLLM_VERSION={vllm.removeprefix('v')} " in output
 
 
 def test_a_release_takes_its_own_base_before_the_common_one(images_script):

@@ -13,7 +13,7 @@ from testkit.tools import skip_or_fail
 ROOT = Path(__file__).parents[2]
 CACHE = home() / "deploy-tools"
 
-# Later releases of Compose refuse conda-forge's buildx, which reports no version.
+# Later releases of Compose reject conda-forge's buildx, which reports no version.
 _CONDA_PACKAGES = {
     "helm": "kubernetes-helm",
     "kube-apiserver": "kubernetes-server",
@@ -46,7 +46,7 @@ def background(command, log):
 
 
 def program(name):
-    """The program on the PATH, else conda-forge's or Debian's build of it."""
+    """Return the program's path: from PATH, or else conda-forge's or Debian's build of it."""
     if found := shutil.which(name):
         return Path(found)
     if name == "kube-scheduler":
@@ -55,7 +55,7 @@ def program(name):
 
 
 def _from_debian(name):
-    """Unpacked and not installed, since installing would start a service."""
+    """Unpack the package without installing it, since installing would start a service."""
     prefix = CACHE / _DEBIAN_PACKAGES[name]
     if not (prefix / "usr/bin" / name).exists():
         if not shutil.which("apt-get"):
@@ -79,7 +79,7 @@ def _from_conda_forge(name):
 
 
 def docker_environment():
-    """The variables under which `docker` has its compose and buildx plugins."""
+    """Return the environment variables that give `docker` its compose and buildx plugins."""
     if not shutil.which("docker"):
         skip_or_fail("Docker is not installed")
     if (info := run("docker", "info", check=False)).returncode:

@@ -15,11 +15,11 @@ from serving.environments.builder import engine_python
 from testkit.engines.cpu import Engine
 
 ROOT = Path(__file__).parents[2]
-# NCCL takes up to this many ranks of a tensor on one GPU. More use `HostCollectives`.
-MOST_SHARING_NCCL = 2
+# NCCL runs up to this many tensor-parallel ranks on one GPU. Larger groups use `HostCollectives`.
+MAX_NCCL_RANKS_PER_GPU = 2
 _ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": LOOPBACK}
-# NCCL 2.30's switch, with few enough channels for it. The other all-reduces need GPUs that are each other's peers.
-_SHARING = {
+# NCCL 2.30's multi-rank mode, with few enough channels for it. The other all-reduce backends need peer GPUs.
+_SHARED_GPU_ENV = {
     "NCCL_MULTI_RANK_GPU_ENABLE": "1",
     "NCCL_MAX_CTAS": "2",
     "NCCL_ALGO": "Ring",
@@ -31,32 +31,32 @@ _SHARING = {
     **dict.fromkeys(("VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER"), "0"),
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "600",
 }
-_SHARING_FLAGS = [
+_SHARED_GPU_FLAGS = [
     "--worker-cls",
     "tests.gpu.in_engine.shared_gpu_worker.Worker",
     "--distributed-executor-backend",
     "mp",
 ]
-_SHARING_FLAGS += ["--disable-custom-all-reduce", "--compilation-config.pass_config.fuse_allreduce_rms", "false"]
+_SHARED_GPU_FLAGS += ["--disable-custom-all-reduce", "--compilation-config.pass_config.fuse_allreduce_rms", "false"]
 
 
 @contextlib.contextmanager
 def parallel_engine(folder, recipe_file, first_on_path=()):
-    """As `patchbay serve` on each node, less its refusal of too few GPUs. Gives the first node's engine."""
-    recipe, python, cards = load_recipe(str(recipe_file)), engine_python(), visible_devices(os.environ)
+    """Start each node as `patchbay serve` would, without its GPU count check. Yields the first node's engine."""
+    recipe, python, gpus = load_recipe(str(recipe_file)), engine_python(), visible_devices(os.environ)
     [layout] = recipe.gpus["h200"]
     flags, environment = [], os.environ | _ON_LOOPBACK
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [*first_on_path, ROOT]))
-    if shared := len(cards) < layout.count:
-        flags, environment = [*_SHARING_FLAGS], environment | _SHARING
-        if layout.per_node > MOST_SHARING_NCCL:
+    if shared := len(gpus) < layout.count:
+        flags, environment = [*_SHARED_GPU_FLAGS], environment | _SHARED_GPU_ENV
+        if layout.per_node > MAX_NCCL_RANKS_PER_GPU:
             flags, environment = [*flags, "--enforce-eager"], environment | {"VLLM_DISABLE_PYNCCL": "1"}
     with contextlib.ExitStack() as stack:
         port, master_port = (stack.enter_context(reserved_port()) for _ in range(2))
         flags += ["--master-port", str(master_port)] * (layout.nodes > 1)
         plan = plan_launch(recipe, find_gpu("h200"), Overrides(flags=flags))
         for node in reversed(range(layout.nodes)):
-            devices = cards[:1] if shared else cards[node * layout.per_node :][: layout.per_node]
+            devices = gpus[:1] if shared else gpus[node * layout.per_node :][: layout.per_node]
             launch = Launch(plan=plan, devices=devices, host=LOOPBACK, port=port, node_rank=node, leader=LOOPBACK)
             start = launch.command(python), launch.environment(python, environment)
             if node:

@@ -9,12 +9,12 @@ MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [24, 20, 20
 
 
 def kv_scales(layer):
-    """They differ between layers, so that one layer's cannot pass for another's."""
+    """Return a layer's K and V scales. They differ between layers, so that using the wrong layer's is detected."""
     return round(0.02 * (1 + layer / 2), 6), round(0.05 * (1 + layer / 2), 6)
 
 
 def qwen(*ignore, **changes):
-    """Every token visits every expert, so that rounding cannot change the choice."""
+    """Every token is routed to every expert, so that rounding cannot change the routing."""
     config, _ = qwen3_moe(num_hidden_layers=2, num_experts=4, num_experts_per_tok=4, **changes)
     return nvfp4(config, "*.mlp.gate", *ignore)
 

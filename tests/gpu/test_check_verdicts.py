@@ -1,6 +1,6 @@
-"""The check's verdict is what a real start does, on small checkpoints outside the recipes' families.
+"""`patchbay check` predicts whether a real engine starts, on small checkpoints outside the recipes' families.
 
-The starts run side by side, each in about 2 GiB of GPU memory. With -s it prints a line for each.
+The engines start concurrently, each in about 2 GiB of GPU memory. -s prints a line for each.
 """
 
 import json
@@ -27,20 +27,20 @@ pytestmark = needs_hopper
 FLAGS = ["--enforce-eager", "--gpu-memory-utilization", "0.02", "--max-num-seqs", "8"]
 FLAGS += ["--kv-cache-memory-bytes", "256M", "--max-num-batched-tokens", "2048"]
 TRITON = "--moe-backend triton"
-LONGEST_START_SECONDS = 300
+START_TIMEOUT_SECONDS = 300
 # One element of each type: a small weight or scale, or any bits for what is packed.
 ELEMENTS = {"BF16": b"\x00\x3c", "F16": b"\x00\x20", "F32": struct.pack("<f", 0.01), "F8_E4M3": b"\x20"}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`stops_with` is what the log of a start that fails must say, so that it has failed for the planted reason."""
+    """`expected_error` must appear in the log of a failed start, to show that the injected bug caused it."""
 
     architecture: str
     storage: formats.Format | None = None
     flags: str = ""
     change: object = None
-    stops_with: str | None = None
+    expected_error: str | None = None
 
 
 def context_beyond_a_small_cache(sample):
@@ -54,13 +54,13 @@ CASES = {
     "phi3-gptq": Case("phi3", formats.GPTQ),
     "granite-lora": Case("granite", change=faults.with_adapter),
     "mixtral": Case("mixtral", flags=TRITON),
-    "llama-prefix": Case("llama", change=faults.repeated_prefix, stops_with="no module or parameter named"),
+    "llama-prefix": Case("llama", change=faults.repeated_prefix, expected_error="no module or parameter named"),
     "mistral-no-settings": Case(
-        "mistral", formats.COMPRESSED_FP8, change=faults.quantization_config_lost, stops_with="weight_scale"
+        "mistral", formats.COMPRESSED_FP8, change=faults.quantization_config_lost, expected_error="weight_scale"
     ),
-    "qwen2-vocabulary": Case("qwen2", change=faults.stale_vocab_size, stops_with="org_vocab_size"),
-    "qwen3-lora-rank": Case("qwen3", change=faults.adapter_rank_over_the_limit, stops_with="max_lora_rank 16"),
-    "granite-context": Case("granite", change=context_beyond_a_small_cache, stops_with="KV cache is needed"),
+    "qwen2-vocabulary": Case("qwen2", change=faults.stale_vocab_size, expected_error="org_vocab_size"),
+    "qwen3-lora-rank": Case("qwen3", change=faults.adapter_rank_over_the_limit, expected_error="max_lora_rank 16"),
+    "granite-context": Case("granite", change=context_beyond_a_small_cache, expected_error="KV cache is needed"),
     "mixtral-ignore-list": Case(
         "mixtral", formats.COMPRESSED_FP8, TRITON, faults.quantized_layer_ignored, "o_proj.weight_scale"
     ),
@@ -85,15 +85,15 @@ def write_case(case, folder, gpu):
 
 
 def start(recipe, flags):
-    """`pass` if the engine answers a request and `fail` if it ends first, with its log."""
+    """Return `pass` if the engine answers a request or `fail` if it exits first, and its log."""
     command = [*PATCHBAY, "serve", recipe, "--port", "{port}", "--", *flags]
-    deadline = time.monotonic() + LONGEST_START_SECONDS
+    deadline = time.monotonic() + START_TIMEOUT_SECONDS
     with running_stack(command, recipe.parent, os.environ | {"HF_HUB_OFFLINE": "1"}) as engine:
         while "Application startup complete" not in engine.output:
             if engine.process.poll() is not None:
                 return "fail", engine.output
             if time.monotonic() > deadline:
-                return "no start in time", engine.output
+                return "timeout", engine.output
             time.sleep(0.5)
         with openai.OpenAI(base_url=f"{engine.url}/v1", api_key="none", timeout=120) as client:
             try:
@@ -107,14 +107,14 @@ def start(recipe, flags):
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def recipes(tmp_path_factory):
     return {name: write_case(case, tmp_path_factory.mktemp(name), "h200") for name, case in CASES.items()}
 
 
 @pytest.fixture(scope="module")
-def starts(written):
+def starts(recipes):
     with ThreadPoolExecutor(len(CASES)) as pool:
-        yield {name: pool.submit(start, *written[name]) for name in CASES}
+        yield {name: pool.submit(start, *recipes[name]) for name in CASES}
 
 
 @pytest.fixture(scope="module")
@@ -124,9 +124,9 @@ def check():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_verdict_is_what_a_real_start_does(written, starts, check, name):
-    recipe, flags = written[name]
-    report, cause = check(recipe, *flags), CASES[name].stops_with
+def test_the_verdict_matches_a_real_start(recipes, starts, check, name):
+    recipe, flags = recipes[name]
+    report, cause = check(recipe, *flags), CASES[name].expected_error
     started, log = starts[name].result()
     print(f"\n| {name} | check: {report.verdict} {[finding.kind for finding in report.findings]} | start: {started} |")
     # A failed start ends in the server's traceback, far below the engine core's own error.

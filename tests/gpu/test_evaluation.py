@@ -1,6 +1,6 @@
 """`patchbay eval` of NVFP4 checkpoints on a real GPU. With -s it prints the figures of docs/benchmarks.md.
 
-The engines take a few GiB each, so these tests can run side by side.
+The engines take a few GiB each, so these tests can run concurrently.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ def write_recipe(file, checkpoint, settings):
 
 
 def small_recipe(name, checkpoint):
-    """The shipped recipe, without the draft and the speech stages, for which the checkpoint has no weights."""
+    """Write the shipped recipe without the draft and the speech stages, for which the checkpoint has no weights."""
     shipped = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
     options = {key: value for key, value in shipped["options"].items() if key != "speculative-config"}
     layout = load_recipe(name).gpus["h200"][0]
@@ -54,7 +54,7 @@ def small_recipe(name, checkpoint):
     return write_recipe(checkpoint / "recipe.yaml", checkpoint, settings)
 
 
-def shown(title, results):
+def print_results(title, results):
     print(f"\n| {title} | {error_over_noise_floor(results.values()):.2f} |")
     for name, result in results.items():
         print(f"  {name}: {result.outcome}. {result.summary}", *result.measures, sep="\n    ", flush=True)
@@ -63,7 +63,7 @@ def shown(title, results):
 
 @pytest.fixture(scope="module")
 def granite():
-    """Kept between runs, since it needs the hub and minutes of a CPU."""
+    """Cached between runs, since it takes a download and minutes of CPU time."""
     folder = home() / "test-checkpoints" / "granite-nvfp4"
     if not (folder / "reference.json").exists():
         recipe = write_recipe(write_checkpoint("granite", folder) / "recipe.yaml", ".", {"options": GRANITE})
@@ -72,7 +72,7 @@ def granite():
 
 
 @pytest.mark.parametrize("kernels", ["FP8", "Marlin", "stock"])
-def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
+def test_real_weights_pass_idle_and_under_load(granite, kernels, tmp_path):
     if kernels == "stock":
         start, logged = stock_engine(tmp_path, granite, GRANITE), "Humming"
     else:
@@ -84,11 +84,11 @@ def test_real_weights_raise_no_false_alarm(granite, kernels, tmp_path):
         reference = bf16
         if kernels == "FP8":
             reference = make_reference(granite / "recipe.yaml", tmp_path / "fp8.json", env=env)
-        subject = EvalTarget(server_of(engine), reference)
+        target = EvalTarget(server_of(engine), reference)
         for load in ("idle", "under load") * 2:
-            with under_load(subject.server, SHORT_PROMPTS * 10) if load != "idle" else contextlib.nullcontext():
-                evaluation = evaluate(subject)
-            shown(f"Granite, {kernels}, {load}", evaluation.results)
+            with under_load(target.server, SHORT_PROMPTS * 10) if load != "idle" else contextlib.nullcontext():
+                evaluation = evaluate(target)
+            print_results(f"Granite, {kernels}, {load}", evaluation.results)
             verdicts.append(evaluation.verdict)
     assert verdicts == ["pass"] * 4
     assert logged in engine.process.log.read_text()
@@ -106,12 +106,12 @@ def test_defaults_are_as_accurate_as_bf16_beside_long_prompts(granite, tmp_path)
     reference, ratios, verdicts = load_reference(granite / "reference.json"), [], []
     assert not reference.fp8_prefill
     with patched_engine(tmp_path, with_default_batches(tmp_path / "recipe.yaml", granite)) as engine:
-        subject = EvalTarget(server_of(engine), reference)
+        target = EvalTarget(server_of(engine), reference)
         for load in ("idle", "beside long prompts") * 2:
             prompts = [list(reference.long.ids)] * 2
-            with under_load(subject.server, prompts, 1) if load != "idle" else contextlib.nullcontext():
-                evaluation = evaluate(subject)
-            shown(f"Granite, defaults, {load}", results := evaluation.results)
+            with under_load(target.server, prompts, 1) if load != "idle" else contextlib.nullcontext():
+                evaluation = evaluate(target)
+            print_results(f"Granite, defaults, {load}", results := evaluation.results)
             # A round of decoding has few tokens, so the rounds count together.
             decoding = statistics.fmean(each.value / each.floor for each in results["decoding"].measures)
             means = [results[part].measures[0] for part in ("texts", "long")]
@@ -123,37 +123,39 @@ def test_defaults_are_as_accurate_as_bf16_beside_long_prompts(granite, tmp_path)
     assert HOPPER_EXPERTS in engine.process.log.read_text()
 
 
-def test_defaults_show_a_layer_at_half_strength(granite, tmp_path):
+def test_defaults_detect_a_layer_scaled_by_half(granite, tmp_path):
     weakened = write_checkpoint("weakened", tmp_path / "checkpoint", source=granite)
     with patched_engine(tmp_path, with_default_batches(tmp_path / "recipe.yaml", weakened)) as engine:
         evaluation = evaluate(EvalTarget(server_of(engine), load_reference(granite / "reference.json")))
-    assert shown("Granite, defaults, a layer at half", evaluation.results)["texts"] == "fail"
+    assert print_results("Granite, defaults, a layer at half", evaluation.results)["texts"] == "fail"
 
 
-def test_a_reference_from_the_gpu_is_that_from_the_cpu(granite, tmp_path):
-    here = make_reference(granite / "recipe.yaml", tmp_path / "reference.json")
-    there = load_reference(granite / "reference.json")
-    errors = compare_scores([(a.exact, b.exact) for a, b in zip(here.texts, there.texts, strict=True)])
-    print(f"\nBetween the two: {errors}. Their floors: {here.floor}, {there.floor}")
-    assert errors.mean < there.floor.mean / 20
-    assert here.floor.mean == pytest.approx(there.floor.mean, rel=0.2)
+def test_references_made_on_the_gpu_and_the_cpu_agree(granite, tmp_path):
+    on_gpu = make_reference(granite / "recipe.yaml", tmp_path / "reference.json")
+    on_cpu = load_reference(granite / "reference.json")
+    errors = compare_scores([(a.exact, b.exact) for a, b in zip(on_gpu.texts, on_cpu.texts, strict=True)])
+    print(f"\nBetween the two: {errors}. Their floors: {on_gpu.floor}, {on_cpu.floor}")
+    assert errors.mean < on_cpu.floor.mean / 20
+    assert on_gpu.floor.mean == pytest.approx(on_cpu.floor.mean, rel=0.2)
 
 
 @pytest.mark.parametrize("name", ["gemma-4", "llama-4", "nemotron-3", "glm-5.3", "qwen3-omni"])
-def test_a_family_passes_and_fails_with_a_layer_at_half_strength(name, tmp_path):
+def test_a_family_passes_and_fails_with_a_layer_scaled_by_half(name, tmp_path):
     folder = write_checkpoint(name, tmp_path / "checkpoint")
     recipe = small_recipe(name, folder)
     with patched_engine(tmp_path, recipe) as engine:
         own = make_reference(recipe, tmp_path / "own.json")
         stronger = make_reference(small_recipe(name, folder / "stronger"), tmp_path / "stronger.json")
         server = server_of(engine)
-        faulty = shown(f"{name}, a layer at half", {"texts": CHECKS["texts"].run(EvalTarget(server, stronger))})
-        sound = shown(name, evaluate(EvalTarget(server, own)).results)
-    assert [sound[part] for part in NUMERIC_PARTS] == ["pass"] * len(NUMERIC_PARTS)
-    # Random weights may never finish a call or a thought, and then those parts cannot tell.
-    assert "fail" not in sound.values()
-    assert sound["sound"] == "absent" or name == "qwen3-omni"
-    assert faulty == {"texts": "fail"}
+        mismatched = print_results(
+            f"{name}, a layer at half", {"texts": CHECKS["texts"].run(EvalTarget(server, stronger))}
+        )
+        outcomes = print_results(name, evaluate(EvalTarget(server, own)).results)
+    assert [outcomes[part] for part in NUMERIC_PARTS] == ["pass"] * len(NUMERIC_PARTS)
+    # Random weights may never finish a tool call or their reasoning, and then those checks are inconclusive.
+    assert "fail" not in outcomes.values()
+    assert outcomes["sound"] == "absent" or name == "qwen3-omni"
+    assert mismatched == {"texts": "fail"}
     assert HOPPER_EXPERTS in (log := engine.process.log.read_text())
     assert (FUSED_LAYERS in log) == (name in ("gemma-4", "qwen3-omni"))
 
@@ -164,5 +166,5 @@ def test_stock_0_30_0_fails_on_llama_4(tmp_path):
     with stock_engine(tmp_path, folder, options, "0.30.0") as engine:
         reference = make_reference(small_recipe("llama-4", folder), tmp_path / "reference.json")
         result = CHECKS["texts"].run(EvalTarget(server_of(engine), reference))
-    assert shown("llama-4, stock 0.30.0", {"texts": result}) == {"texts": "fail"}
-    assert result.measures, "it answered, and wrongly"
+    assert print_results("llama-4, stock 0.30.0", {"texts": result}) == {"texts": "fail"}
+    assert result.measures, "it must fail on wrong scores, not on an error"

@@ -1,4 +1,4 @@
-"""Every parallel layout of the shipped recipes, with real ranks, against float32. With -s it prints the figures."""
+"""Every parallel layout of the shipped recipes, with real ranks, against float32. -s prints the figures."""
 
 import contextlib
 import json
@@ -18,17 +18,17 @@ from serving.patching.series import read_series
 from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
 from testkit.engines.standalone import FEW_MEDIA, SMALL, make_reference, server_of, write_checkpoint
 from testkit.terminal import patchbay
-from tests.gpu.parallel_engines import MOST_SHARING_NCCL, parallel_engine
+from tests.gpu.parallel_engines import MAX_NCCL_RANKS_PER_GPU, parallel_engine
 
 pytestmark = needs_hopper
 
-# Random weights finish no thought and no tool call, and may never leave a run of spaces that a grammar allows.
+# Random weights never finish their reasoning or a tool call, and may emit whitespace forever where a grammar allows it.
 PARSERS = ("reasoning-parser", "tool-call-parser", "enable-auto-tool-choice")
 NO_SPACES = {"structured-outputs-config": {"backend": "xgrammar", "disable_any_whitespace": True}}
 # Kernels are compiled when they are first called, and not for every size on every rank.
 LAZY = {"kernel-config": dict.fromkeys(("enable_jit_warmup", "enable_flashinfer_autotune"), False)}
 LAZY_ENV = {"VLLM_DEEP_GEMM_WARMUP": "skip", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0"}
-# Their default experts are FlashInfer's, which must be downloaded or compiled for many minutes.
+# These default to FlashInfer's MoE kernels, which must be downloaded or compiled for many minutes.
 ON_TRITON = ("glm-5.3-bf16", "llama-4-fp8")
 GRAPHS_CAPTURED = "Graph capturing finished"
 GREEDY_PROMPTS, GREEDY_TOKENS = 16, 48
@@ -44,11 +44,11 @@ class Case(NamedTuple):
 
     @property
     def has_graphs(self):
-        return 1 < self.gpus <= MOST_SHARING_NCCL
+        return 1 < self.gpus <= MAX_NCCL_RANKS_PER_GPU
 
 
 def shipped_cases():
-    """A pipeline keeps two ranks on each node. Qwen3-Omni's stages have a GPU each, and shard nothing."""
+    """Yield each sharded layout. A multi-node one gets two ranks per node. Qwen3-Omni's stages shard nothing."""
     for recipe in map(load_recipe, shipped_recipe_names()):
         for layout in (layout for layouts in recipe.gpus.values() for layout in layouts):
             if recipe.engine == "text" and layout.count > 1:
@@ -60,7 +60,7 @@ CASES = sorted({*shipped_cases(), Case("llama-4", 2), Case("glm-5.3", 2)})
 
 
 def write_recipe(case, folder, checkpoint, without=()):
-    """The shipped options for the H200, with little memory."""
+    """Write a recipe with the shipped H200 options, limited to little memory."""
     shipped = yaml.safe_load((RECIPES / f"{case.recipe}.yaml").read_text())
     layouts = load_recipe(case.recipe).gpus["h200"]
     layout = next((layout for layout in layouts if layout.count == case.gpus), layouts[0])
@@ -79,14 +79,14 @@ def write_recipe(case, folder, checkpoint, without=()):
     return file
 
 
-def evaluated(title, engine, recipe, reference_file):
-    """The exit status of `patchbay eval`, and each part's outcome."""
+def run_eval(title, engine, recipe, reference_file):
+    """Return the exit status of `patchbay eval`, and each part's outcome."""
     done = patchbay("eval", recipe, "--url", engine.ready().url, "--reference", reference_file, "--json")
     assert done.stdout, done.stderr
     parts = (verdict := json.loads(done.stdout))["parts"]
     means = [m["value"] / m["floor"] for part in parts for m in part["measures"] if m["name"].startswith("mean")]
     print(f"\n| {title} | exit {done.returncode} | worst mean error over the floor {max(means, default=0):.2f} |")
-    print(f"  It would see one layer {verdict.get('smallest_weakening')} weak. {verdict.get('error', '')}")
+    print(f"  Smallest detectable weakening: {verdict.get('smallest_weakening')}. {verdict.get('error', '')}")
     for part in parts:
         figures = [f"{m['name']}: {m['value']:.3f} of {m['limit']:.3f}" for m in part["measures"]]
         print(f"  {part['name']}: {part['outcome']}. {part['summary']}", *figures, sep="\n    ", flush=True)
@@ -99,22 +99,22 @@ def greedy(server, prompts):
     return [choice["token_ids"] for choice in sorted(choices, key=lambda choice: choice["index"])]
 
 
-def assert_the_draft_changes_nothing(drafting, plain, reference):
-    """Where two tokens are tied within rounding, either is right, and the texts part from there."""
+def assert_speculation_keeps_greedy_output(speculative, plain, reference):
+    """Where two tokens are tied within rounding, either is correct, and the texts diverge from there."""
     prompts = [list(text.ids[:24]) for text in reference.texts[: GREEDY_PROMPTS - 1]] + [list(reference.long.ids)]
-    with_draft, without = greedy(drafting, prompts), greedy(plain, prompts)
+    with_draft, without = greedy(speculative, prompts), greedy(plain, prompts)
     scored = plain.score([prompt + tokens for prompt, tokens in zip(prompts, with_draft, strict=True)])
-    behind = [
+    gaps = [
         best - own
         for each in scored
         for best, own in zip(each.best[-GREEDY_TOKENS:], each.logprobs[-GREEDY_TOKENS:], strict=True)
     ]
     same = sum(one == other for one, other in zip(with_draft, without, strict=True))
-    others, limits = sum(gap > 0 for gap in behind), error_limits(reference.floor)
-    print(f"  Greedy with the draft: {same} of {len(prompts)} texts are the same without it. Of {len(behind)} tokens,")
-    print(f"    {others} are not the likeliest without it, by at most {max(behind):.3f}. Limits: {limits}", flush=True)
-    assert max(behind) <= limits.high
-    assert others / len(behind) <= limits.disagreement
+    others, limits = sum(gap > 0 for gap in gaps), error_limits(reference.floor)
+    print(f"  Greedy with the draft: {same} of {len(prompts)} texts are the same without it. Of {len(gaps)} tokens,")
+    print(f"    {others} are not the likeliest without it, by at most {max(gaps):.3f}. Limits: {limits}", flush=True)
+    assert max(gaps) <= limits.high
+    assert others / len(gaps) <= limits.disagreement
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -127,11 +127,11 @@ def test_a_layout_passes_eval(case, tmp_path):
         if has_draft:
             folder = tmp_path / "plain"
             plain = write_recipe(case._replace(gpus=1), folder, checkpoint, without=["speculative-config"])
-            undrafted = stack.enter_context(parallel_engine(folder, plain))
+            baseline = stack.enter_context(parallel_engine(folder, plain))
         reference = make_reference(recipe, tmp_path / "reference.json")
-        status, outcomes = evaluated(case, engine, recipe, tmp_path / "reference.json")
+        status, outcomes = run_eval(case, engine, recipe, tmp_path / "reference.json")
         if has_draft:
-            assert_the_draft_changes_nothing(server_of(engine), server_of(undrafted), reference)
+            assert_speculation_keeps_greedy_output(server_of(engine), server_of(baseline), reference)
     log = engine.process.log.read_text()
     assert status == 0, outcomes
     assert (outcomes["draft"] == "pass") == has_draft
@@ -141,7 +141,7 @@ def test_a_layout_passes_eval(case, tmp_path):
 
 
 def vllm_without(patch_name, folder):
-    """A folder for the import path, with the engine's vLLM less one patch."""
+    """Return a folder for PYTHONPATH that has the engine's vLLM with one patch reverted."""
     (upstream, installed), *_ = pinned_upstreams(engine_python())
     [patch] = (patch for patch in read_series(upstream.patch_folder) if patch.name == patch_name)
     shutil.copytree(installed.site_packages / "vllm", folder / "vllm", copy_function=os.symlink)
@@ -157,5 +157,5 @@ def test_llama_4_fails_on_two_ranks_without_its_patch(tmp_path):
     recipe = write_recipe(Case("llama-4", 2), tmp_path, checkpoint)
     with parallel_engine(tmp_path, recipe, [vllm_without("shard-fused-gate-up-scales", tmp_path / "path")]) as engine:
         make_reference(recipe, tmp_path / "reference.json")
-        status, outcomes = evaluated("llama-4-on-2, unpatched", engine, recipe, tmp_path / "reference.json")
+        status, outcomes = run_eval("llama-4-on-2, unpatched", engine, recipe, tmp_path / "reference.json")
     assert (status, outcomes["texts"]) == (1, "fail")

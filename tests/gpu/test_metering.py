@@ -1,4 +1,4 @@
-"""The engine's counts by usage id against vLLM's own, where only a GPU can run it: omni, and speculative decoding."""
+"""Per-request token counts against vLLM's own, in the cases that need a GPU: omni and speculative decoding."""
 
 import pytest
 
@@ -24,9 +24,9 @@ def test_counts_and_limits_hold(recipe, tmp_path, monkeypatch):
         url, headers = engine_of(served.log)
         monkeypatch.setenv("VLLM_API_KEY", headers["Authorization"].removeprefix("Bearer "))
 
-        whole = MeteredCall(url, CHAT, body | {"max_tokens": 9}, cache_scope="a")
-        prompt = whole.json()["usage"]["prompt_tokens"]
-        assert whole.counts()[:2] == (prompt, 9)
+        complete = MeteredCall(url, CHAT, body | {"max_tokens": 9}, cache_scope="a")
+        prompt = complete.json()["usage"]["prompt_tokens"]
+        assert complete.counts()[:2] == (prompt, 9)
 
         limited = MeteredCall(url, CHAT, body | {"max_tokens": 99, "stream": True}, token_limit=prompt + 6, sequences=1)
         assert limited.read().counts()[:2] == (prompt, 6)

@@ -1,4 +1,4 @@
-"""NVFP4 Qwen3-Omni under vllm-omni with the recipe's own settings, through the gateway. It needs the card alone."""
+"""NVFP4 Qwen3-Omni under vllm-omni with the recipe's own settings, through the gateway. It needs the whole GPU."""
 
 import base64
 import io
@@ -27,7 +27,7 @@ def test_all_three_stages_answer_with_text_and_speech(tmp_path):
         body = {"sampling_params_list": STAGE_LIMITS, "speaker": "ethan"}
         spoken = create(model="qwen3-omni", messages=HELLO, modalities=["text", "audio"], extra_body=body, timeout=120)
 
-        # With nothing to say but a tool call, the speech stages still come to an end.
+        # The speech stages must finish even if the output is only a tool call.
         body["sampling_params_list"] = [STAGE_LIMITS[0] | {"allowed_token_ids": [TOOL_CALL]}, *STAGE_LIMITS[1:]]
         body["return_token_ids"] = True
         called = create(model="qwen3-omni", messages=HELLO, modalities=["text", "audio"], extra_body=body, timeout=120)
@@ -37,7 +37,7 @@ def test_all_three_stages_answer_with_text_and_speech(tmp_path):
         with anthropic.Anthropic(base_url=str(served.client.base_url.join("/")), api_key="none") as client:
             assert client.messages.create(model="qwen3-omni", messages=HELLO, max_tokens=8).content[0].text
 
-        # A text with no chat's structure ends at the thinker, and leaves the speech stages alive.
+        # A plain completion ends at the thinker, and must not crash the speech stages.
         [scored] = Server(address_of(str(served.client.base_url.join("/"))), model="qwen3-omni").score([[5, 6, 7, 8]])
         assert len(scored.logprobs) == 3
         body["sampling_params_list"] = STAGE_LIMITS

@@ -16,7 +16,7 @@ RECIPE = "nemotron-3"
 
 @pytest.fixture(scope="module")
 def exported():
-    """Kept between runs, since it needs the exporters installed."""
+    """Cached between runs, since it needs the exporters installed."""
     folder = home() / "test-checkpoints" / "nemotron-exported"
     if not (reference := folder / "reference.json").exists():
         manual.run_with_exporters("manual_export", folder)
@@ -26,7 +26,7 @@ def exported():
 
 
 def test_the_manuals_export_is_served_and_passes_its_evaluation(exported, tmp_path):
-    # Random weights know no answers.
+    # Random weights would fail the known-answer check.
     options = ["--port", "{port}", "--guard", "off", "--no-spare", "--", *SMALL, "--enforce-eager"]
     with running_stack([*PATCHBAY, *manual.command("up", RECIPE, exported), *options], tmp_path) as stack:
         stack.wait_for(" is ready")
@@ -36,6 +36,6 @@ def test_the_manuals_export_is_served_and_passes_its_evaluation(exported, tmp_pa
     print(done.stdout, done.stderr)
     outcomes = {part["name"]: part["outcome"] for part in json.loads(done.stdout)["parts"]}
     assert [outcomes[name] for name in ("template", "texts", "long", "decoding")] == ["pass"] * 4
-    # Random weights may never finish a call or a thought, and then those parts cannot tell.
+    # Random weights may never finish a tool call or their reasoning, and then those checks are inconclusive.
     assert "fail" not in outcomes.values()
     assert HOPPER_EXPERTS in log

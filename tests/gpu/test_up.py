@@ -1,4 +1,4 @@
-"""`patchbay up` with real weights on a GPU: a bare folder, and turns by sleeping. With -s it prints a swap's time."""
+"""`patchbay up` with real weights on a GPU: a folder with no recipe, and swaps in sleep mode. -s prints their TTFT."""
 
 import json
 import re
@@ -14,16 +14,16 @@ from serving.evaluation.server import Server, address_of
 from testkit.client import answer, first_token_seconds, metric
 from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
 from testkit.terminal import PATCHBAY, running_stack, survivors
-from tests.gpu.test_evaluation import GRANITE, granite, shown  # noqa: F401
+from tests.gpu.test_evaluation import GRANITE, granite, print_results  # noqa: F401
 
 pytestmark = needs_hopper
 
 SWAPS = 50
-_SECONDS_FOR_SWAPS = 240
+_TIMEOUT_SECONDS = 240
 
 
-def test_a_bare_folder_answers(granite, tmp_path):  # noqa: F811
-    # Little enough memory to share the card.
+def test_a_folder_with_no_recipe_is_served(granite, tmp_path):  # noqa: F811
+    # Little enough memory to share the GPU.
     flags = ["--gpu-memory-utilization", "0.04", "--kv-cache-memory-bytes", "1G", "--max-num-seqs", "64"]
     with running_stack([*PATCHBAY, "up", granite, "--port", "{port}", "--no-spare", "--", *flags], tmp_path) as stack:
         stack.wait_for(" is ready")
@@ -34,7 +34,7 @@ def test_a_bare_folder_answers(granite, tmp_path):  # noqa: F811
         assert HOPPER_EXPERTS in stack.engine_log(granite.name).read_text()
 
 
-def test_no_request_is_lost_and_answers_stay_right_over_fifty_swaps(granite, tmp_path):  # noqa: F811
+def test_no_request_is_lost_and_answers_stay_correct_over_fifty_swaps(granite, tmp_path):  # noqa: F811
     shutil.copy(granite / "reference.json", tmp_path)
     prompts = [{"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"}]
     recipe = {"checkpoint": str(granite), "options": GRANITE, "gpus": {"h200": {}}, "reference": "reference.json"}
@@ -43,34 +43,34 @@ def test_no_request_is_lost_and_answers_stay_right_over_fifty_swaps(granite, tmp
     command = [*PATCHBAY, "up", tmp_path / "a.yaml", tmp_path / "b.yaml", "--port", "{port}", "--take-turns"]
     with running_stack([*command, "--turn", "0.2"], tmp_path) as stack:
         stack.wait_for("a is ready")
-        waits = [first_token_seconds(stack.url, model) for model in "bababa"][2:]
-        print(f"\nFrom a request to its first token: {statistics.median(waits):.2f} s, at most {max(waits):.2f} s")
+        ttfts = [first_token_seconds(stack.url, model) for model in "bababa"][2:]
+        print(f"\nTTFT with a swap: median {statistics.median(ttfts):.2f} s, at most {max(ttfts):.2f} s")
 
         def checks():
             return metric(stack.url, "patchbay_guard_checks_total", outcome="passed")
 
         def keep_asking(model):
             answers = []
-            while checks() < enough:
-                assert time.monotonic() < deadline, f"{enough - checks()} swaps short:\n{stack.output}"
+            while checks() < wanted_checks:
+                assert time.monotonic() < deadline, f"{wanted_checks - checks()} swaps short:\n{stack.output}"
                 answers.append(answer(stack.url, model, stream=len(answers) % 2 == 0))
             return answers
 
         # The guard runs once after each wake.
-        enough, deadline = checks() + SWAPS, time.monotonic() + _SECONDS_FOR_SWAPS
+        wanted_checks, deadline = checks() + SWAPS, time.monotonic() + _TIMEOUT_SECONDS
         with ThreadPoolExecutor(16) as threads:
             answers = [each for answers in threads.map(keep_asking, "ab" * 8) for each in answers]
         print(f"{len(answers)} requests over {SWAPS} swaps")
         assert [each for each in answers if "Paris" not in each] == []
 
         for model in "ab":
-            subject = EvalTarget(
+            target = EvalTarget(
                 Server(address_of(stack.url)).with_model(model), load_reference(granite / "reference.json")
             )
-            evaluation = evaluate(subject)
-            shown(f"{model}, after the swaps", evaluation.results)
+            evaluation = evaluate(target)
+            print_results(f"{model}, after the swaps", evaluation.results)
             assert evaluation.verdict == "pass"
-        assert len(re.findall("^Starting ", stack.output, re.MULTILINE)) == 2, "they slept, and were not restarted"
+        assert len(re.findall("^Starting ", stack.output, re.MULTILINE)) == 2, "the engines must sleep, not restart"
         assert HOPPER_EXPERTS in stack.engine_log("a").read_text()
         processes = stack.descendants()
         stack.press_ctrl_c()

@@ -15,7 +15,7 @@ from testkit.checkpoints import random_models
 from testkit.terminal import running_stack
 
 REQUEST_OPTIONS = ("--tool-call-parser", "--reasoning-parser", "--chat-template")
-# The traits by which vLLM knows GLM-5.3's template: an effort line, no switch, and a prompt that ends in <think>.
+# vLLM recognizes GLM-5.3's template by these: an effort line, no thinking switch, and a prompt that ends in <think>.
 GLM_TEMPLATE = (
     "[gMASK]<sop>Reasoning Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}\n"
     "{% if tools %}{{ tools | tojson }} as <tool_call>name<arg_key>key</arg_key><arg_value>value</arg_value>{% endif %}"
@@ -33,7 +33,7 @@ QWEN_TEMPLATE = (
 
 
 def small_text_model(folder):
-    """For GLM and Nemotron, whose attention the CPU platform refuses. No request's handling depends on it."""
+    """Replaces GLM and Nemotron, whose attention the CPU platform rejects. Request handling does not depend on it."""
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
     return random_models.write_chatml(folder, config | {"vocab_size": 1024})
 
@@ -56,21 +56,21 @@ class Server:
     def call(self, path, body=None):
         return self.openai.post(self._url + path, body=body, cast_to=object)
 
-    def play(self, recipe, says="Yes.", *, options=(), count_parsing=False):
-        """From now on, serve as that recipe does, with a model that says this."""
+    def configure(self, recipe, output="Yes.", *, options=(), count_parsing=False):
+        """Serve later requests with that recipe's parsers and template, and a model that generates `output`."""
         planned = plan_launch(load_recipe(recipe), find_gpu("h200")).arguments
         kept = [word for n, flag in enumerate(planned) if flag in REQUEST_OPTIONS for word in planned[n : n + 2]]
         common = ["--enable-auto-tool-choice", "--served-model-name=m", "--max-model-len=8192", "--enforce-eager"]
         arguments = [str(self._folder(recipe)), *kept, *common, *options]
-        self.call("/script", {"arguments": arguments, "says": says, "count_parsing": count_parsing})
+        self.call("/script", {"arguments": arguments, "output": output, "count_parsing": count_parsing})
 
     def chat(self, content="Hello", **fields):
         messages = [{"role": "user", "content": content}]
         stream = fields.pop("stream", False)
         return self.openai.chat.completions.create(model="m", messages=messages, stream=stream, extra_body=fields)
 
-    def seen(self, what):
-        return self.call("/seen")[what]
+    def recorded(self, what):
+        return self.call("/recorded")[what]
 
     def _folder(self, recipe):
         if not (folder := self._home / recipe).exists():

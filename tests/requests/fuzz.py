@@ -1,4 +1,4 @@
-"""Sends drawn requests to a running gateway or engine. None may get an internal error, or stop it serving.
+"""Fuzzes a running gateway or engine. No request may get an internal error, or crash the server.
 
 python -m tests.requests.fuzz http://127.0.0.1:8000 demo --count 5000 --seed 1
 """
@@ -15,11 +15,11 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.requests.generator import HELLO, ROUTES, draw_request, is_open_ended
+from tests.requests.generator import HELLO, ROUTES, generate_request, is_open_ended
 
-# A request with no short limit on its reply is hung up on, which the engine must bear too.
-HANG_UP_SECONDS = 3
-NO_ANSWER_SECONDS = 300
+# The client disconnects from a request that has no short token limit, which the engine must survive too.
+DISCONNECT_SECONDS = 3
+TIMEOUT_SECONDS = 300
 INTERNAL_ERRORS = ("InternalServerError", "internal_error", "api_error", "server_error")
 
 
@@ -36,7 +36,7 @@ class Results:
 
 
 def read_schemas(source):
-    """vLLM's OpenAPI document, from an engine's address, a file, or the log that `patchbay up` names."""
+    """Return vLLM's OpenAPI document, from an engine's address, a file, or the log that `patchbay up` names."""
     if (path := Path(source)).suffix == ".json" and path.is_file():
         return json.loads(path.read_text())
     headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
@@ -45,12 +45,12 @@ def read_schemas(source):
 
         source, headers = engine_of(path)
     request = urllib.request.Request(f"{source.removesuffix('/openapi.json')}/openapi.json", headers=headers)
-    with urllib.request.urlopen(request) as reply:
-        return json.load(reply)
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
 
 
 def stream_error(text):
-    """The first error that a stream of events reports, in any of the APIs' forms."""
+    """Return the first error that an SSE stream reports, in any of the APIs' forms."""
     for line in text.split("\n"):
         if line.startswith("data: {"):
             event = json.loads(line.removeprefix("data: "))
@@ -61,8 +61,8 @@ def stream_error(text):
     return None
 
 
-def judge_stream(text):
-    """The outcome of a stream that began with a 200, and what is wrong with it, if anything."""
+def classify_stream(text):
+    """Return the outcome of a stream that began with a 200, and a description of its failure or None."""
     if error := stream_error(text):
         internal = any(error.get(key) in (*INTERNAL_ERRORS, 500, "500", "response.failed") for key in ("type", "code"))
         return ("200, then 500", json.dumps(error)) if internal else ("200, then 4xx", None)
@@ -73,17 +73,17 @@ def judge_stream(text):
 
 async def send(session, route, body):
     open_ended = is_open_ended(body)
-    timeout = aiohttp.ClientTimeout(total=HANG_UP_SECONDS if open_ended else NO_ANSWER_SECONDS)
+    timeout = aiohttp.ClientTimeout(total=DISCONNECT_SECONDS if open_ended else TIMEOUT_SECONDS)
     try:
-        async with session.post(route, json=body, timeout=timeout) as reply:
-            text = await reply.text(errors="replace")
+        async with session.post(route, json=body, timeout=timeout) as response:
+            text = await response.text(errors="replace")
     except TimeoutError:
-        return ("hung up", None) if open_ended else ("no answer", f"none in {NO_ANSWER_SECONDS} s")
+        return ("hung up", None) if open_ended else ("no answer", f"none in {TIMEOUT_SECONDS} s")
     except aiohttp.ClientError as error:
         return "broken", repr(error)
-    if reply.status == 200 and reply.content_type == "text/event-stream":
-        return judge_stream(text)
-    return str(reply.status), text if reply.status >= 500 else None
+    if response.status == 200 and response.content_type == "text/event-stream":
+        return classify_stream(text)
+    return str(response.status), text if response.status >= 500 else None
 
 
 async def run(url, model, schemas, numbers, seed, concurrency, key=None):
@@ -95,16 +95,16 @@ async def run(url, model, schemas, numbers, seed, concurrency, key=None):
 
     async def work(session):
         while results.alive and (number := next(waiting, None)) is not None:
-            route, body = draw_request(schemas, model, seed, number)
-            outcome, fault = await send(session, route, body)
+            route, body = generate_request(schemas, model, seed, number)
+            outcome, failure = await send(session, route, body)
             results.counts[route, outcome] += 1
-            if fault is not None:
-                results.failures.append(f"#{number} {route} {outcome}: {fault[:500]!a}\n  {json.dumps(body)}")
+            if failure is not None:
+                results.failures.append(f"#{number} {route} {outcome}: {failure[:500]!a}\n  {json.dumps(body)}")
                 print(results.failures[-1], flush=True)
                 await check_alive(session)
 
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    # A new connection each time, so that one which the server is closing is never taken for a failure.
+    # A new connection each time, so that one which the server is closing is never counted as a failure.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(url, headers=headers, connector=connector) as session:
         await check_alive(session)
@@ -115,12 +115,12 @@ async def run(url, model, schemas, numbers, seed, concurrency, key=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("url", help="of a gateway or an engine, without /v1; the key is taken from OPENAI_API_KEY")
+    parser.add_argument("url", help="a gateway's or engine's URL, without /v1; the key is read from OPENAI_API_KEY")
     parser.add_argument("model")
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--concurrency", type=int, default=48)
-    parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="send these requests of the seed alone")
+    parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="send only these requests of the seed")
     parser.add_argument(
         "--schemas",
         help="for a gateway: the log that `up` names, an engine's URL with VLLM_API_KEY, or its openapi.json",

@@ -1,4 +1,4 @@
-"""Seeded requests from vLLM's OpenAPI document: a plain request, with a few fields drawn from their schemas."""
+"""Generates seeded requests from vLLM's OpenAPI document: a minimal request, plus a few fields with random values."""
 
 import json
 import math
@@ -8,11 +8,11 @@ from tests.requests.media import red_png, red_video
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 HELLO = [{"role": "user", "content": "Hello"}]
-PLAIN = dict(
+MINIMAL_INPUT = dict(
     zip(ROUTES, [("messages", HELLO), ("prompt", "Hello"), ("input", HELLO), ("messages", HELLO)], strict=True)
 )
-LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-SHORT = 32
+MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+MAX_SHORT_TOKENS = 32
 
 SMALL = [0, 1, 1, 2, 2, 3, 5, 20]
 INTEGERS = [
@@ -34,10 +34,10 @@ SCHEMAS += [{"type": "integer", "minimum": 2**64, "maximum": 0}, {"type": "array
 SCHEMAS += [{"type": "integer", "multipleOf": 7}, {"type": "object", "patternProperties": {"^a": {"type": "null"}}}]
 SCHEMAS += [json.loads('{"items":' * 70 + "{}" + "}" * 70)]
 TAG = {"type": "structural_tag", "format": {"type": "const_string", "value": "a"}}
-# Only data URLs: a drawn request never makes a server fetch anything.
+# Only data URLs: a generated request never makes a server fetch anything.
 URLS = [red_png(1), red_png(64), red_png(64)[:90], red_video(32, 2), "data:", "data:audio/wav;base64,AAAA", ""]
-# What a schema cannot say: the values that get past the first check of a field of this name.
-KNOWN = {
+# Values that get past the first validation of a field with this name, which its schema does not describe.
+VALUES_BY_FIELD = {
     "n": [0, 1, 2, 2, 3, 11, -1, 2**31, 2**64],
     "regex": ["[ab]{2}", "a*", "", "(", "(?=a)b", "[^\\s\\S]", "\\x00", "a{99999999999}"],
     "grammar": ['root ::= "a" | "b"', 'start: "a"', "root ::= root", 'root ::= ""', "root ::= b", "start: /[/"],
@@ -55,11 +55,11 @@ TOOLS = {
     "/v1/responses": {"type": "function", "name": "f", "parameters": OBJECT},
     "/v1/messages": {"name": "f", "input_schema": OBJECT},
 }
-# Fields that reach the sampler or the scheduler are drawn more often.
-FAVOURED = ["logit_bias", "allowed_token_ids", "stop_token_ids", "min_tokens", "bad_words", "seed", "n", "top_k"]
-FAVOURED += ["structured_outputs", "response_format", "logprobs", "repetition_penalty", "tools", "tool_choice"]
-# A field is refused, or does nothing, without these.
-COMPANIONS = {
+# Fields that reach the sampler or the scheduler are chosen more often.
+FREQUENT_FIELDS = ["logit_bias", "allowed_token_ids", "stop_token_ids", "min_tokens", "bad_words", "seed", "n", "top_k"]
+FREQUENT_FIELDS += ["structured_outputs", "response_format", "logprobs", "repetition_penalty", "tools", "tool_choice"]
+# A field is rejected, or does nothing, without these.
+PREREQUISITES = {
     "top_logprobs": {"logprobs": True},
     "logprob_token_ids": {"logprobs": True},
     "stream_options": {"stream": True},
@@ -70,37 +70,41 @@ COMPANIONS = {
 }
 
 
-def draw_request(document, model, seed, number):
-    """The route and body of one request. It depends on no other, so that one can be drawn again alone."""
+def generate_request(document, model, seed, number):
+    """Return a request's route and body. They depend only on the seed and number, so one can be replayed alone."""
     route = ROUTES[number % len(ROUTES)]
-    return route, _Drawer(document, random.Random(f"{seed}/{number}")).body(route, model)
+    return route, _RequestGenerator(document, random.Random(f"{seed}/{number}")).body(route, model)
 
 
 def is_open_ended(body):
-    """Whether the reply may be as long as the model's context."""
-    limits = [body[name] for name in LENGTHS if name in body]
-    return not all(isinstance(limit, int) and limit <= SHORT for limit in limits)
+    """Whether the response may be as long as the model's context."""
+    limits = [body[name] for name in MAX_TOKENS_FIELDS if name in body]
+    return not all(isinstance(limit, int) and limit <= MAX_SHORT_TOKENS for limit in limits)
 
 
-class _Drawer:
+class _RequestGenerator:
     def __init__(self, document, generator):
         self._document, self._random, self._pick = document, generator, generator.choice
 
     def body(self, route, model):
         schema = self._document["paths"][route]["post"]["requestBody"]["content"]["application/json"]["schema"]
         fields = self._resolved(schema)["properties"]
-        main, plain = PLAIN[route]
+        main, plain = MINIMAL_INPUT[route]
         length = "max_output_tokens" if route == "/v1/responses" else "max_tokens"
         body = {main: plain, length: self._pick([1, 2, 4, 8]), "stream": self._chance(0.3)}
         if self._chance(0.35):
-            drawn = self._value(fields[main], main, 0)
-            body[main] = plain + drawn if isinstance(drawn, list) and plain is HELLO and self._chance(0.5) else drawn
+            generated = self._value(fields[main], main, 0)
+            body[main] = (
+                plain + generated if isinstance(generated, list) and plain is HELLO and self._chance(0.5) else generated
+            )
         names = self._random.sample(sorted(fields.keys() - {"model", main}), self._pick([0, 1, 1, 2, 3, 6]))
-        names += self._random.sample([name for name in FAVOURED if name in fields], self._pick([0, 1, 2]))
+        names += self._random.sample([name for name in FREQUENT_FIELDS if name in fields], self._pick([0, 1, 2]))
         for name in names:
-            companions = COMPANIONS.get(name, {}) | ({"tools": [TOOLS.get(route)]} if name == "tool_choice" else {})
+            prerequisites = PREREQUISITES.get(name, {}) | (
+                {"tools": [TOOLS.get(route)]} if name == "tool_choice" else {}
+            )
             if self._chance(0.8):
-                body |= {key: value for key, value in companions.items() if key in fields}
+                body |= {key: value for key, value in prerequisites.items() if key in fields}
             body[name] = self._value(fields[name], name, 0)
         return body | {"model": model}
 
@@ -118,8 +122,8 @@ class _Drawer:
             return self._anything(2)
         if "const" in schema or "enum" in schema:
             return self._pick(schema.get("enum") or [schema["const"]])
-        if name in KNOWN and (name == "n" or self._chance(0.8)):
-            return self._pick(KNOWN[name])
+        if name in VALUES_BY_FIELD and (name == "n" or self._chance(0.8)):
+            return self._pick(VALUES_BY_FIELD[name])
         if options := schema.get("anyOf") or schema.get("oneOf"):
             filled = [option for option in options if option.get("type") != "null"]
             return self._value(self._pick(filled if self._chance(0.9) else options), name, depth)
@@ -130,7 +134,7 @@ class _Drawer:
                 return self._chance(0.6)
             case "integer":
                 edges = [
-                    int(schema[edge]) + by for edge in ("minimum", "maximum") if edge in schema for by in (-1, 0, 1)
+                    int(schema[limit]) + by for limit in ("minimum", "maximum") if limit in schema for by in (-1, 0, 1)
                 ]
                 return self._pick(SMALL if self._chance(0.5) else INTEGERS + edges)
             case "number":

@@ -10,7 +10,7 @@ def _chunk(kind, data):
 
 
 def red_png(side, *, red_is_transparent=False):
-    """An RGB picture, with no alpha channel."""
+    """An RGB image, with no alpha channel."""
     chunks = [
         _chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)),
         _chunk(b"tRNS", struct.pack(">HHH", 255, 0, 0)) if red_is_transparent else b"",
@@ -21,5 +21,5 @@ def red_png(side, *, red_is_transparent=False):
 
 
 def red_video(side, frames):
-    """vLLM's format for a list of frames, each of which may be any picture."""
+    """vLLM's format for a list of frames, each of which may be any image."""
     return "data:video/jpeg;base64," + ",".join([red_png(side).partition(",")[2]] * frames)

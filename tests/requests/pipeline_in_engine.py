@@ -13,9 +13,9 @@ from vllm.transformers_utils.config import get_config
 TOKENS = 2
 
 
-def picks_seen_by_each_layer(folder):
-    """For each layer, the number of the layer whose indexer made the top-k that it attends through."""
-    config, picks = get_config(folder, trust_remote_code=False), []
+def topk_source_by_layer(folder):
+    """Return, for each layer, the index of the layer whose indexer produced the top-k that it uses."""
+    config, sources = get_config(folder, trust_remote_code=False), []
 
     class Layer(torch.nn.Module):
         def __init__(self, prefix, topk_indices_buffer, **_):
@@ -25,8 +25,8 @@ def picks_seen_by_each_layer(folder):
         def forward(self, _positions, hidden, *_):
             if config.indexer_types[self.number] == "full":
                 self.topk.fill_(self.number)
-            picks.append(int(self.topk[0, 0]))
-            if len(picks) == config.num_hidden_layers:
+            sources.append(int(self.topk[0, 0]))
+            if len(sources) == config.num_hidden_layers:
                 raise StopIteration  # what follows needs a GPU
             return hidden, hidden
 
@@ -46,4 +46,4 @@ def picks_seen_by_each_layer(folder):
             with mock.patch.object(parallel_state, "_PP", stage):
                 model = glm.DeepseekV32Model(vllm_config=engine, prefix="model")
                 sent = model.forward(None, torch.arange(TOKENS), sent, torch.zeros(TOKENS, config.hidden_size))
-    return picks
+    return sources

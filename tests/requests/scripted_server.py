@@ -1,7 +1,7 @@
 """Run by an engine's interpreter: vLLM's real API server, with a script in place of the model.
 
-/script chooses a folder and its options, and what the model will say, one token a step. /seen tells what
-reached the model for the last request.
+POST /script sets the model folder, its options and the output, which is generated one token per step.
+POST /recorded returns what reached the engine for the last request.
 """
 
 import functools
@@ -26,7 +26,7 @@ from vllm.v1.structured_output.request import get_structured_output_key
 from tests.catalog.parse_in_engine import serve_parser
 
 TASKS = ("generate",)
-script, seen, engines, states = {}, {}, {}, {}
+script, recorded, engines, states = {}, {}, {}, {}
 
 
 class ScriptedEngine:
@@ -50,25 +50,25 @@ class ScriptedEngine:
     async def generate(self, prompt, params, request_id, *_, **__):
         tokenizer = self.renderer.tokenizer
         request = self.input_processor.process_inputs(request_id, prompt, params, supported_tasks=TASKS)
-        said = tokenizer.encode(script["says"], add_special_tokens=False)
-        seen.update(
+        tokens = tokenizer.encode(script["output"], add_special_tokens=False)
+        recorded.update(
             prompt=tokenizer.decode(request.prompt_token_ids),
             thinking_budget=params.thinking_token_budget,
             media_keys=[(item.mm_hash, item.identifier) for item in request.mm_features or ()],
-            grammar_allows=self.grammar_allows(request.sampling_params, said),
+            grammar_allows=self.grammar_allows(request.sampling_params, tokens),
         )
-        steps = [[token] for token in said] if params.output_kind == RequestOutputKind.DELTA else [said]
+        steps = [[token] for token in tokens] if params.output_kind == RequestOutputKind.DELTA else [tokens]
         for number, step in enumerate(steps, start=1):
             text = tokenizer.decode(step, skip_special_tokens=params.skip_special_tokens)
             last = number == len(steps)
             output = CompletionOutput(0, text, step, None, None, finish_reason="stop" if last else None)
             yield RequestOutput(request_id, None, request.prompt_token_ids, None, [output], last, num_cached_tokens=0)
 
-    def grammar_allows(self, params, said):
+    def grammar_allows(self, params, tokens):
         if (wanted := params.structured_outputs) is None:
             return True
         grammar = self.backend(wanted._backend).compile_grammar(*get_structured_output_key(wanted))
-        return grammar.accept_tokens("", said) and grammar.accept_tokens("", [self.renderer.tokenizer.eos_token_id])
+        return grammar.accept_tokens("", tokens) and grammar.accept_tokens("", [self.renderer.tokenizer.eos_token_id])
 
     @functools.cache  # noqa: B019 - an engine lives as long as the process
     def backend(self, name):
@@ -77,9 +77,9 @@ class ScriptedEngine:
 
 
 def count_parsed_characters(frame, event, _):
-    """Each tool parser has a converter, which is handed all of a call's arguments so far."""
+    """Count the characters passed to a tool parser's converter, which gets all of a call's arguments so far."""
     if event == "call" and frame.f_code.co_name.endswith("_arg_converter"):
-        seen["parsed"] += len(frame.f_locals.get("raw_args", ""))
+        recorded["parsed"] += len(frame.f_locals.get("raw_args", ""))
 
 
 parser = serve_parser(omni=False)
@@ -98,22 +98,22 @@ async def set_script(request: Request):
         await init_app_state(engines[args.model], state, args, TASKS)
         states[key] = state
     app.state = states[key]
-    seen.clear()
-    seen["parsed"] = 0
+    recorded.clear()
+    recorded["parsed"] = 0
     sys.setprofile(count_parsed_characters if script["count_parsing"] else None)
 
 
-@app.post("/seen")
-async def get_seen():
+@app.post("/recorded")
+async def get_recorded():
     sys.setprofile(None)
-    return seen
+    return recorded
 
 
 @app.post("/pipeline")
 async def get_pipeline(request: Request):
-    from tests.requests.pipeline_in_engine import picks_seen_by_each_layer
+    from tests.requests.pipeline_in_engine import topk_source_by_layer
 
-    return picks_seen_by_each_layer((await request.json())["folder"])
+    return topk_source_by_layer((await request.json())["folder"])
 
 
 @app.post("/first-pixel")

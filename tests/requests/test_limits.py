@@ -1,4 +1,4 @@
-"""No request kills the engine or gets an internal error: the real CPU engine, behind the gateway."""
+"""No request crashes the engine or gets an internal error. Runs the real CPU engine behind the gateway."""
 
 import json
 import os
@@ -49,7 +49,7 @@ def ids(count):
 
 
 @pytest.mark.parametrize(
-    ("fields", "edge", "message"),
+    ("fields", "limit", "message"),
     [
         (lambda count: {"logit_bias": dict.fromkeys(ids(count), 1)}, 1024, "logit_bias has 1025 .* limit is 1024"),
         (lambda count: {"allowed_token_ids": ids(count)}, 1024, "allowed_token_ids has 1025 .* limit is 1024"),
@@ -71,14 +71,14 @@ def ids(count):
         "all masked",
     ],
 )
-def test_a_limit_is_served_at_its_edge_and_refused_one_past_it(engine, fields, edge, message):
+def test_a_value_at_its_limit_is_served_and_the_next_is_rejected(engine, fields, limit, message):
     for stream in (False, True):
         with pytest.raises(openai.BadRequestError, match=message):
-            complete(engine, stream, **fields(edge + 1))
-    assert complete(engine, **fields(edge)).usage.completion_tokens > 0
+            complete(engine, stream, **fields(limit + 1))
+    assert complete(engine, **fields(limit)).usage.completion_tokens > 0
 
 
-def test_a_token_without_a_row_in_the_model_is_refused(engine):
+def test_a_token_without_a_row_in_the_model_is_rejected(engine):
     last = complete(engine, prompt=[engine.rows - 1], echo=True)
     assert last.usage.prompt_tokens == 1
     with pytest.raises(openai.BadRequestError, match=f"the limit is {engine.rows - 1}"):
@@ -88,22 +88,22 @@ def test_a_token_without_a_row_in_the_model_is_refused(engine):
 def test_stop_ids_have_a_limit_only_with_min_tokens(engine):
     with pytest.raises(openai.BadRequestError, match=r"stop_token_ids has 129 .* limit is 128"):
         complete(engine, stop_token_ids=ids(128), min_tokens=1)
-    reply = complete(engine, stop_token_ids=ids(2000), allowed_token_ids=[2099])
-    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 1)
+    response = complete(engine, stop_token_ids=ids(2000), allowed_token_ids=[2099])
+    assert (response.choices[0].finish_reason, response.usage.completion_tokens) == ("stop", 1)
 
 
-def test_a_bias_that_is_no_number_is_refused(engine):
+def test_a_nan_bias_is_rejected(engine):
     with pytest.raises(openai.BadRequestError, match="logit_bias takes numbers"):
         complete(engine, logit_bias={"100": "NaN"})
 
 
 @pytest.mark.parametrize("penalty", [5e-324, 1e308])
 def test_a_penalty_beyond_float32_leaves_the_masks_in_force(engine, penalty):
-    reply = complete(engine, repetition_penalty=penalty, allowed_token_ids=[500], return_token_ids=True)
-    assert reply.choices[0].token_ids == [500, 500]
+    response = complete(engine, repetition_penalty=penalty, allowed_token_ids=[500], return_token_ids=True)
+    assert response.choices[0].token_ids == [500, 500]
 
 
-def test_a_grammar_that_no_allowed_token_fits_is_the_clients_fault(engine):
+def test_a_grammar_that_no_allowed_token_fits_gets_a_400(engine):
     with pytest.raises(openai.BadRequestError, match="no token fits"):
         complete(engine, structured_outputs={"choice": ["red"]}, allowed_token_ids=[500])
 
@@ -118,13 +118,13 @@ def test_a_grammar_that_no_allowed_token_fits_is_the_clients_fault(engine):
     ],
     ids=" ".join,
 )
-def test_the_checks_before_a_stream_take_what_a_whole_reply_may_ask_for(engine, fields):
+def test_streaming_validation_accepts_what_a_non_streaming_request_may_set(engine, fields):
     chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "extra_body": fields}
     for stream in (complete(engine, True, **fields), engine.client.chat.completions.create(stream=True, **chat)):
         assert [choice for chunk in stream for choice in chunk.choices][-1].finish_reason in ("stop", "length")
 
 
-async def test_no_drawn_request_gets_an_internal_error(engine):
+async def test_no_fuzzed_request_gets_an_internal_error(engine):
     results = await fuzz.run(engine.url, "tiny", fuzz.read_schemas(engine.log), range(400), seed=1, concurrency=8)
     assert (results.failures, results.alive) == ([], True)
     assert all(results.counts[route, "200"] > 10 and results.counts[route, "400"] > 10 for route in fuzz.ROUTES), (

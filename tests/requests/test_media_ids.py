@@ -1,4 +1,4 @@
-"""A client's media uuid never stands for other content, with a recipe's real processor."""
+"""A client's media uuid never resolves to other content, with a recipe's real processor."""
 
 import openai
 import pytest
@@ -16,8 +16,8 @@ def tokens(server, kind, url, uuid):
     [("image", red_png(128), red_png(400)), ("video", red_video(64, 2), red_video(256, 4))],
     ids=["image", "video"],
 )
-def test_a_uuid_stands_for_its_content_until_it_is_given_to_another(server, kind, small, large):
-    server.play("qwen3-omni")
+def test_a_uuid_resolves_to_its_content_until_it_is_reused_for_other_content(server, kind, small, large):
+    server.configure("qwen3-omni")
     with pytest.raises(openai.BadRequestError, match="is not known"):
         tokens(server, kind, None, "mine")
     first = tokens(server, kind, small, "mine")
@@ -27,14 +27,14 @@ def test_a_uuid_stands_for_its_content_until_it_is_given_to_another(server, kind
         tokens(server, kind, None, "mine")
 
 
-def test_a_uuid_and_a_picture_have_other_cache_keys_in_another_scope(server):
+def test_a_uuid_and_an_image_have_different_cache_keys_in_another_scope(server):
     def key(scope, url, uuid):
         content = [{"type": "image_url", "image_url": url and {"url": url}, "uuid": uuid}]
         messages, headers = [{"role": "user", "content": content}], {"x-patchbay-cache-scope": scope}
         server.openai.chat.completions.create(model="m", messages=messages, extra_headers=headers)
-        return server.seen("media_keys")
+        return server.recorded("media_keys")
 
-    server.play("qwen3-omni")
+    server.configure("qwen3-omni")
     named = key("a", red_png(128), "scoped")
     with pytest.raises(openai.BadRequestError, match="is not known"):
         key("b", None, "scoped")

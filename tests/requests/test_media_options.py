@@ -1,11 +1,11 @@
-"""Ordinary media options reach the recipes' real processors, and costly ones are refused."""
+"""Ordinary media options reach the recipes' real processors, and costly ones are rejected."""
 
 import openai
 import pytest
 
 from tests.requests.media import red_png, red_video
 
-PICTURE = [{"type": "image_url", "image_url": {"url": red_png(400)}}]
+IMAGE = [{"type": "image_url", "image_url": {"url": red_png(400)}}]
 VIDEO = [{"type": "video_url", "video_url": {"url": red_video(128, 8)}}]
 PROCESSOR, IO = "mm_processor_kwargs", "media_io_kwargs"
 
@@ -13,21 +13,21 @@ PROCESSOR, IO = "mm_processor_kwargs", "media_io_kwargs"
 @pytest.mark.parametrize(
     ("recipe", "content", "fields"),
     [
-        ("gemma-4", PICTURE, {PROCESSOR: {"max_soft_tokens": 1120}}),
+        ("gemma-4", IMAGE, {PROCESSOR: {"max_soft_tokens": 1120}}),
         ("gemma-4", VIDEO, {IO: {"video": {"num_frames": 2}}}),
-        ("llama-4", PICTURE, {PROCESSOR: {"max_patches": 1}}),
-        ("qwen3-omni", PICTURE, {PROCESSOR: {"min_pixels": 3136, "max_pixels": 50176}}),
-        ("qwen3-omni", PICTURE, {PROCESSOR: {"size": {"shortest_edge": 512**2, "longest_edge": 4096**2}}}),
+        ("llama-4", IMAGE, {PROCESSOR: {"max_patches": 1}}),
+        ("qwen3-omni", IMAGE, {PROCESSOR: {"min_pixels": 3136, "max_pixels": 50176}}),
+        ("qwen3-omni", IMAGE, {PROCESSOR: {"size": {"shortest_edge": 512**2, "longest_edge": 4096**2}}}),
         ("qwen3-omni", VIDEO, {IO: {"video": {"num_frames": 4}}, PROCESSOR: {"fps": 2, "use_audio_in_video": False}}),
     ],
 )
 def test_an_ordinary_option_changes_the_prompt(server, recipe, content, fields):
-    server.play(recipe)
+    server.configure(recipe)
     assert server.chat(content, **fields).usage.prompt_tokens != server.chat(content).usage.prompt_tokens
 
 
-def test_options_that_cost_nothing_are_taken(server):
-    server.play("qwen3-omni")
+def test_options_that_cost_nothing_are_accepted(server):
+    server.configure("qwen3-omni")
     video = {"num_frames": -1, "fps": 29.97, "frames_indices": list(range(0, 90_000, 200)), "total_num_frames": 90_000}
     options = {"use_audio_in_video": True, "fps": [2.0, 1.0], "min_pixels": 256 * 28 * 28, "do_resize": False}
     io = {"video": video, "image": {"rgba_background_color": [0, 0, 255]}}
@@ -53,11 +53,11 @@ def test_options_that_cost_nothing_are_taken(server):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_costly_value_is_refused_by_name(server, recipe, fields, message):
-    server.play(recipe)
-    with pytest.raises(openai.BadRequestError) as refusal:
-        server.chat(PICTURE, **fields)
-    assert message in refusal.value.body["message"]
+def test_a_costly_value_is_rejected_by_name(server, recipe, fields, message):
+    server.configure(recipe)
+    with pytest.raises(openai.BadRequestError) as rejection:
+        server.chat(IMAGE, **fields)
+    assert message in rejection.value.body["message"]
 
 
 @pytest.mark.parametrize(
@@ -70,12 +70,12 @@ def test_a_costly_value_is_refused_by_name(server, recipe, fields, message):
     ],
 )
 def test_the_other_routes_have_the_same_limits(server, path, body):
-    server.play("gemma-4")
+    server.configure("gemma-4")
     server.call(path, body | {PROCESSOR: {"fps": 2}})
     with pytest.raises(openai.BadRequestError, match="fps is above its limit"):
         server.call(path, body | {PROCESSOR: {"fps": 10**6}})
 
 
 def test_an_operator_can_lift_the_limits(server):
-    server.play("llama-4", options=["--trust-request-mm-kwargs"])
-    assert server.chat(PICTURE, **{PROCESSOR: {"max_patches": 129}}).choices[0].message.content == "Yes."
+    server.configure("llama-4", options=["--trust-request-mm-kwargs"])
+    assert server.chat(IMAGE, **{PROCESSOR: {"max_patches": 129}}).choices[0].message.content == "Yes."

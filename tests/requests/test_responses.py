@@ -1,4 +1,4 @@
-"""Reasoning, schemas and inputs, as the recipes serve them. The older engine fails each of these."""
+"""Reasoning, schemas and inputs, as the recipes serve them. The older vLLM release fails each of these."""
 
 import json
 
@@ -19,21 +19,21 @@ def test_glms_second_stage_gets_the_top_k_of_the_first(server, tmp_path):
 
 
 def test_glms_reasoning_stays_out_of_the_content_when_thinking_is_switched_off(server):
-    server.play("glm-5.3", "France, so Paris.</think>Paris")
+    server.configure("glm-5.3", "France, so Paris.</think>Paris")
     message = server.chat(chat_template_kwargs={"enable_thinking": False}).choices[0].message
     assert (message.reasoning, message.content) == ("France, so Paris.", "Paris")
 
 
 def test_the_anthropic_api_switches_thinking_off(server):
-    server.play("nemotron-3")
+    server.configure("nemotron-3")
     server.anthropic.messages.create(**HELLO, thinking={"type": "disabled"})
-    assert server.seen("prompt").endswith("<think></think>")
+    assert server.recorded("prompt").endswith("<think></think>")
 
 
 def test_the_anthropic_api_passes_a_thinking_budget_on(server):
-    server.play("nemotron-3")
+    server.configure("nemotron-3")
     server.anthropic.messages.create(**HELLO, thinking={"type": "enabled", "budget_tokens": 1024})
-    assert server.seen("thinking_budget") == 1024
+    assert server.recorded("thinking_budget") == 1024
 
 
 @pytest.mark.parametrize(
@@ -46,16 +46,16 @@ def test_the_anthropic_api_passes_a_thinking_budget_on(server):
 )
 def test_a_schema_is_enforced(server, schema, valid, invalid):
     whole = {"type": "object", "properties": {"a": schema}, "required": ["a"]}
-    verdicts = []
+    allowed = []
     for value in (valid, invalid):
-        server.play("glm-5.3", f'{{"a": {value}}}')
+        server.configure("glm-5.3", f'{{"a": {value}}}')
         server.chat(response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": whole}})
-        verdicts.append(server.seen("grammar_allows"))
-    assert verdicts == [True, False]
+        allowed.append(server.recorded("grammar_allows"))
+    assert allowed == [True, False]
 
 
-def test_the_responses_api_takes_an_assistant_item_without_content(server):
-    server.play("gemma-4")
+def test_the_responses_api_accepts_an_assistant_item_without_content(server):
+    server.configure("gemma-4")
     empty = {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": []}
     items = [{"role": "user", "content": "Hello"}, empty, {"role": "user", "content": "Still there?"}]
     assert server.openai.responses.create(model="m", input=items).output_text == "Yes."

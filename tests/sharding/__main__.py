@@ -1,4 +1,4 @@
-"""Checks the shards of any recipe, checkpoint format, card and layout. Flags that are not listed go to vLLM."""
+"""Checks the shards of any recipe, checkpoint format, GPU and layout. Flags that are not listed go to vLLM."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from tests.sharding.cases import Case
-from tests.sharding.runner import Checks
+from tests.sharding.runner import ShardChecker
 
 parser = argparse.ArgumentParser("python -m tests.sharding", description=__doc__, allow_abbrev=False)
 parser.add_argument("recipe")
@@ -18,8 +18,8 @@ parser.add_argument("--without-patch", metavar="NAME")
 known, flags = parser.parse_known_args()
 case = Case(**vars(known), flags=" ".join(flags))
 with tempfile.TemporaryDirectory() as scratch:
-    outcome = Checks([case], Path(scratch))(case)
+    outcome = ShardChecker([case], Path(scratch))(case)
 for way, backends in outcome.backends.items():
     print(f"Read {way}: {', '.join(backends)}")
-print("\n".join(outcome.faults) or "The shards add up to the checkpoint.")
-sys.exit(bool(outcome.faults))
+print("\n".join(outcome.errors) or "The shards add up to the checkpoint.")
+sys.exit(bool(outcome.errors))

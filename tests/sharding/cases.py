@@ -10,7 +10,7 @@ from serving.catalog.recipes import load_recipe, shipped_recipe_names
 
 @dataclass(frozen=True)
 class Case:
-    """A recipe's launch plan. `checkpoint` and `flags` override its own. `fault` names a function in injected_bugs."""
+    """A recipe's launch plan. `checkpoint` and `flags` override its own. `bug` names a function in injected_bugs."""
 
     recipe: str
     gpu: str
@@ -18,7 +18,7 @@ class Case:
     vllm: str | None = None
     checkpoint: str | None = None
     flags: str = ""
-    fault: str | None = None
+    bug: str | None = None
     without_patch: str | None = None
 
     def plan(self):
@@ -29,7 +29,7 @@ class Case:
 
     def __str__(self):
         parts = (self.vllm, f"{self.count}x{self.gpu}", self.recipe, self.checkpoint, self.flags)
-        return " ".join(filter(None, (*parts, self.fault, self.without_patch)))
+        return " ".join(filter(None, (*parts, self.bug, self.without_patch)))
 
 
 def shipped():

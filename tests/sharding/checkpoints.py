@@ -1,4 +1,4 @@
-"""The configs and tensor headers of small checkpoints. `in_engine/checkpoint.py` draws their values.
+"""The configs and tensor headers of small checkpoints. `in_engine/checkpoint.py` generates their values.
 
 Head counts, and widths that are no multiple of 128, are the real ones, since they decide the padding and where a split
 cuts a scale block. Other widths keep their remainder at eight ranks of 128 channels.
@@ -85,7 +85,7 @@ _REAL = {family: getattr(configs, family) for family in FAMILIES}
 _PROJECTIONS = r"^(?!.*(vision|visual|audio|talker|code2wav|indexer)).*layers\.\d+\..*(?<!\beh)_proj(_with_mqa)?$"
 
 
-def _shrunk(build):
+def _with_small_configs(build):
     """What one of `published`'s builders makes of the small configs."""
     with (
         mock.patch.multiple(configs, **FAMILIES),
@@ -133,4 +133,4 @@ def small_checkpoint(name):
     """`name` is a published checkpoint's, or FAMILY:FORMAT with `bf16` or a format of `formats.py` in lower case."""
     family, _, storage = name.partition(":")
     build = (lambda: _in_format(family, storage)) if storage else published_headers.BUILDERS[name]
-    return _with_kv_cache_scales(*copy.deepcopy(_shrunk(build)))
+    return _with_kv_cache_scales(*copy.deepcopy(_with_small_configs(build)))

@@ -1,4 +1,4 @@
-"""Has the engines check cases. Those that share an engine and a card share one import of vLLM."""
+"""Runs shard checks in the engines. Cases with the same engine and GPU share one import of vLLM."""
 
 import json
 import os
@@ -26,13 +26,13 @@ _FEW_TOKENS = [f"--max-model-len={CONTEXT}", "--max-num-seqs=4", "--max-num-batc
 class Outcome:
     """`backends` lists those whose weights were read `processed`, and those read `as loaded` for lack of a reader."""
 
-    faults: list[str]
+    errors: list[str]
     backends: dict[str, list[str]]
     seconds: float
 
 
-class Checks:
-    """Asked for one of its cases, it also checks those that can share the process. `root` keeps the checkpoints."""
+class ShardChecker:
+    """Call it with a case to get its Outcome. It checks all cases that share the process. `root` holds checkpoints."""
 
     def __init__(self, cases, root):
         self._plans, self._root, self._outcomes = {case: case.plan() for case in cases}, root, {}
@@ -58,7 +58,7 @@ class Checks:
             # The partition counts the layers of the real model.
             "env": {name: value for name, value in plan.env.items() if name != LAYER_PARTITION},
             "checkpoints": {folder: small_checkpoint(name) for name, folder in folders.items()},
-            "fault": case.fault,
+            "bug": case.bug,
         }
 
     def _run(self, cases):
@@ -70,13 +70,15 @@ class Checks:
             "jobs": list(map(self._job, cases)),
         }
         with tempfile.TemporaryDirectory() as scratch:
-            asked, answered, paths = Path(scratch, "request"), Path(scratch, "answer"), [REPOSITORY]
-            asked.write_text(json.dumps(request))
+            request_file, result_file, paths = Path(scratch, "request"), Path(scratch, "answer"), [REPOSITORY]
+            request_file.write_text(json.dumps(request))
             if without:
                 views = PatchOverlays(python)
                 paths.append(views.write(Path(scratch, "overlay"), {patch.name for patch in views.patches} - {without}))
             env = interpreter_environment(python, os.environ | presets(plan.gpu, plan.vllm))
             env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TMPDIR": scratch, "VLLM_LOGGING_LEVEL": "ERROR"}
-            subprocess.run([python, "-B", "-m", "tests.sharding.in_engine", asked, answered], env=env, check=True)
-            for case, outcome in zip(cases, json.loads(answered.read_text()), strict=True):
+            subprocess.run(
+                [python, "-B", "-m", "tests.sharding.in_engine", request_file, result_file], env=env, check=True
+            )
+            for case, outcome in zip(cases, json.loads(result_file.read_text()), strict=True):
                 self._outcomes[case] = Outcome(**outcome)

@@ -1,4 +1,4 @@
-"""Behaviour that Patchbay takes from the text pin without a patch. One process of the engine runs every case."""
+"""Unpatched vLLM behaviour that Patchbay relies on. One engine process runs every case."""
 
 import json
 import os
@@ -19,7 +19,7 @@ def _text_model(folder, config, template):
     return folder
 
 
-def _launches(home):
+def _command_lines(home):
     """Each recipe's command line on an H200, with a folder that has no weights in place of its checkpoint."""
     nemotron = configs.nemotron() | {"num_hidden_layers": 2, "hybrid_override_pattern": "M*"}
     folders = {
@@ -35,16 +35,16 @@ def _launches(home):
 
 @pytest.fixture(scope="session")
 def observed(patched_python, tmp_path_factory, pytestconfig):
-    """Gives what the module of that name in `in_engine` saw."""
+    """A function that returns the result of `observe` in the `in_engine` module of the given name."""
     home = tmp_path_factory.mktemp("upstream")
-    command = [patched_python, "-m", "tests.upstream.in_engine", json.dumps(_launches(home))]
+    command = [patched_python, "-m", "tests.upstream.in_engine", json.dumps(_command_lines(home))]
     environment = os.environ | {"TMPDIR": str(home)}
-    said = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
-    results, errors = json.loads(said.splitlines()[-1])
+    stdout = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
+    results, errors = json.loads(stdout.splitlines()[-1])
 
-    def result(case):
+    def result_of(case):
         if case in errors:
             raise RuntimeError(errors[case])
         return results[case]
 
-    return result
+    return result_of

@@ -5,9 +5,9 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.move]
 
 
-@pytest.mark.parametrize("naming", ["no uuid", "one uuid"])
-def test_frames_that_decode_differently_share_no_cache_entry(observed, naming):
-    white, black, white_again = observed("video_frames")[naming]
+@pytest.mark.parametrize("uuid_use", ["no uuid", "one uuid"])
+def test_frames_that_decode_differently_share_no_cache_entry(observed, uuid_use):
+    white, black, white_again = observed("video_frames")[uuid_use]
     assert white["key"] != black["key"]
     assert white["brightness"] > black["brightness"]
     assert white_again == white

@@ -6,6 +6,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.move]
 
 
 def test_a_partial_hit_copies_only_blocks_that_an_earlier_step_filled(observed):
-    seen = observed("partial_hits")
-    assert seen["unfilled sources"] == []
-    assert seen["hits inside a block"] == {"first": False, "second": True, "third": True}
+    result = observed("partial_hits")
+    assert result["unfilled sources"] == []
+    assert result["hits inside a block"] == {"first": False, "second": True, "third": True}

@@ -38,15 +38,17 @@ class Cluster:
         headers = {"authorization": f"Bearer {self._token}", "content-type": kind}
         request = urllib.request.Request(self._url + path, body and json.dumps(body).encode(), headers, method=method)
         try:
-            with urllib.request.urlopen(request, context=ssl.create_default_context(cafile=self.certificate)) as reply:
-                return reply.status, json.load(reply)
+            with urllib.request.urlopen(
+                request, context=ssl.create_default_context(cafile=self.certificate)
+            ) as response:
+                return response.status, json.load(response)
         except urllib.error.HTTPError as error:
             with error:
                 return error.code, json.load(error)
 
     def create(self, path, body):
-        status, reply = self.request("POST", path, body)
-        assert status == 201, reply
+        status, response = self.request("POST", path, body)
+        assert status == 201, response
 
     def is_ready(self):
         with contextlib.suppress(OSError):
@@ -54,7 +56,7 @@ class Cluster:
         return False
 
     def scheduling(self):
-        """Run the real scheduler for the length of a block."""
+        """Return a context manager that runs the real kube-scheduler."""
         command = [program("kube-scheduler"), f"--kubeconfig={self._folder / 'kubeconfig'}", "--secure-port=0"]
         return background([*command, "--leader-elect=false"], self._folder / "kube-scheduler.log")
 
@@ -104,7 +106,7 @@ def engine_pods(manifests):
 
 
 def pods_of(manifest):
-    """The pods that a controller would make from a manifest."""
+    """Return the pods that a controller would create from a manifest."""
     spec = manifest.get("spec", {})
     if manifest["kind"] == "Pod":
         templates = [manifest]
@@ -140,7 +142,7 @@ def running_cluster(folder):
         "cert-dir": folder,
         "token-auth-file": folder / "tokens.csv",
         "authorization-mode": "RBAC",
-        "allow-privileged": "true",  # so that it is Pod Security which refuses such a pod
+        "allow-privileged": "true",  # so that it is Pod Security which rejects such a pod
         "endpoint-reconciler-type": "none",
         "service-cluster-ip-range": "10.96.0.0/16",
         "service-account-issuer": "https://127.0.0.1",

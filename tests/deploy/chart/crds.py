@@ -1,4 +1,4 @@
-"""The definitions of the custom kinds that the chart uses.
+"""The CustomResourceDefinitions that the chart needs.
 
 No package registry carries KEDA's or Prometheus Operator's own files. PyPI has models generated from them, whose JSON
 Schemas give back every field and type. `CRDS` names a file of the originals, which then take their place.
@@ -59,7 +59,7 @@ def _spec_schema(kind, module):
 
 
 def _structural(schema, named):
-    """Pydantic's JSON Schema in the subset that Kubernetes takes: no references, and no null."""
+    """Convert Pydantic's JSON Schema to a Kubernetes structural schema, with no references and no null."""
     if reference := schema.get("$ref"):
         return _structural(named[reference.rpartition("/")[2]], named)
     if choices := [choice for choice in schema.get("anyOf", ()) if choice.get("type") != "null"]:

@@ -1,4 +1,4 @@
-"""Stands in for a kubelet: runs a pod's container under Docker, with the ConfigMaps and Secrets in the cluster."""
+"""A fake kubelet: runs a pod's container under Docker, with the ConfigMaps and Secrets in the cluster."""
 
 import base64
 import contextlib
@@ -14,11 +14,11 @@ BATCH = "apis/batch/v1"
 
 
 def expand(text, env):
-    """As Kubernetes reads commands and variables."""
+    """Expand `$(NAME)` and `$$`, as Kubernetes does in commands and variables."""
     return re.sub(r"\$\$|\$\((\w+)\)", lambda found: "$" if found[0] == "$$" else env.get(found[1], found[0]), text)
 
 
-class Node:
+class FakeKubelet:
     def __init__(self, namespace, folder):
         self._namespace, self._folder = namespace, folder
         self.containers = []
@@ -90,23 +90,23 @@ class Node:
         return status == "0"
 
     def helm(self, *arguments, **options):
-        """Run helm, and meanwhile the Jobs and Pods that it waits for."""
+        """Run helm, and run the Jobs and Pods that it waits for."""
         seen = set()
 
-        def attend():
+        def run_new_pods():
             for kind, plural, group in (("Job", "jobs", BATCH), ("Pod", "pods", "api/v1")):
                 for name, found in self._namespace.list(plural, group).items():
                     if found["metadata"]["uid"] not in seen:
                         seen.add(found["metadata"]["uid"])
                         status = {"status": _status(kind, self._succeeds(found | {"kind": kind}))}
                         path = f"{self._namespace.path(plural, group)}/{name}/status"
-                        code, reply = self._namespace.cluster.request("PATCH", path, status)
-                        assert code == 200, reply
+                        code, response = self._namespace.cluster.request("PATCH", path, status)
+                        assert code == 200, response
             return running.done()
 
         with ThreadPoolExecutor() as pool:
             running = pool.submit(self._namespace.helm, *arguments, "--timeout=15m", **options)
-            eventually(attend, "helm", timeout=1500)
+            eventually(run_new_pods, "helm", timeout=1500)
             return running.result()
 
 
@@ -121,8 +121,8 @@ def _status(kind, succeeded):
 
 
 @contextlib.contextmanager
-def docker_node(namespace, folder):
-    node = Node(namespace, folder)
+def fake_kubelet(namespace, folder):
+    node = FakeKubelet(namespace, folder)
     run("docker", "network", "create", namespace.name)
     try:
         yield node

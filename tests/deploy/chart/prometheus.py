@@ -15,7 +15,7 @@ MINUTES = 30
 
 
 def target_labels(namespace, pod="a", release="site"):
-    """What Prometheus Operator adds to the series of a ServiceMonitor's target."""
+    """Return the labels that Prometheus Operator adds to the series of a ServiceMonitor's target."""
     return {"namespace": namespace.name, "service": f"{release}-gateway", "pod": pod}
 
 
@@ -30,8 +30,8 @@ def _samples(scrape, labels):
             yield f"{sample.name}{{{','.join(pairs)}}}", sample.value, family.type
 
 
-def continued(before, after, labels):
-    """Series in which what happened between two scrapes happens every minute."""
+def extrapolated_series(before, after, labels):
+    """Return promtool series in which the change between two scrapes repeats every minute."""
     earlier = {series: value for series, value, _ in _samples(before, labels)}
     return {
         series: f"{value:f}+{0 if kind == 'gauge' else value - earlier.get(series, 0):f}x{MINUTES}"
@@ -39,8 +39,8 @@ def continued(before, after, labels):
     }
 
 
-def replayed(scrapes, labels):
-    """Series of one scrape for each minute. None is a scrape that failed."""
+def replayed_series(scrapes, labels):
+    """Return promtool series with one scrape per minute. None is a failed scrape."""
     minutes = [{series: value for series, value, _ in _samples(scrape or "", labels)} for scrape in scrapes]
     return {
         series: " ".join(f"{minute[series]:f}" if series in minute else "stale" for minute in minutes)
@@ -49,7 +49,7 @@ def replayed(scrapes, labels):
 
 
 def expect(folder, series, results=(), rules=None, alerts=()):
-    """Have promtool check each (query, minute, {labels: value}), and each of its own tests of alerts."""
+    """Check each (query, minute, {labels: value}) in `results`, and each alert test, with promtool."""
     (folder / "rules.json").write_text(json.dumps(rules or {"groups": []}))
     tests = [
         {
@@ -67,14 +67,14 @@ def expect(folder, series, results=(), rules=None, alerts=()):
 
 @contextlib.contextmanager
 def scraping(folder, url, labels, token):
-    """Run Prometheus on a gateway. Yields a function that asks as KEDA does, and gives the one value or None."""
+    """Run Prometheus on a gateway. Yields a function that queries it as KEDA does, and returns a value or None."""
     job = {"job_name": "gateway", "static_configs": [{"targets": [url.removeprefix("http://")], "labels": labels}]}
     job["authorization"] = {"credentials": token}
     (folder / "prometheus.json").write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
     with reserved_port() as port:
         address = f"127.0.0.1:{port}"
 
-    def ask(query):
+    def run_query(query):
         status, text = curl(f"http://{address}/api/v1/query?{urlencode({'query': query})}")
         assert status == 200, text
         [sample] = json.loads(text)["data"]["result"] or [None]
@@ -85,4 +85,4 @@ def scraping(folder, url, labels, token):
     command = [program("prometheus"), *(f"--{flag}={value}" for flag, value in flags.items())]
     with background(command, folder / "prometheus.log"):
         eventually(lambda: curl(f"http://{address}/-/ready")[0] == 200, "Prometheus", 120)
-        yield ask
+        yield run_query

@@ -1,9 +1,9 @@
-"""Values that the chart refuses."""
+"""Values that the chart rejects."""
 
 import pytest
 
 from tests.deploy.chart.cluster import CHART
-from tests.deploy.chart.values import DATA_ON_A_CLAIM, LEDGER_ON_A_CLAIM
+from tests.deploy.chart.values import DATA_ON_A_CLAIM, STORE_FILE_ON_A_CLAIM
 from tests.deploy.images import NEWEST, OLDER
 
 pytestmark = pytest.mark.deploy
@@ -46,8 +46,8 @@ FILE_IN_A_VARIABLE = {"name": "gateway", "env": [{"name": "PATCHBAY_STORE", "val
         ({"store": {"valkey": {"enabled": False}}}, "store.valkey.enabled is false and no other store"),
         ({"gateway": {"replicas": 1, "config": {"store": "/data/a.db"}}}, "/data/a.db is not on a persistentVolume"),
         ({"gateway": {"replicas": 1, "config": {"store": "a.db"}}}, "/config/a.db is not on a persistentVolume"),
-        ({"gateway": LEDGER_ON_A_CLAIM | {"config": {"store": "/ledger/../data/a.db"}}}, "/data/a.db is not on a"),
-        ({"gateway": LEDGER_ON_A_CLAIM | {"replicas": 2}}, "gateway pods cannot share the file /ledger/usage.db"),
+        ({"gateway": STORE_FILE_ON_A_CLAIM | {"config": {"store": "/ledger/../data/a.db"}}}, "/data/a.db is not on a"),
+        ({"gateway": STORE_FILE_ON_A_CLAIM | {"replicas": 2}}, "gateway pods cannot share the file /ledger/usage.db"),
         ({"gateway": DATA_ON_A_CLAIM | {"replicas": 2}}, "gateway pods cannot share the file /data/usage.db"),
         ({"gateway": {"podSpec": {"containers": [FILE_IN_A_VARIABLE]}}}, "/tmp/a.db is not on a persistentVolume"),
         ({"apiKeys": {"keys": {"a": "b"}, "existingSecret": "c"}}, "apiKeys: give keys or existingSecret"),
@@ -74,7 +74,7 @@ FILE_IN_A_VARIABLE = {"name": "gateway", "env": [{"name": "PATCHBAY_STORE", "val
         ({"engines": {"replicas": 5, "autoscaling": {"enabled": True}}}, "maxReplicas: 4 is below the minimum of 5"),
     ],
 )
-def test_bad_values_are_refused_by_name(namespace, values, named):
+def test_bad_values_are_rejected_by_name(namespace, values, named):
     done = namespace.helm("install", "site", CHART, values=values, check=False)
     assert done.returncode
     assert named in done.stderr

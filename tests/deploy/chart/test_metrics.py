@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.deploy.chart.cluster import rendered
-from tests.deploy.chart.prometheus import continued, expect, queries, replayed, target_labels
+from tests.deploy.chart.prometheus import expect, extrapolated_series, queries, replayed_series, target_labels
 from tests.gateway import conftest as gateway_fixtures
 from tests.gateway.fake_engine import DONE, event, hangs, responds, says, streams
 from tests.gateway.harness import PARIS, chat, until
@@ -70,15 +70,15 @@ def send(cleanup):
 
 
 async def scrape(gateway):
-    """With no key, which shows the least."""
+    """Scrape /metrics with no key, which exposes the fewest series."""
     return (await gateway.get("/metrics", key=None)).body.decode()
 
 
 async def steady(gateway, labels):
-    return continued(now := await scrape(gateway), now, labels)
+    return extrapolated_series(now := await scrape(gateway), now, labels)
 
 
-async def test_load_is_what_waits_and_runs_on_every_gateway_of_the_release(
+async def test_load_sums_queued_and_in_flight_requests_over_the_releases_gateways(
     namespace, manifests, start, send, engine, tmp_path
 ):
     engine.handler, series = hangs, {}
@@ -93,7 +93,7 @@ async def test_load_is_what_waits_and_runs_on_every_gateway_of_the_release(
 @pytest.mark.parametrize(
     ("settings", "status"),
     [({"wait": 0}, 503), ({"wait": 0, "fallbacks": ["m"]}, 200), (None, 200)],
-    ids=["refused", "fallen back", "answered"],
+    ids=["rejected", "fallen back", "answered"],
 )
 async def test_a_request_between_two_scrapes_counts_as_use_and_a_missed_scrape_does_not(
     namespace, manifests, start, engine, tmp_path, settings, status
@@ -110,16 +110,16 @@ async def test_a_request_between_two_scrapes_counts_as_use_and_a_missed_scrape_d
     results = [(in_use, minute, {"{}": value}) for minute, value in used.items()]
     # With no gateway there is no result, on which KEDA changes nothing.
     results += [(load, 3, {"{}": 0}), (load, 20, {}), (in_use, 20, {})]
-    expect(tmp_path, replayed(scrapes, target_labels(namespace)), results)
+    expect(tmp_path, replayed_series(scrapes, target_labels(namespace)), results)
 
 
 @pytest.fixture
 def fires(namespace, manifests, tmp_path):
-    """Check that just these alerts fire, each for its model, if what a gateway did since a scrape goes on."""
+    """Check that exactly these alerts fire, each for its model, if the gateway's activity since `before` continues."""
 
     async def check(gateway, before=None, /, labels=None, **alerts):
         after = await scrape(gateway)
-        series = continued(before or after, after, labels or target_labels(namespace))
+        series = extrapolated_series(before or after, after, labels or target_labels(namespace))
         firing = 'count by (alertname, model) (ALERTS{alertstate="firing"})'
         models = {name: f', model="{model}"' if model else "" for name, model in alerts.items()}
         expected = {f'{{alertname="Patchbay{name}"{model}}}': 1 for name, model in models.items()}
@@ -145,7 +145,7 @@ async def test_another_releases_gateway_does_not_hide_that_ours_is_down(namespac
     await fires(await start(), labels=target_labels(namespace, release="other"), GatewayDown="")
 
 
-async def test_a_dead_engine_is_reported_with_the_requests_that_fail(start, engine, fires):
+async def test_a_crashed_engine_is_reported_with_the_requests_that_fail(start, engine, fires):
     gateway = await start()
     await engine.kill()
     await gateway.wait_for_replicas("state", "down")
@@ -172,7 +172,7 @@ async def test_wrong_answers_are_reported_while_another_replica_serves(start, en
     await fires(gateway, ReplicaQuarantined="m")
 
 
-async def test_a_full_model_and_one_that_does_not_wake_are_told_apart(start, send, engine, fires):
+async def test_a_saturated_model_and_one_stuck_at_zero_fire_different_alerts(start, send, engine, fires):
     engine.handler = hangs
     gateway = await start(m={"replica-concurrency": 1}, timeouts={"queue": 600})
     await send(gateway, "m", 2)
@@ -180,26 +180,26 @@ async def test_a_full_model_and_one_that_does_not_wake_are_told_apart(start, sen
     await fires(gateway, RequestsQueueing="m", ModelNotWaking="idle")
 
 
-async def test_a_slow_first_token_is_reported(start, engine, fires):
+async def test_a_high_ttft_is_reported(start, engine, fires):
     engine.handler = streams(due := asyncio.Event(), event("Hello"), DONE)
     gateway = await start()
     before = await scrape(gateway)
-    reply = asyncio.create_task(gateway.post(chat(stream=True)))
+    response = asyncio.create_task(gateway.post(chat(stream=True)))
     await until(lambda: engine.active)
     asyncio.get_running_loop().call_later(2.55, due.set)
-    await reply
+    await response
     await gateway.wait_for_metric(1, "time_to_first_token_seconds_count")
     await fires(gateway, before, FirstTokenSlow="m")
 
 
-async def test_a_lost_store_and_a_refused_file_are_reported(start, new_port, fires):
+async def test_an_unreachable_store_and_a_rejected_config_are_reported(start, new_port, fires):
     gateway = await start(store=f"valkey://127.0.0.1:{new_port()}")
     async with gateway.reloading():
         gateway.write_config({"m": {"replica": []}})
     await fires(gateway, StoreDown="", ConfigRefused="")
 
 
-async def test_a_users_text_stays_text_in_queries_and_alerts(namespace, serve, engine, tmp_path):
+async def test_user_text_is_escaped_in_queries_and_alerts(namespace, serve, engine, tmp_path):
     text, model = 'a"} or {b=\\" <{{ $value }}>\né', "My model.v1+"
     recipe = f"name: {model}\ncheckpoint: a/b\ngpus: {{cpu: }}"
     values = VALUES | {"recipes": {"mine": {"file": recipe, "autoscaling": {"enabled": True}}}}

@@ -26,8 +26,8 @@ def values(**more):
 def start_pod(namespace, hub, tmp_path, monkeypatch):
     """Starts a pod with an empty cache, unless it is to keep one. Returns the commit that its engine would serve."""
     hub.add("model", {"config.json": {}, "model.safetensors": "weights"})
-    _, reply = namespace.cluster.request("POST", namespace.path("serviceaccounts/default/token"), {"spec": {}})
-    (tmp_path / "token").write_text(reply["status"]["token"])
+    _, response = namespace.cluster.request("POST", namespace.path("serviceaccounts/default/token"), {"spec": {}})
+    (tmp_path / "token").write_text(response["status"]["token"])
     (tmp_path / "namespace").write_text(namespace.name)
     shutil.copy(namespace.cluster.certificate, tmp_path / "ca.crt")
     monkeypatch.setattr(cluster_pins, "ACCOUNT", tmp_path)

@@ -1,4 +1,4 @@
-"""The chart's plain values for pods, against a real kube-apiserver and scheduler."""
+"""The chart's pod values, against a real kube-apiserver and scheduler."""
 
 import contextlib
 from collections import Counter
@@ -28,7 +28,7 @@ def names(entries):
     return {entry["name"] for entry in entries}
 
 
-def test_an_upgrade_brings_the_plain_values_to_each_pod_that_needs_them(namespace):
+def test_an_upgrade_brings_the_pod_values_to_each_pod_that_needs_them(namespace):
     priority = {"priorityClassName": namespace.name}
     namespace.cluster.create(
         "/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": namespace.name}, "value": 7}
@@ -101,7 +101,7 @@ def gpu_nodes(cluster, nodes):
 
 def test_the_scheduler_spreads_engines_strictly_or_as_far_as_it_can(namespace):
     def placed(recipe, count):
-        """Where each of so many replicas lands, in turn."""
+        """Create `count` replicas one by one, and yield the node that each is scheduled on."""
         [template] = engine_pods([manifests["StatefulSet", f"site-{recipe}"]])
         for name in (f"{recipe}-{number}" for number in range(count)):
             namespace.cluster.create(

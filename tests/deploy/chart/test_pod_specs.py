@@ -39,8 +39,8 @@ def test_the_lists_of_a_pod_spec_are_added_to_the_charts(namespace):
         else:
             assert after["containers"][0] == own | {key: own[key] + added for key, added in inside.items()}
             assert [container["name"] for container in after["containers"]] == [name, "sidecar"]
-        status, reply = namespace.admit(pod)
-        assert status == 201, reply["message"]
+        status, response = namespace.admit(pod)
+        assert status == 201, response["message"]
 
 
 def test_a_pod_spec_that_repeats_the_charts_entries_replaces_them(namespace):

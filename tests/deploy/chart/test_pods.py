@@ -9,7 +9,7 @@ import pytest
 from serving.catalog.recipes import load_recipe
 from testkit.waiting import eventually
 from tests.deploy.chart.cluster import CHART, pods_of
-from tests.deploy.chart.fake_kubelet import docker_node
+from tests.deploy.chart.fake_kubelet import fake_kubelet
 from tests.deploy.chart.prometheus import queries, scraping, target_labels
 from tests.deploy.client import answer, curl, listed_models, requests_counted
 from tests.deploy.images import REGISTRY, inspect
@@ -18,23 +18,23 @@ from tests.deploy.tools import run
 pytestmark = pytest.mark.deploy
 
 VALUES = {"image": {"registry": REGISTRY}}
-OWN_RECIPE = (
+CUSTOM_RECIPE = (
     "\ufeffcheckpoint: HuggingFaceTB/SmolLM2-135M-Instruct\r\noptions: {max_model_len: 512}\r\ngpus:\r\n  CPU:\r\n"
 )
 
 
 @pytest.fixture
-def node(cpu_images, namespace, tmp_path):
-    with docker_node(namespace, tmp_path) as running:
+def kubelet(cpu_images, namespace, tmp_path):
+    with fake_kubelet(namespace, tmp_path) as running:
         yield running
 
 
-def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, node, valkey_image):
+def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, kubelet, valkey_image):
     store = {"store": {"valkey": {"image": valkey_image}}}
     namespace.helm("install", "site", CHART, values=VALUES | store)
     workloads = [found for found in namespace.manifests("site") if found["kind"] in ("Deployment", "StatefulSet")]
     pods = {pod["metadata"]["name"]: pod for workload in workloads for pod in pods_of(workload)}
-    containers = {name: node.start(pod) for name, pod in pods.items()}
+    containers = {name: kubelet.start(pod) for name, pod in pods.items()}
     gateway = containers["site-gateway"]
     url = f"http://{run('docker', 'port', gateway, '8000').stdout.strip()}"
     key = base64.b64decode(namespace.list("secrets")["site-api-keys"]["data"]["keys"]).decode()
@@ -53,9 +53,11 @@ def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, no
     assert curl(f"{engine}/health")[0] == 200
     assert "known answers passed" in run("docker", "exec", gateway, "patchbay", "status").stdout
     assert requests_counted(url, key) == 1
-    twin = node.start(pods["site-gateway"])
-    eventually(lambda: "Total" in run("docker", "exec", twin, "patchbay", "usage", check=False).stdout, "usage", 120)
-    run("docker", "kill", twin)
+    second_gateway = kubelet.start(pods["site-gateway"])
+    eventually(
+        lambda: "Total" in run("docker", "exec", second_gateway, "patchbay", "usage", check=False).stdout, "usage", 120
+    )
+    run("docker", "kill", second_gateway)
     assert "NOAUTH" in run("docker", "exec", containers["site-usage-store"], "valkey-cli", "ping", check=False).output
     # A postStart hook that fails gets its container killed.
     run(
@@ -65,11 +67,11 @@ def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, no
         *pods["site-gateway"]["spec"]["containers"][0]["lifecycle"]["postStart"]["exec"]["command"],
     )
 
-    node.helm("test", "site")
-    assert "Paris" in node.logs["site-test"]
-    assert "Verdict: " in node.logs["site-test"]
+    kubelet.helm("test", "site")
+    assert "Paris" in kubelet.logs["site-test"]
+    assert "Verdict: " in kubelet.logs["site-test"]
 
-    # As in a node's drain: the store stops, and then a gateway that has counts for it.
+    # As in a node drain: the store stops, and then a gateway that has counts for it.
     counted = requests_counted(url, key)
     run("docker", "stop", containers["site-usage-store"])
     assert "Paris" in answer(url, "demo", key)
@@ -79,28 +81,28 @@ def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, no
     assert run("docker", "wait", gateway).stdout.strip() == "0"
 
     # The gateway can only start with this configuration if it finds and reads the recipe.
-    values = VALUES | store | {"recipes": {"mine": {"file": OWN_RECIPE}}, "startupSeconds": 1}
+    values = VALUES | store | {"recipes": {"mine": {"file": CUSTOM_RECIPE}}, "startupSeconds": 1}
     namespace.helm("upgrade", "site", CHART, values=values)
     run("docker", "kill", containers["site-demo"])
     [pod] = pods_of(namespace.list("deployments", "apis/apps/v1")["site-gateway"] | {"kind": "Deployment"})
-    replacement = node.start(pod)
+    replacement = kubelet.start(pod)
     eventually(lambda: run("docker", "exec", replacement, "patchbay-healthy", check=False).returncode == 0, "a gateway")
     url = f"http://{run('docker', 'port', replacement, '8000').stdout.strip()}"
     assert eventually(lambda: requests_counted(url, key), "usage", 60) == counted + 1
     namespace.cluster.request("DELETE", f"{namespace.path('pods')}/site-test")
-    assert node.helm("test", "site", check=False).returncode
-    assert "mine: 503" in node.logs["site-test"]
+    assert kubelet.helm("test", "site", check=False).returncode
+    assert "mine: 503" in kubelet.logs["site-test"]
 
 
-def test_a_request_for_a_checkpoint_at_zero_reaches_kedas_query_and_is_answered(namespace, node, tmp_path):
-    """The test does KEDA's part: it asks Prometheus, and starts the engine's pod."""
+def test_a_request_for_a_checkpoint_at_zero_reaches_kedas_query_and_is_answered(namespace, kubelet, tmp_path):
+    """The test acts as KEDA: it queries Prometheus, and starts the engine's pod."""
     checkpoint = load_recipe("demo").checkpoint
     entry = {"checkpoint": checkpoint, "autoscaling": {"enabled": True, "minReplicas": 0}}
     values = VALUES | {"recipes": {"small": entry}, "apiKeys": {"keys": {"a": "key"}}}
     values |= {"serviceMonitor": {"enabled": True}, "prometheus": {"url": "http://prometheus"}}
     namespace.helm("install", "site", CHART, values=values)
     manifests = {each["kind"]: each for each in namespace.manifests("site") if "store" not in each["metadata"]["name"]}
-    gateway = node.start(*pods_of(manifests["Deployment"]))
+    gateway = kubelet.start(*pods_of(manifests["Deployment"]))
     url = f"http://{run('docker', 'port', gateway, '8000').stdout.strip()}"
     in_use = queries(manifests["ScaledObject"])["in-use"]
 
@@ -111,29 +113,29 @@ def test_a_request_for_a_checkpoint_at_zero_reaches_kedas_query_and_is_answered(
     [by_key] = (panel["targets"][0]["expr"] for panel in panels if panel["title"] == "Requests by key")
     by_key = by_key.replace("$job", "gateway").replace("$model", "small").replace("$__rate_interval", "1m")
 
-    with scraping(tmp_path, url, target_labels(namespace), token) as ask, ThreadPoolExecutor() as pool:
-        eventually(lambda: ask(in_use) == 0, "a scrape", 120)
+    with scraping(tmp_path, url, target_labels(namespace), token) as run_query, ThreadPoolExecutor() as pool:
+        eventually(lambda: run_query(in_use) == 0, "a scrape", 120)
         assert listed_models(url, "key") == ["small"]
-        reply = pool.submit(answer, url, checkpoint, "key")
-        eventually(lambda: ask(in_use) == 1, "the request to show", 60)
-        assert not reply.done()
-        engine = node.start(*pods_of(manifests["StatefulSet"]))
-        eventually(lambda: reply.done() or not inspect(engine)["State"]["Running"], "the answer")
+        response = pool.submit(answer, url, checkpoint, "key")
+        eventually(lambda: run_query(in_use) == 1, "the request to show", 60)
+        assert not response.done()
+        engine = kubelet.start(*pods_of(manifests["StatefulSet"]))
+        eventually(lambda: response.done() or not inspect(engine)["State"]["Running"], "the answer")
         assert inspect(engine)["State"]["Running"], run("docker", "logs", "--tail=60", engine).output
-        assert "Paris" in reply.result()
-        eventually(lambda: ask(f'count({by_key} and on (key) {{key="a"}})') == 1, "the panel to show the key", 60)
+        assert "Paris" in response.result()
+        eventually(lambda: run_query(f'count({by_key} and on (key) {{key="a"}})') == 1, "the panel to show the key", 60)
     assert 'key="a"' not in curl(f"{url}/metrics")[1]
     assert "Paris" in answer(url, "small", "key")
     assert "known answers passed" in run("docker", "exec", gateway, "patchbay", "status").stdout
 
 
-def test_the_check_lets_a_sound_recipe_through_and_stops_a_faulty_upgrade(namespace, node):
-    values = VALUES | {"check": {"enabled": True}, "recipes": {"mine": {"file": OWN_RECIPE}}}
-    done = node.helm("install", "site", CHART, values=values, check=False)
-    assert done.returncode == 0, (done.output, node.logs)
-    assert "SmolLM2-135M-Instruct" in node.logs["site-mine-check"]
+def test_the_check_passes_a_valid_recipe_and_blocks_a_broken_upgrade(namespace, kubelet):
+    values = VALUES | {"check": {"enabled": True}, "recipes": {"mine": {"file": CUSTOM_RECIPE}}}
+    done = kubelet.helm("install", "site", CHART, values=values, check=False)
+    assert done.returncode == 0, (done.output, kubelet.logs)
+    assert "SmolLM2-135M-Instruct" in kubelet.logs["site-mine-check"]
 
-    faulty = values | {"engines": {"flags": ["--max-modle-len", 64]}}
-    assert node.helm("upgrade", "site", CHART, values=faulty, check=False).returncode
-    assert "--max-modle-len" in node.logs["site-mine-check"]
+    broken = values | {"engines": {"flags": ["--max-modle-len", 64]}}
+    assert kubelet.helm("upgrade", "site", CHART, values=broken, check=False).returncode
+    assert "--max-modle-len" in kubelet.logs["site-mine-check"]
     assert namespace.list("statefulsets", "apis/apps/v1")["site-mine"]["metadata"]["generation"] == 1

@@ -19,13 +19,13 @@ from tests.deploy.images import NEWEST, OLDER, VERSION, kind_of
 
 pytestmark = pytest.mark.deploy
 
-OWN_RECIPE = f"""checkpoint: a/b
+CUSTOM_RECIPE = f"""checkpoint: a/b
 on-vllm: {{{OLDER}: {{env: {{A: 1}}}}}}
 gpus:
   h200: {{on-vllm: {{{OLDER}: {{options: {{max-num-seqs: 8}}}}}}}}
 """
-# With no `weights-gb`: the chart does not weigh a user's recipe against a card's memory.
-OWN_LAYOUTS = {
+# With no `weights-gb`: the chart does not check a custom recipe's weights against GPU memory.
+CUSTOM_LAYOUTS = {
     "mixed": "gpus: {h200: [{count: 4}, {count: 16, nodes: 2}, {count: 2}], b200: {unsupported: too new}, cpu: }",
     "twice": f"vllm: {OLDER}\ngpus: {{H100: [{{count: 4, nodes: 2}}, {{count: 4}}], b200: {{count: 3, nodes: 3}}}}",
     "staged": "engine: omni\ngpus: {RTX 5090: [{count: 4}, {count: 2}]}",
@@ -33,10 +33,10 @@ OWN_LAYOUTS = {
 
 
 @pytest.mark.parametrize("gpu", [*all_gpus(), "h100"])
-@pytest.mark.parametrize("own", [False, True], ids=["shipped", "own"])
-def test_the_chart_places_and_refuses_as_the_catalog_does(namespace, tmp_path, gpu, own):
-    recipes = {name: (load_recipe(name), {}) for name in ([] if own else shipped_recipe_names())}
-    for name, text in OWN_LAYOUTS.items() if own else ():
+@pytest.mark.parametrize("custom", [False, True], ids=["shipped", "custom"])
+def test_the_charts_layout_rules_equal_the_catalogs(namespace, tmp_path, gpu, custom):
+    recipes = {name: (load_recipe(name), {}) for name in ([] if custom else shipped_recipe_names())}
+    for name, text in CUSTOM_LAYOUTS.items() if custom else ():
         (file := tmp_path / f"{name}.yaml").write_text(f"checkpoint: a/b\n{text}\n")
         recipes[name] = load_recipe(str(file)), {"file": file.read_text()}
 
@@ -47,11 +47,13 @@ def test_the_chart_places_and_refuses_as_the_catalog_does(namespace, tmp_path, g
             try:
                 plans[name], entries[name] = plan_launch(recipe, find_gpu(gpu), Overrides(gpu_count=count)), entry
             except DoesNotFitError:
-                said = namespace.helm("template", "site", CHART, values={"recipes": {name: entry}}, check=False).stderr
+                output = namespace.helm(
+                    "template", "site", CHART, values={"recipes": {name: entry}}, check=False
+                ).stderr
                 if count:
-                    assert f"recipes.{name}.gpuCount: there is no layout for {count} x {gpu}" in said
+                    assert f"recipes.{name}.gpuCount: there is no layout for {count} x {gpu}" in output
                 else:
-                    assert f"recipes.{name}: it does not run on {gpu}" in said
+                    assert f"recipes.{name}: it does not run on {gpu}" in output
                     del recipes[name]
         pods = engine_pods(rendered(namespace, {"recipes": entries}).values())
         for name, plan in plans.items():
@@ -64,7 +66,7 @@ def test_the_chart_places_and_refuses_as_the_catalog_does(namespace, tmp_path, g
                 assert (f"--gpu-count={plan.gpu_count}" in container["args"]) == bool(plan.gpu.card)
 
 
-def test_a_users_text_stays_text(namespace):
+def test_user_text_is_escaped(namespace):
     text = '$(HF_TOKEN) $$ "quoted": {{ .Values }}\nsecond line # not a comment'
     entry = {"flags": ["--chat-template", text, 1048576, {"a": 1}], "env": {"A": text, "B": True, "C": 4000000}}
     [pod] = engine_pods(rendered(namespace, {"recipes": {"demo": entry}}).values())
@@ -83,7 +85,7 @@ def test_a_reference_reaches_the_gateway_unless_it_is_of_another_checkpoint(name
     assert models["demo"].reference is None
 
 
-def test_an_own_recipe_gets_its_gpus_however_it_is_saved(namespace):
+def test_a_custom_recipe_gets_its_gpus_however_it_is_saved(namespace):
     text = "\ufeffname: My Model\r\ncheckpoint: a/b\r\ngpus:\r\n  RTX 5090:\r\n    - count: '2'\r\n    - count: 4\r\n"
     for count, expected in [({}, 2), ({"gpuCount": 8}, 8)]:
         manifests = rendered(namespace, {"gpu": "rtx5090", "recipes": {"mine": {"file": text, **count}}})
@@ -97,11 +99,11 @@ def test_an_own_recipe_gets_its_gpus_however_it_is_saved(namespace):
 @pytest.mark.parametrize(
     ("engines", "entry", "kind", "variable"),
     [
-        ({}, {"file": OWN_RECIPE}, "h200", None),
-        ({}, {"file": f"{OWN_RECIPE}vllm: v{OLDER}\n"}, f"h200-vllm{OLDER}", None),
-        ({}, {"file": f"{OWN_RECIPE}vllm: {OLDER}\n", "vllm": NEWEST}, "h200", NEWEST),
-        ({"vllm": OLDER}, {"file": OWN_RECIPE}, f"h200-vllm{OLDER}", OLDER),
-        ({"vllm": NEWEST}, {"file": f"{OWN_RECIPE}engine: omni\n"}, "h200-omni", None),
+        ({}, {"file": CUSTOM_RECIPE}, "h200", None),
+        ({}, {"file": f"{CUSTOM_RECIPE}vllm: v{OLDER}\n"}, f"h200-vllm{OLDER}", None),
+        ({}, {"file": f"{CUSTOM_RECIPE}vllm: {OLDER}\n", "vllm": NEWEST}, "h200", NEWEST),
+        ({"vllm": OLDER}, {"file": CUSTOM_RECIPE}, f"h200-vllm{OLDER}", OLDER),
+        ({"vllm": NEWEST}, {"file": f"{CUSTOM_RECIPE}engine: omni\n"}, "h200-omni", None),
     ],
 )
 def test_the_engine_and_its_check_get_the_image_of_the_recipes_release(namespace, engines, entry, kind, variable):
@@ -144,7 +146,7 @@ def test_a_checkpoint_needs_no_recipe(namespace, tmp_path, gpu, entry, flags, gp
     assert config.models["My.model"].known_answers.prompts
 
 
-def test_one_shipped_recipe_stays_behind_alone(namespace):
+def test_one_recipe_can_stay_on_an_older_vllm(namespace):
     values = {"gpu": "h200", "recipes": {"gemma-4": {"vllm": OLDER}, "llama-4": {}}}
     gemma, llama = (pod["spec"]["containers"][0] for pod in engine_pods(rendered(namespace, values).values()))
     assert [gemma["image"], llama["image"]] == [f"patchbay:{VERSION}-h200{end}" for end in (f"-vllm{OLDER}", "")]

@@ -32,8 +32,8 @@ def test_a_recipe_installs_upgrades_and_uninstalls_with_every_pod_admitted(names
     pods = [pod for manifest in manifests for pod in pods_of(manifest)]
     assert len(pods) == (6 if plan.nodes > 1 else 5)  # the gateway, Valkey, the check, the test and the engine's
     for pod in pods:
-        status, reply = namespace.admit(pod)
-        assert status == 201, reply["message"]
+        status, response = namespace.admit(pod)
+        assert status == 201, response["message"]
     for rank, pod in enumerate(engine_pods(manifests)):
         [container] = pod["spec"]["containers"]
         kind = kind_of(plan.gpu.name, plan.engine, plan.vllm)
@@ -54,12 +54,12 @@ def test_a_recipe_installs_upgrades_and_uninstalls_with_every_pod_admitted(names
         assert not namespace.list(plural, group)
 
 
-def test_a_privileged_pod_is_refused(namespace):
+def test_a_privileged_pod_is_rejected(namespace):
     [pod] = engine_pods(rendered(namespace, {}).values())
     pod["spec"]["containers"][0]["securityContext"] |= {"privileged": True, "allowPrivilegeEscalation": True}
-    status, reply = namespace.admit(pod)
+    status, response = namespace.admit(pod)
     assert status == 403
-    assert 'violates PodSecurity "restricted' in reply["message"]
+    assert 'violates PodSecurity "restricted' in response["message"]
 
 
 def test_all_recipes_fit_in_one_release_with_the_longest_name(namespace, tmp_path):
@@ -101,7 +101,7 @@ def gateway_config(namespace, values, folder):
     return load_document(file, GatewayConfig)
 
 
-def test_a_service_that_leaves_the_cluster_asks_for_a_key_on_metrics(namespace, tmp_path):
+def test_a_service_that_leaves_the_cluster_requires_a_key_for_metrics(namespace, tmp_path):
     service = {"type": "LoadBalancer", "tls": "external", "annotations": {"example.com/certificate": "a: b"}}
     found = rendered(namespace, {"gateway": {"service": service}})["Service", "site-gateway"]
     assert found["metadata"]["annotations"] == service["annotations"]
@@ -125,7 +125,7 @@ def test_the_buffers_fit_in_the_gateways_memory_limit(namespace, tmp_path, memor
     assert gateway_config(namespace, values, tmp_path).limits.buffered_mib == buffered
 
 
-def test_policies_and_budgets_select_the_pods_that_they_mean(namespace):
+def test_network_policies_and_disruption_budgets_select_the_right_pods(namespace):
     manifests = rendered(namespace, {"gpu": "h200", "recipes": {"gemma-4": {}, "glm-5.3-bf16": {}}})
     pods = [pod["metadata"] for manifest in manifests.values() for pod in pods_of(manifest)]
 

@@ -11,7 +11,7 @@ from tests.deploy.chart.cluster import APPS, CHART, rendered
 pytestmark = pytest.mark.deploy
 
 KEDA, MONITORING = "apis/keda.sh/v1alpha1", "apis/monitoring.coreos.com/v1"
-STRICTLY = "?dryRun=All&fieldValidation=Strict"
+STRICT_DRY_RUN = "?dryRun=All&fieldValidation=Strict"
 MONITORED = {
     "serviceMonitor": {"enabled": True, "endpoint": {"authorization": {"credentials": {"name": "a", "key": "b"}}}},
     "prometheus": {
@@ -42,9 +42,9 @@ def test_every_field_is_one_that_the_operators_define(namespace):
     custom = [found for found in rendered(namespace, SCALED).values() if found["kind"] in groups]
     assert {found["kind"] for found in custom} == groups.keys()
     for found in custom:
-        path = namespace.path(f"{found['kind'].lower()}s", groups[found["kind"]]) + STRICTLY
-        status, reply = namespace.cluster.request("POST", path, found)
-        assert status == 201, reply["message"]
+        path = namespace.path(f"{found['kind'].lower()}s", groups[found["kind"]]) + STRICT_DRY_RUN
+        status, response = namespace.cluster.request("POST", path, found)
+        assert status == 201, response["message"]
         found["spec"]["misspelt"] = 1
         assert 'unknown field "spec.misspelt"' in namespace.cluster.request("POST", path, found)[1]["message"]
 
@@ -64,7 +64,7 @@ def test_keda_gets_each_engine_that_scales_and_an_upgrade_leaves_its_count_alone
             assert trigger["metadata"].items() >= (expected | {"authModes": "bearer"}).items()
         # KEDA copies these into a HorizontalPodAutoscaler, which has limits that KEDA's definition lacks.
         copied = spec["advanced"]["horizontalPodAutoscalerConfig"] | {"scaleTargetRef": target, "maxReplicas": 8}
-        path = namespace.path("horizontalpodautoscalers", "apis/autoscaling/v2") + STRICTLY
+        path = namespace.path("horizontalpodautoscalers", "apis/autoscaling/v2") + STRICT_DRY_RUN
         namespace.cluster.create(path, {"metadata": {"name": f"keda-hpa-{target['name']}"}, "spec": copied})
     models = yaml.safe_load(namespace.list("configmaps")["site-config"]["data"]["_gateway.yaml"])["models"]
     assert {name: model["wait"] for name, model in models.items() if "wait" in model} == {"gemma-4": 90}
@@ -91,13 +91,13 @@ def test_a_release_from_before_these_values_upgrades_with_reuse_values(namespace
     (older / "values.yaml").write_text(json.dumps(as_released(defaults)))
     assert "autoscaling" not in (older / "values.yaml").read_text()
     values = {"apiKeys": {"keys": {"a": "b"}}}
-    refusal = namespace.helm("install", "site", older, values=values, check=False)
-    assert "store.valkey is not set. --reuse-values leaves out" in refusal.stderr
+    rejection = namespace.helm("install", "site", older, values=values, check=False)
+    assert "store.valkey is not set. --reuse-values leaves out" in rejection.stderr
     namespace.helm("install", "site", older, values=values | {"store": {"url": "valkey://a"}})
     namespace.helm("upgrade", "site", CHART, "--reuse-values")
     reused = namespace.manifests("site")
     scale = ["--set=engines.autoscaling.enabled=true"]
-    refusal = namespace.helm("upgrade", "site", CHART, "--reuse-values", *scale, values=MONITORED, check=False)
-    assert "use --reset-then-reuse-values" in refusal.stderr
+    rejection = namespace.helm("upgrade", "site", CHART, "--reuse-values", *scale, values=MONITORED, check=False)
+    assert "use --reset-then-reuse-values" in rejection.stderr
     namespace.helm("upgrade", "site", CHART, "--reset-then-reuse-values")
     assert namespace.manifests("site") == reused

@@ -11,7 +11,7 @@ import pytest
 from serving.catalog.documents import load_document
 from serving.gateway.config.schema import KeysFile
 from tests.deploy.chart.cluster import APPS, CHART, engine_pods, pods_of, rendered
-from tests.deploy.chart.values import DATA_ON_A_CLAIM, LEDGER_ON_A_CLAIM
+from tests.deploy.chart.values import DATA_ON_A_CLAIM, STORE_FILE_ON_A_CLAIM
 
 pytestmark = pytest.mark.deploy
 
@@ -80,8 +80,8 @@ def test_the_charts_valkey_is_admitted_and_keeps_its_password_and_claim(namespac
         pods_of(manifests["StatefulSet", "site-usage-store"]),
         pods_of(manifests["Deployment", "site-gateway"]),
     )
-    status, reply = namespace.admit(pod)
-    assert status == 201, reply["message"]
+    status, response = namespace.admit(pod)
+    assert status == 201, response["message"]
     policy = manifests["NetworkPolicy", "site-usage-store"]["spec"]
     assert policy["podSelector"]["matchLabels"] == pod["metadata"]["labels"]
     assert policy["ingress"][0]["from"] == [{"podSelector": {"matchLabels": gateway["metadata"]["labels"]}}]
@@ -100,8 +100,8 @@ def test_your_own_valkey_is_read_from_a_secret_and_a_new_one_restarts_the_gatewa
     assert not [kind for kind, name in in_settings if name == "site-usage-store"]
 
 
-@pytest.mark.parametrize("gateway", [LEDGER_ON_A_CLAIM, DATA_ON_A_CLAIM], ids=["in the settings", "at /data"])
-def test_a_ledger_on_a_claim_stays_the_store_and_has_one_pod_at_a_time(namespace, gateway):
+@pytest.mark.parametrize("gateway", [STORE_FILE_ON_A_CLAIM, DATA_ON_A_CLAIM], ids=["in the settings", "at /data"])
+def test_a_store_file_on_a_claim_is_kept_and_has_one_pod_at_a_time(namespace, gateway):
     namespace.helm("install", "site", CHART)
     namespace.helm("upgrade", "site", CHART, values={"gateway": gateway})
     deployment = namespace.list("deployments", APPS)["site-gateway"]
@@ -110,7 +110,7 @@ def test_a_ledger_on_a_claim_stays_the_store_and_has_one_pod_at_a_time(namespace
     assert "site-usage-store" not in namespace.list("statefulsets", APPS)
 
 
-def test_generated_values_are_kept_and_stand_only_in_their_secrets(namespace):
+def test_generated_values_are_kept_and_appear_only_in_their_secrets(namespace):
     def generated():
         return {place: secret(namespace, *place) for place in secrets_used(namespace.manifests("site"))}
 
@@ -162,6 +162,6 @@ def test_rendered_with_no_cluster_the_secrets_are_filled_in_once_by_a_job(namesp
 
     assert len(first := run_job()) == len(GENERATED)
     assert run_job() == first
-    with pytest.raises(HTTPError, match="403") as refusal:
+    with pytest.raises(HTTPError, match="403") as rejection:
         fill("my-keys", "keys")
-    refusal.value.close()
+    rejection.value.close()

@@ -12,7 +12,7 @@ EVERY_OPTION = {
 }
 
 _CLAIM = {"persistentVolumeClaim": {"claimName": "usage"}}
-LEDGER_ON_A_CLAIM = {
+STORE_FILE_ON_A_CLAIM = {
     "replicas": 1,
     "config": {"store": "/ledger/usage.db"},
     "extraVolumes": [{"name": "ledger"} | _CLAIM],

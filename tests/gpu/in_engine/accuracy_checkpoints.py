@@ -1,6 +1,6 @@
-"""Run by an engine's interpreter: `accuracy_checkpoints NAME FOLDER` writes a checkpoint for the tests of values.
+"""`accuracy_checkpoints NAME FOLDER` writes a checkpoint for the accuracy tests.
 
-Attention has a gain of 1, and every token visits every expert, so that rounding cannot change the choice.
+Attention has a gain of 1, and every token is routed to every expert, so that rounding cannot change the routing.
 """
 
 import json
@@ -22,16 +22,17 @@ WEIGHTS = "model.safetensors"
 HIDDEN, VOCABULARY = 512, 1024
 EXPERTS = {"num_experts": 4, "moe_intermediate_size": 128}
 FP8_CACHE = {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}}
-# With a small base, every frequency turns within a prompt.
-SMALL_BASE = {"rope_type": "default", "rope_theta": 100.0}
-# As Qwen3-Omni's own template, it marks where each image and sound stands in a message.
-PARTS = """{% for part in m.content %}{% if 'image' in part.type %}<|vision_start|><|image_pad|><|vision_end|>\
+# With a small RoPE base, every frequency rotates within a short prompt.
+SMALL_ROPE_BASE = {"rope_type": "default", "rope_theta": 100.0}
+# Like Qwen3-Omni's own template, this puts a placeholder at each image's and audio clip's position.
+CONTENT_TEMPLATE = """{% for part in m.content %}\
+{% if 'image' in part.type %}<|vision_start|><|image_pad|><|vision_end|>\
 {% elif 'audio' in part.type %}<|audio_start|><|audio_pad|><|audio_end|>\
 {% else %}{{ part.text }}{% endif %}{% endfor %}"""
 
 
-def _drawn(folder, config, layers, embedding_gain):
-    """The tensors. The layers that match are NVFP4."""
+def _random_tensors(folder, config, layers, embedding_gain):
+    """Write and return random tensors. Layers that match the pattern `layers` are NVFP4."""
     random_weights.write(folder, config, random_weights.modelopt_nvfp4, layers, embedding_gain)
     return {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
 
@@ -54,14 +55,14 @@ def _with_kv_scales(config, tensors, prefix, layers):
 
 
 def _sharpen_attention(tensors):
-    """Otherwise it averages so many tokens that it adds little to a long prompt."""
+    """Scale the queries up. Otherwise attention averages so many tokens that it adds little in a long prompt."""
     for name in tensors:
         if name.endswith("q_norm.weight"):
             tensors[name] *= 2
 
 
 def _write_media(folder, width, height):
-    """Two images and two sounds. Both vary from patch to patch, and from frame to frame."""
+    """Write two images and two audio clips. They vary from patch to patch, and from frame to frame."""
     for name in ("given", "other"):
         pixels = functional.interpolate(torch.rand(1, 3, height // 8, width // 8), (height, width))[0]
         Image.fromarray((255 * pixels).byte().permute(1, 2, 0).numpy()).save(folder / f"{name}.png")
@@ -73,13 +74,13 @@ def _write_media(folder, width, height):
 
 
 def _shrink_gemmas_vocabulary(folder):
-    """Moves the media's marks to the end of a small vocabulary, and returns their ids as the config names them."""
+    """Move the special media tokens to the end of a small vocabulary, and return their ids by config key."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    marks = [each for each in tokenizer["added_tokens"] if each["id"] >= VOCABULARY]
-    first = VOCABULARY - len(marks)
+    special = [each for each in tokenizer["added_tokens"] if each["id"] >= VOCABULARY]
+    first = VOCABULARY - len(special)
     vocabulary = {text: number for text, number in tokenizer["model"]["vocab"].items() if number < first}
-    for number, mark in enumerate(marks, first):
-        mark["id"] = vocabulary[mark["content"]] = number
+    for number, token in enumerate(special, first):
+        token["id"] = vocabulary[token["content"]] = number
     tokenizer["model"]["vocab"] = vocabulary
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     names = json.loads((folder / "tokenizer_config.json").read_text())["extra_special_tokens"]
@@ -87,22 +88,22 @@ def _shrink_gemmas_vocabulary(folder):
 
 
 def gemma(folder):
-    """With an FP8 cache and its scales, and a draft. The heads' sizes and groups, and the window, are the real ones."""
+    """Write Gemma with FP8 KV scales and an MTP draft. Head sizes, GQA groups and the window are the real model's."""
     config = json.loads((random_models.gemma(folder) / "config.json").read_text())
     published = {"quantization_config": config.pop("quantization_config")}
-    marks = _shrink_gemmas_vocabulary(folder)
+    special = _shrink_gemmas_vocabulary(folder)
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "num_global_key_value_heads": 1}
     small = heads | {"hidden_size": HIDDEN, "intermediate_size": 256, "vocab_size": VOCABULARY}
     small |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
     small |= {"max_position_embeddings": 4096}
     config["text_config"] |= small | EXPERTS | {"top_k_experts": 4, "final_logit_softcapping": 30.0}
     config["vision_config"] |= configs.decoder(1, 288, 4, 4, 72, intermediate_size=512, position_embedding_size=128)
-    config |= marks | {"eoa_token_index": marks["eoa_token_id"]}
-    # With a tied head, a greedy reply soon alternates between two tokens.
+    config |= special | {"eoa_token_index": special["eoa_token_id"]}
+    # With a tied head, greedy decoding soon alternates between two tokens.
     config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"] = False
-    tensors = _drawn(folder, config, r"\.experts\.", embedding_gain=1)
-    # A reply must not hold a placeholder.
-    tensors["lm_head.weight"][list(marks.values())] /= 8
+    tensors = _random_tensors(folder, config, r"\.experts\.", embedding_gain=1)
+    # Keep the model from generating a media placeholder token.
+    tensors["lm_head.weight"][list(special.values())] /= 8
     _save(folder, _with_kv_scales(config | published, tensors, "model.language_model", 3), tensors)
     _write_media(folder, 912, 672)
 
@@ -112,7 +113,7 @@ def gemma(folder):
 
 
 def _draft_tensors(target):
-    """It predicts what the target would from the last token alone, and so is right some of the time."""
+    """Return a draft that predicts what the target would from the last token alone, so it is sometimes accepted."""
     # Its embedding serves only as its head.
     tensors = {"model.embed_tokens.weight": target["lm_head.weight"]}
     tensors["model.norm.weight"] = target["model.language_model.norm.weight"]
@@ -128,22 +129,27 @@ def _draft_tensors(target):
 
 
 def qwen(folder):
-    """With an FP8 cache and its scales. Gemma normalizes what attention adds, which would hide the values' scale."""
-    shape = {"num_hidden_layers": 3, "num_key_value_heads": 1, "num_experts_per_tok": 4, "rope_parameters": SMALL_BASE}
+    """Write Qwen with FP8 KV scales. It reveals a wrong V scale, which Gemma's post-attention norm would hide."""
+    shape = {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 1,
+        "num_experts_per_tok": 4,
+        "rope_parameters": SMALL_ROPE_BASE,
+    }
     config, _ = qwen3_moe(**shape, **EXPERTS, norm_topk_prob=True)
     random_models.write_chatml(folder, config)
-    tensors = _drawn(folder, config, r"_proj", embedding_gain=5)
+    tensors = _random_tensors(folder, config, r"_proj", embedding_gain=5)
     _sharpen_attention(tensors)
     _save(folder, _with_kv_scales(random_models.nvfp4(config, "*.mlp.gate"), tensors, "model", 3), tensors)
 
 
 def omni(folder):
-    """The thinker alone, which still keeps a layer's input for the talker. Three layers get deepstack features."""
+    """Write the thinker alone, which still keeps a layer's input for the talker. Three layers get deepstack inputs."""
     config = json.loads((random_models.qwen3_omni(folder) / "config.json").read_text()) | {"enable_audio_output": False}
     published = {"quantization_config": config.pop("quantization_config")}
     thinker, hidden = config["thinker_config"], 256
     text = configs.decoder(4, hidden, 8, 1, 128, **EXPERTS, num_experts_per_tok=4, norm_topk_prob=True)
-    thinker["text_config"] |= text | {"rope_parameters": thinker["text_config"]["rope_parameters"] | SMALL_BASE}
+    thinker["text_config"] |= text | {"rope_parameters": thinker["text_config"]["rope_parameters"] | SMALL_ROPE_BASE}
     thinker["vision_config"] |= {
         "hidden_size": 288,
         "num_heads": 4,
@@ -153,17 +159,20 @@ def omni(folder):
     thinker["audio_config"] |= {"d_model": 256, "encoder_attention_heads": 4, "encoder_ffn_dim": 512}
     thinker["audio_config"] |= {"downsample_hidden_size": 16, "output_dim": hidden}
     config["talker_config"]["accept_hidden_layer"] = 3
-    tensors = _drawn(folder, config, r"^(?!.*(audio_tower|visual)).*_proj", embedding_gain=3)
+    tensors = _random_tensors(folder, config, r"^(?!.*(audio_tower|visual)).*_proj", embedding_gain=3)
     _sharpen_attention(tensors)
-    # A reply must not hold a placeholder.
+    # Keep the model from generating a media placeholder token.
     tensors["thinker.lm_head.weight"][config["thinker_config"]["vision_start_token_id"] :] /= 8
     _save(folder, config | published, tensors)
     _write_media(folder, 448, 256)
-    _update(folder / "tokenizer_config.json", chat_template=random_models.CHATML.replace("{{ m.content }}", PARTS))
+    _update(
+        folder / "tokenizer_config.json",
+        chat_template=random_models.CHATML.replace("{{ m.content }}", CONTENT_TEMPLATE),
+    )
 
 
 def head(folder):
-    """A head of Qwen3.6's size, calibrated for 4-bit activations, on one unquantized dense layer."""
+    """Write an LM head of Qwen3.6's size, calibrated for 4-bit activations, on one unquantized dense layer."""
     rows, hidden = 248320, 2048
     shape = configs.decoder(1, hidden, 8, 8, 128, intermediate_size=256, max_position_embeddings=4096)
     config = configs.family("Qwen3ForCausalLM", "qwen3", **shape, vocab_size=VOCABULARY, tie_word_embeddings=False)

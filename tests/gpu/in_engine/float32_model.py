@@ -1,4 +1,4 @@
-"""A small checkpoint as Transformers' model in float32, whole and with its encoders, on the CPU."""
+"""Runs a small checkpoint, encoders included, as a float32 Transformers model on the CPU."""
 
 from dataclasses import dataclass
 
@@ -16,9 +16,9 @@ from serving.in_engine.reference.weights import Weights
 from tests.gpu.small_decoders import kv_scales
 
 _SDPA = ALL_ATTENTION_FUNCTIONS["sdpa"]
-_POSITIONS_AT_ONCE = 256
+_LOGITS_CHUNK_SIZE = 256
 # The attention kernels multiply probabilities by this before they round them to FP8.
-_PROBABILITY_GAIN = 256
+_FP8_PROBABILITY_SCALE = 256
 
 
 def in_fp8(tensor, scale=1.0):
@@ -54,7 +54,7 @@ class Float32Model:
         self.decoder, self._layers = decoder_layers(self.model)
         self.head = lambda hidden: hidden @ self.model.lm_head.weight.T
         self.cache_gains = (1, 1)
-        """What multiplies the keys and the values as they are read, as a wrong scale would."""
+        """Factors on the keys and values read from the KV cache, to simulate a wrong scale."""
         self._rounds = self._fp8_cache = False
         ALL_ATTENTION_FUNCTIONS["sdpa"] = self._attend
 
@@ -84,8 +84,8 @@ class Float32Model:
         )
         scores = in_fp8(query) @ key.mT * options["scaling"]
         scores.masked_fill_(~(torch.ones(scores.shape[2:], dtype=bool).tril() if mask is None else mask), -torch.inf)
-        shares = (scores - scores.amax(-1, keepdim=True)).exp_()
-        output = in_fp8(shares, 1 / _PROBABILITY_GAIN) @ value / shares.sum(-1, keepdim=True)
+        probs = (scores - scores.amax(-1, keepdim=True)).exp_()
+        output = in_fp8(probs, 1 / _FP8_PROBABILITY_SCALE) @ value / probs.sum(-1, keepdim=True)
         return self._rounded(output.transpose(1, 2)), None
 
     def score(self, tokens, **inputs):
@@ -103,9 +103,9 @@ class Float32Model:
             hook.remove()
         *layer_inputs, hidden = seen
         given, best = [], []
-        for some, following in zip(*(t.split(_POSITIONS_AT_ONCE) for t in (hidden[:-1], ids[0, 1:])), strict=True):
-            logprobs = self._logits(some).log_softmax(-1)
-            given.append(logprobs.gather(1, following[:, None])[:, 0])
+        for chunk, targets in zip(*(t.split(_LOGITS_CHUNK_SIZE) for t in (hidden[:-1], ids[0, 1:])), strict=True):
+            logprobs = self._logits(chunk).log_softmax(-1)
+            given.append(logprobs.gather(1, targets[:, None])[:, 0])
             best.append(logprobs.amax(-1))
         return Scores(torch.cat(given), torch.cat(best), layer_inputs)
 

@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter: writes a small NVFP4 mixture of experts whose weights are real random numbers."""
+"""`random_checkpoint FOLDER` writes a small NVFP4 MoE checkpoint with random weights."""
 
 import json
 import sys
@@ -24,14 +24,14 @@ def random_tensor(name, dtype, shape):
         return torch.tensor(GLOBAL_SCALE)
     if "norm" in name:
         return torch.ones(shape, dtype=torch.bfloat16)
-    # Small embeddings leave the answer to the layers.
+    # With small embeddings, the layers dominate the output.
     return (torch.randn(shape) / shape[1] ** 0.5).bfloat16()
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     folder = Path(sys.argv[1])
-    # Every token visits every expert, so that rounding cannot change the choice.
+    # Every token is routed to every expert, so that rounding cannot change the routing.
     config, tensors = quantized_qwen3_moe(MODELOPT_NVFP4, num_hidden_layers=2, num_experts=4, num_experts_per_tok=4)
     (folder / "config.json").write_text(json.dumps(config))
     save_file({name: random_tensor(name, *entry) for name, entry in tensors.items()}, folder / "model.safetensors")

@@ -1,4 +1,4 @@
-"""As recording_worker.py, and saves the hidden states that Qwen3-Omni's thinker hands to the talker's stage."""
+"""Extends recording_worker.py to save the hidden states that Qwen3-Omni's thinker passes to the talker."""
 
 import torch
 from vllm_omni.worker.gpu_model_runner import OmniGPUModelRunner

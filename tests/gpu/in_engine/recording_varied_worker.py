@@ -1,4 +1,4 @@
-"""Both varied_worker.py and recording_worker.py, since a worker takes one extension."""
+"""Combines varied_worker.py and recording_worker.py, since a worker takes only one extension."""
 
 from tests.gpu.in_engine import recording_worker, varied_worker
 

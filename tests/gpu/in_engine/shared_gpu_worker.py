@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter: `--worker-cls` for ranks that share one GPU. It proves answers, and no speed."""
+"""A `--worker-cls` for ranks that share one GPU. It is for testing correctness, not speed."""
 
 import os
 
@@ -11,8 +11,8 @@ from vllm.v1.worker import gpu_worker
 class HostCollectives:
     """Tensor parallelism's collectives over Gloo.
 
-    Processes take turns on a GPU, and NCCL spins through each turn that it waits. So one all-reduce of eight ranks
-    can take 200 ms. These wait on the CPU, and cannot be captured in a CUDA graph.
+    Processes time-slice a GPU, and NCCL spins through each slice while it waits, so one all-reduce of eight ranks
+    can take 200 ms. These collectives wait on the CPU, and cannot be captured in a CUDA graph.
     """
 
     def __init__(self, group):

@@ -1,4 +1,4 @@
-"""Imported by an engine's worker through `--worker-extension-cls`, so that its dummy weights have varied gains."""
+"""A `--worker-extension-cls` that gives the dummy weights' norms and gains distinct values."""
 
 import zlib
 
@@ -10,7 +10,7 @@ from testkit.engines.random_worker import RandomLoader
 
 @torch.no_grad()
 def vary_gains(model):
-    """`fill` leaves norms and gains uniform, so that one could pass for another."""
+    """`fill` leaves norms and gains uniform, which would hide two of them being swapped."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.ndim == 1 and tensor.dtype == torch.bfloat16:
             draw = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))

@@ -1,4 +1,4 @@
-"""`python -m tests.sharding.in_engine REQUEST ANSWER`: imports vLLM once for a card, and checks each job in a fork."""
+"""`python -m tests.sharding.in_engine REQUEST ANSWER`: imports vLLM once per GPU, and checks each job in a fork."""
 
 import contextlib
 import gc
@@ -26,16 +26,16 @@ def main(request):
     from tests.sharding.in_engine.deployment import check
 
     command_line = DryLoader(card, omni=request["omni"]).command_line
-    return [_in_a_fork(partial(check, command_line, job)) for job in request["jobs"]]
+    return [_run_forked(partial(check, command_line, job)) for job in request["jobs"]]
 
 
-def _in_a_fork(task):
-    """What the fork had to import is then imported here, so that the next one need not."""
+def _run_forked(task):
+    """Run the task in a fork. Then import the modules that it imported, so that later forks inherit them."""
     gc.freeze()  # vLLM collects several times in each load
     before = set(sys.modules)
     [result] = run_in_forks([lambda: (task(), [m for m in sys.modules if m not in before], time.process_time())], 1)
     if isinstance(result, WorkerFailure):
-        return {"faults": [f"The load did not finish. {result.reason}"], "backends": {}, "seconds": 0}
+        return {"errors": [f"The load did not finish. {result.reason}"], "backends": {}, "seconds": 0}
     outcome, modules, seconds = result
     for module in modules:
         with contextlib.suppress(Exception):  # some allocate device memory
@@ -44,6 +44,6 @@ def _in_a_fork(task):
 
 
 if __name__ == "__main__":
-    asked, answered = map(Path, sys.argv[1:])
-    answered.write_text(json.dumps(main(json.loads(asked.read_text()))))
+    request_file, result_file = map(Path, sys.argv[1:])
+    result_file.write_text(json.dumps(main(json.loads(request_file.read_text()))))
     os._exit(0)  # tearing torch down takes seconds

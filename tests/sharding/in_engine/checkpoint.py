@@ -1,4 +1,4 @@
-"""A checkpoint whose values all differ, and what its tensors mean. Nothing here comes from vLLM."""
+"""Writes a checkpoint of distinct random values, and reads its tensors by layer. It does not use vLLM."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _QUANTIZED_PARTS = re.compile(r"weight(_packed|_shape|_scale(_2|_inv)?|_global_s
 
 def write(folder, config, headers):
     """`headers` has the safetensors dtype and the shape of each tensor."""
-    tensors = {name: _drawn(name, *header) for name, header in headers.items()}
+    tensors = {name: _random_tensor(name, *header) for name, header in headers.items()}
     for name in [name for name in tensors if name.endswith(".weight_shape")]:
         rows, words = tensors[name.replace("_shape", "_packed")].shape
         tensors[name] = torch.tensor([rows, 8 * words])
@@ -32,8 +32,8 @@ def write(folder, config, headers):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _drawn(name, dtype, shape):
-    """Every scale, too, has a value of its own: by layer, expert, projection and block."""
+def _random_tensor(name, dtype, shape):
+    """Return a tensor seeded by its name. Scales also differ by layer, expert, projection and block."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     if "scale" in name.rpartition(".")[2]:
         scales = 16 ** torch.rand(shape, generator=generator)
@@ -50,7 +50,7 @@ def _drawn(name, dtype, shape):
 
 
 def short_name(name):
-    """A name without the wrappers by which checkpoints and vLLM's models differ."""
+    """Return the name without the wrapper modules in which checkpoints and vLLM's models differ."""
     name = re.sub(r"(?<![^.])(model|language_model|backbone|thinker|mtp_block|routed_experts)(\.|$)", "", name)
     return name.rstrip(".").replace("embeddings.", "embed_tokens.").replace(".moe.experts", ".experts")
 

@@ -1,6 +1,6 @@
-"""Compares what the ranks hold with the checkpoint.
+"""Compares the ranks' weights with the checkpoint.
 
-Shards are taken in the order of the ranks. Put together so, they must be the checkpoint's tensor, and nothing more.
+Concatenated in rank order, the shards must equal the checkpoint's tensor exactly.
 """
 
 import itertools
@@ -30,11 +30,11 @@ _FP8_ROUNDING, _BF16_ROUNDING = 0.075, 2**-7
 
 
 class Comparison:
-    """Give `add` each rank's models, in order. `finish` returns the faults."""
+    """Give `add` each rank's models, in order. `finish` returns the errors."""
 
     def __init__(self, checkpoints):
         self._checkpoints = checkpoints
-        self._faults, self._seen = [], set()
+        self._errors, self._seen = [], set()
         self._channels, self._kv_scales, self._dispatch_scales = Counter(), {}, {}
         self.backends = defaultdict(set)
 
@@ -57,41 +57,41 @@ class Comparison:
     def finish(self):
         for (checkpoint, expert), count in self._channels.items():
             if count != (width := len(checkpoint.matrix(f"{expert}.up_proj").values)):
-                self._faults.append(f"{expert}: the ranks hold {count} of its {width} channels")
+                self._errors.append(f"{expert}: the ranks hold {count} of its {width} channels")
         for checkpoint in self._checkpoints.values():
             for layer, parts in checkpoint.layers.items():
-                self._faults += [
+                self._errors += [
                     f"{layer}.{part}: no rank holds it" for part in parts if (checkpoint, layer, part) not in self._seen
                 ]
-        return self._faults
+        return self._errors
 
-    def _fault(self, name, what):
-        self._faults.append(f"{name} on rank {self._rank}: {what}")
+    def _error(self, name, what):
+        self._errors.append(f"{name} on rank {self._rank}: {what}")
 
-    def _equal(self, name, held, expected, tolerance=0.0):
-        if held.shape != expected.shape:
-            self._fault(name, f"has the shape {list(held.shape)}, not {list(expected.shape)}")
-        elif not (held.dtype == expected.dtype and torch.equal(held, expected)):
+    def _expect_equal(self, name, actual, expected, tolerance=0.0):
+        if actual.shape != expected.shape:
+            self._error(name, f"has the shape {list(actual.shape)}, not {list(expected.shape)}")
+        elif not (actual.dtype == expected.dtype and torch.equal(actual, expected)):
             expected = expected.float()
-            right = (held.float() - expected).abs_() <= expected.abs().mul_(tolerance)
+            right = (actual.float() - expected).abs_() <= expected.abs().mul_(tolerance)
             if not right.all():
-                self._fault(name, f"{1 - right.float().mean():.1%} of the values are wrong")
+                self._error(name, f"{1 - right.float().mean():.1%} of the values are wrong")
 
     def _tensor(self, layer, part):
         self._seen.add((self._checkpoint, layer, part))
         return self._checkpoint.layers[layer][part]
 
     def _matrix(self, layer):
-        """With the relative error that rounding may add to it."""
+        """Return a layer's matrix, and the relative error that rounding may add to it."""
         dtypes = {part: self._tensor(layer, part).dtype for part in self._checkpoint.matrix_parts(layer)}
         tolerance = _FP8_ROUNDING if dtypes.get("weight") == torch.float8_e4m3fn else _BF16_ROUNDING * (len(dtypes) > 1)
         return self._checkpoint.matrix(layer), tolerance
 
-    def _own_part(self, whole, parts, axis=0):
-        """Where there are fewer parts than ranks, as of KV heads, neighbouring ranks hold the same one."""
+    def _shard_of(self, whole, parts, axis=0):
+        """Return this rank's shard. With fewer parts than ranks, as for GQA's KV heads, adjacent ranks share one."""
         return whole.tensor_split(parts, axis)[self._shard * parts // self._size]
 
-    def _note_backend(self, layer):
+    def _record_backend(self, layer):
         reader = ranks.reader_of(layer)
         self.backends["processed" if reader.has_reader(layer) else "as loaded"].add(reader.backend(layer))
 
@@ -106,62 +106,64 @@ class Comparison:
         return sources
 
     def _linear(self, name, layer):
-        self._note_backend(layer)
-        held, sources = ranks.read(layer), self._sources(name)
+        self._record_backend(layer)
+        actual, sources = ranks.read(layer), self._sources(name)
         matrices, tolerances = zip(*map(self._matrix, sources), strict=True)
-        wholes = [
+        full_tensors = [
             self._checkpoint.in_rotary_order(source, matrix.values)
             for source, matrix in zip(sources, matrices, strict=True)
         ]
-        expected = self._linear_shard(layer, wholes)
-        if held.values.ndim == 2:
+        expected = self._linear_shard(layer, full_tensors)
+        if actual.values.ndim == 2:
             rows, columns = expected.shape
-            if not (held.values[rows:].isfinite().all() and held.values[:, columns:].isfinite().all()):
-                self._fault(name, "its padding is not initialized")
-            values = held.values[:rows, :columns]
+            if not (actual.values[rows:].isfinite().all() and actual.values[:, columns:].isfinite().all()):
+                self._error(name, "its padding is not initialized")
+            values = actual.values[:rows, :columns]
         else:
-            values = held.values
-        self._equal(name, values, expected, max(tolerances))
-        if held.input_scale is not None:
-            self._input_scale(name, held.input_scale, *[max(matrix.input_scale for matrix in matrices)] * 2)
+            values = actual.values
+        self._expect_equal(name, values, expected, max(tolerances))
+        if actual.input_scale is not None:
+            self._input_scale(name, actual.input_scale, *[max(matrix.input_scale for matrix in matrices)] * 2)
         if getattr(layer, "e_score_correction_bias", None) is not None:
-            self._equal(name, layer.e_score_correction_bias.data, self._tensor(name, "e_score_correction_bias"))
+            self._expect_equal(name, layer.e_score_correction_bias.data, self._tensor(name, "e_score_correction_bias"))
         if layer.bias is not None:
             biases = [self._tensor(source, "bias") for source in sources]
             expected = biases[0] if isinstance(layer, RowParallelLinear) else self._linear_shard(layer, biases)
-            self._equal(f"{name}.bias", layer.bias.data, expected)
+            self._expect_equal(f"{name}.bias", layer.bias.data, expected)
 
-    def _linear_shard(self, layer, wholes):
+    def _linear_shard(self, layer, full_tensors):
         parts = 1 if isinstance(layer, ReplicatedLinear) else layer.tp_size
         if isinstance(layer, RowParallelLinear):
-            return self._own_part(*wholes, parts, axis=1)
-        if len(wholes) == 1 and parts > 1:
-            wholes = wholes[0].split(getattr(layer, "output_sizes", len(wholes[0])))
+            return self._shard_of(*full_tensors, parts, axis=1)
+        if len(full_tensors) == 1 and parts > 1:
+            full_tensors = full_tensors[0].split(getattr(layer, "output_sizes", len(full_tensors[0])))
         kv_parts = min(parts, getattr(layer, "total_num_kv_heads", parts))
-        return torch.cat([self._own_part(whole, kv_parts if place else parts) for place, whole in enumerate(wholes)])
+        return torch.cat(
+            [self._shard_of(whole, kv_parts if place else parts) for place, whole in enumerate(full_tensors)]
+        )
 
-    def _input_scale(self, name, held, least, most):
+    def _input_scale(self, name, actual, minimum, maximum):
         """A smaller scale clips the activations. A larger one than any in the layer wastes their precision."""
-        if not least * 0.999 <= held <= most * 1.001:
-            self._fault(name, f"its input scale is {held:.3g}, outside {least:.3g} to {most:.3g}")
+        if not minimum * 0.999 <= actual <= maximum * 1.001:
+            self._error(name, f"its input scale is {actual:.3g}, outside {minimum:.3g} to {maximum:.3g}")
 
     def _experts(self, name, layer):
-        self._note_backend(layer)
-        held = ranks.read(layer)
+        self._record_backend(layer)
+        actual = ranks.read(layer)
         places = range(layer.global_num_experts) if layer.expert_map is None else layer.expert_map.tolist()
         every = [f"{name}.{number}" for number in range(layer.global_num_experts)]
         for expert, place in zip(every, places, strict=False):
             if place >= 0:
-                self._expert(expert, held[place], every)
-        if held[0].input_scale is not None and experts.receives_quantized_inputs(layer):
-            agreed = self._dispatch_scales.setdefault((self._checkpoint, name), held[0].input_scale)
-            self._input_scale(f"{name}, whose inputs other ranks quantize,", held[0].input_scale, agreed, agreed)
+                self._expert(expert, actual[place], every)
+        if actual[0].input_scale is not None and experts.receives_quantized_inputs(layer):
+            agreed = self._dispatch_scales.setdefault((self._checkpoint, name), actual[0].input_scale)
+            self._input_scale(f"{name}, whose inputs other ranks quantize,", actual[0].input_scale, agreed, agreed)
 
-    def _expert(self, name, held, every):
+    def _expert(self, name, actual, every):
         """This rank's channels follow those of the ranks before it. A channel of padding adds nothing to the output."""
-        if not all(matrix is None or matrix.isfinite().all() for matrix in (held.gate, held.up, held.down)):
-            self._fault(name, "some of its values or its padding are not initialized")
-        live = held.up.any(1) & held.down.any(0)[: len(held.up)]
+        if not all(matrix is None or matrix.isfinite().all() for matrix in (actual.gate, actual.up, actual.down)):
+            self._error(name, "some of its values or its padding are not initialized")
+        live = actual.up.any(1) & actual.down.any(0)[: len(actual.up)]
         start = self._channels[self._checkpoint, name]
         own = slice(start, start + int(live.sum()))
         self._channels[self._checkpoint, name] = own.stop
@@ -169,27 +171,27 @@ class Comparison:
         hidden = len(down.values)
         # The output is linear in a gated up projection, so Patchbay moves a factor of it into the down projection.
         factor = 1.0
-        if held.gate is not None:
+        if actual.gate is not None:
             gate, _ = self._matrix(f"{name}.gate_proj")
-            self._equal(f"{name}.gate_proj", held.gate[live, :hidden], gate.values[own], tolerance)
+            self._expect_equal(f"{name}.gate_proj", actual.gate[live, :hidden], gate.values[own], tolerance)
             if gate.global_scale and live.any():
-                seen = held.up[live, :hidden].norm() / up.values[own].norm()
+                seen = actual.up[live, :hidden].norm() / up.values[own].norm()
                 factor = min(1.0, gate.global_scale / up.global_scale, key=lambda each: abs(seen - each))
-        self._equal(f"{name}.up_proj", held.up[live, :hidden], _times(up.values[own], factor), tolerance)
-        self._equal(
+        self._expect_equal(f"{name}.up_proj", actual.up[live, :hidden], _times(up.values[own], factor), tolerance)
+        self._expect_equal(
             f"{name}.down_proj",
-            held.down[:hidden, : len(live)][:, live],
+            actual.down[:hidden, : len(live)][:, live],
             _times(down.values[:, own], 1 / factor),
             tolerance,
         )
-        if held.input_scale is not None:
-            first = ["up_proj"] if held.gate is None else ["gate_proj", "up_proj"]
+        if actual.input_scale is not None:
+            first = ["up_proj"] if actual.gate is None else ["gate_proj", "up_proj"]
             scales = {each: max(self._checkpoint.scale(f"{each}.{part}", "input") for part in first) for each in every}
-            self._input_scale(f"{name}.up_proj", held.input_scale, scales[name], max(scales.values()))
-            most = max(
+            self._input_scale(f"{name}.up_proj", actual.input_scale, scales[name], max(scales.values()))
+            maximum = max(
                 self._checkpoint.scale(f"{each}.down_proj", "input") * self._largest_factor(each) for each in every
             )
-            self._input_scale(f"{name}.down_proj", held.down_input_scale, down.input_scale * factor, most)
+            self._input_scale(f"{name}.down_proj", actual.down_input_scale, down.input_scale * factor, maximum)
 
     def _largest_factor(self, expert):
         if f"{expert}.gate_proj" not in self._checkpoint.layers:
@@ -208,7 +210,7 @@ class Comparison:
             self._checkpoint = next(iter(self._checkpoints.values()))  # Gemma-4's draft has the target's
         whole = self._tensor(name, "weight")
         whole = torch.nn.functional.pad(whole, (0, 0, 0, -len(whole) % 64))
-        self._equal(name, layer.weight.data, self._own_part(whole, layer.tp_size))
+        self._expect_equal(name, layer.weight.data, self._shard_of(whole, layer.tp_size))
         self._checkpoint = checkpoint
 
     def _attention(self, name, layer):
@@ -218,25 +220,27 @@ class Comparison:
                 self._kv_scale(parent + owner, part, layer)
         self._kv_scales[layer.layer_name] = own = torch.cat([layer._k_scale.flatten(), layer._v_scale.flatten()])
         if writer := getattr(layer, "kv_sharing_target_layer_name", None):
-            self._equal(f"{parent}'s scales for the KV cache of {writer}", own, self._kv_scales[writer])
+            self._expect_equal(f"{parent}'s scales for the KV cache of {writer}", own, self._kv_scales[writer])
         if isinstance(layer, MLAAttention):
             matrix, tolerance = self._matrix(f"{parent}.kv_b_proj")
-            held = torch.cat([layer.W_UK_T, layer.W_UV.transpose(1, 2)], 1).flatten(0, 1)
-            self._equal(f"{parent}.W_UK_T and W_UV", held, self._own_part(matrix.values, self._size), tolerance)
+            actual = torch.cat([layer.W_UK_T, layer.W_UV.transpose(1, 2)], 1).flatten(0, 1)
+            self._expect_equal(
+                f"{parent}.W_UK_T and W_UV", actual, self._shard_of(matrix.values, self._size), tolerance
+            )
 
     def _kv_scale(self, name, part, layer):
         expected = self._tensor(name, part)
         # vLLM warns that it drops GLM's scales, and then both writes and reads the cache with 1.
         if isinstance(layer, MLAAttention) or not layer.kv_cache_dtype.startswith("fp8"):
             expected = torch.ones(()) if layer._k_scale_float == 1 else expected
-        for held in (getattr(layer, f"_{part}").reshape(()), torch.tensor(getattr(layer, f"_{part}_float"))):
-            self._equal(f"{name}.{part}", held, expected, _BF16_ROUNDING)
+        for actual in (getattr(layer, f"_{part}").reshape(()), torch.tensor(getattr(layer, f"_{part}_float"))):
+            self._expect_equal(f"{name}.{part}", actual, expected, _BF16_ROUNDING)
 
     def _other(self, name, module):
-        """Every rank holds the whole tensor, except of Mamba's heads."""
+        """Check any other module. Its tensors are replicated, except that Mamba's heads are sharded."""
         stored = self._checkpoint.layers.get(name, {})
         buffers = [(part, buffer) for part, buffer in module.named_buffers(recurse=False) if part in stored]
-        for part, held in [*module.named_parameters(recurse=False), *buffers]:
+        for part, actual in [*module.named_parameters(recurse=False), *buffers]:
             if isinstance(module, MambaMixer2) and part == "A":
                 expected = -self._tensor(name, "A_log").float().exp()
             elif part in stored:
@@ -246,10 +250,12 @@ class Comparison:
             elif part in _ROUTER_PARTS:
                 expected = self._tensor(re.sub(*_ROUTER_PARTS[part], name), part)
             else:
-                self._fault(f"{name}.{part}", "the checkpoint has no such tensor")
+                self._error(f"{name}.{part}", "the checkpoint has no such tensor")
                 continue
             parts = self._size if isinstance(module, MambaMixer2 | Mixer2RMSNormGated) else 1
-            self._equal(f"{name}.{part}", held.data, self._own_part(expected, parts) if parts > 1 else expected)
+            self._expect_equal(
+                f"{name}.{part}", actual.data, self._shard_of(expected, parts) if parts > 1 else expected
+            )
 
 
 def _times(values, factor):

@@ -1,4 +1,4 @@
-"""One job, from the command line to the faults of its shards."""
+"""Loads every rank of one deployment from its command line, and returns the errors in its shards."""
 
 import os
 from pathlib import Path
@@ -9,17 +9,17 @@ from serving.in_engine.fake_gpu.meta import frontend
 from tests.sharding.in_engine import checkpoint, injected_bugs, kernels
 from tests.sharding.in_engine.comparison import Comparison
 from tests.sharding.in_engine.ranks import load_rank
-from tests.sharding.in_engine.reductions import Maxima
+from tests.sharding.in_engine.reductions import FakeAllReduceMax
 
 
 @torch.no_grad()
 def check(command_line, job):
-    """Changes this process for good, so call it in a fork."""
+    """This patches the process permanently, so call it in a fork."""
     os.environ.update(job["env"])
     frontend.skip_tokenizer()
     kernels.install()
-    if job["fault"]:
-        getattr(injected_bugs, job["fault"])()
+    if job["bug"]:
+        getattr(injected_bugs, job["bug"])()
     for folder, contents in job["checkpoints"].items():
         if not Path(folder, "config.json").exists():
             checkpoint.write(Path(folder), *contents)
@@ -28,13 +28,13 @@ def check(command_line, job):
     stages = command_line.stages(parsed)
     served = {"with_mtp": parsed.speculative_config is not None, "with_speech": len(stages) > 1}
     checkpoints = {folder: checkpoint.Checkpoint(Path(folder), **served) for folder in job["checkpoints"]}
-    maxima = Maxima()
+    all_reduce = FakeAllReduceMax()
     comparison = _compare(stages, checkpoints)
-    if maxima.values:
-        maxima.start_round()
+    if all_reduce.values:
+        all_reduce.start_round()
         comparison = _compare(stages, checkpoints)
     backends = {way: sorted(names) for way, names in comparison.backends.items()}
-    return {"faults": comparison.finish(), "backends": backends}
+    return {"errors": comparison.finish(), "backends": backends}
 
 
 def _compare(stages, checkpoints):

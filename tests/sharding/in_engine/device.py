@@ -1,11 +1,11 @@
-"""Device memory that keeps its values: what vLLM puts on a GPU stays on the CPU."""
+"""Redirects vLLM's GPU tensors to the CPU, so that they hold real values."""
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
 # Only workspaces are larger, and their pages are never touched.
-_LARGEST_WEIGHT = 1 << 25
+_MAX_WEIGHT_ELEMENTS = 1 << 25
 _UNINITIALIZED = {"empty", "empty_like", "new_empty"}
 
 
@@ -29,9 +29,9 @@ class OnCpu(TorchFunctionMode):
             return args[0]
         if name == "to":
             args = [CPU if _is_gpu(argument) else argument for argument in args]
-        if name == "zeros" and (untouched := torch.empty(*args, **kwargs)).numel() > _LARGEST_WEIGHT:
+        if name == "zeros" and (untouched := torch.empty(*args, **kwargs)).numel() > _MAX_WEIGHT_ELEMENTS:
             return untouched
         result = function(*args, **kwargs)
-        if name in _UNINITIALIZED and result.numel() <= _LARGEST_WEIGHT and not result.is_meta:
+        if name in _UNINITIALIZED and result.numel() <= _MAX_WEIGHT_ELEMENTS and not result.is_meta:
             torch.empty(0, dtype=torch.uint8, device=CPU).set_(result.untyped_storage()).fill_(0xFF)
         return result

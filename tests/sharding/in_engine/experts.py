@@ -1,4 +1,4 @@
-"""Reads the matrices by which a layer's expert kernels multiply, with their padding."""
+"""Recovers the effective weight matrices of an MoE layer from its kernels' layouts, padding included."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class Expert:
 
 
 class _Gemm:
-    """What the kernel is given for one expert's first or second GEMM."""
+    """The kernel's inputs for one expert's first or second GEMM."""
 
     def __init__(self, layer, number, expert):
         def own(name):
@@ -133,7 +133,7 @@ def read(layer):
 
 
 def read_as_loaded(layer):
-    """Before `process_weights_after_loading`, when the parameters are in the checkpoint's format."""
+    """Read the layer before `process_weights_after_loading`, while its parameters are in the checkpoint's format."""
     count = 2 if layer.moe_config.is_act_and_mul else 1
     return [
         Expert(*(None, *_as_loaded(layer, "w13_", number, count))[-2:], *_as_loaded(layer, "w2_", number, 1))
@@ -151,9 +151,9 @@ def _as_loaded(layer, prefix, expert, count):
     }
     scales = parts.get("weight_scale", torch.ones(()))
     block = getattr(layer.quant_method, "moe_block_shape", None) or getattr(layer, "weight_block_size", None)
-    overall = (
+    global_scale = (
         parts["weight_scale_2"] if "weight_scale_2" in parts else 1 / parts.get("weight_global_scale", torch.ones(()))
     )
     return (
-        layouts.scaled(parts["weight"], scales, block).unflatten(0, (count, -1)) * overall.reshape(-1, 1, 1)
+        layouts.scaled(parts["weight"], scales, block).unflatten(0, (count, -1)) * global_scale.reshape(-1, 1, 1)
     ).unbind()

@@ -1,4 +1,4 @@
-"""Sharding faults that the check must find. Each loads without an error."""
+"""Sharding bugs that the check must detect. With each, the model loads without an error."""
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import QKVParallelLinear

@@ -1,4 +1,4 @@
-"""PyTorch in place of the compiled kernels that prepare weights. Those that only reorder data leave it in its order."""
+"""PyTorch stubs for the compiled kernels that prepare weights. Stubs for kernels that only reorder data do nothing."""
 
 import flashinfer
 import torch

@@ -1,4 +1,4 @@
-"""Reads the matrix by which a linear layer's kernel multiplies, with its padding."""
+"""Recovers the effective weight matrix of a linear layer from its kernel's layout, padding included."""
 
 import re
 
@@ -74,7 +74,7 @@ def read(layer):
 
 
 def read_as_loaded(layer):
-    """Before `process_weights_after_loading`, when the parameters are in the checkpoint's format."""
+    """Read the layer before `process_weights_after_loading`, while its parameters are in the checkpoint's format."""
     parts = {name.removesuffix("_packed"): part.data for name, part in layer.named_parameters(recurse=False)}
     return Matrix(torch.cat([_segment(layer, parts, place) for place in range(len(layer.output_partition_sizes))]))
 

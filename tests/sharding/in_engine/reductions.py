@@ -1,4 +1,4 @@
-"""The all-reduces by which ranks agree on a scale. Ranks load in turn, so a result is known only in a second round."""
+"""Fakes the all-reduces that share a scale between ranks. Ranks load one by one, so the result needs a second pass."""
 
 from collections import Counter
 
@@ -6,8 +6,8 @@ import torch.distributed
 from torch.distributed import ReduceOp
 
 
-class Maxima:
-    """In place of `torch.distributed.all_reduce`. A rank gets the largest value that the call has had so far."""
+class FakeAllReduceMax:
+    """Replaces `torch.distributed.all_reduce`. A rank gets the largest value that the call has had so far."""
 
     def __init__(self):
         self.values, self._calls = {}, Counter()

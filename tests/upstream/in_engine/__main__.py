@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter: takes each recipe's command line as JSON, and prints what the cases see."""
+"""Run by an engine's interpreter: takes each recipe's command line as JSON, and prints the cases' results."""
 
 import gc
 import importlib
@@ -23,7 +23,7 @@ CASES = (
 )
 
 
-def _install_stand_in():
+def _install_fake_gpu():
     sandbox.isolate(Path(tempfile.mkdtemp()))
     # With an empty list of devices vLLM keeps Triton, which the Mamba layers import. The Hopper plugin needs a GPU.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", VLLM_PLUGINS="")
@@ -33,15 +33,15 @@ def _install_stand_in():
     cuda_platform.install()
 
 
-def main(launches):
-    _install_stand_in()
+def main(command_lines):
+    _install_fake_gpu()
     from tests.upstream.in_engine.recipes import Recipes
 
-    recipes, results, errors = Recipes(launches), {}, {}
+    recipes, results, errors = Recipes(command_lines), {}, {}
     for case in CASES:
         try:
             results[case] = importlib.import_module(f"{__package__}.{case}").observe(recipes)
-        except Exception:  # noqa: BLE001 - it fails that case's tests alone
+        except Exception:  # noqa: BLE001 - only that case's tests fail
             errors[case] = traceback.format_exc()
     print(json.dumps([results, errors]))
 

@@ -21,18 +21,18 @@ def _silence(channels):
     return "data:audio/wav;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def _clips_taken(channels):
+def _clips_accepted(channels):
     connector, url = MediaConnector(decoded_budget=MediaDecodedBudget()), _silence(channels)
-    for taken in range(100):
+    for count in range(100):
         try:
             connector.fetch_audio(url)
         except ValueError as error:
             if VARIABLE not in str(error):
                 raise
-            return taken
+            return count
     return None
 
 
 def observe(_):
     with mock.patch.dict(os.environ, {VARIABLE: str(BUDGET)}):
-        return {channels: _clips_taken(channels) for channels in (1, 8)}
+        return {channels: _clips_accepted(channels) for channels in (1, 8)}

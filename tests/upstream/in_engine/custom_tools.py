@@ -1,6 +1,6 @@
 """Custom tools on /v1/responses: inside a namespace, and with a grammar."""
 
-from tests.upstream.in_engine.server import accepted, events
+from tests.upstream.in_engine.server import events, require_success
 
 TOOL = {"type": "custom", "name": "run", "description": "Runs one command"}
 NAMESPACE = {"type": "namespace", "name": "shell", "description": "A shell", "tools": [TOOL]}
@@ -12,8 +12,10 @@ CALLS = {
 
 
 def _calls(server, call, stream):
-    says = f"A listing.</think><tool_call>{call}</tool_call>"
-    response = accepted(server.post("/responses", says, input="List the files", tools=[NAMESPACE], stream=stream))
+    output = f"A listing.</think><tool_call>{call}</tool_call>"
+    response = require_success(
+        server.post("/responses", output, input="List the files", tools=[NAMESPACE], stream=stream)
+    )
     if stream:
         items = [event["item"] for event in events(response) if event["type"] == "response.output_item.done"]
     else:
@@ -22,12 +24,12 @@ def _calls(server, call, stream):
     return [{field: item.get(field) for field in fields} for item in items if item["type"] != "reasoning"]
 
 
-def _seen(server, call):
-    seen = {"whole": _calls(server, call, stream=False), "streamed": _calls(server, call, stream=True)}
-    seen["namespace prompt"] = server.prompt()
+def _observe_server(server, call):
+    result = {"non-streaming": _calls(server, call, stream=False), "streaming": _calls(server, call, stream=True)}
+    result["namespace prompt"] = server.prompt()
     response = server.post("/responses", input="List the files", tools=[TOOL | {"format": GRAMMAR}])
-    return seen | {"grammar status": response.status_code, "grammar prompt": server.prompt()}
+    return result | {"grammar status": response.status_code, "grammar prompt": server.prompt()}
 
 
 def observe(recipes):
-    return {recipe: _seen(recipes.server(recipe), call) for recipe, call in CALLS.items()}
+    return {recipe: _observe_server(recipes.server(recipe), call) for recipe, call in CALLS.items()}

@@ -21,7 +21,7 @@ class ScriptedEngine:
         self.renderer.warmup = lambda *_, **__: None  # it would process the largest media that the model takes
         self.input_processor = InputProcessor(config, self.renderer)
         self._grammars = StructuredOutputManager(config)
-        self.says, self.request = "", None
+        self.output, self.request = "", None
 
     def check_admission(self, *_, **__):
         pass
@@ -33,17 +33,17 @@ class ScriptedEngine:
         self.request = request = self.input_processor.process_inputs(request_id, prompt, params, supported_tasks=TASKS)
         request.reasoning_ended, request.reasoning_parser_kwargs = reasoning_ended, reasoning_parser_kwargs
         tokenizer = self.renderer.tokenizer
-        tokens = tokenizer.encode(self.says, add_special_tokens=False)
+        tokens = tokenizer.encode(self.output, add_special_tokens=False)
         if params.structured_outputs:
-            tokens = self._unmasked(Request.from_engine_core_request(request, None), tokens)
+            tokens = self._apply_grammar_mask(Request.from_engine_core_request(request, None), tokens)
         steps = [[token] for token in tokens] if params.output_kind == RequestOutputKind.DELTA else [tokens]
         for number, step in enumerate(steps, start=1):
             text, last = tokenizer.decode(step, skip_special_tokens=params.skip_special_tokens), number == len(steps)
             output = CompletionOutput(0, text, step, None, None, finish_reason="stop" if last else None)
             yield RequestOutput(request_id, None, request.prompt_token_ids, None, [output], last, num_cached_tokens=0)
 
-    def _unmasked(self, request, tokens):
-        """The script, without each token that the grammar's mask forbids at its step."""
+    def _apply_grammar_mask(self, request, tokens):
+        """Return the scripted tokens, less each one that the grammar's mask forbids at its step."""
         self._grammars.grammar_init(request)
         while request.structured_output_request.grammar is None:
             time.sleep(0.001)  # it is compiled in a thread

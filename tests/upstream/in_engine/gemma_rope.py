@@ -1,4 +1,4 @@
-"""The rotation in a full-attention layer of Gemma-4, with and without a rope factor."""
+"""RoPE in a full-attention layer of Gemma-4, with and without a scaling factor."""
 
 import copy
 

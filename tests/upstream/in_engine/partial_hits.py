@@ -1,4 +1,4 @@
-"""Nemotron-3's scheduler with --prefix-match-unit, when two requests resume from the same place in one step."""
+"""Nemotron-3's scheduler with --prefix-match-unit, when two requests resume from the same position in one step."""
 
 from unittest import mock
 
@@ -35,7 +35,7 @@ def _scheduler(config):
 
 
 def _steps(scheduler, prompts):
-    """Runs these prompts to their first token. Yields the plan of each step."""
+    """Runs these prompts to their first token. Yields each step's scheduler output."""
     hasher = get_request_block_hasher(UNIT, sha256)
     for name, prompt in prompts.items():
         scheduler.add_request(Request(name, prompt, SamplingParams(max_tokens=1), None, block_hasher=hasher))

@@ -9,8 +9,8 @@ from tests.upstream.in_engine.server import Server
 
 
 class Recipes:
-    def __init__(self, launches):
-        self._launches, self._parser, self._servers = launches, serve_parser(omni=False), {}
+    def __init__(self, command_lines):
+        self._command_lines, self._parser, self._servers = command_lines, serve_parser(omni=False), {}
 
     def config(self, recipe, *options):
         arguments = AsyncEngineArgs.from_cli_args(self._arguments(recipe, *options))
@@ -23,6 +23,6 @@ class Recipes:
         return self._servers[recipe]
 
     def _arguments(self, recipe, *options):
-        arguments = self._parser.parse_args([*self._launches[recipe], *options])
+        arguments = self._parser.parse_args([*self._command_lines[recipe], *options])
         arguments.model = arguments.model_tag
         return arguments

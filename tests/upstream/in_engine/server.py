@@ -18,20 +18,22 @@ class Server:
         self._run(init_app_state(self.engine, app.state, arguments, TASKS))
         self._client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1/v1")
 
-    def post(self, path, says="Yes.", **fields):
-        self.engine.says, self.engine.request = says, None
+    def post(self, path, output="Yes.", **fields):
+        self.engine.output, self.engine.request = output, None
         return self._run(self._client.post(path, json={"model": self._model, **fields}))
 
     def chat(self, content, **fields):
-        return accepted(self.post("/chat/completions", messages=[{"role": "user", "content": content}], **fields))
+        return require_success(
+            self.post("/chat/completions", messages=[{"role": "user", "content": content}], **fields)
+        )
 
     def prompt(self):
-        """Of the last request, or None if that did not reach the engine."""
+        """Return the last request's prompt, or None if that request did not reach the engine."""
         request = self.engine.request
         return request and self.engine.renderer.tokenizer.decode(request.prompt_token_ids)
 
 
-def accepted(response):
+def require_success(response):
     if response.is_error:
         raise RuntimeError(response.text)
     return response

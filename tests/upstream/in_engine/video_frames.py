@@ -13,7 +13,7 @@ def _video(side):
     return "data:video/jpeg;base64," + ",".join([base64.b64encode(file.getvalue()).decode()] * 2)
 
 
-def _sent(server, url, uuid, background):
+def _send_video(server, url, uuid, background):
     part = {"type": "video_url", "video_url": {"url": url}, "uuid": uuid}
     server.chat([part], media_io_kwargs={"image": {"rgba_background_color": background}})
     [feature] = server.engine.request.mm_features
@@ -24,6 +24,6 @@ def _sent(server, url, uuid, background):
 def observe(recipes):
     server = recipes.server("gemma-4")
     return {
-        naming: [_sent(server, url, uuid, background) for background in (WHITE, BLACK, WHITE)]
-        for naming, (url, uuid) in {"no uuid": (_video(64), None), "one uuid": (_video(96), "clip")}.items()
+        uuid_use: [_send_video(server, url, uuid, background) for background in (WHITE, BLACK, WHITE)]
+        for uuid_use, (url, uuid) in {"no uuid": (_video(64), None), "one uuid": (_video(96), "clip")}.items()
     }
