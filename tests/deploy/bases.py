@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+import zlib
 from datetime import timedelta
 from pathlib import Path
 
@@ -24,17 +25,20 @@ _SEEDED = f"{REGISTRY}/seeded"
 _CA_BUNDLE = "/usr/local/share/host-ca-bundle.crt"
 _CA_VARIABLES = ("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE")
 _INHERITED = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
-# A third of an engine is never read without a GPU. Docker copies it once, and lists it again for every layer.
+# These tests never read a third of an engine. Docker copies it once, and lists it again for every layer.
 _UNUSED_FILES = (
     *(f"*.{suffix}" for suffix in ("a", "bc", "cc", "cpp", "cu", "cubin", "cuh", "h", "hpp", "inl", "mo")),
-    *(f"*/lib{name}*" for name in ("cudnn_", "cusolverMg", "nccl_m2n", "nvperf_", "nvrtc*.alt.", "nvvm", "tvm_")),
+    *(f"*/lib{name}*" for name in ("cudnn_", "cusolverMg", "nccl_m2n", "nvperf_", "nvrtc*.alt.", "nvvm")),
     *(f"{package}/*tests" for package in ("networkx", "numba", "scipy", "sympy")),
     "*triton/backends/*/bin",
     "*triton/backends/*/lib",
+    "anthropic/resources",
+    "anthropic/types",
     "nvidia/cu*/bin",
     "nvidia/cu*/nvvm",
     "nvidia_cutlass_dsl/*cu12*",
     "tilelang/3rdparty",
+    "tilelang/lib",
     "tokenspeed_triton/_C",
     "vllm/vllm-rs",
     "z3/lib",
@@ -43,8 +47,8 @@ _UNUSED_FILES = (
 _LEFT_TO_THE_BUILD = ("cachetools*", "vllm/__pycache__")
 # Upstream's Dockerfile installs these, and vLLM without its audio extra.
 _UPSTREAM_EXTRAS = ("accelerate", "modelscope<1.38", "timm", "runai-model-streamer[s3,gcs,azure]")
-# Gigabytes of GPU libraries, which stay at the lock's versions. A build never moves them.
-_KEEP_LOCKED_VERSION = ("nvidia-", "tokenspeed-")
+# Large packages that stay at the lock's versions. Neither Patchbay nor vllm-omni requires them, so no build moves them.
+_KEEP_LOCKED_VERSION = ("anthropic", "nvidia-", "tokenspeed-")
 
 
 def _exists(image):
@@ -91,7 +95,8 @@ def seeded(base, vllm):
 
     A user's base, or one with another Python than the host's, is returned unchanged, and a build installs the lock.
     """
-    image = f"{_SEEDED}:{environment_name('text', vllm=vllm, stock=True)}"
+    excluded = ("_virtualenv*", *_UNUSED_FILES, *_LEFT_TO_THE_BUILD)
+    image = f"{_SEEDED}:{environment_name('text', vllm=vllm, stock=True)}.{zlib.crc32(repr(excluded).encode()):x}"
     script = "import sys, sysconfig; print(sys.implementation.cache_tag, sysconfig.get_path('purelib'))"
     python, packages = in_image(base, "python3", "-c", script).stdout.split()
     if base != PYTHON or python != sys.implementation.cache_tag:
@@ -106,7 +111,6 @@ def seeded(base, vllm):
         run("bash", "-c", 'set -o pipefail; docker export "$0" | tar --extract --directory="$1"', container, root)
         run("docker", "rm", container)
         Path(root).chmod(0o755)
-        excluded = ("_virtualenv*", *_UNUSED_FILES, *_LEFT_TO_THE_BUILD)
         options = [f"--exclude={site.name}/{pattern}" for pattern in excluded]
         # Docker rejects an archive that has a folder twice.
         options += [f"--exclude=.{packages}", f"--transform=s,^{site.name},.{packages},"]
