@@ -103,7 +103,7 @@ def main() -> None:
             rates[arm].append(rate)
     medians = {arm: statistics.median(values) for arm, values in waits.items()}
     gains = {arm: medians["first come"] / median for arm, median in medians.items()}
-    print(f"{'':34}{'median s':>10}{'worst s':>10}{'times shorter':>15}{'heavy replies/s':>17}")
+    print(f"{'':34}{'median s':>10}{'worst s':>10}{'times shorter':>15}{'heavy requests/s':>17}")
     for arm, gain in gains.items():
         print(f"{arm:34}{medians[arm]:10.2f}{max(waits[arm]):10.2f}{gain:15.1f}{statistics.mean(rates[arm]):17.2f}")
     sys.exit(0 if all(gains[arm] >= TARGET for arm, (key, _) in ARMS.items() if key == "light") else 1)

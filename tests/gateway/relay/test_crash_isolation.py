@@ -14,7 +14,7 @@ def restarting(replicas=1):
     return Model(replicas, restart=RESTART, wait=600)
 
 
-def start_harmless(served, count, rng, *, seconds=(2, 2), after=(0, 0), name="innocent"):
+def start_harmless(served, count, rng, *, seconds=(2, 2), after=(0, 0), name="harmless"):
     return [
         served.start(f"{name} {number}", seconds=rng.uniform(*seconds), after=rng.uniform(*after))
         for number in range(count)
@@ -127,11 +127,11 @@ def test_two_fatal_requests_are_found_in_turn(monkeypatch):
 def test_a_request_wrongly_blamed_for_a_later_requests_crash_is_cleared(monkeypatch):
     async def run():
         served = restarting()
-        blamed = served.start("innocent", seconds=20)
+        blamed = served.start("harmless", seconds=20)
         await asyncio.sleep(10)
         served.crash(served.pool.replicas[0])
         assert await served.send("fatal", after=RESTART + 5) == "request_contained"
-        assert (await blamed, await served.send("innocent")) == ("request_contained", "ok")
+        assert (await blamed, await served.send("harmless")) == ("request_contained", "ok")
 
     simulate(monkeypatch, run())
 

@@ -32,8 +32,8 @@ BEFORE_THE_FIRST_BYTE = {
     "comments only": streams(b": keep-alive\n\n", b"retry: 5\n\n", then="die"),
     "comment, then error event": streams(b": keep-alive\n\n", ENGINE_DEAD, DONE),
     "Anthropic's error event": streams(b'event: error\ndata: {"type":"error","error":{"type":"api_error"}}\n\n'),
-    "short chunked reply": streams(b'{"choices"', b": [", then="die", content_type="application/json"),
-    "unframed reply": drops_after(b'HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n{"choices"'),
+    "short chunked response": streams(b'{"choices"', b": [", then="die", content_type="application/json"),
+    "unframed response": drops_after(b'HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n{"choices"'),
     "stall": streams(then="hang"),
 }
 

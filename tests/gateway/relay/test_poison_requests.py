@@ -116,8 +116,8 @@ async def test_under_load_only_two_of_four_replicas_crash(fleet, how):
     failed = [
         (streamed, response) for streamed, response in ended if b'"error"' in response.body or response.status != 200
     ]
-    kinds = Counter("stream that had begun" if response.status == 200 else "refused" for _, response in failed)
-    print(f"\n{how}: of {len(ended)} innocent requests from 64 clients, these failed: {dict(kinds)}")
+    kinds = Counter("stream that had begun" if response.status == 200 else "rejected" for _, response in failed)
+    print(f"\n{how}: of {len(ended)} harmless requests from 64 clients, these failed: {dict(kinds)}")
     for streamed, response in failed:
         assert streamed if response.status == 200 else int(response.headers["retry-after"]) > 0
         assert response.status != 200 or b"Try again in" in response.body or ENGINE_DEAD in response.body
