@@ -1,5 +1,6 @@
 """compose.yaml under Docker Compose. The tests that start containers share three engine starts, and run in order."""
 
+import functools
 import json
 import os
 import subprocess
@@ -29,8 +30,23 @@ def compose(*arguments, env_file=os.devnull, check=True, **settings):
     return run("docker", "compose", "-p", PROJECT, "--env-file", env_file, *arguments, env=settings, check=check)
 
 
+@functools.cache
+def resolved_config(*arguments, **settings):
+    return compose(*arguments, "config", "--format=json", **settings).stdout
+
+
 def services(*arguments, **settings):
-    return json.loads(compose(*arguments, "config", "--format=json", **settings).stdout)["services"]
+    return json.loads(resolved_config(*arguments, **settings))["services"]
+
+
+def container(service):
+    """Return a container's name, for plain `docker` commands. Compose takes over a second to load the project."""
+    return f"{PROJECT}-{service}-1"
+
+
+def gateway_urls():
+    listed = run("docker", "ps", "--quiet", f"--filter=name={PROJECT}-gateway-").stdout.split()
+    return [f"http://{run('docker', 'port', each, '8000').stdout.strip()}" for each in listed]
 
 
 def up(*arguments, **settings):
@@ -66,14 +82,14 @@ def test_without_a_profile_only_the_demo_runs_and_only_loopback_is_published(doc
     assert plain.keys() == {"demo", "gateway"}
     assert [(port["host_ip"], port["target"]) for port in plain["gateway"]["ports"]] == [("127.0.0.1", 8000)]
     assert "deploy" not in plain["demo"]
-    assert [name for name, service in services("--profile=*").items() if "ports" in service] == ["gateway"]
+    assert [name for name, service in services("--profile=*", GPU="b200").items() if "ports" in service] == ["gateway"]
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipe_names() if name not in ("demo", "glm-5.3-bf16")])
 def test_a_profile_serves_its_recipe_on_gpus_without_the_demo(docker, name):
-    chosen = services("--profile", name, GPU="b200")
-    assert chosen.keys() == {name, "gateway"}
-    engine, recipe = chosen[name], load_recipe(name)
+    found = services("--profile=*", GPU="b200")
+    assert {key for key, service in found.items() if name in service.get("profiles", [name])} == {name, "gateway"}
+    engine, recipe = found[name], load_recipe(name)
     assert engine["image"].endswith(f"patchbay:{VERSION}-{kind_of('b200', recipe.engine, recipe.vllm)}")
     assert engine["build"]["args"].items() >= {"GPU": "b200", "VARIANT": recipe.engine}.items()
     assert engine["command"] == [name]
@@ -117,6 +133,7 @@ def test_base_applies_to_each_release_without_its_own_base_variable(docker):
 def test_recipes_take_separate_gpus_and_their_own_flags(docker):
     settings = {"GEMMA_4_GPUS": "0", "GLM_5_3_GPUS": "4,5,6,7", "GLM_5_3_ARGS": """-- --x '{"a b": 1}'"""}
     both = services("--profile=gemma-4", "--profile=glm-5.3", **settings)
+    assert both.keys() == {"gemma-4", "glm-5.3", "gateway"}
     assert [both[name]["environment"]["CUDA_VISIBLE_DEVICES"] for name in ("gemma-4", "glm-5.3")] == ["0", "4,5,6,7"]
     assert both["glm-5.3"]["command"] == ["glm-5.3", "--", "--x", '{"a b": 1}']
 
@@ -133,7 +150,7 @@ def test_an_env_file_from_windows_reads_as_a_clean_one(docker, tmp_path, spellin
 )
 def test_a_checkpoint_reaches_its_engine_and_the_gateway_as_it_was_written(docker, tmp_path, checkpoint, name):
     settings = {"CHECKPOINT": checkpoint, "CHECKPOINT_NAME": name, "CHECKPOINT_ARGS": "-- --x", "CHECKPOINT_GPUS": "1"}
-    project = json.loads(compose("--profile=checkpoint", "config", "--format=json", GPU="b200", **settings).stdout)
+    project = json.loads(resolved_config("--profile=checkpoint", GPU="b200", **settings))
     assert project["services"].keys() == {"checkpoint", "gateway"}
     engine = project["services"]["checkpoint"]
     named = [f"--name={name}"] if name else []
@@ -150,16 +167,14 @@ def test_a_checkpoint_reaches_its_engine_and_the_gateway_as_it_was_written(docke
 
 def test_plain_up_builds_and_answers(url):
     assert inspect(reference("cpu"))["Config"]["Labels"]["patchbay.pin.vllm"] == NEWEST
-    assert [inspect(f"{PROJECT}-{name}-1")["State"]["Health"]["Status"] for name in ("demo", "gateway")] == 2 * [
-        "healthy"
-    ]
+    assert {inspect(container(name))["State"]["Health"]["Status"] for name in ("demo", "gateway")} == {"healthy"}
     assert listed_models(url) == ["demo"]
     assert "Paris" in answer(url, "demo")
     assert "Paris" in answer(url, load_recipe("demo").checkpoint)
 
 
 def test_every_engine_starts_with_the_key_on_the_gateways_volume(docker):
-    found = services("--profile=*")
+    found = services("--profile=*", GPU="b200")
     del found["valkey"]
     for name, service in found.items():
         variable = "PATCHBAY_ENGINE_KEY" if name == "gateway" else "VLLM_API_KEY"
@@ -170,19 +185,18 @@ def test_every_engine_starts_with_the_key_on_the_gateways_volume(docker):
 
 
 def test_the_engine_accepts_only_the_gateways_key_and_docker_never_shows_it(url):
-    key = compose("exec", "gateway", "cat", "/var/lib/engine-key/key").stdout.strip()
-    [network] = inspect(f"{PROJECT}-demo-1")["NetworkSettings"]["Networks"].values()
+    key = run("docker", "exec", container("gateway"), "cat", "/var/lib/engine-key/key").stdout.strip()
+    [network] = inspect(container("demo"))["NetworkSettings"]["Networks"].values()
     engine = f"http://{network['IPAddress']}:8000"
     assert [curl(f"{engine}/v1/models", each)[0] for each in (None, "other", key)] == [401, 401, 200]
-    for container in (f"{PROJECT}-demo-1", f"{PROJECT}-gateway-1"):
-        assert key not in "".join(run("docker", shows, container).output for shows in ("inspect", "logs", "top"))
+    for name in (container("demo"), container("gateway")):
+        assert key not in "".join(run("docker", command, name).output for command in ("inspect", "logs", "top"))
 
 
 def test_scaled_gateways_share_a_budget_that_outlives_them(url, tmp_path):
     def scaled():
         compose("up", "--wait", "--wait-timeout=900", "--force-recreate", "--scale=gateway=2", "gateway", **settings)
-        ports = (compose("port", f"--index={number}", "gateway", "8000", **settings).stdout for number in (1, 2))
-        return [f"http://{port.strip()}" for port in ports]
+        return gateway_urls()
 
     def ask(gateway):
         return curl(f"{gateway}/v1/completions", "small", {"model": "demo", "prompt": "Once", "ignore_eos": True})[0]
@@ -204,16 +218,15 @@ def test_two_gateways_share_a_ledger_in_the_valkey_profile_and_it_outlives_its_c
     settings = {"COMPOSE_PROFILES": "demo,valkey", "PATCHBAY_STORE": "valkey://valkey", "VALKEY_IMAGE": valkey_image}
     settings["PORT"] = "0"
     compose("up", "--wait", "--wait-timeout=900", "--scale=gateway=2", **settings)
-    ports = (compose("port", f"--index={number}", "gateway", "8000", **settings).stdout for number in (1, 2))
-    urls = [f"http://{port.strip()}" for port in ports]
+    urls = gateway_urls()
     try:
         for each in urls:
             assert "Paris" in answer(each, "demo")
         eventually(lambda: [requests_counted(each) for each in urls] == [2, 2], "both to count both", 60)
         compose("up", "--wait", "--force-recreate", "valkey", **settings)
         eventually(lambda: requests_counted(urls[0]) == 2, "the counts to be read again", 60)
-        assert list(inspect(f"{PROJECT}-valkey-1")["NetworkSettings"]["Networks"]) == [f"{PROJECT}_store"]
-        assert f"{PROJECT}_store" not in inspect(f"{PROJECT}-demo-1")["NetworkSettings"]["Networks"]
+        assert list(inspect(container("valkey"))["NetworkSettings"]["Networks"]) == [f"{PROJECT}_store"]
+        assert f"{PROJECT}_store" not in inspect(container("demo"))["NetworkSettings"]["Networks"]
     finally:
         compose("rm", "--stop", "--force", "gateway", "valkey", **settings)
 
@@ -226,8 +239,8 @@ def test_a_stream_survives_the_stop_of_its_engine(url):
     with subprocess.Popen(["docker", "compose", "-p", PROJECT, "stop", "demo"], stderr=subprocess.DEVNULL):
         *_, last, usage = chunks
     assert (last.choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 80)
-    assert "draining in-flight requests" in compose("logs", "demo").output
-    assert inspect(f"{PROJECT}-demo-1")["State"]["ExitCode"] == 0
+    assert "draining in-flight requests" in run("docker", "logs", container("demo")).output
+    assert inspect(container("demo"))["State"]["ExitCode"] == 0
     eventually(lambda: listed_models(url) == [], "the stopped model to leave the list")
 
 
@@ -240,7 +253,7 @@ def cached_weights():
 def test_usage_survives_down_and_up(url):
     def start_gateway_and_read_usage():
         compose("up", "--detach", "gateway")
-        eventually(lambda: curl(f"{url}/health")[0] == 200, "the gateway", 120)
+        eventually(lambda: curl(f"{url}/health")[0] == 200, "the gateway to listen", 120)
         return requests_counted(url)
 
     used = start_gateway_and_read_usage()
@@ -262,12 +275,12 @@ def custom(url, tmp_path_factory):
     settings |= {"CONFIG_DIR": config, "PATCHBAY_API_KEYS_FILE": "/config/keys.txt"}
     (env_file := folder / ".env").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
     up(env_file=env_file)
-    return SimpleNamespace(env_file=env_file, keys=keys, weights_before=weights)
+    return SimpleNamespace(keys=keys, weights_before=weights)
 
 
 def test_nothing_is_downloaded_again_after_down_and_up(custom):
     counter = "/sys/class/net/eth0/statistics/rx_bytes"
-    received = int(compose("exec", "custom", "cat", counter, env_file=custom.env_file).stdout)
+    received = int(run("docker", "exec", container("custom"), "cat", counter).stdout)
     assert cached_weights() == custom.weights_before
     assert received < 2**20 < int(custom.weights_before[-1])
 
@@ -275,7 +288,7 @@ def test_nothing_is_downloaded_again_after_down_and_up(custom):
 def test_a_custom_recipe_is_served_and_keys_rotate_under_load(url, custom):
     assert curl(f"{url}/v1/models")[0] == 401
     assert listed_models(url, "old-key") == ["mine"]
-    status = compose("exec", "gateway", "patchbay", "status", env_file=custom.env_file).stdout
+    status = run("docker", "exec", container("gateway"), "patchbay", "status").stdout
     assert "mine: ready" in status
     assert "gemma-4: no replicas" in status.splitlines()
     with ThreadPoolExecutor(2) as pool:
