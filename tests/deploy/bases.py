@@ -38,10 +38,8 @@ _UNUSED_FILES = (
     "nvidia/cu*/nvvm",
     "nvidia_cutlass_dsl/*cu12*",
     "tilelang/3rdparty",
-    "tilelang/lib",
     "tokenspeed_triton/_C",
     "vllm/vllm-rs",
-    "z3/lib",
 )
 # Left for the Dockerfile to supply: a package that vLLM imports, and the bytecode of vLLM's top-level modules.
 _LEFT_TO_THE_BUILD = ("cachetools*", "vllm/__pycache__")
