@@ -17,8 +17,8 @@ from serving.gateway.api.json_body import MIB
 from serving.gateway.app import Gateway
 from serving.gateway.config.reloading import LiveConfig
 from serving.gateway.logs import log, writing_logs
-from serving.gateway.relay.websocket import GatewayWebSocketProtocol
 from serving.gateway.wire.client_connection import KEEP_ALIVE_SECONDS, GatewayHttpProtocol
+from serving.gateway.wire.websocket_protocol import GatewayWebSocketProtocol
 
 _BACKLOG = 4096
 _TICKS_BETWEEN_TRIMS = 20  # uvicorn ticks ten times a second

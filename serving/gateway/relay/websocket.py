@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 
 from starlette.types import Message, Receive, Scope, Send
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import CloseCode
 
 from serving.gateway.accounts.callers import Caller, Keyring
@@ -20,23 +19,6 @@ from serving.gateway.relay.sinks import WebSocketSink
 # A browser cannot set a WebSocket's headers, so OpenAI's clients offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
 _CLOSE_CODES = {"shutting_down": CloseCode.SERVICE_RESTART, "engine_failed": CloseCode.INTERNAL_ERROR}
-
-
-class GatewayWebSocketProtocol(WebSocketsSansIOProtocol):
-    def data_received(self, data: bytes) -> None:
-        """Charge bytes as they arrive. A partial message is buffered here, where ASGI cannot see it."""
-        try:
-            if self.handshake_initiated and (charge := self.scope["state"].get("charge")):
-                charge(len(data))
-        except ApiError as error:
-            self.conn.fail(CloseCode.TRY_AGAIN_LATER, str(error))
-            self.transport.write(b"".join(self.conn.data_to_send()))
-            self.transport.close()
-        else:
-            super().data_received(data)
-
-    def shutdown(self) -> None:
-        """Do nothing, so that a session can drain as a stream does. uvicorn would close it at once."""
 
 
 class WebSocketRelay:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from time import monotonic
 from typing import Any, Protocol, cast
 from urllib.parse import unquote
 
@@ -12,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from serving.gateway.api.errors import CLIENT_LEFT, ApiError, client_left
 from serving.gateway.wire.cycle import RequestCycle, header_lines
 from serving.gateway.wire.deadline import Deadline
+from serving.gateway.wire.pacing import MAX_UNPACED_CHUNKS, PacedFlow
 from serving.gateway.wire.runner import RequestRunner
 from serving.gateway.wire.sse import EventStream
 from serving.gateway.wire.sse_passthrough import SsePassthrough
@@ -144,10 +146,13 @@ class GatewayHttpProtocol(HttpToolsProtocol):
     It overrides the parser callbacks to skip the work for uvicorn options that the gateway does not use.
     """
 
+    flow: PacedFlow
+
     # Python reads an object's attributes more slowly once its dictionary has more than 30.
     __slots__ = (
         "_authenticated",
         "_cached_scope",
+        "_chunks_in_read",
         "_connection",
         "_head_began",
         "_is_authenticated",
@@ -184,6 +189,7 @@ class GatewayHttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(cast(asyncio.Transport, transport))
+        self.flow = PacedFlow(self.transport)
         self._connection = ClientConnection(self.transport, self._timeouts)
         self._runner = RequestRunner(self.app, self.tasks)
         self.app_state = {"connection": self._connection}
@@ -211,6 +217,7 @@ class GatewayHttpProtocol(HttpToolsProtocol):
         self._read_size = size = len(data)
         self._non_body_bytes += size
         self._max_head_size += size
+        self._chunks_in_read, started = 0, monotonic()
         try:
             self._parse(data)
         except httptools.HttpParserError as error:
@@ -222,6 +229,8 @@ class GatewayHttpProtocol(HttpToolsProtocol):
                 self._reject(_TOO_LONG)
             elif self._non_body_bytes < 0:
                 self._non_body_bytes = 0
+        if self._chunks_in_read > MAX_UNPACED_CHUNKS:
+            self.flow.pause_after(monotonic() - started)
         if self._head_began:
             self._head_began = False
             self._connection.expect_headers()
@@ -329,6 +338,7 @@ class GatewayHttpProtocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._non_body_bytes -= len(body) + _FRAMING_BYTES
+        self._chunks_in_read += 1
         if (cycle := self._receiving) and not cycle.response_complete:
             cycle.body += body
             if len(cycle.body) > HIGH_WATER_LIMIT:
