@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.hopper import report
-from benchmarks.hopper.engine_configs import MODELS, NAMES, batches, contenders
+from benchmarks.hopper.engine_configs import MODELS, NAMES, batches, engine_configs
 from benchmarks.hopper.power import require_full_power
 from benchmarks.hopper.record import Record
 from benchmarks.hopper.runner import BenchmarkRunner
@@ -30,11 +30,11 @@ def measure_in_engine(name, into):
     return json.loads(target.read_text())
 
 
-def measure_engines(arguments, card):
-    """Returns what failed."""
-    if not (chosen := contenders(arguments.models, arguments.contenders, FOLDER)):
-        return ["None of those contenders runs those models."]
-    # The engines' published figures are with FP8 prefill. Stock vLLM does not read the switch.
+def measure_engines(arguments, gpu):
+    """Returns the failure messages."""
+    if not (chosen := engine_configs(arguments.models, arguments.contenders, FOLDER)):
+        return ["None of those engines runs those models."]
+    # The engines' published figures are with FP8 prefill. Stock vLLM ignores the variable.
     os.environ.setdefault(FP8_PREFILL_ENV, "1")
     pythons = {
         name: arguments.stock_python or engine_python(stock=True) if name.startswith("stock") else engine_python()
@@ -46,9 +46,9 @@ def measure_engines(arguments, card):
     runner = BenchmarkRunner(
         pythons, record, logs, arguments.rounds, arguments.start_seconds, arguments.flags, profiled
     )
-    for batch in batches(chosen, card.memory_mib / 1024):
+    for batch in batches(chosen, gpu.memory_mib / 1024):
         print(f"Starting {', '.join(map(str, batch))}. Their logs are in {logs}.", flush=True)
-        runner.hold(batch)
+        runner.run_batch(batch)
     print(report.engine_tables(record.rows))
     return runner.failures
 
@@ -74,8 +74,8 @@ def parse_arguments():
 
 def main():
     arguments = parse_arguments()
-    cards = visible_devices(os.environ)
-    if not cards or cards[0].capability != (9, 0):
+    gpus = visible_devices(os.environ)
+    if not gpus or gpus[0].capability != (9, 0):
         sys.exit("This benchmark needs a Hopper GPU.")
     require_full_power()
 
@@ -83,7 +83,7 @@ def main():
     if arguments.only != "engines":
         print(report.layer_tables(measure_in_engine("layers", arguments.into)))
         print(report.attention_table(measure_in_engine("attention", arguments.into)))
-    if arguments.only != "layers" and (failures := measure_engines(arguments, cards[0])):
+    if arguments.only != "layers" and (failures := measure_engines(arguments, gpus[0])):
         sys.exit("\n".join(failures))
 
 

@@ -10,7 +10,7 @@ from testkit.engines.random_stack import FUSED_LAYERS
 
 MODELS = ("qwen3-omni", "gemma-4")
 NAMES = ("patchbay", "stock", "stock-fp8", "patchbay-mtp")
-# For all alike. By default a prefill of over 512 tokens has no CUDA graph, and waits for Python.
+# The same for every engine. By default a prefill of over 512 tokens has no CUDA graph, and waits for Python.
 FLAGS = ("--max-model-len", "8192", "--max-num-seqs", "256")
 FLAGS += ("--compilation-config", json.dumps({"max_prefill_cudagraph_capture_tokens": 1024}))
 # Activations, CUDA graphs and the context.
@@ -27,7 +27,7 @@ class EngineConfig:
     cache_gib: float
     flags: tuple = ()
     logged: str = ""
-    """What its log must say of its kernels."""
+    """Text that its log must contain, to show which kernels it runs."""
     drafts: bool = False
 
     def __str__(self):
@@ -42,7 +42,7 @@ class EngineConfig:
 
 
 def _qwen(folder):
-    # A cache holds the largest workload, so that no stream is preempted.
+    # The KV cache holds the largest workload, so that no stream is preempted.
     nvfp4 = qwen3_thinker_text(folder / "qwen3-nvfp4")
     yield EngineConfig("qwen3-omni", "patchbay", nvfp4, 17, 8, FLAGS, FUSED_LAYERS)
     yield EngineConfig("qwen3-omni", "stock", nvfp4, 17, 8, FLAGS, "Humming")
@@ -55,26 +55,26 @@ def _gemma(folder):
     flags += ("--attention-config", json.dumps({"flash_attn_max_num_splits_for_cuda_graph": 8}))
     yield EngineConfig("gemma-4", "patchbay", nvfp4, 17, 9, flags, FUSED_LAYERS)
     yield EngineConfig("gemma-4", "stock", nvfp4, 18, 9, flags, "Humming")
-    # Its experts' width is no multiple of 128, so the published FP8 export has a scale for each row.
+    # Its experts' width is no multiple of 128, so the published FP8 export has per-channel scales.
     yield EngineConfig("gemma-4", "stock-fp8", gemma(folder / "gemma-fp8", storage=COMPRESSED_FP8), 25, 9, flags)
     draft = {"method": "mtp", "model": str(gemma_draft(folder / "gemma-draft")), "num_speculative_tokens": DRAFT_TOKENS}
     flags += ("--speculative-config", json.dumps(draft), "--max-num-seqs", str(DRAFT_STREAMS))
     yield EngineConfig("gemma-4", "patchbay-mtp", nvfp4, 18, 2, flags, FUSED_LAYERS, drafts=True)
 
 
-def contenders(models, names, folder):
+def engine_configs(models, names, folder):
     """Writes their checkpoints, which have no weights, under `folder`."""
     builders = dict(zip(MODELS, (_qwen, _gemma), strict=True))
     return [each for model in dict.fromkeys(models) for each in builders[model](folder) if each.name in names]
 
 
-def batches(chosen, card_gib):
-    """Groups that fit the card together. A model's contenders stay in one group if they can."""
+def batches(chosen, gpu_gib):
+    """Groups the engines into batches that fit the GPU together, keeping a model's engines together if possible."""
     groups = []
     for model in dict.fromkeys(each.model for each in chosen):
         own = [each for each in chosen if each.model == model]
-        for some in [own] if _gib(own) <= card_gib else [[each] for each in own]:
-            if groups and _gib(groups[-1] + some) <= card_gib:
+        for some in [own] if _gib(own) <= gpu_gib else [[each] for each in own]:
+            if groups and _gib(groups[-1] + some) <= gpu_gib:
                 groups[-1] += some
             else:
                 groups.append(some)

@@ -17,8 +17,8 @@ from testkit.engines.standalone import KERNELS, patched_engine, server_of
 BASELINE = "Marlin"
 INSTRUCTION = "Think step by step, and end with the final number."
 # The prompts of one request arrive together, and with no prefix cache they make batches that are large enough for FP8.
-AT_ONCE = 256
-OPTIONS = {"max-num-seqs": AT_ONCE, "enable-prefix-caching": False, "max-model-len": 1024}
+BATCH_SIZE = 256
+OPTIONS = {"max-num-seqs": BATCH_SIZE, "enable-prefix-caching": False, "max-model-len": 1024}
 OPTIONS |= {"gpu-memory-utilization": 0.02, "kv-cache-memory-bytes": "6G"}
 
 
@@ -28,7 +28,7 @@ def last_number(text):
 
 
 def read_problems(path):
-    """Each question with its answer."""
+    """Returns (question, answer) pairs."""
     try:
         lines = map(json.loads, path.read_text(encoding="utf-8").splitlines())
         return [(line["question"], last_number(line["answer"].split("####")[1])) for line in lines]
@@ -40,8 +40,10 @@ def solved(server, problems, max_tokens):
     chats = ([{"role": "user", "content": f"{question}\n{INSTRUCTION}"}] for question, _ in problems)
     prompts = [server.post("/tokenize", messages=chat)["tokens"] for chat in chats]
     answers = []
-    for first in range(0, len(prompts), AT_ONCE):
-        reply = server.post(COMPLETIONS, prompt=prompts[first : first + AT_ONCE], max_tokens=max_tokens, temperature=0)
+    for first in range(0, len(prompts), BATCH_SIZE):
+        reply = server.post(
+            COMPLETIONS, prompt=prompts[first : first + BATCH_SIZE], max_tokens=max_tokens, temperature=0
+        )
         answers += [last_number(each["text"]) for each in sorted(reply["choices"], key=lambda each: each["index"])]
     return [answer == right for answer, (_, right) in zip(answers, problems, strict=True)]
 

@@ -32,7 +32,7 @@ def _name(kernel):
 
 
 def _own_times(kernels):
-    """Milliseconds by name. A kernel that starts early is charged only from the end of the one before it."""
+    """Milliseconds by name. A kernel that starts early under PDL is charged from the end of the previous one."""
     times, busy_until = Counter(), 0
     for kernel in kernels:
         start, busy_until = max(kernel["ts"], busy_until), max(kernel["ts"] + kernel["dur"], busy_until)
@@ -41,8 +41,8 @@ def _own_times(kernels):
 
 
 def kernel_times(engine, folder, workloads):
-    """Of each workload, cut short so that its trace stays small."""
-    for workload in filter(engine.contender.runs, workloads.values()):
+    """Yields a report for each workload, which is shortened to keep its trace small."""
+    for workload in filter(engine.config.runs, workloads.values()):
         kernels = _kernels(engine, folder, short := workload.shortened(STEPS))
         times, launches = _own_times(kernels), Counter(map(_name, kernels))
         yield f"{short}: {times.total():.0f} ms in {len(kernels):,} launches"

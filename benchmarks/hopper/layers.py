@@ -21,9 +21,9 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from benchmarks.hopper.timing import microseconds, use_gpu
 from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.sweep.measurement import limit_humming_tiles
-from serving.plugins.hopper.paths import FEWEST_FOR_FP8
+from serving.plugins.hopper.ops.moe.dispatch import MIN_FP8_TOKENS_PER_EXPERT
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
-from serving.plugins.hopper.vllm_linear import FEWEST_TOKENS_FOR_FP8
+from serving.plugins.hopper.vllm.linear import MIN_FP8_TOKENS
 from testkit.layers.random_layer import SHAPES, RandomLayer, dequantize, random_projection, relative_error
 from testkit.layers.vllm_layers import vllm_experts, vllm_linear, weight_bytes
 
@@ -37,8 +37,8 @@ ROUTINGS = 8
 # Likewise, copies of a dense layer that take this much.
 DENSE_BYTES = 2**27
 BYTES_PER_WEIGHT = 9 / 16
-# By the FP8 switch. Only a broken kernel is this far off; timing one would mean nothing.
-WORST_ERROR = {"0": 0.05, "1": 0.2}
+# Keyed by PATCHBAY_FP8_PREFILL. Only a broken kernel is this far off; timing one would mean nothing.
+MAX_ERROR = {"0": 0.05, "1": 0.2}
 
 
 def hardware_limits():
@@ -59,7 +59,7 @@ def floor(shape, batches, limits):
 
 
 def measured(forward, batches, expected):
-    if not (error := relative_error(forward(*batches[0]), expected)) < WORST_ERROR[os.environ[FP8_PREFILL_ENV]]:
+    if not (error := relative_error(forward(*batches[0]), expected)) < MAX_ERROR[os.environ[FP8_PREFILL_ENV]]:
         raise AssertionError(f"{forward} is wrong by {error} at {len(expected)} tokens")
     return {"us": round(microseconds([partial(forward, *batch) for batch in batches]), 1), "error": round(error, 4)}
 
@@ -74,16 +74,16 @@ def expert_cells(model, limits):
     built = {name: vllm_experts(layer, backend) for name, backend in BACKENDS.items()}
     assert built["patchbay"].quant_method.nvfp4_backend.name == "PLUGIN", "Patchbay's kernels were not selected"
     with in_fp8():
-        rounding = vllm_experts(layer)
+        fp8_experts = vllm_experts(layer)
     for tokens in TOKENS:
         batches = [layer.batch(tokens) for _ in range(ROUTINGS)]
         expected = layer.reference(*batches[0])
         cell = {"model": model, "tokens": tokens, "floor": round(floor(layer.shape, batches, limits), 1)}
         for name, experts in built.items():
             cell[name] = measured(experts.forward_modular, batches, expected) | {"bytes": weight_bytes(experts)}
-        if tokens * layer.shape.top_k / layer.shape.experts >= FEWEST_FOR_FP8:
+        if tokens * layer.shape.top_k / layer.shape.experts >= MIN_FP8_TOKENS_PER_EXPERT:
             with in_fp8():
-                cell["fp8"] = measured(rounding.forward_modular, batches, expected)
+                cell["fp8"] = measured(fp8_experts.forward_modular, batches, expected)
         yield cell
 
 
@@ -96,7 +96,7 @@ def dense_cells(model):
         hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
         expected = hidden.float() @ dequantize(projection).T
         times = {name: measured(call, [(copy, hidden) for copy in built[name]], expected) for name in built}
-        if tokens >= FEWEST_TOKENS_FOR_FP8:
+        if tokens >= MIN_FP8_TOKENS:
             with in_fp8():
                 times["fp8"] = measured(call, [(copy, hidden) for copy in built["patchbay"]], expected)
         yield {"model": model, "tokens": tokens} | times

@@ -1,4 +1,4 @@
-"""A card under a power cap runs at a fraction of its clock, and its figures say nothing of the same card elsewhere."""
+"""Rejects a power-capped GPU, which runs at a fraction of its clock and gives unrepresentative results."""
 
 import subprocess
 import sys

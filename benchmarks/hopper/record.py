@@ -1,10 +1,10 @@
-"""engines.json: a row for each model and workload, with each contender's rate and details under its name."""
+"""engines.json: a row for each model and workload, with each engine's rate and details under its name."""
 
 import json
 
 
 class Record:
-    """Saved at every figure. A model's earlier rows go with its first one, so that no row mixes two runs."""
+    """Saved after every result. A model's first new result drops its old rows, so that no row mixes two runs."""
 
     def __init__(self, path):
         self._path, self._new = path, {}

@@ -1,4 +1,4 @@
-"""How the tokens that an engine has decoded are spread over its experts."""
+"""How an engine's decoded tokens are distributed over its experts."""
 
 import statistics
 from collections import Counter
@@ -6,12 +6,12 @@ from collections import Counter
 from benchmarks.hopper.workloads import run
 
 BATCHES = (8, 32, 256)
-# More than the largest CUDA graph holds, since a router inside one cannot be watched.
+# More than the largest CUDA graph holds, since a router inside one cannot be observed.
 TOKENS = 2048
 
 
 def distinct_share(outputs):
-    """Of the streams' last tokens. It is near 0 if the streams have run together, or the logits are not finite."""
+    """The fraction of distinct last tokens. It is near 0 if the streams converged, or the logits are not finite."""
     return round(len({tokens[-1] for tokens in outputs}) / len(outputs), 2)
 
 
@@ -30,10 +30,10 @@ def summary(experts, layers):
     }
 
 
-def spread(engine, outputs):
-    """The streams' last steps, one after another, go through the routers as one prompt.
+def routing_stats(engine, outputs):
+    """Sends the streams' last tokens, in step order, as one prompt, and summarizes its routing.
 
-    None if they could not be watched, as under a flag that gives so large a batch a CUDA graph.
+    Returns None if the routers could not be observed, as under a flag that gives so large a batch a CUDA graph.
     """
     prompt = [token for step in zip(*outputs, strict=True) for token in step][-TOKENS:]
     engine.call_worker("watch_routers")

@@ -1,4 +1,4 @@
-"""GPU time without the host's."""
+"""Measures GPU time, excluding host overhead."""
 
 import statistics
 
@@ -8,7 +8,7 @@ REPLAYS = 7
 
 
 def microseconds(calls):
-    """For one of the calls: the median over replays of a CUDA graph that holds them all. Needs a side stream."""
+    """Returns the time per call, as the median over replays of one CUDA graph of all calls. Needs `use_gpu`."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     for call in calls:

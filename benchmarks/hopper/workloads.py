@@ -14,14 +14,14 @@ from serving.engine.ports import LOOPBACK
 
 # Plain words in each model's vocabulary.
 TOKENS = range(2000, 100_000)
-# All streams share the engine's steps, so a few show the gaps. An event for every token would time the API server.
+# All streams share the engine's steps, so a few suffice for ITL. An event per token would measure the API server.
 WATCHED_STREAMS = 16
 ROUND_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Its figure is output tokens a second, or input tokens where there is one output token."""
+    """Its throughput counts output tokens, or input tokens if there is only one output token."""
 
     streams: int
     input: int
@@ -53,7 +53,7 @@ class Round:
 
 
 async def _events(client, body):
-    """Each with its time. They are parsed once the clock has stopped."""
+    """Returns each SSE event with its arrival time. Parsing is left until the timing has ended."""
     async with client.post("/v1/completions", data=body, headers={"Content-Type": "application/json"}) as reply:
         return [(time.perf_counter(), line) async for line in reply.content if line.startswith(b"data: {")]
 

@@ -2,36 +2,40 @@
 
 import torch
 
-from serving.plugins.hopper.step.cache import Cache
+from serving.plugins.hopper.ops.attention.kv_cache import KvCache
+from serving.plugins.hopper.ops.sizes import cdiv
 from testkit.layers import reference_ops as reference
 
 
-def noise(*shape):
+def randn_bf16(*shape):
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
 def empty_cache(pages, heads, page_tokens, size, fp8, heads_first=False):
-    """Full of NaN, in either of vLLM's orders."""
+    """Returns a cache filled with NaN, in vLLM's NHD or HND layout."""
     shape = (pages, heads, page_tokens, 2 * size) if heads_first else (pages, page_tokens, heads, 2 * size)
     storage = torch.full(shape, -1, dtype=torch.int8 if fp8 else torch.int16).view(
         torch.uint8 if fp8 else torch.bfloat16
     )
-    return Cache(storage if heads_first else storage.transpose(1, 2), torch.tensor(0.02), torch.tensor(0.05))
+    return KvCache(storage if heads_first else storage.transpose(1, 2), torch.tensor(0.02), torch.tensor(0.05))
 
 
-def attention_batch(kernel, requests, page_tokens, heads_first=False):
-    """Starts, lengths, queries with two rows of padding, the cache and the tables. Only what is seen is not NaN."""
+def attention_batch(op, requests, page_tokens, heads_first=False):
+    """Returns query_start_loc, seq_lens, queries with two rows of padding, the cache and the block table.
+
+    `requests` has each one's new tokens and total length. Cache entries that no query attends to are NaN.
+    """
     counts, lengths = torch.tensor(requests, dtype=torch.int32).T.contiguous()
-    needed = [-(-length // page_tokens) for _, length in requests]
-    cache = empty_cache(1 + sum(needed), kernel.keys, page_tokens, kernel.size, kernel.fp8, heads_first)
+    needed = [cdiv(length, page_tokens) for _, length in requests]
+    cache = empty_cache(1 + sum(needed), op.num_kv_heads, page_tokens, op.head_size, op.fp8, heads_first)
     pages = (1 + torch.randperm(sum(needed))).split(needed)
     slots = []
     for own, (count, length) in zip(pages, requests, strict=True):
-        seen = torch.arange(max(length - count + 1 - kernel.window, 0) if kernel.window else 0, length)
+        seen = torch.arange(max(length - count + 1 - op.window, 0) if op.window else 0, length)
         slots.append(own[seen // page_tokens] * page_tokens + seen % page_tokens)
     slots = torch.cat(slots)
-    rows = reference.stored(noise(len(slots), kernel.keys, 2 * kernel.size), 0.03 if kernel.fp8 else None)
+    rows = reference.to_cache_dtype(randn_bf16(len(slots), op.num_kv_heads, 2 * op.head_size), 0.03 if op.fp8 else None)
     cache.pages[slots // page_tokens, :, slots % page_tokens] = rows.view(cache.pages.dtype)
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
-    tables = torch.nn.utils.rnn.pad_sequence(pages, batch_first=True).int()
-    return starts, lengths, noise(int(starts[-1]) + 2, kernel.queries, kernel.size), cache, tables
+    block_table = torch.nn.utils.rnn.pad_sequence(pages, batch_first=True).int()
+    return starts, lengths, randn_bf16(int(starts[-1]) + 2, op.num_heads, op.head_size), cache, block_table

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from serving.plugins.hopper.experts import Experts, run_experts
-from serving.plugins.hopper.layout import pack_projection
-from serving.plugins.hopper.paths import Paths
-from serving.plugins.hopper.tiling import Activation
+from serving.plugins.hopper.ops.activation import Activation
+from serving.plugins.hopper.ops.moe import gemm
+from serving.plugins.hopper.ops.moe.dispatch import MoeDispatcher
+from serving.plugins.hopper.ops.moe.weights import ExpertWeights, pack_projection
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -34,7 +34,7 @@ SHAPES = {
 
 
 def random_projection(experts, rows, columns, scale_codes=127):
-    """Values, block scales and global scales."""
+    """Returns FP4 values, block scales and global scales."""
     values = torch.randint(0, 256, (experts, rows, columns // 2), dtype=torch.uint8)
     # By default every E4M3 number that is not negative, with zero and the subnormal ones.
     scales = torch.randint(0, scale_codes, (experts, rows, columns // 16), dtype=torch.uint8)
@@ -64,7 +64,7 @@ def activate(activation, gate, up):
 class RandomLayer:
     """`shape.experts` are on this rank, and `expert_map` places them among all.
 
-    `up_over_gate` has, for each expert, how many times the gate's global scale the up projection's is.
+    `up_over_gate` is each expert's ratio of the up projection's global scale to the gate's.
     """
 
     def __init__(self, shape, expert_map=None, up_over_gate=None):
@@ -76,7 +76,7 @@ class RandomLayer:
         self.down = random_projection(shape.experts, shape.hidden, shape.width, shape.scale_codes)
 
     def batch(self, tokens, skew=0.0):
-        """Hidden states, router weights and chosen experts. With a skew, low-numbered experts are favoured."""
+        """Returns hidden states, routing weights and expert ids. A skew favours low-numbered experts."""
         count = self.shape.experts if self.expert_map is None else len(self.expert_map)
         scores = torch.rand(tokens, count, dtype=torch.float32) - skew * torch.arange(count) / count
         ids = scores.topk(self.shape.top_k).indices.int()
@@ -100,20 +100,20 @@ class RandomLayer:
 
 
 class PackedLayer(RandomLayer):
-    """Runs on the kernels directly, under any schedule, or with None on those that a served layer would take."""
+    """Launches the kernels directly, with a given GEMM config. With None it dispatches as a served layer does."""
 
     def __init__(self, shape, expert_map=None):
         super().__init__(shape, expert_map)
         up, down = pack_projection(*self.up, gated=shape.activation.gated), pack_projection(*self.down)
-        self.experts = Experts(up, down, shape.activation, expert_map)
+        self.experts = ExpertWeights(up, down, shape.activation, expert_map)
 
-    def forward(self, schedule, hidden, weights, ids, output):
+    def forward(self, config, hidden, weights, ids, output):
         if self.shape.weight_on_input:
             hidden, weights = hidden * weights.to(hidden.dtype), None
-        if schedule is None:
-            Paths(self.experts).run(hidden, ids, weights, output)
+        if config is None:
+            MoeDispatcher(self.experts).run(hidden, ids, weights, output)
         else:
-            run_experts(self.experts, schedule, hidden, ids, weights, output)
+            gemm.run(self.experts, config, hidden, ids, weights, output)
 
 
 def frobenius_error(result, expected):
@@ -121,5 +121,5 @@ def frobenius_error(result, expected):
 
 
 def relative_error(result, expected):
-    """Of the worst token, so that one wrong row cannot hide among thousands. NaN if anything is not finite."""
+    """The worst token's error, so that one wrong row cannot hide among thousands. NaN if anything is not finite."""
     return float(((result - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)).max())

@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-# The deviation of the logarithm of a router's row lengths. An expert with a long row wins more often.
+# The standard deviation of the logarithm of a router's row lengths. An expert with a long row wins more often.
 SKEW = 0.35
 # Attention averages over tokens. At full strength it would make all hidden states alike within a few layers.
 ATTENTION_GAIN = 0.1
@@ -22,7 +22,7 @@ FP4_SIZE, BLOCK_SCALE_SIZE = 2.93, 302
 
 
 def _fill_matrix(tensors, prefix, gain, draw):
-    """So that an output is `gain` times the size of an input."""
+    """Draws weights that scale their input's RMS by `gain`."""
     weight = tensors[f"{prefix}weight"]
     deviation = gain / (weight.shape[-1] * (2 if weight.dtype == torch.uint8 else 1)) ** 0.5
     if weight.dtype == torch.uint8:
@@ -42,7 +42,7 @@ def _fill_matrix(tensors, prefix, gain, draw):
 
 @torch.no_grad()
 def fill(model):
-    """Before vLLM repacks the weights. Other norms and the cache's scales stay as they were built."""
+    """Call before vLLM repacks the weights. Most norms and the KV cache scales keep their initial values."""
     gemma = any(name.endswith("post_feedforward_layernorm") for name, _ in model.named_modules())
     for name, module in model.named_modules():
         tensors = {key: parameter.data for key, parameter in module.named_parameters(recurse=False)}

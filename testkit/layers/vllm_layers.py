@@ -54,7 +54,7 @@ def vllm_experts(layer, backend="auto", format=MODELOPT, **options):
 
 
 def vllm_routed_experts(layer, gate_weight, **options):
-    """vLLM's runner, which takes hidden states to the layer's output by way of a gate."""
+    """Returns vLLM's MoE runner, with a gate of these weights."""
     gate = GateLinear(*reversed(gate_weight.shape), params_dtype=torch.bfloat16)
     gate.weight.data.copy_(gate_weight)
     name = vllm_experts(layer, gate=gate, **options).layer_name

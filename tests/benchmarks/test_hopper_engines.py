@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.hopper import report, workloads
-from benchmarks.hopper.engine_configs import MODELS, NAMES, EngineConfig, batches, contenders
+from benchmarks.hopper.engine_configs import MODELS, NAMES, EngineConfig, batches, engine_configs
 from benchmarks.hopper.record import Record
 from benchmarks.hopper.routing_stats import summary
 from benchmarks.hopper.runner import BenchmarkRunner
@@ -19,17 +19,17 @@ from tests.in_engine.case_runner import run_cases
 CPU_FLAGS = ("--enforce-eager", "--dtype", "float32", "--max-model-len", "2304", "--block-size", "32")
 
 
-def test_a_models_contenders_start_together_where_they_fit(tmp_path):
+def test_a_models_engines_start_together_where_they_fit(tmp_path):
     def sizes(chosen, gib):
         return [len(batch) for batch in batches(chosen, gib)]
 
-    everyone = contenders(MODELS, NAMES, tmp_path)
+    everyone = engine_configs(MODELS, NAMES, tmp_path)
     assert sizes(everyone, 140) == [3, 4]
     assert sizes([each for each in everyone if each.name in ("patchbay", "stock")], 140) == [4]
     assert sizes(everyone, 79) == [2, 2, 2, 1]
 
 
-def test_the_spread_counts_experts_in_whole_batches():
+def test_routing_stats_count_experts_in_whole_batches():
     alike, turning = [[0, 1]] * 260, [[token % 16, 16] for token in range(256)]
     assert summary(32, [alike, turning]) == {"experts": 32, "touched": {"8": 5.5, "32": 9.5, "256": 9.5}, "busiest": 16}
 
@@ -63,20 +63,20 @@ def test_every_format_gets_weights_of_the_same_size_and_the_same_router(stock_py
 
 
 @pytest.mark.slow
-def test_a_contest_measures_a_real_engine_and_goes_on_without_a_broken_one(patched_python, tmp_path, monkeypatch):
+def test_the_runner_measures_a_real_engine_and_continues_without_a_broken_one(patched_python, tmp_path, monkeypatch):
     for name, value in find_gpu("cpu").env.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(workloads, "TOKENS", range(2000, 8192))
     shape = {"hidden_size": 128, "head_dim": 32, "moe_intermediate_size": 32, "num_hidden_layers": 3}
     config, _ = qwen3_moe(**shape, vocab_size=8192, num_experts=128, num_experts_per_tok=8)
-    sound = EngineConfig("small", "patchbay", write_chatml(tmp_path / "small", config), 0, 0.25, CPU_FLAGS)
+    working = EngineConfig("small", "patchbay", write_chatml(tmp_path / "small", config), 0, 0.25, CPU_FLAGS)
     record = Record(tmp_path / "engines.json")
     loads = {"many": Workload(64, 8, 32), "long": Workload(2, 1000, 1)}
-    contest = BenchmarkRunner({"patchbay": patched_python, "stock": tmp_path / "python"}, record, tmp_path, 2, 900)
+    runner = BenchmarkRunner({"patchbay": patched_python, "stock": tmp_path / "python"}, record, tmp_path, 2, 900)
     (tmp_path / "python").symlink_to("/bin/false")
-    replace(contest, workloads=loads, profiled=["patchbay"]).hold([replace(sound, name="stock"), sound])
+    replace(runner, workloads=loads, profiled=["patchbay"]).run_batch([replace(working, name="stock"), working])
 
-    assert [failure.split(".")[0] for failure in contest.failures] == ["small-stock failed: it did not start"]
+    assert [failure.split(".")[0] for failure in runner.failures] == ["small-stock failed: it did not start"]
     many, long = record.rows
     assert "stock" not in many
     assert many["patchbay"] == max(many["rounds"]["patchbay"]) > 0

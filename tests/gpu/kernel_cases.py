@@ -1,18 +1,21 @@
-"""Run by an engine's interpreter: prints the Hopper kernels' error against float32 in each case, as JSON."""
+"""Run by an engine's interpreter: prints the Hopper kernels' error ascalest float32 in each case, as JSON."""
 
 import json
 import os
 
 import torch
 
-from serving.plugins.hopper import dense, dense_tiles, experts
-from serving.plugins.hopper.marlin_layout import unpack_marlin
-from serving.plugins.hopper.paths import BOUND_BY_MEMORY, IN_FP8
-from serving.plugins.hopper.router import Router
-from serving.plugins.hopper.runtime import compile_variants
-from serving.plugins.hopper.schedules import Schedule
-from serving.plugins.hopper.tiling import Activation, Tiling
+from serving.plugins.hopper.jit.launch import compile_kernels
+from serving.plugins.hopper.ops.activation import Activation
+from serving.plugins.hopper.ops.linear import nvfp4_gemm, nvfp4_gemv
+from serving.plugins.hopper.ops.linear.marlin_layout import dequantize_marlin
+from serving.plugins.hopper.ops.moe import gemm
+from serving.plugins.hopper.ops.moe.dispatch import FP8_CONFIG, MEMORY_BOUND_CONFIGS
+from serving.plugins.hopper.ops.moe.router import RouterTopK
+from serving.plugins.hopper.ops.moe.tiling import GemmConfig, Tiling
+from serving.plugins.hopper.ops.sizes import cdiv
 from testkit.layers.random_layer import PackedLayer, Shape, frobenius_error, relative_error
+from testkit.layers.reference_ops import softmax_topk
 
 NO_ALLOCATOR = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 SHAPES = {
@@ -24,20 +27,20 @@ SHAPES = {
     "small scales": Shape(16, 256, 1024, 8, scale_codes=31),
     "ten of 1024 experts": Shape(1024, 48, 192, 10),
 }
-SCHEDULES = {
-    "narrow": Schedule(Tiling(32, 2, 1, 2, 2), Tiling(32, 4, 1, 2, 1)),
-    "wide": Schedule(Tiling(160, 2, 2, 1, 1), Tiling(160, 2, 2, 1, 1)),
-    **{f"both, {schedule.up.tokens} wide": schedule for schedule in BOUND_BY_MEMORY.values()},
+CONFIGS = {
+    "narrow": GemmConfig(Tiling(32, 2, 1, 2, 2), Tiling(32, 4, 1, 2, 1)),
+    "wide": GemmConfig(Tiling(160, 2, 2, 1, 1), Tiling(160, 2, 2, 1, 1)),
+    **{f"fused, {config.up.tokens} wide": config for config in MEMORY_BOUND_CONFIGS.values()},
     "as served": None,
-    "fp8": IN_FP8,
+    "fp8": FP8_CONFIG,
 }
 
 
 def poisoned_output(hidden):
-    """Also fills the allocator's free memory with NaN, which is what the layer's own buffers will be cut from."""
+    """Returns an output of NaN, and fills the allocator's free memory, and so the layer's temporaries, with NaN too."""
     for size in () if os.environ.get(NO_ALLOCATOR) else (2**17, 2**26):
-        litter = [torch.full((size,), torch.nan, dtype=torch.bfloat16) for _ in range(8)]
-        del litter
+        garbage = [torch.full((size,), torch.nan, dtype=torch.bfloat16) for _ in range(8)]
+        del garbage
     return torch.full_like(hidden, torch.nan)
 
 
@@ -46,88 +49,82 @@ def fp8_errors(name, result, expected):
     yield f"fp8's worst token: {name}", relative_error(result, expected)
 
 
-def errors(name, schedule, result, expected):
-    return fp8_errors(name, result, expected) if schedule is IN_FP8 else [(name, relative_error(result, expected))]
+def errors(name, config, result, expected):
+    return fp8_errors(name, result, expected) if config is FP8_CONFIG else [(name, relative_error(result, expected))]
 
 
-def run(name, layer, schedule, batch):
+def run(name, layer, config, batch):
     output = poisoned_output(batch[0])
-    layer.forward(schedule, *batch, output)
-    return errors(name, schedule, output, layer.reference(*batch))
+    layer.forward(config, *batch, output)
+    return errors(name, config, output, layer.reference(*batch))
 
 
-def replay(name, layer, schedule, tokens):
-    """A graph that was captured under one routing, replayed under another."""
+def replay(name, layer, config, tokens):
+    """Captures a CUDA graph with one routing, and replays it with another."""
     batch, later = layer.batch(tokens), layer.batch(tokens, skew=3)
     output, graph = poisoned_output(batch[0]), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        layer.forward(schedule, *batch, output)
+        layer.forward(config, *batch, output)
     graph.replay()
     for tensor, value in zip(batch, later, strict=True):
         tensor.copy_(value)
     graph.replay()
-    return errors(name, schedule, output, layer.reference(*later))
+    return errors(name, config, output, layer.reference(*later))
 
 
 def expert_cases():
-    fixed = [schedule for schedule in SCHEDULES.values() if schedule]
-    compile_variants(each for shape in SHAPES.values() for each in experts.variants(fixed, shape.activation))
+    fixed = [config for config in CONFIGS.values() if config]
+    compile_kernels(each for shape in SHAPES.values() for each in gemm.kernels(fixed, shape.activation))
     for name, shape in SHAPES.items():
         layer = PackedLayer(shape)
-        for label, schedule in SCHEDULES.items():
+        for label, config in CONFIGS.items():
             # The skew leaves some experts empty and gives others nearly every token.
-            sizes = {7: 0, 333: 0, 1021: 3} | ({} if schedule else {1: 0, 2: 3, 3: 0})
+            sizes = {7: 0, 333: 0, 1021: 3} | ({} if config else {1: 0, 2: 3, 3: 0})
             for tokens, skew in sizes.items():
-                yield from run(f"{name}, {label}, {tokens} tokens", layer, schedule, layer.batch(tokens, skew))
-            yield from replay(f"{name}, {label}, replayed", layer, schedule, 333 if schedule else 2)
+                yield from run(f"{name}, {label}, {tokens} tokens", layer, config, layer.batch(tokens, skew))
+            yield from replay(f"{name}, {label}, replayed", layer, config, 333 if config else 2)
 
 
 def mapped_cases():
     expert_map = torch.full((64,), -1, dtype=torch.int32)
     expert_map[1::4] = torch.arange(16, dtype=torch.int32)
     layer = PackedLayer(SHAPES["silu 768"], expert_map)
-    for label, schedule in SCHEDULES.items():
-        hidden, weights, ids = layer.batch(129 if schedule else 2)
+    for label, config in CONFIGS.items():
+        hidden, weights, ids = layer.batch(129 if config else 2)
         ids[1::5] = -1
-        yield from run(f"64-bit ids, {label}", layer, schedule, (hidden, weights, ids.long()))
-        yield from run(f"expert map and padding, {label}", layer, schedule, (hidden, weights, ids))
-        yield from run(f"no expert on this rank, {label}", layer, schedule, (hidden, weights, ids * 0))
-
-
-def softmax_choice(hidden, gate, top_k, renormalize, gains=None):
-    shares, ids = (hidden.double() @ gate.double().T).softmax(-1).sort(descending=True, stable=True)
-    weights = shares[:, :top_k] / (shares[:, :top_k].sum(-1, keepdim=True) if renormalize else 1)
-    return weights.float() * (1 if gains is None else gains[ids[:, :top_k]]), ids[:, :top_k]
+        yield from run(f"64-bit ids, {label}", layer, config, (hidden, weights, ids.long()))
+        yield from run(f"expert map and padding, {label}", layer, config, (hidden, weights, ids))
+        yield from run(f"no expert on this rank, {label}", layer, config, (hidden, weights, ids * 0))
 
 
 def router_cases():
-    for router in (Router(128, 2048, 8, True), Router(60, 2080, 4, False), Router(512, 1024, 10, True)):
+    for router in (RouterTopK(128, 2048, 8, True), RouterTopK(60, 2080, 4, False), RouterTopK(512, 1024, 10, True)):
         gate = torch.randn(router.experts, router.hidden, dtype=torch.bfloat16) / 20
         # A tie.
         gate[1] = gate[0]
         for tokens in (1, 5, 100):
             hidden, padding = torch.randn(tokens, router.hidden, dtype=torch.bfloat16), torch.arange(tokens) % 7 == 3
-            gains = 0.5 + torch.rand(router.experts, dtype=torch.bfloat16) if tokens == 5 else None
-            weights, ids = router.choose(hidden, gate, padding, gains)
-            expected, chosen = softmax_choice(hidden, gate, router.top_k, router.renormalize, gains)
+            scales = 0.5 + torch.rand(router.experts, dtype=torch.bfloat16) if tokens == 5 else None
+            weights, ids = router.run(hidden, gate, padding, scales)
+            expected, chosen = softmax_topk(hidden, gate, router.top_k, router.renormalize, scales)
             yield f"{router}, ids of {tokens} tokens", int((ids != chosen.masked_fill(padding[:, None], -1)).sum())
             yield f"{router}, weights of {tokens} tokens", relative_error(weights, expected * ~padding[:, None])
 
 
 def dense_cases():
-    """Any bits are a layer in Marlin's layout. vllm_layer_cases.py holds `unpack_marlin` to a checkpoint's."""
+    """Random bits are a valid Marlin layer. vllm_layer_cases.py checks `dequantize_marlin` against a checkpoint."""
     for rows, columns in ((5120, 2048), (2048, 4096), (170, 384)):
-        padded = -(-rows // 64) * 64
+        padded = cdiv(rows, 64) * 64
         words = torch.randint(-(2**31), 2**31, (columns // 16, 2 * padded), dtype=torch.int32)
         scales = torch.randint(128, 240, (columns // 16, padded), dtype=torch.uint8)
         weights = words, scales, torch.tensor([2.0**108])
-        matrix = unpack_marlin(*weights, torch.empty(rows, columns))
+        matrix = dequantize_marlin(*weights, torch.empty(rows, columns))
         for tokens in (1, 8, 9, 31, 64, 65, 200, 1023):
             hidden = torch.randn(tokens, columns, dtype=torch.bfloat16)
-            for kernel in (kernel for kernel in (dense, dense_tiles) if kernel.suits(hidden, rows)):
+            for op in (op for op in (nvfp4_gemv, nvfp4_gemm) if op.is_preferred(hidden, rows)):
                 poisoned_output(hidden)
-                error = relative_error(kernel.multiply(hidden, *weights, rows), hidden.float() @ matrix.T)
-                yield f"{kernel.__name__}, {rows} x {columns}, {tokens} tokens", error
+                error = relative_error(op.run(hidden, *weights, rows), hidden.float() @ matrix.T)
+                yield f"{op.__name__}, {rows} x {columns}, {tokens} tokens", error
 
 
 if __name__ == "__main__":

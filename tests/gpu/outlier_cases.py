@@ -14,8 +14,8 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.fake_gpu.layers import worker_context
+from serving.plugins.hopper.ops.activation import Activation
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
-from serving.plugins.hopper.tiling import Activation
 from testkit.layers.random_layer import RandomLayer, Shape, activate, dequantize, frobenius_error, relative_error
 from testkit.layers.vllm_layers import vllm_experts, vllm_linear
 
@@ -25,7 +25,7 @@ E4M3, LARGEST = torch.float8_e4m3fn, 448
 
 
 def with_outliers(kind, reaches_output):
-    """A layer whose ordinary block scales are within a factor of two, and a batch."""
+    """Returns a layer whose ordinary block scales are within a factor of two, and a batch."""
     layer = RandomLayer(SHAPE)
     hidden, weights, ids = layer.batch(TOKENS)
     ordinary = LARGEST / (BLOCK_GAIN if kind == "one block scale" else 1)
@@ -47,7 +47,7 @@ def exact(x, matrix, _global_scale):
 
 
 def in_fp8(x, matrix, global_scale):
-    """A scale for each token, and an eighth of each value times its block scale."""
+    """Simulates the FP8 path: per-token activation scales, and weights of value * block scale / 8."""
     scales, folded = x.abs().amax(1, keepdim=True) / LARGEST, 8 * global_scale
     rounded = (x / scales).clamp(-LARGEST, LARGEST).to(E4M3).float() * scales
     return (rounded @ (matrix / folded).to(E4M3).float().T * folded).bfloat16().float()

@@ -1,26 +1,30 @@
-"""As kernel_cases.py: every shipped tiling, on layers that are ragged, and small enough for compute-sanitizer."""
+"""As kernel_cases.py: every shipped tiling, on layers of uneven sizes that are small enough for compute-sanitizer."""
 
 import json
 
 import torch
 
-from serving.plugins.hopper import experts
-from serving.plugins.hopper.paths import BOUND_BY_MEMORY, IN_FP8
-from serving.plugins.hopper.runtime import compile_variants
-from serving.plugins.hopper.schedules import read_table
-from serving.plugins.hopper.tiling import Activation
+from serving.plugins.hopper.jit.launch import compile_kernels
+from serving.plugins.hopper.ops.activation import Activation
+from serving.plugins.hopper.ops.moe import gemm
+from serving.plugins.hopper.ops.moe.dispatch import FP8_CONFIG, MEMORY_BOUND_CONFIGS
+from serving.plugins.hopper.ops.moe.tuned_configs import read_table
 from testkit.layers.random_layer import PackedLayer, Shape
 from tests.gpu.fused_layer_cases import fused_layer_cases
 from tests.gpu.kernel_cases import dense_cases, router_cases, run
 
 
 def expert_cases(shape):
-    ladders = [ladder for ladder in read_table() if ladder.gated == shape.activation.gated]
-    schedules = {*BOUND_BY_MEMORY.values(), IN_FP8, *(each for ladder in ladders for each in ladder.rungs.values())}
-    compile_variants(experts.variants(schedules, shape.activation))
+    table = [tuned for tuned in read_table() if tuned.gated == shape.activation.gated]
+    configs = {
+        *MEMORY_BOUND_CONFIGS.values(),
+        FP8_CONFIG,
+        *(each for tuned in table for each in tuned.by_tokens_per_expert.values()),
+    }
+    compile_kernels(gemm.kernels(configs, shape.activation))
     layer = PackedLayer(shape)
-    for schedule, tokens in [(None, 1), (None, 2), *((each, tokens) for each in schedules for tokens in (9, 401))]:
-        yield from run(f"{shape}, {schedule}, {tokens} tokens", layer, schedule, layer.batch(tokens, skew=1))
+    for config, tokens in [(None, 1), (None, 2), *((each, tokens) for each in configs for tokens in (9, 401))]:
+        yield from run(f"{shape}, {config}, {tokens} tokens", layer, config, layer.batch(tokens, skew=1))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ def kv_scales(layer):
 
 def qwen(*ignore, **changes):
     """Every token is routed to every expert, so that rounding cannot change the routing."""
-    config, _ = qwen3_moe(num_hidden_layers=2, num_experts=4, num_experts_per_tok=4, **changes)
+    config, _ = qwen3_moe(**{"num_hidden_layers": 2, "num_experts": 4, "num_experts_per_tok": 4} | changes)
     return nvfp4(config, "*.mlp.gate", *ignore)
 
 

@@ -1,6 +1,6 @@
 """Small models on the fused layers, under CUDA graphs and in long prompts, against vLLM's compiled layers.
 
-One engine has both: a short prompt takes the piecewise graphs, which hold vLLM's own layers.
+One engine has both: a short prefill runs in piecewise CUDA graphs, which use vLLM's own layers.
 """
 
 import json
@@ -36,7 +36,7 @@ LENGTHS, NEW_TOKENS = (1, 2, 15, 16, 30, 33, 70, 120, 150, 200, 1500), 40
 
 
 def complete(engine, prompt, tokens):
-    """The tokens, and the log-probability of each after the first."""
+    """Returns all tokens, and the log-probability of each after the first."""
     settings = {"ignore_eos": True, "return_token_ids": True, "logprobs": 0, "prompt_logprobs": 0, "seed": 0}
     settings["return_tokens_as_token_ids"] = True
     (choice,) = json.loads(engine.post("/v1/completions", prompt=prompt, max_tokens=tokens, **settings))["choices"]
@@ -45,7 +45,7 @@ def complete(engine, prompt, tokens):
     return prompt + choice["token_ids"], given + choice["logprobs"]["token_logprobs"]
 
 
-def assert_alike(title, ours, theirs, limit):
+def assert_close(title, ours, theirs, limit):
     gaps = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
     print(f"{title}: mean {statistics.fmean(gaps):.4f}, worst {max(gaps):.3f}, spread {statistics.stdev(theirs):.2f}")
     assert statistics.stdev(theirs) > 0.5
@@ -70,7 +70,7 @@ def test_decoded_tokens_and_long_prompts_score_as_short_prompts_do(model, vllm, 
         for title, results in runs.items():
             decoded = [value for _, values in results for value in values[-NEW_TOKENS:]]
             scored = [value for tokens, _ in results for value in complete(engine, tokens, 1)[1][-NEW_TOKENS - 1 : -1]]
-            assert_alike(f"{model}, decoded {title}", decoded, scored, limit)
+            assert_close(f"{model}, decoded {title}", decoded, scored, limit)
         tokens, values = runs["alone"][-1]
-        assert_alike(f"{model}, a long prompt", values[:249], complete(engine, tokens[:250], 1)[1][:249], limit)
+        assert_close(f"{model}, a long prompt", values[:249], complete(engine, tokens[:250], 1)[1][:249], limit)
     assert FUSED_LAYERS in log.read_text()

@@ -12,16 +12,16 @@ from testkit.engines.random_stack import needs_hopper
 
 pytestmark = needs_hopper
 
-# By a case's prefix. In FP8 a single token strays further than its layer, and most in narrow experts.
+# Keyed by a case's prefix. In FP8 the worst token's error exceeds the layer's, most of all in narrow experts.
 LIMITS = {"fp8": 0.07, "fp8's worst token": 0.2}
 BF16_LIMIT = 0.01
-KERNELS = "^(route|combine|matmul|both|few|quantize|choose|dense|norms|heads|plan|attend|merge|unquantized|gate)"
+ROOT = Path(__file__).parents[2]
+KERNELS = f"^({'|'.join(path.stem for path in (ROOT / 'serving/plugins/hopper/cuda').glob('*/*.cu'))})"
 
 
 def run_cases(command, **environment):
-    root = Path(__file__).parents[2]
     done = subprocess.run(
-        command, cwd=root, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=False
+        command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=False
     )
     assert done.returncode == 0, done.stdout[-6000:]
     return done.stdout.splitlines()
@@ -38,7 +38,7 @@ def assert_within_limits(printed, *, has_fp8=True):
     assert wrong == {}
     rounded = [error for case, error in errors.items() if case.startswith("fp8:") and "no expert" not in case]
     assert bool(rounded) == has_fp8
-    assert all(error > BF16_LIMIT for error in rounded), "the 8-bit path was taken"
+    assert all(error > BF16_LIMIT for error in rounded), "the FP8 path was taken"
 
 
 @pytest.mark.parametrize("cases", ["kernel_cases", "vllm_layer_cases", "fused_layer_cases"])
@@ -48,7 +48,7 @@ def test_every_case_is_within_its_limit(patched_python, cases):
 
 def test_outliers_cost_fp8_prefill_no_more_than_its_rounding(patched_python):
     cases = printed_json(run_cases([patched_python, "-m", "tests.gpu.outlier_cases"]))
-    faults = []
+    failures = []
     for case, seen in cases.items():
         print(case, {name: round(value, 4) for name, value in seen.items()})
         # The simulation rounds the same values, so only the order and precision of the sums differ.
@@ -59,13 +59,13 @@ def test_outliers_cost_fp8_prefill_no_more_than_its_rounding(patched_python):
             "is at most twice that without outliers": seen["error"] < 2 * LIMITS["fp8"],
             "would detect the control": seen["control"] > 2 * limit,
         }
-        faults += [(case, check) for check, holds in checks.items() if not holds]
+        failures += [(case, check) for check, holds in checks.items() if not holds]
     assert len(cases) == 8
-    assert faults == []
+    assert failures == []
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
-def test_no_shipped_tiling_touches_memory_that_is_not_its_own(patched_python):
+def test_no_shipped_tiling_accesses_memory_out_of_bounds(patched_python):
     sanitizer = [
         "compute-sanitizer",
         "--error-exitcode=1",

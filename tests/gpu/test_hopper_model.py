@@ -11,14 +11,14 @@ from testkit.engines.random_stack import HOPPER_DENSE, HOPPER_EXPERTS, SMALL, ne
 
 pytestmark = needs_hopper
 
-# Around each change of schedule, and past the size at which dense layers are unpacked.
+# Around each change of GEMM config, and past the size at which dense layers are dequantized.
 LENGTHS = (2, 7, 33, 150, 511, 1021, 1100)
 # Log-probabilities here spread by about 1, and BF16 logits round by up to 0.01.
 MEAN_DIFFERENCE, WORST_DIFFERENCE = 0.02, 0.15
 
 
 def log_probabilities(checkpoint, folder, plugins):
-    """Of each prompt's own tokens, and the engine's log."""
+    """Returns the prompt log-probabilities and the engine's log."""
     folder.mkdir()
     for file in checkpoint.iterdir():
         (folder / file.name).symlink_to(file)

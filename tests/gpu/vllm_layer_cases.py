@@ -13,12 +13,13 @@ from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.sweep.measurement import limit_humming_tiles
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from testkit.layers.random_layer import RandomLayer, Shape, dequantize, random_projection, relative_error
+from testkit.layers.reference_ops import softmax_topk
 from testkit.layers.vllm_layers import COMPRESSED, MODELOPT, vllm_experts, vllm_linear, vllm_routed_experts
-from tests.gpu.kernel_cases import SHAPES, fp8_errors, poisoned_output, softmax_choice
+from tests.gpu.kernel_cases import SHAPES, fp8_errors, poisoned_output
 
 
 def vllm_cases():
-    """Through vLLM's own layers, with the schedules that they choose."""
+    """Runs vLLM's own layers, which dispatch by batch size."""
     for format in (MODELOPT, COMPRESSED):
         for name, shape in SHAPES.items():
             layer = RandomLayer(shape)
@@ -45,10 +46,10 @@ def routed_cases():
     gate = (torch.randint(-1, 2, (128, 2048)) * (torch.rand(128, 2048) < 0.02) / 8).bfloat16()
     for renormalize in (True, False):
         runner = vllm_routed_experts(layer, gate, renormalize=renormalize)
-        assert "_forward_impl" in vars(runner)
+        assert runner.plugin_router is not None
         for tokens in (1, 2, 9, 256, 257):
             hidden = torch.randint(-3, 4, (tokens, 2048)).bfloat16()
-            expected = layer.reference(hidden, *softmax_choice(hidden, gate, 8, renormalize))
+            expected = layer.reference(hidden, *softmax_topk(hidden, gate, 8, renormalize))
             yield f"routed, {renormalize=}, {tokens} tokens", relative_error(runner(hidden, hidden), expected)
 
 
@@ -63,7 +64,7 @@ def fp8_cases():
 
 
 def unequal_scale_cases():
-    """On vLLM's own Hopper backends too."""
+    """Shards with different global scales, also on vLLM's own Hopper backends."""
     shape, tokens = SHAPES["gelu 704"], (1, 77, 600)
     limit_humming_tiles([*tokens, *(count * shape.top_k for count in tokens)])
     layer = RandomLayer(shape, up_over_gate=torch.logspace(-1, 1, shape.experts, base=2, dtype=torch.float32))

@@ -1,39 +1,46 @@
-"""Run by an engine on the stand-in GPU: real decoders of vLLM, with their own layers and with the fused ones."""
+"""Runs in an engine, on the fake GPU: vLLM's real decoders, with their own layers and with the fused ones."""
 
 import dataclasses
 import json
-import logging
 import os
 import sys
+import tempfile
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from serving.in_engine.fake_gpu.layers import engine_config, worker_context
+from serving.in_engine.fork_pool import run_in_forks
 from serving.in_engine.probes import absent
-from serving.plugins.hopper.runtime import compile_kernel
-from serving.plugins.hopper.step.attention import Attention
-from serving.plugins.hopper.step.heads import Heads
-from serving.plugins.hopper.step.vllm_step import FUSED, NAME, run_step
+from serving.in_engine.probes.formats import FORMATS
+from serving.plugins.hopper.jit.compiler import compile_cubin
+from serving.plugins.hopper.ops.attention.decode import DecodeAttention
+from serving.plugins.hopper.ops.attention.qk_norm_rope import QkNormRope
+from serving.plugins.hopper.vllm.step import FUSED_DECODERS, KERNEL_NAME, run_step
 from testkit.layers.random_layer import relative_error
 from testkit.layers.random_weights import fill
+from testkit.layers.vllm_layers import COMPRESSED
 from tests.gpu import fused_layer_cases
 from tests.gpu.in_engine.varied_worker import vary_gains
 from tests.gpu.small_decoders import MROPE, WINDOW, gemma, qwen
 from tests.plugins import vllm_emulation
-from tests.plugins.hopper_cases import switch_on
+from tests.plugins.hopper_cases import enable_plugin, plugin_log
 
 PAGE, PROMPTS = 16, (WINDOW + 9, 5)
 IN_BF16 = "*.self_attn*"
 
 
 def _config(hf_config, **options):
-    # The stand-in has none of vLLM's compiled norms and activations.
+    # The fake GPU has none of vLLM's compiled norms and activations.
     native = {"compilation_config": {"custom_ops": ["none"]}, "attention_backend": "TRITON_ATTN"}
     config = engine_config(hf_config, **native | options)
     priorities = config.kernel_config.ir_op_priority
@@ -41,10 +48,11 @@ def _config(hf_config, **options):
     return config
 
 
-def _decoder(config):
+def _decoder(config, edit_weights=lambda _model: None):
     model = initialize_model(config)
     fill(model)
     vary_gains(model)
+    edit_weights(model)
     process_weights_after_loading(model, config.model_config, torch.device("cpu"))
     for layer in _attentions(model.model):
         for name, scale in {"_q_scale": 0.02, "_k_scale": 0.05, "_v_scale": 0.03}.items():
@@ -58,28 +66,32 @@ def _attentions(decoder):
 
 
 def _step(config, decoder, counts, lengths, mode=CUDAGraphMode.NONE):
-    draw, tables = torch.Generator().manual_seed(sum(lengths)), torch.arange(8).view(2, 4)
+    draw, tables = torch.Generator().manual_seed(sum(lengths)), torch.arange(8).int().view(2, 4)
     places = [torch.arange(length - count, length) for count, length in zip(counts, lengths, strict=True)]
-    slots = torch.cat([table[own // PAGE] * PAGE + own % PAGE for table, own in zip(tables, places, strict=True)])
+    slots = torch.cat(
+        [table[own // PAGE].long() * PAGE + own % PAGE for table, own in zip(tables, places, strict=True)]
+    )
     positions = torch.cat(places)
     if config.model_config.uses_mrope:
         positions = torch.stack([positions, positions // 2, 3 * positions])
-    starts, names = torch.tensor([0, *counts]).cumsum(0), [layer.layer_name for layer in _attentions(decoder)]
-    metadata = SimpleNamespace(query_start_loc=starts, seq_lens=torch.tensor(lengths), block_table=tables, causal=True)
+    starts, names = torch.tensor([0, *counts]).cumsum(0).int(), [layer.layer_name for layer in _attentions(decoder)]
+    metadata = SimpleNamespace(
+        query_start_loc=starts, seq_lens=torch.tensor(lengths).int(), block_table=tables, causal=True
+    )
     metadata.max_query_len = max(counts)
     options = {"slot_mapping": dict.fromkeys(names, slots), "cudagraph_runtime_mode": mode, "num_tokens": len(slots)}
     with set_forward_context(dict.fromkeys(names, metadata), config, **options), torch.inference_mode():
         return decoder(torch.randint(0, 1024, slots.shape, generator=draw), positions, None, None).float()
 
 
-def _prompts_and_a_token(config, decoder):
+def _prefill_and_decode(config, decoder):
     for layer in _attentions(decoder):
         layer.kv_cache = torch.zeros(8, layer.num_kv_heads, PAGE, 2 * layer.head_size, dtype=layer.kv_cache_torch_dtype)
     return _step(config, decoder, PROMPTS, PROMPTS), _step(config, decoder, (1, 1), [length + 1 for length in PROMPTS])
 
 
-def _switch_on():
-    switch_on()
+def _enable_plugin():
+    enable_plugin()
     vllm_emulation.install()
     # Gemma imports it for a tag, and it would look up every compiled kernel.
     sys.modules["vllm.compilation.backends"] = mock.MagicMock()
@@ -90,76 +102,176 @@ def _calls(owner, method):
     return mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method))
 
 
-def differences():
-    """By model: from vLLM's own layers in a prompt and in the next token, and how often two of the kernels ran."""
-    _switch_on()
-    from serving.plugins.hopper.step import vllm_routed
+def _errors(config, decoder):
+    """The fused layers' error against vLLM's own, in a prefill and in the next decode step."""
+    from serving.plugins.hopper.layers import router
 
+    # So that the prefill uses vLLM's router, and the decode step Patchbay's.
+    with mock.patch.object(router, "MAX_TOKENS", 2):
+        fused = _prefill_and_decode(config, decoder)
+        with mock.patch.dict(FUSED_DECODERS, {decoder: None}):
+            return list(map(relative_error, fused, _prefill_and_decode(config, decoder)))
+
+
+def _mixed_decoder(config):
+    """A Qwen with a dense second layer, or a Gemma whose second layer scales its experts' output."""
+    decoder = _decoder(config)
+    for module in decoder.layers[1].modules():
+        if hasattr(module, "routed_experts"):
+            module.routed_scaling_factor = 0.5
+    return decoder
+
+
+def _mixed_qwen(dense=(1,)):
+    in_bf16 = [f"*.layers.{index}.mlp*" for index in dense]
+    return qwen(IN_BF16, *in_bf16, num_hidden_layers=4, mlp_only_layers=list(dense), intermediate_size=128)
+
+
+def differences():
+    """By model: the errors against vLLM's own layers, how often two of the ops ran, and the plugin's last log lines."""
+    _enable_plugin()
+    mixed_gemma = gemma(num_hidden_layers=4, layer_types=["sliding_attention"] * 3 + ["full_attention"])
     cases = {
-        "Qwen": _config(qwen(IN_BF16)),
-        "Qwen with M-RoPE": _config(qwen(IN_BF16, rope_parameters=MROPE)),
-        "Gemma": _config(gemma()),
-        "Gemma with an FP8 cache": _config(gemma(), kv_cache_dtype="fp8"),
+        "Qwen": (_decoder, _config(qwen(IN_BF16))),
+        "Qwen with M-RoPE": (_decoder, _config(qwen(IN_BF16, rope_parameters=MROPE))),
+        "Gemma": (_decoder, _config(gemma())),
+        "Gemma with an FP8 cache": (_decoder, _config(gemma(), kv_cache_dtype="fp8")),
+        "mixed Qwen": (_mixed_decoder, _config(_mixed_qwen())),
+        "mixed Gemma": (_mixed_decoder, _config(mixed_gemma)),
     }
     seen = {}
-    for case, config in cases.items():
-        with worker_context(config), _calls(Heads, "prepare") as prepare, _calls(Attention, "attend") as attend:
-            decoder = _decoder(config)
-            # So that the prompts take vLLM's router, and the next token Patchbay's.
-            with mock.patch.object(vllm_routed, "MOST_TOKENS", 2):
-                ours = _prompts_and_a_token(config, decoder)
-            FUSED[decoder] = None
-            errors = list(map(relative_error, ours, _prompts_and_a_token(config, decoder)))
-            seen[case] = {"errors": errors, "calls": [prepare.call_count, attend.call_count]}
+    for case, (build, config) in cases.items():
+        with worker_context(config), _calls(QkNormRope, "run") as rope, _calls(DecodeAttention, "run") as decode:
+            decoder = build(config)
+            with plugin_log() as lines:
+                errors = _errors(config, decoder)
+            seen[case] = {"errors": errors, "calls": [rope.call_count, decode.call_count], "log": lines}
     return absent(json.dumps(seen))
+
+
+def _rank_errors(configs, store, rank):
+    from serving.plugins.hopper.layers import linear, moe
+    from serving.plugins.hopper.models import decoder as fusion
+
+    platform, seen = type(current_platform), {}
+    # Gloo's all-reduce, in place of NCCL's.
+    communicator = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+    with (
+        set_current_vllm_config(configs["Qwen"]),
+        mock.patch.object(platform, "is_cuda_alike", lambda _: False),
+        mock.patch.object(platform, "get_device_communicator_cls", lambda _: communicator),
+        mock.patch.object(MessageQueue, "create_from_process_group"),
+    ):
+        parallel_state.init_distributed_environment(2, rank, f"file://{store}", rank, "gloo")
+        parallel_state.initialize_model_parallel(2, 1, backend="gloo")
+    for case, config in configs.items():
+        with worker_context(config):
+            decoder = _decoder(config, partial(_vary_shards, rank))
+            # The fake GPU lacks the kernel of a sharded embedding.
+            embedding = decoder.embed_tokens
+            embedding.forward = lambda ids, weight=embedding.weight: weight[ids % len(weight)]
+            with plugin_log() as lines:
+                run_step(decoder, None, None)
+            seen[case] = {"by default": [bool(FUSED_DECODERS.pop(decoder)), lines]}
+            with mock.patch.object(fusion, "MAX_TENSOR_PARALLEL_SIZE", 2):
+                seen[case]["errors"] = _errors(config, decoder)
+            for name, module in {"linear": linear, "moe": moe}.items():
+                with mock.patch.object(module, "tensor_model_parallel_all_reduce", lambda partial_sum: partial_sum):
+                    seen[case][f"without {name}"] = _errors(config, decoder)
+    return seen
+
+
+def _vary_shards(rank, model):
+    """`fill` gives all ranks the same shards, whose sum a norm could not tell from one of them."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight", "w2_weight")):
+            weight.data = weight.data.roll(rank, -2) * (5 if "o_proj" in name else 1)
+
+
+def two_ranks():
+    """For each of two processes, by model: the errors with the all-reduces, and with each kind of them removed."""
+    _enable_plugin()
+    # Higher optimization levels import compiler passes that need vLLM's compiled kernels.
+    options = {"tensor_parallel_size": 2, "optimization_level": 0}
+    configs = {
+        "Qwen": _config(qwen(IN_BF16), **options),
+        "Qwen with expert parallelism": _config(qwen(IN_BF16), enable_expert_parallel=True, **options),
+        "Gemma": _config(gemma(), **options),
+    }
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = run_in_forks([partial(_rank_errors, configs, f"{folder}/store", rank) for rank in range(2)], 2, 600)
+    return absent(json.dumps(ranks, default=str))
 
 
 def steps_taken():
-    """By graph mode, with graphs for up to 8 tokens: whether 2 tokens and 38 took the fused layers."""
-    _switch_on()
+    """By CUDA graph mode, with graphs for up to 8 tokens: whether 2 tokens and 38 ran on the fused layers."""
+    _enable_plugin()
     with worker_context(_config(qwen(IN_BF16))) as config:
         decoder, seen = _decoder(config), {}
-        _prompts_and_a_token(config, decoder)
+        _prefill_and_decode(config, decoder)
         config.compilation_config.max_cudagraph_capture_size = 8
         for mode in (CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE, CUDAGraphMode.FULL):
             for counts in ((1, 1), PROMPTS):
-                with _calls(Heads, "prepare") as prepare:
+                with _calls(QkNormRope, "run") as rope:
                     _step(config, decoder, counts, PROMPTS, mode)
-                seen.setdefault(mode.name, []).append(prepare.called)
+                seen.setdefault(mode.name, []).append(rope.called)
     return absent(json.dumps(seen))
 
 
-def refusals():
-    """By case: whether the layers are fused, and what the plugin logged of them."""
-    _switch_on()
+def mixed_warm_ups():
+    """For two warm-ups of one size: the fused layers that ran, and the difference from vLLM's own output."""
+    _enable_plugin()
+    with worker_context(_config(_mixed_qwen())) as config:
+        decoder, seen = _decoder(config), []
+        _prefill_and_decode(config, decoder)
+        config.compilation_config.max_cudagraph_capture_size = 8
+        with mock.patch.dict(FUSED_DECODERS, {decoder: None}):
+            expected = _step(config, decoder, (1, 1), PROMPTS)
+        for _ in range(2):
+            with _calls(QkNormRope, "run") as rope:
+                error = relative_error(_step(config, decoder, (1, 1), PROMPTS), expected)
+            seen.append([rope.call_count, error])
+    return absent(json.dumps(seen))
+
+
+def rejections():
+    """By case: whether any layer is fused, and the plugin's log lines."""
+    _enable_plugin()
+    in_compressed_tensors = FORMATS[COMPRESSED] | {"ignore": ["lm_head", "re:.*mlp.gate$"]}
     cases = {
         "NVFP4 attention": (qwen(), {}),
+        "NVFP4 attention from compressed-tensors": (qwen() | {"quantization_config": in_compressed_tensors}, {}),
         "a bias": (qwen(IN_BF16, attention_bias=True), {}),
-        "heads of this shape": (qwen(IN_BF16, head_dim=64), {}),
-        "this rotary embedding": (qwen(IN_BF16, rope_parameters=MROPE | {"mrope_interleaved": False}), {}),
-        "a cache in int8": (qwen(IN_BF16), {"kv_cache_dtype": "int8_per_token_head"}),
-        "this routing": (qwen(IN_BF16, shared_expert_intermediate_size=64), {}),
+        "this head size": (qwen(IN_BF16, head_dim=64), {}),
+        "this RoPE variant": (qwen(IN_BF16, rope_parameters=MROPE | {"mrope_interleaved": False}), {}),
+        "a KV cache in int8": (qwen(IN_BF16), {"kv_cache_dtype": "int8_per_token_head"}),
+        "shared experts": (qwen(IN_BF16, "*.shared_expert*", shared_expert_intermediate_size=64), {}),
         "--linear-backend": (gemma(), {"linear_backend": "marlin"}),
         "a soft cap": (gemma(attn_logit_softcapping=30.0), {}),
-        "embeddings for each layer": (gemma(hidden_size_per_layer_input=64, vocab_size_per_layer_input=1024), {}),
-        "switched off": (qwen(IN_BF16), {}),
+        "per-layer embeddings": (gemma(hidden_size_per_layer_input=64, vocab_size_per_layer_input=1024), {}),
+        "half dense": (_mixed_qwen(dense=(0, 2)), {}),
+        "disabled": (qwen(IN_BF16), {}),
     }
-    from serving.plugins.hopper import vllm_linear
+    from serving.plugins.hopper.vllm import linear
 
-    vllm_linear.unpack_marlin, seen = mock.Mock(), {}
+    linear.dequantize_marlin, seen = mock.Mock(), {}
     for case, (hf_config, options) in cases.items():
-        os.environ["VLLM_DISABLED_KERNELS"] = NAME if case == "switched off" else ""
+        os.environ["VLLM_DISABLED_KERNELS"] = KERNEL_NAME if case == "disabled" else ""
         with worker_context(_config(hf_config, **options)) as config:
-            decoder = _decoder(config)
-            with mock.patch.object(logging.getLogger("vllm.patchbay"), "handle") as handle:
-                run_step(decoder, None, None)
-        seen[case] = [bool(FUSED[decoder]), [call.args[0].getMessage() for call in handle.call_args_list]]
+            model = initialize_model(config)
+            for parameter in model.parameters():
+                parameter.data.fill_(1)
+            process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+            with plugin_log() as lines:
+                run_step(model.model, None, None)
+        seen[case] = [bool(FUSED_DECODERS[model.model]), lines]
     return absent(json.dumps(seen))
 
 
 def compiled():
-    """One variant of each kernel."""
-    variants = {variant.name: variant for variant in fused_layer_cases.variants()}
+    """Compiles one specialization of each kernel."""
+    kernels = {kernel.name: kernel for kernel in fused_layer_cases.kernels()}
     return absent(
-        json.dumps({name: compile_kernel(name, each.preamble)[1:4].decode() for name, each in variants.items()})
+        json.dumps({name: compile_cubin(name, each.preamble)[1:4].decode() for name, each in kernels.items()})
     )

@@ -1,9 +1,12 @@
-"""Run by an engine on the stand-in GPU. Each function reports what the Hopper plugin does, for a test to judge."""
+"""Runs in an engine, on the fake GPU. Each function reports what the Hopper plugin does, for a test to check."""
 
+import contextlib
+import ctypes
 import itertools
 import json
 import logging
 import os
+import struct
 import tempfile
 from dataclasses import replace
 from unittest import mock
@@ -12,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
+from vllm import logger as vllm_logger
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -19,13 +23,16 @@ from serving.in_engine.fake_gpu.cuda_platform import B200, H200, set_capability
 from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config, expert_layer, modelopt, worker_context
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.formats import FORMATS, config_for
-from serving.plugins.hopper import dense, dense_tiles, experts, few_tokens, layout, marlin_layout, runtime
+from serving.plugins.hopper.jit import compiler, launch
+from serving.plugins.hopper.jit.compiler import compile_cubin
+from serving.plugins.hopper.ops.activation import Activation
+from serving.plugins.hopper.ops.linear import marlin_layout, nvfp4_gemm, nvfp4_gemv
+from serving.plugins.hopper.ops.moe import gemm, gemv, weights
+from serving.plugins.hopper.ops.moe.router import RouterTopK
+from serving.plugins.hopper.ops.moe.tiling import GemmConfig, Tiling
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
-from serving.plugins.hopper.router import Router
-from serving.plugins.hopper.runtime import compile_kernel
-from serving.plugins.hopper.schedules import Schedule
-from serving.plugins.hopper.tiling import Activation, Tiling
 from testkit.layers.random_layer import PackedLayer, RandomLayer, Shape, dequantize, random_projection, relative_error
+from testkit.layers.reference_ops import softmax_topk
 from testkit.layers.vllm_layers import (
     COMPRESSED,
     MODELOPT,
@@ -36,15 +43,25 @@ from testkit.layers.vllm_layers import (
     vllm_routed_experts,
     weight_bytes,
 )
-from tests.gpu.kernel_cases import softmax_choice
-from tests.plugins import kernel_emulation
+from tests.plugins import kernel_emulation, launch_cases
 
 
-def switch_on():
+def enable_plugin():
     os.environ["VLLM_PLUGINS"] = "patchbay_hopper"
     set_capability(H200)
     kernel_emulation.install()
     torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def plugin_log():
+    """Collects the plugin's log lines, including those that it has already logged once."""
+    lines = []
+    vllm_logger._print_info_once.cache_clear()
+    with mock.patch.object(
+        logging.getLogger("vllm.patchbay"), "handle", lambda record: lines.append(record.getMessage())
+    ):
+        yield lines
 
 
 def wrong_weights():
@@ -55,8 +72,8 @@ def wrong_weights():
     # The last expert leaves the upper part of their range unused.
     codes[-1] &= 0xA7
     projection = values, codes.masked_fill(codes & 127 == 127, 0).view(scales.dtype), torch.ones(count)
-    with mock.patch.object(layout, "_WEIGHTS_AT_ONCE", 2 * 2 * rows * columns):
-        packed = layout.pack_projection(*projection, gated=True)
+    with mock.patch.object(weights, "_MAX_WEIGHTS_PER_PASS", 2 * 2 * rows * columns):
+        packed = weights.pack_projection(*projection, gated=True)
     wrong = []
     for expert in range(count):
         expected = torch.zeros(2, 64, 128, dtype=torch.float64)
@@ -67,22 +84,29 @@ def wrong_weights():
 
 
 def largest_stored_scales():
-    """Of experts whose own largest are 448, 1 and 2^-9."""
+    """For experts whose largest block scales in the checkpoint are 448, 1 and 2^-9."""
     scales = torch.tensor([448, 1, 2**-9])[:, None, None].expand(3, 64, 4).to(torch.float8_e4m3fn)
-    packed = layout.pack_projection(torch.zeros(3, 64, 32, dtype=torch.uint8), scales, torch.ones(3))
+    packed = weights.pack_projection(torch.zeros(3, 64, 32, dtype=torch.uint8), scales, torch.ones(3))
     return absent(json.dumps((scales[:, 0, 0].float() * 2**8 / packed.global_scales).tolist()))
 
 
 def compiled_formats():
     narrow = Tiling(16, 2, 1, 4, 2)
-    schedules = [Schedule(each, each) for each in (narrow, replace(narrow, fp8=True), replace(narrow, both=True))]
-    variants = {experts.quantizer(768), Router(128, 2048, 8, True).variant, dense_tiles.variant(16)}
-    variants |= experts.variants(schedules, Activation.SILU) | experts.variants(schedules[:1], Activation.RELU2)
-    variants.update(few_tokens.variants(PackedLayer(SHAPES["gated"]).experts, 1, 2))
-    cubins = [compile_kernel("dense", dense.preamble(4)), *(compile_kernel(v.name, v.preamble) for v in variants)]
+    configs = [
+        GemmConfig(each, each) for each in (narrow, replace(narrow, fp8=True), replace(narrow, fuse_up_down=True))
+    ]
+    kernels = {
+        gemm.quantize_kernel(768),
+        RouterTopK(128, 2048, 8, True).kernel,
+        nvfp4_gemm.kernel(16),
+        nvfp4_gemv.kernel(4),
+    }
+    kernels |= gemm.kernels(configs, Activation.SILU) | gemm.kernels(configs[:1], Activation.RELU2)
+    kernels.update(gemv.kernels(PackedLayer(SHAPES["gated"]).experts, 1, 2))
+    cubins = [compile_cubin(kernel.name, kernel.preamble) for kernel in kernels]
     pointers = {"words": "*i32", "scales": "*u8", "global_scale": "*fp32"}
     sizes = {"rows": 200, "columns": 176, "padded_rows": 256, "tile_columns": 128}
-    kernel = triton.runtime.jit.JITFunction(marlin_layout._unpack.fn)
+    kernel = triton.runtime.jit.JITFunction(marlin_layout._marlin_dequant.fn)
     for matrix in ("*bf16", "*fp8e4nv"):
         signature = pointers | {"matrix": matrix} | dict.fromkeys(sizes, "constexpr")
         source = triton.compiler.ASTSource(kernel, signature, sizes)
@@ -91,32 +115,32 @@ def compiled_formats():
 
 
 def compilations():
-    """How many there have been after each of five starts."""
-    counts, uncached = [], compile_kernel.__wrapped__
+    """The number of NVRTC compilations so far, after each of five starts."""
+    counts, uncached = [], compile_cubin.__wrapped__
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, {"VLLM_CACHE_ROOT": folder}),
-        mock.patch.object(runtime, "_compile", wraps=runtime._compile) as compiler,
+        mock.patch.object(compiler, "_run_nvrtc", wraps=compiler._run_nvrtc) as nvrtc,
     ):
 
         def start(preamble=""):
-            assert uncached("combine", preamble)[1:4] == b"ELF"
-            counts.append(compiler.call_count)
+            assert uncached("moe_sum", preamble)[1:4] == b"ELF"
+            counts.append(nvrtc.call_count)
 
         start()
         start()
-        (kept,) = runtime.cache_folder().iterdir()
-        kept.write_bytes(kept.read_bytes()[:-100])
+        (cached,) = compiler.cache_folder().iterdir()
+        cached.write_bytes(cached.read_bytes()[:-100])
         start()
         start("#define OTHER")
-        os.environ["VLLM_CACHE_ROOT"] = str(kept)
+        os.environ["VLLM_CACHE_ROOT"] = str(cached)
         start()
     return absent(json.dumps(counts))
 
 
 def selections():
     """By case: the experts' class, and what the plugin logged."""
-    switch_on()
+    enable_plugin()
     weight_only = TINY_MOE | {"quantization_config": modelopt("W4A16_NVFP4")}
     pruning = {"moe_sparsity_config": {"method": "novice", "num_experts": [1]}}
     pruned = TINY_MOE | {"quantization_config": FORMATS[COMPRESSED] | pruning}
@@ -137,10 +161,9 @@ def selections():
     seen = {}
     for case, (gpu, config, options) in cases.items():
         set_capability(gpu)
-        with worker_context(config), mock.patch.object(logging.getLogger("vllm.patchbay"), "handle") as handle:
+        with worker_context(config), plugin_log() as lines:
             # Two layers, which must give one line.
             _, layer = (expert_layer(config.quant_config, 64, **options) for _ in range(2))
-        lines = [call.args[0].getMessage() for call in handle.call_args_list]
         seen[case] = [layer.quant_method.experts_cls.__name__, lines]
     return absent(json.dumps(seen))
 
@@ -154,7 +177,7 @@ SHAPES = {
 
 
 def expert_errors():
-    switch_on()
+    enable_plugin()
     errors = {}
     with worker_context() as config, set_forward_context(None, config):
         init_workspace_manager(torch.device("cpu"))
@@ -167,15 +190,15 @@ def expert_errors():
     return absent(json.dumps(errors))
 
 
-def _paths_taken(layer, experts_layer, tokens):
-    with mock.patch.object(experts, "run_experts") as tiled:
+def _dispatched_kernels(layer, experts_layer, tokens):
+    with mock.patch.object(gemm, "run") as grouped:
         experts_layer.forward_modular(*layer.batch(tokens))
-    return "few" if not tiled.called else "fp8" if tiled.call_args.args[1].up.fp8 else "bf16"
+    return "gemv" if not grouped.called else "fp8" if grouped.call_args.args[1].up.fp8 else "bf16"
 
 
-def paths_taken():
-    """By checkpoint and switch, for 1, 100 and 1,000 tokens."""
-    switch_on()
+def dispatched_kernels():
+    """By checkpoint format and PATCHBAY_FP8_PREFILL, for 1, 100 and 1,000 tokens."""
+    enable_plugin()
     layer, seen = RandomLayer(SHAPES["gated"]), {}
     with worker_context() as config, set_forward_context(None, config):
         init_workspace_manager(torch.device("cpu"))
@@ -183,17 +206,23 @@ def paths_taken():
             with mock.patch.dict(os.environ, {FP8_PREFILL_ENV: switch}):
                 try:
                     built = vllm_experts(layer, format=format)
-                    seen[f"{format}, {switch}"] = [_paths_taken(layer, built, tokens) for tokens in (1, 100, 1000)]
+                    seen[f"{format}, {switch}"] = [
+                        _dispatched_kernels(layer, built, tokens) for tokens in (1, 100, 1000)
+                    ]
                 except ValueError as error:
                     seen[f"{format}, {switch}"] = str(error)
     return absent(json.dumps(seen))
 
 
+def _router_inputs(layer):
+    return torch.randn(5, layer.shape.hidden).bfloat16(), torch.randn(4, layer.shape.hidden).bfloat16() / 20
+
+
 def routed_layers():
-    """The error of each layer whose router is fused."""
-    switch_on()
+    """By case: the error of vLLM's runner with the fused router, or the log line that rejects the router."""
+    enable_plugin()
     layer, seen = RandomLayer(SHAPES["gated"]), {}
-    gate, hidden = torch.randn(4, 256).bfloat16() / 20, torch.randn(5, 256).bfloat16()
+    hidden, gate = _router_inputs(layer)
     cases = {
         "renormalized": {"renormalize": True},
         "not renormalized": {"renormalize": False},
@@ -204,16 +233,112 @@ def routed_layers():
     with worker_context() as config:
         init_workspace_manager(torch.device("cpu"))
         for case, options in cases.items():
-            runner = vllm_routed_experts(layer, gate, **options)
-            if "_forward_impl" in vars(runner):
-                expected = layer.reference(hidden, *softmax_choice(hidden, gate, 2, options["renormalize"]))
+            with plugin_log() as lines:
+                runner = vllm_routed_experts(layer, gate, **options)
+            seen[case] = lines[-1]
+            if runner.plugin_router:
+                expected = layer.reference(hidden, *softmax_topk(hidden, gate, 2, options["renormalize"]))
+                # The fake GPU lacks vLLM's own top-k kernel, so this would raise if the runner ignored the hook.
                 with set_forward_context(None, config):
-                    seen[case] = relative_error(runner._forward_impl(hidden, hidden, None, None), expected)
+                    seen[case] = relative_error(runner(hidden, hidden), expected)
+    return absent(json.dumps(seen))
+
+
+def moe_layers():
+    """By the side on which the router weight applies: the error of the fused MoE layer."""
+    enable_plugin()
+    from serving.plugins.hopper.layers.moe import Moe
+    from serving.plugins.hopper.layers.router import SoftmaxRouter
+
+    errors = {}
+    with worker_context() as config, set_forward_context(None, config):
+        for side, shape in {"output": SHAPES["gated"], "input": SHAPES["weight on input"]}.items():
+            layer = RandomLayer(shape)
+            hidden, gate = _router_inputs(layer)
+            runner = vllm_routed_experts(layer, gate, renormalize=False)
+            result = Moe(runner, SoftmaxRouter.from_runner(runner))(hidden, hidden)
+            errors[side] = relative_error(
+                result, layer.reference(hidden, *softmax_topk(hidden, gate, shape.top_k, False))
+            )
+    return absent(json.dumps(errors))
+
+
+def op_errors():
+    """By op, its error over its limit; and by kernel, what detects a swap of two arguments."""
+    enable_plugin()
+    from serving.plugins.hopper.vllm import linear as plugin
+
+    with worker_context(), mock.patch.object(plugin, "dequantize_marlin"):
+        cases = launch_cases.op_cases()
+    errors = {name: launch_cases.run_case(case) for name, case in cases.items()}
+    return absent(json.dumps({"errors": errors, "swaps": launch_cases.swap_outcomes(cases)}))
+
+
+def _mock_driver(on_launch):
+    for function in ("cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute"):
+        setattr(launch.driver, function, lambda *_: (0, None))
+    launch.driver.cuLaunchKernelEx, launch.compile_cubin = on_launch, mock.Mock()
+    torch.cuda.synchronize, torch._C._cuda_getCurrentRawStream = mock.Mock(), lambda _: 0
+
+
+def driver_arguments():
+    """By case: the parameters that reach the driver, with addresses as tensor names, or the launch's error."""
+    tensors = {"input": torch.zeros(32, dtype=torch.bfloat16), "output": torch.zeros(16, dtype=torch.bfloat16)}
+    names, good = {each.data_ptr(): name for name, each in tensors.items()}, {"total_vectors": 2, "row_vectors": -1}
+    good |= tensors
+    cases = {
+        "good": good,
+        "missing": {name: value for name, value in good.items() if name != "output"},
+        "extra": good | {"rows": 1},
+        "misspelt": {name.replace("total", "all"): value for name, value in good.items()},
+        "wrong dtype": good | {"input": torch.zeros(32, dtype=torch.float16)},
+        "None for a tensor": good | {"input": None},
+        "int for a tensor": good | {"input": 1},
+        "tensor for an int": good | {"row_vectors": torch.tensor(1)},
+        "float for an int": good | {"row_vectors": 1.0},
+        "too large": good | {"row_vectors": 2**31},
+    }
+
+    def read_parameters(_config, _function, address, _extra):
+        pointers = (ctypes.c_void_p * 4).from_address(address)
+        seen[case] = [names[ctypes.c_uint64.from_address(pointer).value] for pointer in pointers[:2]]
+        seen[case] += [ctypes.c_int32.from_address(pointer).value for pointer in pointers[2:]]
+        return (0,)
+
+    seen = {}
+    _mock_driver(read_parameters)
+    for case, arguments in cases.items():
+        try:
+            launch.Kernel("act_and_mul", 32).launch((1, 1), **arguments)
+        except (TypeError, struct.error) as error:
+            seen[case] = str(error)
+    return absent(json.dumps(seen))
+
+
+def launch_configs():
+    """The grid, cluster size and stream that reach the driver, as each changes between launches of one kernel."""
+    seen, x = [], torch.zeros(32, dtype=torch.bfloat16)
+
+    def read_config(config, *_):
+        cluster = config.attrs[1].value.clusterDim.x if config.numAttrs == 2 else 1
+        seen.append([[config.gridDimX, config.gridDimY, config.gridDimZ], cluster, int(config.hStream)])
+        return (0,)
+
+    _mock_driver(read_config)
+    for grid, cluster, stream in (
+        ((2, 1), 1, 5),
+        ((4, 3, 2), 1, 5),
+        ((4, 3, 2), 2, 5),
+        ((4, 3, 2), 2, 6),
+        ((2, 1), 1, 5),
+    ):
+        torch._C._cuda_getCurrentRawStream = lambda _, stream=stream: stream
+        launch.Kernel("act_and_mul", 32).launch(grid, cluster, input=x, output=x, row_vectors=1, total_vectors=1)
     return absent(json.dumps(seen))
 
 
 def memory_against_marlin():
-    switch_on()
+    enable_plugin()
     with worker_context():
         layers = [RandomLayer(Shape(2, width, 256, 1)) for width in (176, 704, 768)]
         ratios = [weight_bytes(vllm_experts(layer)) / weight_bytes(vllm_experts(layer, "marlin")) for layer in layers]
@@ -221,7 +346,7 @@ def memory_against_marlin():
 
 
 def nan_scale():
-    switch_on()
+    enable_plugin()
     layer = RandomLayer(SHAPES["gated"])
     layer.down[1].view(torch.uint8)[1, 2, 3] = 127
     with worker_context():
@@ -233,22 +358,22 @@ def nan_scale():
 
 
 def dense_layers():
-    """By case: the error of a large batch, whether a middling one went to Marlin, and whether it had its locks."""
-    switch_on()
+    """By case: the error of a large batch, whether a medium one went to Marlin, and whether it had its locks."""
+    enable_plugin()
     from vllm.model_executor.layers.quantization.utils import marlin_utils
 
-    from serving.plugins.hopper import vllm_linear as plugin
+    from serving.plugins.hopper.vllm import linear as plugin
 
-    marlin_layout._unpack = InterpretedFunction(marlin_layout._unpack.fn)
-    # The interpreter cuts where the GPU rounds to BF16.
-    unpack = plugin.unpack_marlin
-    plugin.unpack_marlin = lambda *tensors: unpack(*tensors[:3], tensors[3].float()).bfloat16()
+    marlin_layout._marlin_dequant = InterpretedFunction(marlin_layout._marlin_dequant.fn)
+    # Triton's interpreter truncates where the GPU rounds to BF16.
+    unpack = plugin.dequantize_marlin
+    plugin.dequantize_marlin = lambda *tensors: unpack(*tensors[:3], tensors[3].float()).bfloat16()
     seen = {}
     with worker_context():
         for rows, columns, format in ((128, 192, MODELOPT), (200, 176, MODELOPT), (192, 64, COMPRESSED)):
             projection = random_projection(1, rows, columns)
             linear = vllm_linear(projection, format=format)
-            hidden = torch.randn(2, plugin.FEWEST_TOKENS_TO_UNPACK // 2, columns)
+            hidden = torch.randn(2, plugin.MIN_DEQUANTIZE_TOKENS // 2, columns)
             with mock.patch.object(marlin_utils, "get_marlin_workspace") as locks:
                 large = linear(hidden).flatten(0, 1)
             error = relative_error(large, hidden.flatten(0, 1).float() @ dequantize(projection).T)
@@ -261,19 +386,19 @@ def dense_layers():
     return absent(json.dumps(seen))
 
 
-def heads():
-    """By hidden size: the kernels that a head calls as it loads and as it scores a long prompt."""
-    switch_on()
+def lm_heads():
+    """By hidden size: the kernels that an LM head calls as it loads and as it scores a long prompt."""
+    enable_plugin()
     from vllm.model_executor.layers.quantization.utils import marlin_utils
 
-    from serving.plugins.hopper import vllm_linear as plugin
+    from serving.plugins.hopper.vllm import linear as plugin
 
     os.environ[FP8_PREFILL_ENV] = "1"
     kernels, seen = mock.MagicMock(), {}
-    plugin.unpack_marlin, plugin._in_fp8, dense_tiles.multiply = kernels.unpack, kernels.fp8, kernels.tiles
+    plugin.dequantize_marlin, plugin._fp8_linear, nvfp4_gemm.run = kernels.unpack, kernels.fp8, kernels.gemm
     plugin.apply_fp4_marlin_linear, marlin_utils.get_marlin_workspace = kernels.marlin, lambda _: None
     kernels.unpack.side_effect = lambda *tensors: tensors[3]
-    kernels.fp8.return_value = kernels.tiles.return_value = kernels.marlin.return_value = torch.zeros(3000, 512)
+    kernels.fp8.return_value = kernels.gemm.return_value = kernels.marlin.return_value = torch.zeros(3000, 512)
     with worker_context():
         for columns in (256, 192):
             head = vllm_head(random_projection(1, 512, columns))
@@ -284,8 +409,8 @@ def heads():
 
 
 def on_an_old_driver():
-    switch_on()
-    from serving.plugins.hopper.vllm_linear import HopperNvFp4LinearKernel
+    enable_plugin()
+    from serving.plugins.hopper.vllm.linear import HopperNvFp4LinearKernel
 
     failure = RuntimeError("CUDA error: the provided PTX was compiled with an unsupported toolchain.")
     torch.ops._C.awq_marlin_repack = mock.Mock(side_effect=failure)

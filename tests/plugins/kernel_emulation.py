@@ -1,27 +1,302 @@
-"""PyTorch in place of the GPU under the Hopper plugin, reading the same bytes as the kernels."""
+"""PyTorch emulations of the Hopper kernels, which replace only the driver's launch.
+
+So the ops and the launch check run as on a GPU. Like a kernel, an emulation sees a tensor only as an address, and takes
+every size and stride from its arguments, its grid and its compile-time parameters.
+"""
 
 import itertools
+import math
+import re
+from types import SimpleNamespace
 
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
 
-from serving.plugins.hopper import experts, few_tokens, runtime
-from serving.plugins.hopper.router import Router
-from testkit.layers.random_layer import activate
-from tests.gpu.kernel_cases import softmax_choice
+from serving.plugins.hopper.jit import launch
+from serving.plugins.hopper.jit.signature import kernel_signature
+from serving.plugins.hopper.ops.activation import Activation
+from serving.plugins.hopper.ops.attention.kv_cache import KvCache
+from serving.plugins.hopper.ops.moe.weights import Projection
+from serving.plugins.hopper.ops.sizes import cdiv
+from testkit.layers import reference_ops as reference
+from testkit.layers.random_layer import E2M1, activate
+
+EMULATIONS = {}
 
 
 def install():
-    runtime.compile_variants = runtime._loaded = lambda *_: None
-    experts.run_experts = _run_experts
-    few_tokens.run = lambda layer, *batch: _run_experts(layer, None, *batch)
-    Router.choose = lambda router, hidden, gate, _, *gains: softmax_choice(
-        hidden, gate, router.top_k, router.renormalize, *gains
-    )
+    launch.compile_kernels, launch._load = lambda _: None, EmulatedKernel
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(multi_processor_count=2)
     _custom_ops.gptq_marlin_repack = _marlin_repack
     # The plugin calls this one only to see whether the driver runs Marlin.
     torch.ops._C.awq_marlin_repack = lambda words, *_: words
+
+
+class EmulatedKernel:
+    def __init__(self, kernel, _device):
+        self.kernel = kernel
+
+    def launch(self, grid, _cluster, arguments):
+        kernel_signature(self.kernel.name).bind(arguments)
+        defined = {name: _constant(text) for name, text in re.findall(r"#define (\w+) (\S+)", self.kernel.preamble)}
+        EMULATIONS[self.kernel.name](SimpleNamespace(grid=grid, **defined, **arguments))
+
+
+def _constant(text):
+    return Activation[text] if text in Activation.__members__ else int(text) if text.isdigit() else float(text)
+
+
+def emulation(function):
+    """Registers the emulation of the kernel with the function's name. It gets one namespace of all its inputs."""
+    EMULATIONS[function.__name__] = function
+    return function
+
+
+def memory(tensor, *shape):
+    """The memory at the tensor's address, as a contiguous array. Raises if that runs past the allocation."""
+    return tensor.as_strided((math.prod(shape),), (1,)).view(shape)
+
+
+def _scalar(tensor):
+    return None if tensor is None else memory(tensor, 1)[0]
+
+
+def _activated(activation, product):
+    """For a product whose first half is the gate."""
+    if activation.gated:
+        return activate(activation, *product.chunk(2, -1))
+    return product if activation is Activation.NONE else activate(activation, product, None)
+
+
+@emulation
+def add_rms_norm(k):
+    shape, count = (k.grid[0], k.HIDDEN), 2 * (k.BRANCHES == 2) + k.SANDWICH + k.OUTPUTS
+    branches = [memory(branch, *shape) for branch in (k.branch0, k.branch1)[: k.BRANCHES]]
+    weights = [memory(weight, k.HIDDEN) for weight in (k.weight0, k.weight1, k.weight2, k.weight3)[:count]]
+    op = SimpleNamespace(epsilon=k.EPSILON, sandwich=k.SANDWICH)
+    scales = _scalar(k.residual_scale), _scalar(k.last_output_scale)
+    total, *outputs = reference.add_rms_norm(op, memory(k.residual, *shape), branches, weights, *scales)
+    if branches:
+        memory(k.new_residual, *shape).copy_(total)
+    memory(k.outputs, k.OUTPUTS, *shape).copy_(torch.stack(outputs))
+
+
+@emulation
+def bf16_gemv(k):
+    weights = memory(k.weights, 16 * k.grid[0], k.COLUMNS)
+    product = memory(k.input, k.tokens, k.COLUMNS).float() @ weights.float().T
+    memory(k.output, k.tokens, k.output_size).copy_(_activated(k.ACTIVATION, product))
+
+
+@emulation
+def act_and_mul(k):
+    rows, size = k.total_vectors // k.row_vectors, 8 * k.row_vectors
+    memory(k.output, rows, size).copy_(_activated(k.ACTIVATION, memory(k.input, rows, 2 * size).float()))
+
+
+def _marlin_linear(k, slabs, steps):
+    # A word is (step, slab, row, thread, strip) and holds (odd, lower eight rows, right eight columns).
+    words = memory(k.words, steps, slabs, 8, 4, 4, 1)
+    codes = (words >> 4 * torch.arange(8) & 15).unflatten(-1, (2, 2, 2)).permute(1, 4, 6, 2, 0, 7, 3, 5)
+    values = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.float32)[codes.long()]
+    # A scale is (step, slab, row, strip / 2, lower eight rows, strip % 2), with a float16's exponent.
+    scales = memory(k.scales.view(torch.uint8), steps, slabs, 8, 2, 2, 2).permute(1, 3, 5, 4, 2, 0)
+    scales = (scales.short() << 7).view(torch.float16).float().reshape(64 * slabs, steps, 1)
+    matrix = (values.reshape(64 * slabs, steps, 16) * scales).flatten(1) * (_scalar(k.global_scale) * 2.0**-126)
+    memory(k.output, k.tokens, k.rows).copy_(memory(k.input, k.tokens, 16 * steps).float() @ matrix[: k.rows].T)
+
+
+@emulation
+def nvfp4_gemv(k):
+    _marlin_linear(k, k.grid[1], k.steps)
+
+
+@emulation
+def nvfp4_gemm(k):
+    _marlin_linear(k, k.slabs, 8 * k.stages)
+
+
+def _kv_cache(k, kv_heads, pages):
+    cache = k.cache.view(reference.E4M3) if k.FP8 else k.cache
+    strides = [16 // cache.itemsize * stride for stride in (k.page_stride, k.head_stride, k.token_stride)]
+    paged = cache.as_strided((pages, kv_heads, k.page_tokens, 2 * k.HEAD_SIZE), (*strides, 1))
+    return KvCache(paged, _scalar(k.key_scale), _scalar(k.value_scale))
+
+
+def write_cache(cache, slots, keys, values, fp8):
+    page_tokens = cache.pages.shape[2]
+    for half, new, scale in zip(cache.pages.chunk(2, -1), (keys, values), cache[1:], strict=True):
+        rounded = reference.to_cache_dtype(new.float(), scale if fp8 else None)
+        half.view(torch.uint8)[slots // page_tokens, :, slots % page_tokens] = rounded.view(torch.uint8)
+
+
+@emulation
+def qk_norm_rope_cache(k):
+    op = SimpleNamespace(head_size=k.HEAD_SIZE, num_heads=k.Q_HEADS, num_kv_heads=k.KV_HEADS, epsilon=k.EPSILON)
+    op.norm_values, op.mrope_sections = k.NORM_VALUES, (k.MROPE_H, k.MROPE_W)
+    positions = k.positions.as_strided((3, k.tokens), (k.axis_stride, 1))
+    qkv = memory(k.qkv, k.tokens, (k.Q_HEADS + 2 * k.KV_HEADS) * k.HEAD_SIZE)
+    cos_sin = memory(k.cos_sin, int(positions.max()) + 1, k.HEAD_SIZE)
+    weights = memory(k.query_weight, k.HEAD_SIZE), memory(k.key_weight, k.HEAD_SIZE)
+    queries, keys, values = reference.qk_norm_rope(op, qkv, positions, cos_sin, weights)
+    memory(k.queries, *queries.shape).copy_(reference.to_cache_dtype(queries, _scalar(k.query_scale)))
+    slots = memory(k.slots, k.slot_count)[: k.tokens]
+    (rows,) = torch.where(slots >= 0)
+    cache = _kv_cache(k, k.KV_HEADS, int(slots.max()) // k.page_tokens + 1)
+    write_cache(cache, slots[rows], keys[rows], values[rows], k.FP8)
+
+
+@emulation
+def split_kv_plan(k):
+    """Halves a context of over 32 tokens while splits are left. The kernel's own cuts are checked on a GPU."""
+    starts, lengths = memory(k.query_start_loc, k.requests + 1).tolist(), memory(k.seq_lens, k.requests).tolist()
+    splits, row_splits, spare = [], [], k.target_splits
+    for row in range(k.rows):
+        request = begin = end = 0
+        if row < starts[-1]:
+            request = max(index for index, start in enumerate(starts) if start <= row)
+            end = max(lengths[request] - (starts[request + 1] - 1 - row), 0)
+            begin = max(end - k.window, 0) if k.window else 0
+        cuts = [begin, (begin + end) // 2, end] if end - begin > 32 and spare else [begin, end]
+        spare -= len(cuts) - 2
+        row_splits.append([len(splits), len(cuts) - 1])
+        splits += [[~row if len(cuts) > 2 else row, request, *bounds] for bounds in itertools.pairwise(cuts)]
+    memory(k.splits, k.rows + k.target_splits, 4).copy_(torch.tensor(splits + [[0, -1, 0, 0]] * spare))
+    memory(k.row_splits, k.rows, 2).copy_(torch.tensor(row_splits))
+
+
+@emulation
+def decode_attention(k):
+    (kv_heads, count), size = k.grid, k.HEAD_SIZE
+    heads = (kv_heads, k.GROUP)
+    for index, (marked_row, request, begin, end) in enumerate(memory(k.splits, count, 4).tolist()):
+        if request < 0:
+            continue
+        row, tokens = max(marked_row, ~marked_row), torch.arange(begin, end)
+        if begin == end:
+            memory(k.output, row + 1, *heads, size)[row] = 0
+            continue
+        entries = request * k.table_stride + tokens // k.page_tokens
+        pages = memory(k.block_table, int(entries.max()) + 1)[entries].long()
+        cache = _kv_cache(k, kv_heads, int(pages.max()) + 1)
+        keys, values = reference.read_cache(cache, pages * k.page_tokens + tokens % k.page_tokens)
+        logits = torch.einsum("hgd,thd->hgt", memory(k.queries, row + 1, *heads, size)[row].float(), keys) * k.SCALE
+        result = torch.einsum("hgt,thd->hgd", logits.softmax(-1), values)
+        if marked_row < 0:
+            memory(k.partials, count, *heads, size)[index] = result
+            memory(k.lse, count, *heads)[index] = logits.logsumexp(-1) / math.log(2)
+        else:
+            memory(k.output, row + 1, *heads, size)[row] = result
+
+
+@emulation
+def split_kv_combine(k):
+    rows, heads = k.grid[1], k.row_slices * 128 // k.HEAD_SIZE
+    for row, (first, count) in enumerate(memory(k.row_splits, rows, 2).tolist()):
+        if count != 1:
+            weights = (memory(k.lse, first + count, heads, 1)[first:] * math.log(2)).softmax(0)
+            partials = memory(k.partials, first + count, heads, k.HEAD_SIZE)[first:]
+            memory(k.output, rows, heads, k.HEAD_SIZE)[row] = (weights * partials).sum(0)
+
+
+@emulation
+def router_topk(k):
+    operands = memory(k.hidden, k.tokens, k.HIDDEN), memory(k.gate, k.EXPERTS, k.HIDDEN)
+    scales = None if k.expert_scales is None else memory(k.expert_scales, k.EXPERTS)
+    weights, ids = reference.softmax_topk(*operands, k.TOP_K, k.RENORMALIZE, scales)
+    padding = torch.tensor(False) if k.is_padding is None else memory(k.is_padding, k.tokens, 1)
+    memory(k.weights, k.tokens, k.TOP_K).copy_(weights.masked_fill(padding, 0))
+    memory(k.ids, k.tokens, k.TOP_K).copy_(ids.masked_fill(padding, -1))
+
+
+def _local_experts(k, pairs):
+    """Each pair's expert on this rank, or -1."""
+    ids = memory(k.ids.view(torch.int32), pairs, k.id_stride)[:, 0].long()
+    valid = (ids >= 0) & (ids < k.global_experts)
+    local = ids if k.expert_map is None else memory(k.expert_map, k.global_experts)[ids * valid].long()
+    return local.masked_fill(~valid, -1)
+
+
+def _project(weights, global_scales, slabs, chunks, expert, activation, source, rows):
+    projection = Projection(memory(weights, expert + 1, slabs, chunks, 2304), memory(global_scales, expert + 1))
+    x = memory(source, int(rows.max()) + 1, 64 * chunks)[rows]
+    x = x.view(reference.E4M3) if x.itemsize == 1 else x
+    product = x.double() @ dequantize_packed(projection, expert).T
+    # Gate and up rows alternate in eights.
+    return product.unflatten(1, (-1, 2, 8)).transpose(1, 2).flatten(1) if activation.gated else product
+
+
+@emulation
+def moe_gemv(k):
+    experts = _local_experts(k, k.grid[1] * k.CHOICES)
+    total = torch.zeros(k.grid[1], k.grid[0] * (8 if k.ACTIVATION.gated else 16), dtype=torch.float64)
+    for expert in experts[experts >= 0].unique().tolist():
+        (pairs,) = torch.where(experts == expert)
+        projection = k.weights, k.global_scales, k.slabs, k.chunks
+        product = _project(*projection, expert, k.ACTIVATION, k.input, pairs // k.pairs_per_row)
+        factors = 1 if k.router_weights is None else memory(k.router_weights, len(experts), 1)[pairs]
+        total.index_add_(0, pairs // k.CHOICES, _activated(k.ACTIVATION, product) * factors)
+    memory(k.output, *total.shape).copy_(total)
+
+
+@emulation
+def moe_sort(k):
+    experts, tiles, start = _local_experts(k, k.pairs), [], 0
+    for expert in experts[experts >= 0].unique().tolist():
+        (pairs,) = torch.where(experts == expert)
+        end = start + len(pairs)
+        memory(k.sorted_pairs, k.pairs)[start:end] = pairs
+        for tiles_left in range(cdiv(len(pairs), k.tile_tokens), 0, -1):
+            size = min(end - start, cdiv(cdiv(end - start, tiles_left), k.width_step) * k.width_step)
+            tiles.append([expert, start, size, 0])
+            start += size
+    memory(k.tiles, len(tiles), 4).copy_(torch.tensor(tiles).view(-1, 4))
+    memory(k.counts, 2).copy_(torch.tensor([len(tiles), 0]))
+
+
+def _grouped_gemm(k, projection, activation, source, source_scales, pairs_per_row, output):
+    for expert, start, size, _ in memory(k.tiles, int(_scalar(k.counts)), 4).tolist():
+        assert 0 < size <= k.TOKENS
+        pairs = memory(k.sorted_pairs, start + size)[start:].long()
+        rows = pairs // pairs_per_row
+        product = _project(*projection, expert, activation, source, rows)
+        if k.FP8 and activation is not Activation.NONE:
+            product *= memory(source_scales, int(rows.max()) + 1, 1)[rows]
+        result = _activated(activation, product).bfloat16()
+        memory(output, int(pairs.max()) + 1, result.shape[1])[pairs] = result
+
+
+@emulation
+def moe_gemm(k):
+    projection = k.weights, k.global_scales, k.slabs, k.chunks
+    _grouped_gemm(k, projection, k.ACTIVATION, k.input, k.input_scales, k.pairs_per_row, k.output)
+
+
+@emulation
+def moe_gemm_fused(k):
+    up = k.up_weights, k.up_global_scales, k.up_slabs, k.up_chunks
+    down = k.down_weights, k.down_global_scales, k.down_slabs, k.down_chunks
+    _grouped_gemm(k, up, k.ACTIVATION, k.hidden, None, k.top_k, k.activated)
+    _grouped_gemm(k, down, Activation.NONE, k.activated, None, 1, k.output)
+
+
+@emulation
+def fp8_quantize(k):
+    """Keeps the columns in their order, which is also how the emulated GEMM reads them."""
+    rows = memory(k.input, k.rows, k.COLUMNS).float()
+    scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-30) / 448
+    memory(k.output, k.rows, k.COLUMNS).copy_(reference.to_cache_dtype(rows, scales).view(torch.uint8))
+    memory(k.scales, k.rows, 1).copy_(scales * (1 if k.factors is None else memory(k.factors, k.rows, 1)))
+
+
+@emulation
+def moe_sum(k):
+    tokens, size = k.grid[0], 8 * k.row_vectors
+    rows = memory(k.expert_outputs, tokens * k.top_k, size).float()
+    rows = rows * (1 if k.router_weights is None else memory(k.router_weights, len(rows), 1))
+    rows[_local_experts(k, len(rows)) < 0] = 0
+    memory(k.output, tokens, size).copy_(rows.view(tokens, k.top_k, size).sum(1))
 
 
 def _bf16(bits):
@@ -29,7 +304,7 @@ def _bf16(bits):
 
 
 def dequantize_packed(projection, expert):
-    """`unpack` of operands.cuh, and wgmma's placing of its operand."""
+    """Decodes one expert as `dequant_to_bf16` of nvfp4_dequant.cuh does, in wgmma's operand layout."""
     packed = projection.weights[expert]
     slabs, chunks, _ = packed.shape
     words = packed[..., :2048].contiguous().view(torch.int32).long().view(slabs, chunks, 128, 4)
@@ -47,21 +322,7 @@ def dequantize_packed(projection, expert):
     return matrix.permute(2, 0, 3, 1).reshape(slabs * 64, chunks * 64) * projection.global_scales[expert]
 
 
-def _run_experts(layer, _schedule, hidden, ids, router_weights, output):
-    total = torch.zeros_like(output, dtype=torch.float64)
-    for chosen in ids.unique().tolist():
-        if (expert := chosen if layer.expert_map is None else int(layer.expert_map[chosen])) < 0:
-            continue
-        tokens, choices = torch.where(ids == chosen)
-        gate, up = hidden[tokens].double() @ dequantize_packed(layer.up, expert).T, None
-        if layer.activation.gated:
-            gate, up = gate.unflatten(1, (-1, 2, 8)).movedim(2, 0).flatten(2)
-        result = activate(layer.activation, gate, up) @ dequantize_packed(layer.down, expert).T
-        total[tokens] += result * (1 if router_weights is None else router_weights[tokens, choices, None])
-    output.copy_(total)
-
-
 def _marlin_repack(b_q_weight, size_k, size_n, num_bits, **_):
-    """By the reference that vLLM tests its repack kernel against."""
+    """Uses the reference that vLLM tests its repack kernel against."""
     codes = (b_q_weight[:, None] >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1)
     return marlin_weights(codes, size_k, size_n, num_bits, get_weight_perm(num_bits))

@@ -1,38 +1,85 @@
-"""The fused layers against vLLM's own, on each pin, with PyTorch for their kernels. tests/gpu runs the real ones."""
+"""The fused layers against vLLM's own, on each pin, with emulated kernels. tests/gpu runs the real ones."""
 
 import pytest
 
 from serving.environments.builder import engine_python
+from testkit.engines.random_stack import FUSED_LAYERS
 from tests.in_engine.case_runner import TEXT_PINS, run_cases
+
+
+def rejection(layers, feature):
+    return f"{layers} stay on vLLM's implementation: Patchbay's fused layers do not support {feature}."
 
 
 @pytest.fixture(scope="module", params=TEXT_PINS)
 def seen(request):
-    cases = ("differences", "refusals", "steps_taken", "compiled")
+    cases = ("two_ranks", "differences", "rejections", "steps_taken", "mixed_warm_ups", "compiled")
     return run_cases(engine_python("text", vllm=request.param), "tests.plugins.fused_model_cases", *cases)
 
 
 @pytest.mark.parametrize(
     ("model", "limit"), [("Qwen", 0.02), ("Qwen with M-RoPE", 0.02), ("Gemma", 0.03), ("Gemma with an FP8 cache", 0.1)]
 )
-def test_a_prompt_and_the_next_token_come_out_as_from_vllms_own_layers(seen, model, limit):
+def test_prefill_and_decode_match_vllms_own_layers(seen, model, limit):
     assert seen["differences"][model]["calls"] == [4, 2], "two layers in two steps, of which one decodes"
-    assert max(seen["differences"][model]["errors"]) < limit
+    assert all(error < limit for error in seen["differences"][model]["errors"])
+    assert seen["differences"][model]["log"] == [FUSED_LAYERS]
 
 
 def test_piecewise_graphs_and_the_warm_ups_before_a_capture_stay_with_the_compiled_model(seen):
     assert seen["steps_taken"] == {"NONE": [False, True], "PIECEWISE": [False, False], "FULL": [True, True]}
 
 
-def test_a_model_that_is_not_covered_keeps_vllms_layers_and_the_log_says_why(seen):
-    cases = dict(seen["refusals"])
-    assert cases.pop("NVFP4 attention") == [True, ["Decoder layers run on Patchbay's fused Hopper kernels."]]
-    assert cases.pop("switched off") == [False, []]
+@pytest.mark.parametrize(
+    ("model", "limit", "reason"),
+    [
+        ("mixed Qwen", 0.02, "a layer without NVFP4 experts on the Hopper kernels"),
+        ("mixed Gemma", 0.06, "a scaling factor on the experts' output"),
+    ],
+)
+def test_an_unsupported_layer_runs_on_vllms_implementation_between_fused_ones(seen, model, limit, reason):
+    result = seen["differences"][model]
+    assert result["calls"] == [6, 3], "three layers in two steps, of which one decodes"
+    assert all(error < limit for error in result["errors"])
+    assert result["log"] == [
+        rejection("Decoder layers [1]", reason),
+        "3 of 4 decoder layers run on Patchbay's fused Hopper kernels.",
+    ]
+
+
+def test_a_mixed_model_warms_up_its_uncompiled_layers_once_per_batch_size(seen):
+    assert seen["mixed_warm_ups"] == [[3, 0], [0, 0]]
+
+
+def test_an_unsupported_model_keeps_vllms_layers_and_the_log_says_why(seen):
+    cases = dict(seen["rejections"])
+    assert (
+        cases.pop("NVFP4 attention") == cases.pop("NVFP4 attention from compressed-tensors") == [True, [FUSED_LAYERS]]
+    )
+    assert cases.pop("disabled") == [False, []]
+    assert cases.pop("half dense") == [
+        False,
+        [
+            rejection("Decoder layers [0, 2]", "a layer without NVFP4 experts on the Hopper kernels"),
+            rejection("All decoder layers", "a model with 2 of 4 layers unfused"),
+        ],
+    ]
     for reason, (fused, (line,)) in cases.items():
         assert not fused
         assert reason in line
 
 
+@pytest.mark.parametrize("model", ["Qwen", "Qwen with expert parallelism", "Gemma"])
+def test_two_ranks_match_vllms_layers_and_only_with_every_all_reduce(seen, model):
+    first, second = seen["two_ranks"]
+    assert isinstance(first, dict) and isinstance(second, dict), (first, second)
+    assert first[model]["by default"] == [False, [rejection("All decoder layers", "tensor parallelism")]]
+    for rank in (first[model], second[model]):
+        assert all(error < 0.03 for error in rank["errors"])
+        assert all(error > 0.1 for error in rank["without linear"] + rank["without moe"])
+
+
 def test_the_kernels_compile(seen):
-    kernels = ("plan", "attend", "merge", "unquantized", "gate", "norms", "heads")
+    kernels = ("split_kv_plan", "decode_attention", "split_kv_combine", "qk_norm_rope_cache")
+    kernels += ("bf16_gemv", "act_and_mul", "add_rms_norm")
     assert seen["compiled"] == dict.fromkeys(kernels, "ELF")

@@ -1,4 +1,4 @@
-"""Whether large batches run on 8-bit tensor cores, which is faster and less accurate."""
+"""Whether large batches run on FP8 tensor cores, which is faster and less accurate."""
 
 from collections.abc import Mapping
 

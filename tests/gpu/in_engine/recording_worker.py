@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from serving.plugins.hopper.step.attention import Attention
-from serving.plugins.hopper.step.heads import Heads
+from serving.plugins.hopper.ops.attention.decode import DecodeAttention
+from serving.plugins.hopper.ops.attention.qk_norm_rope import QkNormRope
 
 FOLDER = Path(os.environ["RECORDS"])
 _captured = []
@@ -34,13 +34,13 @@ def after(owner, name):
     return install
 
 
-@after(Heads, "prepare")
-def _prepared(queries, _heads, _projected, _positions, _angles, _weights, cache, *_):
+@after(QkNormRope, "run")
+def _wrote_cache(queries, _op, _qkv, _positions, _cos_sin, _weights, cache, *_):
     if not torch.cuda.is_current_stream_capturing():
         _record(kind="fused", rows=len(queries), scales=[round(float(scale), 6) for scale in cache[1:]])
 
 
-@after(Attention, "attend")
+@after(DecodeAttention, "run")
 def _attended(output, *_):
     if torch.cuda.is_current_stream_capturing():
         _captured.append(len(output))
@@ -61,7 +61,7 @@ def _replayed(_result, graph):
 class Extension:
     def watch_dense_layers(self):
         """From now on, records the memory that each dense NVFP4 layer takes beside its result."""
-        from serving.plugins.hopper.vllm_linear import HopperNvFp4LinearKernel
+        from serving.plugins.hopper.vllm.linear import HopperNvFp4LinearKernel
 
         apply = HopperNvFp4LinearKernel.apply_weights
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from serving.in_engine.dry_load.layers import experts_backend
-from serving.plugins.hopper.layout import Projection
+from serving.plugins.hopper.ops.moe.weights import Projection
 from tests.plugins.kernel_emulation import dequantize_packed
 from tests.sharding.in_engine import layouts
 

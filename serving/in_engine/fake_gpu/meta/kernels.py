@@ -39,9 +39,9 @@ def install() -> None:
     from vllm.model_executor.layers.quantization.utils import fp8_utils
 
     from serving.in_engine import versions
-    from serving.plugins.hopper import runtime
+    from serving.plugins.hopper.jit import launch
 
-    runtime.compile_variants = runtime._loaded = constant(None)
+    launch.compile_kernels = launch._load = constant(None)
     for launcher in (triton.runtime.JITFunction, triton.runtime.Autotuner):
         launcher.run = constant(None)
     fp8_utils.transform_sf_into_required_layout = _deep_gemm_scales

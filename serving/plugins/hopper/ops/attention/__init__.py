@@ -1,0 +1,1 @@
+"""QK-norm, RoPE, the KV cache write and decode attention."""

@@ -1,0 +1,1 @@
+"""Dense layers. A weight has `rows` output features and `columns` input features."""

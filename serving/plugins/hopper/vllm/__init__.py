@@ -1,0 +1,1 @@
+"""The entry points that vLLM loads, and what differs between its pinned releases."""
