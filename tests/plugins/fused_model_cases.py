@@ -266,6 +266,12 @@ def rejections():
             with plugin_log() as lines:
                 run_step(model.model, None, None)
         seen[case] = [bool(FUSED_DECODERS[model.model]), lines]
+    os.environ["VLLM_DISABLED_KERNELS"] = ""
+    # As in some MTP models.
+    other = torch.nn.ModuleDict({"layers": torch.nn.ModuleDict({"0": torch.nn.Linear(1, 1)})})
+    with plugin_log() as lines:
+        run_step(other, None, None)
+    seen["layers in a dict"] = [bool(FUSED_DECODERS[other]), lines]
     return absent(json.dumps(seen))
 
 

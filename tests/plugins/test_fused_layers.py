@@ -56,7 +56,7 @@ def test_an_unsupported_model_keeps_vllms_layers_and_the_log_says_why(seen):
     assert (
         cases.pop("NVFP4 attention") == cases.pop("NVFP4 attention from compressed-tensors") == [True, [FUSED_LAYERS]]
     )
-    assert cases.pop("disabled") == [False, []]
+    assert cases.pop("disabled") == cases.pop("layers in a dict") == [False, []]
     assert cases.pop("half dense") == [
         False,
         [

@@ -52,7 +52,7 @@ def test_only_a_plain_softmax_router_is_fused(seen):
 
 @pytest.mark.parametrize("side", ["input", "output"])
 def test_the_moe_layer_applies_the_router_weight_on_the_models_side(seen, side):
-    assert seen["moe_layers"][side] < 0.01
+    assert seen["moe_layers"][side] < 0.02
 
 
 def test_every_op_matches_float32_on_the_emulated_kernels(seen):

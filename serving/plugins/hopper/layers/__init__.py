@@ -1,5 +1,5 @@
 """Building blocks of fused decoder layers. Each wraps a vLLM module and uses its weights.
 
-A constructor raises `UnsupportedError` if it cannot reproduce the module. Each block lists its `kernels`, which are
-loaded before the first batch.
+A constructor raises `UnsupportedLayerError` if it cannot reproduce the module. Each block lists its `kernels`,
+which are loaded before the first batch.
 """

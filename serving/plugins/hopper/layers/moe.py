@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from serving.plugins.hopper.layers.router import SoftmaxRouter
 from serving.plugins.hopper.layers.support import require
@@ -21,10 +22,10 @@ class ExpertsBackend(ABC):
 
 
 def has_hopper_experts(module: Any) -> bool:
-    """Whether `module`, or one inside it, is an MoE runner on an `ExpertsBackend`."""
-    runners = (each for each in module.modules() if hasattr(each, "routed_experts"))
-    kernels = (getattr(runner.routed_experts.quant_method, "moe_kernel", None) for runner in runners)
-    return any(kernel is not None and isinstance(kernel.fused_experts, ExpertsBackend) for kernel in kernels)
+    """Whether `module` contains routed experts that run on an `ExpertsBackend`."""
+    methods = (each.quant_method for each in module.modules() if isinstance(each, RoutedExperts))
+    kernels = (getattr(method, "moe_kernel", None) for method in methods)
+    return any(isinstance(getattr(kernel, "fused_experts", None), ExpertsBackend) for kernel in kernels)
 
 
 def require_only_routed_experts(runner: Any) -> None:

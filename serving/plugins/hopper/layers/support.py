@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 
-class UnsupportedError(Exception):
+class UnsupportedLayerError(Exception):
     """The message names the unsupported feature, and completes the phrase "do not support ..."."""
 
 
 def require(condition: object, feature: str) -> None:
     if not condition:
-        raise UnsupportedError(feature)
+        raise UnsupportedLayerError(feature)
 
 
 def require_bf16(*tensors: Tensor) -> None:

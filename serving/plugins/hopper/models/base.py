@@ -34,7 +34,7 @@ class FusedLayer(ABC):
 
     @abstractmethod
     def __init__(self, layer: Any, next_layer: Any, *, use_decode_kernel: bool) -> None:
-        """Raises `UnsupportedError` for a layer that it cannot reproduce. The last layer has no `next_layer`."""
+        """Raises `UnsupportedLayerError` for a layer that it cannot reproduce. The last layer has no `next_layer`."""
 
     @abstractmethod
     def __call__(

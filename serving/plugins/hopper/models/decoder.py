@@ -4,14 +4,14 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from serving.plugins.hopper.jit.launch import load_kernels
 from serving.plugins.hopper.layers.moe import has_hopper_experts
 from serving.plugins.hopper.layers.norm import RmsNorm
-from serving.plugins.hopper.layers.support import UnsupportedError, require
+from serving.plugins.hopper.layers.support import UnsupportedLayerError, require
 from serving.plugins.hopper.models.base import ForwardState, FusedLayer
 from serving.plugins.hopper.models.gemma4 import Gemma4Layer
 from serving.plugins.hopper.models.qwen3_moe import Qwen3MoeLayer
@@ -70,10 +70,10 @@ def _cloned(value: Any) -> Any:
 
 
 def fuse_decoder(decoder: Any) -> FusedDecoder | None:
-    """Returns None if no layer is fused. Logs each rejection, unless the decoder has no Hopper experts at all."""
-    layers = list(getattr(decoder, "layers", ()))
-    if not any(map(has_hopper_experts, layers)):
+    """Returns None if no layer is fused. Logs each rejection, if the decoder has a layer list with Hopper experts."""
+    if not isinstance(getattr(decoder, "layers", None), nn.ModuleList) or not has_hopper_experts(decoder.layers):
         return None
+    layers = list(decoder.layers)
     try:
         _require_supported_engine(decoder.vllm_config)
         # An offloader wraps `forward`, and may fetch one layer's weights from another's.
@@ -86,7 +86,7 @@ def fuse_decoder(decoder: Any) -> FusedDecoder | None:
             unfused <= MAX_UNFUSED_FRACTION * len(layers), f"a model with {unfused} of {len(layers)} layers unfused"
         )
         fused = FusedDecoder(decoder, chosen)
-    except UnsupportedError as feature:
+    except UnsupportedLayerError as feature:
         _log_rejection("All decoder layers", str(feature))
         return None
     if unfused:
@@ -121,7 +121,7 @@ def _choose_layers(layers: list[Any], config: Any) -> list[Any]:
             require(name in FAMILIES, type(layer).__name__)
             require(has_hopper_experts(layer), "a layer without NVFP4 experts on the Hopper kernels")
             chosen[index] = FAMILIES[name](layer, next_layer, use_decode_kernel=use_decode_kernel)
-        except UnsupportedError as feature:
+        except UnsupportedLayerError as feature:
             rejected[str(feature)].append(index)
     for reason, indices in rejected.items():
         _log_rejection("All decoder layers" if len(indices) == len(layers) else f"Decoder layers {indices}", reason)

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Stat
 from serving.plugins.hopper.jit.launch import load_kernels
 from serving.plugins.hopper.layers.moe import ExpertsBackend, require_only_routed_experts
 from serving.plugins.hopper.layers.router import SoftmaxRouter
-from serving.plugins.hopper.layers.support import UnsupportedError
+from serving.plugins.hopper.layers.support import UnsupportedLayerError
 from serving.plugins.hopper.ops.activation import Activation
 from serving.plugins.hopper.ops.moe.dispatch import MoeDispatcher
 from serving.plugins.hopper.ops.moe.weights import MAX_EXPERTS, WEIGHT_TILE, ExpertWeights, Projection, pack_projection
@@ -44,7 +44,7 @@ def _install_fused_router(runner: Any) -> None:
     try:
         require_only_routed_experts(runner)
         router = SoftmaxRouter.from_runner(runner)
-    except UnsupportedError as feature:
+    except UnsupportedLayerError as feature:
         logger.info_once("vLLM's MoE runner keeps its own router: Patchbay's does not support %s.", str(feature))
         return
     load_kernels(router.kernels)
