@@ -2,7 +2,7 @@
 
 import torch
 
-from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference import CheckpointError
 from serving.in_engine.reference.model_builder import build_meta_model, find_shards, read_config, tensor_renamer
 from serving.in_engine.reference.weights import Weights
 
@@ -25,7 +25,7 @@ def compare(folder, source):
     """`source` is what `matrices_of` gives for the BF16 checkpoint."""
     try:
         read, errors = matrices_of(folder), {}
-    except UnsupportedError as error:
+    except CheckpointError as error:
         return {"error": str(error)}
     for name, matrices in source.items():
         got, want = (torch.cat([matrix.values.flatten() for matrix in each]) for each in (read[name], matrices))

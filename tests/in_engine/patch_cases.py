@@ -21,7 +21,7 @@ from serving.in_engine.fake_gpu.layers import (
 from serving.in_engine.probes import absent
 from serving.in_engine.probes.engine.nvfp4_backends import nvfp4_backend_variables
 from serving.in_engine.probes.formats import config_for
-from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference import CheckpointError
 from serving.in_engine.reference.formats import dequantize
 
 # GPU, format, backend, width, gated: layers that stock vLLM prepares correctly.
@@ -78,7 +78,7 @@ def nan_scales():
             parts = {part: getattr(layer, f"w2_{part}")[1] for part in ("weight", "weight_scale", "weight_scale_2")}
             try:
                 reference = dequantize("down_proj", parts).values.double().sum().item()
-            except UnsupportedError as error:
+            except CheckpointError as error:
                 reference = str(error)
             try:
                 layer.quant_method.process_weights_after_loading(layer)

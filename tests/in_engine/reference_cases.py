@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference import CheckpointError
 from serving.in_engine.reference.model_builder import find_shards, read_config
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.streamed_model import ForwardPass, StreamedModel
@@ -78,7 +78,7 @@ def rejection(folder, change):
     save_file(tensors, file)
     try:
         streamed(folder)
-    except UnsupportedError as error:
+    except CheckpointError as error:
         return str(error)
     finally:
         file.write_bytes(original)

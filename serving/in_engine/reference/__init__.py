@@ -1,5 +1,5 @@
 """The reference model: Transformers' classes in float32, run one layer at a time. It does not import vLLM."""
 
 
-class UnsupportedError(Exception):
+class CheckpointError(Exception):
     """The reference model cannot run this checkpoint. The message says why."""

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference import CheckpointError
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # Any other tensor stored with a weight, such as a zero point, would change its meaning.
@@ -36,9 +36,9 @@ def dequantize(name: str, parts: Parts) -> Matrix:
     if scale is None and weight.is_floating_point() and weight.element_size() > 1:
         return Matrix(weight.float())
     if unsupported := sorted(parts.keys() - _SUPPORTED_TENSORS):
-        raise UnsupportedError(f"{name} comes with '{unsupported[0]}', which the reference cannot apply.")
+        raise CheckpointError(f"{name} comes with '{unsupported[0]}', which the reference cannot apply.")
     if scale is None:
-        raise UnsupportedError(f"{name} is stored as {weight.dtype}, and has no scale.")
+        raise CheckpointError(f"{name} is stored as {weight.dtype}, and has no scale.")
     input_scale = _scale(parts, "input_scale", "input_global_scale")
     global_scale = _scale(parts, "weight_scale_2", "weight_global_scale")
     if weight.dtype == torch.uint8 and scale.dtype == torch.float8_e4m3fn and global_scale is not None:
@@ -51,7 +51,7 @@ def dequantize(name: str, parts: Parts) -> Matrix:
         if "weight_g_idx" in parts:
             scale = scale[:, parts["weight_g_idx"].long()]
         return Matrix(_scaled(name, _int4(weight), scale.float()))
-    raise UnsupportedError(f"{name} is {weight.dtype} with {scale.dtype} scales, which is not FP8, NVFP4 or INT4.")
+    raise CheckpointError(f"{name} is {weight.dtype} with {scale.dtype} scales, which is not FP8, NVFP4 or INT4.")
 
 
 def _scale(parts: Parts, multiplier: str, divisor: str) -> float | None:
@@ -66,7 +66,7 @@ def _block_scales(name: str, packed: torch.Tensor, scales: torch.Tensor) -> torc
     scales = scales.float()
     is_nan = scales.isnan()
     if is_nan.any() and _fp4(packed.unflatten(-1, (scales.shape[-1], -1))[is_nan]).any():
-        raise UnsupportedError(
+        raise CheckpointError(
             f"{name} has NaN block scales, and the weights of those blocks cannot be recovered. "
             "Download the checkpoint again, or export it again with ModelOpt 0.45 or later."
         )
@@ -91,7 +91,7 @@ def _scaled(name: str, values: torch.Tensor, scales: torch.Tensor) -> torch.Tens
     for axis, (size, count) in enumerate(zip(values.shape, scales.shape, strict=True)):
         side = 2 ** math.ceil(math.log2(max(size / count, 1)))
         if math.ceil(size / side) != count:
-            raise UnsupportedError(f"{name} has {count} scales for {size} values, which fit no block size.")
+            raise CheckpointError(f"{name} has {count} scales for {size} values, which fit no block size.")
         if 1 < count < size:
             scales = scales.repeat_interleave(side, axis).narrow(axis, 0, size)
     return values.mul_(scales)

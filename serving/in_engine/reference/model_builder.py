@@ -10,7 +10,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference import CheckpointError
 
 _SUPPORTED_QUANT_METHODS = (None, "fp8", "modelopt", "compressed-tensors")
 
@@ -19,14 +19,14 @@ def read_config(folder: Path) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise UnsupportedError(f"Transformers cannot read config.json: {str(error).splitlines()[0]}") from None
+        raise CheckpointError(f"Transformers cannot read config.json: {str(error).splitlines()[0]}") from None
     quantization = getattr(config, "quantization_config", None) or {}
     if (method := quantization.get("quant_method")) not in _SUPPORTED_QUANT_METHODS:
-        raise UnsupportedError(f"The reference reads BF16, FP8, NVFP4 and compressed-tensors' INT4, and not {method}.")
+        raise CheckpointError(f"The reference reads BF16, FP8, NVFP4 and compressed-tensors' INT4, and not {method}.")
     if quantization.get("transform_config"):
-        raise UnsupportedError("The checkpoint's weights are rotated, which the reference cannot undo.")
+        raise CheckpointError("The checkpoint's weights are rotated, which the reference cannot undo.")
     if getattr(config.get_text_config(), "num_kv_shared_layers", 0):
-        raise UnsupportedError("Its layers share a KV cache, so they cannot be run one at a time.")
+        raise CheckpointError("Its layers share a KV cache, so they cannot be run one at a time.")
     return config
 
 
@@ -42,7 +42,7 @@ def build_meta_model(config: Any, device: str) -> Any:
     """Build the model with parameters on the meta device. Non-persistent buffers, such as RoPE's, are real."""
     name = (config.architectures or ["this architecture"])[0]
     if not hasattr(transformers, name):
-        raise UnsupportedError(f"Transformers {transformers.__version__} has no class for {name}.")
+        raise CheckpointError(f"Transformers {transformers.__version__} has no class for {name}.")
     with torch.device("meta"):
         model = getattr(transformers, name)._from_config(config, dtype=torch.float32, attn_implementation="sdpa")
     for module in model.modules():
@@ -61,7 +61,7 @@ def decoder_layers(model: Any) -> tuple[Any, Any]:
         lists = [child for child in module.children() if isinstance(child, torch.nn.ModuleList)]
         if len(lists) == 1 and embedding in module.children():
             return module, lists[0]
-    raise UnsupportedError(f"{type(model).__name__} is not a causal decoder with one stack of layers.")
+    raise CheckpointError(f"{type(model).__name__} is not a causal decoder with one stack of layers.")
 
 
 def tensor_renamer(model: Any) -> Callable[[str], str]:
@@ -80,5 +80,5 @@ def find_shards(folder: Path) -> list[Path]:
     if (index := folder / "model.safetensors.index.json").exists():
         return sorted({folder / name for name in json.loads(index.read_text())["weight_map"].values()})
     if not (shards := sorted(folder.glob("*.safetensors"))):
-        raise UnsupportedError(f"{folder} has no weights in safetensors files.")
+        raise CheckpointError(f"{folder} has no weights in safetensors files.")
     return shards

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference import CheckpointError
 from serving.messages.reference import Conversation, ReferenceRequest
 
 _TEXT_TOKENS = 160
@@ -21,7 +21,7 @@ _TWO_DATES = (datetime(2001, 2, 3, 4, 5, 6), datetime(2012, 11, 10, 19, 18, 17))
 
 def load_tokenizer(folder: Path) -> Any:
     if not any(folder.glob("tokenizer*")):
-        raise UnsupportedError(f"{folder} has no tokenizer.")
+        raise CheckpointError(f"{folder} has no tokenizer.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # Some multimodal checkpoints keep the template with their processor.
     if not tokenizer.chat_template and (file := folder / "chat_template.json").exists():

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from serving.in_engine.reference import UnsupportedError, prompts
+from serving.in_engine.reference import CheckpointError, prompts
 from serving.in_engine.reference.model_builder import find_shards, has_fp8_kv_cache, read_config
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.streamed_model import ForwardPass, StreamedModel
@@ -34,14 +34,14 @@ def answer(request: ReferenceRequest) -> ReferenceResult | ReferenceRejection:
     try:
         with torch.no_grad():
             return _compute(request)
-    except UnsupportedError as error:
+    except CheckpointError as error:
         return ReferenceRejection(reason=str(error))
 
 
 def _compute(request: ReferenceRequest) -> ReferenceResult:
     folder, device = Path(request["folder"]), request["device"]
     if device == "cuda" and not torch.cuda.is_available():
-        raise UnsupportedError("--device cuda needs a GPU, and torch finds none.")
+        raise CheckpointError("--device cuda needs a GPU, and torch finds none.")
     torch.backends.cudnn.allow_tf32 = False
     config, shards, tokenizer = read_config(folder), find_shards(folder), prompts.load_tokenizer(folder)
     texts, long = prompts.token_ids(request, tokenizer, config)
@@ -114,7 +114,7 @@ def _scores(model: StreamedModel, done: ForwardPass, spans: list[range]) -> list
     positions = torch.tensor([position for span in spans for position in span], device=done.ids.device)
     logprobs, top = model.scores(done, positions)
     if not all(map(math.isfinite, logprobs)):
-        raise UnsupportedError("The model computes values that are not finite, so its weights or scales are broken.")
+        raise CheckpointError("The model computes values that are not finite, so its weights or scales are broken.")
     values, tokens = (round(value, 4) for value in logprobs), iter(top)
     return [
         ScoresMessage(logprobs=list(islice(values, len(span))), top=list(islice(tokens, len(span)))) for span in spans

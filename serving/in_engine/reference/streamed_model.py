@@ -15,7 +15,7 @@ import torch
 from torch.nn import Parameter
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference import CheckpointError
 from serving.in_engine.reference.experts import StreamedExperts, is_streamable_experts
 from serving.in_engine.reference.formats import Matrix
 from serving.in_engine.reference.model_builder import build_meta_model, decoder_layers, tensor_renamer
@@ -52,7 +52,7 @@ class StreamedModel:
         decoder, self._layers = decoder_layers(self._model)
         self._head: Any = self._model.get_output_embeddings() or getattr(self._model, "lm_head", None)
         if self._head is None:
-            raise UnsupportedError(f"{type(whole).__name__} predicts no tokens.")
+            raise CheckpointError(f"{type(whole).__name__} predicts no tokens.")
         self._pass = ForwardPass(torch.empty(0), Rounding())
         self._matrices: dict[Any, Matrix] = {}
         self._streamed = {module for module in self._layers.modules() if is_streamable_experts(module)}
@@ -152,7 +152,7 @@ class StreamedModel:
                     read[source] = self._weights.matrix(source)
                 values = read[source].values
                 if values.squeeze().shape != empty.squeeze().shape:
-                    raise UnsupportedError(f"{source} is {list(values.shape)}, and must be {list(empty.shape)}.")
+                    raise CheckpointError(f"{source} is {list(values.shape)}, and must be {list(empty.shape)}.")
                 values = values.view(empty.shape)
                 setattr(
                     module, name, Parameter(values, requires_grad=False) if isinstance(empty, Parameter) else values

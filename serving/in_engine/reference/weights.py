@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from serving.in_engine.reference import UnsupportedError
+from serving.in_engine.reference import CheckpointError
 from serving.in_engine.reference.formats import Matrix, dequantize
 
 _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -49,13 +49,13 @@ class Weights:
             tensor = stacked[number] if stacked.numel() > 1 else stacked
             if inputs_first and tensor.ndim > 2:
                 # ModelOpt computes the scales on the transposed weight, and applies them to other blocks.
-                raise UnsupportedError(f"{stack} has ModelOpt's FP8 block scales, which do not match its blocks.")
+                raise CheckpointError(f"{stack} has ModelOpt's FP8 block scales, which do not match its blocks.")
             parts[part] = (tensor.T.contiguous() if inputs_first and tensor.ndim == 2 else tensor).to(self._device)
         return [dequantize(stack, parts)]
 
     def _parts(self, name: str) -> dict[str, torch.Tensor]:
         if name not in self:
-            raise UnsupportedError(f"The checkpoint has no tensor for {name}.")
+            raise CheckpointError(f"The checkpoint has no tensor for {name}.")
         stored = self._stored_as[name]
         parts = {"weight": self._read(stored)}
         if parts["weight"].is_floating_point() and parts["weight"].element_size() > 1:
@@ -74,5 +74,5 @@ class Weights:
             try:
                 self._open[shard] = safe_open(shard, "pt")
             except (SafetensorError, OSError) as error:
-                raise UnsupportedError(f"{shard} cannot be read: {error}.") from None
+                raise CheckpointError(f"{shard} cannot be read: {error}.") from None
         return self._open[shard]
