@@ -1,4 +1,4 @@
-"""Run by an engine on the stand-in GPU: the benchmark's weights in vLLM's own models, with a few narrow layers."""
+"""Run by an engine on the fake GPU: the benchmark's weights in vLLM's own models, with a few narrow layers."""
 
 import json
 import sys
