@@ -1,6 +1,7 @@
 """The gateway process under `up`. It is restarted without limit, because the engines keep their models loaded."""
 
 import contextlib
+import ctypes
 import os
 import sys
 from dataclasses import dataclass
@@ -27,10 +28,19 @@ class GatewayAddress:
         return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 
 
+def _memfd_create(name: str) -> int:
+    """Call libc, because a Python built for an old glibc, such as conda-forge's, has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.set_inheritable(descriptor, False)
+    return descriptor
+
+
 class SupervisedGateway:
     def __init__(self, config: bytes, host: str, port: int, logs: Path) -> None:
         # The config is a memfd, so that neither a reload nor a restart depends on the run's folder.
-        self._config = os.memfd_create("gateway.yaml")
+        self._config = _memfd_create("gateway.yaml")
         os.fchmod(self._config, 0o600)
         os.write(self._config, config)
         self._command = [sys.executable, "-m", "serving.cli", "gateway", "--config", f"/proc/self/fd/{self._config}"]
