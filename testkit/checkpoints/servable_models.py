@@ -62,7 +62,7 @@ FAMILIES = {
     "llama-4": (random_models.llama, llama, r"feed_forward.*_proj"),
     "nemotron-3": (random_models.nemotron, nemotron, r"(in|out|up|down)_proj(\.weight)?$"),
     "glm-5.3": (random_models.glm, glm, r"\.mlp\.(experts\.|\w+_proj)"),
-    "qwen3-omni": (random_models.qwen3_omni, qwen3_omni, r"language_model.*_proj"),
+    "qwen3-omni": (random_models.qwen3_omni, qwen3_omni, r"thinker\.model\..*_proj"),
 }
 
 
