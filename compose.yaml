@@ -12,7 +12,7 @@ x-weights: &weights ${WEIGHTS_DIR:-no-weights}:/models:ro
 services:
   gateway:
     # BEGIN image: written by `make generate-deploy`
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-gateway
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-gateway
     build: {context: ., dockerfile: docker/gateway.Dockerfile, args: {BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}"}}
     # END image
     pull_policy: never

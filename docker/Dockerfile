@@ -170,7 +170,7 @@ ARG VARIANT
 ARG REVISION=unknown
 ARG PATCHES="listed by: patchbay patches list"
 # BEGIN labels: written by `make generate-deploy`
-LABEL org.opencontainers.image.version="0.2.0"
+LABEL org.opencontainers.image.version="0.3.0"
 # END labels
 LABEL org.opencontainers.image.title="Patchbay engine" \
       org.opencontainers.image.description="vLLM with Patchbay's patches and presets" \

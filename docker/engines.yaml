@@ -29,7 +29,7 @@ services:
   # BEGIN images: written by `make generate-deploy`
   b200: &b200
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-b200
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-b200
     build: {<<: *build, args: {GPU: b200, VARIANT: text, BASE: "${BASE_0_36_0:-${BASE:-}}"}}
   b200-vllm: *b200
   b200-vllm0.36.0: *b200
@@ -41,13 +41,13 @@ services:
   NVIDIA B200-vllm0.36.0: *b200
   b200-vllm0.30.0: &b200-vllm0_30_0
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-b200-vllm0.30.0
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-b200-vllm0.30.0
     build: {<<: *build, args: {GPU: b200, VARIANT: text, VLLM_VERSION: "0.30.0", BASE: "${BASE_0_30_0:-${BASE:-}}"}}
   B200-vllm0.30.0: *b200-vllm0_30_0
   NVIDIA B200-vllm0.30.0: *b200-vllm0_30_0
   b200-omni: &b200-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-b200-omni
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-b200-omni
     build: {<<: *build, args: {GPU: b200, VARIANT: omni, BASE: "${BASE_0_30_0:-${BASE:-}}"}}
   b200-omni-vllm: *b200-omni
   b200-omni-vllm0.30.0: *b200-omni
@@ -59,7 +59,7 @@ services:
   NVIDIA B200-omni-vllm0.30.0: *b200-omni
   cpu: &cpu
     <<: *engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-cpu
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-cpu
     build: {<<: *build, args: {GPU: cpu, VARIANT: text, VLLM_VERSION: "0.36.0", BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
   cpu-vllm: *cpu
   cpu-vllm0.36.0: *cpu
@@ -68,12 +68,12 @@ services:
   CPU-vllm0.36.0: *cpu
   cpu-vllm0.30.0: &cpu-vllm0_30_0
     <<: *engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-cpu-vllm0.30.0
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-cpu-vllm0.30.0
     build: {<<: *build, args: {GPU: cpu, VARIANT: text, VLLM_VERSION: "0.30.0", BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
   CPU-vllm0.30.0: *cpu-vllm0_30_0
   cpu-omni: &cpu-omni
     <<: *engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-cpu-omni
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-cpu-omni
     build: {<<: *build, args: {GPU: cpu, VARIANT: omni, VLLM_VERSION: "0.30.0", BASE: "${PYTHON_BASE:-python:3.12-slim-bookworm}", VLLM_FROM: lock}}
   cpu-omni-vllm: *cpu-omni
   cpu-omni-vllm0.30.0: *cpu-omni
@@ -82,7 +82,7 @@ services:
   CPU-omni-vllm0.30.0: *cpu-omni
   h200: &h200
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-h200
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-h200
     build: {<<: *build, args: {GPU: h200, VARIANT: text, BASE: "${BASE_0_36_0:-${BASE:-}}"}}
   h100: *h200
   h100-vllm: *h200
@@ -103,7 +103,7 @@ services:
   NVIDIA H200-vllm0.36.0: *h200
   h200-vllm0.30.0: &h200-vllm0_30_0
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-h200-vllm0.30.0
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-h200-vllm0.30.0
     build: {<<: *build, args: {GPU: h200, VARIANT: text, VLLM_VERSION: "0.30.0", BASE: "${BASE_0_30_0:-${BASE:-}}"}}
   h100-vllm0.30.0: *h200-vllm0_30_0
   H100-vllm0.30.0: *h200-vllm0_30_0
@@ -112,7 +112,7 @@ services:
   NVIDIA H200-vllm0.30.0: *h200-vllm0_30_0
   h200-omni: &h200-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-h200-omni
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-h200-omni
     build: {<<: *build, args: {GPU: h200, VARIANT: omni, BASE: "${BASE_0_30_0:-${BASE:-}}"}}
   h100-omni: *h200-omni
   h100-omni-vllm: *h200-omni
@@ -133,7 +133,7 @@ services:
   NVIDIA H200-omni-vllm0.30.0: *h200-omni
   rtx5090: &rtx5090
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-rtx5090
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-rtx5090
     build: {<<: *build, args: {GPU: rtx5090, VARIANT: text, BASE: "${BASE_0_36_0:-${BASE:-}}"}}
   rtx5090-vllm: *rtx5090
   rtx5090-vllm0.36.0: *rtx5090
@@ -151,7 +151,7 @@ services:
   NVIDIA RTX 5090-vllm0.36.0: *rtx5090
   rtx5090-vllm0.30.0: &rtx5090-vllm0_30_0
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-rtx5090-vllm0.30.0
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-rtx5090-vllm0.30.0
     build: {<<: *build, args: {GPU: rtx5090, VARIANT: text, VLLM_VERSION: "0.30.0", BASE: "${BASE_0_30_0:-${BASE:-}}"}}
   RTX5090-vllm0.30.0: *rtx5090-vllm0_30_0
   rtx 5090-vllm0.30.0: *rtx5090-vllm0_30_0
@@ -159,7 +159,7 @@ services:
   NVIDIA RTX 5090-vllm0.30.0: *rtx5090-vllm0_30_0
   rtx5090-omni: &rtx5090-omni
     <<: *gpu-engine
-    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.2.0-rtx5090-omni
+    image: ${REGISTRY:+${REGISTRY:-}/}patchbay:0.3.0-rtx5090-omni
     build: {<<: *build, args: {GPU: rtx5090, VARIANT: omni, BASE: "${BASE_0_30_0:-${BASE:-}}"}}
   rtx5090-omni-vllm: *rtx5090-omni
   rtx5090-omni-vllm0.30.0: *rtx5090-omni

@@ -33,7 +33,7 @@ CMD ["--config", "/config/gateway.yaml"]
 ARG BASE
 ARG REVISION=unknown
 # BEGIN labels: written by `make generate-deploy`
-LABEL org.opencontainers.image.version="0.2.0"
+LABEL org.opencontainers.image.version="0.3.0"
 # END labels
 LABEL org.opencontainers.image.title="Patchbay gateway" \
       org.opencontainers.image.description="One OpenAI-compatible endpoint in front of Patchbay's engines" \
