@@ -68,6 +68,10 @@ class Replica:
         """Why it gets no requests, and what the operator can do."""
         if self.state != "quarantined" or not self.verdict:
             return None
+        if self.verdict.said.startswith(("HTTP 401:", "HTTP 403:")):
+            return f"{self.verdict.describe()}. Set the model's `engine-key` to this engine's API key."
+        if self.verdict.said.startswith("HTTP 404:"):
+            return f"{self.verdict.describe()}. Check its URL, and that it serves this model's name."
         return (
             f"{self.verdict.describe()}. Check its checkpoint, flags and chat template. If such responses are "
             "expected, as from a base model or random weights, give the model `known-answers` that suit it, or set "

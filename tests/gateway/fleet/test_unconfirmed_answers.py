@@ -13,7 +13,7 @@ from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.cli.app import build_app
 from tests.gateway.fake_engine import hangs, responds, says
 from tests.gateway.fleet.test_drift import FILE, scores
-from tests.gateway.harness import chat, model, until
+from tests.gateway.harness import PARIS, chat, model, until
 
 FAST_GUARD = {"guard-interval": 0.1}
 GEMMA = {"recipe": "gemma-4"}
@@ -70,6 +70,15 @@ async def test_the_operator_is_told_why_and_what_to_do(serve, engine):
     shown = await asyncio.to_thread(CliRunner().invoke, build_app(), ["status", "--url", gateway.url])
     for text in (shown.output, gateway.logged("replica")[-1]["problem"]):
         assert all(part in text for part in ("capital of France", NONSENSE, "guard: warn"))
+
+
+@pytest.mark.parametrize(("status", "advice"), [(401, "`engine-key`"), (403, "`engine-key`"), (404, "model's name")])
+async def test_a_rejected_key_or_model_name_is_not_blamed_on_the_checkpoint(serve, engine, status, advice):
+    engine.probe = responds(status, b"{}")
+    gateway = await serve(model(engine, **{"known-answers": PARIS}))
+    await until(lambda: "quarantined" in gateway.log)
+    assert advice in (problem := gateway.logged("replica")[-1]["problem"])
+    assert "guard: warn" not in problem
 
 
 async def test_the_majority_decides(serve, engine):
