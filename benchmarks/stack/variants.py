@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.hopper.power import require_full_power
-from benchmarks.hopper.workloads import ROUND_SECONDS, WORKLOADS, Workload, run
+from benchmarks.hopper.workloads import WORKLOADS, Workload, run
+from benchmarks.stack.logprobs import logprob_differences
 from benchmarks.stack.starts import recipe_for
-from serving.engine.http import http_request
-from serving.engine.ports import LOOPBACK, reserved_port
+from serving.engine.ports import reserved_port
 from testkit.checkpoints import random_models
 from testkit.engines.cpu import Engine
 from testkit.engines.random_engine import ENVIRONMENT, RANDOM_WEIGHTS
@@ -28,7 +28,6 @@ ROOT = Path(__file__).parents[2]
 # A fixed path, since a checkpoint's is a part of the key of vLLM's compile cache.
 FOLDER = Path(tempfile.gettempdir(), "patchbay-bench-variants")
 WARM_UP_TOKENS = 12
-SCORED_PROMPT_LENGTHS, SCORED_TOKENS = (2, 33, 200, 700, 1500), 64
 
 
 @dataclass(frozen=True)
@@ -114,33 +113,6 @@ def warm_up(model, ports):
         name: max(run(port, each.prompts("warm-up"), each.output).milliseconds["first"] for each in short)
         for name, port in ports.items()
     }
-
-
-def logprobs(port, prompt):
-    """Return the log-probabilities of a prompt's tokens and of its greedy continuation."""
-    # Prompt log-probabilities also keep the request from reading the prefix cache.
-    settings = {"max_tokens": SCORED_TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": 0, "prompt_logprobs": 0}
-    body = json.dumps(settings | {"prompt": prompt, "return_tokens_as_token_ids": True}).encode()
-    status, response = http_request(LOOPBACK, port, "/v1/completions", timeout=ROUND_SECONDS, json=body)
-    if status != 200:
-        raise ValueError(f"HTTP {status}: {response[:300]}")
-    [choice] = json.loads(response)["choices"]
-    scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
-    return [entries[str(token)]["logprob"] for token, entries in scored] + choice["logprobs"]["token_logprobs"]
-
-
-def logprob_differences(ports):
-    """Return each variant's largest difference from the first, by prompt length.
-
-    The first is run twice, so its own difference is the engine's noise. Requests run alone, since batching adds noise.
-    """
-    found = {name: {} for name in ports}
-    for length in SCORED_PROMPT_LENGTHS:
-        [prompt] = Workload(1, length, SCORED_TOKENS).prompts("logprobs")
-        baseline = logprobs(next(iter(ports.values())), prompt)
-        for name, port in ports.items():
-            found[name][length] = max(abs(a - b) for a, b in zip(baseline, logprobs(port, prompt), strict=True))
-    return found
 
 
 def rates(model, ports, rounds):
