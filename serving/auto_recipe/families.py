@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from serving.auto_recipe.parsers import Parsers
 from serving.catalog.gpus import Gpu
 from serving.catalog.recipes import TEMPLATES, Layout, Recipe, load_recipe, shipped_recipe_names
 
@@ -38,6 +39,12 @@ def family_of(checkpoint: str, config: Mapping[str, Any], weights_gb: float | No
 
 def _model_types(recipe: Recipe) -> tuple[str | None, ...]:
     return (recipe.model_type,) if recipe.engine == "omni" else (recipe.model_type, f"{recipe.model_type}_text")
+
+
+def parsers_of(family: Recipe | None) -> Parsers:
+    options = _as_dict(family)["options"] if family else {}
+    template = Path(options["chat-template"]).name if "chat-template" in options else None
+    return Parsers(options.get("tool-call-parser"), options.get("reasoning-parser"), template)
 
 
 def inherited_settings(family: Recipe | None, config: Mapping[str, Any], gpu: Gpu, count: int) -> dict[str, Any]:

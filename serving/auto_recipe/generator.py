@@ -7,15 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from serving.auto_recipe.families import CHAT_OPTIONS, family_of, inherited_settings, name_for
+from serving.auto_recipe.chat_files import ChatFiles, read_chat_files
+from serving.auto_recipe.families import CHAT_OPTIONS, family_of, inherited_settings, name_for, parsers_of
+from serving.auto_recipe.parsers import Parsers, choose_parsers
 from serving.auto_recipe.sizing import Document, check_cpu_can_run, fit_to_gpus, gpu_counts_that_fit, in_one_line
 from serving.catalog.flags import parse_flags
 from serving.catalog.gpus import Gpu
 from serving.catalog.layouts import NODE_SIZES
-from serving.catalog.plan import Overrides, plan_launch
+from serving.catalog.plan import LaunchPlan, Overrides, plan_launch
 from serving.catalog.recipes import Recipe
 from serving.engine.checkpoints.downloads import Download, LoadOptions, check_disk, weight_bytes
 from serving.engine.checkpoints.hub import Hub, is_hub_id
@@ -41,6 +44,7 @@ def is_checkpoint(target: str) -> bool:
 class GeneratedRecipe:
     document: Document
     family: str | None
+    notes: tuple[str, ...] = ()
 
     @property
     def recipe(self) -> Recipe:
@@ -52,11 +56,11 @@ class GeneratedRecipe:
         length = options.get("max-model-len")
         context = f"a context of {length:,} tokens" if isinstance(length, int) else "the longest context that fits"
         taken = ", ".join(f"{name} {options[name]}" for name in CHAT_OPTIONS[1:] if name in options)
-        settings = f"those of {self.family} ({taken})" if self.family else "vLLM's defaults, with no parser for tools"
+        settings = f"those of {self.family}" if self.family else "vLLM's defaults"
         return (
             f"{self.document['checkpoint']} is served as '{self.document['name']}' on {place}, with {context}. "
-            f"Its settings are {settings}."
-        )
+            f"Its settings are {settings}{f', with {taken}' if taken else ''}."
+        ) + "".join(f" {note}" for note in self.notes)
 
     def write(self, file: Path) -> None:
         with file.open("x", encoding="utf-8") as opened:
@@ -82,6 +86,7 @@ def generate_recipe(
             target, plan.revision, Path(scratch), {flag.name for flag in parse_flags(plan.flags)}
         )
         config = json.loads(file.read_bytes()) if (file := checkpoint.folder / "config.json").exists() else {}
+        chat_files = read_chat_files(checkpoint, plan.option("chat-template"))
     # The layout is sized for one commit, which is pinned only after it passes the check.
     hub, commit = Hub.of(plan), None
     with suppress(EngineError):
@@ -92,11 +97,14 @@ def generate_recipe(
     if checkpoint.lacks_mtp_layer:
         del config["num_nextn_predict_layers"]
     family = family_of(target, config, weights_gb)
+    parsers = _choose_parsers(config, chat_files, family, plan)
     own = {"name": name or name_for(target), "checkpoint": target, "revision": plan.revision, "weights-gb": weights_gb}
     own = {key: value for key, value in own.items() if value}
 
     def document(count: int) -> Document:
-        return own | inherited_settings(family, config, gpu, count)
+        settings = inherited_settings(family, config, gpu, count)
+        others = {option: value for option, value in settings["options"].items() if option not in CHAT_OPTIONS}
+        return own | settings | {"options": parsers.options | others}
 
     if gpu.card is None:
         quantized = bool(checkpoint.quantization)
@@ -113,7 +121,17 @@ def generate_recipe(
         _check_disk(target, commit or plan.revision, LoadOptions(plan.option("load-format") or "auto"), hub)
     if commit:
         save_pin(target, plan.revision, commit, hub)
-    return GeneratedRecipe(chosen, family.name if family else None)
+    return GeneratedRecipe(chosen, family.name if family else None, parsers.notes)
+
+
+def _choose_parsers(config: dict[str, Any], files: ChatFiles, family: Recipe | None, plan: LaunchPlan) -> Parsers:
+    inherited = parsers_of(family)
+    if plan.option("tool-call-parser"):
+        return inherited
+    if plan.option("tokenizer") and not plan.option("chat-template"):
+        note = "It has no tool parser, because the chat template of --tokenizer was not read."
+        return inherited if family else Parsers(notes=(note,))
+    return choose_parsers(config, files, inherited)
 
 
 def _read_checkpoint(target: str, revision: str | None, scratch: Path, flags: set[str]) -> Checkpoint:

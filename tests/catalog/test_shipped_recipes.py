@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from serving.auto_recipe import parsers
 from serving.catalog.gpus import all_gpus, find_gpu
 from serving.catalog.pin import current_pin
 from serving.catalog.plan import Overrides, plan_launch, presets
@@ -27,10 +28,18 @@ def launches(variant, vllm):
                     yield name, {"arguments": launch.arguments, "env": list(launch.settings)}
 
 
+def launches_of_bare_checkpoints():
+    chosen = [parsers.Parsers(each.parser, each.reasoning) for each in (*parsers.SYNTAXES, *parsers.INSTRUCTIONS)]
+    others = (parsers.ALWAYS_REASONS, parsers.REASONS_ON_REQUEST, *parsers.BY_REASONING_TAG.values())
+    for each in (*chosen, *parsers.BY_ARCHITECTURE.values(), *(parsers.Parsers("hermes", name) for name in others)):
+        flags = ["--tool-call-parser", each.tool, *(["--reasoning-parser", each.reasoning] if each.reasoning else [])]
+        yield " ".join(flags), {"arguments": ["serve", "org/model", "--enable-auto-tool-choice", *flags], "env": []}
+
+
 @pytest.mark.move
 @pytest.mark.parametrize(("variant", "vllm"), [PINNED, *(pytest.param(*e, marks=pytest.mark.slow) for e in OTHERS)])
 def test_upstreams_own_parser_accepts_every_command(variant, vllm):
-    shipped = dict(launches(variant, vllm))
+    shipped = dict(launches(variant, vllm)) | dict(launches_of_bare_checkpoints())
     good = next(iter(shipped.values()))
     invalid = {
         "an unknown flag": good | {"arguments": [*good["arguments"], "--max-modle-len", "1"]},
