@@ -7,10 +7,14 @@ options:
   tool-call-parser: glm47
   reasoning-parser: glm45
   max-model-len: 262144
+  # The template knows low and high, and reads every other effort as max.
+  reasoning-effort-map: {none: low, minimal: low, medium: high}
 on-vllm:
-  # An even split starts the second stage at layer 39, which reuses layer 38's top-k token indices.
-  # That release does not send them between stages, and would answer wrongly.
-  0.30.0: {env: {VLLM_PP_LAYER_PARTITION: "38,40"}}
+  0.30.0:
+    options: {reasoning-effort-map: null}   # that release has no such option
+    # An even split starts the second stage at layer 39, which reuses layer 38's top-k token indices.
+    # That release does not send them between stages, and would answer wrongly.
+    env: {VLLM_PP_LAYER_PARTITION: "38,40"}
 gpus:
   h200:
     count: 16

@@ -7,8 +7,12 @@ options:
   tool-call-parser: glm47
   reasoning-parser: glm45
   max-model-len: 262144
+  # The template knows low and high, and reads every other effort as max.
+  reasoning-effort-map: {none: low, minimal: low, medium: high}
   kv-cache-dtype: fp8
   speculative-config: {method: mtp, num_speculative_tokens: 5}
+on-vllm:
+  0.30.0: {options: {reasoning-effort-map: null}}   # that release has no such option
 gpus:
   h200:
     count: 8

@@ -14,7 +14,7 @@ from serving.environments.builder import engine_python
 from testkit.checkpoints import random_models
 from testkit.terminal import running_stack
 
-REQUEST_OPTIONS = ("--tool-call-parser", "--reasoning-parser", "--chat-template")
+REQUEST_OPTIONS = ("--tool-call-parser", "--reasoning-parser", "--chat-template", "--reasoning-effort-map")
 # vLLM recognizes GLM-5.3's template by these: an effort line, no thinking switch, and a prompt that ends in <think>.
 GLM_TEMPLATE = (
     "[gMASK]<sop>Reasoning Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}\n"

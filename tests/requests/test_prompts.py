@@ -84,3 +84,14 @@ def test_an_image_stays_between_its_texts(server, recipe, image_start):
     before, after = ({"type": "text", "text": text} for text in ("Before", "After"))
     server.chat([before, {"type": "image_url", "image_url": {"url": red_png(16)}}, after])
     assert "After" in server.recorded("prompt").partition(f"Before{image_start}")[2]
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("none", "low"), ("minimal", "low"), ("medium", "high"), ("xhigh", "max")]
+)
+def test_glm_gets_the_nearest_effort_that_its_template_knows(server, asked, given):
+    server.configure("glm-5.3")
+    server.chat(reasoning_effort=asked)
+    assert f"Reasoning Effort: {given}" in server.recorded("prompt")
+    server.openai.responses.create(model="m", input=QUESTION, reasoning={"effort": asked})
+    assert f"Reasoning Effort: {given}" in server.recorded("prompt")
