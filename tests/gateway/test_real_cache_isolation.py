@@ -31,7 +31,8 @@ async def gateway(serve, demo_engines):
 
 async def cached_tokens(gateway, key, body, path):
     before = (await gateway.used(key=key))[2]
-    response = await gateway.post(body | {"model": "demo", "max_tokens": 1, "max_output_tokens": 1}, path, key=key)
+    limit = "max_output_tokens" if path == "/v1/responses" else "max_tokens"
+    response = await gateway.post(body | {"model": "demo", limit: 1}, path, key=key)
     assert response.status == 200, response.body
     return (await gateway.used(key=key))[2] - before
 

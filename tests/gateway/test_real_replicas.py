@@ -82,15 +82,15 @@ async def test_each_api_answers_and_its_tokens_are_counted(start_gateway, demo_e
 
 
 async def test_a_stored_response_is_reached_from_another_gateway(start_gateway, demo_engines):
-    first, second = [await start_gateway(demo_engines(2), stored_responses=True) for _ in range(2)]
+    first, second = [await start_gateway(demo_engines(2), **settings) for settings in ({}, {"stored_responses": True})]
     short = {"model": "demo", "max_output_tokens": 4}
     for number in range(4):
         stored = await first.openai.responses.create(input=f"Remember the number {number}.", **short)
         assert (await second.openai.responses.retrieve(stored.id)).output_text == stored.output_text
         later = await second.openai.responses.create(input="Which was it?", previous_response_id=stored.id, **short)
         assert later.usage.input_tokens > stored.usage.total_tokens
-    slow = await first.openai.responses.create(model="demo", input="Write a very long story.", background=True)
-    assert (await second.openai.responses.cancel(slow.id)).status == "cancelled"
+    slow = await second.openai.responses.create(model="demo", input="Write a very long story.", background=True)
+    assert (await first.openai.responses.cancel(slow.id)).status == "cancelled"
 
 
 async def test_a_disconnect_aborts_generation(start_gateway, demo_engines):

@@ -158,8 +158,9 @@ class ModelConfig(Document):
         description="Seconds that a request waits in the queue while no replica serves, as in a restart or a scale "
         "from zero. A fallback is tried after that.",
     )
-    stored_responses: bool = Field(
-        default=False, description="Serve stored responses, which the engines must have turned on too."
+    stored_responses: bool | None = Field(
+        default=None,
+        description="Unset, only Patchbay's engines store responses. `true` adds vLLM's own store.",
     )
     engine_key: Secret | None = Field(
         default=None,

@@ -29,7 +29,15 @@ from serving.gateway.relay.request import RequestContext
 from serving.gateway.relay.retries import Failure, RetryState
 from serving.gateway.relay.rewrite import Payload, read_payload
 from serving.gateway.relay.sinks import Sink, WebSocketSink
-from serving.gateway.relay.stored_responses import ResponseOwners, find_replica, not_found, not_stored
+from serving.gateway.relay.stored_responses import (
+    ResponseOwners,
+    find_replica,
+    no_background,
+    not_found,
+    not_stored,
+    owner_header_line,
+    stores_responses,
+)
 from serving.gateway.relay.websocket_attempt import WebSocketAttempt
 from serving.gateway.wire.errors import OutOfDescriptorsError, ReadTimeoutError, UnreachableError, UpstreamError
 
@@ -142,8 +150,6 @@ class _RequestHandler(msgspec.Struct, gc=False):
             if route is RESPONSES and (previous := values.string(fields, "previous_response_id")):
                 return fleet.find(payload.model, caller) if payload.model else None, previous
             pool = fleet.find(payload.model, caller)
-            if payload.demand.background and not pool.config.stored_responses:
-                raise not_stored(400)
             if route.generates and len(pool.replicas) > 1 and pool.config.routing == "prefix":
                 self._affinity = affinity_of(fields, caller.cache_scope)
             if pool.serving and not pool.serving[0].metered:
@@ -154,7 +160,7 @@ class _RequestHandler(msgspec.Struct, gc=False):
 
     async def _find_stored(self, pools: list[Pool], response_id: str) -> Pool:
         """Pin the request to the replica that holds this stored response, and return that replica's pool."""
-        if not (with_storage := [pool for pool in pools if pool.config.stored_responses]):
+        if not (with_storage := [pool for pool in pools if stores_responses(pool)]):
             raise not_stored(400 if self._route.body else 404)
         if not self._dispatcher.owners.owns(self._charge.caller, response_id):
             raise not_found(response_id)
@@ -186,8 +192,8 @@ class _RequestHandler(msgspec.Struct, gc=False):
         if not pool.serving:
             await pool.wait_for_model_names(payload.model, timeouts.queue, caller.name)
         payload.set_model(pool, request)
-        if self._route is RESPONSES and pool.config.stored_responses and caller.cache_scope:
-            payload.changes["request_id"] = msgspec.json.encode(dispatcher.owners.new_id(caller))
+        if payload.demand.background and not pool.config.stored_responses:
+            raise no_background()
         claim = await self._charge.reserve(pool, payload.demand, timeouts.reply)
         attempts = RetryState(
             dispatcher.poison_requests,
@@ -234,10 +240,22 @@ class _RequestHandler(msgspec.Struct, gc=False):
         if attempt.metered:
             sequences = payload.demand.sequences if self._route.generates else 0
             lines += metering_header_lines(attempt.usage_id, charge.caller.cache_scope, limit, sequences)
+        if self._route.dialect == "responses":
+            lines += self._prepare_storage(pool, attempt)
         if self._route.generates:
             lines += b"x-vllm-priority: %d\r\n" % priority
         body = payload.body(metered=attempt.metered, max_tokens=max_tokens, context=pool.max_model_len)
         return await attempt.open(lines, body)
+
+    def _prepare_storage(self, pool: Pool, attempt: Attempt) -> bytes:
+        """Tie a new response to its key. Returns the header lines for that."""
+        caller, changes, setting = self._charge.caller, self._payload.changes, pool.config.stored_responses
+        if self._route is RESPONSES:
+            if attempt.metered and setting is False:
+                changes["store"] = b"false"
+            elif (attempt.metered or setting) and caller.cache_scope:
+                changes["request_id"] = msgspec.json.encode(self._dispatcher.owners.new_id(caller))
+        return owner_header_line(caller) if attempt.metered else b""
 
     async def _run(self, pool: Pool, attempt: Attempt, attempts: RetryState, priority: int) -> Failure | None:
         """Run one attempt and release the replica's slots. Returns the failure, if any."""

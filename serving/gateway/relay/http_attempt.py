@@ -5,6 +5,7 @@ from time import monotonic
 
 import msgspec
 
+from serving.gateway.api.context_overflow import OVERFLOW_CODE, find_overflow
 from serving.gateway.api.errors import Headers
 from serving.gateway.api.response import EngineResponse
 from serving.gateway.api.routes import RESPONSE_ID, Route
@@ -51,6 +52,7 @@ class HttpAttempt(Attempt):
         super().__init__(request, replica)
         self._route = route
         self._sink = sink
+        self._streamed = streamed
         self._stall_timeout = timeouts.stream_stall
         self._timeout = timeouts.stream_stall if streamed else timeouts.reply
         self._connection: UpstreamConnection | None = None
@@ -211,6 +213,10 @@ class HttpAttempt(Attempt):
 
     def forward(self, error: EngineResponse) -> None:
         lines, body = self._lines, error.body
+        if error.status == 400 and self._route.generates and (overflow := find_overflow(body)):
+            self.request.status, self.request.error = 400, OVERFLOW_CODE
+            self._sink.send(*overflow.response(self._route.dialect, self.request.model, streamed=self._streamed))
+            return
         if error.status == 429 and _OVER_BUDGET.search(body):
             lines += b"x-should-retry: false\r\n"
         if error.status in _RETRY_AFTER and b"retry-after" not in dict(error.headers):

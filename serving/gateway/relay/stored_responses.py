@@ -44,16 +44,32 @@ class ResponseOwners:
         return response_id[-_TAG_LENGTH:] == _tag(caller, response_id[:-_TAG_LENGTH])
 
 
+def stores_responses(pool: Pool) -> bool:
+    """Patchbay's engines keep a bounded store, so they need no setting."""
+    setting = pool.config.stored_responses
+    return any(replica.metered for replica in pool.replicas) if setting is None else setting
+
+
+def owner_header_line(caller: Caller) -> bytes:
+    """Names the key to its engine, which limits each key's storage. Keys in one cache group stay apart."""
+    return b"x-patchbay-owner: %b\r\n" % _tag(caller, "owner").encode() if caller.cache_scope else b""
+
+
 def not_found(response_id: str) -> ApiError:
     return ApiError(404, "response_not_found", f"No replica holds the response '{response_id[:200]}'.")
 
 
 def not_stored(status: int) -> ApiError:
     message = (
-        "Responses are not stored here, so send the whole conversation in 'input' and leave out 'background'. "
+        "Responses are not stored here, so send the whole conversation in 'input'. "
         "The operator can turn on 'stored-responses'."
     )
     return ApiError(status, "responses_not_stored", message)
+
+
+def no_background() -> ApiError:
+    message = "'background' is off here. The operator can turn on 'stored-responses'."
+    return ApiError(400, "responses_not_stored", message)
 
 
 async def _query_replica(

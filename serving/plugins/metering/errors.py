@@ -9,18 +9,20 @@ from starlette.types import Receive, Scope, Send
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
-def error_body(status: int, code: str, message: str) -> dict[str, object]:
+def error_body(status: int, code: str, message: str, param: str | None = None) -> dict[str, object]:
     """Returns an error body that both OpenAI's and Anthropic's clients can parse."""
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": {"message": message, "type": kind, "param": None, "code": code}}
+    return {"type": "error", "error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-async def send_error(scope: Scope, receive: Receive, send: Send, status: int, code: str, message: str) -> None:
+async def send_error(
+    scope: Scope, receive: Receive, send: Send, status: int, code: str, message: str, param: str | None = None
+) -> None:
     if scope["type"] == "websocket":
         await send({"type": "websocket.close", "code": 1008})  # before the handshake, this is a 403
     else:
         headers: Mapping[str, str] = {"www-authenticate": "Bearer"} if status == 401 else {}
-        await JSONResponse(error_body(status, code, message), status, headers)(scope, receive, send)
+        await JSONResponse(error_body(status, code, message, param), status, headers)(scope, receive, send)
 
 
 def error_event(path: str, status: int, code: str, message: str) -> bytes:

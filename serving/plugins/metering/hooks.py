@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
@@ -10,9 +11,10 @@ from weakref import WeakValueDictionary
 
 from starlette.types import ASGIApp
 from vllm import envs
-from vllm.exceptions import GracefulHTTPError
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
+from serving.plugins.apis.middleware import ApiMiddleware, context_length
 from serving.plugins.metering.access import AccessMiddleware
 from serving.plugins.metering.meter import SequenceReservation, TokenLimitError
 from serving.plugins.metering.middleware import MeteringMiddleware
@@ -32,11 +34,16 @@ class Hooks:
 
     def install(self, app: Any) -> None:
         """Wrap the whole middleware stack. With `add_middleware`, the response to an unhandled exception is missed."""
+        # The engine core loads these hooks too, and has no use for the API server's modules.
+        from serving.plugins.apis.detection import read_features
+
         args, build = app.state.args, app.build_middleware_stack
         keys = [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
+        servers, features = args.api_server_count or 1, functools.cache(read_features)
 
         def wrap(stack: ASGIApp) -> ASGIApp:
-            return AccessMiddleware(MeteringMiddleware(stack, args.api_server_count or 1), keys, args.allowed_origins)
+            apis = ApiMiddleware(stack, lambda: features(app.state), servers)
+            return AccessMiddleware(MeteringMiddleware(apis, servers), keys, args.allowed_origins)
 
         app.build_middleware_stack = lambda: wrap(build())
         app.middleware_stack = app.middleware_stack and wrap(app.middleware_stack)
@@ -45,10 +52,16 @@ class Hooks:
         return cache_scope.get()
 
     def rendered(self, engine_input: Any) -> None:
+        prompt = engine_input.get("decoder_prompt", engine_input)
+        length = _length(prompt.get("prompt_token_ids"), prompt.get("prompt_embeds"))
+        if length == context_length.get():  # vLLM would report that `max_tokens` is 0.
+            raise VLLMValidationError(
+                f"This model's maximum context length is {length} tokens. However, your prompt contains "
+                f"{length} input tokens, which leaves no room for output."
+            )
         if (metered := current_request.get()) is None:
             return
-        prompt = engine_input.get("decoder_prompt", engine_input)
-        metered.meter.expect(_length(prompt.get("prompt_token_ids"), prompt.get("prompt_embeds")))
+        metered.meter.expect(length)
         if metered.scope["path"].endswith(_GENERATING):
             with _as_http_error():
                 metered.meter.check_expected()

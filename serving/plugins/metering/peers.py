@@ -1,19 +1,28 @@
-"""Finds a usage id among the API servers of one engine, which share a port. Data parallelism starts several."""
+"""Finds a record among the API servers of one engine, which share a port. Data parallelism starts several."""
 
 import asyncio
 import contextlib
 import errno
 import json
 import os
+from typing import Generic, Protocol, TypeVar
 
-from serving.plugins.metering.records import MeteredUsage, UsageRecords
+_Record = TypeVar("_Record", covariant=True)
+_MAX_RECORD_BYTES = 2**30
 
 
-class ApiServerPeers:
-    def __init__(self, records: UsageRecords, count: int, parent: int | None = None) -> None:
+class Records(Protocol[_Record]):
+    """One API server's records, which must be JSON values."""
+
+    def __contains__(self, record_id: str, /) -> bool: ...
+    async def find(self, record_id: str, wait: float, /) -> _Record | None: ...
+
+
+class ApiServerPeers(Generic[_Record]):
+    def __init__(self, records: Records[_Record], count: int, parent: int | None = None, name: str = "usage") -> None:
         self._records = records
         # Abstract Unix sockets, which leave no file behind.
-        self._addresses = [f"\0patchbay-usage-{parent or os.getppid()}-{rank}" for rank in range(count)]
+        self._addresses = [f"\0patchbay-{name}-{parent or os.getppid()}-{rank}" for rank in range(count)]
         self.server: asyncio.Server | None = None
 
     async def listen(self) -> None:
@@ -26,11 +35,11 @@ class ApiServerPeers:
                 if error.errno != errno.EADDRINUSE or address == self._addresses[-1]:
                     raise
 
-    async def find(self, usage_id: str, wait: float) -> MeteredUsage | None:
-        """Like `UsageRecords.find`. Raises OSError if no server knows the id and one was unreachable."""
-        if usage_id in self._records:
-            return await self._records.find(usage_id, wait)
-        queries = [asyncio.create_task(self._query(address, usage_id, wait)) for address in self._addresses]
+    async def find(self, record_id: str, wait: float) -> _Record | None:
+        """Like `Records.find`. Raises OSError if no server knows the id and one was unreachable."""
+        if record_id in self._records:
+            return await self._records.find(record_id, wait)
+        queries = [asyncio.create_task(self._query(address, record_id, wait)) for address in self._addresses]
         failure = None
         try:
             for query in asyncio.as_completed(queries):
@@ -45,11 +54,11 @@ class ApiServerPeers:
             raise failure
         return None
 
-    async def _query(self, address: str, usage_id: str, wait: float) -> MeteredUsage | OSError | None:
+    async def _query(self, address: str, record_id: str, wait: float) -> _Record | OSError | None:
         try:
-            reader, writer = await asyncio.open_unix_connection(address)
+            reader, writer = await asyncio.open_unix_connection(address, limit=_MAX_RECORD_BYTES)
             with contextlib.closing(writer):
-                writer.write(json.dumps([usage_id, wait]).encode() + b"\n")
+                writer.write(json.dumps([record_id, wait]).encode() + b"\n")
                 line = await reader.readline()
         except OSError as error:
             return error
@@ -57,5 +66,5 @@ class ApiServerPeers:
 
     async def _handle_query(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            usage_id, wait = json.loads(await reader.readline())
-            writer.write(json.dumps(await self._records.find(usage_id, wait)).encode() + b"\n")
+            record_id, wait = json.loads(await reader.readline())
+            writer.write(json.dumps(await self._records.find(record_id, wait)).encode() + b"\n")

@@ -52,6 +52,8 @@ def random_request(rng, path, model):
             ]
         ),
     }
+    if path in ("/v1/responses", "/v1/messages"):  # These reject the other APIs' fields.
+        return body
     return body | {name: value for name, value in extras.items() if rng.random() < 0.5}
 
 
@@ -90,7 +92,8 @@ async def assert_ledger_follows_counters(gateway, engine, model, **fields):
         path, key = PATHS[number % len(PATHS)], rng.choice(list(KEYS))
         body = random_request(rng, path, model) | fields
         if rng.random() < 0.35:
-            body |= {"max_output_tokens" if path == "/v1/responses" else "max_tokens": 1000, "ignore_eos": True}
+            body |= {"max_output_tokens" if path == "/v1/responses" else "max_tokens": 1000}
+            body |= {} if path == "/v1/messages" else {"ignore_eos": True}
             outcomes[await disconnect_early(gateway.post(body, path, key=key), engine, rng)] += 1
         else:
             outcomes[(await gateway.post(body, path, key=key)).status] += 1

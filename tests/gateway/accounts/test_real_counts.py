@@ -78,8 +78,11 @@ async def test_a_background_response_is_counted_whether_it_ends_or_is_cancelled(
     assert (await gateway.post(None, f"/v1/responses/{made}/cancel", key="budget")).status == 404
     assert (await gateway.post(None, f"/v1/responses/{made}/cancel")).status == 200
     await gateway.wait_for_replicas("load", 0)
-    assert (await gateway.get(f"/v1/responses/{short}")).json["usage"]["output_tokens"] == 6
-    assert await gateway.used() == [5, *counter_deltas(before, demo), 0, 0]
+    finished = (await gateway.get(f"/v1/responses/{short}")).json["usage"]
+    assert finished["output_tokens"] == 6
+    follow_up = {"input": "And?", "previous_response_id": short, "max_output_tokens": 1}
+    assert (await gateway.post(follow_up, "/v1/responses")).json["usage"]["input_tokens"] > finished["total_tokens"]
+    assert await gateway.used() == [6, *counter_deltas(before, demo), 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.gateway.fake_engine import hangs, responds
+from tests.gateway.fake_engine import hangs, reports_usage, responds
 from tests.gateway.harness import model
 
 RESPONSES = "/v1/responses"
@@ -58,10 +58,32 @@ async def test_an_id_that_the_engine_chose_belongs_to_its_key_and_its_model(serv
     assert (await gateway.get(f"{RESPONSES}/resp_1", key="b")).status == 404
 
 
-async def test_storage_is_opt_in(gateway, engine):
+async def test_storage_on_stock_vllm_is_opt_in(gateway, engine):
     for body in (follow_up(), {"model": "m", "input": "Hi", "background": True}):
         response = await gateway.post(body, RESPONSES)
         assert (response.status, response.error["code"]) == (400, "responses_not_stored")
     assert (await gateway.get(f"{RESPONSES}/resp_1")).status == 404
     assert engine.received == []
     assert (await gateway.post(follow_up(previous=None) | {"store": True}, RESPONSES)).status == 200
+
+
+async def test_a_patchbay_engine_stores_by_default_under_each_keys_own_name(serve, engine):
+    engine.meter(reports_usage(1, 1))
+    gateway = await serve(model(engine), keys={name: {"key": name, "cache-group": "team"} for name in "ab"})
+    for key in "ab":
+        await gateway.post({"input": "Hi"}, RESPONSES, key=key, headers={"x-patchbay-owner": "forged"})
+    made = json.loads(engine.received[0].body)["request_id"]
+    engine.pages[f"{RESPONSES}/{made}"] = responds(200, b"{}")
+    assert [(await gateway.post(follow_up(previous=made), RESPONSES, key=key)).status for key in "ba"] == [404, 200]
+    first, second, third = [got.headers["x-patchbay-owner"] for got in engine.received]
+    assert first == third != second
+    background = await gateway.post({"input": "Hi", "background": True}, RESPONSES, key="a")
+    assert background.error["code"] == "responses_not_stored"
+
+
+async def test_storage_can_be_switched_off(serve, engine):
+    engine.meter(reports_usage(1, 1))
+    gateway = await serve(model(engine, stored_responses=False))
+    await gateway.post({"input": "Hi", "store": True}, RESPONSES)
+    assert json.loads(engine.received[0].body)["store"] is False
+    assert (await gateway.post(follow_up(), RESPONSES)).error["code"] == "responses_not_stored"
