@@ -10,7 +10,7 @@ _VARIABLE = re.compile(r"VLLM_\w*[A-Z0-9]")
 _IMPORTS_VLLM = re.compile(r"^\s*(from|import) vllm", re.MULTILINE)
 _ATTRIBUTE_FUNCTIONS = ("getattr", "setattr", "hasattr", "patch.object")
 # Strings that only look like such names: Patchbay's logger, its entry point groups, and an expert backend.
-_OTHER_STRINGS = ("vllm.patchbay", "vllm.nvfp4_", "VLLM_CUTLASS")
+_OTHER_STRINGS = ("vllm.patchbay", "vllm.nvfp4_", "vllm.parsers", "VLLM_CUTLASS")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 

@@ -1,5 +1,6 @@
 """One process of the text engine serves every test here, with the parsers and templates that the recipes name."""
 
+import contextlib
 import json
 import os
 
@@ -8,11 +9,13 @@ import openai
 import pytest
 
 from serving.catalog.gpus import find_gpu
-from serving.catalog.plan import plan_launch
+from serving.catalog.pin import current_pin
+from serving.catalog.plan import Overrides, plan_launch
 from serving.catalog.recipes import load_recipe
 from serving.environments.builder import engine_python
 from testkit.checkpoints import random_models
 from testkit.terminal import running_stack
+from tests.in_engine.case_runner import TEXT_PINS
 
 REQUEST_OPTIONS = ("--tool-call-parser", "--reasoning-parser", "--chat-template", "--reasoning-effort-map")
 # vLLM recognizes GLM-5.3's template by these: an effort line, no thinking switch, and a prompt that ends in <think>.
@@ -48,21 +51,21 @@ FOLDERS = {
 
 
 class Server:
-    def __init__(self, url, home):
-        self._url, self._home = url, home
+    def __init__(self, url, home, vllm):
+        self._url, self._home, self._vllm = url, home, vllm
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
 
     def call(self, path, body=None):
         return self.openai.post(self._url + path, body=body, cast_to=object)
 
-    def configure(self, recipe, output="Yes.", *, options=(), count_parsing=False):
+    def configure(self, recipe, output="Yes.", *, options=(), finish_reason="stop"):
         """Serve later requests with that recipe's parsers and template, and a model that generates `output`."""
-        planned = plan_launch(load_recipe(recipe), find_gpu("h200")).arguments
+        planned = plan_launch(load_recipe(recipe), find_gpu("h200"), Overrides(vllm=self._vllm)).arguments
         kept = [word for n, flag in enumerate(planned) if flag in REQUEST_OPTIONS for word in planned[n : n + 2]]
         common = ["--enable-auto-tool-choice", "--served-model-name=m", "--max-model-len=8192", "--enforce-eager"]
         arguments = [str(self._folder(recipe)), *kept, *common, *options]
-        self.call("/script", {"arguments": arguments, "output": output, "count_parsing": count_parsing})
+        self.call("/script", {"arguments": arguments, "output": output, "finish_reason": finish_reason})
 
     def chat(self, content="Hello", **fields):
         messages = [{"role": "user", "content": content}]
@@ -75,6 +78,8 @@ class Server:
     def _folder(self, recipe):
         if not (folder := self._home / recipe).exists():
             write, template = FOLDERS[recipe]
+            if self._vllm and recipe != "gemma-4":
+                write = small_text_model  # it starts sooner, and only Gemma's parsers need tokens that it lacks
             config = json.loads((write(folder) / "config.json").read_text())
             config.pop("quantization_config", None)
             if thinker := config.get("thinker_config"):
@@ -85,16 +90,32 @@ class Server:
         return folder
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory, pytestconfig):
-    """REQUESTS_PYTHON names another engine's interpreter, to see which of the tests it fails."""
-    home = tmp_path_factory.mktemp("requests")
-    python = os.environ.get("REQUESTS_PYTHON") or engine_python("text")
+@contextlib.contextmanager
+def scripted_server(python, home, repository, vllm=None):
     environment = os.environ | dict(plan_launch(load_recipe("demo"), find_gpu("cpu")).env)
     environment |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     command = [python, "-m", "tests.requests.scripted_server", "{port}"]
-    with running_stack(command, home, environment, pytestconfig.rootpath) as stack:
+    with running_stack(command, home, environment, repository) as stack:
         stack.wait_for("Uvicorn running")
-        server = Server(stack.url, home)
+        server = Server(stack.url, home, vllm)
         with server.openai, server.anthropic:
             yield server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, pytestconfig):
+    """REQUESTS_PYTHON names another engine's interpreter, to see which of the tests it fails."""
+    python = os.environ.get("REQUESTS_PYTHON") or engine_python("text")
+    with scripted_server(python, tmp_path_factory.mktemp("requests"), pytestconfig.rootpath) as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=TEXT_PINS)
+def pinned_server(request, tmp_path_factory, pytestconfig):
+    """The server of each pinned release."""
+    if request.param == current_pin().vllm_for("text"):
+        yield request.getfixturevalue("server")
+        return
+    python = engine_python("text", vllm=request.param)
+    with scripted_server(python, tmp_path_factory.mktemp("requests"), pytestconfig.rootpath, request.param) as server:
+        yield server

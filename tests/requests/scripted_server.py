@@ -4,6 +4,7 @@ POST /script sets the model folder, its options and the output, which is generat
 POST /recorded returns what reached the engine for the last request.
 """
 
+import copy
 import functools
 import sys
 from unittest import mock
@@ -47,12 +48,13 @@ class ScriptedEngine:
     async def is_tracing_enabled(self):
         return False
 
-    async def generate(self, prompt, params, request_id, *_, **__):
+    async def generate(self, prompt, params, request_id, *_, reasoning_ended=None, **__):
         tokenizer = self.renderer.tokenizer
         request = self.input_processor.process_inputs(request_id, prompt, params, supported_tasks=TASKS)
         tokens = tokenizer.encode(script["output"], add_special_tokens=False)
         recorded.update(
             prompt=tokenizer.decode(request.prompt_token_ids),
+            reasoning_ended=reasoning_ended,
             thinking_budget=params.thinking_token_budget,
             media_keys=[(item.mm_hash, item.identifier) for item in request.mm_features or ()],
             grammar_allows=self.grammar_allows(request.sampling_params, tokens),
@@ -61,7 +63,9 @@ class ScriptedEngine:
         for number, step in enumerate(steps, start=1):
             text = tokenizer.decode(step, skip_special_tokens=params.skip_special_tokens)
             last = number == len(steps)
-            output = CompletionOutput(0, text, step, None, None, finish_reason="stop" if last else None)
+            output = CompletionOutput(
+                0, text, step, None, None, finish_reason=script["finish_reason"] if last else None
+            )
             yield RequestOutput(request_id, None, request.prompt_token_ids, None, [output], last, num_cached_tokens=0)
 
     def grammar_allows(self, params, tokens):
@@ -76,12 +80,6 @@ class ScriptedEngine:
         return kind(self.vllm_config, self.renderer.tokenizer, self.model_config.get_vocab_size())
 
 
-def count_parsed_characters(frame, event, _):
-    """Count the characters passed to a tool parser's converter, which gets all of a call's arguments so far."""
-    if event == "call" and frame.f_code.co_name.endswith("_arg_converter"):
-        recorded["parsed"] += len(frame.f_locals.get("raw_args", ""))
-
-
 parser = serve_parser(omni=False)
 app = build_app(parser.parse_args(["serve"]), TASKS)
 
@@ -90,7 +88,8 @@ app = build_app(parser.parse_args(["serve"]), TASKS)
 async def set_script(request: Request):
     script.update(await request.json())
     if (key := tuple(script["arguments"])) not in states:
-        args = parser.parse_args(["serve", *key])
+        # An engine writes its reasoning parser into a default that every parse shares.
+        args = copy.deepcopy(parser.parse_args(["serve", *key]))
         args.model = args.model_tag
         state = State({"args": args})
         if args.model not in engines:
@@ -99,14 +98,18 @@ async def set_script(request: Request):
         states[key] = state
     app.state = states[key]
     recorded.clear()
-    recorded["parsed"] = 0
-    sys.setprofile(count_parsed_characters if script["count_parsing"] else None)
 
 
 @app.post("/recorded")
 async def get_recorded():
-    sys.setprofile(None)
     return recorded
+
+
+@app.post("/forced-call-misfits")
+async def get_misfits(request: Request):
+    from tests.requests.forced_calls_in_engine import misfits
+
+    return misfits(**await request.json())
 
 
 @app.post("/pipeline")

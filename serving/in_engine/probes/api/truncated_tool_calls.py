@@ -10,8 +10,8 @@ from unittest import mock
 from serving.in_engine.fake_gpu.layers import call_with_supported_args, engine_config
 from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
 
-_CALL = ("<tool_call>", '{"name": "delete", "arguments": {"path": "old"}}', "</tool_call>")
-_TOOL = {"type": "function", "function": {"name": "delete", "parameters": {"type": "object", "properties": {}}}}
+CALL = ("<tool_call>", '{"name": "delete", "arguments": {"path": "old"}}', "</tool_call>")
+TOOL = {"type": "function", "function": {"name": "delete", "parameters": {"type": "object", "properties": {}}}}
 _OK_DETAIL = "finish_reason is 'length'"
 
 
@@ -37,15 +37,15 @@ def omni_cut_tool_call() -> ProbeFinding:
     )
 
 
-def _tokenizer() -> Any:
+def call_tokenizer() -> Any:
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    vocabulary = {piece: number for number, piece in enumerate(_CALL)}
-    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(vocabulary, _CALL[1])))
+    vocabulary = {piece: number for number, piece in enumerate(CALL)}
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(vocabulary, CALL[1])))
 
 
-def _server(chat: Any, tokenizer: Any) -> Any:
+def chat_server(chat: Any, tokenizer: Any) -> Any:
     from vllm.renderers.online_renderer import OnlineRenderer
 
     config, renderer = engine_config(), mock.Mock(tokenizer=tokenizer)
@@ -73,11 +73,11 @@ async def _outputs(stream: bool, modalities: list[str] | None) -> AsyncIterator[
         return OmniRequestOutput(prompt_token_ids=[0], outputs=outputs, final_output_type=modality)
 
     if stream:
-        yield output(_CALL[0], [0], None)
-        yield output(_CALL[1], [1], None)
-        yield output(_CALL[2], [2], "length")
+        yield output(CALL[0], [0], None)
+        yield output(CALL[1], [1], None)
+        yield output(CALL[2], [2], "length")
     else:
-        yield output("".join(_CALL), [0, 1, 2], "length")
+        yield output("".join(CALL), [0, 1, 2], "length")
     if "audio" in (modalities or ()):
         yield output("", [], "stop", "audio")
 
@@ -85,9 +85,9 @@ async def _outputs(stream: bool, modalities: list[str] | None) -> AsyncIterator[
 async def _choices(chat: Any, stream: bool, modalities: list[str] | None) -> list[dict[str, Any]]:
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-    tokenizer = _tokenizer()
-    server = _server(chat, tokenizer)
-    fields = {"tools": [_TOOL], "tool_choice": "auto", "stream": stream, "modalities": modalities}
+    tokenizer = call_tokenizer()
+    server = chat_server(chat, tokenizer)
+    fields = {"tools": [TOOL], "tool_choice": "auto", "stream": stream, "modalities": modalities}
     request = ChatCompletionRequest(messages=[{"role": "user", "content": "Hello"}], **fields)
     arguments: tuple[Any, ...] = (request, _outputs(stream, modalities), "id", "model", [], tokenizer, mock.Mock())
     if not stream:
