@@ -68,15 +68,13 @@ def render(verdicts: Verdicts) -> str:
         warning = f" **Still present in {patched}.**" if patched else ""
         if probe.name in links:
             heading = f"Found in stock {stock}" if stock else "Not yet found in a stock release"
-            tables.setdefault(heading, []).append([f"`{probe.name}`", probe.fault + warning, links[probe.name]])
+            tables.setdefault(heading, []).append([_linked(probe.name, links[probe.name]), probe.fault + warning])
         elif probe.needs == "gpu" or stock or patched:
             on_gpus.append(f"- `{probe.name}`: {f'found in stock {stock}' if stock else 'not found'}.{warning}\n")
         else:
             fixed_upstream.append(f"`{probe.name}`")
     largest_first = sorted(tables.items(), key=lambda item: -len(item[1]))
-    sections = [
-        f"### {heading}\n\n" + markdown_table(("Probe", "Bug", "Patch"), rows) for heading, rows in largest_first
-    ]
+    sections = [f"### {heading}\n\n" + markdown_table(("Probe", "Bug"), rows) for heading, rows in largest_first]
     sections += [
         "### Other probes\n",
         f"These watch for bugs that upstream has fixed: {', '.join(fixed_upstream)}.\n",
@@ -86,15 +84,21 @@ def render(verdicts: Verdicts) -> str:
     return "\n".join(sections)
 
 
-def _patch_links() -> dict[str, str]:
-    """Map each probe's name to links to its patches, in the newest series that has each."""
+def _linked(probe: str, patches: list[str]) -> str:
+    """Return the probe's name as a link to its first patch, with numbered links to any others."""
+    labels = [f"`{probe}`", *range(2, len(patches) + 1)]
+    return ", ".join(f"[{label}]({patch})" for label, patch in zip(labels, patches, strict=True))
+
+
+def _patch_links() -> dict[str, list[str]]:
+    """Map each probe's name to the paths of its patches, in the newest series that has each."""
     links: dict[str, dict[str, str]] = {}
     for upstream in current_pin().all_upstreams():
         for patch in read_series(upstream.patch_folder):
-            link = f"[{patch.name}](../patches/{upstream.patch_folder.name}/{patch.name}.patch)"
+            link = f"../patches/{upstream.patch_folder.name}/{patch.name}.patch"
             for probe in patch.probes:
                 links.setdefault(probe, {}).setdefault(patch.name, link)
-    return {probe: ", ".join(by_patch.values()) for probe, by_patch in links.items()}
+    return {probe: list(by_patch.values()) for probe, by_patch in links.items()}
 
 
 def _releases_with_bug(verdicts: Verdicts, releases: Iterable[str], probe: str) -> str:

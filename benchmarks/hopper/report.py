@@ -104,6 +104,11 @@ def _throughput_table(model, rows):
     return markdown_table([f"{model}, tokens/s", *map(TITLES.get, names), *over], lines)
 
 
+def _short(workload):
+    """Leave out the lengths, which the throughput table gives."""
+    return workload.partition(", ")[0]
+
+
 def _latency_table(model, rows):
     names = [name for name in TITLES if any(name in row.get("ms", ()) for row in rows)]
 
@@ -112,14 +117,14 @@ def _latency_table(model, rows):
         forms = ["**{:,.1f}**" if name == "patchbay" else "{:,.1f}" for name in names]
         return " / ".join(_cell(*each) or "-" for each in zip(times, forms, strict=True)) if any(times) else ""
 
-    lines = [[row["workload"], cell(row, "first"), cell(row, "between")] for row in rows if "ms" in row]
+    lines = [[_short(row["workload"]), cell(row, "first"), cell(row, "between")] for row in rows if "ms" in row]
     caption = f"Latency of {' / '.join(map(TITLES.get, names))}.\n\n"
     return lines and caption + markdown_table([model, "TTFT p99 (ms)", "ITL p99 (ms)"], lines)
 
 
 def _draft_table(model, rows):
     steps = {row["workload"]: [row.get("ms", {}).get(name, {}).get("step") for name in DRAFT_PAIR] for row in rows}
-    lines = [[title, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"] for title, (a, b) in steps.items() if a and b]
+    lines = [[_short(title), f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"] for title, (a, b) in steps.items() if a and b]
     header = [f"{model}, ms per step", "Patchbay", "With speculative decoding", "Break-even tokens per step"]
     return lines and markdown_table(header, lines)
 

@@ -221,7 +221,8 @@ def test_a_follow_up_has_the_prompt_of_the_whole_conversation(server, stream):
 def test_parallel_calls_can_be_switched_off(server, stream):
     server.configure("glm-5.3", "Hm.</think>" + glm_call("open", "path", "a") + glm_call("open", "path", "b"))
     response = respond(server, stream=stream, input="Go", tools=[FUNCTION], parallel_tool_calls=False)
-    assert [json.loads(item.arguments) for item in response.output[1:]] == [{"path": "a"}]
+    assert [json.loads(item.arguments) for item in response.output if item.type == "function_call"] == [{"path": "a"}]
+    assert response.output_text == glm_call("open", "path", "b")
 
 
 def test_a_response_is_kept_for_its_owner_and_only_if_asked(server):

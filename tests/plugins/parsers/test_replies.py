@@ -83,6 +83,13 @@ def test_a_string_may_quote_whole_calls(family):
 
 
 @pytest.mark.parametrize("family", UNESCAPED)
+def test_a_quoted_call_does_not_pair_with_the_tags_in_a_later_string(family):
+    example = write(family, ("f", {"a": "inner"}))
+    calls = [("f", {"a": f"{example}."}), ("f", {"a": example.partition("inner")[2] + "."})]
+    assert called(parse(family, write(family, *calls))) == calls
+
+
+@pytest.mark.parametrize("family", UNESCAPED)
 def test_a_call_in_reasoning_counts_only_if_the_reasoning_never_closes(family):
     closer = FORMATS[family].reasoning.partition("{}")[2]
     draft = write(family, ("f", {"a": "1"}))

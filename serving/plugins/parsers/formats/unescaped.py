@@ -56,15 +56,16 @@ class UnescapedReader(CallReader):
 
     def read_string(self, closers: tuple[str, ...], ending: Callable[[], Read[Ending]]) -> Read[None]:
         """Read through the closing tag. `ending` judges a tag by reading what follows it."""
-        cursor, start, quotes_a_call = self.cursor, self.cursor.position, False
+        cursor, start, quoted_calls = self.cursor, self.cursor.position, 0
         self.out.write('"')
         while closer := (yield from cursor.until(closers, self.out.write_characters)):
-            quotes_a_call |= any(match["open"] for match in self.brackets.finditer(cursor.since(start)))
+            for match in self.brackets.finditer(cursor.since(start)):
+                quoted_calls = quoted_calls + 1 if match["open"] else max(quoted_calls - 1, 0)
+            start = cursor.position
             yield from cursor.take(closer)
-            if (yield from self.ends_value(closer, ending(), quotes_a_call)):
+            if (yield from self.ends_value(closer, ending(), quoted_calls > 0)):
                 return self.out.write('"')
             self.out.write_characters(closer)
-            start = cursor.position
         raise Mismatch
 
     def ends_value(self, closer: str, ending: Read[Ending], quotes_a_call: bool = False) -> Read[bool]:

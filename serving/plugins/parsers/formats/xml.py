@@ -90,7 +90,9 @@ class GlmReader(XmlReader):
     """`<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`"""
 
     triggers = ("<tool_call>",)
-    brackets = re.compile(r"(?P<open><tool_call>[^<]*<arg_key>)|</arg_value>\s*</tool_call>")
+    brackets = re.compile(
+        r"(?P<open><tool_call>[^<]+<arg_key>[^<]*</arg_key>\s*<arg_value>)|</arg_value>\s*</tool_call>"
+    )
     key_tags = ("<arg_key>", "</arg_key>")
     value_closers = ("</arg_value>",)
 
