@@ -45,7 +45,7 @@ COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-h
 
 lock: $(READY) ## Refresh the lock files; LOCK_FLAGS=--upgrade moves every package on
 	$(COMPILE) $(LOCK_FLAGS) pyproject.toml --group dev -o requirements-dev.txt
-	for input in configs/engine/*/*.in configs/evaluation/*.in tests/exporters/*.in; do $(COMPILE) --no-emit-package opencv-python $(LOCK_FLAGS) $$input -o $${input%.in}.txt || exit; done
+	for input in configs/engine/*/*.in configs/evaluation/*.in tests/*/*.in; do $(COMPILE) --no-emit-package opencv-python $(LOCK_FLAGS) $$input -o $${input%.in}.txt || exit; done
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) scripts/bootstrap.py $(VENV)
