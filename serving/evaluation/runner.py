@@ -15,6 +15,7 @@ from serving.evaluation.checks import (
     speculative_decoding,
     structured_output,
     teacher_forcing,
+    tool_calls,
 )
 from serving.evaluation.limits import smallest_weakening
 from serving.evaluation.server import HttpStatusError
@@ -44,7 +45,11 @@ CHECKS = {
         decoding.check_decoding, "a bug in a small-batch kernel, a CUDA graph, the KV cache or the sampler"
     ),
     "schemas": EvalCheck(structured_output.check_schemas, "a reasoning parser that never enables the grammar"),
-    "tools": EvalCheck(structured_output.check_tool_calls, "a --tool-call-parser for another model"),
+    "tools": EvalCheck(tool_calls.check_tool_calls, "a --tool-call-parser for another model"),
+    "arguments": EvalCheck(
+        tool_calls.check_arguments, "a tool parser that guesses types, ends a value at a tag, or has no grammar"
+    ),
+    "streaming": EvalCheck(tool_calls.check_streaming, "a tool parser that drops or holds back text around a tag"),
     "image": EvalCheck(
         multimodal.check_image, "an encoder whose weights were not loaded, or a template that drops the image"
     ),

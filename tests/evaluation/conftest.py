@@ -32,7 +32,10 @@ def fake_target():
         http.respond = respond
         return EvalTarget(Server(address_of(f"127.0.0.1:{http.server_port}"), model="m"), **more)
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+    class Http(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Http(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=(0.01,)).start()
         yield start
         http.shutdown()

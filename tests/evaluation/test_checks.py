@@ -114,6 +114,14 @@ def test_a_reasoning_only_response_fails_if_its_tokens_contain_the_answer(fake_t
     assert CHECKS[check].run(fake_target(answer)).outcome == outcome
 
 
+@pytest.mark.parametrize(("reasoning", "outcome"), [(OSLO, "fail"), ("Which city?", "unknown"), ("", "unknown")])
+def test_reasoning_fails_the_schema_check_only_if_it_is_the_answer(fake_target, reasoning, outcome):
+    def answer(path, body):
+        return {"prompt": reasoning} if path == "/detokenize" else chat_response(body, reasoning=reasoning)
+
+    assert CHECKS["schemas"].run(fake_target(answer)).outcome == outcome
+
+
 @pytest.mark.parametrize("check", ["image", "sound"])
 @pytest.mark.parametrize(
     ("logprobs", "outcome"), [((-1, -1.01, -3), "pass"), ((-1, -1, -1), "fail"), ((-1, -2, -3), "unknown")]

@@ -44,6 +44,7 @@ def known_answer(target):
 
 
 STEPS = {"start": start, "known answer": known_answer} | {name: check.run for name, check in CHECKS.items()}
+del STEPS["arguments"]  # It reads its responses with the code of `tools`.
 
 
 class RecordingClient:
