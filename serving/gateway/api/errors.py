@@ -65,6 +65,18 @@ class ApiError(PatchbayError):
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
 
+class ThreadUnsupportedError(ApiError):
+    """Anthropic's SDK recognizes this error, and then sends the whole conversation in each request."""
+
+    def __init__(self) -> None:
+        super().__init__(400, "thread_unsupported_request", "'thread' is not supported. Send the whole conversation.")
+
+    def _document(self, dialect: Dialect) -> dict[str, Any]:
+        document = super()._document(dialect)
+        document["error"]["details"] = {"error_code": self.code}
+        return document
+
+
 def client_left() -> ApiError:
     return ApiError(CLIENT_LEFT, "client_left", "The client closed the connection.")
 

@@ -6,7 +6,7 @@ import msgspec
 
 from serving.gateway.api import values
 from serving.gateway.api.demand import Demand, read_demand
-from serving.gateway.api.errors import ApiError
+from serving.gateway.api.errors import ApiError, ThreadUnsupportedError
 from serving.gateway.api.form import Form, query_with_model
 from serving.gateway.api.json_body import JsonBody, name_field
 from serving.gateway.api.prompts import has_media_uuid
@@ -81,6 +81,8 @@ def read_payload(request: RequestContext, route: Route, raw: bytearray, cache_sc
     request.headers.setdefault(b"content-type", b"application/json")
     body = JsonBody(raw, limit)
     fields = body.fields
+    if route.dialect == "anthropic" and "thread" in fields and memoryview(fields["thread"]) != b"null":
+        raise ThreadUnsupportedError
     demand, changes = read_demand(route, fields, raw), {}
     if demand.streamed and (route is CHAT or route is COMPLETIONS) and (options := options_with_usage(fields)):
         changes["stream_options"] = options
