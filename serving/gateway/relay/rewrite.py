@@ -16,6 +16,8 @@ from serving.gateway.fleet.pool import Pool
 from serving.gateway.relay.request import RequestContext
 from serving.gateway.wire.upstream_connection import Pieces
 
+_NULL = msgspec.Raw(b"null")
+
 
 class Payload(msgspec.Struct, gc=False):
     """A request's model, token demand and body. `discard` frees the body, which a running stream does not need."""
@@ -81,7 +83,7 @@ def read_payload(request: RequestContext, route: Route, raw: bytearray, cache_sc
     request.headers.setdefault(b"content-type", b"application/json")
     body = JsonBody(raw, limit)
     fields = body.fields
-    if route.dialect == "anthropic" and "thread" in fields and memoryview(fields["thread"]) != b"null":
+    if route.dialect == "anthropic" and fields.get("thread", _NULL) != _NULL:
         raise ThreadUnsupportedError
     demand, changes = read_demand(route, fields, raw), {}
     if demand.streamed and (route is CHAT or route is COMPLETIONS) and (options := options_with_usage(fields)):
