@@ -19,8 +19,11 @@ TEXT_PINS = [
 
 
 def run_cases(python, module, *functions):
-    """Return each function's result by name. A function reports its result as `absent(json.dumps(result))`."""
-    probes = {name: f"{module}:{name}" for name in functions}
+    """Return each function's result by name. A function reports its result as `absent(json.dumps(result))`.
+
+    A function of another module is given as `MODULE:FUNCTION`, so that it shares this import of vLLM.
+    """
+    probes = {name.rpartition(":")[2]: name if ":" in name else f"{module}:{name}" for name in functions}
     request = {"probes": probes, "needs": "vllm", "workers": 2, "seconds": 900}
     findings = run_in_engine(python, "probes.runner", request, env=os.environ | {"PYTHONPATH": str(REPOSITORY)})
     crashes = {name: detail for name, (verdict, detail) in findings.items() if verdict == "could-not-run"}

@@ -14,7 +14,12 @@ from tests.in_engine.case_runner import run_cases
 def seen(patched_python):
     cases = ("compiled_formats", "selections", "expert_errors", "dense_layers", "memory_against_marlin")
     cases += ("compilations", "dispatched_kernels", "routed_layers", "largest_stored_scales", "lm_heads")
-    cases += ("op_errors", "moe_layers", "driver_arguments", "launch_configs")
+    cases += (
+        "op_errors",
+        "moe_layers",
+        "tests.plugins.jit_cases:driver_arguments",
+        "tests.plugins.jit_cases:launch_configs",
+    )
     return run_cases(
         patched_python, "tests.plugins.hopper_cases", *cases, "wrong_weights", "nan_scale", "on_an_old_driver"
     )
