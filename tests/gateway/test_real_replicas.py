@@ -159,7 +159,7 @@ async def test_killing_a_replica_loses_no_request_that_had_not_begun(start_gatew
 
     async def ask(number):
         request = chat(f"Tell me about the number {number}.", "demo", max_tokens=32)
-        request["extra_body"] = {"ignore_eos": True}
+        request["extra_body"] = {"min_tokens": 32}
         client = gateway.anthropic.messages if number % 3 == 0 else gateway.openai.chat.completions
         try:
             if number // 2 % 2:
@@ -172,7 +172,8 @@ async def test_killing_a_replica_loses_no_request_that_had_not_begun(start_gatew
             endings["error event" if number in begun and "incomplete" in str(error) else f"lost: {error}"] += 1
 
     early = asyncio.gather(*map(ask, range(16)))
-    await until(lambda: len(begun) == 8, 300)
+    await until(lambda: len(begun) == 8 or early.done(), 300)
+    assert len(begun) == 8, endings
     victim.process.kill()
     await asyncio.gather(early, *map(ask, range(16, 24)))
     retries = await gateway.metric("retries_total")
