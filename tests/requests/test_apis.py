@@ -171,6 +171,15 @@ def test_a_part_reaches_the_prompt(server, path, fields, expected):
     assert expected in server.recorded("prompt")
 
 
+@pytest.mark.parametrize("path", BASE)
+def test_the_template_gets_no_null_for_a_missing_description(server, path):
+    server.configure("glm-5.3")
+    function = {"name": "open", "parameters": SCHEMA}
+    tools = {CHAT: {"type": "function", "function": function}, RESPONSES: FUNCTION}
+    post(server, path, {"tools": [tools.get(path, {"name": "open", "input_schema": SCHEMA})]})
+    assert '"name": "open", "description": ""' in server.recorded("prompt")
+
+
 @pytest.mark.parametrize(("path", "fields", "name"), REJECTED, ids=[name[:40] for *_, name in REJECTED])
 def test_a_part_is_rejected_by_name(server, path, fields, name):
     server.configure("glm-5.3")

@@ -5,6 +5,7 @@ from serving.plugins.apis.fields import (
     Json,
     allow_only,
     child,
+    describe_tool,
     kind_of,
     mapping,
     objects,
@@ -53,7 +54,9 @@ def adapt_chat(body: Json, features: EngineFeatures) -> bool:
         schema_fields = ("name", "description", "schema", "strict")
         allow_only(wanted.get("json_schema"), "response_format.json_schema", schema_fields)
     _check_tools(body)
-    return any([_adapt_message(message, path) for message, path in objects(body, "", "messages")])  # noqa: C419
+    changes = [describe_tool(tool.get("function")) for tool, _ in objects(body, "", "tools")]
+    changes += [_adapt_message(message, path) for message, path in objects(body, "", "messages")]
+    return any(changes)
 
 
 def _check_tools(body: Json) -> None:

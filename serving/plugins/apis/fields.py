@@ -80,6 +80,14 @@ def string(value: Json, path: str, name: str, default: str | None = None) -> str
     return field
 
 
+def describe_tool(tool: object) -> bool:
+    """Give a tool an empty description if it has none, since vLLM would pass None to the chat template to print."""
+    if not isinstance(tool, dict) or tool.get("description") is not None:
+        return False
+    tool["description"] = ""
+    return True
+
+
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 

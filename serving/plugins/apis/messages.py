@@ -9,6 +9,7 @@ from serving.plugins.apis.fields import (
     RequestError,
     allow_only,
     decode_text_file,
+    describe_tool,
     kind_of,
     mapping,
     objects,
@@ -109,6 +110,7 @@ def _adapt_tool(tool: Json, path: str) -> str:
     kind_of(tool, path, ["custom"], "custom")
     allow_only(tool, path, _TOOL_FIELDS)
     require_one_of(tool, path, "allowed_callers", [["direct"]])
+    describe_tool(tool)
     if examples := tool.get("input_examples"):
         shown = f"Example inputs: {json.dumps(examples, ensure_ascii=False)}"
         tool["description"] = paragraphs(string(tool, path, "description", ""), shown)

@@ -7,6 +7,7 @@ from serving.plugins.apis.fields import (
     Json,
     allow_only,
     decode_text_file,
+    describe_tool,
     kind_of,
     mapping,
     objects,
@@ -105,6 +106,8 @@ def _adapted_tool(tool: Json, path: str, kinds: tuple[str, ...] = tuple(_TOOL_FI
     require_one_of(tool, path, "allowed_callers", [["direct"]])
     if kind == "tool_search" and tool.get("execution") != "client":
         raise unsupported_value(f"{path}.execution", tool.get("execution") or "server", "Use 'client'.")
+    if kind != "tool_search":  # which has a default
+        describe_tool(tool)
     if kind != "namespace":
         return tool
     members = [_adapted_tool(*member, ("function", "custom")) for member in objects(tool, path, "tools")]
