@@ -13,7 +13,7 @@ from testkit.tool_calls.vllm_parsers import VllmParser
 LIMITS = {
     "type": "object",
     "properties": {
-        "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+        "code": {"type": "string", "pattern": r"^[\^a-c]{2}$"},
         "short": {"type": "string", "minLength": 2, "maxLength": 4},
         "level": {"type": "integer", "minimum": 1, "maximum": 3},
         "tree": {"$ref": "#"},

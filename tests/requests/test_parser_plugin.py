@@ -119,6 +119,40 @@ def test_random_output_under_a_forced_call_s_grammar_parses_to_calls_that_fit(se
     assert server.call("/forced-call-misfits", {"family": family, "examples": 8}) == []
 
 
+LINES = {
+    "syntax": "lark",
+    "definition": 'start: "Begin \\"é\\"" LF line+\nline: ("+" | "-") /.*/ LF\n%import common.LF',
+}
+INPUTS = [
+    (LINES, 'Begin "é"\n+a = "\\b"\t]\n-\n', ['Begin "é"\n', 'Begin "é"\n+a\nb\n']),
+    ({"syntax": "regex", "definition": r'[\^!-\]]{2}[^a-c\-"]\s'}, '"\\d\n', ['"\\-\n', '"\\"\n', "_^d "]),
+]
+
+
+def forced_custom_call(server, grammar, namespace=None):
+    tool = {"type": "custom", "name": "edit", "format": {"type": "grammar", **grammar}}
+    if namespace:
+        tool = {"type": "namespace", "name": namespace, "description": "", "tools": [tool]}
+    response = server.openai.responses.create(model="m", input="Hello", tools=[tool], tool_choice="required")
+    return response.output[-1].input
+
+
+@pytest.mark.parametrize(("family", "namespace"), [*((family, None) for family in FORMATS), ("glm-5.3", "files")])
+def test_a_forced_custom_call_must_fit_its_grammar(server, family, namespace):
+    name = f"{namespace}__edit" if namespace else "edit"
+    for grammar, fitting, others in INPUTS:
+        for text in (fitting, *others):
+            server.configure(family, FORMATS[family].write_calls([(name, {"input": text})]))
+            assert forced_custom_call(server, grammar, namespace) == text
+            assert server.recorded("grammar_allows") == (text == fitting), text
+
+
+def test_a_custom_grammar_that_cannot_be_enforced_is_rejected(server):
+    server.configure("glm-5.3")
+    with pytest.raises(openai.BadRequestError, match="grammar of edit cannot be enforced"):
+        forced_custom_call(server, {"syntax": "lark", "definition": "start: missing"})
+
+
 def test_gemma_is_forced_even_if_it_does_not_think(pinned_server):
     pinned_server.configure("gemma-4", turn("gemma-4", {"note": "", "seat": {}}))
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}

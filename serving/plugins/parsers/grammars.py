@@ -12,6 +12,7 @@ from typing import Any
 from xgrammar import Grammar
 
 from serving.plugins.parsers import families
+from serving.plugins.parsers.custom_input import input_grammar, without_leading_caret
 from serving.plugins.parsers.output import to_json
 
 Format = dict[str, Any]
@@ -61,8 +62,14 @@ def _with_python_constants(grammar: str, words: Iterable[str]) -> str:
     return grammar
 
 
+def _with_printable_patterns(node: dict[str, Any]) -> dict[str, Any]:
+    pattern = node.get("pattern")
+    return node | {"pattern": without_leading_caret(pattern)} if isinstance(pattern, str) else node
+
+
 def _xml_arguments(schema: Any, style: str, closer: str, padding: str) -> str:
     """xgrammar allows any whitespace around a value, and in a string that would be part of the value."""
+    schema = json.loads(json.dumps(schema), object_hook=_with_printable_patterns)
     grammar = _printed(Grammar.from_structural_tag(_tag(_json(schema, style))))
     padded = rf'{_SPACE} (\w+) {_SPACE} (?="{closer}")'
     return re.sub(padded, lambda match: f"{padding}{match[1]} {padding}", grammar)
@@ -121,16 +128,29 @@ def _llama_call(name: str, schema: Any) -> Format:
 @dataclass(frozen=True)
 class _Syntax:
     call: Callable[[str, Any], Format]
+    around_input: tuple[str, str]  # a custom tool's call before and after its input, with NAME for the tool's name
+    escapes: bool = False
     separator: str = ""
     brackets: tuple[str, str] = ("", "")
 
 
 _SYNTAX = {
-    families.GEMMA: _Syntax(_gemma_call),
-    families.GLM: _Syntax(_glm_call),
-    families.HERMES: _Syntax(_hermes_call, "\n"),
-    families.LLAMA: _Syntax(_llama_call, ", ", ("[", "]")),
-    families.NEMOTRON: _Syntax(_nemotron_call, "\n"),
+    families.GEMMA: _Syntax(_gemma_call, ('<|tool_call>call:NAME{input:<|"|>', '<|"|>}<tool_call|>')),
+    families.GLM: _Syntax(
+        _glm_call, ("<tool_call>NAME<arg_key>input</arg_key><arg_value>", "</arg_value></tool_call>")
+    ),
+    families.HERMES: _Syntax(
+        _hermes_call,
+        ('<tool_call>\n{"name": "NAME", "arguments": {"input": "', '"}}\n</tool_call>'),
+        escapes=True,
+        separator="\n",
+    ),
+    families.LLAMA: _Syntax(_llama_call, ('NAME(input="', '")'), escapes=True, separator=", ", brackets=("[", "]")),
+    families.NEMOTRON: _Syntax(
+        _nemotron_call,
+        ("<tool_call>\n<function=NAME>\n<parameter=input>\n", "\n</parameter>\n</function>\n</tool_call>"),
+        separator="\n",
+    ),
 }
 
 
@@ -138,6 +158,15 @@ def call_format(family: families.Family, name: str, parameters: dict[str, Any] |
     """Return the grammar of one call. It raises `RuntimeError` for a schema that xgrammar rejects."""
     schema = {"type": "object"} | (parameters or {"properties": {}, "additionalProperties": False})
     call = _SYNTAX[family].call(name, schema)
+    Grammar.from_structural_tag(_tag(call))
+    return call
+
+
+def custom_call_format(family: families.Family, name: str, syntax: str, definition: str) -> Format:
+    """Return the grammar of a call to a custom tool. It raises `RuntimeError` for a grammar that xgrammar rejects."""
+    before, after = _SYNTAX[family].around_input
+    text = _ebnf(input_grammar(syntax, definition, in_json=_SYNTAX[family].escapes))
+    call = _sequence(before.replace("NAME", name), text, after)
     Grammar.from_structural_tag(_tag(call))
     return call
 

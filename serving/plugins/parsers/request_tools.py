@@ -1,10 +1,20 @@
 """Reads the tools and the `tool_choice` of a chat or Responses request."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
 from vllm.tool_parsers.utils import iter_response_function_tool_dicts
+
+
+def _input_grammars(tools: list[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the name and `format` of each custom tool that has a grammar."""
+    for tool in tools:
+        if tool.type == "namespace":
+            yield from _input_grammars(tool.tools, f"{tool.name}__")
+        elif tool.type == "custom" and tool.format and tool.format.type == "grammar":
+            yield prefix + tool.name, tool.format
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class RequestTools:
             functions = {tool.function.name: vars(tool.function) for tool in tools}
         else:
             functions = {function["name"]: function for function in iter_response_function_tool_dicts(tools)}
+            functions |= {name: functions[name] | {"format": wanted} for name, wanted in _input_grammars(tools)}
         if name := getattr(getattr(choice, "function", choice), "name", None):
             # A tool in a namespace is shown to the model as NAMESPACE__NAME.
             names = [name] if name in functions else [each for each in functions if each.endswith(f"__{name}")]

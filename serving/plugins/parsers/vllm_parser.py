@@ -152,13 +152,18 @@ class FamilyParser(DelegatingParser):
         request._grammar_from_parser = may_think
 
     def _call_format(self, name: str, function: dict[str, Any]) -> grammars.Format:
+        wanted = function.get("format")
         try:
+            if wanted:
+                return grammars.custom_call_format(self.family, name, wanted.syntax, wanted.definition)
             return grammars.call_format(self.family, name, function.get("parameters"))
         except (RuntimeError, ValueError) as error:
             if function.get("strict") is False:
                 return grammars.call_format(self.family, name, {"additionalProperties": True})
             reason = str(error).strip().rpartition(": ")[2]
             message = f"The parameters of {name} cannot be enforced ({reason}). Set strict to false to leave them free."
+            if wanted:
+                message = f"The grammar of {name} cannot be enforced ({reason})."
             raise VLLMValidationError(message, parameter="tools") from error
 
 
