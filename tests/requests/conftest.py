@@ -30,8 +30,9 @@ NEMOTRON_TEMPLATE = (
     + "<think>{% if enable_thinking is false %}</think>{% endif %}"
 )
 QWEN_TEMPLATE = (
-    "{% for m in messages %}{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
-    "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endfor %}"
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}{% endfor %}"
 )
 
 
@@ -52,20 +53,21 @@ FOLDERS = {
 
 class Server:
     def __init__(self, url, home, vllm):
-        self._url, self._home, self._vllm = url, home, vllm
+        self.url, self._home, self._vllm = url, home, vllm
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
 
     def call(self, path, body=None):
-        return self.openai.post(self._url + path, body=body, cast_to=object)
+        return self.openai.post(self.url + path, body=body, cast_to=object)
 
-    def configure(self, recipe, output="Yes.", *, options=(), finish_reason="stop"):
+    def configure(self, recipe, output="Yes.", *, options=(), finish_reason="stop", outputs=None):
         """Serve later requests with that recipe's parsers and template, and a model that generates `output`."""
         planned = plan_launch(load_recipe(recipe), find_gpu("h200"), Overrides(vllm=self._vllm)).arguments
         kept = [word for n, flag in enumerate(planned) if flag in REQUEST_OPTIONS for word in planned[n : n + 2]]
         common = ["--enable-auto-tool-choice", "--served-model-name=m", "--max-model-len=8192", "--enforce-eager"]
         arguments = [str(self._folder(recipe)), *kept, *common, *options]
-        self.call("/script", {"arguments": arguments, "output": output, "finish_reason": finish_reason})
+        script = {"output": output, "outputs": outputs or {}, "finish_reason": finish_reason}
+        self.call("/script", {"arguments": arguments, **script})
 
     def chat(self, content="Hello", **fields):
         messages = [{"role": "user", "content": content}]
@@ -93,7 +95,7 @@ class Server:
 @contextlib.contextmanager
 def scripted_server(python, home, repository, vllm=None):
     environment = os.environ | dict(plan_launch(load_recipe("demo"), find_gpu("cpu")).env)
-    environment |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    environment |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
     command = [python, "-m", "tests.requests.scripted_server", "{port}"]
     with running_stack(command, home, environment, repository) as stack:
         stack.wait_for("Uvicorn running")

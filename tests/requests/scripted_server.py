@@ -1,6 +1,7 @@
 """Run by an engine's interpreter: vLLM's real API server, with a script in place of the model.
 
-POST /script sets the model folder, its options and the output, which is generated one token per step.
+POST /script sets the model folder, its options and the output, which is generated one token per step. `outputs` maps
+a text to the output for a prompt that contains it.
 POST /recorded returns what reached the engine for the last request.
 """
 
@@ -45,15 +46,20 @@ class ScriptedEngine:
     def check_admission(self, *_, **__):
         pass
 
+    async def check_health(self):
+        pass
+
     async def is_tracing_enabled(self):
         return False
 
     async def generate(self, prompt, params, request_id, *_, reasoning_ended=None, **__):
         tokenizer = self.renderer.tokenizer
         request = self.input_processor.process_inputs(request_id, prompt, params, supported_tasks=TASKS)
-        tokens = tokenizer.encode(script["output"], add_special_tokens=False)
+        shown = tokenizer.decode(request.prompt_token_ids)
+        written = next((output for text, output in script["outputs"].items() if text in shown), script["output"])
+        tokens = tokenizer.encode(written, add_special_tokens=False)
         recorded.update(
-            prompt=tokenizer.decode(request.prompt_token_ids),
+            prompt=shown,
             reasoning_ended=reasoning_ended,
             thinking_budget=params.thinking_token_budget,
             media_keys=[(item.mm_hash, item.identifier) for item in request.mm_features or ()],
