@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serving.gateway.accounts.accounting import Accounting
 from serving.gateway.accounts.callers import Keyring
+from serving.gateway.accounts.client_secrets import ClientSecrets
 from serving.gateway.api.errors import ApiError
 from serving.gateway.browser_guard import BrowserGuard
 from serving.gateway.config.reloading import LiveConfig
@@ -22,7 +23,8 @@ from serving.gateway.fleet.supervision import serve_supervisor
 from serving.gateway.relay.buffers import BufferBudget
 from serving.gateway.relay.dispatch import Dispatcher
 from serving.gateway.relay.http import HttpRelay, request_from
-from serving.gateway.relay.websocket import WebSocketRelay
+from serving.gateway.relay.sessions.client_secret_route import ClientSecretRoute
+from serving.gateway.relay.sessions.websocket import WebSocketRelay
 from serving.gateway.tasks import spawn
 from serving.gateway.wire.unauthenticated import UnauthenticatedConnections
 from serving.messages.supervision import SUPERVISOR_FD
@@ -40,8 +42,11 @@ class Gateway:
         self._fleet = Fleet(settings.config, Metrics())
         self._accounting = Accounting(settings.store, self._keyring, settings.positional_names)
         self._dispatcher, buffers = Dispatcher(self._fleet, self._accounting), BufferBudget()
-        self._relay = HttpRelay(self._dispatcher, self._keyring, buffers)
-        self._websocket_relay = WebSocketRelay(self._dispatcher, self._keyring, buffers)
+        # The gateways of one deployment share their engines' key, and no client has it.
+        self._client_secrets = ClientSecrets(self._keyring, self._fleet.default_engine_key)
+        secret_route = ClientSecretRoute(self._client_secrets, self._keyring, self._fleet)
+        self._relay = HttpRelay(self._dispatcher, self._keyring, buffers, secret_route)
+        self._websocket_relay = WebSocketRelay(self._dispatcher, self._keyring, buffers, self._client_secrets)
         self._browser_guard = BrowserGuard(host, os.environ)
         self._cors: ASGIApp | None = None
         self._api = FastAPI(openapi_url=None, lifespan=self._lifespan, exception_handlers={ApiError: _handle_api_error})
@@ -78,6 +83,7 @@ class Gateway:
 
     def _apply_settings(self) -> None:
         self._keyring.replace(self._settings.keys, required=self._settings.keys_required)
+        self._client_secrets.reload()
         self._accounting.resync_keys()
         self._fleet.configure(self._settings.config)
         for pool in self._fleet.pools.values():

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Scope
 
 from serving.gateway.accounts.accounting import Accounting
-from serving.gateway.accounts.callers import Caller, Keyring
+from serving.gateway.accounts.callers import Caller, Keyring, offered_secrets
 from serving.gateway.accounts.reports import store_error, store_warning, usage_report
 from serving.gateway.api.answers import GuardVerdict
 from serving.gateway.api.counters import SpecDecodeCounters
@@ -105,12 +105,8 @@ class Endpoints:
         return [self._fleet.pools[name] for name in view.models if name in self._fleet.pools]
 
     def _scraper_view(self, request: Request) -> _View:
-        scheme, _, token = dict(request.headers.raw).get(b"authorization", b"").partition(b" ")
-        if (
-            self._metrics_key
-            and scheme.lower() == b"bearer"
-            and compare_digest(token.strip(), self._metrics_key.encode())
-        ):
+        token, _ = offered_secrets(dict(request.headers.raw))
+        if self._metrics_key and compare_digest(token, self._metrics_key.encode()):
             return _View(tuple(self._fleet.pools), admin=True)
         try:
             return self._view(self._caller(request))

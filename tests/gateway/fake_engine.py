@@ -84,12 +84,13 @@ class Received:
 
 
 class FakeEngine:
-    """`handler` serves clients' requests, `probe` the gateway's own prompts, and `pages` its GETs by path."""
+    """`handler` and `session` serve clients, `probe` the gateway's own prompts, and `pages` its GETs by path."""
 
     def __init__(self, port, host="127.0.0.1"):
         self.host, self.port = host, port
         self.url = f"http://{host}:{self.port}"
         self.handler = says("Hello")
+        self.session = self._echo
         self.probe = says("Paris")
         self.pages = {"/health": responds(200, b"")}
         self.received = []
@@ -136,7 +137,7 @@ class FakeEngine:
             self.received.append(Received(request.raw_path, headers, body))
         self.active += 1
         try:
-            return await (self._echo if "upgrade" in request.headers else self.handler)(request)
+            return await (self.session if "upgrade" in request.headers else self.handler)(request)
         except ConnectionResetError:
             return web.Response()
         finally:

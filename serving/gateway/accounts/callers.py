@@ -1,7 +1,7 @@
 """Authenticates API keys and enforces each key's limits."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from time import time
 
@@ -118,6 +118,20 @@ class Caller:
             self._tokens.set(state.tokens_left - self._unreported_tokens)
 
 
+def offered_secrets(headers: Mapping[bytes, bytes]) -> tuple[bytes, bytes]:
+    """Returns the bearer token and the `x-api-key`. A missing one is empty."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+
+
+def _invalid_key() -> ApiError:
+    return ApiError(401, "invalid_api_key", "The API key is not valid.")
+
+
+def _expired_key() -> ApiError:
+    return ApiError(401, "expired_api_key", "The API key has expired.")
+
+
 class Keyring:
     """The callers of all configured keys."""
 
@@ -157,22 +171,39 @@ class Keyring:
             return self._anonymous
         if (caller := self._by_header.get(headers.get(b"authorization"))) and time() < caller.expires:
             return caller
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = (
-            token.strip() if scheme.lower() == b"bearer" else b"",
-            headers.get(b"x-api-key", b""),
-            *other_secrets,
-        )
+        secret = self._valid_secret((*offered_secrets(headers), *other_secrets))
+        caller = self._by_header[b"Bearer " + secret] = self._by_digest[sha256(secret).digest()]
+        return caller
+
+    @property
+    def digests(self) -> Iterable[bytes]:
+        """The digest of every key. The anonymous caller's is empty."""
+        return [b""] if self._allow_anonymous else self._by_digest.keys()
+
+    def digest_in(self, headers: Mapping[bytes, bytes]) -> bytes:
+        """Returns the digest of the key that `authenticate` accepts."""
+        return b"" if self._allow_anonymous else sha256(self._valid_secret(offered_secrets(headers))).digest()
+
+    def caller_with(self, digest: bytes | None) -> Caller:
+        """Like `authenticate`, for a key that is known only by its digest."""
+        if self._allow_anonymous:
+            return self._anonymous
+        if not (caller := self._by_digest.get(digest or b"")):
+            raise _invalid_key()
+        if time() >= caller.expires:
+            raise _expired_key()
+        return caller
+
+    def _valid_secret(self, offered: Sequence[bytes]) -> bytes:
         expired = False
         for secret in offered:
             # The lookup is by digest, so its timing leaks nothing about the secret.
             if secret and (caller := self._by_digest.get(sha256(secret).digest())):
                 if time() < caller.expires:
-                    self._by_header[b"Bearer " + secret] = caller
-                    return caller
+                    return secret
                 expired = True
         if expired:
-            raise ApiError(401, "expired_api_key", "The API key has expired.")
+            raise _expired_key()
         if any(offered):
-            raise ApiError(401, "invalid_api_key", "The API key is not valid.")
+            raise _invalid_key()
         raise ApiError(401, "missing_api_key", "Send an API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")

@@ -33,6 +33,8 @@ _RESPONSE_END = line_start_pattern(b"event:", rb" ?response\.(completed|incomple
 CHAT = Route("/v1/chat/completions", generates=True, last_event=_DONE)
 COMPLETIONS = Route("/v1/completions", generates=True, last_event=_DONE)
 RESPONSES = Route("/v1/responses", dialect="responses", generates=True, last_event=_RESPONSE_END)
+CLIENT_SECRETS = Route("/v1/realtime/client_secrets")
+REALTIME = Route("/v1/realtime", "GET", body=None)
 _RETRIEVE = Route("/v1/responses/{id}", "GET", body=None, dialect="responses", last_event=_RESPONSE_END)
 _CANCEL = Route("/v1/responses/{id}/cancel", body=None, dialect="responses")
 
@@ -43,6 +45,7 @@ _FIXED = {
         CHAT,
         RESPONSES,
         COMPLETIONS,
+        CLIENT_SECRETS,
         Route("/v1/messages", dialect="anthropic", generates=True, last_event=_MESSAGE_STOP),
         Route("/v1/messages/count_tokens", dialect="anthropic"),
         *(Route(path, pools=True) for path in ("/v1/embeddings", "/pooling", "/classify", "/score", "/v1/score")),
@@ -55,7 +58,7 @@ _FIXED = {
         Route("/v1/audio/translations", body="multipart"),
     )
 }
-WEBSOCKETS = {path: Route(path, "GET", body=None) for path in ("/v1/realtime", "/v1/audio/speech/stream")}
+WEBSOCKETS = {route.path: route for route in (REALTIME, Route("/v1/audio/speech/stream", "GET", body=None))}
 
 # An id becomes part of the upstream path, so it must contain no character that is special in a path.
 RESPONSE_ID = re.compile(r"\w[\w.:-]{0,255}", re.ASCII)

@@ -50,6 +50,8 @@ class Metrics:
         self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         self.reloads: defaultdict[tuple[str], int] = defaultdict(int)
         self.ttft: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self.first_audio: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self.real_time_factor: defaultdict[str, Histogram] = defaultdict(Histogram)
         self.duration: defaultdict[str, Histogram] = defaultdict(Histogram)
 
     async def render(self, pools: Collection[Pool], *, detailed: bool, config_valid: bool) -> bytes:
@@ -85,6 +87,8 @@ class Metrics:
             yield _counter(name, help_text, "model", visible(counts))
         for name, help_text, by_model in (
             ("time_to_first_token_seconds", "TTFT of streaming requests, from arrival.", self.ttft),
+            ("time_to_first_audio_seconds", "From the end of a turn to its response's first audio.", self.first_audio),
+            ("real_time_factor", "The time to generate a response's audio, over its length.", self.real_time_factor),
             ("request_duration_seconds", "From arrival to the end of a successful response.", self.duration),
         ):
             yield _histogram(

@@ -28,6 +28,8 @@ from serving.gateway.relay.poison_requests.tracker import PoisonRequestState
 from serving.gateway.relay.request import RequestContext
 from serving.gateway.relay.retries import Failure, RetryState
 from serving.gateway.relay.rewrite import Payload, read_payload
+from serving.gateway.relay.sessions.speech_timing import SpeechTimer
+from serving.gateway.relay.sessions.websocket_attempt import WebSocketAttempt
 from serving.gateway.relay.sinks import Sink, WebSocketSink
 from serving.gateway.relay.stored_responses import (
     ResponseOwners,
@@ -38,7 +40,6 @@ from serving.gateway.relay.stored_responses import (
     owner_header_line,
     stores_responses,
 )
-from serving.gateway.relay.websocket_attempt import WebSocketAttempt
 from serving.gateway.wire.errors import OutOfDescriptorsError, ReadTimeoutError, UnreachableError, UpstreamError
 
 _INSPECTED_BYTES = 64 * 1024
@@ -226,7 +227,8 @@ class _RequestHandler(msgspec.Struct, gc=False):
         request.replica = replica.url
         request.attempts += 1
         if isinstance(self._sink, WebSocketSink):
-            return WebSocketAttempt(request, replica, self._sink, config, self._charge.count)
+            timer = SpeechTimer(self._dispatcher.fleet.metrics, request.model)
+            return WebSocketAttempt(request, replica, self._sink, config, self._charge.count, timer)
         return HttpAttempt(
             request, self._route, replica, self._sink, config.timeouts, payload.demand.streamed, payload.hides_usage
         )

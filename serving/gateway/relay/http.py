@@ -8,11 +8,12 @@ from starlette.types import Receive, Scope, Send
 
 from serving.gateway.accounts.callers import Caller, Keyring
 from serving.gateway.api.errors import CLIENT_LEFT, ApiError, shutting_down
-from serving.gateway.api.routes import find_route
+from serving.gateway.api.routes import CLIENT_SECRETS, find_route
 from serving.gateway.config.schema import GatewayConfig
 from serving.gateway.relay.buffers import BufferBudget, BufferedBody
 from serving.gateway.relay.dispatch import Dispatcher
 from serving.gateway.relay.request import RequestContext
+from serving.gateway.relay.sessions.client_secret_route import ClientSecretRoute
 from serving.gateway.relay.sinks import ResponseSink
 from serving.gateway.wire.client_connection import ClientConnection
 from serving.gateway.wire.cycle import cycle_of, header_lines, header_pairs
@@ -28,7 +29,10 @@ def request_from(scope: Scope) -> RequestContext:
 class HttpRelay:
     """The ASGI application for the routes that are proxied to engines."""
 
-    def __init__(self, dispatcher: Dispatcher, keyring: Keyring, buffers: BufferBudget) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, keyring: Keyring, buffers: BufferBudget, client_secrets: ClientSecretRoute
+    ) -> None:
+        self._client_secrets = client_secrets
         self._dispatcher = dispatcher
         self._keyring = keyring
         self._buffers = buffers
@@ -46,7 +50,10 @@ class HttpRelay:
                     request.body = _AsgiBody(
                         self._buffers, caller, request, connection, receive, dispatcher.fleet.config
                     )
-                await dispatcher.dispatch(request, client)
+                if route is CLIENT_SECRETS:
+                    await self._client_secrets.serve(request, client)
+                else:
+                    await dispatcher.dispatch(request, client)
             finally:
                 request.body = None
                 connection.end_request()

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import json
+from urllib.parse import urlencode
 
 from starlette.types import Message, Receive, Scope, Send
 from websockets.frames import CloseCode
 
-from serving.gateway.accounts.callers import Caller, Keyring
+from serving.gateway.accounts.callers import Caller, Keyring, offered_secrets
+from serving.gateway.accounts.client_secrets import ClientSecrets, Grant
 from serving.gateway.api.errors import ApiError, shutting_down
-from serving.gateway.api.routes import WEBSOCKETS, unknown_route
+from serving.gateway.api.routes import REALTIME, WEBSOCKETS, unknown_route
 from serving.gateway.config.schema import Limits
 from serving.gateway.relay.buffers import BufferBudget
 from serving.gateway.relay.dispatch import Dispatcher
@@ -24,7 +27,8 @@ _CLOSE_CODES = {"shutting_down": CloseCode.SERVICE_RESTART, "engine_failed": Clo
 class WebSocketRelay:
     """The ASGI application for WebSocket routes."""
 
-    def __init__(self, dispatcher: Dispatcher, keyring: Keyring, buffers: BufferBudget) -> None:
+    def __init__(self, dispatcher: Dispatcher, keyring: Keyring, buffers: BufferBudget, secrets: ClientSecrets) -> None:
+        self._secrets = secrets
         self._dispatcher = dispatcher
         self._keyring = keyring
         self._buffers = buffers
@@ -32,7 +36,7 @@ class WebSocketRelay:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["state"]["connection"].detach()
         request = request_from(scope)
-        client = _AsgiWebSocketSink(request, scope["subprotocols"], receive, send, self._keyring)
+        client = _AsgiWebSocketSink(request, scope["subprotocols"], receive, send, self._keyring, self._secrets)
         await receive()
         try:
             with contextlib.suppress(OSError):  # uvicorn raises it when the client has disconnected
@@ -47,6 +51,8 @@ class WebSocketRelay:
             if (route := WEBSOCKETS.get(request.path)) is None:
                 raise unknown_route(request.path)
             request.route = route
+            if route is REALTIME:
+                client.redeem_client_secret()
             request.caller = caller = client.identify()
             client.buffered = _SessionBuffer(self._buffers, caller, self._dispatcher.fleet.config.limits)
             scope["state"]["charge"] = client.buffered.charge
@@ -83,22 +89,43 @@ class _AsgiWebSocketSink(WebSocketSink):
     buffered: _SessionBuffer
 
     def __init__(
-        self, request: RequestContext, protocols: list[str], receive: Receive, send: Send, keyring: Keyring
+        self,
+        request: RequestContext,
+        protocols: list[str],
+        receive: Receive,
+        send: Send,
+        keyring: Keyring,
+        secrets: ClientSecrets,
     ) -> None:
         self._request = request
         self._protocols = protocols
         self._receive = receive
         self._send = send
         self._keyring = keyring
+        self._secrets = secrets
+        self._offered = [
+            each.removeprefix(_KEY_PROTOCOL).encode() for each in protocols if each.startswith(_KEY_PROTOCOL)
+        ]
+        self._grant: Grant | None = None
+        self._first_message: str | None = None
         self._forwarded_bytes = 0
         self._close_message: Message = {"type": "websocket.close"}
         self.accepted = False
 
     def identify(self) -> Caller:
-        offered = [
-            each.removeprefix(_KEY_PROTOCOL).encode() for each in self._protocols if each.startswith(_KEY_PROTOCOL)
-        ]
-        return self._keyring.authenticate(self._request.headers, offered)
+        if self._grant:
+            return self._secrets.caller_of(self._grant)
+        return self._keyring.authenticate(self._request.headers, self._offered)
+
+    def redeem_client_secret(self) -> None:
+        """If the client has one, it gives the session its model and first settings. A session may outlive it."""
+        tokens = (*offered_secrets(self._request.headers), *self._offered[:1])
+        if grant := next(filter(None, map(self._secrets.redeem, tokens)), None):
+            self._grant, settings = grant, dict(grant.session)
+            if model := settings.pop("model", None):
+                self._request.query = urlencode({"model": model}).encode()
+            if settings.keys() != {"type"}:
+                self._first_message = json.dumps({"type": "session.update", "session": settings})
 
     async def accept(self) -> None:
         self._request.status, self.accepted = 101, True
@@ -111,6 +138,9 @@ class _AsgiWebSocketSink(WebSocketSink):
         await self._send({"type": "websocket.send", "text" if isinstance(message, str) else "bytes": message})
 
     async def receive(self) -> str | bytes | int:
+        if first := self._first_message:
+            self._first_message = None
+            return first
         self.buffered.release(self._forwarded_bytes)
         message = await self._receive()
         self._forwarded_bytes = self.buffered.size

@@ -17,6 +17,7 @@ from serving.gateway.fleet.destination import Destination
 from serving.gateway.relay.attempt import Attempt
 from serving.gateway.relay.metering import follow_usage
 from serving.gateway.relay.request import RequestContext
+from serving.gateway.relay.sessions.speech_timing import SpeechTimer
 from serving.gateway.relay.sinks import WebSocketSink
 from serving.gateway.tasks import spawn
 from serving.gateway.wire.cycle import header_pairs
@@ -42,11 +43,13 @@ class WebSocketAttempt(Attempt):
         sink: WebSocketSink,
         config: GatewayConfig,
         count: Callable[[Usage], None],
+        timer: SpeechTimer,
     ) -> None:
         super().__init__(request, replica)
         self._sink = sink
         self._config = config
         self._count = count
+        self._timer = timer
         self._engine: ClientConnection | None = None
         self._usage = NO_USAGE
         self._error: ApiError | None = None
@@ -95,6 +98,7 @@ class WebSocketAttempt(Attempt):
             with contextlib.suppress(ConnectionClosed):
                 async for message in engine:
                     self._record_usage(message)
+                    self._timer.from_engine(message)
                     await self._sink.send(message)
         finally:
             for task in tasks:
@@ -111,6 +115,7 @@ class WebSocketAttempt(Attempt):
         with contextlib.suppress(ConnectionClosed):
             try:
                 while not isinstance(message := await self._sink.receive(), int):
+                    self._timer.from_client(message)
                     await engine.send(message)
                     del message
                 code = message

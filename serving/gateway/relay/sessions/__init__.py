@@ -1,0 +1,1 @@
+"""WebSocket sessions: their relay, their client secrets and their timing."""
