@@ -16,18 +16,18 @@ FROM ${BASE:-vllm/vllm-openai:v0.36.0} AS text-vllm0.36.0
 ARG BASE
 LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.36.0}" \
       patchbay.pin.vllm="0.36.0" patchbay.pin.vllm-omni=""
-FROM ${BASE:-vllm/vllm-openai:v0.30.0} AS text-vllm0.30.0
+FROM ${BASE:-vllm/vllm-openai:v0.32.0} AS text-vllm0.32.0
 ARG BASE
-LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.30.0}" \
-      patchbay.pin.vllm="0.30.0" patchbay.pin.vllm-omni=""
-FROM ${BASE:-vllm/vllm-openai:v0.30.0} AS omni-vllm0.30.0
+LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.32.0}" \
+      patchbay.pin.vllm="0.32.0" patchbay.pin.vllm-omni=""
+FROM ${BASE:-vllm/vllm-openai:v0.32.0} AS omni-vllm0.32.0
 ARG BASE
-LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.30.0}" \
-      patchbay.pin.vllm="0.30.0" patchbay.pin.vllm-omni="0.30.0"
+LABEL org.opencontainers.image.base.name="${BASE:-vllm/vllm-openai:v0.32.0}" \
+      patchbay.pin.vllm="0.32.0" patchbay.pin.vllm-omni="0.32.0rc1"
 FROM text-vllm0.36.0 AS text-vllm
 ARG UNKNOWN_RELEASE
 LABEL patchbay.pin.vllm="${UNKNOWN_RELEASE:-0.36.0}"
-FROM omni-vllm0.30.0 AS omni-vllm
+FROM omni-vllm0.32.0 AS omni-vllm
 # END bases
 
 
@@ -43,8 +43,8 @@ ARG VARIANT
 ARG VLLM_VERSION
 ARG VLLM_FROM
 # BEGIN releases: written by `make generate-deploy`
-ARG TEXT_RELEASES="0.36.0 0.30.0"
-ARG OMNI_RELEASES="0.30.0"
+ARG TEXT_RELEASES="0.36.0 0.32.0"
+ARG OMNI_RELEASES="0.32.0"
 # END releases
 RUN --mount=source=configs/engine,target=/mnt/engine --mount=source=docker/choose-release.sh,target=/mnt/choose.sh \
     sh /mnt/choose.sh /mnt/engine /release
@@ -124,6 +124,7 @@ ENV PATCHBAY_GPU="b200" \
     VLLM_NO_USAGE_STATS="1" \
     DO_NOT_TRACK="1" \
     VLLM_MEDIA_URL_ALLOW_REDIRECTS="0" \
+    FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="1" \
     VLLM_USE_FLASHINFER_MOE_FP4="1" \
     TORCH_CUDA_ARCH_LIST="10.0a" \
     FLASHINFER_CUDA_ARCH_LIST="10.0a" \
@@ -134,6 +135,7 @@ ENV PATCHBAY_GPU="cpu" \
     VLLM_NO_USAGE_STATS="1" \
     DO_NOT_TRACK="1" \
     VLLM_MEDIA_URL_ALLOW_REDIRECTS="0" \
+    FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="1" \
     PATCHBAY_CPU_PLATFORM="1" \
     CUDA_VISIBLE_DEVICES="-1" \
     VLLM_HOST_IP="127.0.0.1" \
@@ -146,6 +148,7 @@ ENV PATCHBAY_GPU="h200" \
     VLLM_NO_USAGE_STATS="1" \
     DO_NOT_TRACK="1" \
     VLLM_MEDIA_URL_ALLOW_REDIRECTS="0" \
+    FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="1" \
     TORCH_CUDA_ARCH_LIST="9.0a" \
     FLASHINFER_CUDA_ARCH_LIST="9.0a" \
     MAX_JOBS="8" \
@@ -155,6 +158,7 @@ ENV PATCHBAY_GPU="rtx5090" \
     VLLM_NO_USAGE_STATS="1" \
     DO_NOT_TRACK="1" \
     VLLM_MEDIA_URL_ALLOW_REDIRECTS="0" \
+    FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="1" \
     VLLM_USE_FLASHINFER_MOE_FP4="1" \
     TORCH_CUDA_ARCH_LIST="12.0a" \
     FLASHINFER_CUDA_ARCH_LIST="12.0f" \

@@ -1,5 +1,5 @@
 #!/bin/sh
-# add-omni.sh TEXT_LOCK OMNI_LOCK: adds vllm-omni to an image that has vLLM.
+# add-omni.sh TEXT_LOCK OMNI_LOCK: adds vllm-omni, and the realtime route's VAD model, to an image that has vLLM.
 set -eu
 UV_PYTHON=$(command -v python3)
 export UV_PYTHON UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_CACHE=1
@@ -14,5 +14,5 @@ grep -E '^(torch|torchaudio|torchvision|triton|nvidia-[^=]*|cuda-[^=]*)==' /tmp/
 # This would overwrite the cv2 module of vLLM's headless build.
 echo 'opencv-python ; sys_platform == "never"' >> /tmp/overrides.txt
 
-uv pip install --compile-bytecode --constraints /tmp/constraints.txt --overrides /tmp/overrides.txt vllm-omni
+uv pip install --compile-bytecode --constraints /tmp/constraints.txt --overrides /tmp/overrides.txt vllm-omni silero-vad
 rm /tmp/base.txt /tmp/constraints.txt /tmp/overrides.txt

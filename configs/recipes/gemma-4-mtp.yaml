@@ -16,7 +16,7 @@ gpus:
     count: 1
     on-vllm:
       # As in gemma-4: that release would choose FlashInfer.
-      0.30.0: {options: {attention-backend: TRITON_ATTN}}
+      0.32.0: {options: {attention-backend: TRITON_ATTN}}
     verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:
     count: 1

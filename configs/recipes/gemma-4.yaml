@@ -14,7 +14,7 @@ gpus:
     count: 1
     on-vllm:
       # That release would choose FlashInfer, which compiles for many minutes on a host without its prebuilt kernels.
-      0.30.0: {options: {attention-backend: TRITON_ATTN}}
+      0.32.0: {options: {attention-backend: TRITON_ATTN}}
       # Without a CUDA graph, a prefill of this size is bound by Python's launch overhead.
       0.36.0: {options: {compilation-config: {max_prefill_cudagraph_capture_tokens: 1024}}}
     verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes

@@ -10,7 +10,7 @@ options:
   # The template knows low and high, and reads every other effort as max.
   reasoning-effort-map: {none: low, minimal: low, medium: high}
 on-vllm:
-  0.30.0:
+  0.32.0:
     options: {reasoning-effort-map: null}   # that release has no such option
     # An even split starts the second stage at layer 39, which reuses layer 38's top-k token indices.
     # That release does not send them between stages, and would answer wrongly.

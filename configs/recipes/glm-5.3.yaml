@@ -13,7 +13,7 @@ options:
   enable-expert-parallel: true
   speculative-config: {method: mtp, num_speculative_tokens: 5}
 on-vllm:
-  0.30.0: {options: {reasoning-effort-map: null}}   # that release has no such option
+  0.32.0: {options: {reasoning-effort-map: null}}   # that release has no such option
 gpus:
   h200:
     - count: 8

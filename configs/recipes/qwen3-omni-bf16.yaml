@@ -6,6 +6,8 @@ engine: omni
 options:
   enable-auto-tool-choice: true
   tool-call-parser: hermes
+  # vllm-omni's profile for its V2 model runner: speech chunks grow from 1 frame to 25, and code2wav runs in batches.
+  deploy-config: qwen3_omni_moe_mrv2.yaml
   # The three stages load and compile one after another, which exceeds vllm-omni's timeouts on a cold cache.
   stage-init-timeout: 1800
   init-timeout: 3600
@@ -25,7 +27,7 @@ gpus:
       stages:
         0: {devices: "0", gpu_memory_utilization: 0.65, max_num_seqs: 16, max_num_batched_tokens: 8192}
         1: {devices: "0", gpu_memory_utilization: 0.15, max_num_seqs: 16, max_num_batched_tokens: 8192}
-        2: {devices: "0", gpu_memory_utilization: 0.08, max_num_seqs: 16}
+        2: {devices: "0", gpu_memory_utilization: 0.1, max_num_seqs: 16}
   b200: *large-gpu
   rtx5090:
     unsupported: the thinker alone would take four GPUs, so use qwen3-omni

@@ -6,6 +6,8 @@ engine: omni
 options:
   enable-auto-tool-choice: true
   tool-call-parser: hermes
+  # vllm-omni's profile for its V2 model runner: speech chunks grow from 1 frame to 25, and code2wav runs in batches.
+  deploy-config: qwen3_omni_moe_mrv2.yaml
   # The three stages load and compile one after another, which exceeds vllm-omni's timeouts on a cold cache.
   stage-init-timeout: 1800
   init-timeout: 3600
@@ -24,12 +26,12 @@ gpus:
         1: {devices: "1", gpu_memory_utilization: 0.6}
         2: {devices: "1", gpu_memory_utilization: 0.1}
     - count: 1
-      verified: served text and speech from random weights with a few layers on an H200; passed the dry load on header-only fixtures at its real shapes
+      verified: *dry-load
       # Each utilization is a fraction of the whole GPU, so their sum stays below 1.
       stages: &one-gpu
         0: {devices: "0", gpu_memory_utilization: 0.55, max_num_seqs: 16, max_num_batched_tokens: 8192}
-        1: {devices: "0", gpu_memory_utilization: 0.2, max_num_seqs: 16, max_num_batched_tokens: 8192}
-        2: {devices: "0", gpu_memory_utilization: 0.08, max_num_seqs: 16}
+        1: {devices: "0", gpu_memory_utilization: 0.22, max_num_seqs: 16, max_num_batched_tokens: 8192}
+        2: {devices: "0", gpu_memory_utilization: 0.1, max_num_seqs: 16}
   b200:
     - *two-gpus
     - {count: 1, stages: *one-gpu, verified: *dry-load}

@@ -4,7 +4,7 @@
 #   wider   the same for counts that `nodes` lacks, indexed by the count modulo this list's length
 # BEGIN catalog: written by `make generate-deploy`
 knownAnswers: {"max-tokens": 256, "prompts": [{"ask": "What is the capital of France? Answer in one word.", "expect": "Paris"}, {"ask": "What is the capital of Japan? Answer in one word.", "expect": "Tokyo"}, {"ask": "What is the capital of Italy? Answer in one word.", "expect": "Rome"}]}
-vllm: {"text": ["0.36.0", "0.30.0"], "omni": ["0.30.0"]}
+vllm: {"text": ["0.36.0", "0.32.0"], "omni": ["0.32.0"]}
 gatewayLimits: {"bodyMib": 64, "bufferedMib": 1024}
 gpus:
   b200:
@@ -12,36 +12,36 @@ gpus:
     product: "NVIDIA-B200"
     memoryMib: 183359
     images:
-      text: {"0.36.0": "b200", "0.30.0": "b200-vllm0.30.0"}
-      omni: {"0.30.0": "b200-omni"}
+      text: {"0.36.0": "b200", "0.32.0": "b200-vllm0.32.0"}
+      omni: {"0.32.0": "b200-omni"}
   cpu:
     presets: cpu
     product: null
     memoryMib: 0
     images:
-      text: {"0.36.0": "cpu", "0.30.0": "cpu-vllm0.30.0"}
-      omni: {"0.30.0": "cpu-omni"}
+      text: {"0.36.0": "cpu", "0.32.0": "cpu-vllm0.32.0"}
+      omni: {"0.32.0": "cpu-omni"}
   h100:
     presets: h200
     product: "NVIDIA-H100-80GB-HBM3"
     memoryMib: 81559
     images:
-      text: {"0.36.0": "h200", "0.30.0": "h200-vllm0.30.0"}
-      omni: {"0.30.0": "h200-omni"}
+      text: {"0.36.0": "h200", "0.32.0": "h200-vllm0.32.0"}
+      omni: {"0.32.0": "h200-omni"}
   h200:
     presets: h200
     product: "NVIDIA-H200"
     memoryMib: 143771
     images:
-      text: {"0.36.0": "h200", "0.30.0": "h200-vllm0.30.0"}
-      omni: {"0.30.0": "h200-omni"}
+      text: {"0.36.0": "h200", "0.32.0": "h200-vllm0.32.0"}
+      omni: {"0.32.0": "h200-omni"}
   rtx5090:
     presets: rtx5090
     product: "NVIDIA-GeForce-RTX-5090"
     memoryMib: 32607
     images:
-      text: {"0.36.0": "rtx5090", "0.30.0": "rtx5090-vllm0.30.0"}
-      omni: {"0.30.0": "rtx5090-omni"}
+      text: {"0.36.0": "rtx5090", "0.32.0": "rtx5090-vllm0.32.0"}
+      omni: {"0.32.0": "rtx5090-omni"}
 recipes:
   demo:
     engine: text
@@ -155,7 +155,7 @@ recipes:
       cpu: "it needs a GPU"
   qwen3-omni:
     engine: omni
-    vllm: "0.30.0"
+    vllm: "0.32.0"
     cacheSize: 64Gi
     gpus:
       b200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}
@@ -166,7 +166,7 @@ recipes:
       cpu: "it needs a GPU"
   qwen3-omni-bf16:
     engine: omni
-    vllm: "0.30.0"
+    vllm: "0.32.0"
     cacheSize: 128Gi
     gpus:
       b200: {"counts": [2, 1], "nodes": {"1": 1, "2": 1}, "wider": [0]}

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import yaml
 
-from serving.catalog.pin import Variant, current_pin, pin_file
+from serving.catalog.pin import Variant, current_pin, pin_file, release_folder
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
+from serving.catalog.releases import MISSING_NAMES_FILE, RELEASE_FILE
 from serving.errors import PatchbayError
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,13 +44,22 @@ def problems(variant: Variant, vllm: str) -> Iterator[str]:
             yield f"{title}: {error}"
 
 
-def manual_steps() -> Iterator[str]:
+def committed(path: Path) -> str:
+    return subprocess.check_output(["git", "show", f"HEAD:{path.relative_to(ROOT)}"], cwd=ROOT, text=True)
+
+
+def manual_steps(variant: Variant, vllm: str) -> Iterator[str]:
+    from scripts.pin_move.names import gained_names
     from scripts.pin_move.pin_docs import mentions
 
-    command = ["git", "show", f"HEAD:{pin_file().relative_to(ROOT)}"]
-    previous = yaml.safe_load(subprocess.check_output(command, cwd=ROOT))
-    for release in sorted({previous["vllm"], previous["omni-vllm"]} - set(current_pin().vllm_versions())):
-        yield from (f"Check what is said of vLLM {release} in {lines}" for lines in mentions(release))
+    previous = yaml.safe_load(committed(pin_file()))
+    for release in sorted(set(previous.values()) - set(current_pin().model_dump().values())):
+        yield from (f"Check what is said of {release} in {lines}" for lines in mentions(release))
+    if (replaced := previous["omni-vllm" if variant == "omni" else "vllm"]) != vllm:
+        yield from gained_names(committed(release_folder(replaced) / MISSING_NAMES_FILE), vllm)
+        settings = (release_folder(vllm) / RELEASE_FILE).relative_to(ROOT)
+        yield f"{settings} is a copy of {replaced}'s. Check its CUDA version and its settings"
+        yield f"Check that each `verified:` of the {variant} recipes still holds"
     yield "Give the changelog the release's dropped options and changed defaults, and review the recipes against them"
     yield "Run `.ci/run`, and on a Hopper GPU `make test-gpu sweep bench-gpu bench-starts`"
 
@@ -61,10 +71,11 @@ def main() -> None:
     arguments = parser.parse_args()
     vllm = arguments.vllm.removeprefix("v")
     rebase(vllm, arguments.omni)
-    left = list(problems("omni" if arguments.omni else "text", vllm))
+    variant: Variant = "omni" if arguments.omni else "text"
+    left = list(problems(variant, vllm))
     print(f"\n== Left to do for vLLM {vllm}")
     print("".join(f"FIX     {problem}\n" for problem in left), end="")
-    print("".join(f"REVIEW  {step}\n" for step in manual_steps()), end="")
+    print("".join(f"REVIEW  {step}\n" for step in manual_steps(variant, vllm)), end="")
     sys.exit(1 if left else 0)
 
 

@@ -34,6 +34,15 @@ def check_recipes(recipes: Iterable[Recipe]) -> Iterator[str]:
             yield f"{recipe.name}: `on-vllm: {vllm}` no longer applies. Give it the new release, or delete it"
 
 
+def _without_patch(probe: str) -> str:
+    """A release between the two pins can have a bug that the other pin's series already fixes."""
+    for upstream in current_pin().all_upstreams():
+        for patch in read_series(upstream.patch_folder):
+            if probe in patch.probes:
+                return f"no patch in the series names it (port {upstream.patch_folder.name}/{patch.name}.patch)"
+    return "no patch in the series names it"
+
+
 def probe_problems(
     stock: Iterable[ProbeResult], patched: Iterable[ProbeResult], named: Collection[str]
 ) -> Iterator[str]:
@@ -42,7 +51,7 @@ def probe_problems(
         if after.skipped:
             continue
         if after.verdict == Presence.PRESENT:
-            state = "its patch does not fix it" if after.name in named else "no patch in the series names it"
+            state = "its patch does not fix it" if after.name in named else _without_patch(after.name)
             yield f"{after.name} finds its bug, and {state}: {after.detail}"
         elif after.verdict != Presence.ABSENT:
             yield f"{after.name} gives no verdict when patched: {after.detail}"

@@ -46,6 +46,13 @@ def expected_missing_names(vllm: str) -> set[str]:
     }
 
 
+def gained_names(listed_before: str, vllm: str) -> Iterator[str]:
+    """Yield each name that the replaced release lacked and this one has, since a test for it now takes another path."""
+    used = used_names(ROOT)
+    for name in sorted(set(listed_before.splitlines()) & used.keys() - expected_missing_names(vllm)):
+        yield f"{used[name]}: vLLM {vllm} has {name}. Check what its presence stands for, or delete the fallback"
+
+
 def drop_stale_entries(vllm: str, missing: Mapping[str, str]) -> None:
     entries = sorted(expected_missing_names(vllm) & missing.keys())
     (release_folder(vllm) / MISSING_NAMES_FILE).write_text(_HEADER + "".join(f"{name}\n" for name in entries))

@@ -1,7 +1,10 @@
 """Updates the manual's statements of the pinned releases. Other mentions of a release are left for review."""
 
 import re
+import subprocess
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from serving.catalog.pin import VERSION, current_pin
@@ -19,6 +22,8 @@ _STATEMENTS = {
         "vllm: {omni}\non-vllm:\n  {omni}:",
     ],
 }
+# Records of earlier releases, and lock files.
+_EXCLUDED = (":!tests/released", ":!*.txt")
 
 
 def documents() -> dict[Path, str]:
@@ -37,7 +42,9 @@ def documents() -> dict[Path, str]:
 
 
 def mentions(release: str) -> Iterator[str]:
-    """Yield each page that names the release, with the line numbers."""
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
-        if lines := [str(number) for number, line in enumerate(page.read_text().splitlines(), 1) if release in line]:
-            yield f"{page.relative_to(ROOT)}: {', '.join(lines)}"
+    """Yield each file that names the release, in a variable's spelling too, with the line numbers."""
+    spellings = [f"-e{release}", f"-e{release.replace('.', '_')}"]
+    command = ["git", "grep", "--line-number", "--fixed-strings", *spellings, "--", *_EXCLUDED]
+    found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout.splitlines()
+    for file, lines in groupby((line.split(":", 2) for line in found), key=itemgetter(0)):
+        yield f"{file}: {', '.join(number for _, number, _ in lines)}"

@@ -37,24 +37,6 @@ def sends_topk_indices(model: Any) -> bool:
     return any("topk_indices" in getattr(module, "pp_buffers", ()) for module in model.modules())
 
 
-def is_multimodal(model_config: Any) -> bool:
-    """False for a text-only model, and for one with every modality disabled."""
-    from vllm.multimodal import MULTIMODAL_REGISTRY
-
-    method = getattr(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", None)
-    return bool(method(model_config) if method else model_config.supports_multimodal_inputs)
-
-
-def make_dummy_encoder_inputs(budget: Any) -> None:
-    """Run the processor on the dummy multimodal inputs that vLLM profiles the encoder with."""
-    from vllm.multimodal import MULTIMODAL_REGISTRY, encoder_budget
-
-    if hasattr(budget, "get_dummy_encoder_profile_inputs"):
-        budget.get_dummy_encoder_profile_inputs()
-    else:
-        encoder_budget.get_dummy_encoder_profile_inputs(MULTIMODAL_REGISTRY, budget)
-
-
 def kv_cache_layers(worker: Any) -> dict[str, Any]:
     """Return each layer's KV cache spec, in the form that `plan_kv_cache` takes."""
     method = getattr(worker, "get_kv_cache_layer_configs", None) or worker.get_kv_cache_spec

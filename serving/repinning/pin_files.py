@@ -22,7 +22,7 @@ def prepare_release_folder(folder: Path, variant: Variant, source: str, target: 
     # A text recipe may run on vllm-omni's release too.
     variants: set[Variant] = {variant, "text"}
     for each in sorted(variants):
-        required = [f"vllm[audio]=={vllm}", *[f"vllm-omni=={target.vllm_omni}"] * (each == "omni")]
+        required = [f"vllm[audio]=={vllm}", *[f"vllm-omni=={target.vllm_omni}", "silero-vad"] * (each == "omni")]
         requirements, lock = folder / f"{each}.in", folder / f"{each}.txt"
         if not (requirements.exists() and set(required) <= set(requirements.read_text().split())):
             requirements.write_text("".join(f"{line}\n" for line in required))

@@ -48,8 +48,7 @@ class VllmParser:
         functions = [{"type": "function", "function": {"name": name, "parameters": tools[name]}} for name in tools]
         request = ChatCompletionRequest(messages=[{"role": "user", "content": "Go"}], tools=functions, **fields)
         parser = self._class(self.tokenizer, request.tools, chat_template_kwargs={"enable_thinking": True})
-        if hasattr(parser, "set_prompt_token_ids"):
-            parser.set_prompt_token_ids(self._prompt)
+        parser.set_prompt_token_ids(self._prompt)
         return parser, request
 
     def whole(self, tools, output):

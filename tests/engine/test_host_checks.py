@@ -66,7 +66,7 @@ def libcuda(tmp_path):
         ("h200", "570.86.15", COMPATIBLE, None),
         ("h200", "525.60.13", COMPATIBLE, "Upgrade the host's driver.$"),
         ("rtx5090", "595.45.04", {}, None),
-        ("rtx5090", "590.48.01", COMPATIBLE, "needs 595 or later for FlashAttention 2.*driver, or use vLLM 0.30.0"),
+        ("rtx5090", "590.48.01", COMPATIBLE, "needs 595 or later for FlashAttention 2.*driver, or use vLLM"),
         ("rtx5090", "575.57.08", COMPATIBLE, "needs 595 .* Upgrade the host's driver.$"),
         ("rtx5090", "575.57.08", IN_IMAGE | {"CUDA_VERSION": "12.9.1"}, None),
         ("rtx5090", "570.86.15", IN_IMAGE | {"CUDA_VERSION": "12.9.1"}, "needs 575"),
@@ -89,7 +89,7 @@ def test_only_the_ptx_of_cuda_13_2_needs_driver_595(libcuda, driver):
                 if problem(launch_of(recipe.name, gpu, driver, vllm=vllm), environment):
                     rejected.add((recipe.name, gpu, vllm))
                 runs_ptx = gpu == "rtx5090" or (gpu, recipe.name) == ("b200", "llama-4-int4")
-                if runs_ptx and vllm != "0.30.0" and driver < "595":
+                if runs_ptx and vllm != current_pin().omni_vllm and driver < "595":
                     expected.add((recipe.name, gpu, vllm))
     assert rejected == expected
 

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from serving.catalog.paths import home
+from serving.catalog.pin import current_pin
 from serving.catalog.recipes import RECIPES, load_recipe
 from serving.catalog.references import compare_scores, load_reference, noise_floor_of
 from serving.evaluation.checks import EvalTarget
@@ -160,11 +161,11 @@ def test_a_family_passes_and_fails_with_a_layer_scaled_by_half(name, tmp_path):
     assert (FUSED_LAYERS in log) == (name in ("gemma-4", "qwen3-omni"))
 
 
-def test_stock_0_30_0_fails_on_llama_4(tmp_path):
+def test_the_older_stock_release_fails_on_llama_4(tmp_path):
     folder = write_checkpoint("llama-4", tmp_path / "checkpoint")
     options = SMALL | {"kv-cache-dtype": "fp8", "language-model-only": True, "enforce-eager": True}
-    with stock_engine(tmp_path, folder, options, "0.30.0") as engine:
+    with stock_engine(tmp_path, folder, options | {"moe-backend": "marlin"}, current_pin().omni_vllm) as engine:
         reference = make_reference(small_recipe("llama-4", folder), tmp_path / "reference.json")
         result = CHECKS["texts"].run(EvalTarget(server_of(engine), reference))
-    assert print_results("llama-4, stock 0.30.0", {"texts": result}) == {"texts": "fail"}
+    assert print_results("llama-4, stock Marlin", {"texts": result}) == {"texts": "fail"}
     assert result.measures, "it must fail on wrong scores, not on an error"

@@ -57,7 +57,7 @@ def assert_close(title, ours, theirs, limit):
 @pytest.mark.parametrize("vllm", [vllm for variant, vllm in current_pin().engines() if variant == "text"])
 def test_decoded_tokens_and_long_prompts_score_as_short_prompts_do(model, vllm, tmp_path, monkeypatch):
     config, flags, limit = MODELS[model]
-    if (model, vllm) == ("gemma", "0.30.0"):
+    if (model, vllm) == ("gemma", current_pin().omni_vllm):
         flags += ("--attention-backend", "TRITON_ATTN")
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setenv(FP8_PREFILL_ENV, "0")

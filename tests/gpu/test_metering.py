@@ -39,10 +39,11 @@ def test_counts_and_limits_hold(recipe, tmp_path, monkeypatch):
         assert 0 < abandoned.counts()[1] < 2000
 
         if recipe == "qwen3-omni":
-            # The talker's 30 tokens are not counted.
             stages = [{"max_tokens": 8, "ignore_eos": True}, {"max_tokens": 30}, {"max_tokens": 65536}]
             spoken = MeteredCall(url, CHAT, body | {"modalities": ["audio"], "sampling_params_list": stages})
-            assert spoken.read().counts()[:2] == (prompt, 8)
+            counted_prompt, output = spoken.read().counts()[:2]
+            assert counted_prompt == prompt
+            assert 8 < output <= 8 + 30, "the thinker's tokens and the talker's frames"
         else:
             assert metric(url, "generation_tokens_total") - before == abandoned.counts()[1]
             assert metric(url, "spec_decode_num_draft_tokens_total") > 0

@@ -216,6 +216,9 @@ def steps_taken():
                 with _calls(QkNormRope, "run") as rope:
                     _step(config, decoder, counts, PROMPTS, mode)
                 seen.setdefault(mode.name, []).append(rope.called)
+        with _calls(QkNormRope, "run") as rope, mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
+            _step(config, decoder, (1, 1), PROMPTS)
+        seen["NONE in a capture"] = rope.called
     return absent(json.dumps(seen))
 
 

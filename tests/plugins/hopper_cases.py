@@ -316,7 +316,7 @@ def dense_layers():
                 small = linear(hidden[0, :9])
             went_to_marlin = marlin.call_count == 1 and small.shape == (9, rows)
             seen[f"{rows} x {columns}, {format}"] = [error, went_to_marlin, locks.called]
-        operands = (hidden, linear.weight, linear.weight_scale, linear.weight_global_scale, None, rows, False)
+        operands = (hidden, linear.weight, linear.weight_scale, linear.weight_global_scale, rows, False)
         torch.library.opcheck(torch.ops.vllm.patchbay_nvfp4_linear, operands, test_utils="test_faketensor")
     return absent(json.dumps(seen))
 

@@ -27,7 +27,8 @@ def test_prefill_and_decode_match_vllms_own_layers(seen, model, limit):
 
 
 def test_piecewise_graphs_and_the_warm_ups_before_a_capture_stay_with_the_compiled_model(seen):
-    assert seen["steps_taken"] == {"NONE": [False, True], "PIECEWISE": [False, False], "FULL": [True, True]}
+    by_mode = {"NONE": [False, True], "PIECEWISE": [False, False], "FULL": [True, True]}
+    assert seen["steps_taken"] == by_mode | {"NONE in a capture": True}
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,8 @@ from serving.plugins.apis.middleware import ApiMiddleware
 OLDER = EngineFeatures(
     chat_fields=frozenset(),
     responses_fields=frozenset(["input", "tools", "stream", "parallel_tool_calls", "previous_response_id"]),
-    messages_fields=frozenset(["messages", "max_tokens"]),
+    messages_fields=frozenset(),
     context_length=1000,
-    reserves_output=True,
     custom_tools=False,
     hosted_tools=False,
     tool_references=False,
@@ -42,7 +41,7 @@ async def client():
 
     async def routes(scope, receive, send):
         received.append(body := await Request(scope, receive).json())
-        reply = JSONResponse({"input_tokens": 600} if scope["path"].endswith("count_tokens") else RESPONSE)
+        reply = JSONResponse(RESPONSE)
         if body.get("stream"):
             lines = (f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events())
             reply = StreamingResponse(lines, media_type="text/event-stream")
@@ -73,15 +72,3 @@ async def test_a_custom_tool_is_a_function_to_vllm_and_itself_to_the_client(clie
     await client.post("/responses", json={"input": [result], "previous_response_id": "r"})
     _, call, result = client.received[1]["input"]
     assert (call["arguments"], result["type"]) == (CALL["arguments"], "function_call_output")
-
-
-async def test_max_tokens_is_lowered_to_what_the_prompt_leaves(client):
-    await client.post("/messages", json={"messages": [], "max_tokens": 32000})
-    assert 300 < client.received[-1]["max_tokens"] <= 400
-
-
-async def test_thinking_is_switched_by_the_template_and_a_budget_is_rejected(client):
-    await client.post("/messages", json={"messages": [], "max_tokens": 9, "thinking": {"type": "disabled"}})
-    assert client.received[0]["chat_template_kwargs"] == {"enable_thinking": False}
-    budget = {"messages": [], "max_tokens": 900, "thinking": {"type": "enabled", "budget_tokens": 100}}
-    assert (await client.post("/messages", json=budget)).json()["error"]["param"] == "thinking.budget_tokens"

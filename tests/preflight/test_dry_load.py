@@ -238,6 +238,6 @@ def test_the_hopper_kernels_load_into_as_much_memory_as_stock_ones(check, tmp_pa
 def test_pipeline_stage_that_starts_without_an_indexer(check, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(configs.glm(layers=8) | {"n_routed_experts": 8}))
     flags = ["--load-format", "dummy", "--max-model-len", "4096", "-pp", "2"]
-    finding = fault(check(tmp_path, *flags, vllm="0.30.0"))
+    finding = fault(check(tmp_path, *flags, vllm=current_pin().omni_vllm))
     assert "model.layers.4." in finding.message and "VLLM_PP_LAYER_PARTITION" in finding.remedy
     assert check(tmp_path, *flags).findings == []

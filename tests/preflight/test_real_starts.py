@@ -1,10 +1,12 @@
 """Compares the check with what vLLM logged in real starts on an H200. With -s it prints the comparison as a table."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from serving.catalog.pin import current_pin
 from testkit.checkpoints import random_models
 
 pytestmark = pytest.mark.slow
@@ -13,8 +15,6 @@ STARTS = {
     start["name"]: start
     for start in map(json.loads, Path(__file__).with_name("h200_starts.jsonl").read_text().splitlines())
 }
-# A start inherits missing fields from the one that its "like" names.
-STARTS = {name: STARTS[start.get("like", name)] | start for name, start in STARTS.items()}
 
 
 @pytest.fixture
@@ -52,7 +52,8 @@ def test_agrees_with_the_real_start(check_start, name):
     assert tokens == pytest.approx(start["kv_tokens"], rel=0.1)
 
 
-def test_too_few_mamba_states_fail_as_in_the_real_start(check_start):
-    [fault] = check_start(STARTS["nemotron-3-0.30.0"], "--kv-cache-memory-bytes", "2G").findings
-    assert "max_num_seqs (1024) exceeds available Mamba cache blocks (167)" in fault.message
-    assert fault.command.endswith("--max-num-seqs 150")
+def test_too_few_mamba_states_fail_on_the_older_release(check_start):
+    start = STARTS["nemotron-3-0.36.0"] | {"vllm": current_pin().omni_vllm}
+    [fault] = check_start(start, "--kv-cache-memory-bytes", "2G").findings
+    blocks = re.search(r"max_num_seqs \(1024\) exceeds available Mamba cache blocks \((\d+)\)", fault.message)
+    assert 100 < int(fault.command.rpartition("--max-num-seqs ")[2]) <= int(blocks[1])

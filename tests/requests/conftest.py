@@ -18,16 +18,21 @@ from testkit.terminal import running_stack
 from tests.in_engine.case_runner import TEXT_PINS
 
 REQUEST_OPTIONS = ("--tool-call-parser", "--reasoning-parser", "--chat-template", "--reasoning-effort-map")
+# Both families' templates close the reasoning of an assistant message.
+THINKING_TURNS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}<think></think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>"
+)
 # vLLM recognizes GLM-5.3's template by these: an effort line, no thinking switch, and a prompt that ends in <think>.
 GLM_TEMPLATE = (
     "[gMASK]<sop>Reasoning Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}\n"
     "{% if tools %}{{ tools | tojson }} as <tool_call>name<arg_key>key</arg_key><arg_value>value</arg_value>{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% endfor %}<|im_start|>assistant\n<think>"
+    + THINKING_TURNS
 )
 NEMOTRON_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
-    + random_models.CHATML
-    + "<think>{% if enable_thinking is false %}</think>{% endif %}"
+    + THINKING_TURNS
+    + "{% if enable_thinking is false %}</think>{% endif %}"
 )
 QWEN_TEMPLATE = (
     "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
@@ -54,6 +59,7 @@ FOLDERS = {
 class Server:
     def __init__(self, url, home, vllm):
         self.url, self._home, self._vllm = url, home, vllm
+        self.is_older = vllm is not None
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
 

@@ -108,15 +108,19 @@ def test_a_forced_call_is_written_as_the_template_does_and_must_fit(pinned_serve
     fitting = ARGUMENTS | {"note": "a <b>\n"}
     allowed = []
     for arguments, choice in ((fitting, NAMED), (fitting, "required"), (fitting | {"seat": {"row": "A"}}, NAMED)):
-        pinned_server.configure(family, FORMATS[family].write_calls([("book-seat", arguments)]))
+        written = FORMATS[family].write_calls([("book-seat", arguments)])
+        if family == "gemma-4" and pinned_server.is_older:
+            in_order = {name: arguments[name] for name in SCHEMA["properties"]}
+            written = f"<|tool_call>call:book-seat{json.dumps(in_order)}<tool_call|>"
+        pinned_server.configure(family, written)
         assert json.loads(chat(pinned_server, False, tool_choice=choice)["arguments"]) == arguments
         allowed.append(pinned_server.recorded("grammar_allows"))
     assert allowed == [True, True, False]
 
 
 @pytest.mark.parametrize("family", FORMATS)
-def test_random_output_under_a_forced_call_s_grammar_parses_to_calls_that_fit(server, family):
-    assert server.call("/forced-call-misfits", {"family": family, "examples": 8}) == []
+def test_random_output_under_a_forced_call_s_grammar_parses_to_calls_that_fit(pinned_server, family):
+    assert pinned_server.call("/forced-call-misfits", {"family": family, "examples": 8}) == []
 
 
 LINES = {
@@ -153,11 +157,11 @@ def test_a_custom_grammar_that_cannot_be_enforced_is_rejected(server):
         forced_custom_call(server, {"syntax": "lark", "definition": "start: missing"})
 
 
-def test_gemma_is_forced_even_if_it_does_not_think(pinned_server):
-    pinned_server.configure("gemma-4", turn("gemma-4", {"note": "", "seat": {}}))
+def test_gemma_is_forced_even_if_it_does_not_think(server):
+    server.configure("gemma-4", turn("gemma-4", {"note": "", "seat": {}}))
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}
-    responses(pinned_server, False, tool_choice={"type": "function", "name": "book-seat"}, extra_body=thinking)
-    assert (pinned_server.recorded("reasoning_ended"), pinned_server.recorded("grammar_allows")) == (True, True)
+    responses(server, False, tool_choice={"type": "function", "name": "book-seat"}, extra_body=thinking)
+    assert (server.recorded("reasoning_ended"), server.recorded("grammar_allows")) == (True, True)
 
 
 def test_a_schema_that_cannot_be_enforced_is_rejected_unless_it_is_not_strict(server):
@@ -167,3 +171,12 @@ def test_a_schema_that_cannot_be_enforced_is_rejected_unless_it_is_not_strict(se
         server.chat(tools=[{"type": "function", "function": function}], tool_choice=NAMED)
     response = server.chat(tools=[{"type": "function", "function": function | {"strict": False}}], tool_choice=NAMED)
     assert response.choices[0].message.tool_calls[0].function.arguments == "{}"
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_final_assistant_message_on_messages_is_continued_as_text(pinned_server, family):
+    pinned_server.configure(family, " three.")
+    history = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two,"}]
+    [block] = pinned_server.anthropic.messages.create(model="m", max_tokens=99, messages=history).content
+    assert (block.type, block.text.strip()) == ("text", "three.")
+    assert pinned_server.recorded("prompt").endswith("One, two,")

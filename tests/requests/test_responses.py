@@ -1,4 +1,4 @@
-"""Reasoning, schemas and inputs, as the recipes serve them. The older vLLM release fails each of these."""
+"""Reasoning, schemas and inputs, as the recipes serve them. The older vLLM release fails some of these."""
 
 import json
 

@@ -59,7 +59,7 @@ _BLOCKS_BY_ROLE = {
 
 def adapt_messages(body: Json, features: EngineFeatures) -> bool:
     """Returns whether the body may have changed."""
-    allow_only(body, "", features.messages_fields | HINTS | {"thinking", "context_management"})
+    allow_only(body, "", features.messages_fields | HINTS | {"context_management"})
     allow_only(body.get("tool_choice"), "tool_choice", ("type", "name", "disable_parallel_tool_use"))
     output = mapping(body, "", "output_config")
     allow_only(output, "output_config", ("effort", "format"))
@@ -68,7 +68,7 @@ def adapt_messages(body: Json, features: EngineFeatures) -> bool:
     if isinstance(limit := body.get("max_tokens"), int) and features.context_length:
         # This API requires the field, so agents send one large value to every model.
         body["max_tokens"] = min(limit, features.context_length)
-    _adapt_thinking(body, features)
+    _adapt_thinking(body)
     tools = {_adapt_tool(tool, path): tool for tool, path in objects(body, "", "tools")}
     blocks = _Blocks(tools, features)
     blocks.adapt(body, "", "system", ["text"])
@@ -88,21 +88,19 @@ def _check_context_management(settings: Json) -> None:
             raise unsupported(path, "Edit the conversation in the client.")
 
 
-def _adapt_thinking(body: Json, features: EngineFeatures) -> None:
+def _adapt_thinking(body: Json) -> None:
     if not (thinking := mapping(body, "", "thinking")):
         return
     allow_only(thinking, "thinking", ("type", "budget_tokens", "display"))
     kind = kind_of(thinking, "thinking", ("enabled", "disabled", "adaptive", "between_tools"))
-    native = "thinking" in features.messages_fields
-    if kind == "enabled" or (kind != "adaptive" and not native):
-        given = mapping(body, "", "chat_template_kwargs")
-        body["chat_template_kwargs"] = {"enable_thinking": kind == "enabled"} | given
+    if kind == "between_tools":  # The older vLLM release lacks this type, and the newer reads it the same way.
+        body["thinking"] = {"type": "disabled"}
+    if kind != "enabled":
+        return
+    body["chat_template_kwargs"] = {"enable_thinking": True} | mapping(body, "", "chat_template_kwargs")
     budget, limit = thinking.get("budget_tokens"), body.get("max_tokens")
-    if kind == "enabled" and isinstance(budget, int) and isinstance(limit, int):
-        if budget >= limit - 1:
-            del body["thinking"]  # `max_tokens` is as tight a limit, and needs no reasoning parser.
-        elif not native:
-            raise unsupported("thinking.budget_tokens", "On this vLLM release, use the type 'adaptive'.")
+    if isinstance(budget, int) and isinstance(limit, int) and budget >= limit - 1:
+        del body["thinking"]  # `max_tokens` is as tight a limit, and needs no reasoning parser.
 
 
 def _adapt_tool(tool: Json, path: str) -> str:

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from xgrammar import Grammar
@@ -103,8 +104,22 @@ def _for_gemma(node: Any) -> Any:
     return node
 
 
+@cache
+def _has_gemma_style() -> bool:
+    """False for the xgrammar that the older vLLM release requires."""
+    try:
+        Grammar.from_structural_tag(_tag(_json({"type": "object"}, "gemma")))
+    except RuntimeError:
+        return False
+    return True
+
+
 def _gemma_call(name: str, schema: Any) -> Format:
-    return _sequence(f"<|tool_call>call:{name}", _json(_for_gemma(schema), "gemma"), "<tool_call|>")
+    if _has_gemma_style():
+        arguments = _json(_for_gemma(schema), "gemma")
+    else:
+        arguments = _ebnf(_printed(Grammar.from_json_schema(json.dumps(schema), any_whitespace=False)))
+    return _sequence(f"<|tool_call>call:{name}", arguments, "<tool_call|>")
 
 
 def _hermes_call(name: str, schema: Any) -> Format:

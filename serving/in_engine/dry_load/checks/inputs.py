@@ -15,7 +15,6 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tokenizers.registry import tokenizer_args_from_config
 from vllm.v1.core.encoder_cache_manager import compute_mm_encoder_budget
 
-from serving.in_engine import versions
 from serving.in_engine.dry_load.errors.classification import explain, explain_files
 from serving.messages.dry_load import DryLoadResult, Problem
 
@@ -32,7 +31,7 @@ def check_inputs(config: Any, template: str | None, *, header_only: bool) -> Dry
     try:
         if not header_only and not model.skip_tokenizer_init:
             outcome.problems += _text_problems(model, template)
-        if versions.is_multimodal(model) and all(problem.severity == "warning" for problem in outcome.problems):
+        if model.supports_multimodal_inputs and all(problem.severity == "warning" for problem in outcome.problems):
             outcome.problems += _media_problems(config, header_only=header_only)
     except Exception as error:  # noqa: BLE001 - the verdict on the weights does not depend on this
         traceback.print_exception(error)
@@ -115,7 +114,7 @@ def _load_processor(budget: Any) -> None:
         budget.processor.info.get_hf_processor()
         return
     # This takes seconds, but only it shows whether the model works without a Transformers processor.
-    versions.make_dummy_encoder_inputs(budget)
+    budget.get_dummy_encoder_profile_inputs()
 
 
 def _sizes_by_config(info: Any, model: Any) -> dict[str, int]:

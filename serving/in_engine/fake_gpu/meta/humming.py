@@ -28,7 +28,7 @@ def install() -> None:
         max_threads_per_sm=gpu.max_threads_per_multi_processor,
         l2_cache_size=0,  # affects only the size of a temporary buffer
     )
-    device.DeviceInfo.__new__ = constant(device.current_device)
+    device.DeviceInfo.__new__, device.DeviceInfo.__init__ = constant(device.current_device), constant(None)
     vars(weight).update({name: constant(constant(None)) for name in vars(weight) if name.endswith("Kernel")})
     # Choosing a tiling for every batch size takes seconds, and no batch is run.
     tune.get_heuristics_config = constant([])

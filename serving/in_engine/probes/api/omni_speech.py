@@ -18,30 +18,37 @@ _HIDDEN_LAYER = 2
 
 @probe("omni-spoken-tool-call", "Qwen3-Omni reads its tool calls aloud", needs="omni")
 def omni_spoken_tool_call() -> ProbeFinding:
-    responses = {"a call": [_TOOL_CALL, 7, 8, _END], "text and a call": [4, 5, _TOOL_CALL, 7, 8, _END]}
-    transfers = {"in chunks": _send_in_chunks, "at once": _send_at_once}
-    cases = {
-        f"{name} {mode}": (send, response) for name, response in responses.items() for mode, send in transfers.items()
+    responses = {
+        "a call": [_TOOL_CALL, 7, 8, _END],
+        "a word and a call": [4, _TOOL_CALL, 7, 8, _END],
+        "text and a call": [4, 5, _TOOL_CALL, 7, 8, _END],
+        "text": [4, 5, 6, _END],
     }
-    cases["text in chunks"] = (_send_in_chunks, [4, 5, 6, _END])
+    cases = {
+        f"{name} on runner {runner}": (response, runner == "V2")
+        for name, response in responses.items()
+        for runner in ("V1", "V2")
+    }
     return check_cases(_check_talker_input, cases, "the talker gets the text before the call")
 
 
-def _check_talker_input(transfer: Any, response: list[int]) -> str | None:
-    talker = SimpleNamespace(accept_hidden_layer=_HIDDEN_LAYER)
-    manager = SimpleNamespace(
-        config=SimpleNamespace(hf_config=SimpleNamespace(talker_config=talker)),
-        put_req_chunk=Counter(),
-        request_payload={},
-    )
-    spoken = transfer(manager, response).flatten().tolist()
+def _check_talker_input(response: list[int], embeds_sample: bool) -> str | None:
+    spoken = _send_in_chunks(response, embeds_sample).flatten().tolist()
     text = response[: response.index(_TOOL_CALL if _TOOL_CALL in response else _END)]
     return None if spoken == _PROMPT + text else f"the talker gets {spoken[len(_PROMPT) :]} for the text {text}"
 
 
 def _request(response: list[int]) -> Any:
-    tokens = {"prompt_token_ids": _PROMPT, "all_token_ids": _PROMPT + response}
-    return SimpleNamespace(external_req_id="id", resumable=False, additional_information=None, **tokens)
+    return SimpleNamespace(
+        external_req_id="id",
+        resumable=False,
+        additional_information=None,
+        sampling_params=SimpleNamespace(stop_token_ids=[_END]),
+        prompt_token_ids=_PROMPT,
+        output_token_ids=response,
+        last_output_token_id=response[-1],
+        all_token_ids=_PROMPT + response,
+    )
 
 
 def _embedded(tokens: list[int]) -> Any:
@@ -49,24 +56,26 @@ def _embedded(tokens: list[int]) -> Any:
     return torch.tensor(tokens)[:, None]
 
 
-def _send_in_chunks(manager: Any, response: list[int]) -> Any:
+def _send_in_chunks(response: list[int], embeds_sample: bool) -> Any:
+    """Each step embeds the token that the previous step sampled. Runner V2 also embeds the step's own sample."""
     from vllm_omni.model_executor.stage_input_processors.qwen3_omni import thinker2talker_async_chunk
 
+    talker = SimpleNamespace(accept_hidden_layer=_HIDDEN_LAYER)
+    manager = SimpleNamespace(
+        config=SimpleNamespace(hf_config=SimpleNamespace(talker_config=talker)),
+        put_req_chunk=Counter(),
+        request_payload={},
+    )
     sent: list[Any] = []
-    # Each step embeds the token that the previous step sampled.
     for step, tokens in enumerate([_PROMPT, *([token] for token in response[:-1])], start=1):
-        output = {"hidden_states": {"layers": dict.fromkeys((0, _HIDDEN_LAYER), _embedded(tokens))}}
+        output = {
+            "hidden_states": {"layers": dict.fromkeys((0, _HIDDEN_LAYER), _embedded(tokens))},
+            "embed": {"sampled": _embedded(response[step - 1 : step])} if embeds_sample else {},
+        }
         if payload := thinker2talker_async_chunk(manager, output, _request(response[:step]), step == len(response)):
             sent.append(payload.embed.decode if sent else payload.embed.prefill)
             manager.put_req_chunk["id"] += 1
     return torch.cat(sent)
-
-
-def _send_at_once(manager: Any, response: list[int]) -> Any:
-    from vllm_omni.model_executor.stage_input_processors.qwen3_omni import thinker2talker_full_payload
-
-    output = {f"hidden_states.layer_{layer}": _embedded(_PROMPT + response) for layer in (0, _HIDDEN_LAYER)}
-    return thinker2talker_full_payload(manager, output, _request(response))["embed"]["prefill"]
 
 
 class _StageChosenError(Exception):

@@ -149,6 +149,7 @@ class FakeKernels:
         operations = vars(importlib.import_module("humming.ops"))
         operations["repack_weight"] = lambda inputs, **_: inputs
         operations["convert_weight"] = lambda *_, **__: torch.tensor(False)  # reports that nothing was converted
+        operations["unpack_weight"] = lambda *_: torch.zeros(1)  # a code of 0 rules out another conversion
         vllm.utils.humming.get_heuristics_config = lambda **_: []
         vllm.utils.humming.humming_forward = lambda _, inputs, outputs, **__: _fill(outputs, self.gemm(inputs))
         vllm.utils.humming.may_process_input = process_input

@@ -16,7 +16,6 @@ from serving.plugins.hopper.layers.support import require, require_bf16
 from serving.plugins.hopper.ops.attention.decode import MAX_ROWS, DecodeAttention, SplitKvPlan
 from serving.plugins.hopper.ops.attention.kv_cache import KvCache
 from serving.plugins.hopper.ops.attention.qk_norm_rope import QkNormRope
-from serving.plugins.hopper.vllm.compat import attention_impls
 
 # These share one KV cache layout, and accept a cache that is already written.
 _BACKENDS = ("FlashAttentionImpl", "TritonAttentionImpl")
@@ -95,7 +94,7 @@ def _mrope_sections(rotary: Any, head_size: int) -> tuple[int, int]:
 
 
 def _require_standard_attention(layer: Any) -> None:
-    impls = attention_impls(layer)
+    impls = layer.impl.get_impl_variants()
     require(all(type(impl).__name__ in _BACKENDS for impl in impls), f"the {layer.attn_backend.get_name()} backend")
     require(not any(impl.logits_soft_cap for impl in impls), "a soft cap on attention logits")
     require(layer.attn_type == "decoder", f"{layer.attn_type} attention")

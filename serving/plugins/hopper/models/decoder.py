@@ -15,7 +15,7 @@ from serving.plugins.hopper.layers.support import UnsupportedLayerError, require
 from serving.plugins.hopper.models.base import ForwardState, FusedLayer
 from serving.plugins.hopper.models.gemma4 import Gemma4Layer
 from serving.plugins.hopper.models.qwen3_moe import Qwen3MoeLayer
-from serving.plugins.hopper.vllm.compat import logger, uses_breakable_cudagraphs
+from serving.plugins.hopper.vllm.compat import cudagraph_mode, logger, uses_breakable_cudagraphs
 
 FAMILIES: dict[str, type[FusedLayer]] = {
     "vllm.model_executor.models.qwen3_moe.Qwen3MoeDecoderLayer": Qwen3MoeLayer,
@@ -45,7 +45,7 @@ class FusedDecoder:
         """
         if not is_forward_context_available() or not isinstance(get_forward_context().attn_metadata, dict):
             return None
-        if (mode := get_forward_context().cudagraph_runtime_mode) != CUDAGraphMode.NONE:
+        if (mode := cudagraph_mode(get_forward_context())) != CUDAGraphMode.NONE:
             return self._forward(decoder, *args, **kwargs) if mode == CUDAGraphMode.FULL else None
         tokens = (kwargs["positions"] if "positions" in kwargs else args[1]).shape[-1]
         if tokens > self._compilation_config.max_cudagraph_capture_size:

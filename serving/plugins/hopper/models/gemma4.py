@@ -14,14 +14,13 @@ from serving.plugins.hopper.layers.support import require, require_bf16
 from serving.plugins.hopper.models.base import ForwardState, FusedLayer, PrecomputedNorm
 from serving.plugins.hopper.ops.activation import Activation
 from serving.plugins.hopper.ops.norm import AddRmsNorm
-from serving.plugins.hopper.vllm.compat import gemma4_experts
 
 
 class Gemma4Layer(FusedLayer):
     def __init__(self, layer: Any, next_layer: Any, *, use_decode_kernel: bool) -> None:
         require(layer.per_layer_input_gate is None, "per-layer embeddings")
         require(getattr(layer.mlp.act_fn, "approximate", None) == "tanh", "this activation")
-        runner, expert_scales = gemma4_experts(layer)
+        runner, expert_scales = layer.experts, layer.router.per_expert_scale
         require(type(runner.router).__name__ == "CustomRoutingRouter", "this routing method")
         self._layer, self._input_norm = layer, RmsNorm(layer.input_layernorm)
         self._attention: Attention = GqaAttention(layer.self_attn, use_decode_kernel=use_decode_kernel)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
 from vllm import envs
+from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -20,20 +21,10 @@ def uses_breakable_cudagraphs(compilation_config: Any) -> bool:
     return bool(getattr(compilation_config, "use_breakable_cudagraph", envs.VLLM_USE_BREAKABLE_CUDAGRAPH))
 
 
-def attention_impls(attention: Any) -> list[Any]:
-    """The backends that an attention layer may run. In newer releases one layer can have several."""
-    return list(getattr(attention.impl, "get_impl_variants", lambda: [attention.impl])())
-
-
-def gemma4_experts(layer: Any) -> tuple[Any, Tensor]:
-    """Returns the MoE runner and its per-expert scales. Older releases keep both in a `moe` module."""
-    moe = getattr(layer, "moe", None)
-    return (moe or layer).experts, (moe or layer.router).per_expert_scale
-
-
-def marlin_workspace(layer: Any) -> Tensor | None:
-    """Marlin's locks, or None in newer releases, which keep them per stream."""
-    return getattr(layer, "workspace", None)
+def cudagraph_mode(forward_context: Any) -> Any:
+    """The older release's V2 model runner gives the mode as NONE while it captures a full graph."""
+    mode = forward_context.cudagraph_runtime_mode
+    return CUDAGraphMode.FULL if mode == CUDAGraphMode.NONE and torch.cuda.is_current_stream_capturing() else mode
 
 
 def has_pruned_experts(moe_config: Any) -> bool:

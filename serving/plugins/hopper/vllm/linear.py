@@ -25,7 +25,7 @@ from serving.plugins.hopper.layers.linear import UncompiledLinearKernel
 from serving.plugins.hopper.ops.linear import nvfp4_gemm, nvfp4_gemv
 from serving.plugins.hopper.ops.linear.marlin_layout import FP8_FACTOR, dequantize_marlin
 from serving.plugins.hopper.precision import fp8_prefill
-from serving.plugins.hopper.vllm.compat import logger, marlin_workspace, on_hopper
+from serving.plugins.hopper.vllm.compat import logger, on_hopper
 
 MIN_GEMM_TOKENS = 5
 MIN_DEQUANTIZE_TOKENS = 512
@@ -45,13 +45,10 @@ def _uses_fp8(rows: int) -> bool:
     return rows % 16 == 0 and fp8_prefill(os.environ)
 
 
-def _nvfp4_linear(
-    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int, is_head: bool
-) -> Tensor:
+def _nvfp4_linear(x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, rows: int, is_head: bool) -> Tensor:
     columns = x.shape[-1]
-    if workspace is None:
-        # For every batch size: vLLM allocates a stream's locks only in its warm-up, which may never reach Marlin.
-        workspace = marlin_utils.get_marlin_workspace(x.device)
+    # For every batch size: vLLM allocates a stream's locks only in its warm-up, which may never reach Marlin.
+    workspace = marlin_utils.get_marlin_workspace(x.device)
     for op in (nvfp4_gemv, nvfp4_gemm) if x.numel() < MIN_GEMM_TOKENS * columns else (nvfp4_gemm, nvfp4_gemv):
         if op.is_preferred(x, rows):
             return op.run(x, words, scales, global_scale, rows)
@@ -65,7 +62,7 @@ def _nvfp4_linear(
 
 
 def _nvfp4_linear_fake(
-    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, workspace: Tensor | None, rows: int, is_head: bool
+    x: Tensor, words: Tensor, scales: Tensor, global_scale: Tensor, rows: int, is_head: bool
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], rows)
 
@@ -110,8 +107,8 @@ class HopperNvFp4LinearKernel(MarlinNvFp4LinearKernel, UncompiledLinearKernel):
         # Marlin keeps a bias in an order of its own, and the global scale in another form for float16.
         if bias is not None or x.dtype != torch.bfloat16:
             return super().apply_weights(layer, x, bias)
-        workspace, rows = marlin_workspace(layer), layer.output_size_per_partition
-        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), workspace, rows, _is_head(layer))
+        rows = layer.output_size_per_partition
+        return torch.ops.vllm.patchbay_nvfp4_linear(x, *_weights(layer), rows, _is_head(layer))
 
 
 def _is_head(layer: Any) -> bool:

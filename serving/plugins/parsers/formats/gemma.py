@@ -4,7 +4,7 @@ import re
 
 from serving.plugins.parsers.cursor import Mismatch, Read
 from serving.plugins.parsers.formats.unescaped import Ending, Members, UnescapedReader
-from serving.plugins.parsers.literals import MAX_DEPTH, read_value, scalar
+from serving.plugins.parsers.literals import MAX_DEPTH, load_value, read_value, scalar
 from serving.plugins.parsers.output import to_json
 from serving.plugins.parsers.schema import Schema
 
@@ -57,6 +57,8 @@ class GemmaReader(UnescapedReader):
         cursor = self.cursor
         if declared := (yield from cursor.token(*(f"{key}:" for key in schema.keys))):
             return declared[:-1]
+        if (yield from cursor.lookahead(self._read_json_key())) is not None:
+            return (yield from self._read_json_key())
         if (yield from cursor.token(QUOTE)):
             start = cursor.position
             yield from cursor.until((QUOTE,))
@@ -67,6 +69,15 @@ class GemmaReader(UnescapedReader):
         elif key.strip("\"'") in schema.keys:
             key = key.strip("\"'")
         yield from cursor.expect(":")
+        return key
+
+    def _read_json_key(self) -> Read[str]:
+        """The template writes no space after a colon, so quotes before one are not part of the key."""
+        yield from self.cursor.skip_space()
+        if not (yield from self.cursor.peek('"')):
+            raise Mismatch
+        key: str = yield from load_value(self.cursor)
+        yield from self.cursor.expect(": ")
         return key
 
     def _read_value(self, schema: Schema, stack: list[Members]) -> Read[None]:
