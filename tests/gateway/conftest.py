@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 from serving.engine.ports import reserved_port
+from tests.gateway.browser import chromium, page  # noqa: F401 - fixtures
 from tests.gateway.fake_engine import FakeEngine
 from tests.gateway.harness import RunningGateway, model
 from tests.gateway.real_valkey import RunningValkey

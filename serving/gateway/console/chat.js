@@ -1,5 +1,6 @@
 // A streaming chat with one model.
 import { callGateway, byId, html } from "./page.js";
+import { closeVoice } from "./voice.js";
 
 let messages = [];
 let running = null;
@@ -25,9 +26,9 @@ async function streamAnswer(text) {
   try {
     const body = JSON.stringify({ ...request, stream_options: { include_usage: true } });
     const response = await callGateway("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const { error, choices, usage, modality } of sseEvents(response)) {
+    for await (const { error, choices, usage } of sseEvents(response)) {
       if (error) throw new Error(error.message);
-      const delta = (modality !== "audio" && choices?.[0]?.delta) || {};
+      const delta = choices?.[0]?.delta ?? {};
       const atBottom = list.scrollHeight - list.scrollTop - list.clientHeight < 120;
       reasoning.append(delta.reasoning ?? delta.reasoning_content ?? "");
       answer.append(delta.content ?? "");
@@ -60,6 +61,7 @@ async function send() {
 
 export function clearChat() {
   running?.abort();
+  closeVoice();
   messages = [];
   byId("messages").replaceChildren();
 }

@@ -13,6 +13,7 @@ from serving.plugins.apis.fields import (
     string,
     unsupported,
 )
+from serving.plugins.apis.speech import check_one_sequence
 
 HINTS = frozenset(
     [
@@ -47,6 +48,8 @@ def adapt_chat(body: Json, features: EngineFeatures) -> bool:
     require_one_of(body, "", "verbosity", ["medium"], "Ask for the length in the prompt.")
     if "modalities" not in features.chat_fields:
         require_one_of(body, "", "modalities", [["text"]], "This model generates only text.")
+    if features.omni:
+        check_one_sequence(body)
     options = ("include_usage", "continuous_usage_stats", "include_obfuscation")
     allow_only(body.get("stream_options"), "stream_options", options)
     if wanted := mapping(body, "", "response_format"):

@@ -9,11 +9,13 @@ class EngineFeatures:
     responses_fields: frozenset[str]
     messages_fields: frozenset[str]
     context_length: int | None
-    reserves_output: bool
-    """A prompt is rejected unless all of `max_tokens` fits after it."""
     custom_tools: bool
-    """Responses handles custom tools, client tool search and `parallel_tool_calls`."""
+    """Responses handles client tool search, and custom tools inside a namespace too."""
     hosted_tools: bool
     """A tool server runs built-in tools."""
     tool_references: bool
     """The chat template expands `tool_reference` parts."""
+    omni: bool = False
+    """vllm-omni serves the chat route."""
+    voices: frozenset[str] | None = None
+    """The voices of a model that chats in text and speech."""

@@ -12,20 +12,21 @@ from serving.plugins.apis.chat import adapt_chat
 from serving.plugins.apis.conversations import Conversations
 from serving.plugins.apis.features import EngineFeatures
 from serving.plugins.apis.fields import Json, RequestError
-from serving.plugins.apis.forwarding import call, forward
+from serving.plugins.apis.forwarding import forward
 from serving.plugins.apis.messages import adapt_messages
+from serving.plugins.apis.speech import adapt_speech
+from serving.plugins.apis.speech_editor import SpeechEditor
 from serving.plugins.metering.access import route_path
 from serving.plugins.metering.errors import send_error
 
 context_length: ContextVar[int | None] = ContextVar("context_length", default=None)
 """Set for a request whose prompt must leave room for output."""
 
-# A counted prompt lacks what the template adds for `output_config`.
-_UNCOUNTED_TOKENS = 64
 _RESPONSES, _MESSAGES, _COUNT = "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"
 _STORED = re.compile(r"/v1/responses/([^/]+)")
+_CHAT = "/v1/chat/completions"
 _ADAPTERS = {
-    "/v1/chat/completions": adapt_chat,
+    _CHAT: adapt_chat,
     _MESSAGES: adapt_messages,
     _COUNT: adapt_messages,
 }
@@ -75,22 +76,10 @@ class ApiMiddleware:
             if path == _RESPONSES:
                 await self._conversations.create(body, features, scope, receive, send)
                 return
-            if _ADAPTERS[path](body, features):
-                raw = json.dumps(body).encode()
-            if path == _MESSAGES and features.reserves_output and await self._fit_output(body, raw, scope):
+            speaks = path == _CHAT and features.voices is not None
+            if speaks and (speech := adapt_speech(body, features.voices or ())):
+                send = SpeechEditor(send, speech)
+            if _ADAPTERS[path](body, features) or speaks:
                 raw = json.dumps(body).encode()
         del body
         await forward(self.app, raw, scope, receive, send)
-
-    async def _fit_output(self, body: Json, raw: bytes, scope: Scope) -> bool:
-        """Lower `max_tokens` to the room that the prompt leaves. Returns whether the body may have changed."""
-        limit, context = body.get("max_tokens"), context_length.get()
-        if not context or not isinstance(limit, int) or len(raw) + limit < context // 2:
-            return False
-        counted = await call(self.app, scope, "POST", _COUNT, raw)
-        if "input_tokens" not in counted:
-            if "maximum context length" in (message := counted["error"]["message"]):
-                raise RequestError("messages", message, "context_length_exceeded")
-            return False  # The request itself will report any other error.
-        body["max_tokens"] = min(limit, max(context - counted["input_tokens"] - _UNCOUNTED_TOKENS, 1))
-        return True

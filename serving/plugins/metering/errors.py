@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
@@ -9,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
-def error_body(status: int, code: str, message: str, param: str | None = None) -> dict[str, object]:
+def error_body(status: int, code: str, message: str, param: str | None = None) -> dict[str, Any]:
     """Returns an error body that both OpenAI's and Anthropic's clients can parse."""
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -19,6 +19,7 @@ from serving.plugins.metering.access import AccessMiddleware
 from serving.plugins.metering.meter import SequenceReservation, TokenLimitError
 from serving.plugins.metering.middleware import MeteringMiddleware
 from serving.plugins.metering.request import cache_scope, current_request
+from serving.plugins.realtime.middleware import RealtimeMiddleware
 
 # These routes send their headers before they add the request to the engine, so the limit is checked earlier.
 _GENERATING = ("/completions", "/responses", "/messages")
@@ -43,7 +44,8 @@ class Hooks:
 
         def wrap(stack: ASGIApp) -> ASGIApp:
             apis = ApiMiddleware(stack, lambda: features(app.state), servers)
-            return AccessMiddleware(MeteringMiddleware(apis, servers), keys, args.allowed_origins)
+            realtime = RealtimeMiddleware(apis, lambda: features(app.state))
+            return AccessMiddleware(MeteringMiddleware(realtime, servers), keys, args.allowed_origins)
 
         app.build_middleware_stack = lambda: wrap(build())
         app.middleware_stack = app.middleware_stack and wrap(app.middleware_stack)

@@ -95,13 +95,22 @@ class Meter:
                 reservation.tokens = reservation.counted
                 self._unfinished.discard(reservation)
 
-    def close(self) -> list[str]:
-        """Admit no more, and return the ids of the requests that may still be running."""
+    def count_speech(self, tokens: int) -> None:
+        """Speech has no reservation, so it limits only what is admitted after it."""
         with self._lock:
-            self.closed = True
+            self.output_tokens += tokens
+            self._reserved += tokens
+
+    def release(self) -> list[str]:
+        """Free what the requests that may still be running have not used, and return their ids."""
+        with self._lock:
             request_ids = [reservation.request_id for reservation in {*self._unfinished, *self._sessions.values()}]
+            for reservation in self._unfinished:
+                self._reserved -= reservation.tokens - reservation.counted
+                reservation.tokens = reservation.counted
             self._unfinished.clear()
             self._sessions.clear()
+            self._waiting_prompts = self._waiting_tokens = 0
         return request_ids
 
     def _available_after(self, needed: int) -> int:

@@ -108,10 +108,15 @@ class MeteredRequest:
         return self._closing
 
     async def _abort(self) -> None:
+        self.meter.closed = True
         try:
-            if request_ids := self.meter.close():
+            await self.abort_running()
+        finally:
+            self._on_final()
+
+    async def abort_running(self) -> None:
+        try:
+            if request_ids := self.meter.release():
                 await self.scope["app"].state.engine_client.abort(request_ids, internal=True)
         except Exception:
             logger.exception("The rest of a request could not be aborted.")
-        finally:
-            self._on_final()

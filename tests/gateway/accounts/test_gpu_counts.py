@@ -62,7 +62,9 @@ async def test_with_speech_stages(gateway_and_engine, tmp_path):
         await assert_ledger_follows_counters(gateway, engine, "qwen3-omni", modalities=["text"])
         before, used = counters(engine), await gateway.used()
         spoken = chat(TEXT, None, modalities=["text", "audio"], sampling_params_list=STAGE_LIMITS)
-        assert (await gateway.post(spoken)).status == 200
+        speech = (await gateway.post(spoken)).json["usage"]["completion_tokens_details"]["audio_tokens"]
         more = [now - then for now, then in zip(await gateway.used(), used, strict=True)]
-        assert more == [1, *counter_deltas(before, engine), 0, 0]
+        prompt, cached, text = counter_deltas(before, engine)
+        assert speech > 0
+        assert more == [1, prompt, cached, text + speech, 0, 0]
         assert (await assert_caches_are_separate(gateway, modalities=["text"]))[2] == 0
