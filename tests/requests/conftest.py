@@ -118,7 +118,7 @@ def server(tmp_path_factory, pytestconfig):
         yield server
 
 
-@pytest.fixture(scope="module", params=TEXT_PINS)
+@pytest.fixture(scope="session", params=TEXT_PINS)
 def pinned_server(request, tmp_path_factory, pytestconfig):
     """The server of each pinned release."""
     if request.param == current_pin().vllm_for("text"):

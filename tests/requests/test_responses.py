@@ -54,11 +54,11 @@ def test_a_schema_is_enforced(server, schema, valid, invalid):
     assert allowed == [True, False]
 
 
-def test_the_responses_api_accepts_an_assistant_item_without_content(server):
-    server.configure("gemma-4")
+def test_the_responses_api_accepts_an_assistant_item_without_content(pinned_server):
+    pinned_server.configure("gemma-4")
     empty = {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": []}
     items = [{"role": "user", "content": "Hello"}, empty, {"role": "user", "content": "Still there?"}]
-    assert server.openai.responses.create(model="m", input=items).output_text == "Yes."
+    assert pinned_server.openai.responses.create(model="m", input=items).output_text == "Yes."
 
 
 def test_a_transparent_colour_becomes_the_background(server):

@@ -65,14 +65,14 @@ def test_a_strict_tool_leaves_the_response_format_in_force(server):
     assert allowed == [True, True, False]
 
 
-def test_an_empty_list_of_tools_is_accepted(server):
-    server.configure("nemotron-3", "</think>Hi.")
-    assert server.chat(tools=[]).choices[0].message.content == "Hi."
+def test_an_empty_list_of_tools_is_accepted(pinned_server):
+    pinned_server.configure("nemotron-3", "</think>Hi.")
+    assert pinned_server.chat(tools=[]).choices[0].message.content == "Hi."
 
 
-def test_a_null_tool_choice_beside_tools_means_auto(server):
-    server.configure("nemotron-3", "</think>" + call_text("nemotron-3", "read", "path", "a"))
-    response = server.chat(tools=[tool("read", path="string")], tool_choice=None)
+def test_a_null_tool_choice_beside_tools_means_auto(pinned_server):
+    pinned_server.configure("nemotron-3", "</think>" + call_text("nemotron-3", "read", "path", "a"))
+    response = pinned_server.chat(tools=[tool("read", path="string")], tool_choice=None)
     assert (calls(response), response.choices[0].finish_reason) == ([("read", {"path": "a"})], "tool_calls")
 
 

@@ -57,9 +57,18 @@ def adapt_chat(body: Json, features: EngineFeatures) -> bool:
         schema_fields = ("name", "description", "schema", "strict")
         allow_only(wanted.get("json_schema"), "response_format.json_schema", schema_fields)
     _check_tools(body)
-    changes = [describe_tool(tool.get("function")) for tool, _ in objects(body, "", "tools")]
+    changes = [_drop_empty_tool_fields(body)]
+    changes += [describe_tool(tool.get("function")) for tool, _ in objects(body, "", "tools")]
     changes += [_adapt_message(message, path) for message, path in objects(body, "", "messages")]
     return any(changes)
+
+
+def _drop_empty_tool_fields(body: Json) -> bool:
+    """The older vLLM release rejects an empty list of tools, and reads a null choice as 'none'."""
+    empty = [name for name, value in (("tools", []), ("tool_choice", None)) if name in body and body[name] == value]
+    for name in empty:
+        del body[name]
+    return bool(empty)
 
 
 def _check_tools(body: Json) -> None:

@@ -126,6 +126,8 @@ def _adapt_item(item: Json, path: str, features: EngineFeatures) -> None:
     elif kind == "message" and item.get("role") == "assistant":
         item["type"] = kind
         _join_parts(item, path, "content", _TEXT_PARTS, "output_text")
+        if item.get("content") == []:  # The older vLLM release expects a part.
+            item["content"] = [{"type": "output_text", "text": ""}]
     elif kind == "message":
         _adapt_parts(item, path, "content")
     elif kind.endswith("call_output"):
