@@ -28,6 +28,7 @@ from tests.catalog.parse_in_engine import serve_parser
 config = engine_config()
 engine = mock.Mock(prompt_transform_func=None, supported_tasks=("generate",))
 engine.stage_metadata = [SimpleNamespace(stage_type="llm")]
+engine._scope_stage0_multimodal_cache_to_replica = lambda _, prompt: (None, prompt)
 engine.input_processor = InputProcessor(config, renderer_from_config(config))
 outputs = MultimodalOutputProcessor(None, log_stats=False)
 client = object.__new__(AsyncOmni)

@@ -74,12 +74,10 @@ def test_padded_sinks_and_signed_bytes_are_no_fault(check, tmp_path, vllm):
     assert check(folder, "-tp", "2", "--kv-cache-dtype", "fp8", "--max-model-len", "8192", vllm=vllm).findings == []
 
 
-@pytest.mark.parametrize(("vllm", "assertions"), [(OLDEST, ["pe_dim must be 64 for fp8_ds_mla"]), (None, [])])
-def test_a_kernels_limit_holds_until_a_release_lifts_it(check, tmp_path, vllm, assertions):
+def test_mla_without_rope_is_within_the_cache_kernels_limits(check, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(unusual_attention.glm_flash()))
     flags = ["--load-format", "dummy", "--max-model-len", "8192", "--max-num-seqs", "8", "--kv-cache-dtype", "fp8"]
-    report = check(tmp_path, *flags, gpu="rtx5090", vllm=vllm, options={"remedy_seconds": 0})
-    assert [finding.message.split('"')[1] for finding in report.findings] == assertions
+    assert check(tmp_path, *flags, gpu="rtx5090", options={"remedy_seconds": 0}).findings == []
 
 
 def test_too_many_heads_with_sinks_get_a_second_gpu(check, tmp_path):

@@ -5,6 +5,7 @@ import yaml
 
 from serving.catalog.documents import load_document
 from serving.catalog.gpus import find_gpu
+from serving.catalog.pin import current_pin
 from serving.catalog.plan import plan_launch
 from serving.catalog.recipes import load_recipe, shipped_recipe_names
 from serving.gateway import endpoints
@@ -147,6 +148,9 @@ def test_network_policies_and_disruption_budgets_select_the_right_pods(namespace
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 def test_a_releases_values_still_give_an_engine_for_each_recipe(namespace, release):
     values = yaml.safe_load((release / "values.yaml").read_text())
+    for recipe in values["recipes"].values():
+        if "vllm" in recipe:  # The changelog's step for a recipe that chose the older engine
+            recipe["vllm"] = current_pin().omni_vllm
     manifests = rendered(namespace, values)
     commands = [" ".join(pod["spec"]["containers"][0]["args"]) for pod in engine_pods(manifests.values())]
     assert [name for name in values["recipes"] if not any(name in command for command in commands)] == []

@@ -51,7 +51,8 @@ def _random_tensor(name, dtype, shape):
 
 def short_name(name):
     """Return the name without the wrapper modules in which checkpoints and vLLM's models differ."""
-    name = re.sub(r"(?<![^.])(model|language_model|backbone|thinker|mtp_block|routed_experts)(\.|$)", "", name)
+    wrappers = "model|language_model|backbone|thinker|first_frame_decoder|mtp_block|routed_experts"
+    name = re.sub(rf"(?<![^.])({wrappers})(\.|$)", "", name)
     return name.rstrip(".").replace("embeddings.", "embed_tokens.").replace(".moe.experts", ".experts")
 
 

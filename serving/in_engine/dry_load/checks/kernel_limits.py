@@ -48,11 +48,12 @@ class KernelLimit:
     detail: str
 
 
-_ROTARY = "this model's qk_rope_head_dim is {rotary}"
 LIMITS = (
-    KernelLimit(_CACHE, "pe_dim must be 64 for fp8_ds_mla", lambda a: a.packed and a.rotary != 64, _ROTARY),
     KernelLimit(
-        _CACHE, "pe_dim must be 64 or 0 for fp8_ds_mla", lambda a: a.packed and a.rotary not in (0, 64), _ROTARY
+        _CACHE,
+        "pe_dim must be 64 or 0 for fp8_ds_mla",
+        lambda a: a.packed and a.rotary not in (0, 64),
+        "this model's qk_rope_head_dim is {rotary}",
     ),
     KernelLimit(
         _CACHE,
