@@ -1,5 +1,6 @@
-"""The CPU platform against Transformers. The slow tests share one server of a small random mixture of experts."""
+"""The CPU platform against Transformers. The slow tests share a small random MoE, served on each pin."""
 
+import contextlib
 import json
 import math
 import os
@@ -9,9 +10,11 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from serving.catalog.pin import current_pin
 from serving.catalog.recipes import load_recipe
 from serving.plugins.cpu import select_platform
 from testkit.terminal import PATCHBAY, running_stack
+from tests.in_engine.case_runner import TEXT_PINS
 from tests.plugins.transformers_reference import build_small_moe
 
 slow = pytest.mark.slow
@@ -42,17 +45,23 @@ def test_an_embedding_model_is_rejected_at_startup(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def moe(tmp_path_factory, stock_python):
+def saved_moe(tmp_path_factory, stock_python):
     folder = tmp_path_factory.mktemp("moe")
     tokenizer = load_recipe("demo").checkpoint
     long, short = build_small_moe(stock_python, tokenizer, folder / "my weights", PROMPTS, MAX_TOKENS, PENALTY)
     (folder / "mine.yaml").write_text(f"checkpoint: ./my weights\noptions: {json.dumps(OPTIONS)}\ngpus:\n  cpu:\n")
+    return folder, long, short
+
+
+@pytest.fixture(scope="module", params=TEXT_PINS)
+def moe(request, saved_moe):
+    folder, long, short = saved_moe
     # A model this small loses more to waiting threads than it gains.
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PATCHBAY_VLLM": request.param}
     with running_stack([*PATCHBAY, "up", folder / "mine.yaml", "--port", "{port}"], folder, environment) as stack:
         stack.wait_for("mine is ready")
         with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client:
-            yield SimpleNamespace(client=client, long=long, short=short)
+            yield SimpleNamespace(client=client, long=long, short=short, vllm=request.param)
 
 
 def complete(moe, prompt="Hello", **fields):
@@ -167,9 +176,10 @@ def test_a_named_tool_is_called_with_arguments_that_fit_its_schema(moe):
     ],
     ids=["logit_bias", "allowed_token_ids", "stop_token_ids"],
 )
-def test_a_list_too_long_for_the_sampler_is_rejected_without_a_crash(moe, field, value):
-    # The model's EOS token counts as a stop token.
+def test_a_long_list_for_the_sampler_causes_no_crash(moe, field, value):
+    # The model's EOS token counts as a stop token. The older pin's sampler has no such limits.
     count = len(value) + (field == "stop_token_ids")
-    with pytest.raises(openai.BadRequestError, match=f"{field} has {count} tokens"):
+    rejected = pytest.raises(openai.BadRequestError, match=f"{field} has {count} tokens")
+    with rejected if moe.vllm == current_pin().vllm_for("text") else contextlib.nullcontext():
         complete(moe, min_tokens=1, **{field: value})
     assert tokens(moe) == [moe.short["greedy"]]

@@ -21,6 +21,24 @@ def compute_slot_mapping(
         slot_mapping[tokens] = blocks.long() * block_size + positions[tokens] % block_size
 
 
+def triton_slot_mapping(
+    _num_tokens: int,
+    _max_num_tokens: int,
+    query_start_loc: Tensor,
+    positions: Tensor,
+    block_table: Tensor,
+    _block_table_stride: int,
+    slot_mapping: Tensor,
+    block_size: int,
+    context_parallel_size: int,
+    *_: object,
+) -> None:
+    """The same, with the arguments of the V1 runner's Triton kernel."""
+    if context_parallel_size != 1:
+        raise NotImplementedError("Patchbay's CPU platform has no context parallelism.")
+    compute_slot_mapping(query_start_loc, positions, block_table, slot_mapping, block_size)
+
+
 def reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, *_: object
 ) -> None:

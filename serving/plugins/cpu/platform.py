@@ -32,6 +32,20 @@ class _CommonPlatform(CpuPlatform):
         super().check_and_update_config(vllm_config)
 
 
+class _V1RunnerPlatform(_CommonPlatform):
+    """For the releases that use the V1 model runner on a CPU."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """Replace vLLM's slot mapping for CPUs, whose parameters do not match those of the Triton kernel."""
+        from vllm.triton_utils.dispatcher import register_kernels
+
+        from serving.plugins.cpu.kernels import triton_slot_mapping
+
+        super().register_triton_kernel_overrides()
+        register_kernels({"vllm.v1.worker.block_table.ComputeSlotMappingKernel.kernel": triton_slot_mapping})
+
+
 class _StandaloneRunnerPlatform(_CommonPlatform):
     """For the releases whose only CPU runner without Triton is the standalone one."""
 
@@ -68,5 +82,5 @@ def _require_runnable(model: Any) -> None:
 
 
 TorchCpuPlatform = (
-    _StandaloneRunnerPlatform if hasattr(CpuPlatform, "uses_standalone_cpu_model_runner") else _CommonPlatform
+    _StandaloneRunnerPlatform if hasattr(CpuPlatform, "uses_standalone_cpu_model_runner") else _V1RunnerPlatform
 )

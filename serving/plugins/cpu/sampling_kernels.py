@@ -1,6 +1,7 @@
-"""PyTorch versions of the sampling kernels of vLLM's standalone CPU runner.
+"""PyTorch versions of the sampling kernels of vLLM's CPU runners.
 
-`logits[i]` belongs to the request whose sampling parameters are in row `rows[i]` of the runner's tables.
+In the standalone runner, `logits[i]` belongs to the request whose sampling parameters are in row `rows[i]`
+of the runner's tables.
 """
 
 from collections.abc import Callable
@@ -32,6 +33,12 @@ def gumbel_sample(
             scores = logits[line].double() / (temperature if apply_temperature else 1)
             chosen[line] = (scores + torch.from_numpy(noise)).argmax()
     return chosen
+
+
+def gumbel_argmax(logits: Tensor, seeds: Tensor) -> Tensor:
+    """The V1 runner's sampler. It has applied the temperature, and draws a seed for each request at each step."""
+    noise = np.stack([np.random.default_rng(seed).gumbel(size=logits.shape[1]) for seed in seeds.tolist()])
+    return (logits.double() + torch.from_numpy(noise)).argmax(dim=-1)
 
 
 def apply_logit_bias(
@@ -70,4 +77,6 @@ def apply_logit_bias(
 SAMPLING_KERNELS: dict[str, Callable[..., object]] = {
     "gumbel_sample_cpu": gumbel_sample,
     "apply_logit_bias_cpu": apply_logit_bias,
+    "fused_gumbel_argmax": gumbel_argmax,
+    "greedy_argmax": lambda logits: logits.argmax(dim=-1),
 }

@@ -1,0 +1,39 @@
+"""A seeded request in the V1 CPU runner, at a prefill chunk whose sampled token is discarded."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+
+from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
+
+
+class _PastTheRewindError(Exception):
+    pass
+
+
+def _check_chunk() -> str | None:
+    runner_class = import_or_skip("vllm.v1.worker.cpu_model_runner").CPUModelRunner
+    generator = torch.Generator(device="cpu").manual_seed(1)
+    state = generator.get_state()
+    runner = object.__new__(runner_class)
+    runner.input_batch = mock.Mock(num_reqs=1, generators={0: generator})
+    runner.input_batch.req_ids.copy.side_effect = _PastTheRewindError
+    runner.discard_request_mask = SimpleNamespace(np=np.array([True]))
+    runner.sampler = lambda **_: torch.rand(1, generator=generator, device="cpu")
+    runner._sample(None, None)
+    try:
+        with contextlib.suppress(_PastTheRewindError):
+            runner._bookkeeping_sync(None, None, None, None, 1)
+    except RuntimeError as error:
+        if "offset" not in str(error):
+            raise
+        return str(error)
+    return None if torch.equal(generator.get_state(), state) else "the discarded token advances the generator"
+
+
+@probe("cpu-seed", "On a CPU, `seed` crashes chunked prefill")
+def cpu_seed() -> ProbeFinding:
+    return check_cases(_check_chunk, {"a prefill chunk": ()}, "the generator is where it was")
