@@ -33,12 +33,16 @@ def chat(server, stream, **fields):
     }
 
 
-def responses(server, stream, **fields):
+def response_items(server, stream, **fields):
     tools = [{"type": "function", **FUNCTION}]
     response = server.openai.responses.create(model="m", input="Hello", tools=tools, stream=stream, **fields)
-    items = (
-        [event.item for event in response if event.type == "response.output_item.done"] if stream else response.output
-    )
+    if stream:
+        return [event.item for event in response if event.type == "response.output_item.done"]
+    return response.output
+
+
+def responses(server, stream, **fields):
+    items = response_items(server, stream, **fields)
     [call] = (item for item in items if item.type == "function_call")
     return "".join(item.content[0].text for item in items if item.type == "message"), json.loads(call.arguments)
 
@@ -82,6 +86,8 @@ def test_a_cut_call_is_returned_as_far_as_it_got(pinned_server):
     for stream in (False, True):
         reply = chat(pinned_server, stream)
         assert (reply["arguments"], reply["finish"]) == ('{"note": "' + LONG, "length")
+        call = response_items(pinned_server, stream)[-1]
+        assert (call.arguments, call.status) == (reply["arguments"], "incomplete")
     assert messages(pinned_server, stream=False) == ("", {"note": LONG}, "max_tokens")
 
 

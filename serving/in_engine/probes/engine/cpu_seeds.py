@@ -7,15 +7,19 @@ from unittest import mock
 import numpy as np
 import torch
 
-from serving.in_engine.probes import ProbeFinding, check_cases, import_or_skip, probe
+from serving.in_engine.probes import NotInThisReleaseError, ProbeFinding, absent, import_or_skip, present, probe
 
 
 class _PastTheRewindError(Exception):
     pass
 
 
-def _check_chunk() -> str | None:
-    runner_class = import_or_skip("vllm.v1.worker.cpu_model_runner").CPUModelRunner
+@probe("cpu-seed", "On a CPU, `seed` crashes chunked prefill")
+def cpu_seed() -> ProbeFinding:
+    try:
+        runner_class = import_or_skip("vllm.v1.worker.cpu_model_runner").CPUModelRunner
+    except NotInThisReleaseError:
+        return absent("This release has no V1 CPU runner.")
     generator = torch.Generator(device="cpu").manual_seed(1)
     state = generator.get_state()
     runner = object.__new__(runner_class)
@@ -30,10 +34,7 @@ def _check_chunk() -> str | None:
     except RuntimeError as error:
         if "offset" not in str(error):
             raise
-        return str(error)
-    return None if torch.equal(generator.get_state(), state) else "the discarded token advances the generator"
-
-
-@probe("cpu-seed", "On a CPU, `seed` crashes chunked prefill")
-def cpu_seed() -> ProbeFinding:
-    return check_cases(_check_chunk, {"a prefill chunk": ()}, "the generator is where it was")
+        return present(str(error))
+    if not torch.equal(generator.get_state(), state):
+        return present("The discarded token advances the generator.")
+    return absent("The generator is where it was.")
