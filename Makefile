@@ -1,6 +1,8 @@
 PYTHON ?= python3
 PORT ?= 8000
 RECIPES ?= demo
+# Each worker starts its own engines. With 0, the tests run in one process.
+TEST_WORKERS ?= 2
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -20,7 +22,7 @@ engines: $(READY) ## Build every engine: each variant, on each of its vLLM relea
 	$(BIN)/python scripts/engines.py
 
 test: engines ## Run the tests that need neither a GPU nor Docker
-	$(BIN)/pytest -m 'not slow and not gpu and not deploy'
+	$(BIN)/pytest -n $(TEST_WORKERS) --dist loadfile -m 'not slow and not gpu and not deploy'
 
 test-slow: engines ## Run the tests that take minutes each; TESTS=FOLDER runs a part
 	$(BIN)/pytest -m slow $(TESTS)
