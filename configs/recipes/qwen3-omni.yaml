@@ -8,7 +8,7 @@ options:
   tool-call-parser: hermes
   # vllm-omni's profile for its V2 model runner: speech chunks grow from 1 frame to 25, and code2wav runs in batches.
   deploy-config: qwen3_omni_moe_mrv2.yaml
-  # The three stages load and compile one after another, which exceeds vllm-omni's timeouts on a cold cache.
+  # Where the stages load and compile one after another, a cold start exceeds vllm-omni's timeouts.
   stage-init-timeout: 1800
   init-timeout: 3600
 stages:
@@ -18,23 +18,36 @@ env:
   VLLM_FLASHINFER_MOE_BACKEND: throughput
 gpus:
   h200:
-    - &two-gpus
-      count: 2
+    - count: 2
       verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+      options: &together {parallel-stage-init: true}
+      stages:
+        # The fused layers run every step, so torch.compile would only delay the start.
+        0: {devices: "0", gpu_memory_utilization: 0.9, compilation_config: &fused {mode: 0, cudagraph_mode: FULL_DECODE_ONLY}}
+        1: {devices: "1", gpu_memory_utilization: 0.6, compilation_config: *fused}
+        2: {devices: "1", gpu_memory_utilization: 0.1}
+    - count: 1
+      verified: *dry-load
+      options: *together
+      # Each utilization is a fraction of the whole GPU, so their sum stays below 1.
+      stages:
+        0: {devices: "0", gpu_memory_utilization: 0.52, max_num_batched_tokens: 8192, compilation_config: *fused}
+        # The talker cannot resume a preempted request, so its KV cache holds this many at full length.
+        1: {devices: "0", gpu_memory_utilization: 0.32, max_num_seqs: 48, max_num_batched_tokens: 8192, compilation_config: *fused}
+        2: {devices: "0", gpu_memory_utilization: 0.04}
+  b200:
+    - count: 2
+      verified: *dry-load
       stages:
         0: {devices: "0", gpu_memory_utilization: 0.9}
         1: {devices: "1", gpu_memory_utilization: 0.6}
         2: {devices: "1", gpu_memory_utilization: 0.1}
     - count: 1
       verified: *dry-load
-      # Each utilization is a fraction of the whole GPU, so their sum stays below 1.
-      stages: &one-gpu
+      stages:
         0: {devices: "0", gpu_memory_utilization: 0.55, max_num_seqs: 16, max_num_batched_tokens: 8192}
         1: {devices: "0", gpu_memory_utilization: 0.22, max_num_seqs: 16, max_num_batched_tokens: 8192}
         2: {devices: "0", gpu_memory_utilization: 0.1, max_num_seqs: 16}
-  b200:
-    - *two-gpus
-    - {count: 1, stages: *one-gpu, verified: *dry-load}
   rtx5090:
     # One GPU holds the thinker, but not the speech stages beside it.
     - count: 2

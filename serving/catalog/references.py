@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, 
 
 from serving.errors import UsageError
 
-FORMAT = 1
+# Format 2 adds `speech`. A reference without speech is written as format 1, which older releases read too.
+FORMAT = 2
 PERCENTILE = 98
 # Error limits are multiples of the noise floor, so it must not be zero.
 _MIN_NOISE_FLOOR = 0.002
@@ -67,9 +68,43 @@ class ReferenceText(_Record):
         return self
 
 
-def noise_floor_of(passages: Iterable[ReferenceText]) -> ErrorStats:
-    floor = compare_scores([(passage.exact, passage.rounded) for passage in passages])
+def noise_floor(exact_and_rounded: list[tuple[TokenScores, TokenScores]]) -> ErrorStats:
+    floor = compare_scores(exact_and_rounded)
     return floor._replace(mean=max(floor.mean, _MIN_NOISE_FLOOR), high=max(floor.high, 5 * _MIN_NOISE_FLOOR))
+
+
+def noise_floor_of(passages: Iterable[ReferenceText]) -> ErrorStats:
+    return noise_floor([(passage.exact, passage.rounded) for passage in passages])
+
+
+class Spoken(_Record):
+    """The scores of each frame's first code and of its others, and some of the audio's 16-bit samples."""
+
+    talker: TokenScores
+    predictor: TokenScores
+    samples: tuple[Annotated[int, Field(ge=-(2**15), le=2**15)], ...] = Field(min_length=1)
+
+
+class Utterance(_Record):
+    """Fixed codes for a reply that repeats one token, scored in float32 and in BF16."""
+
+    prompt: str
+    voice: str
+    reply_token: NonNegativeInt
+    reply_length: int = Field(gt=0)
+    codes: tuple[TokenIds, ...] = Field(min_length=1)
+    exact: Spoken
+    rounded: Spoken
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        frames = len(self.codes)
+        rest = sum(map(len, self.codes)) - frames
+        for each in (self.exact, self.rounded):
+            lists = each.talker.logprobs, each.talker.top, each.predictor.logprobs, each.predictor.top, each.samples
+            if [*map(len, lists)] != [frames, frames, rest, rest, len(self.exact.samples)]:
+                raise ValueError("the scores do not match the codes")
+        return self
 
 
 class RenderedChat(_Record):
@@ -82,7 +117,7 @@ class RenderedChat(_Record):
 
 
 class Reference(_Record):
-    format: Literal[1]
+    format: Literal[1, 2]
     checkpoint: str
     revision: str | None
     gpu: str
@@ -97,6 +132,7 @@ class Reference(_Record):
     texts: tuple[ReferenceText, ...] = Field(min_length=1)
     long: ReferenceText
     conversations: tuple[RenderedChat, ...]
+    speech: tuple[Utterance, ...] = ()
 
     @cached_property
     def floor(self) -> ErrorStats:

@@ -19,6 +19,10 @@ def small_sample_limit(floor: ErrorStats) -> float:
     return _SMALL_SAMPLE_FACTOR * floor.mean
 
 
+def audio_error_limit(floor: float) -> float:
+    return _LARGE_SAMPLE_FACTOR * floor
+
+
 def smallest_weakening(reference: Reference) -> float:
     return reference.weakening_seen_at(error_limits(reference.floor).mean)
 

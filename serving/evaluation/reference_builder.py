@@ -65,7 +65,8 @@ def make_reference(
         raise CouldNotTellError(f"Cannot compute a reference for {plan.checkpoint}. {answer['reason']}")
     reference = _assemble(deployment, revision, answer)
     # Renamed into place, so that an existing file is never left half overwritten.
-    (work / "reference.json").write_text(reference.model_dump_json() + "\n", encoding="utf-8")
+    text = reference.model_dump_json(exclude=None if reference.speech else {"speech"})
+    (work / "reference.json").write_text(text + "\n", encoding="utf-8")
     (work / "reference.json").rename(output)
     shutil.rmtree(work)
     return reference
@@ -106,7 +107,7 @@ def _assemble(deployment: Deployment, revision: str | None, result: ReferenceRes
     conversations = zip(load_corpus().conversations.items(), result["renderings"], strict=True)
     return Reference.model_validate(
         {
-            "format": FORMAT,
+            "format": FORMAT if result["speech"] else 1,
             "checkpoint": deployment.plan.checkpoint,
             "revision": revision,
             "gpu": deployment.gpu.name,
@@ -118,6 +119,7 @@ def _assemble(deployment: Deployment, revision: str | None, result: ReferenceRes
             "weakened_error": round(compare_scores(weakened).mean, 5),
             "texts": texts,
             "long": result["long"],
+            "speech": result["speech"],
             "conversations": [
                 RenderedChat(name=name, renderings=tuple(map(tuple, found)), **chat.model_dump())
                 for (name, chat), found in conversations

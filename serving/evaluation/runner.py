@@ -13,6 +13,7 @@ from serving.evaluation.checks import (
     decoding,
     multimodal,
     speculative_decoding,
+    speech,
     structured_output,
     teacher_forcing,
     tool_calls,
@@ -55,6 +56,9 @@ CHECKS = {
     ),
     "sound": EvalCheck(
         multimodal.check_audio, "an encoder whose weights were not loaded, or a template that drops the audio"
+    ),
+    "speech": EvalCheck(
+        speech.check_speech, "wrong weights or kernels in the first stage that fails, or text lost before the talker"
     ),
     "draft": EvalCheck(
         speculative_decoding.check_draft, "a draft model whose weights were not loaded, or that is for another model"

@@ -5,6 +5,8 @@ from typing import Any, TypedDict
 PROGRESS_FILE = "progress.json"
 # The engine reads it in `serving.plugins.hopper.precision`, which the host may not import.
 FP8_SWITCH = "PATCHBAY_FP8_PREFILL"
+# A reference keeps one audio sample in this many. It is prime, so that they fall on every phase of each upsampling.
+SAMPLE_STRIDE = 97
 
 
 class RoundingTarget(TypedDict):
@@ -54,6 +56,22 @@ class TextMessage(TypedDict):
     rounded: ScoresMessage
 
 
+class SpokenMessage(TypedDict):
+    talker: ScoresMessage
+    predictor: ScoresMessage
+    samples: list[int]
+
+
+class UtteranceMessage(TypedDict):
+    prompt: str
+    voice: str
+    reply_token: int
+    reply_length: int
+    codes: list[list[int]]
+    exact: SpokenMessage
+    rounded: SpokenMessage
+
+
 class ReferenceResult(TypedDict):
     transformers: str
     fp8_cache: bool
@@ -65,6 +83,7 @@ class ReferenceResult(TypedDict):
     weakened: list[ScoresMessage]
     renderings: list[list[list[int]]]
     """For each conversation, the token sequences that a correct server may render. Empty if they are unknown."""
+    speech: list[UtteranceMessage]
 
 
 class ReferenceRejection(TypedDict):

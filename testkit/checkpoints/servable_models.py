@@ -24,6 +24,7 @@ HIDDEN = 512
 NARROW = {"hidden_size": HIDDEN, "intermediate_size": 512}
 # Keeps each layer's output smaller than the residual, as in a trained model. Otherwise rounding often changes routing.
 EMBEDDING_GAIN = 10
+THINKER_LAYERS = r"thinker\.model\.(language_model\.)?layers\..*_proj"
 FEW_EXPERTS = {"moe_intermediate_size": 256}
 
 
@@ -62,7 +63,7 @@ FAMILIES = {
     "llama-4": (random_models.llama, llama, r"feed_forward.*_proj"),
     "nemotron-3": (random_models.nemotron, nemotron, r"(in|out|up|down)_proj(\.weight)?$"),
     "glm-5.3": (random_models.glm, glm, r"\.mlp\.(experts\.|\w+_proj)"),
-    "qwen3-omni": (random_models.qwen3_omni, qwen3_omni, r"thinker\.model\..*_proj"),
+    "qwen3-omni": (random_models.qwen3_omni, qwen3_omni, THINKER_LAYERS),
 }
 
 

@@ -46,11 +46,15 @@ class Served:
         return json.loads(self._request_engine("/detokenize", json.dumps({"tokens": token_ids}).encode()))["prompt"]
 
 
-@contextlib.contextmanager
 def serving_random_weights(recipe, folder, *flags, env=None):
+    return serving_checkpoint(recipe, folder, "--load-format", "dummy", *flags, env=env)
+
+
+@contextlib.contextmanager
+def serving_checkpoint(recipe, folder, *flags, env=None):
     # Random weights fail the known answers.
     command = [*PATCHBAY, "up", recipe, "--checkpoint", folder, "--port", "{port}", "--guard", "off"]
-    with running_stack([*command, "--", "--load-format", "dummy", *flags], folder, os.environ | (env or {})) as stack:
+    with running_stack([*command, "--", *flags], folder, os.environ | (env or {})) as stack:
         stack.wait_for(" is ready")
         with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client:
             yield Served(client, Path(re.search("Log: (.+)", stack.output)[1]))

@@ -30,8 +30,8 @@ KERNELS = {
 }
 
 
-def write_checkpoint(name, folder, module="servable_models", source=None):
-    command = [engine_python(), "-m", f"testkit.checkpoints.{module}", name, folder, *filter(None, [source])]
+def write_checkpoint(name, folder, module="servable_models", source=None, variant="text"):
+    command = [engine_python(variant), "-m", f"testkit.checkpoints.{module}", name, folder, *filter(None, [source])]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     return folder
 

@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter: prints the Hopper kernels' error ascalest float32 in each case, as JSON."""
+"""Run by an engine's interpreter: prints the Hopper kernels' error against float32 in each case, as JSON."""
 
 import json
 import os

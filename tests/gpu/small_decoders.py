@@ -19,6 +19,12 @@ def qwen(*ignore, **changes):
     return nvfp4(config, "*.mlp.gate", *ignore)
 
 
+def talker():
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    config, _ = qwen3_moe(num_hidden_layers=2, shared_expert_intermediate_size=128, **experts)
+    return config
+
+
 def gemma(**changes):
     text = configs.gemma()["text_config"] | {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
     text |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.config import CompilationMode, CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.forward_context import set_forward_context
@@ -25,13 +25,14 @@ from serving.in_engine.probes.formats import FORMATS
 from serving.plugins.hopper.jit.compiler import compile_cubin
 from serving.plugins.hopper.ops.attention.decode import DecodeAttention
 from serving.plugins.hopper.ops.attention.qk_norm_rope import QkNormRope
+from serving.plugins.hopper.ops.moe.bf16 import Bf16Moe
 from serving.plugins.hopper.vllm.step import FUSED_DECODERS, KERNEL_NAME, run_step
 from testkit.layers.random_layer import relative_error
 from testkit.layers.random_weights import fill
 from testkit.layers.vllm_layers import COMPRESSED
 from tests.gpu import fused_layer_cases
 from tests.gpu.in_engine.varied_worker import vary_gains
-from tests.gpu.small_decoders import MROPE, WINDOW, gemma, qwen
+from tests.gpu.small_decoders import MROPE, WINDOW, gemma, qwen, talker
 from tests.plugins import vllm_emulation
 from tests.plugins.hopper_cases import enable_plugin, plugin_log
 
@@ -122,6 +123,13 @@ def _mixed_decoder(config):
     return decoder
 
 
+def _talker_decoder(config):
+    decoder = _decoder(config)
+    for layer in decoder.layers:
+        vllm_emulation.install_bf16_experts(layer.mlp)
+    return decoder
+
+
 def _mixed_qwen(dense=(1,)):
     in_bf16 = [f"*.layers.{index}.mlp*" for index in dense]
     return qwen(IN_BF16, *in_bf16, num_hidden_layers=4, mlp_only_layers=list(dense), intermediate_size=128)
@@ -136,6 +144,7 @@ def differences():
         "Qwen with M-RoPE": (_decoder, _config(qwen(IN_BF16, rope_parameters=MROPE))),
         "Gemma": (_decoder, _config(gemma())),
         "Gemma with an FP8 cache": (_decoder, _config(gemma(), kv_cache_dtype="fp8")),
+        "the talker": (_talker_decoder, _config(talker(), moe_backend="triton")),
         "mixed Qwen": (_mixed_decoder, _config(_mixed_qwen())),
         "mixed Gemma": (_mixed_decoder, _config(mixed_gemma)),
     }
@@ -143,9 +152,10 @@ def differences():
     for case, (build, config) in cases.items():
         with worker_context(config), _calls(QkNormRope, "run") as rope, _calls(DecodeAttention, "run") as decode:
             decoder = build(config)
-            with plugin_log() as lines:
+            with plugin_log() as lines, _calls(Bf16Moe, "run") as bf16_moe:
                 errors = _errors(config, decoder)
             seen[case] = {"errors": errors, "calls": [rope.call_count, decode.call_count], "log": lines}
+            seen[case]["BF16 expert calls"] = bf16_moe.call_count
     return absent(json.dumps(seen))
 
 
@@ -211,6 +221,9 @@ def steps_taken():
         decoder, seen = _decoder(config), {}
         _prefill_and_decode(config, decoder)
         config.compilation_config.max_cudagraph_capture_size = 8
+        with _calls(QkNormRope, "run") as rope:
+            _step(config, decoder, (1, 1), PROMPTS)
+        seen["nothing compiled"], config.compilation_config.mode = rope.called, CompilationMode.VLLM_COMPILE
         for mode in (CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE, CUDAGraphMode.FULL):
             for counts in ((1, 1), PROMPTS):
                 with _calls(QkNormRope, "run") as rope:
@@ -229,6 +242,7 @@ def mixed_warm_ups():
         decoder, seen = _decoder(config), []
         _prefill_and_decode(config, decoder)
         config.compilation_config.max_cudagraph_capture_size = 8
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
         with mock.patch.dict(FUSED_DECODERS, {decoder: None}):
             expected = _step(config, decoder, (1, 1), PROMPTS)
         for _ in range(2):

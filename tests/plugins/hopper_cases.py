@@ -26,8 +26,12 @@ from serving.plugins.hopper.jit.compiler import compile_cubin
 from serving.plugins.hopper.ops.activation import Activation
 from serving.plugins.hopper.ops.linear import marlin_layout, nvfp4_gemm, nvfp4_gemv
 from serving.plugins.hopper.ops.moe import gemm, gemv, weights
+from serving.plugins.hopper.ops.moe.bf16 import Bf16Moe
 from serving.plugins.hopper.ops.moe.router import RouterTopK
 from serving.plugins.hopper.ops.moe.tiling import GemmConfig, Tiling
+from serving.plugins.hopper.ops.speech import im2col
+from serving.plugins.hopper.ops.speech.attention import PredictorAttention
+from serving.plugins.hopper.ops.speech.sampling import CodeSampler
 from serving.plugins.hopper.precision import FP8_PREFILL_ENV
 from testkit.layers.random_layer import PackedLayer, RandomLayer, Shape, dequantize, random_projection, relative_error
 from testkit.layers.reference_ops import softmax_topk
@@ -41,7 +45,7 @@ from testkit.layers.vllm_layers import (
     vllm_routed_experts,
     weight_bytes,
 )
-from tests.plugins import kernel_emulation, launch_cases
+from tests.plugins import kernel_emulation, launch_cases, speech_cases, speech_emulation  # noqa: F401 - registers its emulations
 
 
 def enable_plugin():
@@ -98,6 +102,10 @@ def compiled_formats():
         RouterTopK(128, 2048, 8, True).kernel,
         nvfp4_gemm.kernel(16),
         nvfp4_gemv.kernel(4),
+        *Bf16Moe(1024, 384, 768, 6).kernels,
+        PredictorAttention(16, 8, 16, 1e-6).kernel,
+        CodeSampler(2048, 1024, 50, 0.8).kernel,
+        im2col.KERNEL,
     }
     kernels |= gemm.kernels(configs, Activation.SILU) | gemm.kernels(configs[:1], Activation.RELU2)
     kernels.update(gemv.kernels(PackedLayer(SHAPES["gated"]).experts, 1, 2))
@@ -270,6 +278,14 @@ def op_errors():
         cases = launch_cases.op_cases()
     errors = {name: launch_cases.run_case(case) for name, case in cases.items()}
     return absent(json.dumps({"errors": errors, "swaps": launch_cases.swap_outcomes(cases)}))
+
+
+def speech_errors():
+    """Each over its limit."""
+    enable_plugin()
+    _, code2wav = speech_cases.tiny_models()
+    errors = {"streams": speech_cases.streaming_error(code2wav, [1, 26, 130])}
+    return absent(json.dumps(errors | {"first frames": speech_cases.first_frame_error(code2wav, 11)}))
 
 
 def memory_against_marlin():

@@ -16,13 +16,16 @@ from serving.plugins.hopper.ops.attention.decode import DecodeAttention
 from serving.plugins.hopper.ops.attention.qk_norm_rope import QkNormRope
 from serving.plugins.hopper.ops.linear import nvfp4_gemm, nvfp4_gemv
 from serving.plugins.hopper.ops.linear.bf16 import Bf16Linear
+from serving.plugins.hopper.ops.moe.bf16 import Bf16Moe
 from serving.plugins.hopper.ops.moe.dispatch import FP8_CONFIG, MEMORY_BOUND_CONFIGS
 from serving.plugins.hopper.ops.moe.router import RouterTopK
 from serving.plugins.hopper.ops.norm import AddRmsNorm
+from serving.plugins.hopper.ops.speech.sampling import CodeSampler
 from testkit.layers import reference_ops as reference
 from testkit.layers.attention_inputs import attention_batch, empty_cache, randn_bf16
 from testkit.layers.random_layer import PackedLayer, Shape, dequantize, frobenius_error, random_projection
 from testkit.layers.vllm_layers import vllm_linear
+from tests.plugins import speech_cases
 
 BF16_LIMIT, FP8_LIMIT = 0.01, 0.07
 
@@ -85,6 +88,7 @@ def op_cases():
     """Call inside a vLLM worker's context."""
     projection = random_projection(1, 170, 256)
     experts = PackedLayer(Shape(2, 128, 320, 6), torch.tensor([-1, 1, -1, -1, 0, -1, -1], dtype=torch.int32))
+    predictor, code2wav = speech_cases.tiny_models()
     return {
         "norm": _norm,
         "BF16 GEMV": partial(_bf16_linear, 3),
@@ -94,6 +98,10 @@ def op_cases():
         "QK-norm and RoPE": _qk_norm_rope,
         "decode attention": _attention,
         "router": _router,
+        "BF16 MoE": partial(speech_cases.moe_error, Bf16Moe(256, 64, 128, 2), 5, 3),
+        "code sampler": partial(speech_cases.sampler_error, CodeSampler(256, 24, 50, 0.8), 20),
+        "code predictor": partial(speech_cases.predictor_error, predictor, 3),
+        "code2wav": partial(speech_cases.eviction_error, code2wav),
         "MoE GEMV": partial(_moe, experts, None, 2),
         "fused MoE GEMM": partial(_moe, experts, MEMORY_BOUND_CONFIGS[20], 30),
         "FP8 MoE GEMM": partial(_moe, experts, FP8_CONFIG, 9, FP8_LIMIT),

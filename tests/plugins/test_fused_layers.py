@@ -18,17 +18,25 @@ def seen(request):
 
 
 @pytest.mark.parametrize(
-    ("model", "limit"), [("Qwen", 0.02), ("Qwen with M-RoPE", 0.02), ("Gemma", 0.03), ("Gemma with an FP8 cache", 0.1)]
+    ("model", "limit"),
+    [
+        ("Qwen", 0.02),
+        ("Qwen with M-RoPE", 0.02),
+        ("the talker", 0.02),
+        ("Gemma", 0.03),
+        ("Gemma with an FP8 cache", 0.1),
+    ],
 )
 def test_prefill_and_decode_match_vllms_own_layers(seen, model, limit):
     assert seen["differences"][model]["calls"] == [4, 2], "two layers in two steps, of which one decodes"
     assert all(error < limit for error in seen["differences"][model]["errors"])
     assert seen["differences"][model]["log"] == [FUSED_LAYERS]
+    assert seen["differences"][model]["BF16 expert calls"] == (2 if model == "the talker" else 0)
 
 
 def test_piecewise_graphs_and_the_warm_ups_before_a_capture_stay_with_the_compiled_model(seen):
     by_mode = {"NONE": [False, True], "PIECEWISE": [False, False], "FULL": [True, True]}
-    assert seen["steps_taken"] == by_mode | {"NONE in a capture": True}
+    assert seen["steps_taken"] == by_mode | {"NONE in a capture": True, "nothing compiled": True}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ def seen(patched_python):
     cases += ("compilations", "dispatched_kernels", "routed_layers", "largest_stored_scales", "lm_heads")
     cases += (
         "op_errors",
+        "speech_errors",
         "moe_layers",
         "tests.plugins.jit_cases:driver_arguments",
         "tests.plugins.jit_cases:launch_configs",
@@ -34,7 +35,7 @@ def test_small_block_scales_are_raised_so_that_fp8_keeps_their_weights(seen):
 
 
 def test_the_kernels_compile(seen):
-    assert seen["compiled_formats"] == ["ELF"] * 16
+    assert seen["compiled_formats"] == ["ELF"] * 21
 
 
 def test_a_kernel_is_compiled_again_only_if_its_cache_file_is_damaged_outdated_or_unwritable(seen):
@@ -62,6 +63,11 @@ def test_the_moe_layer_applies_the_router_weight_on_the_models_side(seen, side):
 
 def test_every_op_matches_float32_on_the_emulated_kernels(seen):
     assert {op: error for op, error in seen["op_errors"]["errors"].items() if not error < 1} == {}
+
+
+@pytest.mark.parametrize("case", ["streams", "first frames"])
+def test_code2wav_in_chunks_is_as_close_to_one_whole_decoding_as_transformers_in_bf16(seen, case):
+    assert seen["speech_errors"][case] < 1
 
 
 @pytest.mark.parametrize("kernel", sorted(path.stem for path in Path(hopper.__file__).parent.glob("cuda/*/*.cu")))

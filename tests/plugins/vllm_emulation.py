@@ -21,6 +21,22 @@ def install():
     gemma4.gemma4_fused_routing_kernel_triton = lambda *args, **_: gemma4.gemma4_routing_function_torch(*args)
 
 
+def install_bf16_experts(block):
+    """Emulates Triton's experts, between vLLM's own router and shared expert."""
+    runner = block.experts
+
+    def forward(hidden):
+        weights, ids = runner.router.select_experts(hidden, hidden.float() @ block.gate.weight.float().T)
+        gate, up = torch.einsum("tkih,th->tki", runner.routed_experts.w13_weight[ids].float(), hidden.float()).chunk(
+            2, 2
+        )
+        activated = torch.nn.functional.silu(gate) * up * weights[:, :, None]
+        routed = torch.einsum("tkhi,tki->th", runner.routed_experts.w2_weight[ids].float(), activated)
+        return (routed + block.shared_expert(hidden)).to(hidden.dtype)
+
+    block.forward = forward
+
+
 def install_backend(layer):
     """Emulates the layer's attention backend, with settings from vLLM's own objects and not from the plugin's."""
     impl, fp8 = layer.impl, layer.kv_cache_dtype == "fp8"

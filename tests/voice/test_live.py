@@ -19,7 +19,7 @@ from tests.gateway.harness import until
 pytestmark = pytest.mark.slow
 
 # "What is the weather in Oslo?", synthesized by eSpeak NG.
-QUESTION_FILE = Path(__file__).with_name("question.wav")
+QUESTION_FILE = Path(__file__).parents[2] / "testkit" / "question.wav"
 with wave.open(str(QUESTION_FILE)) as file:
     QUESTION = file.readframes(file.getnframes())
 NOISE = struct.pack("<24000h", *(round(value) for value in map(random.Random(1).gauss, [0] * 24000, [300] * 24000)))

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from serving.in_engine.reference import CheckpointError, prompts
+from serving.in_engine.reference import CheckpointError, prompts, speech
 from serving.in_engine.reference.model_builder import find_shards, has_fp8_kv_cache, read_config
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.streamed_model import ForwardPass, StreamedModel
@@ -76,6 +76,9 @@ def _compute(request: ReferenceRequest) -> ReferenceResult:
         weakening=_WEAKENING,
         weakened=weakened,
         renderings=[prompts.renderings(request, tokenizer, each) for each in request["conversations"]],
+        speech=speech.utterances(config, shards, device, tokenizer, request["texts"])
+        if speech.has_speech(config)
+        else [],
     )
 
 

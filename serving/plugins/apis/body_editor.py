@@ -40,9 +40,9 @@ class BodyEditor(ABC):
         else:
             self._pending += message.get("body", b"")
             if not message.get("more_body"):
-                await self._send_whole(json.loads(self._pending))
+                await self.send_whole(json.loads(self._pending))
 
-    async def _send_whole(self, response: Json) -> None:
+    async def send_whole(self, response: Json) -> None:
         self.edit_whole(response)
         body = json.dumps(response).encode()
         MutableHeaders(scope=self._start)["content-length"] = str(len(body))

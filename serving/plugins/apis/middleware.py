@@ -1,5 +1,6 @@
 """Routes each request of the three APIs through its checks."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from contextvars import ContextVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from serving.plugins.apis import speech_scoring
 from serving.plugins.apis.chat import adapt_chat
 from serving.plugins.apis.conversations import Conversations
 from serving.plugins.apis.features import EngineFeatures
@@ -72,14 +74,18 @@ class ApiMiddleware:
             return
         features = self._features()
         context_length.set(None if path == _COUNT else features.context_length)
-        if (body := _parse(raw)) is not None:
-            if path == _RESPONSES:
-                await self._conversations.create(body, features, scope, receive, send)
-                return
-            speaks = path == _CHAT and features.voices is not None
-            if speaks and (speech := adapt_speech(body, features.voices or ())):
-                send = SpeechEditor(send, speech)
-            if _ADAPTERS[path](body, features) or speaks:
-                raw = json.dumps(body).encode()
-        del body
-        await forward(self.app, raw, scope, receive, send)
+        async with contextlib.AsyncExitStack() as stack:
+            if (body := _parse(raw)) is not None:
+                if path == _RESPONSES:
+                    await self._conversations.create(body, features, scope, receive, send)
+                    return
+                speaks = path == _CHAT and features.voices is not None
+                if speaks and (speech := adapt_speech(body, features.voices or ())):
+                    send = editor = SpeechEditor(send, speech)
+                    if speech_scoring.FIELD in body:
+                        forcing = speech_scoring.forcing_speech(body, scope["app"].state.engine_client)
+                        editor.extra_audio_fields = await stack.enter_async_context(forcing)
+                if _ADAPTERS[path](body, features) or speaks:
+                    raw = json.dumps(body).encode()
+            del body
+            await forward(self.app, raw, scope, receive, send)

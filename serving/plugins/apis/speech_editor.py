@@ -4,6 +4,7 @@ import json
 import math
 import time
 import uuid
+from collections.abc import Awaitable, Callable
 
 from starlette.types import Send
 
@@ -23,6 +24,12 @@ class SpeechEditor(BodyEditor):
         self._request, self._metered = request, current_request.get()
         self._id = f"audio_{uuid.uuid4().hex}"
         self._samples = self._tokens = 0
+        self.extra_audio_fields: Callable[[], Awaitable[Json]] | None = None
+
+    async def send_whole(self, response: Json) -> None:
+        if self.extra_audio_fields and (audio := response["choices"][0]["message"].get("audio")):
+            audio.update(await self.extra_audio_fields())
+        await super().send_whole(response)
 
     def edit_whole(self, response: Json) -> None:
         for choice in response["choices"]:

@@ -4,6 +4,8 @@ import threading
 from typing import Any
 from unittest import mock
 
+import torch
+
 from serving.in_engine.fake_gpu.cuda_platform import B200, set_capability
 from serving.in_engine.fake_gpu.layers import checkpoint_folder
 from serving.in_engine.probes import ProbeFinding, combine_cases, probe
@@ -58,3 +60,40 @@ def _check_drain() -> str | None:
     threading.Timer(1, client.request_states.clear).start()
     client.shutdown(timeout=60)
     return "loses its output" if open_when_stopped[0] else None
+
+
+@probe(
+    "omni-parallel-start", "vllm-omni counts other stages' memory against a stage that starts beside them", needs="omni"
+)
+def omni_parallel_start() -> ProbeFinding:
+    set_capability(B200)
+    return combine_cases({"a stage's KV cache": _check_budget()}, "has the stage's whole budget")
+
+
+def _check_budget() -> str | None:
+    """Profile a stage with a budget of 10 GiB and no memory of its own, after another stage has allocated 4 GiB."""
+    from vllm.utils.mem_utils import MemorySnapshot
+    from vllm_omni.worker.base import OmniGPUWorkerBase
+
+    used = 0
+
+    def measure(snapshot: Any) -> None:
+        snapshot.non_torch_memory = used
+
+    worker = mock.Mock(requested_memory=10 * 2**30, device=torch.device("cuda"))
+    worker.cache_config.kv_cache_memory_bytes, worker.model_runner.model_memory_usage = None, 0
+    worker.model_runner.profile_cudagraph_memory.return_value = worker._profile_auxiliary_graph_memory.return_value = 0
+    with mock.patch.object(MemorySnapshot, "measure", measure), mock.patch("torch.accelerator"):
+        worker.init_snapshot, used = MemorySnapshot(device=worker.device), 4 * 2**30
+        available = OmniGPUWorkerBase.determine_available_memory(worker)
+    return None if available == worker.requested_memory else f"gets {available >> 30} of 10 GiB"
+
+
+@probe("omni-model-rpc", "vllm-omni cannot report the talker's scores, so `eval` cannot check speech", needs="omni")
+def omni_model_rpc() -> ProbeFinding:
+    set_capability(B200)
+    from vllm_omni.worker.mixins import OmniWorkerMixin
+
+    worker = mock.Mock(get_model=lambda: mock.Mock(double=lambda value: 2 * value))
+    reaches = getattr(OmniWorkerMixin, "call_model", lambda *_: None)(worker, "double", 3) == 6
+    return combine_cases({"an RPC": None if reaches else "cannot reach the model"}, "reaches the model")

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.config import CUDAGraphMode
+from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from serving.plugins.hopper.jit.launch import load_kernels
 from serving.plugins.hopper.layers.moe import has_hopper_experts
 from serving.plugins.hopper.layers.norm import RmsNorm
+from serving.plugins.hopper.layers.shared_moe import has_shared_bf16_experts
 from serving.plugins.hopper.layers.support import UnsupportedLayerError, require
 from serving.plugins.hopper.models.base import ForwardState, FusedLayer
 from serving.plugins.hopper.models.gemma4 import Gemma4Layer
@@ -42,9 +43,12 @@ class FusedDecoder:
         """Returns the decoder's output, or None for a step that the compiled model should run.
 
         Those are the memory profiling step, steps in piecewise CUDA graphs, and the warm-ups before a capture.
+        Where nothing is compiled, only the first is left to vLLM.
         """
         if not is_forward_context_available() or not isinstance(get_forward_context().attn_metadata, dict):
             return None
+        if self._compilation_config.mode == CompilationMode.NONE:
+            return self._forward(decoder, *args, **kwargs)
         if (mode := cudagraph_mode(get_forward_context())) != CUDAGraphMode.NONE:
             return self._forward(decoder, *args, **kwargs) if mode == CUDAGraphMode.FULL else None
         tokens = (kwargs["positions"] if "positions" in kwargs else args[1]).shape[-1]
@@ -69,9 +73,13 @@ def _cloned(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
+def _has_supported_experts(module: Any) -> bool:
+    return has_hopper_experts(module) or has_shared_bf16_experts(module)
+
+
 def fuse_decoder(decoder: Any) -> FusedDecoder | None:
-    """Returns None if no layer is fused. Logs each rejection, if the decoder has a layer list with Hopper experts."""
-    if not isinstance(getattr(decoder, "layers", None), nn.ModuleList) or not has_hopper_experts(decoder.layers):
+    """Returns None if no layer is fused. Logs each rejection, if the decoder has layers with supported experts."""
+    if not isinstance(getattr(decoder, "layers", None), nn.ModuleList) or not _has_supported_experts(decoder.layers):
         return None
     layers = list(decoder.layers)
     try:
@@ -119,7 +127,7 @@ def _choose_layers(layers: list[Any], config: Any) -> list[Any]:
         name = f"{type(layer).__module__}.{type(layer).__name__}"
         try:
             require(name in FAMILIES, type(layer).__name__)
-            require(has_hopper_experts(layer), "a layer without NVFP4 experts on the Hopper kernels")
+            require(_has_supported_experts(layer), "a layer without NVFP4 experts on the Hopper kernels")
             chosen[index] = FAMILIES[name](layer, next_layer, use_decode_kernel=use_decode_kernel)
         except UnsupportedLayerError as feature:
             rejected[str(feature)].append(index)

@@ -1,4 +1,4 @@
-"""The decoder layer of Qwen3-MoE, which Qwen3-Omni's thinker also uses."""
+"""The decoder layer of Qwen3-MoE, which Qwen3-Omni's thinker and talker also use."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from serving.plugins.hopper.layers.attention import Attention, GqaAttention
 from serving.plugins.hopper.layers.moe import Moe
 from serving.plugins.hopper.layers.norm import RmsNorm
 from serving.plugins.hopper.layers.router import SoftmaxRouter
+from serving.plugins.hopper.layers.shared_moe import SharedBf16Moe, has_shared_bf16_experts
 from serving.plugins.hopper.models.base import ForwardState, FusedLayer
 
 
@@ -15,7 +16,11 @@ class Qwen3MoeLayer(FusedLayer):
     def __init__(self, layer: Any, next_layer: Any, *, use_decode_kernel: bool) -> None:
         self._input_norm, self._moe_norm = RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)
         self._attention: Attention = GqaAttention(layer.self_attn, use_decode_kernel=use_decode_kernel)
-        self._moe = Moe(layer.mlp.experts, SoftmaxRouter.from_runner(layer.mlp.experts))
+        self._moe: Moe | SharedBf16Moe
+        if has_shared_bf16_experts(layer):
+            self._moe = SharedBf16Moe(layer.mlp)
+        else:
+            self._moe = Moe(layer.mlp.experts, SoftmaxRouter.from_runner(layer.mlp.experts))
         self.kernels = self._input_norm.kernels + self._attention.kernels + self._moe_norm.kernels + self._moe.kernels
 
     def __call__(

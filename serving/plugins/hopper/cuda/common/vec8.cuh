@@ -21,12 +21,13 @@ struct Vec8 {
     for (int i = 0; i < 8; ++i) result.at[i] = at[i] + other.at[i];
     return result;
   }
-  DEVICE float squares() const {
+  DEVICE float dot(const Vec8& other) const {
     float sum = 0.f;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sum += at[i] * at[i];
+    for (int i = 0; i < 8; ++i) sum += at[i] * other.at[i];
     return sum;
   }
+  DEVICE float squares() const { return dot(*this); }
   DEVICE int4 bf16() const {
     return make_int4(pack_bf16(at[0], at[1]), pack_bf16(at[2], at[3]), pack_bf16(at[4], at[5]), pack_bf16(at[6], at[7]));
   }

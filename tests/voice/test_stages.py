@@ -1,0 +1,80 @@
+"""The real thinker, talker and code2wav under vllm-omni, on the CPU with emulated Hopper kernels."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from serving.catalog.references import load_reference
+from serving.evaluation.checks import EvalTarget
+from serving.evaluation.runner import CHECKS
+from serving.evaluation.server import HttpStatusError
+from testkit.engines.cpu_omni.engine import cpu_omni_engine, write_recipe
+from testkit.engines.standalone import server_of, write_checkpoint
+from testkit.terminal import patchbay
+from testkit.whole_decoding import errors_of_a_long_stream
+
+pytestmark = pytest.mark.slow
+
+FRAME = [0] * 16
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_checkpoint("tiny", tmp_path_factory.mktemp("speech"), "speech_models", variant="omni")
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint):
+    emulation = ("--worker-extension-cls", "tests.voice.emulated_hopper.WorkerExtension")
+    with cpu_omni_engine(checkpoint, write_recipe(checkpoint), *emulation) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def reference(checkpoint, engine):
+    done = patchbay("reference", checkpoint / "recipe.yaml", "--gpu", "cpu", "--output", checkpoint / "reference.json")
+    assert done.returncode == 0, done.stderr
+    return load_reference(checkpoint / "reference.json")
+
+
+def test_streams_in_one_batch_are_each_within_the_noise_floor(engine, reference):
+    server = server_of(engine)
+
+    def check(utterance):
+        return CHECKS["speech"].run(EvalTarget(server, reference.model_copy(update={"speech": (utterance,)})))
+
+    # Their voices differ, and their texts end at different frames.
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(check, reference.speech[::2][:3]))
+    assert [result.outcome for result in results] == ["pass"] * 3, results
+    log = engine.process.log.read_text()
+    for part in ("The code predictor", "The first frame's decoder", "Code2wav"):
+        assert f"{part} runs on Patchbay's Hopper kernels." in log
+
+
+@pytest.mark.parametrize("change", [{"voice": "chelsie"}, {"reply_length": 3}], ids=["voice", "text"])
+def test_the_talker_fails_on_another_input(engine, reference, change):
+    changed = reference.model_copy(update={"speech": (reference.speech[0].model_copy(update=change),)})
+    talker, *_, audio = CHECKS["speech"].run(EvalTarget(server_of(engine), changed)).measures
+    assert (talker.passed, audio.passed) == (False, True)
+
+
+def test_a_long_stream_equals_one_whole_decoding(engine, checkpoint, patched_omni_python):
+    errors = errors_of_a_long_stream(server_of(engine), patched_omni_python, checkpoint)
+    assert errors["served"] < 1.2 * errors["BF16"] < errors["without state"] / 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *(
+            {"speech_codes": codes}
+            for codes in ([], None, FRAME, [FRAME[1:]], [[2048] * 16], [[True] * 16], [FRAME] * 129)
+        ),
+        {"speech_codes": [FRAME], "stream": True},
+        {"speech_codes": [FRAME], "modalities": ["text"]},
+    ],
+)
+def test_codes_that_cannot_be_spoken_are_rejected(engine, fields):
+    with pytest.raises(HttpStatusError, match=r"400.*speech_codes"):
+        server_of(engine).chat([{"role": "user", "content": "Hello"}], **{"modalities": ["audio"]} | fields)
