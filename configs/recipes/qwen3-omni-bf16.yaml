@@ -6,7 +6,7 @@ engine: omni
 options:
   enable-auto-tool-choice: true
   tool-call-parser: hermes
-  # vllm-omni's profile for its V2 model runner: speech chunks grow from 1 frame to 25, and code2wav runs in batches.
+  # vllm-omni's profile for its V2 model runner: speech chunks grow to 25 frames, and code2wav runs in batches.
   deploy-config: qwen3_omni_moe_mrv2.yaml
   # The three stages load and compile one after another, which exceeds vllm-omni's timeouts on a cold cache.
   stage-init-timeout: 1800

@@ -6,7 +6,7 @@ engine: omni
 options:
   enable-auto-tool-choice: true
   tool-call-parser: hermes
-  # vllm-omni's profile for its V2 model runner: speech chunks grow from 1 frame to 25, and code2wav runs in batches.
+  # vllm-omni's profile for its V2 model runner: speech chunks grow to 25 frames, and code2wav runs in batches.
   deploy-config: qwen3_omni_moe_mrv2.yaml
   # Where the stages load and compile one after another, a cold start exceeds vllm-omni's timeouts.
   stage-init-timeout: 1800
@@ -23,7 +23,7 @@ gpus:
       options: &together {parallel-stage-init: true}
       stages:
         # The fused layers run every step, so torch.compile would only delay the start.
-        0: {devices: "0", gpu_memory_utilization: 0.9, compilation_config: &fused {mode: 0, cudagraph_mode: FULL_DECODE_ONLY}}
+        0: {devices: "0", gpu_memory_utilization: 0.9, compilation_config: &fused {mode: 0, cudagraph_mode: FULL, max_cudagraph_capture_size: 384}}
         1: {devices: "1", gpu_memory_utilization: 0.6, compilation_config: *fused}
         2: {devices: "1", gpu_memory_utilization: 0.1}
     - count: 1

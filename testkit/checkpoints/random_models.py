@@ -8,6 +8,12 @@ from testkit.checkpoints.formats import MODELOPT_NVFP4
 # Jinja drops a template's last line break, and Qwen3-Omni's talker depends on that token.
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 CHATML += "<|im_start|>assistant{{ '\\n' }}"
+_MEDIA_PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if 'image' in part.type %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif 'audio' in part.type %}<|audio_start|><|audio_pad|><|audio_end|>"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
+)
 
 
 def _byte_symbols():
@@ -173,7 +179,7 @@ def qwen3_omni(folder):
         tokenizer_class="Qwen2Tokenizer",
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
-        chat_template=CHATML,
+        chat_template=CHATML.replace("{{ m.content }}", _MEDIA_PARTS),
         extra_special_tokens=_texts(media),
     )
     images = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2, "min_pixels": 3136, "max_pixels": 200704}

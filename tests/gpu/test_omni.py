@@ -65,7 +65,7 @@ def test_every_stage_runs_on_the_hopper_kernels(served):
     log = served.log.read_text()
     assert HOPPER_EXPERTS in log
     assert log.count(FUSED_LAYERS) == 2
-    assert log.count("runs on Patchbay's Hopper kernels.") == 3
+    assert log.count("runs on Patchbay's Hopper kernels.") == 2
 
 
 def test_every_stage_passes_eval(served, references, checkpoint):

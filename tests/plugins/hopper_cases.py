@@ -285,7 +285,7 @@ def speech_errors():
     enable_plugin()
     _, code2wav = speech_cases.tiny_models()
     errors = {"streams": speech_cases.streaming_error(code2wav, [1, 26, 130])}
-    return absent(json.dumps(errors | {"first frames": speech_cases.first_frame_error(code2wav, 11)}))
+    return absent(json.dumps(errors | {"an evicted stream": speech_cases.eviction_error(code2wav)}))
 
 
 def memory_against_marlin():

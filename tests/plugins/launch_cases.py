@@ -101,7 +101,7 @@ def op_cases():
         "BF16 MoE": partial(speech_cases.moe_error, Bf16Moe(256, 64, 128, 2), 5, 3),
         "code sampler": partial(speech_cases.sampler_error, CodeSampler(256, 24, 50, 0.8), 20),
         "code predictor": partial(speech_cases.predictor_error, predictor, 3),
-        "code2wav": partial(speech_cases.eviction_error, code2wav),
+        "code2wav": partial(speech_cases.streaming_error, code2wav, [1]),
         "MoE GEMV": partial(_moe, experts, None, 2),
         "fused MoE GEMM": partial(_moe, experts, MEMORY_BOUND_CONFIGS[20], 30),
         "FP8 MoE GEMM": partial(_moe, experts, FP8_CONFIG, 9, FP8_LIMIT),

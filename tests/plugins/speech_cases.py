@@ -6,12 +6,11 @@ On a GPU, `python -m tests.plugins.speech_cases` runs them at full size. It prin
 import json
 import random
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 
 from serving.plugins.hopper.models.speech.code_predictor import CodePredictor
-from serving.plugins.hopper.models.speech.streams import FirstFrameDecoder, StreamDecoder
+from serving.plugins.hopper.models.speech.streams import StreamDecoder
 from serving.plugins.hopper.ops.moe.bf16 import Bf16Experts, Bf16Moe
 from serving.plugins.hopper.ops.speech.sampling import CodeSampler
 from testkit.layers import speech
@@ -36,9 +35,8 @@ def moe_error(op, experts, tokens):
     hidden, layer = randn_bf16(tokens, op.hidden), Bf16Experts(*routed, *shared, matrix(1, op.hidden))
     weights, ids = torch.rand(tokens, experts, dtype=torch.float32).topk(op.top_k)
     weights[1:2], ids[1:2] = 0, -1
-    return (
-        relative_error(op.run(hidden, weights, ids.int(), layer), speech.bf16_moe(hidden, weights, ids, layer)) / 0.01
-    )
+    expected = speech.bf16_moe(hidden, weights, ids, layer)
+    return relative_error(op.run(hidden, weights, ids.int(), layer), expected) / 0.01
 
 
 def sampler_error(op, tokens):
@@ -110,14 +108,6 @@ def eviction_error(models):
     return _ratio(audio, *(model(codes[None, :, 2:])[0, 0, -2 * 1920 :] for model in (rounded, exact)))
 
 
-def first_frame_error(models, rows):
-    (exact, rounded), codes = models, torch.randint(2048, (rows, 16))
-    decoder = FirstFrameDecoder(SimpleNamespace(code2wav=rounded, sample_rate=24000))
-    if codes.is_cuda:
-        decoder.capture()
-    return _ratio(decoder.decode(codes), *(model(codes[:, :, None])[:, 0] for model in (rounded, exact)))
-
-
 def tiny_models():
     return speech.random_predictor(**speech.TINY_PREDICTOR), speech.random_code2wav(**speech.TINY_CODE2WAV)
 
@@ -131,7 +121,6 @@ def full_size_cases():
         **{f"predictor, {n} tokens": partial(predictor_error, predictor, n) for n in (1, 8, 9, 64)},
         "streams": partial(streaming_error, code2wav, [1, 3, 10, 26, 31, 75, 97, 130, 200, 260]),
         "an evicted stream": partial(eviction_error, code2wav),
-        "first frames": partial(first_frame_error, code2wav, 11),
     }
 
 

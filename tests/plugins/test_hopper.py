@@ -65,7 +65,7 @@ def test_every_op_matches_float32_on_the_emulated_kernels(seen):
     assert {op: error for op, error in seen["op_errors"]["errors"].items() if not error < 1} == {}
 
 
-@pytest.mark.parametrize("case", ["streams", "first frames"])
+@pytest.mark.parametrize("case", ["streams", "an evicted stream"])
 def test_code2wav_in_chunks_is_as_close_to_one_whole_decoding_as_transformers_in_bf16(seen, case):
     assert seen["speech_errors"][case] < 1
 

@@ -48,15 +48,23 @@ def test_streams_in_one_batch_are_each_within_the_noise_floor(engine, reference)
         results = list(threads.map(check, reference.speech[::2][:3]))
     assert [result.outcome for result in results] == ["pass"] * 3, results
     log = engine.process.log.read_text()
-    for part in ("The code predictor", "The first frame's decoder", "Code2wav"):
+    for part in ("The code predictor", "Code2wav"):
         assert f"{part} runs on Patchbay's Hopper kernels." in log
 
 
-@pytest.mark.parametrize("change", [{"voice": "chelsie"}, {"reply_length": 3}], ids=["voice", "text"])
-def test_the_talker_fails_on_another_input(engine, reference, change):
-    changed = reference.model_copy(update={"speech": (reference.speech[0].model_copy(update=change),)})
+def test_the_talker_fails_on_another_text(engine, reference):
+    changed = reference.model_copy(update={"speech": (reference.speech[0].model_copy(update={"reply_length": 3}),)})
     talker, *_, audio = CHECKS["speech"].run(EvalTarget(server_of(engine), changed)).measures
     assert (talker.passed, audio.passed) == (False, True)
+
+
+def test_the_voice_reaches_the_talker(engine):
+    def scores(voice):
+        fields = {"modalities": ["audio"], "audio": {"voice": voice}, "speech_codes": [FRAME], "max_tokens": 2}
+        [choice] = server_of(engine).chat([{"role": "user", "content": "Hi"}], **fields)["choices"]
+        return choice["message"]["audio"]["logprobs"]
+
+    assert scores("aiden") == scores("aiden") != scores("chelsie")
 
 
 def test_a_long_stream_equals_one_whole_decoding(engine, checkpoint, patched_omni_python):

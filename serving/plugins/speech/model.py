@@ -11,7 +11,7 @@ from vllm_omni.utils.device_copy import to_device_nonblocking
 
 from serving.plugins.hopper.layers.support import UnsupportedLayerError, require
 from serving.plugins.hopper.models.speech.code_predictor import CodePredictor
-from serving.plugins.hopper.models.speech.streams import FirstFrameDecoder, StreamDecoder
+from serving.plugins.hopper.models.speech.streams import StreamDecoder
 from serving.plugins.hopper.vllm.compat import logger, on_hopper
 from serving.plugins.speech import text_steps
 from serving.plugins.speech.scoring import ForcedSpeech, ScoringState
@@ -57,10 +57,10 @@ class Qwen3Omni(Qwen3OmniMoeForConditionalGeneration):
 
     def process_weights_after_loading(self) -> None:
         if self._own_stage == "talker":
+            # With these two names, the runner prepares and stores a frame in two launches instead of some twenty.
+            vars(self.talker)["embed_tokens"] = self.talker.language_model.model.codec_embedding
+            self._codebook_vocab_size = self.code2wav_config.codebook_size
             self._predictor = _on_hopper_kernels("The code predictor", self._build_predictor)
-            if (original := self.first_frame_decoder) is not None:  # type: ignore[has-type]
-                replacement = _on_hopper_kernels("The first frame's decoder", lambda: FirstFrameDecoder(original))
-                self.first_frame_decoder = replacement or original
         elif self._own_stage == "code2wav":
             capacity = _STREAMS_PER_SEQUENCE * self.vllm_config.scheduler_config.max_num_seqs
             self._streams = _on_hopper_kernels("Code2wav", lambda: StreamDecoder(self.code2wav, capacity))

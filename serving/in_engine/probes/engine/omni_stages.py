@@ -1,6 +1,7 @@
 """How vllm-omni configures Qwen3-Omni's stages, and whether it drains them on shutdown."""
 
 import threading
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -97,3 +98,15 @@ def omni_model_rpc() -> ProbeFinding:
     worker = mock.Mock(get_model=lambda: mock.Mock(double=lambda value: 2 * value))
     reaches = getattr(OmniWorkerMixin, "call_model", lambda *_: None)(worker, "double", 3) == 6
     return combine_cases({"an RPC": None if reaches else "cannot reach the model"}, "reaches the model")
+
+
+@probe("omni-first-chunk", "Qwen3-Omni's speech stalls after its first chunk on a busy GPU", needs="omni")
+def omni_first_chunk() -> ProbeFinding:
+    set_capability(B200)
+    import vllm_omni
+    from vllm_omni.config.stage_config import resolve_deploy_yaml
+
+    profile = resolve_deploy_yaml(Path(vllm_omni.__file__).with_name("deploy") / "qwen3_omni_moe_mrv2.yaml")
+    first, second, *_ = profile["connectors"]["connector_of_shared_memory"]["extra"]["codec_chunk_ramp"]
+    problem = f"has {first} frames, and the second {second}" if first < second else None
+    return combine_cases({"the first chunk": problem}, "plays for longer than the second")

@@ -8,14 +8,11 @@ from serving.plugins.hopper.layers.router import SoftmaxRouter
 from serving.plugins.hopper.layers.support import require, require_bf16
 from serving.plugins.hopper.ops.moe.bf16 import MAX_TOKENS, Bf16Experts, Bf16Moe
 
-# Other backends reorder the weights.
-PLAIN_BACKENDS = ("TRITON",)
-
 
 def has_shared_bf16_experts(module: Any) -> bool:
-    """Whether `module` contains a block for `SharedBf16Moe`."""
+    """Whether `module` contains a block for `SharedBf16Moe`. Backends other than Triton reorder the weights."""
     blocks = (each for each in module.modules() if type(each).__name__ == "Qwen3MoeSparseMoeBlock")
-    return any(block.shared_expert is not None and _backend(block) in PLAIN_BACKENDS for block in blocks)
+    return any(block.shared_expert is not None and _backend(block) == "TRITON" for block in blocks)
 
 
 def _backend(block: Any) -> str | None:

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from serving.plugins.hopper.models.speech.code2wav import Code2Wav
 
@@ -36,19 +36,17 @@ class _Call(NamedTuple):
 class _Decoder:
     """Pads each batch to one of a few shapes."""
 
-    def __init__(self, module: Any, slots: int, frames: Sequence[int]) -> None:
-        self.model, self._frames = Code2Wav(module, slots, max(frames)), frames
+    def __init__(self, module: Any, slots: int) -> None:
+        self.model = Code2Wav(module, slots, _FRAMES[-1])
         self._calls = {}
         # The largest first, so that the others reuse its graph's memory.
-        for rows, length in product(reversed(_ROWS), reversed(frames)):
+        for rows, length in product(reversed(_ROWS), reversed(_FRAMES)):
             codes = torch.zeros(rows, self.model.groups, length, dtype=torch.int64, device=self.model.device)
             places = torch.zeros(2, rows, dtype=torch.int32, device=self.model.device)
             self._calls[rows, length] = _Call(codes, places, partial(self.model, codes, *places))
 
     def capture(self) -> None:
-        # A stream and a pool of their own, since the talker's graphs may run at the same time. cuBLAS keeps a workspace
-        # for each stream, and torch draws streams of this priority from another pool than vLLM's.
-        stream, pool = torch.cuda.Stream(priority=-1), torch.cuda.graph_pool_handle()
+        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream())
         for shape, call in self._calls.items():
             graph = torch.cuda.CUDAGraph()
@@ -71,7 +69,7 @@ class _Decoder:
 
     def _run(self, batch: Sequence[_Piece]) -> Tensor:
         rows = next(size for size in _ROWS if size >= len(batch))
-        call = self._calls[rows, next(size for size in self._frames if size >= batch[0].codes.shape[1])]
+        call = self._calls[rows, next(size for size in _FRAMES if size >= batch[0].codes.shape[1])]
         for row, piece in enumerate(batch):
             call.codes[row, :, : piece.codes.shape[1]] = piece.codes
         padding = rows - len(batch)
@@ -100,7 +98,7 @@ class StreamDecoder:
     """
 
     def __init__(self, module: Any, capacity: int) -> None:
-        self._decoder = _Decoder(module, 1 + capacity, _FRAMES)
+        self._decoder = _Decoder(module, 1 + capacity)
         self._free, self._streams = [*range(1, 1 + capacity)], OrderedDict[str, _Stream]()
 
     def capture(self) -> None:
@@ -147,21 +145,3 @@ class StreamDecoder:
             return torch.empty(0, dtype=torch.float32, device=model.device)
         audio = parts[0] if len(parts) == 1 else torch.cat(parts)
         return audio[max(0, repeated_frames * model.vocoder.samples_per_frame - model.vocoder.delay) :]
-
-
-class FirstFrameDecoder(nn.Module):
-    """Replaces vllm-omni's, with which the talker's process decodes each stream's first frame."""
-
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        self.code2wav, self.sample_rate = original.code2wav, original.sample_rate
-        self._decoder = _Decoder(self.code2wav, 1 + _ROWS[-1], [1])
-
-    @torch.inference_mode()
-    def capture(self) -> None:
-        self._decoder.capture()
-
-    def decode(self, codes: Tensor) -> Tensor:
-        """From int64 [rows, groups] to float32 [rows, samples]."""
-        pieces = [_Piece(frame[:, None], 1 + row % _ROWS[-1], 0) for row, frame in enumerate(codes)]
-        return torch.stack(self._decoder.decode(pieces))
