@@ -12,3 +12,9 @@ tune-gpu: $(READY) ## Choose the Hopper kernels' tilings on this GPU
 
 bench-starts: engines ## Time a warm start beside stock's, a restart and a swap. Needs an H200
 	$(BIN)/python -m benchmarks.stack.starts $(BENCH_FLAGS)
+
+.PHONY: bench-speech
+
+bench-speech: engines ## Time Qwen3-Omni's speech stages, and the whole pipeline beside stock's. Needs an H200
+	"$$($(BIN)/patchbay engine python --omni)" -m benchmarks.speech.stages
+	$(BIN)/python -m benchmarks.speech.compare $(BENCH_FLAGS)

@@ -27,7 +27,7 @@ gpus:
         1: {devices: "1", gpu_memory_utilization: 0.6, compilation_config: *fused}
         2: {devices: "1", gpu_memory_utilization: 0.1}
     - count: 1
-      verified: *dry-load
+      verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
       options: *together
       # Each utilization is a fraction of the whole GPU, so their sum stays below 1.
       stages:

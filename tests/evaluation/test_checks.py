@@ -249,7 +249,7 @@ def test_the_error_for_an_unreachable_server_has_its_address():
         (lambda text: text[:5000], "not whole JSON"),
         (lambda _: "", "not whole JSON"),
         (lambda _: "[]", "is no reference"),
-        (lambda text: text.replace('"format":1', '"format":2'), "has format 2"),
+        (lambda text: text.replace('"format":1', '"format":3'), "has format 3"),
         (lambda text: text.replace('"logprobs":[', '"logprobs":[-1,', 1), "do not match the tokens"),
         (lambda text: text.replace('"logprobs":[', '"logprobs":[NaN,', 1), "finite"),
     ],

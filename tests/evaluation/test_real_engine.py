@@ -29,7 +29,12 @@ def test_a_healthy_engine_passes(engine, tmp_path):
     report = json.loads(done.stdout)
     assert (done.returncode, report["verdict"]) == (0, "pass"), done.stdout
     parts = {part["name"]: part for part in report["parts"]}
-    assert [name for name, part in parts.items() if part["outcome"] == "absent"] == ["image", "sound", "draft"]
+    assert [name for name, part in parts.items() if part["outcome"] == "absent"] == [
+        "image",
+        "sound",
+        "speech",
+        "draft",
+    ]
     assert "from the prefix cache" in parts["long"]["summary"]
     assert parts["texts"]["measures"][0]["value"] < 0.001, "in float32, vLLM and Transformers agree"
     assert (tmp_path / "page.html").read_text().count("<polyline") == 2

@@ -58,7 +58,7 @@ class Qwen3Omni(Qwen3OmniMoeForConditionalGeneration):
     def process_weights_after_loading(self) -> None:
         if self._own_stage == "talker":
             # With these two names, the runner prepares and stores a frame in two launches instead of some twenty.
-            vars(self.talker)["embed_tokens"] = self.talker.language_model.model.codec_embedding
+            self.talker.__dict__["embed_tokens"] = self.talker.language_model.model.codec_embedding
             self._codebook_vocab_size = self.code2wav_config.codebook_size
             self._predictor = _on_hopper_kernels("The code predictor", self._build_predictor)
         elif self._own_stage == "code2wav":
