@@ -33,6 +33,7 @@ TARGETS = [
     *((label, BASELINE, 1.05) for label in (*SIZES, CHUNK)),
 ]
 MEMORY_TARGET = 100
+TRIM_SECONDS = 2.5  # The gateway returns freed memory to the system about every two seconds.
 
 Figures = dict[str, dict[str, list[float]]]
 
@@ -101,6 +102,8 @@ async def measure(gateways: list[GatewayProcess], rounds: int, seconds: float) -
             costs = await asyncio.gather(*(cost_per_request(each, bodies[label], seconds) for each in turn))
             for gateway, cost in zip(turn, costs, strict=True):
                 figures[gateway.name][label].append(cost)
+        if BASELINE in figures:  # With peers, another gateway's turn comes between the large bodies and the streams.
+            await asyncio.sleep(TRIM_SECONDS)
         for turn in turns:
             for gateway, costs in zip(turn, await asyncio.gather(*map(cost_per_chunk, turn)), strict=True):
                 for label, figure in zip((CHUNK, MEMORY), costs, strict=True):
