@@ -1,5 +1,8 @@
 """The real thinker, talker and code2wav under vllm-omni, on the CPU with emulated Hopper kernels."""
 
+import base64
+import functools
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,10 +15,12 @@ from testkit.engines.cpu_omni.engine import cpu_omni_engine, write_recipe
 from testkit.engines.standalone import server_of, write_checkpoint
 from testkit.terminal import patchbay
 from testkit.whole_decoding import errors_of_a_long_stream
+from tests.requests.media import red_png
 
 pytestmark = pytest.mark.slow
 
 FRAME = [0] * 16
+MAX_IMAGES = 40
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +31,8 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engine(checkpoint):
     emulation = ("--worker-extension-cls", "tests.voice.emulated_hopper.WorkerExtension")
-    with cpu_omni_engine(checkpoint, write_recipe(checkpoint), *emulation) as started:
+    media = ("--limit-mm-per-prompt", json.dumps({"image": MAX_IMAGES, "video": 0}))
+    with cpu_omni_engine(checkpoint, write_recipe(checkpoint), *emulation, *media) as started:
         yield started
 
 
@@ -86,3 +92,25 @@ def test_a_long_stream_equals_one_whole_decoding(engine, checkpoint, patched_omn
 def test_codes_that_cannot_be_spoken_are_rejected(engine, fields):
     with pytest.raises(HttpStatusError, match=r"400.*speech_codes"):
         server_of(engine).chat([{"role": "user", "content": "Hello"}], **{"modalities": ["audio"]} | fields)
+
+
+def image_message(url):
+    return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+
+
+def test_media_that_decode_to_gigabytes_are_rejected(engine):
+    with pytest.raises(HttpStatusError, match=r"400.*VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES"):
+        server_of(engine).chat([image_message(red_png(4000))] * MAX_IMAGES)
+
+
+def test_an_eps_image_is_not_opened(engine):
+    eps = base64.b64encode(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n%%EndComments\n%%EOF\n").decode()
+    with pytest.raises(HttpStatusError, match=r"400.*cannot identify image"):
+        server_of(engine).chat([image_message(f"data:image/png;base64,{eps}")])
+
+
+def test_a_deeply_nested_schema_is_rejected(engine):
+    schema = functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(100), {"type": "null"})
+    response_format = {"type": "json_schema", "json_schema": {"name": "deep", "schema": schema}}
+    with pytest.raises(HttpStatusError, match=r"400.*nest"):
+        server_of(engine).chat([{"role": "user", "content": "Hello"}], response_format=response_format)

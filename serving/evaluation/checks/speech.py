@@ -1,6 +1,7 @@
 """Makes the server speak the reference's codes, and compares each speech stage with float32."""
 
 import math
+import re
 import struct
 from typing import Annotated, NotRequired, TypedDict
 
@@ -47,8 +48,10 @@ def _offers_speech(server: Server) -> bool:
     try:
         return _speak(server, "Hello", max_tokens=2, speech_codes=[[0] * _GROUPS]) is not None
     except HttpStatusError as error:
-        if error.status == 400:
-            return "V2 model runner" in error.message
+        if error.status == 400 and "V2 model runner" in error.message:
+            return True
+        if error.status == 400 and re.search("speech_codes|modalities", error.message):
+            return False
         raise
 
 
