@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.hopper import report, workloads
+from benchmarks.hopper import kernel_times, report, workloads
 from benchmarks.hopper.engine_configs import MODELS, NAMES, EngineConfig, batches, engine_configs
 from benchmarks.hopper.record import Record
 from benchmarks.hopper.routing_stats import summary
@@ -67,6 +67,8 @@ def test_the_runner_measures_a_real_engine_and_continues_without_a_broken_one(pa
     for name, value in find_gpu("cpu").env.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(workloads, "TOKENS", range(2000, 8192))
+    # On a CPU the profiler records every operation of every expert, and takes seconds to summarize each step.
+    monkeypatch.setattr(kernel_times, "STEPS", 2)
     shape = {"hidden_size": 128, "head_dim": 32, "moe_intermediate_size": 32, "num_hidden_layers": 3}
     config, _ = qwen3_moe(**shape, vocab_size=8192, num_experts=128, num_experts_per_tok=8)
     working = EngineConfig("small", "patchbay", write_chatml(tmp_path / "small", config), 0, 0.25, CPU_FLAGS)
