@@ -19,10 +19,16 @@ random_weights.write(pathlib.Path(sys.argv[1]), random_weights.nemotron() | laye
 DATED_TEMPLATE = "{% if messages | length == 1 %}{{ strftime_now('%Y') }}{% endif %}" + random_models.CHATML
 
 
+@pytest.fixture(scope="module")
+def folder(patched_python, tmp_path_factory, pytestconfig):
+    small = random_models.write_chatml(tmp_path_factory.mktemp("small"), {"vocab_size": 1024})
+    subprocess.run([patched_python, "-c", WRITE_CHECKPOINT, small], cwd=pytestconfig.rootpath, check=True)
+    return small
+
+
 @pytest.mark.slow
-def test_an_interrupted_run_resumes_from_its_last_layer(patched_python, tmp_path, pytestconfig):
-    folder, output = random_models.write_chatml(tmp_path / "small", {"vocab_size": 1024}), tmp_path / "small.json"
-    subprocess.run([patched_python, "-c", WRITE_CHECKPOINT, folder], cwd=pytestconfig.rootpath, check=True)
+def test_an_interrupted_run_resumes_from_its_last_layer(folder, tmp_path):
+    output = tmp_path / "small.json"
     arguments = ["reference", folder, "--gpu", "b200", "--output", output, "--", "--chat-template", DATED_TEMPLATE]
     with running_stack([*PATCHBAY, *arguments], tmp_path) as first:
         while not (tmp_path / "small.json.partial" / "state.pt").exists():
@@ -44,10 +50,7 @@ def test_an_interrupted_run_resumes_from_its_last_layer(patched_python, tmp_path
 
 
 @pytest.mark.slow
-def test_a_hopper_floor_has_fp8_prefill_only_if_the_recipe_switches_it_on(patched_python, tmp_path, pytestconfig):
-    folder = random_models.write_chatml(tmp_path / "small", {"vocab_size": 1024})
-    subprocess.run([patched_python, "-c", WRITE_CHECKPOINT, folder], cwd=pytestconfig.rootpath, check=True)
-
+def test_a_hopper_floor_has_fp8_prefill_only_if_the_recipe_switches_it_on(folder, tmp_path):
     def made(**env):
         (tmp_path / "r.yaml").write_text(json.dumps({"checkpoint": str(folder), "env": env, "gpus": {"h200": {}}}))
         done = patchbay("reference", tmp_path / "r.yaml", "--gpu", "h200", "--output", tmp_path / "r.json")
