@@ -13,8 +13,10 @@ from scripts.pin_move.used_names import uses_in
 
 def unresolved_names(patched: Path, stock: Path, files: Sequence[str]) -> Iterator[str]:
     """Yield the names in `files` that are unresolved in the patched site-packages, but not in the stock one."""
-    before = _unresolved(stock, [file for file in files if (stock / file).exists()])
-    for (file, name), line in _unresolved(patched, files).items():
+    after = _unresolved(patched, files)
+    affected = sorted({file for file, _ in after if (stock / file).exists()})
+    before = _unresolved(stock, affected) if affected else {}
+    for (file, name), line in after.items():
         if (file, name) not in before:
             yield f"{file}:{line}, as patched: {name}"
 
