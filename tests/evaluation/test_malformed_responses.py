@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 
 from serving.catalog.known_answers import KnownAnswer
-from serving.catalog.recipes import load_recipe
 from serving.catalog.references import load_reference
 from serving.engine.http import http_request
 from serving.errors import CouldNotTellError
@@ -19,6 +18,7 @@ from serving.evaluation.render import result_lines
 from serving.evaluation.runner import CHECKS, Evaluation
 from serving.evaluation.server import CHAT, Server, address_of
 from serving.gateway.api.response import EngineResponse
+from tests.evaluation.fake_speech import audio_of, spoken, write_reference
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ del STEPS["arguments"]  # It reads its responses with the code of `tools`.
 
 
 class RecordingClient:
-    """An HTTP client that records and replays. It also fakes an encoder and a draft model, which the demo lacks."""
+    """An HTTP client that records and replays. It fakes an encoder, speech and a draft model, which the demo lacks."""
 
     def __init__(self):
         self.responses, self.changed, self.metrics_reads = {}, {}, 0
@@ -61,6 +61,9 @@ class RecordingClient:
         if key not in self.responses:
             if self.changed:
                 return 503, b"Only a mutated response leads to this request."
+            if "speech_codes" in request:
+                choice = {"message": {"audio": audio_of(spoken(0))}}
+                return self.responses.setdefault(key, (200, json.dumps({"choices": [choice]}).encode()))
             if request.get("top_logprobs"):
                 item, question = request["messages"][0]["content"]
                 request["messages"][0]["content"] = f"{json.dumps(item)[-200:-180]} {question['text']}"
@@ -112,8 +115,8 @@ def mutated(rng, body):
 
 
 @pytest.fixture(scope="module")
-def target(demo_engines):
-    full = load_reference(load_recipe("demo").reference)
+def target(demo_engines, tmp_path_factory):
+    full = load_reference(write_reference(tmp_path_factory.mktemp("reference")))
     short = {"texts": full.texts[:1], "long": full.texts[1], "conversations": full.conversations[:1]}
     return EvalTarget(Server(address_of(demo_engines(1)[0].ready().url), model="demo"), full.model_copy(update=short))
 
