@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-# Every instruction that was on the call stack when a simulated value was returned. Its line is slower to get.
+# Every line that was on the call stack when a simulated value was returned.
 # Keyed by id, because hashing a code object is slow. The values keep those ids from being reused.
-_instructions: dict[tuple[int, int], CodeType] = {}
+_lines: dict[tuple[int, int], CodeType] = {}
 # Unsupported operations. vLLM catches some errors and falls back, so these count even if they never surface.
 unsupported: list[str] = []
 
@@ -16,14 +16,13 @@ def record() -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         code = frame.f_code
-        _instructions[id(code), frame.f_lasti] = code
+        _lines[id(code), frame.f_lineno] = code
         frame = frame.f_back
 
 
 def affected(code: CodeType, line: int) -> bool:
     """Whether this line was on the call stack when a simulated value was returned."""
-    offsets = (offset for start, end, number in code.co_lines() if number == line for offset in range(start, end))
-    return any((id(code), offset) in _instructions for offset in offsets)
+    return (id(code), line) in _lines
 
 
 def returning(value: object) -> Callable[..., object]:
@@ -37,5 +36,5 @@ def returning(value: object) -> Callable[..., object]:
 
 
 def reset() -> None:
-    _instructions.clear()
+    _lines.clear()
     unsupported.clear()

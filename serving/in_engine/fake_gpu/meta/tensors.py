@@ -74,11 +74,6 @@ def _is_explicit_meta(name: str, args: Any, kwargs: Any) -> bool:
     return isinstance(device, str) and device == "meta"
 
 
-def _has_host_values(data: object) -> bool:
-    """An empty list has none. `torch.get_default_device` makes a tensor of one, which vLLM calls for every module."""
-    return bool(data) if isinstance(data, list) else not torch.is_tensor(data)
-
-
 def _lazy_zeros(shape: list[int], dtype: torch.dtype | None) -> torch.Tensor | None:
     """A large host tensor of zeros that takes no memory until it is written, or None for a small one.
 
@@ -139,7 +134,7 @@ class _DeviceRedirectMode(TorchFunctionMode):
         if _is_explicit_meta(name, args, kwargs):
             with torch._C._DisableTorchDispatch():
                 return uncounted(torch.empty_like(args[0], device=META) if name == "to" else function(*args, **kwargs))
-        if name in ("tensor", "as_tensor") and kwargs.get("device") == META and _has_host_values(args[0]):
+        if name in ("tensor", "as_tensor") and kwargs.get("device") == META and not torch.is_tensor(args[0]):
             return function(*args, **kwargs | {"device": "cpu"}).to(META)
         if name == "to":
             args = tuple(META if _is_gpu(argument) else argument for argument in args)
