@@ -3,6 +3,7 @@
 import torch
 
 from serving.plugins.hopper.ops.attention.kv_cache import KvCache
+from serving.plugins.hopper.ops.attention.sparse_mla import TOKEN_BYTES, SelectedTokens
 from serving.plugins.hopper.ops.sizes import cdiv
 from testkit.layers import reference_ops as reference
 
@@ -39,3 +40,36 @@ def attention_batch(op, requests, page_tokens, heads_first=False):
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
     block_table = torch.nn.utils.rnn.pad_sequence(pages, batch_first=True).int()
     return starts, lengths, randn_bf16(int(starts[-1]) + 2, op.num_heads, op.head_size), cache, block_table
+
+
+def mla_tokens(count, smallest_exponent=-9):
+    """Returns random rows of an fp8_ds_mla cache, whose scales are three adjacent powers of two."""
+    values = (torch.randn(count, 512, dtype=torch.float32) * 100).clamp(-448, 448).to(reference.E4M3)
+    scales = 2.0 ** torch.randint(smallest_exponent, smallest_exponent + 3, (count, 4)).float()
+    return torch.cat([part.view(torch.uint8) for part in (values, scales, randn_bf16(count, 64))], 1)
+
+
+def sparse_mla_batch(op, requests, page_tokens=64, smallest_exponent=-9):
+    """Returns the arguments of `op.run`. `requests` has each one's new tokens and total length.
+
+    A long context's indices are shuffled and have gaps. Pages lie apart, and what holds no token is NaN.
+    """
+    needed = [cdiv(length, page_tokens) for _, length in requests]
+    cache = torch.full((1 + sum(needed), 2, page_tokens, TOKEN_BYTES), 255, dtype=torch.uint8)[:, 1]
+    pages, positions, row_requests, indices = (1 + torch.randperm(sum(needed))).split(needed), [], [], []
+    for request, (own, (count, length)) in enumerate(zip(pages, requests, strict=True)):
+        tokens = torch.arange(length)
+        cache[own[tokens // page_tokens], tokens % page_tokens] = mla_tokens(length, smallest_exponent)
+        for end in range(length - count + 1, length + 1):
+            chosen = torch.randperm(end)[: op.top_k]
+            if end > op.top_k:
+                chosen[:40] = -1
+            indices.append(torch.nn.functional.pad(chosen, (0, op.top_k - len(chosen)), value=-1))
+            positions.append(end % 50)
+            row_requests.append(request)
+    table = torch.nn.utils.rnn.pad_sequence(pages, batch_first=True).int()
+    padded_table = torch.nn.functional.pad(table, (0, 3))[:, :-3]
+    selected = SelectedTokens(torch.stack(indices).int(), torch.tensor(row_requests).int(), padded_table, cache)
+    latent = randn_bf16(len(indices), op.num_heads, 512) * 2.0 ** (-9 - smallest_exponent)
+    rope = randn_bf16(len(indices), op.num_heads, 256)[..., 192:]
+    return latent, rope, torch.tensor(positions), randn_bf16(50, 64), selected

@@ -108,10 +108,10 @@ class PackedLayer(RandomLayer):
         self.experts = ExpertWeights(up, down, shape.activation, expert_map)
 
     def forward(self, config, hidden, weights, ids, output):
-        if self.shape.weight_on_input:
-            hidden, weights = hidden * weights.to(hidden.dtype), None
         if config is None:
-            MoeDispatcher(self.experts).run(hidden, ids, weights, output)
+            MoeDispatcher(self.experts).run(hidden, ids, weights, output, weight_on_input=self.shape.weight_on_input)
+        elif self.shape.weight_on_input:
+            gemm.run(self.experts, config, hidden * weights.to(hidden.dtype), ids, None, output)
         else:
             gemm.run(self.experts, config, hidden, ids, weights, output)
 

@@ -15,7 +15,7 @@ from serving.plugins.hopper.ops.moe.router import RouterTopK
 from serving.plugins.hopper.ops.moe.tiling import GemmConfig, Tiling
 from serving.plugins.hopper.ops.sizes import cdiv
 from testkit.layers.random_layer import PackedLayer, Shape, frobenius_error, relative_error
-from testkit.layers.reference_ops import softmax_topk
+from testkit.layers.reference_ops import router_topk
 
 NO_ALLOCATOR = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 SHAPES = {
@@ -97,16 +97,22 @@ def mapped_cases():
         yield from run(f"no expert on this rank, {label}", layer, config, (hidden, weights, ids * 0))
 
 
+ROUTERS = [RouterTopK(128, 2048, 8, True), RouterTopK(60, 2080, 4, False), RouterTopK(512, 1024, 10, True)]
+ROUTERS += [RouterTopK(16, 5120, 1, False, sigmoid=True), RouterTopK(32, 512, 8, True, sigmoid=True, scale=2.5)]
+ROUTERS += [RouterTopK(256, 6144, 8, True, sigmoid=True, scale=2.5), RouterTopK(144, 5120, 3, False)]
+
+
 def router_cases():
-    for router in (RouterTopK(128, 2048, 8, True), RouterTopK(60, 2080, 4, False), RouterTopK(512, 1024, 10, True)):
-        gate = torch.randn(router.experts, router.hidden, dtype=torch.bfloat16) / 20
+    for router in ROUTERS:
+        gate = torch.randn(router.experts, router.hidden, dtype=torch.bfloat16) / router.hidden**0.5
+        bias = torch.rand(router.experts) / 4 if router.scale != 1 else None
         # A tie.
         gate[1] = gate[0]
-        for tokens in (1, 5, 100):
+        for tokens in (1, 5, min(100, router.max_tokens - 1)):
             hidden, padding = torch.randn(tokens, router.hidden, dtype=torch.bfloat16), torch.arange(tokens) % 7 == 3
             scales = 0.5 + torch.rand(router.experts, dtype=torch.bfloat16) if tokens == 5 else None
-            weights, ids = router.run(hidden, gate, padding, scales)
-            expected, chosen = softmax_topk(hidden, gate, router.top_k, router.renormalize, scales)
+            weights, ids = router.run(hidden, gate, padding, scales, bias)
+            expected, chosen = router_topk(router, hidden, gate, scales, bias)
             yield f"{router}, ids of {tokens} tokens", int((ids != chosen.masked_fill(padding[:, None], -1)).sum())
             yield f"{router}, weights of {tokens} tokens", relative_error(weights, expected * ~padding[:, None])
 

@@ -45,7 +45,7 @@ from testkit.layers.vllm_layers import (
     vllm_routed_experts,
     weight_bytes,
 )
-from tests.plugins import kernel_emulation, launch_cases, speech_cases, speech_emulation  # noqa: F401 - registers its emulations
+from tests.plugins import attention_emulation, kernel_emulation, launch_cases, speech_cases, speech_emulation  # noqa: F401 - they register their emulations
 
 
 def enable_plugin():
@@ -99,7 +99,7 @@ def compiled_formats():
     ]
     kernels = {
         gemm.quantize_kernel(768),
-        RouterTopK(128, 2048, 8, True).kernel,
+        *RouterTopK(128, 2048, 8, True).kernels,
         nvfp4_gemm.kernel(16),
         nvfp4_gemv.kernel(4),
         *Bf16Moe(1024, 384, 768, 6).kernels,
@@ -254,7 +254,7 @@ def moe_layers():
     """By the side on which the router weight applies: the error of the fused MoE layer."""
     enable_plugin()
     from serving.plugins.hopper.layers.moe import Moe
-    from serving.plugins.hopper.layers.router import SoftmaxRouter
+    from serving.plugins.hopper.layers.router import Router
 
     errors = {}
     with worker_context() as config, set_forward_context(None, config):
@@ -262,7 +262,7 @@ def moe_layers():
             layer = RandomLayer(shape)
             hidden, gate = _router_inputs(layer)
             runner = vllm_routed_experts(layer, gate, renormalize=False)
-            result = Moe(runner, SoftmaxRouter.from_runner(runner))(hidden, hidden)
+            result = Moe(runner, Router.softmax(runner))(hidden)
             errors[side] = relative_error(
                 result, layer.reference(hidden, *softmax_topk(hidden, gate, shape.top_k, False))
             )

@@ -16,7 +16,6 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_
 from serving.plugins.hopper.jit import launch
 from serving.plugins.hopper.jit.signature import kernel_signature
 from serving.plugins.hopper.ops.activation import Activation
-from serving.plugins.hopper.ops.attention.kv_cache import KvCache
 from serving.plugins.hopper.ops.moe.weights import Projection
 from serving.plugins.hopper.ops.sizes import cdiv
 from testkit.layers import reference_ops as reference
@@ -58,7 +57,7 @@ def memory(tensor, *shape):
     return tensor.as_strided((math.prod(shape),), (1,)).view(shape)
 
 
-def _scalar(tensor):
+def scalar(tensor):
     return None if tensor is None else memory(tensor, 1)[0]
 
 
@@ -75,7 +74,7 @@ def add_rms_norm(k):
     branches = [memory(branch, *shape) for branch in (k.branch0, k.branch1)[: k.BRANCHES]]
     weights = [memory(weight, k.HIDDEN) for weight in (k.weight0, k.weight1, k.weight2, k.weight3)[:count]]
     op = SimpleNamespace(epsilon=k.EPSILON, sandwich=k.SANDWICH)
-    scales = _scalar(k.residual_scale), _scalar(k.last_output_scale)
+    scales = scalar(k.residual_scale), scalar(k.last_output_scale)
     total, *outputs = reference.add_rms_norm(op, memory(k.residual, *shape), branches, weights, *scales)
     if branches:
         memory(k.new_residual, *shape).copy_(total)
@@ -103,7 +102,7 @@ def _marlin_linear(k, slabs, steps):
     # A scale is (step, slab, row, strip / 2, lower eight rows, strip % 2), with a float16's exponent.
     scales = memory(k.scales.view(torch.uint8), steps, slabs, 8, 2, 2, 2).permute(1, 3, 5, 4, 2, 0)
     scales = (scales.short() << 7).view(torch.float16).float().reshape(64 * slabs, steps, 1)
-    matrix = (values.reshape(64 * slabs, steps, 16) * scales).flatten(1) * (_scalar(k.global_scale) * 2.0**-126)
+    matrix = (values.reshape(64 * slabs, steps, 16) * scales).flatten(1) * (scalar(k.global_scale) * 2.0**-126)
     memory(k.output, k.tokens, k.rows).copy_(memory(k.input, k.tokens, 16 * steps).float() @ matrix[: k.rows].T)
 
 
@@ -117,97 +116,40 @@ def nvfp4_gemm(k):
     _marlin_linear(k, k.slabs, 8 * k.stages)
 
 
-def _kv_cache(k, kv_heads, pages):
-    cache = k.cache.view(reference.E4M3) if k.FP8 else k.cache
-    strides = [16 // cache.itemsize * stride for stride in (k.page_stride, k.head_stride, k.token_stride)]
-    paged = cache.as_strided((pages, kv_heads, k.page_tokens, 2 * k.HEAD_SIZE), (*strides, 1))
-    return KvCache(paged, _scalar(k.key_scale), _scalar(k.value_scale))
-
-
-def write_cache(cache, slots, keys, values, fp8):
-    page_tokens = cache.pages.shape[2]
-    for half, new, scale in zip(cache.pages.chunk(2, -1), (keys, values), cache[1:], strict=True):
-        rounded = reference.to_cache_dtype(new.float(), scale if fp8 else None)
-        half.view(torch.uint8)[slots // page_tokens, :, slots % page_tokens] = rounded.view(torch.uint8)
+@emulation
+def batched_gemv(k):
+    rows, batch = 16 * k.grid[0], k.grid[1]
+    x = k.input.as_strided((k.tokens, batch, k.COLUMNS), (4 * k.token_stride, 4 * k.input_batch_stride, 1))
+    strides = (1, 4 * k.weight_stride) if k.COLUMN_MAJOR else (4 * k.weight_stride, 1)
+    weights = k.weights.as_strided((batch, rows, k.COLUMNS), (4 * k.weight_batch_stride, *strides))
+    assert k.output.dtype == (torch.float32 if k.FLOAT_OUTPUT else torch.bfloat16)
+    memory(k.output, k.tokens, batch, rows).copy_(reference.batched_linear(None, x, weights))
 
 
 @emulation
-def qk_norm_rope_cache(k):
-    op = SimpleNamespace(head_size=k.HEAD_SIZE, num_heads=k.Q_HEADS, num_kv_heads=k.KV_HEADS, epsilon=k.EPSILON)
-    op.norm_values, op.mrope_sections = k.NORM_VALUES, (k.MROPE_H, k.MROPE_W)
-    positions = k.positions.as_strided((3, k.tokens), (k.axis_stride, 1))
-    qkv = memory(k.qkv, k.tokens, (k.Q_HEADS + 2 * k.KV_HEADS) * k.HEAD_SIZE)
-    cos_sin = memory(k.cos_sin, int(positions.max()) + 1, k.HEAD_SIZE)
-    weights = memory(k.query_weight, k.HEAD_SIZE), memory(k.key_weight, k.HEAD_SIZE)
-    queries, keys, values = reference.qk_norm_rope(op, qkv, positions, cos_sin, weights)
-    memory(k.queries, *queries.shape).copy_(reference.to_cache_dtype(queries, _scalar(k.query_scale)))
-    slots = memory(k.slots, k.slot_count)[: k.tokens]
-    (rows,) = torch.where(slots >= 0)
-    cache = _kv_cache(k, k.KV_HEADS, int(slots.max()) // k.page_tokens + 1)
-    write_cache(cache, slots[rows], keys[rows], values[rows], k.FP8)
+def add_shared_expert(k):
+    routed, shared, hidden, output = (memory(each, k.grid[0], k.HIDDEN) for each in (k.routed, k.shared, k.input, k.output))
+    gate = None if k.gate is None else memory(k.gate, 1, k.HIDDEN)
+    output.copy_(reference.add_shared_expert(None, routed, shared, hidden, gate))
 
 
-@emulation
-def split_kv_plan(k):
-    """Halves a context of over 32 tokens while splits are left. The kernel's own cuts are checked on a GPU."""
-    starts, lengths = memory(k.query_start_loc, k.requests + 1).tolist(), memory(k.seq_lens, k.requests).tolist()
-    splits, row_splits, spare = [], [], k.target_splits
-    for row in range(k.rows):
-        request = begin = end = 0
-        if row < starts[-1]:
-            request = max(index for index, start in enumerate(starts) if start <= row)
-            end = max(lengths[request] - (starts[request + 1] - 1 - row), 0)
-            begin = max(end - k.window, 0) if k.window else 0
-        cuts = [begin, (begin + end) // 2, end] if end - begin > 32 and spare else [begin, end]
-        spare -= len(cuts) - 2
-        row_splits.append([len(splits), len(cuts) - 1])
-        splits += [[~row if len(cuts) > 2 else row, request, *bounds] for bounds in itertools.pairwise(cuts)]
-    memory(k.splits, k.rows + k.target_splits, 4).copy_(torch.tensor(splits + [[0, -1, 0, 0]] * spare))
-    memory(k.row_splits, k.rows, 2).copy_(torch.tensor(row_splits))
-
-
-@emulation
-def decode_attention(k):
-    (kv_heads, count), size = k.grid, k.HEAD_SIZE
-    heads = (kv_heads, k.GROUP)
-    for index, (marked_row, request, begin, end) in enumerate(memory(k.splits, count, 4).tolist()):
-        if request < 0:
-            continue
-        row, tokens = max(marked_row, ~marked_row), torch.arange(begin, end)
-        if begin == end:
-            memory(k.output, row + 1, *heads, size)[row] = 0
-            continue
-        entries = request * k.table_stride + tokens // k.page_tokens
-        pages = memory(k.block_table, int(entries.max()) + 1)[entries].long()
-        cache = _kv_cache(k, kv_heads, int(pages.max()) + 1)
-        keys, values = reference.read_cache(cache, pages * k.page_tokens + tokens % k.page_tokens)
-        logits = torch.einsum("hgd,thd->hgt", memory(k.queries, row + 1, *heads, size)[row].float(), keys) * k.SCALE
-        result = torch.einsum("hgt,thd->hgd", logits.softmax(-1), values)
-        if marked_row < 0:
-            memory(k.partials, count, *heads, size)[index] = result
-            memory(k.lse, count, *heads)[index] = logits.logsumexp(-1) / math.log(2)
-        else:
-            memory(k.output, row + 1, *heads, size)[row] = result
-
-
-@emulation
-def split_kv_combine(k):
-    rows, heads = k.grid[1], k.row_slices * 128 // k.HEAD_SIZE
-    for row, (first, count) in enumerate(memory(k.row_splits, rows, 2).tolist()):
-        if count != 1:
-            weights = (memory(k.lse, first + count, heads, 1)[first:] * math.log(2)).softmax(0)
-            partials = memory(k.partials, first + count, heads, k.HEAD_SIZE)[first:]
-            memory(k.output, rows, heads, k.HEAD_SIZE)[row] = (weights * partials).sum(0)
+def _select_topk(k, logits):
+    op = SimpleNamespace(top_k=k.TOP_K, sigmoid=k.SIGMOID, renormalize=k.RENORMALIZE, scale=k.SCALE)
+    scales, bias = (None if each is None else memory(each, k.EXPERTS) for each in (k.expert_scales, k.bias))
+    weights, ids = reference.select_topk(op, logits, scales, bias)
+    padding = torch.tensor(False) if k.is_padding is None else memory(k.is_padding, len(logits), 1)
+    memory(k.weights, *weights.shape).copy_(weights.masked_fill(padding, 0))
+    memory(k.ids, *ids.shape).copy_(ids.masked_fill(padding, -1))
 
 
 @emulation
 def router_topk(k):
-    operands = memory(k.hidden, k.tokens, k.HIDDEN), memory(k.gate, k.EXPERTS, k.HIDDEN)
-    scales = None if k.expert_scales is None else memory(k.expert_scales, k.EXPERTS)
-    weights, ids = reference.softmax_topk(*operands, k.TOP_K, k.RENORMALIZE, scales)
-    padding = torch.tensor(False) if k.is_padding is None else memory(k.is_padding, k.tokens, 1)
-    memory(k.weights, k.tokens, k.TOP_K).copy_(weights.masked_fill(padding, 0))
-    memory(k.ids, k.tokens, k.TOP_K).copy_(ids.masked_fill(padding, -1))
+    _select_topk(k, memory(k.hidden, k.tokens, k.HIDDEN).double() @ memory(k.gate, k.EXPERTS, k.HIDDEN).double().T)
+
+
+@emulation
+def router_select(k):
+    _select_topk(k, memory(k.partials, k.grid[0], k.K_SPLITS, k.EXPERTS).sum(1))
 
 
 def _local_experts(k, pairs):
@@ -236,7 +178,7 @@ def moe_gemv(k):
         projection = k.weights, k.global_scales, k.slabs, k.chunks
         product = _project(*projection, expert, k.ACTIVATION, k.input, pairs // k.pairs_per_row)
         factors = 1 if k.router_weights is None else memory(k.router_weights, len(experts), 1)[pairs]
-        total.index_add_(0, pairs // k.CHOICES, _activated(k.ACTIVATION, product) * factors)
+        total.index_add_(0, pairs // k.CHOICES, _activated(k.ACTIVATION, product * factors))
     memory(k.output, *total.shape).copy_(total)
 
 
@@ -256,7 +198,7 @@ def moe_sort(k):
 
 
 def _grouped_gemm(k, projection, activation, source, source_scales, pairs_per_row, output):
-    for expert, start, size, _ in memory(k.tiles, int(_scalar(k.counts)), 4).tolist():
+    for expert, start, size, _ in memory(k.tiles, int(scalar(k.counts)), 4).tolist():
         assert 0 < size <= k.TOKENS
         pairs = memory(k.sorted_pairs, start + size)[start:].long()
         rows = pairs // pairs_per_row

@@ -14,15 +14,18 @@ from serving.plugins.hopper.jit.signature import kernel_signature
 from serving.plugins.hopper.ops.activation import Activation
 from serving.plugins.hopper.ops.attention.decode import DecodeAttention
 from serving.plugins.hopper.ops.attention.qk_norm_rope import QkNormRope
+from serving.plugins.hopper.ops.attention.sparse_mla import SparseMla
 from serving.plugins.hopper.ops.linear import nvfp4_gemm, nvfp4_gemv
+from serving.plugins.hopper.ops.linear.batched import BatchedLinear
 from serving.plugins.hopper.ops.linear.bf16 import Bf16Linear
 from serving.plugins.hopper.ops.moe.bf16 import Bf16Moe
 from serving.plugins.hopper.ops.moe.dispatch import FP8_CONFIG, MEMORY_BOUND_CONFIGS
 from serving.plugins.hopper.ops.moe.router import RouterTopK
+from serving.plugins.hopper.ops.moe.shared import AddSharedExpert
 from serving.plugins.hopper.ops.norm import AddRmsNorm
 from serving.plugins.hopper.ops.speech.sampling import CodeSampler
 from testkit.layers import reference_ops as reference
-from testkit.layers.attention_inputs import attention_batch, empty_cache, randn_bf16
+from testkit.layers.attention_inputs import attention_batch, empty_cache, randn_bf16, sparse_mla_batch
 from testkit.layers.random_layer import PackedLayer, Shape, dequantize, frobenius_error, random_projection
 from testkit.layers.vllm_layers import vllm_linear
 from tests.plugins import speech_cases
@@ -63,17 +66,33 @@ def _qk_norm_rope():
 
 
 def _attention():
-    op = DecodeAttention(128, 4, 2, 0.2, fp8=True, window=70)
-    starts, lengths, queries, cache, block_table = attention_batch(op, [(1, 200), (1, 20), (1, 60)], 48)
+    op = DecodeAttention(128, 4, 2, 0.2, fp8=True, window=70, pack=2)
+    starts, lengths, queries, cache, block_table = attention_batch(op, [(3, 200), (1, 20), (2, 60)], 48)
     result = op.run(op.plan(starts, lengths, len(queries)), queries, cache, block_table)
     return _error([result], [reference.attention(op, starts, lengths, queries, cache, block_table)])
 
 
-def _router():
-    hidden, gate, scales = randn_bf16(5, 64), randn_bf16(6, 64) / 8, 0.5 + torch.rand(6).bfloat16()
-    padding = torch.arange(5) == 3
-    weights, ids = RouterTopK(6, 64, 2, True).run(hidden, gate, padding, scales)
-    exact, chosen = reference.softmax_topk(hidden, gate, 2, True, scales)
+def _sparse_mla():
+    op = SparseMla(8, 192, 0.1)
+    arguments = sparse_mla_batch(op, [(1, 200), (1, 20)], 48)
+    return _error([op.run(*arguments, prefetch=True)], [reference.sparse_mla(op, *arguments)])
+
+
+def _batched_linear(tokens):
+    x, weights = randn_bf16(tokens, 3, 256)[..., :192], randn_bf16(3, 200, 32)[:, :192].mT
+    return _error([BatchedLinear.for_weights(weights).run(x, weights)], [reference.batched_linear(None, x, weights)])
+
+
+def _shared_expert():
+    arguments = *(randn_bf16(3, 64) for _ in range(3)), randn_bf16(1, 64) / 8
+    return _error([AddSharedExpert(64).run(*arguments)], [reference.add_shared_expert(None, *arguments)])
+
+
+def _router(op):
+    hidden, gate = randn_bf16(5, op.hidden), randn_bf16(op.experts, op.hidden) / op.hidden**0.5
+    scales, bias, padding = 0.5 + torch.rand(op.experts).bfloat16(), torch.rand(op.experts).float(), torch.arange(5) == 3
+    weights, ids = op.run(hidden, gate, padding, scales, bias)
+    exact, chosen = reference.router_topk(op, hidden, gate, scales, bias)
     return _error([weights, ids], [exact * ~padding[:, None], chosen.masked_fill(padding[:, None], -1).float()])
 
 
@@ -97,7 +116,12 @@ def op_cases():
         "NVFP4 GEMM": partial(_nvfp4_linear, nvfp4_gemm, projection, vllm_linear(projection)),
         "QK-norm and RoPE": _qk_norm_rope,
         "decode attention": _attention,
-        "router": _router,
+        "sparse MLA": _sparse_mla,
+        "batched GEMV": partial(_batched_linear, 5),
+        "batched GEMM": partial(_batched_linear, 40),
+        "shared expert": _shared_expert,
+        "router": partial(_router, RouterTopK(6, 64, 2, True, sigmoid=True)),
+        "router with a large gate": partial(_router, RouterTopK(272, 2048, 2, True, sigmoid=True, scale=2.5)),
         "BF16 MoE": partial(speech_cases.moe_error, Bf16Moe(256, 64, 128, 2), 5, 3),
         "code sampler": partial(speech_cases.sampler_error, CodeSampler(256, 24, 50, 0.8), 20),
         "code predictor": partial(speech_cases.predictor_error, predictor, 3),

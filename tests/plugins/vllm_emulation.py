@@ -9,7 +9,7 @@ from vllm.model_executor.models import gemma4
 
 from serving.plugins.hopper.ops.attention.kv_cache import KvCache
 from testkit.layers import reference_ops as reference
-from tests.plugins.kernel_emulation import write_cache
+from tests.plugins.attention_emulation import write_cache
 
 
 def install():

@@ -1,33 +1,22 @@
 """The metadata of Llama 4's chunked local attention."""
 
+from typing import Any
 from unittest import mock
 
 import torch
 
+from serving.in_engine.fake_gpu.layers import worker_context
 from serving.in_engine.probes import ProbeFinding, absent, present, probe
 
-CHUNK, BLOCK, TOKENS = 32, 16, 48
+CHUNK, BLOCK, TOKENS, PAGES = 32, 16, 48, 5
 
 
 @probe("local-attention-query-length", "Llama 4 gives FlashAttention 4 a NumPy scalar, which its compiler rejects")
 def local_attention_query_length() -> ProbeFinding:
-    from vllm.v1.attention.backend import CommonAttentionMetadata
     from vllm.v1.attention.backends import utils
 
-    starts = torch.tensor([0, TOKENS], dtype=torch.int32)
-    batch = CommonAttentionMetadata(
-        query_start_loc=starts,
-        query_start_loc_cpu=starts,
-        seq_lens=starts[1:],
-        num_reqs=1,
-        num_actual_tokens=TOKENS,
-        max_query_len=TOKENS,
-        max_seq_len=TOKENS,
-        block_table_tensor=torch.arange(4)[None],
-        slot_mapping=torch.arange(TOKENS),
-    )
     with mock.patch.object(utils, "async_tensor_h2d", lambda values, **_: torch.as_tensor(values)):
-        local, _ = utils.make_local_attention_virtual_batches(CHUNK, batch, BLOCK)
+        local, _ = utils.make_local_attention_virtual_batches(CHUNK, _batch([0, TOKENS], [TOKENS]), BLOCK)
     lengths = {"max_query_len": local.max_query_len, "max_seq_len": local.max_seq_len}
     assert set(lengths.values()) == {CHUNK}
     if wrong_types := [
@@ -35,3 +24,44 @@ def local_attention_query_length() -> ProbeFinding:
     ]:
         return present(", ".join(wrong_types))
     return absent("its lengths are Python integers")
+
+
+@probe("local-attention-graphs", "Llama 4 decodes without a full CUDA graph (speed only)")
+def local_attention_graphs() -> ProbeFinding:
+    from vllm.config import CUDAGraphMode
+    from vllm.model_executor.layers.attention.chunked_local_attention import create_chunked_local_attention_backend
+    from vllm.v1.attention.backend import AttentionCGSupport
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+    from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+    builder_class = create_chunked_local_attention_backend(TritonAttentionBackend, CHUNK).get_builder_cls()
+    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=128, dtype=torch.bfloat16)
+    with worker_context() as config:
+        if builder_class.get_cudagraph_support(config, spec) == AttentionCGSupport.NEVER:
+            return present("its chunked attention supports none")
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        builder = builder_class(spec, [], config, torch.device("cpu"))
+    # A graph reads the tensors that it was captured with. The last request is padding.
+    captured = builder.build(0, _batch([0, 1, 2, 3, 4], [1, 1, 1, 1]))
+    builder.build(0, _batch([0, 1, 2, 3, 3], [CHUNK, CHUNK + 1, 2 * CHUNK + BLOCK, 0]))
+    seen = captured.seq_lens.tolist(), captured.block_table[:3].tolist()
+    if seen != ([CHUNK, 1, BLOCK, 0], [[0, 1], [7, 8], [14, 14]]):
+        return present(f"a replayed graph would read the lengths and pages {seen}")
+    return absent("a replayed graph reads each request's last chunk")
+
+
+def _batch(query_starts: list[int], lengths: list[int]) -> Any:
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    starts = torch.tensor(query_starts, dtype=torch.int32)
+    return CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=torch.tensor(lengths, dtype=torch.int32),
+        num_reqs=len(lengths),
+        num_actual_tokens=query_starts[-1],
+        max_query_len=int(starts.diff().max()),
+        max_seq_len=max(lengths),
+        block_table_tensor=torch.arange(PAGES * len(lengths), dtype=torch.int32).view(-1, PAGES),
+        slot_mapping=torch.arange(query_starts[-1]),
+    )

@@ -27,13 +27,13 @@ class SideStream:
     def __init__(self) -> None:
         self._stream = _shared_stream()
 
-    @staticmethod
-    def is_worthwhile(tokens: int) -> bool:
-        """True for a small batch in a CUDA graph, where a second stream costs no host time."""
-        return tokens <= _MAX_TOKENS and bool(torch.cuda.is_current_stream_capturing())
+    def overlap(self, tokens: int, on_side: Callable[[], Tensor], on_main: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns both results, in the order of the arguments. Neither branch may use a collective.
 
-    def overlap(self, on_side: Callable[[], Tensor], on_main: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-        """Returns both results, in the order of the arguments."""
+        Only a small batch in a CUDA graph takes the second stream, which there costs no host time.
+        """
+        if tokens > _MAX_TOKENS or not torch.cuda.is_current_stream_capturing():
+            return on_side(), on_main()
         main = torch.cuda.current_stream()
         self._stream.wait_stream(main)
         main_result = on_main()

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from serving.plugins.hopper.layers.router import SoftmaxRouter
+from serving.plugins.hopper.layers.router import Router
 from serving.plugins.hopper.layers.support import require, require_bf16
 from serving.plugins.hopper.ops.moe.bf16 import MAX_TOKENS, Bf16Experts, Bf16Moe
 
@@ -32,12 +32,12 @@ class SharedBf16Moe:
         _, hidden, intermediate = routed.w2_weight.shape
         self._experts = Bf16Moe(hidden, intermediate, shared.down_proj.weight.shape[1], runner.router.top_k)
         require(self._experts.is_supported, "BF16 experts of this shape")
-        self._router = SoftmaxRouter.from_runner(runner)
+        self._router = Router.softmax(runner)
         self.kernels = self._router.kernels + self._experts.kernels
 
-    def __call__(self, hidden: Tensor, gate_input: Tensor) -> Tensor:
-        """Both inputs are the same BF16 [tokens, hidden_size]."""
-        if len(hidden) <= MAX_TOKENS and (routing := self._router.route_small_batch(gate_input)):
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """`hidden` and the result are BF16 [tokens, hidden_size]."""
+        if len(hidden) <= MAX_TOKENS and (routing := self._router.route_small_batch(hidden)):
             return self._experts.run(hidden, *routing, self._weights)
         output: Tensor = self._block(hidden)
         return output

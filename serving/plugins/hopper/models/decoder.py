@@ -13,17 +13,22 @@ from serving.plugins.hopper.layers.moe import has_hopper_experts
 from serving.plugins.hopper.layers.norm import RmsNorm
 from serving.plugins.hopper.layers.shared_moe import has_shared_bf16_experts
 from serving.plugins.hopper.layers.support import UnsupportedLayerError, require
-from serving.plugins.hopper.models.base import ForwardState, FusedLayer
+from serving.plugins.hopper.models.base import ForwardState, FusedLayer, class_name, log_fusion, log_rejection
+from serving.plugins.hopper.models.engine_support import require_supported_engine
 from serving.plugins.hopper.models.gemma4 import Gemma4Layer
+from serving.plugins.hopper.models.gemma4_mtp import Gemma4MtpLayer
+from serving.plugins.hopper.models.llama4 import Llama4Layer
 from serving.plugins.hopper.models.qwen3_moe import Qwen3MoeLayer
-from serving.plugins.hopper.vllm.compat import cudagraph_mode, logger, uses_breakable_cudagraphs
+from serving.plugins.hopper.vllm.compat import cudagraph_mode, uses_breakable_cudagraphs
 
 FAMILIES: dict[str, type[FusedLayer]] = {
     "vllm.model_executor.models.qwen3_moe.Qwen3MoeDecoderLayer": Qwen3MoeLayer,
     "vllm.model_executor.models.gemma4.Gemma4DecoderLayer": Gemma4Layer,
+    "vllm.model_executor.models.gemma4_mtp.Gemma4MTPDecoderLayer": Gemma4MtpLayer,
+    "vllm.model_executor.models.llama4.Llama4DecoderLayer": Llama4Layer,
 }
-# The layers do their own all-reduces, but their speed under tensor parallelism has not been measured.
-MAX_TENSOR_PARALLEL_SIZE = 1
+# vLLM compiles this draft model as a whole, and its decoder is `model`. It has no experts.
+_GEMMA_DRAFT = "vllm.model_executor.models.gemma4_mtp.Gemma4MTP"
 # Beside fused layers, vLLM's run uncompiled and so slower. The limit is an estimate of where that outweighs the gain.
 MAX_UNFUSED_FRACTION = 0.25
 
@@ -32,10 +37,11 @@ class FusedDecoder:
     """`layers` has a fused layer or vLLM's own for each layer of `decoder`."""
 
     def __init__(self, decoder: Any, layers: list[Any]) -> None:
-        self._layers, self._norm = layers, RmsNorm(decoder.norm)
+        self._layers, self._norm = layers, RmsNorm(_layers_owner(decoder).norm)
         self._compilation_config = decoder.vllm_config.compilation_config
         fused = [layer for layer in layers if isinstance(layer, FusedLayer)]
-        self._has_unfused_layers = len(fused) < len(layers)
+        is_sharded = decoder.vllm_config.parallel_config.tensor_parallel_size > 1
+        self._needs_warm_up = is_sharded or len(fused) < len(layers)
         self._warm_batch_sizes: set[int] = set()
         load_kernels({*self._norm.kernels, *(kernel for layer in fused for kernel in layer.kernels)})
 
@@ -54,19 +60,29 @@ class FusedDecoder:
         tokens = (kwargs["positions"] if "positions" in kwargs else args[1]).shape[-1]
         if tokens > self._compilation_config.max_cudagraph_capture_size:
             return self._forward(decoder, *args, **kwargs)
-        if self._has_unfused_layers and tokens not in self._warm_batch_sizes:
-            # vLLM's uncompiled layers may JIT-compile on first use, which must not happen during a capture.
-            # They also update their input in place, and the compiled model has yet to read it.
+        if self._needs_warm_up and tokens not in self._warm_batch_sizes:
+            # vLLM's uncompiled layers and its collectives may JIT-compile or allocate on first use, which must not
+            # happen during a capture. The layers also update their input in place, and the compiled model has yet to read it.
             self._warm_batch_sizes.add(tokens)
             self._forward(decoder, *map(_cloned, args), **{name: _cloned(value) for name, value in kwargs.items()})
         return None
 
     def _forward(self, decoder: Any, *args: Any, **kwargs: Any) -> Any:
-        # The decoder itself stays as torch.compile traced it. `view` is a shallow copy with the fused layers.
-        state, view = ForwardState(), object.__new__(type(decoder))
+        state, owner = ForwardState(), _layers_owner(decoder)
         layers = [partial(layer, state) if isinstance(layer, FusedLayer) else layer for layer in self._layers]
-        vars(view).update(vars(decoder), layers=layers, norm=self._norm)
-        return view.forward(*args, **kwargs)
+        view = _view(owner, layers=layers, norm=self._norm)
+        return (view if owner is decoder else _view(decoder, model=view)).forward(*args, **kwargs)
+
+
+def _layers_owner(decoder: Any) -> Any:
+    return decoder.model if class_name(decoder) == _GEMMA_DRAFT else decoder
+
+
+def _view(module: Any, **replaced: Any) -> Any:
+    """A shallow copy, so that the module itself stays as torch.compile traced it."""
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), **replaced)
+    return view
 
 
 def _cloned(value: Any) -> Any:
@@ -79,14 +95,16 @@ def _has_supported_experts(module: Any) -> bool:
 
 def fuse_decoder(decoder: Any) -> FusedDecoder | None:
     """Returns None if no layer is fused. Logs each rejection, if the decoder has layers with supported experts."""
-    if not isinstance(getattr(decoder, "layers", None), nn.ModuleList) or not _has_supported_experts(decoder.layers):
+    modules, is_draft = getattr(_layers_owner(decoder), "layers", None), class_name(decoder) == _GEMMA_DRAFT
+    if not isinstance(modules, nn.ModuleList) or not (is_draft or _has_supported_experts(modules)):
         return None
-    layers = list(decoder.layers)
+    layers, part = list(modules), "Draft layers" if is_draft else "Decoder layers"
     try:
-        _require_supported_engine(decoder.vllm_config)
+        require_supported_engine(decoder.vllm_config)
+        require(not uses_breakable_cudagraphs(decoder.vllm_config.compilation_config), "breakable CUDA graphs")
         # An offloader wraps `forward`, and may fetch one layer's weights from another's.
         require(not any("forward" in vars(layer) for layer in layers), "offloaded weights")
-        chosen = _choose_layers(layers, decoder.vllm_config)
+        chosen = _choose_layers(layers, decoder.vllm_config, part)
         if not (count := sum(isinstance(layer, FusedLayer) for layer in chosen)):
             return None
         unfused = len(layers) - count
@@ -95,46 +113,21 @@ def fuse_decoder(decoder: Any) -> FusedDecoder | None:
         )
         fused = FusedDecoder(decoder, chosen)
     except UnsupportedLayerError as feature:
-        _log_rejection("All decoder layers", str(feature))
+        log_rejection(f"All {part.lower()}", str(feature))
         return None
-    if unfused:
-        logger.info_once("%d of %d decoder layers run on Patchbay's fused Hopper kernels.", count, len(layers))
-    else:
-        logger.info_once("Decoder layers run on Patchbay's fused Hopper kernels.")
+    log_fusion(f"{count} of {len(layers)} {part.lower()}" if unfused else part)
     return fused
 
 
-def _require_supported_engine(config: Any) -> None:
-    parallel = config.parallel_config
-    require(parallel.tensor_parallel_size <= MAX_TENSOR_PARALLEL_SIZE, "tensor parallelism")
-    only_tensor_parallel = parallel.world_size_across_dp == parallel.tensor_parallel_size
-    require(
-        only_tensor_parallel and parallel.decode_context_parallel_size == 1, "pipeline, data or context parallelism"
-    )
-    require(config.kernel_config.linear_backend == "auto", "an explicit --linear-backend")
-    require(config.lora_config is None, "LoRA")
-    require(config.kv_transfer_config is None, "a KV connector")
-    require(not uses_breakable_cudagraphs(config.compilation_config), "breakable CUDA graphs")
-    require(not config.cache_config.kv_sharing_fast_prefill, "KV-sharing fast prefill")
-
-
-def _choose_layers(layers: list[Any], config: Any) -> list[Any]:
+def _choose_layers(layers: list[Any], config: Any, part: str) -> list[Any]:
     """Returns each layer's fused version, or else the layer itself. Logs one line per reason for a rejection."""
-    # A full CUDA graph that also serves prefill would run the decode kernel on every prompt token.
-    use_decode_kernel = config.compilation_config.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL
     chosen, rejected = list(layers), defaultdict(list)
     for index, (layer, next_layer) in enumerate(zip(layers, [*layers[1:], None], strict=True)):
-        name = f"{type(layer).__module__}.{type(layer).__name__}"
         try:
-            require(name in FAMILIES, type(layer).__name__)
-            require(_has_supported_experts(layer), "a layer without NVFP4 experts on the Hopper kernels")
-            chosen[index] = FAMILIES[name](layer, next_layer, use_decode_kernel=use_decode_kernel)
+            require(class_name(layer) in FAMILIES, type(layer).__name__)
+            chosen[index] = FAMILIES[class_name(layer)](layer, next_layer, config)
         except UnsupportedLayerError as feature:
             rejected[str(feature)].append(index)
     for reason, indices in rejected.items():
-        _log_rejection("All decoder layers" if len(indices) == len(layers) else f"Decoder layers {indices}", reason)
+        log_rejection(f"All {part.lower()}" if len(indices) == len(layers) else f"{part} {indices}", reason)
     return chosen
-
-
-def _log_rejection(layers: str, feature: str) -> None:
-    logger.info_once("%s stay on vLLM's implementation: Patchbay's fused layers do not support %s.", layers, feature)

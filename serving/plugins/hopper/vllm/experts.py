@@ -11,8 +11,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
 
 from serving.plugins.hopper.jit.launch import load_kernels
-from serving.plugins.hopper.layers.moe import ExpertsBackend, require_only_routed_experts
-from serving.plugins.hopper.layers.router import SoftmaxRouter
+from serving.plugins.hopper.layers.moe import ExpertsBackend, require_plain_runner
+from serving.plugins.hopper.layers.router import Router
 from serving.plugins.hopper.layers.support import UnsupportedLayerError
 from serving.plugins.hopper.ops.activation import Activation
 from serving.plugins.hopper.ops.moe.dispatch import MoeDispatcher
@@ -42,8 +42,8 @@ def _unsupported_feature(config: Any) -> str | None:
 def _install_fused_router(runner: Any) -> None:
     """Routes small batches with one launch in steps that run on vLLM's own layers."""
     try:
-        require_only_routed_experts(runner)
-        router = SoftmaxRouter.from_runner(runner)
+        require_plain_runner(runner)
+        router = Router.softmax(runner)
     except UnsupportedLayerError as feature:
         logger.info_once("vLLM's MoE runner keeps its own router: Patchbay's does not support %s.", str(feature))
         return

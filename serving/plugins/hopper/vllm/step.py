@@ -14,7 +14,7 @@ FUSED_DECODERS: WeakKeyDictionary[Any, Callable[..., Any] | None] = WeakKeyDicti
 
 
 def run_step(decoder: Any, *args: Any, **kwargs: Any) -> Any:
-    """Returns the decoder's output, or None to leave the step to vLLM.
+    """Returns the output of a decoder, or of one module that a patch offers, or None to leave the step to vLLM.
 
     The first call, in which vLLM profiles memory, chooses the fused layers and loads their kernels.
     """
@@ -27,6 +27,8 @@ def run_step(decoder: Any, *args: Any, **kwargs: Any) -> Any:
 def _fuse(decoder: Any) -> Callable[..., Any] | None:
     if KERNEL_NAME in envs.VLLM_DISABLED_KERNELS or not on_hopper():
         return None
+    from serving.plugins.hopper.models.base import class_name
     from serving.plugins.hopper.models.decoder import fuse_decoder
+    from serving.plugins.hopper.models.modules import MODULES, fuse_module
 
-    return fuse_decoder(decoder)
+    return fuse_module(decoder) if class_name(decoder) in MODULES else fuse_decoder(decoder)

@@ -1,16 +1,17 @@
-// Split-KV decode attention with GQA. A block is one warp. It streams one split of one KV head for its GROUP query heads.
+// Split-KV decode attention with GQA. A block is one warp. It streams one split of one KV head for its GROUP query heads,
+// in up to PACK adjacent rows of a request.
 //
-// Cached tokens are the rows of each MMA and query heads the columns, so a small GQA group wastes little. An FP8 KV cache
+// Cached tokens are the rows of each MMA and queries the columns, so a small GQA group wastes little. An FP8 KV cache
 // is widened to float16, and neither queries nor probabilities are rounded to 8 bits.
 //
-// Compile-time parameters: HEAD_SIZE, GROUP, FP8, SCALE, STAGES, SHARED_BYTES.
+// Compile-time parameters: HEAD_SIZE, GROUP, PACK, WINDOW, FP8, SCALE, STAGES, SHARED_BYTES.
 
 #include "attention/kv_split.cuh"
+#include "attention/tile.cuh"
 
 // A cached token is its key and then its value, in chunks of 16 bytes. One MMA step covers 16 values.
 constexpr int STEPS = HEAD_SIZE / 16, CHUNKS = STEPS * (FP8 ? 2 : 4), STAGE_BYTES = KV_TILE * CHUNKS * 16;
-constexpr float LOG2_E = 1.4426950409f, MASKED = -3e38f;
-static_assert(GROUP <= 8 && CHUNKS % 16 == 0 && STAGES * STAGE_BYTES == SHARED_BYTES);
+static_assert(GROUP * PACK <= 8 && CHUNKS % 16 == 0 && STAGES * STAGE_BYTES == SHARED_BYTES);
 
 // Swizzled, so that eight tokens' chunks lie in different banks.
 DEVICE u32 chunk_at(u32 stage, int token, int chunk) { return stage + (token * CHUNKS + (chunk ^ token % 8)) * 16; }
@@ -26,22 +27,18 @@ DEVICE void fetch(u32 stage, const int4* tile, int token_stride, int begin, int 
   }
 }
 
-// With FP8, a thread gets four adjacent values of a key, which only reorders the sum.
-DEVICE void load_queries(u32 (&operands)[STEPS][2], const int* queries) {
-  const int query = min(threadIdx.x / 4, GROUP - 1), quarter = threadIdx.x % 4;
+DEVICE void load_query(u32 (&operands)[STEPS][2], const int* query) {
+  const int quarter = threadIdx.x % 4;
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
-    const int* from = queries + (query * STEPS + step) * 8;
+    const int* from = query + step * 8;
     const int2 words = FP8 ? load(reinterpret_cast<const int2*>(from) + quarter)
                            : int2{load(from + quarter), load(from + quarter + 4)};
     operands[step][0] = words.x, operands[step][1] = words.y;
   }
   keep_loads_together();
 #pragma unroll
-  for (int i = 0; FP8 && i < 2 * STEPS; ++i) {
-    u32& packed = operands[i / 2][i % 2];
-    packed = pack_f16(low_bf16(packed), high_bf16(packed));
-  }
+  for (int i = 0; FP8 && i < 2 * STEPS; ++i) operands[i / 2][i % 2] = bf16_to_f16(operands[i / 2][i % 2]);
 }
 
 DEVICE void score(float (&scores)[4], u32 stage, const u32 (&queries)[STEPS][2]) {
@@ -51,13 +48,7 @@ DEVICE void score(float (&scores)[4], u32 stage, const u32 (&queries)[STEPS][2])
     u32 keys[4];
     load_matrices(keys, chunk_at(stage, threadIdx.x % 16, 2 * i + threadIdx.x / 16));
     if constexpr (FP8) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u32 upper = keys[2 * half], lower = keys[2 * half + 1];
-        warp_mma_f16(half ? others : scores,
-                     {widen_e4m3(upper), widen_e4m3(lower), widen_e4m3(upper >> 16), widen_e4m3(lower >> 16)},
-                     queries[2 * i + half][0], queries[2 * i + half][1]);
-      }
+      score_e4m3(scores, keys[0], keys[1], queries[2 * i]), score_e4m3(others, keys[2], keys[3], queries[2 * i + 1]);
     } else {
       warp_mma(i % 2 ? others : scores, keys, queries[i][0], queries[i][1]);
     }
@@ -66,7 +57,6 @@ DEVICE void score(float (&scores)[4], u32 stage, const u32 (&queries)[STEPS][2])
   for (int i = 0; i < 4; ++i) scores[i] += others[i];
 }
 
-// With FP8, rows g and g + 8 of a step are its values 2g and 2g + 1.
 DEVICE void add_values(float (&sums)[STEPS][4], u32 stage, const float (&probs)[4]) {
   const u32 left = transposed(FP8 ? pack_f16(probs[0], probs[1]) : pack_bf16(probs[0], probs[1]));
   const u32 right = transposed(FP8 ? pack_f16(probs[2], probs[3]) : pack_bf16(probs[2], probs[3]));
@@ -75,12 +65,8 @@ DEVICE void add_values(float (&sums)[STEPS][4], u32 stage, const float (&probs)[
     u32 values[4];
     load_transposed(values, chunk_at(stage, threadIdx.x % 16, CHUNKS / 2 + 2 * i + threadIdx.x / 16));
     if constexpr (FP8) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u32 early = __byte_perm(values[2 * half], 0, 0x3120), late = __byte_perm(values[2 * half + 1], 0, 0x3120);
-        warp_mma_f16(sums[2 * i + half],
-                     {widen_e4m3(early), widen_e4m3(early >> 16), widen_e4m3(late), widen_e4m3(late >> 16)}, left, right);
-      }
+      add_e4m3_values(sums[2 * i], values[0], values[1], left, right);
+      add_e4m3_values(sums[2 * i + 1], values[2], values[3], left, right);
     } else {
       warp_mma(sums[i], {values[0], values[2], values[1], values[3]}, left, right);
     }
@@ -98,8 +84,9 @@ decode_attention(In<int, KvSplit> splits, In<int> block_table, int table_stride,
   const u32 ring = __cvta_generic_to_shared(shared);
   const int lane = threadIdx.x, heads = gridDim.x * GROUP, first_head = blockIdx.x * GROUP;
   // Safe before the PDL wait: the plan and block table precede qk_norm_rope_cache.cu, which has waited for them.
-  const int4 words = load(reinterpret_cast<const int4*>(splits) + blockIdx.y);
-  const KvSplit split{words.x, words.y, words.z, words.w};
+  const int4 words = load(reinterpret_cast<const int4*>(splits + blockIdx.y));
+  const int2 more = PACK > 1 ? load(reinterpret_cast<const int2*>(&splits[blockIdx.y].rows)) : int2{1, 0};
+  const KvSplit split{words.x, words.y, words.z, words.w, more.x, more.y};
   if (split.request < 0) return wait_for_previous_kernel();
   const int first = split.begin / KV_TILE, tiles = (split.end + KV_TILE - 1) / KV_TILE - first;
   const float factor = float(SCALE) * LOG2_E * (FP8 ? *key_scale : 1.f), v_scale = FP8 ? *value_scale : 1.f;
@@ -126,50 +113,46 @@ decode_attention(In<int, KvSplit> splits, In<int> block_table, int table_stride,
   for (int tile = 0; tile < STAGES; ++tile) prefetch(tile);
   const int row = split.row < 0 ? ~split.row : split.row;
   u32 operands[STEPS][2];
-  load_queries(operands, queries + (u64(row) * heads + first_head) * HEAD_SIZE / 2);
+  // Column c is head c % GROUP of row c / GROUP. Columns past the last row repeat it.
+  const auto row_of = [&](int column) { return min(column / GROUP, split.rows - 1); };
+  load_query(operands, queries + (u64(row + row_of(lane / 4)) * heads + first_head + lane / 4 % GROUP) * HEAD_SIZE / 2);
+  int begins[] = {split.begin, split.begin}, ends[] = {split.end, split.end};
+#pragma unroll
+  for (int query = 0; PACK > 1 && query < 2; ++query) {
+    const int end = split.context_end - (split.rows - 1 - row_of(lane % 4 * 2 + query));
+    begins[query] = max(split.begin, WINDOW ? end - WINDOW : 0), ends[query] = min(split.end, end);
+  }
 
-  // A thread has two queries. Element i of each fragment belongs to query i % 2, and to row lane / 4 + i / 2 * 8.
-  float sums[STEPS][4] = {}, row_max[] = {MASKED, MASKED}, totals[2] = {};
+  float sums[STEPS][4] = {};
+  OnlineSoftmax softmax;
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
     const u32 stage = ring + tile % STAGES * STAGE_BYTES;
     wait_for_groups_of_copies<STAGES - 1>();
     __syncwarp();
-    float probs[4] = {}, rescale[2];
-    score(probs, stage, operands);
+    float probs[1][4] = {};
+    score(probs[0], stage, operands);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int token = (first + tile) * KV_TILE + lane / 4 + i / 2 * 8;
-      probs[i] = token >= split.begin && token < split.end ? probs[i] * factor : MASKED;
+      probs[0][i] = token >= begins[i % 2] && token < ends[i % 2] ? probs[0][i] * factor : MASKED;
     }
-#pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      float new_max = fmaxf(row_max[query], fmaxf(probs[query], probs[query + 2]));
-#pragma unroll
-      for (int step = 4; step < 32; step *= 2) new_max = fmaxf(new_max, __shfl_xor_sync(~0u, new_max, step));
-      rescale[query] = exp2_approx(row_max[query] - new_max), row_max[query] = new_max;
-      probs[query] = exp2_approx(probs[query] - new_max), probs[query + 2] = exp2_approx(probs[query + 2] - new_max);
-      totals[query] = totals[query] * rescale[query] + probs[query] + probs[query + 2];
-    }
-    if (__any_sync(~0u, rescale[0] != 1.f || rescale[1] != 1.f)) {
-#pragma unroll
-      for (int i = 0; i < 4 * STEPS; ++i) sums[i / 4][i % 4] *= rescale[i % 2];
-    }
-    add_values(sums, stage, probs);
+    softmax.update(probs, sums);
+    add_values(sums, stage, probs[0]);
     __syncwarp();
     prefetch(tile + STAGES);
   }
 
 #pragma unroll
   for (int query = 0; query < 2; ++query) {
-#pragma unroll
-    for (int step = 4; step < 32; step *= 2) totals[query] += __shfl_xor_sync(~0u, totals[query], step);
-    const int head = first_head + lane % 4 * 2 + query;
-    if (head >= first_head + GROUP) continue;
+    const float total = softmax.total(query);
+    const int column = lane % 4 * 2 + query;
+    if (column / GROUP >= split.rows) continue;
     // Padding attends to nothing, and gets zeros.
-    const float inverse = tiles ? v_scale / totals[query] : 0.f;
-    const u64 at = u64(split.row < 0 ? blockIdx.y : row) * heads + head, own = at * HEAD_SIZE + lane / 4 * (FP8 ? 2 : 1);
-    if (split.row < 0 && lane < 4) lse[at] = row_max[query] + __log2f(totals[query]);
+    const float inverse = tiles ? v_scale / total : 0.f;
+    const u64 at = u64((split.row < 0 ? blockIdx.y * PACK : row) + column / GROUP) * heads + first_head + column % GROUP;
+    const u64 own = at * HEAD_SIZE + lane / 4 * (FP8 ? 2 : 1);
+    if (split.row < 0 && lane < 4) lse[at] = softmax.row_max[query] + __log2f(total);
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const float upper = sums[step][query] * inverse, lower = sums[step][query + 2] * inverse;

@@ -2,11 +2,13 @@
 
 constexpr int KV_TILE = 16;
 
-// A range of the cached tokens that one row of the batch attends to. A request of -1 marks an unused split.
+// A range of the cached tokens that adjacent rows of one request attend to. A request of -1 marks an unused split.
 struct __align__(16) KvSplit {
-  int row;  // bitwise complemented if the row has more than one split
+  int row;  // the first, bitwise complemented if the rows have more than one split
   int request, begin, end;
+  int rows, context_end;  // the last row attends to tokens below `context_end`
 };
+// A row's first partial result, and how many it has.
 struct __align__(8) RowSplits {
   int first, count;
 };

@@ -1,11 +1,11 @@
 // Combines the partial results of a row's KV splits, in a fixed order. WORKERS warps divide the splits of one slice, which
 // is 128 values of one head.
 //
-// Compile-time parameters: HEAD_SIZE, WARPS, WORKERS.
+// Compile-time parameters: HEAD_SIZE, WARPS, WORKERS, and BATCH, the number of splits that a worker loads at once.
 
 #include "attention/kv_split.cuh"
 
-constexpr int SLICES = HEAD_SIZE / 128, BATCH = 8;
+constexpr int SLICES = HEAD_SIZE / 128;
 static_assert(HEAD_SIZE % 128 == 0 && WARPS % WORKERS == 0);
 
 // A weighted sum whose weights are relative to 2^row_max.
@@ -22,14 +22,16 @@ struct SoftmaxSum {
   }
 };
 
+// A row's partial results are `pack` apart. Without `row_splits`, each row has `even_splits` of them.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-split_kv_combine(In<int, RowSplits> row_splits, In<float, int4> partials, In<float, int> lse, Out<bf16, int2> output,
-                 int row_slices) {
+split_kv_combine(Optional<In<int, RowSplits>> row_splits, int even_splits, int pack, In<float, int4> partials,
+                 In<float, int> lse, Out<bf16, int2> output, int row_slices) {
   __shared__ float4 sums[WARPS][32];
   __shared__ float2 weights[WARPS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, slice = blockIdx.x * (WARPS / WORKERS) + warp / WORKERS;
   // Safe before the PDL wait: decode_attention.cu has waited for the plan.
-  const auto [first, count] = load(reinterpret_cast<const int2*>(row_splits) + blockIdx.y);
+  const auto [first, count] = row_splits ? load(reinterpret_cast<const int2*>(row_splits) + blockIdx.y)
+                                         : make_int2(blockIdx.y * even_splits, even_splits);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (count == 1) return;
@@ -40,7 +42,7 @@ split_kv_combine(In<int, RowSplits> row_splits, In<float, int4> partials, In<flo
     int log_weights[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const u64 at = u64(first + min(base + i * WORKERS, count - 1)) * row_slices + slice;
+      const u64 at = u64(first + min(base + i * WORKERS, count - 1) * pack) * row_slices + slice;
       values[i] = load(partials + at * 32 + lane), log_weights[i] = load(lse + at / SLICES);
     }
     keep_loads_together();

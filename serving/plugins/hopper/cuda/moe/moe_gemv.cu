@@ -13,16 +13,18 @@ constexpr int WARPS = CHOICES * SPLIT;
 constexpr bool DOWN = ACTIVATION == NONE;
 static_assert(WARPS <= 32 && (DOWN || CHOICES == 1));
 
+// `overlaps` promises that the previous kernel writes none of the inputs, and lets this one start only after its own PDL
+// wait. This one then runs beside it, and waits only to write.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 moe_gemv(In<AnyOf<int, u32, i64>, int> ids, Optional<In<int>> expert_map, int id_stride, int global_experts,
          In<bf16, int> input, In<u8> weights, In<float> global_scales, Out<bf16, u16> output, int slabs, int chunks,
-         int pairs_per_row, Optional<In<float, int>> router_weights) {
+         int pairs_per_row, Optional<In<float, int>> router_weights, int overlaps) {
   const TopkIds topk{ids, expert_map, id_stride, global_experts};
   __shared__ float partials[WARPS][16];
   const int strip = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int pair = blockIdx.y * CHOICES + warp / SPLIT;
   // The down projection starts only after this wait, so it may read the routing and its weights at once.
-  if (!DOWN) wait_for_previous_kernel();
+  if (!DOWN && !overlaps) wait_for_previous_kernel();
   let_next_kernel_start();
 
   const int expert = topk.local(topk.id(pair));
@@ -43,7 +45,7 @@ moe_gemv(In<AnyOf<int, u32, i64>, int> ids, Optional<In<int>> expert_map, int id
         words[i] = load(reinterpret_cast<const int4*>(chunk) + thread);
         scales[i] = load(reinterpret_cast<const int2*>(chunk + CHUNK_VALUE_BYTES) + thread / 4);
       }
-      if (DOWN) wait_for_previous_kernel();
+      if (DOWN && !overlaps) wait_for_previous_kernel();
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         left[i] = first + i < chunks ? load(row + (first + i) * 32) : 0;
@@ -75,7 +77,7 @@ moe_gemv(In<AnyOf<int, u32, i64>, int> ids, Optional<In<int>> expert_map, int id
   for (int from = 0; from < WARPS; ++from) total += partials[from][lane % 16];
   constexpr int OUTPUTS = gated(ACTIVATION) ? 8 : 16;
   const float result = activate<ACTIVATION>(total) * (gated(ACTIVATION) ? __shfl_down_sync(~0u, total, 8) : 1.f);
-  // A token with no expert here has not waited yet.
-  if (DOWN) wait_for_previous_kernel();
+  // Also for a token with no expert here, which has not waited yet.
+  if (DOWN || overlaps) wait_for_previous_kernel();
   if (lane < OUTPUTS) output[(blockIdx.y * gridDim.x + strip) * OUTPUTS + lane] = pack_bf16(result, 0.f);
 }

@@ -1,55 +1,20 @@
-// Fused softmax router: the gate's GEMM, each token's TOP_K experts, and their weights.
+// Fused router: the gate's GEMM, each token's TOP_K experts, and their weights.
 //
 // A cluster handles eight tokens. Each warp multiplies 16 experts by one K split, and sends its partial logits to the block
-// that owns the token. There one warp sums them in a fixed order and takes the top k. Ties go to the lower expert id.
+// that owns the token. There one warp sums them in a fixed order and takes the top k.
 //
-// Compile-time parameters: EXPERTS, HIDDEN, TOP_K, RENORMALIZE.
+// Compile-time parameters: HIDDEN, and those of select_topk.cuh.
+
+#include "moe/select_topk.cuh"
 
 constexpr int TOKENS = 8, WARPS = 16, BATCH = 4;
-constexpr int STRIPS = (EXPERTS + 15) / 16, UNITS = HIDDEN / 32;
-constexpr int K_SPLITS = TOKENS * WARPS / STRIPS < 16 ? TOKENS * WARPS / STRIPS : 16;
-constexpr int LANE_EXPERTS = (EXPERTS + 31) / 32;
-static_assert(K_SPLITS >= 1 && HIDDEN % 32 == 0 && TOP_K <= 32 && TOP_K <= EXPERTS);
-
-// An integer key that sorts as the float does. It is never 0, which marks an expert that cannot be selected.
-DEVICE u32 key_of(float value) { return max(__float_as_uint(value) ^ (__float_as_int(value) >> 31 | 0x80000000), 1u); }
-DEVICE float value_of(u32 key) { return __uint_as_float(key ^ (int(~key) >> 31 | 0x80000000)); }
-
-DEVICE void select_topk(const float (&partials)[K_SPLITS][STRIPS * 16], bool padding, const u16* expert_scales,
-                        float* weights, int* ids, int lane) {
-  u32 keys[LANE_EXPERTS];
-#pragma unroll
-  for (int i = 0; i < LANE_EXPERTS; ++i) {
-    float logit = 0.f;
-#pragma unroll
-    for (int k_split = 0; k_split < K_SPLITS; ++k_split) logit += partials[k_split][min(lane + 32 * i, EXPERTS - 1)];
-    keys[i] = lane + 32 * i < EXPERTS ? key_of(logit) : 0;
-  }
-  u32 own_key = 0, own_id = 0;
-  for (int choice = 0; choice < TOP_K; ++choice) {
-    u32 best = 0, id = 0;
-#pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; ++i)
-      if (keys[i] > best) best = keys[i], id = lane + 32 * i;
-    const u32 winning = warp_max(best), winner = ~warp_max(best == winning ? ~id : 0);
-#pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; ++i) keys[i] = lane + 32 * i == winner ? 0 : keys[i];
-    if (lane == choice) own_key = winning, own_id = winner;
-  }
-  const float max_logit = value_of(__shfl_sync(~0u, own_key, 0));
-  const float own = lane < TOP_K ? __expf(value_of(own_key) - max_logit) : 0.f;
-  float total = own;
-#pragma unroll
-  for (int i = 0; i < LANE_EXPERTS; ++i) total += !RENORMALIZE && keys[i] ? __expf(value_of(keys[i]) - max_logit) : 0.f;
-#pragma unroll
-  for (int step = 16; step; step /= 2) total += __shfl_xor_sync(~0u, total, step);
-  const float scale = expert_scales ? low_bf16(expert_scales[own_id]) : 1.f;
-  if (lane < TOP_K) weights[lane] = padding ? 0.f : own / total * scale, ids[lane] = padding ? -1 : own_id;
-}
+constexpr int STRIPS = (EXPERTS + 15) / 16, UNITS = HIDDEN / 32, BATCHES = (UNITS + BATCH - 1) / BATCH;
+constexpr int K_SPLITS = TOKENS * WARPS / STRIPS < BATCHES ? TOKENS * WARPS / STRIPS : BATCHES;
+static_assert(K_SPLITS >= 1 && HIDDEN % 32 == 0);
 
 extern "C" __global__ void __cluster_dims__(TOKENS, 1, 1) __launch_bounds__(32 * WARPS)
 router_topk(In<bf16, int4> hidden, In<bf16, int4> gate, Optional<In<bool, volatile bool>> is_padding,
-            Optional<In<bf16, u16>> expert_scales, Out<float> weights, Out<int> ids, int tokens) {
+            Optional<In<float>> bias, Optional<In<bf16, u16>> expert_scales, Out<float> weights, Out<int> ids, int tokens) {
   __shared__ float partials[K_SPLITS][STRIPS * 16];
   __shared__ u64 arrivals;
   const u32 filled = __cvta_generic_to_shared(&arrivals);
@@ -100,5 +65,11 @@ router_topk(In<bf16, int4> hidden, In<bf16, int4> gate, Optional<In<bool, volati
   }
   if (!selects) return;
   barrier_wait(filled, 0);
-  select_topk(partials, padding, expert_scales, weights + own_token * TOP_K, ids + own_token * TOP_K, lane);
+  const auto logit = [&](int id) {
+    float sum = 0.f;
+#pragma unroll
+    for (int part = 0; part < K_SPLITS; ++part) sum += partials[part][id];
+    return sum;
+  };
+  select_topk(logit, padding, bias, expert_scales, weights + own_token * TOP_K, ids + own_token * TOP_K);
 }

@@ -1,1 +1,1 @@
-"""QK-norm, RoPE, the KV cache write and decode attention."""
+"""QK-norm, RoPE, the KV cache write, decode attention and sparse MLA."""

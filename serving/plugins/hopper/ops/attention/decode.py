@@ -9,23 +9,21 @@ from torch import Tensor
 
 from serving.plugins.hopper.jit.codegen import defines
 from serving.plugins.hopper.jit.launch import Kernel, num_sms
+from serving.plugins.hopper.ops.attention.combine import SplitKvCombine
 from serving.plugins.hopper.ops.attention.kv_cache import KV_TILE, KvCache, require_dense_rows
-from serving.plugins.hopper.ops.sizes import cdiv, max_shared_bytes
+from serving.plugins.hopper.ops.sizes import max_shared_bytes
 
 MAX_ROWS = 1024
 HEAD_SIZES = (128, 256, 512)
-MAX_GQA_GROUP = 8
+# A block's queries: its GQA group times its rows.
+MAX_QUERIES = 8
 # Enough to read a BF16 and an FP8 cache at full bandwidth.
 _TARGET_WARPS_PER_SM = (6, 13)
-_COMBINE_BLOCK_WARPS = 16
-# How many warps may combine the splits of one slice, which is 128 values of a head.
-_COMBINE_WORKERS = (16, 4, 1)
-_MAX_COMBINE_WARPS = 4096
 _PLAN = Kernel("split_kv_plan", MAX_ROWS)
 
 
 class SplitKvPlan(NamedTuple):
-    """int32 [splits, 4] and int32 [rows, 2], as defined in cuda/attention/kv_split.cuh."""
+    """int32 [splits, 8] and int32 [rows, 2], as defined in cuda/attention/kv_split.cuh."""
 
     splits: Tensor
     row_splits: Tensor
@@ -33,7 +31,10 @@ class SplitKvPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodeAttention:
-    """Causal GQA. A token attends to the last `window` tokens, itself included. 0 means no sliding window."""
+    """Causal GQA. A token attends to the last `window` tokens, itself included. 0 means no sliding window.
+
+    Up to `pack` tokens of a request read its KV cache together, as in a step that verifies draft tokens.
+    """
 
     head_size: int
     num_heads: int
@@ -41,10 +42,11 @@ class DecodeAttention:
     scale: float
     fp8: bool = False
     window: int = 0
+    pack: int = 1
 
     @property
     def is_supported(self) -> bool:
-        return self.head_size in HEAD_SIZES and self.num_heads // self.num_kv_heads <= MAX_GQA_GROUP
+        return self.head_size in HEAD_SIZES and self.num_heads // self.num_kv_heads * self.pack <= MAX_QUERIES
 
     @cached_property
     def _attention(self) -> Kernel:
@@ -54,6 +56,8 @@ class DecodeAttention:
         settings = defines(
             HEAD_SIZE=self.head_size,
             GROUP=self.num_heads // self.num_kv_heads,
+            PACK=self.pack,
+            WINDOW=self.window,
             FP8=int(self.fp8),
             SCALE=repr(self.scale),
             STAGES=stages,
@@ -62,16 +66,12 @@ class DecodeAttention:
         return Kernel("decode_attention", 32, settings, shared_bytes)
 
     @cached_property
-    def _combine_by_workers(self) -> dict[int, Kernel]:
-        settings = defines(HEAD_SIZE=self.head_size, WARPS=_COMBINE_BLOCK_WARPS)
-        return {
-            workers: Kernel("split_kv_combine", 32 * _COMBINE_BLOCK_WARPS, settings + defines(WORKERS=workers))
-            for workers in _COMBINE_WORKERS
-        }
+    def _combine(self) -> SplitKvCombine:
+        return SplitKvCombine(self.head_size)
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [_PLAN, self._attention, *self._combine_by_workers.values()]
+        return [_PLAN, self._attention, *self._combine.kernels]
 
     def plan(self, query_start_loc: Tensor, seq_lens: Tensor, rows: int) -> SplitKvPlan:
         """Plans a batch of `rows` query tokens. Rows past the last request are padding.
@@ -82,7 +82,7 @@ class DecodeAttention:
         require_dense_rows(query_start_loc, seq_lens)
         blocks = max(count for count in range(1, 33) if max_shared_bytes(count) >= self._attention.shared_bytes)
         target_splits = num_sms() * min(blocks, _TARGET_WARPS_PER_SM[self.fp8]) // self.num_kv_heads
-        plan = SplitKvPlan(query_start_loc.new_empty(rows + target_splits, 4), query_start_loc.new_empty(rows, 2))
+        plan = SplitKvPlan(query_start_loc.new_empty(rows + target_splits, 8), query_start_loc.new_empty(rows, 2))
         _PLAN.launch(
             (1, 1),
             query_start_loc=query_start_loc,
@@ -90,6 +90,7 @@ class DecodeAttention:
             requests=query_start_loc.shape[0] - 1,
             rows=rows,
             window=self.window,
+            pack=self.pack,
             target_splits=target_splits,
             splits=plan.splits,
             row_splits=plan.row_splits,
@@ -105,10 +106,10 @@ class DecodeAttention:
         The kernel reads the plan before its PDL wait. So call `plan`, then `QkNormRope.run`, and then this.
         """
         require_dense_rows(block_table)
-        rows, splits, slices = queries.shape[0], plan.splits.shape[0], self.num_heads * self.head_size // 128
+        rows, splits = queries.shape[0], plan.splits.shape[0]
         output = queries.new_empty(rows, self.num_heads * self.head_size)
-        partials = queries.new_empty(splits, self.num_heads, self.head_size, dtype=torch.float32)
-        lse = partials.new_empty(splits, self.num_heads)
+        partials = queries.new_empty(splits * self.pack, self.num_heads, self.head_size, dtype=torch.float32)
+        lse = partials.new_empty(partials.shape[:2])
         self._attention.launch(
             (self.num_kv_heads, splits),
             splits=plan.splits,
@@ -120,13 +121,5 @@ class DecodeAttention:
             lse=lse,
             **cache.arguments(),
         )
-        workers = next((count for count in _COMBINE_WORKERS if rows * slices * count <= _MAX_COMBINE_WARPS), 1)
-        self._combine_by_workers[workers].launch(
-            (cdiv(slices * workers, _COMBINE_BLOCK_WARPS), rows),
-            row_splits=plan.row_splits,
-            partials=partials,
-            lse=lse,
-            output=output,
-            row_slices=slices,
-        )
+        self._combine.run(partials, lse, output, plan.row_splits, self.pack)
         return output

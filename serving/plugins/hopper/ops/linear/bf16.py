@@ -9,11 +9,11 @@ from torch.nn import functional
 from serving.plugins.hopper.jit.codegen import defines
 from serving.plugins.hopper.jit.launch import Kernel
 from serving.plugins.hopper.ops.activation import Activation
+from serving.plugins.hopper.ops.linear.act_and_mul import ActAndMul
 from serving.plugins.hopper.ops.sizes import cdiv
 
 MAX_GEMV_TOKENS = 8
-_WARPS, _BATCH = 16, 4
-_ACTIVATION_THREADS = 256
+_MIN_WARPS, _MAX_WARPS, _BATCH = 4, 16, 4
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,17 @@ class Bf16Linear:
 
     @cached_property
     def _gemv(self) -> Kernel:
-        settings = defines(ACTIVATION=self.activation.name, COLUMNS=self.columns, WARPS=_WARPS, BATCH=_BATCH)
-        return Kernel("bf16_gemv", 32 * _WARPS, settings)
+        warps = min(max(cdiv(self.columns, 32 * _BATCH), _MIN_WARPS), _MAX_WARPS)
+        settings = defines(ACTIVATION=self.activation.name, COLUMNS=self.columns, WARPS=warps, BATCH=_BATCH)
+        return Kernel("bf16_gemv", 32 * warps, settings)
 
     @cached_property
-    def _act_and_mul(self) -> Kernel:
-        settings = defines(ACTIVATION=self.activation.name, THREADS=_ACTIVATION_THREADS)
-        return Kernel("act_and_mul", _ACTIVATION_THREADS, settings)
+    def _act_and_mul(self) -> ActAndMul:
+        return ActAndMul(self.activation)
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [self._gemv, self._act_and_mul] if self.activation.gated else [self._gemv]
+        return [self._gemv, self._act_and_mul.kernel] if self.activation.gated else [self._gemv]
 
     def run(self, x: Tensor, weight: Tensor) -> Tensor:
         """Returns BF16 [tokens, rows], or [tokens, rows / 2] if gated.
@@ -49,19 +49,9 @@ class Bf16Linear:
         weight: BF16 [rows, columns]
         """
         tokens, size = x.shape[0], self.rows // (1 + self.activation.gated)
-        if tokens > MAX_GEMV_TOKENS and not self.activation.gated:
-            return functional.linear(x, weight)
+        if tokens > MAX_GEMV_TOKENS:
+            product = functional.linear(x, weight)
+            return self._act_and_mul.run(product) if self.activation.gated else product
         output = x.new_empty(tokens, size)
-        if tokens <= MAX_GEMV_TOKENS:
-            grid = (self.rows // 16, 1)
-            self._gemv.launch(grid, input=x, weights=weight, output=output, tokens=tokens, output_size=size)
-        else:
-            vectors = output.numel() // 8
-            self._act_and_mul.launch(
-                (cdiv(vectors, _ACTIVATION_THREADS), 1),
-                input=functional.linear(x, weight),
-                output=output,
-                row_vectors=size // 8,
-                total_vectors=vectors,
-            )
+        self._gemv.launch((self.rows // 16, 1), input=x, weights=weight, output=output, tokens=tokens, output_size=size)
         return output

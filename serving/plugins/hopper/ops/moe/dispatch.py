@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from serving.plugins.hopper.jit.launch import load_kernels
@@ -52,14 +53,25 @@ class MoeDispatcher:
             kernels |= gemm.kernels([FP8_CONFIG], experts.activation)
             kernels |= {gemm.quantize_kernel(experts.up.columns), gemm.quantize_kernel(experts.down.columns)}
         for tokens in range(1, gemv.MAX_TOKENS + 1):
-            if gemv.is_preferred(tokens, top_k, experts.global_count):
+            if gemv.is_preferred(experts, tokens, top_k):
                 kernels.update(gemv.kernels(experts, tokens, top_k))
         load_kernels(kernels)
 
-    def run(self, hidden: Tensor, ids: Tensor, router_weights: Tensor | None, output: Tensor) -> None:
-        """Takes the same tensors as `gemm.run`."""
+    def run(
+        self,
+        hidden: Tensor,
+        ids: Tensor,
+        router_weights: Tensor | None,
+        output: Tensor,
+        *,
+        weight_on_input: bool = False,
+    ) -> None:
+        """Takes the same tensors as `gemm.run`. `weight_on_input` needs a top-k of 1."""
         (tokens, top_k), count = ids.shape, self.experts.global_count
-        if tokens and gemv.is_preferred(tokens, top_k, count):
-            gemv.run(self.experts, hidden, ids, router_weights, output)
-        else:
-            gemm.run(self.experts, self.config(ids.numel() / count), hidden, ids, router_weights, output)
+        if gemv.is_preferred(self.experts, tokens, top_k):
+            launches = gemv.MoeGemv(self.experts, ids, router_weights, weight_on_input=weight_on_input)
+            launches.down(launches.up(hidden), output)
+            return
+        if weight_on_input and router_weights is not None:
+            hidden, router_weights = torch.mul(hidden, router_weights, out=torch.empty_like(hidden)), None
+        gemm.run(self.experts, self.config(ids.numel() / count), hidden, ids, router_weights, output)

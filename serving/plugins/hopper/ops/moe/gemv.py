@@ -10,16 +10,20 @@ from serving.plugins.hopper.ops.activation import Activation
 from serving.plugins.hopper.ops.moe.weights import ExpertWeights, Projection
 from serving.plugins.hopper.ops.sizes import cdiv
 
-MAX_TOKENS = 4
+MAX_TOKENS = 6
+# Beyond this, only for experts that are all on this rank. Otherwise a token's few local experts leave most warps idle.
+_MAX_MAPPED_TOKENS = 4
 _BLOCKS_PER_SLAB = 4
 _MAX_WARPS, _MAX_SPLIT, _MAX_BATCH = 32, 8, 4
 # About as many as the GPU runs at once.
 _TARGET_WARPS = 3200
 
 
-def is_preferred(tokens: int, top_k: int, global_experts: int) -> bool:
+def is_preferred(experts: ExpertWeights, tokens: int, top_k: int) -> bool:
     """Each pair reads its expert's weights separately, which pays only while few pairs share an expert."""
-    return top_k <= _MAX_WARPS and (tokens <= 2 or (tokens <= MAX_TOKENS and 4 * tokens * top_k < global_experts))
+    limit = MAX_TOKENS if experts.expert_map is None else _MAX_MAPPED_TOKENS
+    few_share = tokens <= 2 or 4 * tokens * top_k < experts.global_count
+    return top_k <= _MAX_WARPS and 0 < tokens <= limit and few_share
 
 
 @cache
@@ -29,7 +33,8 @@ def _kernel(slabs: int, chunks: int, activation: Activation, outputs: int, choic
     # A block of fewer than four warps hides too little latency.
     split = max(fills_gpu, cdiv(4, choices))
     split = min(split, _MAX_SPLIT, _MAX_WARPS // choices, cdiv(chunks, _MAX_BATCH))
-    rounds = cdiv(chunks, split * _MAX_BATCH)
+    # One more chunk in a batch is worth its registers where it saves one of many rounds.
+    rounds = cdiv(chunks, split * (_MAX_BATCH + (chunks > 4 * split * _MAX_BATCH)))
     batch = cdiv(chunks, split * rounds)
     settings = defines(ACTIVATION=activation.name, CHOICES=choices, SPLIT=split, BATCH=batch)
     return Kernel("moe_gemv", 32 * choices * split, settings)
@@ -43,15 +48,40 @@ def kernels(experts: ExpertWeights, tokens: int, top_k: int) -> tuple[Kernel, Ke
     )
 
 
-def run(experts: ExpertWeights, hidden: Tensor, ids: Tensor, router_weights: Tensor | None, output: Tensor) -> None:
-    """Takes the same tensors as `gemm.run`, for a batch where `is_preferred` holds."""
-    tokens, top_k = ids.shape
-    experts.check_batch(tokens, hidden, output)
-    ids = ids.contiguous()
-    factors = None if router_weights is None else router_weights.float().contiguous()
-    activated = hidden.new_empty(ids.numel(), experts.down.columns)
+class MoeGemv:
+    """The two launches for one batch, where `is_preferred` holds. The tensors are those of `gemm.run`.
 
-    def project(kernel: Kernel, projection: Projection, source: Tensor, target: Tensor, by: Tensor | None) -> None:
+    A weight on the input scales the up projection's sums instead, which is the same. With `overlaps`, each launch
+    runs beside the kernel before it, under the conditions that cuda/moe/moe_gemv.cu gives.
+    """
+
+    def __init__(
+        self,
+        experts: ExpertWeights,
+        ids: Tensor,
+        router_weights: Tensor | None,
+        *,
+        weight_on_input: bool = False,
+        overlaps: bool = False,
+    ) -> None:
+        self._experts, self._ids, self._overlaps = experts, ids.contiguous(), overlaps
+        factors = None if router_weights is None else router_weights.float().contiguous()
+        self._up_factors, self._down_factors = (factors, None) if weight_on_input else (None, factors)
+        self._up, self._down = kernels(experts, ids.shape[0], ids.shape[1])
+
+    def up(self, hidden: Tensor) -> Tensor:
+        self._experts.check_batch(len(self._ids), hidden)
+        activated = hidden.new_empty(self._ids.numel(), self._experts.down.columns)
+        self._launch(self._up, self._experts.up, hidden, activated, self._up_factors)
+        return activated
+
+    def down(self, activated: Tensor, output: Tensor) -> None:
+        self._experts.check_batch(len(self._ids), output)
+        self._launch(self._down, self._experts.down, activated, output, self._down_factors)
+
+    def _launch(
+        self, kernel: Kernel, projection: Projection, source: Tensor, target: Tensor, factors: Tensor | None
+    ) -> None:
         kernel.launch(
             (projection.slabs * _BLOCKS_PER_SLAB, target.shape[0]),
             input=source,
@@ -60,11 +90,8 @@ def run(experts: ExpertWeights, hidden: Tensor, ids: Tensor, router_weights: Ten
             output=target,
             slabs=projection.slabs,
             chunks=projection.chunks,
-            pairs_per_row=ids.numel() // source.shape[0],
-            router_weights=by,
-            **experts.id_arguments(ids),
+            pairs_per_row=self._ids.numel() // source.shape[0],
+            router_weights=factors,
+            overlaps=int(self._overlaps),
+            **self._experts.id_arguments(self._ids),
         )
-
-    up, down = kernels(experts, tokens, top_k)
-    project(up, experts.up, hidden, activated, None)
-    project(down, experts.down, activated, output, factors)

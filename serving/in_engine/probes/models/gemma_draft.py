@@ -1,4 +1,4 @@
-"""The scales with which a draft model reads its target's FP8 KV cache."""
+"""Gemma-4's MTP draft model."""
 
 import sys
 from types import SimpleNamespace
@@ -44,3 +44,16 @@ def draft_kv_scales() -> ProbeFinding:
     if all(getattr(draft, name) == getattr(draft, f"{name}_float") == scale for name, scale in _SCALES.items()):
         return absent("the draft has the target's scales")
     return present(f"keys that were written with a scale of 2 are read with one of {float(draft._k_scale):g}")
+
+
+@probe("gemma-draft-head", "Gemma-4's MTP draft model cannot quantize its LM head (speed only)")
+def gemma_draft_head() -> ProbeFinding:
+    from vllm.config import SpeculativeConfig
+
+    if not hasattr(SpeculativeConfig, "draft_lm_head_quantization"):
+        return absent("this release quantizes no draft model's head")
+    from vllm.v1.worker.gpu.spec_decode.gemma4.config import Gemma4MTPSpeculatorConfig
+
+    if "draft_lm_head_quantization" in Gemma4MTPSpeculatorConfig.supported_options:
+        return absent("it accepts draft_lm_head_quantization")
+    return present("it rejects draft_lm_head_quantization")
