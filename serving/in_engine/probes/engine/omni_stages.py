@@ -110,3 +110,19 @@ def omni_first_chunk() -> ProbeFinding:
     first, second, *_ = profile["connectors"]["connector_of_shared_memory"]["extra"]["codec_chunk_ramp"]
     problem = f"has {first} frames, and the second {second}" if first < second else None
     return combine_cases({"the first chunk": problem}, "plays for longer than the second")
+
+
+@probe("omni-cold-code2wav", "Code2wav compiles during serving (latency only)", needs="omni")
+def omni_cold_code2wav() -> ProbeFinding:
+    set_capability(B200)
+    return combine_cases({"a generation stage": _check_warm_up()}, "prepares a step before it is ready")
+
+
+def _check_warm_up() -> str | None:
+    from vllm_omni.worker.gpu_generation_worker import GPUGenerationWorker
+
+    worker = mock.MagicMock(use_v2_model_runner=True)
+    with mock.patch.object(torch.accelerator, "synchronize"):
+        GPUGenerationWorker.compile_or_warm_up_model(worker)
+    runner = worker.model_runner
+    return None if runner.prepare_inputs.called or runner.execute_model.called else "prepares no step at its start"
