@@ -14,6 +14,7 @@ from serving.catalog.references import load_reference
 from serving.evaluation.checks import EvalTarget
 from serving.evaluation.runner import CHECKS
 from serving.evaluation.server import Server, address_of
+from testkit.engines.jit_monitor import late_compilations
 from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper, serving_checkpoint
 from testkit.engines.standalone import write_checkpoint
 from testkit.terminal import patchbay
@@ -128,3 +129,20 @@ def test_the_text_routes_end_at_the_thinker_and_leave_speech_working(served, ser
         assert client.messages.create(model=MODEL, messages=HELLO, max_tokens=8).content[0].text
     assert len(server.score([[5, 6, 7, 8]])[0].logprobs) == 3
     assert speak(served).message.audio
+
+
+def test_nothing_compiles_after_the_start(served):
+    """This comes last, so that it also covers the other tests' requests."""
+
+    def say(number):
+        messages = [{"role": "user", "content": "a" * (10 + 37 * number)}]
+        thinker = STAGE_LIMITS[0] | {"seed": number, "top_p": 0.9, "top_k": 20 * (number % 2)}
+        talker = {"max_tokens": 20 + number, "seed": number, "top_k": 50, "repetition_penalty": 1.05}
+        body = {"sampling_params_list": [thinker, talker]}
+        served.client.chat.completions.create(
+            model=MODEL, messages=messages, modalities=["text", "audio"], extra_body=body, timeout=120
+        )
+
+    with ThreadPoolExecutor(32) as threads:
+        list(threads.map(say, range(32)))
+    assert late_compilations(served.log, workers=3) == []

@@ -12,6 +12,7 @@ from serving.evaluation.checks import EvalTarget
 from serving.evaluation.runner import CHECKS
 from serving.evaluation.server import HttpStatusError
 from testkit.engines.cpu_omni.engine import cpu_omni_engine, write_recipe
+from testkit.engines.jit_monitor import late_compilations
 from testkit.engines.standalone import server_of, write_checkpoint
 from testkit.terminal import patchbay
 from testkit.whole_decoding import errors_of_a_long_stream
@@ -114,3 +115,10 @@ def test_a_deeply_nested_schema_is_rejected(engine):
     response_format = {"type": "json_schema", "json_schema": {"name": "deep", "schema": schema}}
     with pytest.raises(HttpStatusError, match=r"400.*nest"):
         server_of(engine).chat([{"role": "user", "content": "Hello"}], response_format=response_format)
+
+
+def test_nothing_compiles_after_the_start(engine):
+    """This comes last, so that it also covers the other tests' requests."""
+    for fields in ({"top_p": 0.5, "seed": 1}, {"top_k": 5, "logprobs": True, "top_logprobs": 15}, {"temperature": 0}):
+        server_of(engine).chat([{"role": "user", "content": "Hi"}], **{"max_tokens": 1, "temperature": 1} | fields)
+    assert late_compilations(engine.process.log, workers=3) == []

@@ -15,6 +15,7 @@ from serving.plugins.hopper.models.speech.streams import StreamDecoder
 from serving.plugins.hopper.vllm.compat import logger, on_hopper
 from serving.plugins.speech import text_steps
 from serving.plugins.speech.scoring import ForcedSpeech, ScoringState
+from serving.plugins.speech.warm_up import WarmUp
 
 KERNEL_NAME = "HopperSpeech"
 # A stream holds no place in the batch between its chunks, so there may be more streams than places.
@@ -48,7 +49,11 @@ class Qwen3Omni(Qwen3OmniMoeForConditionalGeneration):
         self._streams: StreamDecoder | None = None
         self._request_ids: list[str] = []
         self.forced_speech: dict[str, ForcedSpeech] = {}
+        if self._own_stage in ("thinker", "talker"):
+            WarmUp(self).register_warmup()
         if self._own_stage == "talker":
+            # A snapshot would pack the outputs together, and each alignment would compile the runner's kernel again.
+            self.mm_outputs_fresh_per_step = True
             self.preprocess_decode_batch = self._read_text
             self.gpu_resident_buffer_keys.remove(("embed", "cached_decode"))
             # Transformers always interleaves, but the published config spells the setting in a way that vLLM ignores.
@@ -135,6 +140,9 @@ class Qwen3Omni(Qwen3OmniMoeForConditionalGeneration):
 
     def eager_settled_text_step(self) -> Tensor:
         return self.tts_pad_embed
+
+    def mrv2_custom_sampler(self, sampler: Any) -> None:
+        self.runner_sampler = sampler
 
     def create_mrv2_model_state(self, vllm_config: Any, encoder_cache: Any, device: Any) -> ScoringState:
         return ScoringState(vllm_config, self, encoder_cache, device)
