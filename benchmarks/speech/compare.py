@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -14,6 +15,7 @@ from benchmarks.speech import load, sessions
 from serving.engine.ports import LOOPBACK
 from serving.engine.processes import interpreter_environment
 from serving.environments.builder import engine_python
+from testkit.engines.jit_monitor import late_compilations
 from testkit.engines.random_engine import ENVIRONMENT
 from testkit.engines.standalone import running_engine
 from testkit.terminal import PATCHBAY, running_stack, survivors
@@ -32,7 +34,7 @@ STOCK += ["--stage-init-timeout", "1800", "--init-timeout", "3600"]
 
 @contextlib.contextmanager
 def patchbay_server(checkpoint, logs, flags=(), env=None):
-    """Yields the gateway's URL, and the seconds until it was ready."""
+    """Yields the gateway's URL, and the seconds until it was ready. Then reports the kernels compiled after that."""
     # Random weights fail the known answers.
     command = [*PATCHBAY, "up", MODEL, "--checkpoint", checkpoint, "--port", "{port}", "--guard", "off", "--", *flags]
     start = time.perf_counter()
@@ -40,12 +42,15 @@ def patchbay_server(checkpoint, logs, flags=(), env=None):
         stack.wait_for(" is ready")
         processes = stack.descendants()
         yield stack.url, round(time.perf_counter() - start, 1)
+        log = stack.engine_log(r"\S+")
+        report("Warm-up", re.findall(r"The (\w+'s warm-up took .+)\.", log.read_text()))
+        report("Compiled while serving", late_compilations(log, workers=3))
     # They hold GPU memory until they exit.
     survivors(processes)
 
 
 def stock_server(python, checkpoint, logs):
-    command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", checkpoint, *STOCK, *SHARED_GPU]
+    command = [python, "-P", Path(__file__).with_name("stock_serve.py"), "serve", checkpoint, *STOCK, *SHARED_GPU]
     environment = interpreter_environment(python, ENVIRONMENT | dict(os.environ))
     return running_engine(logs, [*command, "--host", LOOPBACK, "--port", "{port}"], environment)
 
@@ -54,15 +59,18 @@ def report(title, figures):
     print(f"{title}: {json.dumps(figures)}", flush=True)
 
 
-def time_starts(checkpoint, logs):
-    """Starts the recipe with its own settings, first with empty caches."""
+def empty_caches(logs):
     caches = Path(tempfile.mkdtemp(dir=logs))
     names = ("XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
-    env = {name: str(caches / name) for name in names} | {"PATCHBAY_ENGINE_PYTHON": str(engine_python("omni"))}
-    for kind in ("cold", "warm"):
+    return {name: str(caches / name) for name in names} | {"PATCHBAY_ENGINE_PYTHON": str(engine_python("omni"))}
+
+
+def time_starts(checkpoint, logs, env):
+    """Starts the recipe with its own settings. The cold start's first load is the largest, which shows any stall."""
+    for kind, streams in (("cold", LOADS[-1][0]), ("warm", 1)):
         with patchbay_server(checkpoint, logs, env=env) as (url, seconds):
-            first = load.measure(url, MODEL, 1, 1, kind)
-            report(f"A {kind} start", {"seconds": seconds, "the first reply": first})
+            first = load.measure(url, MODEL, streams, 1, kind)
+            report(f"A {kind} start", {"seconds": seconds, "the first load": first})
 
 
 def compare(urls, rounds):
@@ -85,9 +93,10 @@ def main():
     with tempfile.TemporaryDirectory() as checkpoint:
         write = [engine_python("omni"), "-m", "testkit.checkpoints.speech_models", "full", checkpoint]
         subprocess.run(write, cwd=ROOT, check=True)
-        time_starts(checkpoint, logs)
+        caches = empty_caches(logs)
+        time_starts(checkpoint, logs, caches)
         with (
-            patchbay_server(checkpoint, logs, SHARED_GPU) as (url, _),
+            patchbay_server(checkpoint, logs, SHARED_GPU, caches) as (url, _),
             stock_server(engine_python("omni", stock=True), checkpoint, logs) as stock,
         ):
             compare({"Stock": stock.ready().url, "Patchbay": url}, arguments.rounds)
