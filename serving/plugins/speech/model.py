@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm_omni.model_executor.models.output_templates import OmniOutput
 from vllm_omni.model_executor.models.qwen3_omni.qwen3_omni import Qwen3OmniMoeForConditionalGeneration
 from vllm_omni.utils.device_copy import to_device_nonblocking
 
@@ -134,6 +135,15 @@ class Qwen3Omni(Qwen3OmniMoeForConditionalGeneration):
         text = self.talker.text_projection(to_device_nonblocking(torch.cat(rows), input_embeds.device))
         # The third would be the last hidden states, which the runner ignores: it predicts a frame in the step before.
         return input_ids, input_embeds, text, text, list(updates)
+
+    def _make_eager_talker_output(self, hidden: Tensor, spans: list[tuple[int, int]]) -> Any:
+        """Each output costs a copy to the host at every step, and only the first frame's decoder sets `first_audio`."""
+        if self.first_frame_decoder is not None:
+            return super()._make_eager_talker_output(hidden, spans)
+        tokens = spans[-1][1] if spans else 0
+        codes = hidden.new_zeros(tokens, self.talker.num_code_groups, dtype=torch.int64)
+        outputs = {"codes": {"audio": codes}, "meta": {"codec_frame_valid": hidden.new_zeros(tokens, dtype=torch.int8)}}
+        return OmniOutput(text_hidden_states=hidden, multimodal_outputs=outputs)
 
     def eager_decode_settled(self, request: dict[str, Any]) -> bool:
         return self._own_stage == "talker" and text_steps.has_ended(request)

@@ -119,20 +119,19 @@ def _run_unquantized_experts(model: Any) -> None:
 def _store_frames(model: Any) -> None:
     """The runner's kernels before and after the code predictor, with the types that the runner gives them."""
     table, groups = model.talker.embed_tokens.weight, model.talker.num_code_groups
-    for rows, has_prefill in product(_INTEGER_CLASSES, (False, True)):
+    for rows in _INTEGER_CLASSES:
         hidden, inputs, states, steps = (_zeros(model, rows, table.shape[1]) for _ in range(4))
         meta, ids, codes, stored = (
             _zeros(model, *shape, dtype=torch.int64) for shape in ((5 * rows,), (rows,), (rows, groups), (rows, groups))
         )
         tokens = _zeros(model, rows, dtype=torch.int32)
         starts = torch.arange(rows + 1, dtype=torch.int32, device=tokens.device)
-        valid, first_audio = (_zeros(model, rows, dtype=torch.int8) for _ in range(2))
-        flags = None if has_prefill else first_audio
+        valid = _zeros(model, rows, dtype=torch.int8)
         places = eager_mtp_kernels.eager_pre(
             meta, rows, starts, ids[:, None], hidden, table, ids, inputs, states, steps
         )
         eager_mtp_kernels.eager_post(
-            meta, rows, *places, inputs, states, codes, stored, tokens, valid, flags, None, model._codebook_vocab_size
+            meta, rows, *places, inputs, states, codes, stored, tokens, valid, None, None, model._codebook_vocab_size
         )
         eager_mtp_kernels.settled_frames(meta, rows, states, steps, inputs)
 
