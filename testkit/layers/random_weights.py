@@ -12,6 +12,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 # The standard deviation of the logarithm of a router's row lengths. An expert with a long row wins more often.
 SKEW = 0.35
+# The largest bias of a sigmoid router's scores.
+ROUTER_BIAS = 0.02
 # Attention averages over tokens. At full strength it would make all hidden states alike within a few layers.
 ATTENTION_GAIN = 0.1
 # Gemma normalizes what a block adds, so its norms hold the gains. Its scores are scaled by the query's norm alone.
@@ -54,11 +56,13 @@ def fill(model):
             if f"{prefix}weight" in tensors and tensors[f"{prefix}weight"].ndim > 1:
                 _fill_matrix(tensors, prefix, ATTENTION_GAIN if name.endswith("o_proj") else 1, draw)
         if isinstance(module, GateLinear):
+            if "e_score_correction_bias" in tensors:
+                tensors["e_score_correction_bias"].uniform_(0, ROUTER_BIAS, generator=draw)
             module.weight.mul_(torch.empty_like(tensors["weight"][:, :1]).log_normal_(0, SKEW, generator=draw))
         elif isinstance(module, VocabParallelEmbedding) and not (gemma or isinstance(module, ParallelLMHead)):
             # Gemma scales its embedding like this itself.
             module.weight.mul_(module.weight.shape[1] ** 0.5)
-        elif name.endswith(".router"):
+        elif name.endswith(".router") and "scale" in tensors:
             module.scale.fill_(len(module.scale) ** 0.5)
         elif name.endswith("model.norm"):
             # Without these signs, a head that is tied to the embedding would repeat its input.

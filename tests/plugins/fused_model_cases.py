@@ -32,15 +32,15 @@ from testkit.layers.random_weights import fill
 from testkit.layers.vllm_layers import COMPRESSED
 from tests.gpu import fused_layer_cases
 from tests.gpu.in_engine.varied_worker import vary_gains
-from tests.gpu.small_decoders import MROPE, WINDOW, gemma, qwen, talker
+from tests.gpu.small_decoders import MROPE, WINDOW, gemma, llama, qwen, talker
 from tests.plugins import vllm_emulation
 from tests.plugins.hopper_cases import enable_plugin, plugin_log
 
 PAGE, PROMPTS = 16, (WINDOW + 9, 5)
-IN_BF16 = "*.self_attn*"
+IN_BF16, ALL_REDUCE = "*.self_attn*", "tensor_model_parallel_all_reduce"
 
 
-def _config(hf_config, **options):
+def small_config(hf_config, **options):
     # The fake GPU has none of vLLM's compiled norms and activations.
     native = {"compilation_config": {"custom_ops": ["none"]}, "attention_backend": "TRITON_ATTN"}
     config = engine_config(hf_config, **native | options)
@@ -49,12 +49,16 @@ def _config(hf_config, **options):
     return config
 
 
-def _decoder(config, edit_weights=lambda _model: None):
-    model = initialize_model(config)
+def loaded(config, model, edit_weights=lambda _model: None):
     fill(model)
     vary_gains(model)
     edit_weights(model)
     process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+    return model
+
+
+def _decoder(config, edit_weights=lambda _model: None):
+    model = loaded(config, initialize_model(config), edit_weights)
     for layer in _attentions(model.model):
         for name, scale in {"_q_scale": 0.02, "_k_scale": 0.05, "_v_scale": 0.03}.items():
             getattr(layer, name).fill_(scale)
@@ -91,21 +95,25 @@ def _prefill_and_decode(config, decoder):
     return _step(config, decoder, PROMPTS, PROMPTS), _step(config, decoder, (1, 1), [length + 1 for length in PROMPTS])
 
 
-def _enable_plugin():
+def enable_fused_layers():
     enable_plugin()
     vllm_emulation.install()
     # Gemma imports it for a tag, and it would look up every compiled kernel.
     sys.modules["vllm.compilation.backends"] = mock.MagicMock()
+    from serving.plugins.hopper.vllm import linear
+
+    # Only a large batch needs it, and Triton's interpreter is slow.
+    linear.dequantize_marlin = mock.Mock()
     init_workspace_manager(torch.device("cpu"))
 
 
-def _calls(owner, method):
+def calls(owner, method):
     return mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method))
 
 
 def _errors(config, decoder):
     """The fused layers' error against vLLM's own, in a prefill and in the next decode step."""
-    from serving.plugins.hopper.layers import router
+    from serving.plugins.hopper.ops.moe import router
 
     # So that the prefill uses vLLM's router, and the decode step Patchbay's.
     with mock.patch.object(router, "MAX_TOKENS", 2):
@@ -137,22 +145,24 @@ def _mixed_qwen(dense=(1,)):
 
 def differences():
     """By model: the errors against vLLM's own layers, how often two of the ops ran, and the plugin's last log lines."""
-    _enable_plugin()
+    enable_fused_layers()
     mixed_gemma = gemma(num_hidden_layers=4, layer_types=["sliding_attention"] * 3 + ["full_attention"])
     cases = {
-        "Qwen": (_decoder, _config(qwen(IN_BF16))),
-        "Qwen with M-RoPE": (_decoder, _config(qwen(IN_BF16, rope_parameters=MROPE))),
-        "Gemma": (_decoder, _config(gemma())),
-        "Gemma with an FP8 cache": (_decoder, _config(gemma(), kv_cache_dtype="fp8")),
-        "the talker": (_talker_decoder, _config(talker(), moe_backend="triton")),
-        "mixed Qwen": (_mixed_decoder, _config(_mixed_qwen())),
-        "mixed Gemma": (_mixed_decoder, _config(mixed_gemma)),
+        "Qwen": (_decoder, small_config(qwen(IN_BF16))),
+        "Qwen with M-RoPE": (_decoder, small_config(qwen(IN_BF16, rope_parameters=MROPE))),
+        "Gemma": (_decoder, small_config(gemma())),
+        "Gemma with an FP8 cache": (_decoder, small_config(gemma(), kv_cache_dtype="fp8")),
+        "Llama": (_decoder, small_config(llama())),
+        "Llama with a dense layer": (_decoder, small_config(llama(interleave_moe_layer_step=2, use_qk_norm=False))),
+        "the talker": (_talker_decoder, small_config(talker(), moe_backend="triton")),
+        "mixed Qwen": (_mixed_decoder, small_config(_mixed_qwen())),
+        "mixed Gemma": (_mixed_decoder, small_config(mixed_gemma)),
     }
     seen = {}
     for case, (build, config) in cases.items():
-        with worker_context(config), _calls(QkNormRope, "run") as rope, _calls(DecodeAttention, "run") as decode:
+        with worker_context(config), calls(QkNormRope, "run") as rope, calls(DecodeAttention, "run") as decode:
             decoder = build(config)
-            with plugin_log() as lines, _calls(Bf16Moe, "run") as bf16_moe:
+            with plugin_log() as lines, calls(Bf16Moe, "run") as bf16_moe:
                 errors = _errors(config, decoder)
             seen[case] = {"errors": errors, "calls": [rope.call_count, decode.call_count], "log": lines}
             seen[case]["BF16 expert calls"] = bf16_moe.call_count
@@ -160,8 +170,8 @@ def differences():
 
 
 def _rank_errors(configs, store, rank):
-    from serving.plugins.hopper.layers import linear, moe
-    from serving.plugins.hopper.models import decoder as fusion
+    from serving.plugins.hopper.layers import norm
+    from serving.plugins.hopper.models import gemma4, pre_norm
 
     platform, seen = type(current_platform), {}
     # Gloo's all-reduce, in place of NCCL's.
@@ -180,14 +190,12 @@ def _rank_errors(configs, store, rank):
             # The fake GPU lacks the kernel of a sharded embedding.
             embedding = decoder.embed_tokens
             embedding.forward = lambda ids, weight=embedding.weight: weight[ids % len(weight)]
-            with plugin_log() as lines:
-                run_step(decoder, None, None)
-            seen[case] = {"by default": [bool(FUSED_DECODERS.pop(decoder)), lines]}
-            with mock.patch.object(fusion, "MAX_TENSOR_PARALLEL_SIZE", 2):
-                seen[case]["errors"] = _errors(config, decoder)
-            for name, module in {"linear": linear, "moe": moe}.items():
-                with mock.patch.object(module, "tensor_model_parallel_all_reduce", lambda partial_sum: partial_sum):
-                    seen[case][f"without {name}"] = _errors(config, decoder)
+            with calls(QkNormRope, "run") as rope:
+                seen[case] = {"errors": _errors(config, decoder), "calls": rope.call_count, "without all-reduces": []}
+            users = [(gemma4, "all_reduce")] if case == "Gemma" else [(norm, ALL_REDUCE), (pre_norm, ALL_REDUCE)]
+            for module, name in users[config.compilation_config.pass_config.fuse_allreduce_rms :]:
+                with mock.patch.object(module, name, lambda partial_sum: partial_sum):
+                    seen[case]["without all-reduces"] += _errors(config, decoder)
     return seen
 
 
@@ -200,14 +208,16 @@ def _vary_shards(rank, model):
 
 def two_ranks():
     """For each of two processes, by model: the errors with the all-reduces, and with each kind of them removed."""
-    _enable_plugin()
+    enable_fused_layers()
     # Higher optimization levels import compiler passes that need vLLM's compiled kernels.
     options = {"tensor_parallel_size": 2, "optimization_level": 0}
     configs = {
-        "Qwen": _config(qwen(IN_BF16), **options),
-        "Qwen with expert parallelism": _config(qwen(IN_BF16), enable_expert_parallel=True, **options),
-        "Gemma": _config(gemma(), **options),
+        "Qwen": small_config(qwen(IN_BF16), **options),
+        "Qwen with expert parallelism": small_config(qwen(IN_BF16), enable_expert_parallel=True, **options),
+        "Gemma": small_config(gemma(), **options),
+        "Llama, through vLLM's fused all-reduce": small_config(llama(), **options),
     }
+    configs["Llama, through vLLM's fused all-reduce"].compilation_config.pass_config.fuse_allreduce_rms = True
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
         ranks = run_in_forks([partial(_rank_errors, configs, f"{folder}/store", rank) for rank in range(2)], 2, 600)
@@ -216,20 +226,20 @@ def two_ranks():
 
 def steps_taken():
     """By CUDA graph mode, with graphs for up to 8 tokens: whether 2 tokens and 38 ran on the fused layers."""
-    _enable_plugin()
-    with worker_context(_config(qwen(IN_BF16))) as config:
+    enable_fused_layers()
+    with worker_context(small_config(qwen(IN_BF16))) as config:
         decoder, seen = _decoder(config), {}
         _prefill_and_decode(config, decoder)
         config.compilation_config.max_cudagraph_capture_size = 8
-        with _calls(QkNormRope, "run") as rope:
+        with calls(QkNormRope, "run") as rope:
             _step(config, decoder, (1, 1), PROMPTS)
         seen["nothing compiled"], config.compilation_config.mode = rope.called, CompilationMode.VLLM_COMPILE
         for mode in (CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE, CUDAGraphMode.FULL):
             for counts in ((1, 1), PROMPTS):
-                with _calls(QkNormRope, "run") as rope:
+                with calls(QkNormRope, "run") as rope:
                     _step(config, decoder, counts, PROMPTS, mode)
                 seen.setdefault(mode.name, []).append(rope.called)
-        with _calls(QkNormRope, "run") as rope, mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
+        with calls(QkNormRope, "run") as rope, mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
             _step(config, decoder, (1, 1), PROMPTS)
         seen["NONE in a capture"] = rope.called
     return absent(json.dumps(seen))
@@ -237,8 +247,8 @@ def steps_taken():
 
 def mixed_warm_ups():
     """For two warm-ups of one size: the fused layers that ran, and the difference from vLLM's own output."""
-    _enable_plugin()
-    with worker_context(_config(_mixed_qwen())) as config:
+    enable_fused_layers()
+    with worker_context(small_config(_mixed_qwen())) as config:
         decoder, seen = _decoder(config), []
         _prefill_and_decode(config, decoder)
         config.compilation_config.max_cudagraph_capture_size = 8
@@ -246,7 +256,7 @@ def mixed_warm_ups():
         with mock.patch.dict(FUSED_DECODERS, {decoder: None}):
             expected = _step(config, decoder, (1, 1), PROMPTS)
         for _ in range(2):
-            with _calls(QkNormRope, "run") as rope:
+            with calls(QkNormRope, "run") as rope:
                 error = relative_error(_step(config, decoder, (1, 1), PROMPTS), expected)
             seen.append([rope.call_count, error])
     return absent(json.dumps(seen))
@@ -254,7 +264,7 @@ def mixed_warm_ups():
 
 def rejections():
     """By case: whether any layer is fused, and the plugin's log lines."""
-    _enable_plugin()
+    enable_fused_layers()
     in_compressed_tensors = FORMATS[COMPRESSED] | {"ignore": ["lm_head", "re:.*mlp.gate$"]}
     cases = {
         "NVFP4 attention": (qwen(), {}),
@@ -270,12 +280,10 @@ def rejections():
         "half dense": (_mixed_qwen(dense=(0, 2)), {}),
         "disabled": (qwen(IN_BF16), {}),
     }
-    from serving.plugins.hopper.vllm import linear
-
-    linear.dequantize_marlin, seen = mock.Mock(), {}
+    seen = {}
     for case, (hf_config, options) in cases.items():
         os.environ["VLLM_DISABLED_KERNELS"] = KERNEL_NAME if case == "disabled" else ""
-        with worker_context(_config(hf_config, **options)) as config:
+        with worker_context(small_config(hf_config, **options)) as config:
             model = initialize_model(config)
             for parameter in model.parameters():
                 parameter.data.fill_(1)

@@ -23,6 +23,8 @@ def seen(request):
         ("Qwen", 0.02),
         ("Qwen with M-RoPE", 0.02),
         ("the talker", 0.02),
+        ("Llama", 0.02),
+        ("Llama with a dense layer", 0.02),
         ("Gemma", 0.03),
         ("Gemma with an FP8 cache", 0.1),
     ],
@@ -78,17 +80,18 @@ def test_an_unsupported_model_keeps_vllms_layers_and_the_log_says_why(seen):
         assert reason in line
 
 
-@pytest.mark.parametrize("model", ["Qwen", "Qwen with expert parallelism", "Gemma"])
+@pytest.mark.parametrize("model", ["Qwen", "Qwen with expert parallelism", "Gemma", "Llama, through vLLM's fused all-reduce"])
 def test_two_ranks_match_vllms_layers_and_only_with_every_all_reduce(seen, model):
     first, second = seen["two_ranks"]
     assert isinstance(first, dict) and isinstance(second, dict), (first, second)
-    assert first[model]["by default"] == [False, [rejection("All decoder layers", "tensor parallelism")]]
     for rank in (first[model], second[model]):
         assert all(error < 0.03 for error in rank["errors"])
-        assert all(error > 0.1 for error in rank["without linear"] + rank["without moe"])
+        assert all(error > 0.1 for error in rank["without all-reduces"])
+        assert rank["calls"] == 4, "two layers in two steps"
 
 
 def test_the_kernels_compile(seen):
     kernels = ("split_kv_plan", "decode_attention", "split_kv_combine", "qk_norm_rope_cache")
-    kernels += ("bf16_gemv", "act_and_mul", "add_rms_norm")
+    kernels += ("bf16_gemv", "act_and_mul", "add_rms_norm", "add_shared_expert")
+    kernels += ("sparse_mla", "batched_gemv", "router_topk", "router_select")
     assert seen["compiled"] == dict.fromkeys(kernels, "ELF")

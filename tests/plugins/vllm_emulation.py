@@ -5,6 +5,9 @@ from types import SimpleNamespace
 
 import torch
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.layers.fused_moe.runner import shared_experts
+from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.model_executor.models import gemma4
 
 from serving.plugins.hopper.ops.attention.kv_cache import KvCache
@@ -17,8 +20,18 @@ def install():
     FusedTopKRouter._compute_routing = lambda router, _, logits, *__, **___: reference.softmax_topk(
         logits, torch.eye(logits.shape[1]), router.top_k, router.renormalize
     )
+    marlin_utils.get_marlin_workspace = lambda _device: None
+    GroupedTopKRouter._compute_routing = _grouped_topk
+    # A shared expert then runs on the main stream.
+    shared_experts.aux_stream = lambda: None
     gemma4.GateLinear.forward = lambda gate, x: (x.float() @ gate.weight.float().T, None)
     gemma4.gemma4_fused_routing_kernel_triton = lambda *args, **_: gemma4.gemma4_routing_function_torch(*args)
+
+
+def _grouped_topk(router, _hidden, logits, *_, **__):
+    op = SimpleNamespace(top_k=router.top_k, sigmoid=router.scoring_func == "sigmoid", renormalize=router.renormalize)
+    op.scale = router.routed_scaling_factor
+    return reference.select_topk(op, logits, bias=router.e_score_correction_bias)
 
 
 def install_bf16_experts(block):

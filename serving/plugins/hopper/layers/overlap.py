@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from vllm.model_executor.layers.quantization.utils import marlin_utils
 
 _MAX_TOKENS = 256
 
@@ -14,10 +15,11 @@ _MAX_TOKENS = 256
 @cache
 def _shared_stream() -> Any:
     stream = torch.cuda.Stream()
-    # cuBLAS allocates a workspace on its first use of a stream, and that must not come from a CUDA graph's pool.
+    # cuBLAS and Marlin allocate a workspace on their first use of a stream, and that must not come from a CUDA graph's pool.
     with torch.cuda.stream(stream):
         square = torch.zeros(64, 64, dtype=torch.bfloat16, device=torch.cuda.current_device())
         functional.linear(square, square)
+        marlin_utils.get_marlin_workspace(square.device)
     return stream
 
 
