@@ -9,7 +9,7 @@ from functools import cache
 
 from testkit.checkpoints import configs
 from testkit.checkpoints.configs import decoder, family
-from testkit.checkpoints.published_headers import saved_by_transformers, unfused
+from testkit.checkpoints.published_headers import qwen35_draft, saved_by_transformers, unfused
 
 LAYERS = 4
 _NEVER_QUANTIZED = (
@@ -266,10 +266,6 @@ def _in_openais_mxfp4(config, tensors):
 
 
 def with_draft(config, tensors):
-    """Adds a BF16 MTP layer to Qwen3.5, as Qwen publishes it. Transformers has no class for it."""
-    last, hidden = f"model.language_model.layers.{LAYERS - 1}.", config["text_config"]["hidden_size"]
+    """Adds a BF16 MTP layer to Qwen3.5, as Qwen publishes it."""
     unquantized = in_bf16(config["model_type"].replace("3_5", "3.5").replace("_", "-"))[1]
-    draft = {name.replace(last, "mtp.layers.0."): entry for name, entry in unquantized.items() if name.startswith(last)}
-    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    draft |= {f"mtp.{norm}.weight": ("BF16", (hidden,)) for norm in norms}
-    return config, tensors | draft | {"mtp.fc.weight": ("BF16", (hidden, 2 * hidden))}
+    return config, tensors | qwen35_draft(config, unquantized)

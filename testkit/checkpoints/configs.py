@@ -213,3 +213,32 @@ def qwen3_omni():
         talker_config=talker,
         code2wav_config={},
     )
+
+
+def qwen36():
+    """Qwen3.6 35B-A3B. Three layers in four have Gated DeltaNet in place of attention."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    text = decoder(
+        *(40, 2048, 16, 2, 256),
+        model_type="qwen3_5_moe_text",
+        vocab_size=248320,
+        max_position_embeddings=262144,
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 10,
+        full_attention_interval=4,
+        attn_output_gate=True,
+        rope_parameters=rope | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        linear_num_key_heads=16,
+        linear_num_value_heads=32,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        mamba_ssm_dtype="float32",
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+        mtp_num_hidden_layers=1,
+        mtp_use_dedicated_embeddings=False,
+    )
+    vision = {"depth": 27, "hidden_size": 1152, "out_hidden_size": 2048, "deepstack_visual_indexes": []}
+    settings = {"text_config": text, "vision_config": vision, "tie_word_embeddings": False}
+    return family("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", **settings)

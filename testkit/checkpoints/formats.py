@@ -117,3 +117,33 @@ GPTQ = Format(
     {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True},
     "modules_to_not_convert",
 )
+
+
+# The layers that NVIDIA's Qwen3.6 has in each format. Its W4A16 layers store input scales, which nothing reads.
+QWEN36_FP8 = r"language_model\..*\.(in_proj_(qkv|z)|out_proj|[qkvo]_proj)\b"
+QWEN36_NVFP4 = r"language_model\..*\.(experts|shared_expert)\.|^lm_head"
+
+
+def qwen36_mixed(config):
+    """Adds the settings of NVIDIA's MIXED_PRECISION export of Qwen3.6, which name each quantized layer."""
+    mixers = {
+        "linear_attention": [f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")],
+        "full_attention": [f"self_attn.{name}_proj" for name in "qkvo"],
+    }
+    moe = ["mlp.experts", *(f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down"))]
+    layers = {f"model.language_model.layers.{n}": kind for n, kind in enumerate(config["text_config"]["layer_types"])}
+    fp8 = sorted(f"{layer}.{name}" for layer, kind in layers.items() for name in mixers[kind])
+    nvfp4 = sorted(["lm_head", *(f"{layer}.{name}" for layer in layers for name in moe)])
+
+    def group(targets, **sizes):
+        scheme = {"dynamic": False, "type": "float", **sizes}
+        return {"input_activations": scheme, "weights": scheme, "targets": targets}
+
+    settings = _modelopt(
+        "MIXED_PRECISION",
+        config_groups={"group_0": group(fp8, num_bits=8), "group_1": group(nvfp4, num_bits=4, group_size=16)},
+        quantized_layers={name: {"quant_algo": "FP8"} for name in fp8}
+        | {name: {"quant_algo": "W4A16_NVFP4", "group_size": 16} for name in nvfp4},
+        ignore=["mtp.layers.0*", "mtp*"],
+    )
+    return config | {"quantization_config": settings}

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from serving.environments.builder import engine_python, external_python
-from testkit.checkpoints import configs
+from testkit.checkpoints import configs, formats
 from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_INT4, MODELOPT_FP8, MODELOPT_NVFP4
 from testkit.checkpoints.shards import write_checkpoint
 
@@ -28,7 +28,8 @@ def saved_by_transformers(*settings):
 @cache
 def _families():
     # Transformers has no MTP layer, so it builds one more decoder layer, which is the draft's body.
-    settings = {name: getattr(configs, name)() for name in ("gemma", "gemma_draft", "llama", "nemotron", "qwen3_omni")}
+    names = ("gemma", "gemma_draft", "llama", "nemotron", "qwen3_omni", "qwen36")
+    settings = {name: getattr(configs, name)() for name in names}
     settings["glm"] = configs.glm(GLM_LAYERS + 1)
     return dict(zip(settings, saved_by_transformers(*settings.values()), strict=True))
 
@@ -126,6 +127,23 @@ def qwen3_omni_nvfp4():
     return MODELOPT_NVFP4.apply(config, tensors, r"^thinker\.model\..*_proj$", ignore)
 
 
+def qwen35_draft(config, tensors):
+    """The MTP layer of Qwen3.5 and 3.6, whose body is like the last decoder layer. Transformers has no class for it."""
+    text = config["text_config"]
+    last, hidden = f"model.language_model.layers.{text['num_hidden_layers'] - 1}.", text["hidden_size"]
+    draft = {name.replace(last, "mtp.layers.0."): entry for name, entry in tensors.items() if name.startswith(last)}
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    draft |= {f"mtp.{norm}.weight": ("BF16", (hidden,)) for norm in norms}
+    return draft | {"mtp.fc.weight": ("BF16", (hidden, 2 * hidden))}
+
+
+def qwen36_mixed():
+    config, tensors = _bf16("qwen36")
+    _, stored = MODELOPT_FP8.apply(config, unfused(tensors, inputs_first=False), formats.QWEN36_FP8)
+    _, stored = MODELOPT_NVFP4.apply(config, stored, formats.QWEN36_NVFP4)
+    return formats.qwen36_mixed(config), stored | qwen35_draft(config, tensors)
+
+
 BUILDERS = {
     "Inferact/GLM-5.3-NVFP4": glm_nvfp4,
     "zai-org/GLM-5.3": glm_fp8,
@@ -139,6 +157,7 @@ BUILDERS = {
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-FP8": lambda: nemotron_modelopt(MODELOPT_FP8),
     "Qwen/Qwen3-Omni-30B-A3B-Instruct": lambda: _bf16("qwen3_omni"),
     "YihongJin/Qwen3-Omni-30B-A3B-Instruct-NVFP4-W4A4-full-thinker-awqclip": qwen3_omni_nvfp4,
+    "nvidia/Qwen3.6-35B-A3B-NVFP4": qwen36_mixed,
 }
 
 

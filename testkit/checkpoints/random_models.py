@@ -3,7 +3,7 @@
 import json
 
 from testkit.checkpoints import configs
-from testkit.checkpoints.formats import MODELOPT_NVFP4
+from testkit.checkpoints.formats import MODELOPT_NVFP4, qwen36_mixed
 
 # Jinja drops a template's last line break, and Qwen3-Omni's talker depends on that token.
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -191,4 +191,36 @@ def qwen3_omni(folder):
         feature_extractor_type="WhisperFeatureExtractor",
         feature_size=128,
         **images,
+    )
+
+
+def qwen36(folder, storage=MODELOPT_NVFP4):
+    """Full size. NVFP4 is NVIDIA's mix with FP8, and another format covers the layers that Qwen's FP8 export does."""
+    config = configs.qwen36()
+    if storage is MODELOPT_NVFP4:
+        config = qwen36_mixed(config)
+    else:
+        gates = ("linear_attn.in_proj_a", "linear_attn.in_proj_b", "mlp.gate", "mlp.shared_expert_gate")
+        block = ("attn.qkv", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2")
+        layers, blocks = range(config["text_config"]["num_hidden_layers"]), range(config["vision_config"]["depth"])
+        kept = [f"model.language_model.layers.{n}.{name}" for n in layers for name in gates]
+        kept += [f"model.visual.blocks.{n}.{name}" for n in blocks for name in block]
+        kept += ["model.visual.merger.linear_fc1", "model.visual.merger.linear_fc2", "lm_head"]
+        config = storage.apply(config, {}, "", kept)[0]
+    special_tokens = _numbered(248044, "<|endoftext|> <|im_start|> <|im_end|>")
+    special_tokens |= _numbered(248053, "<|vision_start|> <|vision_end|> <|vision_pad|> <|image_pad|> <|video_pad|>")
+    words = _numbered(248058, "<tool_call> </tool_call>") | _numbered(248068, "<think> </think>")
+    thinking = "<think>{{ '\\n\\n</think>\\n\\n' if enable_thinking is false else '\\n' }}"
+    template = CHATML.replace("{{ m.content }}", _MEDIA_PARTS) + thinking
+    settings = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "chat_template": template}
+    _write(folder, config, 248320, special_tokens, words, **settings)
+    return _write_processor(
+        folder,
+        processor_class="Qwen3VLProcessor",
+        image_processor_type="Qwen2VLImageProcessor",
+        video_processor_type="Qwen3VLVideoProcessor",
+        size={"shortest_edge": 2**16, "longest_edge": 2**24},
+        patch_size=16,
+        merge_size=2,
+        temporal_patch_size=2,
     )

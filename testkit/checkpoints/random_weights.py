@@ -63,6 +63,15 @@ def qwen3_omni():
     return config
 
 
+def qwen36():
+    config = configs.qwen36()
+    config["text_config"] |= SMALL | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    config["text_config"] |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 16}
+    config["text_config"] |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    config["vision_config"] |= {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "out_hidden_size": HIDDEN}
+    return config
+
+
 def _blocks(weight, rows, columns):
     """Returns each block's absolute maximum, and a function that expands per-block values to the matrix's shape."""
     largest = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
@@ -106,6 +115,13 @@ def modelopt_fp8(weight):
     return {"weight": stored, "weight_scale": scale[0, 0], "input_scale": torch.tensor(0.05)}, dequantized
 
 
+def _fusable_fp8(weight):
+    """ModelOpt gives layers with the same input one scale. This one depends only on the input's width."""
+    scale = torch.tensor(8 / weight.shape[1] ** 0.5 / 448)
+    stored = (weight / scale).to(torch.float8_e4m3fn)
+    return {"weight": stored, "weight_scale": scale, "input_scale": torch.tensor(0.05)}, stored.float() * scale
+
+
 def compressed_fp8(weight):
     stored, scales, dequantized = _fp8(weight, 1, weight.shape[1], torch.bfloat16)
     return {"weight": stored, "weight_scale": scales}, dequantized
@@ -125,6 +141,11 @@ def compressed_int4(weight):
     return parts, values * expand(scales)
 
 
+def qwen36_mixed(name):
+    """Returns the function that quantizes this tensor."""
+    return _fusable_fp8 if re.search(formats.QWEN36_FP8, name) else modelopt_nvfp4
+
+
 def _random_model(settings, embedding_gain):
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(json.loads(json.dumps(settings)))
     torch.manual_seed(0)
@@ -135,6 +156,8 @@ def _random_model(settings, embedding_gain):
             tensor.normal_(std=(4 if "lm_head" in name or "embed" in name else 1) / inputs**0.5)
         elif "norm" in name or "scal" in name or "correction" in name:
             tensor.add_(torch.randn_like(tensor) / 10)
+        elif name.endswith("linear_attn.dt_bias"):
+            tensor.uniform_(-7, -2)  # With Transformers' initial value, the state would last about one token.
         # Gemma leaves its attention scores unscaled.
         tensor.mul_(0.1 if "gemma" in settings["model_type"] and "q_norm" in name else 1)
         tensor.mul_(embedding_gain if name.endswith(("embed_tokens.weight", ".embeddings.weight")) else 1)
@@ -188,12 +211,14 @@ def write(folder, settings, quantize=None, layers=r"\.experts\.", embedding_gain
             stored |= _stacked(name, tensor, quantize)
         else:
             for layer, matrix in matrices.items():
-                parts, dequantized = quantize(matrix)
+                parts, dequantized = (quantize(name) if quantize is qwen36_mixed else quantize)(matrix)
                 matrix.copy_(dequantized)
                 layer = layer.replace("model.", "backbone.") if settings["model_type"] == "nemotron_h" else layer
                 stored |= {f"{layer}.{part}": t for part, t in parts.items()}
     stored = {_as_published(name): tensor for name, tensor in stored.items()}
-    if quantize:
+    if quantize is qwen36_mixed:
+        settings = formats.qwen36_mixed(settings)
+    elif quantize:
         settings = getattr(formats, quantize.__name__.upper()).apply(settings, {}, "", unquantized)[0]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(settings))

@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from testkit.checkpoints import random_models, random_weights
-from testkit.checkpoints.formats import MODELOPT_NVFP4
+from testkit.checkpoints.formats import MODELOPT_NVFP4, QWEN36_FP8, QWEN36_NVFP4, qwen36_mixed
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WEIGHTS = "model.safetensors"
@@ -57,6 +57,14 @@ def qwen3_omni(config):
     thinker["vision_config"]["out_hidden_size"] = thinker["audio_config"]["output_dim"] = HIDDEN
 
 
+def qwen36(config):
+    text = config["text_config"]
+    text |= FEW_EXPERTS | {"hidden_size": HIDDEN, "num_experts": 32, "shared_expert_intermediate_size": 256}
+    text |= {"num_hidden_layers": 4, "layer_types": text["layer_types"][:4]}
+    config["vision_config"] |= {"depth": 1, "out_hidden_size": HIDDEN}
+    config |= qwen36_mixed(config)
+
+
 # The tokenizer writer, the function that shrinks the config, and the layers that the published checkpoint quantizes.
 FAMILIES = {
     "gemma-4": (random_models.gemma, gemma, r"\.experts\."),
@@ -64,6 +72,7 @@ FAMILIES = {
     "nemotron-3": (random_models.nemotron, nemotron, r"(in|out|up|down)_proj(\.weight)?$"),
     "glm-5.3": (random_models.glm, glm, r"\.mlp\.(experts\.|\w+_proj)"),
     "qwen3-omni": (random_models.qwen3_omni, qwen3_omni, THINKER_LAYERS),
+    "qwen3.6": (random_models.qwen36, qwen36, f"{QWEN36_FP8}|{QWEN36_NVFP4}"),
 }
 
 
@@ -72,7 +81,8 @@ def write_family(name, folder):
     config = json.loads((write_tokenizer(folder) / "config.json").read_text())
     shrink(config)
     published = {"quantization_config": config.pop("quantization_config")}
-    random_weights.write(folder, config, random_weights.modelopt_nvfp4, layers, EMBEDDING_GAIN)
+    quantize = random_weights.qwen36_mixed if name == "qwen3.6" else random_weights.modelopt_nvfp4
+    random_weights.write(folder, config, quantize, layers, EMBEDDING_GAIN)
     (folder / "config.json").write_text(json.dumps(config | published))
     write_stronger(folder, folder / "stronger")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from testkit.checkpoints import configs, published_headers
+from testkit.checkpoints import configs, formats, published_headers
 
 COPIES = Path(os.environ.get("PUBLISHED_CONFIGS") or Path(__file__).parents[3] / "shared" / "checkpoints")
 needs_copies = pytest.mark.skipif(not COPIES.exists(), reason="needs copies of the published configs")
@@ -19,6 +19,7 @@ SOURCES = {
     "glm": "nvidia--GLM-5.3-NVFP4",
     "nemotron": "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4",
     "qwen3_omni": "Qwen--Qwen3-Omni-30B-A3B-Instruct",
+    "qwen36": "nvidia--Qwen3.6-35B-A3B-NVFP4",
 }
 # The copy of Scout's config has Llama 3.1's RoPE factors, which other copies do not.
 CORRECTIONS = {"llama": {"text_config.rope_parameters.factor": 16.0, "text_config.rope_parameters.high_freq_factor": 1}}
@@ -70,6 +71,12 @@ def test_the_same_layers_and_kv_cache_are_quantized(checkpoint):
     assert sorted(ours["ignore"]) == sorted(theirs["exclude_modules"])
     assert (ours["quant_algo"], ours["group_size"]) == (theirs["quant_algo"], theirs["group_size"])
     assert f"FP{ours['kv_cache_scheme']['num_bits']}" == theirs["kv_cache_quant_algo"]
+
+
+@needs_copies
+def test_qwen36_has_the_published_mix_of_formats():
+    ours, theirs = formats.qwen36_mixed(configs.qwen36()), copy_of(SOURCES["qwen36"])
+    assert ours["quantization_config"] == theirs["quantization_config"] | {"producer": {"name": "modelopt"}}
 
 
 @pytest.mark.slow

@@ -72,6 +72,14 @@ def _qwen3_omni():
     return config
 
 
+def _qwen36():
+    config = _REAL["qwen36"]()
+    config["text_config"] |= SMALL | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    config["text_config"] |= {"num_experts": EXPERTS, "num_experts_per_tok": 2}
+    config["vision_config"] |= {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "out_hidden_size": HIDDEN}
+    return config
+
+
 FAMILIES = {
     "glm": _glm,
     "gemma": _gemma,
@@ -79,6 +87,7 @@ FAMILIES = {
     "llama": _llama,
     "nemotron": _nemotron,
     "qwen3_omni": _qwen3_omni,
+    "qwen36": _qwen36,
 }
 _REAL = {family: getattr(configs, family) for family in FAMILIES}
 # The layers that an exporter quantizes, where no published checkpoint says.
