@@ -13,6 +13,7 @@ from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.streamed_model import ForwardPass, StreamedModel
 from serving.in_engine.reference.weights import Weights
 from testkit.checkpoints import random_weights
+from testkit.checkpoints.formats import QWEN36_FP8, QWEN36_NVFP4
 
 
 def modelopt_w4a16(weight):
@@ -39,6 +40,7 @@ CASES = {
     "nemotron-nvfp4": (random_weights.nemotron, random_weights.modelopt_nvfp4, PROJECTIONS),
     "nemotron-fp8": (random_weights.nemotron, random_weights.compressed_fp8, PROJECTIONS),
     "omni-nvfp4": (random_weights.qwen3_omni, random_weights.modelopt_nvfp4, r"^thinker\.model.*_proj"),
+    "qwen36-mixed": (random_weights.qwen36, random_weights.qwen36_mixed, f"{QWEN36_FP8}|{QWEN36_NVFP4}"),
 }
 ROUNDINGS = {
     "exact": Rounding(),

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 WEIGHTS_ONLY = ("gemma-bf16", "gemma-w4a16", "llama-bf16", "llama-int4")
 # GLM's indexer is in FP8 whatever its weights are.
-FP8 = ("llama-fp8", "glm-block-fp8", "glm-bf16", "nemotron-fp8")
+FP8 = ("llama-fp8", "glm-block-fp8", "glm-bf16", "nemotron-fp8", "qwen36-mixed")
 NVFP4 = ("gemma-nvfp4", "llama-nvfp4", "glm-nvfp4", "nemotron-nvfp4", "omni-nvfp4")
 
 
@@ -32,8 +32,9 @@ def test_it_matches_the_full_model_and_simulates_each_gpus_rounding(found, case)
 def test_fp8_prefill_adds_noise_only_to_nvfp4_checkpoints(found, case):
     errors = found[case]
     off, on = errors["hopper"], errors["hopper, FP8 prefill"]
-    assert errors["has_nvfp4"] == (case in (*NVFP4, "gemma-w4a16"))
-    assert on > 1.2 * off if errors["has_nvfp4"] else on == off
+    assert errors["has_nvfp4"] == (case in (*NVFP4, "gemma-w4a16", "qwen36-mixed"))
+    factor = 1.05 if case in FP8 else 1.2  # FP8 layers already have most of that noise
+    assert on > factor * off if errors["has_nvfp4"] else on == off
     assert on < errors["blackwell"] or case not in NVFP4
 
 

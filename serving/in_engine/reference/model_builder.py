@@ -38,6 +38,12 @@ def has_fp8_kv_cache(folder: Path, config: Any) -> bool:
     return bool(settings.get("kv_cache_scheme") or str(settings.get("kv_cache_quant_algo")).upper() == "FP8")
 
 
+def weight_only_layers(config: Any) -> tuple[str, ...]:
+    """Return the name prefixes of a mixed checkpoint's W4A16 layers. Servers ignore any input scales that they have."""
+    layers = (getattr(config, "quantization_config", None) or {}).get("quantized_layers") or {}
+    return tuple(f"{name}." for name, layer in layers.items() if layer.get("quant_algo") == "W4A16_NVFP4")
+
+
 def build_meta_model(config: Any, device: str) -> Any:
     """Build the model with parameters on the meta device. Non-persistent buffers, such as RoPE's, are real."""
     name = (config.architectures or ["this architecture"])[0]

@@ -18,7 +18,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from serving.in_engine.reference import CheckpointError
 from serving.in_engine.reference.experts import StreamedExperts, is_streamable_experts
 from serving.in_engine.reference.formats import Matrix
-from serving.in_engine.reference.model_builder import build_meta_model, decoder_layers, tensor_renamer
+from serving.in_engine.reference.model_builder import (
+    build_meta_model,
+    decoder_layers,
+    tensor_renamer,
+    weight_only_layers,
+)
 from serving.in_engine.reference.rounding import Rounding
 from serving.in_engine.reference.weights import Weights
 
@@ -47,7 +52,7 @@ class StreamedModel:
         whole = build_meta_model(config, device)
         self._names = {module: name for name, module in whole.named_modules()}
         self._tied = whole.get_expanded_tied_weights_keys(all_submodels=True)
-        self._weights = Weights(shards, tensor_renamer(whole), device)
+        self._weights = Weights(shards, tensor_renamer(whole), device, weight_only_layers(config))
         self._model = getattr(whole, "thinker", whole)
         decoder, self._layers = decoder_layers(self._model)
         self._head: Any = self._model.get_output_embeddings() or getattr(self._model, "lm_head", None)

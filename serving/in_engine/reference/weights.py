@@ -15,8 +15,11 @@ _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class Weights:
-    def __init__(self, shards: list[Path], rename: Callable[[str], str], device: str) -> None:
-        self._device = device
+    def __init__(
+        self, shards: list[Path], rename: Callable[[str], str], device: str, weight_only: tuple[str, ...] = ()
+    ) -> None:
+        """Tensors whose stored names start with one of `weight_only` are read without their input scales."""
+        self._device, self._weight_only = device, weight_only
         self._open: dict[Path, Any] = {}
         self._shard_of = {stored: shard for shard in shards for stored in self._file(shard).keys()}  # noqa: SIM118
         self._sorted = sorted(self._shard_of)
@@ -64,6 +67,8 @@ class Weights:
         # A stacked parameter's scales are named with a suffix on its own name.
         prefix = f"{module}." if last in ("weight", "weight_packed") else f"{stored}_"
         siblings = self._sorted[bisect.bisect(self._sorted, prefix) : bisect.bisect(self._sorted, f"{prefix}~")]
+        if stored.startswith(self._weight_only):
+            siblings = [other for other in siblings if not other.endswith("input_scale")]
         return parts | {other.removeprefix(prefix): self._read(other) for other in siblings if other != stored}
 
     def _read(self, stored: str) -> torch.Tensor:
