@@ -53,12 +53,14 @@ def test_the_report_takes_the_better_stock_in_each_workload_and_no_earlier_figur
 
 @pytest.mark.slow
 def test_every_format_gets_weights_of_the_same_size_and_the_same_router(stock_python):
-    cases = [f"{model}_{format}" for model in ("qwen", "gemma") for format in ("nvfp4", "fp8")]
+    cases = [f"{model}_{format}" for model in ("qwen", "qwen36", "gemma") for format in ("nvfp4", "fp8")]
     seen = run_cases(stock_python, "tests.benchmarks.weight_cases", *cases)
     for case, each in seen.items():
         assert each["experts"] == ("torch.uint8" if "nvfp4" in case else "torch.float8_e4m3fn")
         assert each["not finite"] == []
-        assert each["gains"] == pytest.approx({name: 0.1 if "o_proj" in name else 1 for name in each["gains"]}, 0.03)
+        gains = {name: 0.1 if "o_proj" in name or "out_proj" in name else 1 for name in each["gains"]}
+        assert each["gains"] == pytest.approx(gains, 0.03)
+        assert each["final norm"] == ([-2, 0] if "qwen36" in case else [-1, 1]), "Qwen3.6's adds one to its weight"
         assert each["router"] == seen[case.replace("fp8", "nvfp4")]["router"]
 
 
