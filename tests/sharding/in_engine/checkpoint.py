@@ -62,7 +62,7 @@ class Checkpoint:
     def __init__(self, folder, *, with_mtp, with_speech):
         self.config = json.loads((folder / "config.json").read_text())
         self.layers = defaultdict(dict)
-        unserved = [] if with_mtp else [f"model.layers.{self.config.get('num_hidden_layers')}."]
+        unserved = [] if with_mtp else [f"model.layers.{self.config.get('num_hidden_layers')}.", "mtp."]
         unserved += [] if with_speech else ["talker.", "code2wav."]
         for name, tensor in load_file(folder / WEIGHTS).items():
             if name.startswith(tuple(unserved)):

@@ -22,6 +22,8 @@ _FUSED = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "wk_weights_proj": ("wk", "weights_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 # Tensors of a router that vLLM keeps in another module, with the substitution that gives the router's name.
 _ROUTER_PARTS = {"e_score_correction_bias": (r"experts\.router$", "gate"), "per_expert_scale": ("moe$", "router")}
@@ -135,7 +137,11 @@ class Comparison:
         parts = 1 if isinstance(layer, ReplicatedLinear) else layer.tp_size
         if isinstance(layer, RowParallelLinear):
             return self._shard_of(*full_tensors, parts, axis=1)
-        if len(full_tensors) == 1 and parts > 1:
+        if layer.prefix.endswith(("linear_attn.in_proj_qkvz", "linear_attn.conv1d")):
+            text = self._checkpoint.config["text_config"]
+            keys, values = (text[f"linear_num_{x}_heads"] * text[f"linear_{x}_head_dim"] for x in ("key", "value"))
+            full_tensors = [*full_tensors[0].split([keys, keys, values]), *full_tensors[1:]]
+        elif len(full_tensors) == 1 and parts > 1:
             full_tensors = full_tensors[0].split(getattr(layer, "output_sizes", len(full_tensors[0])))
         kv_parts = min(parts, getattr(layer, "total_num_kv_heads", parts))
         return torch.cat(
@@ -208,9 +214,13 @@ class Comparison:
             name = "embed_tokens"
         if name == "embed_tokens" and layer.embedding_dim != checkpoint.layers[name]["weight"].shape[1]:
             self._checkpoint = next(iter(self._checkpoints.values()))  # Gemma-4's draft has the target's
-        whole = self._tensor(name, "weight")
-        whole = torch.nn.functional.pad(whole, (0, 0, 0, -len(whole) % 64))
-        self._expect_equal(name, layer.weight.data, self._shard_of(whole, layer.tp_size))
+        matrix, tolerance = self._matrix(name)
+        whole = torch.nn.functional.pad(matrix.values, (0, 0, 0, -len(matrix.values) % 64))
+        expected, actual = self._shard_of(whole, layer.tp_size), layer.weight.data
+        if tolerance:
+            self._record_backend(layer)
+            actual = ranks.read(layer).values[: len(expected)]
+        self._expect_equal(name, actual, expected, tolerance)
         self._checkpoint = checkpoint
 
     def _attention(self, name, layer):
@@ -237,7 +247,7 @@ class Comparison:
             self._expect_equal(f"{name}.{part}", actual, expected, _BF16_ROUNDING)
 
     def _other(self, name, module):
-        """Check any other module. Its tensors are replicated, except that Mamba's heads are sharded."""
+        """Check any other module. Its tensors are replicated, except that Mamba's and DeltaNet's heads are sharded."""
         stored = self._checkpoint.layers.get(name, {})
         buffers = [(part, buffer) for part, buffer in module.named_buffers(recurse=False) if part in stored]
         for part, actual in [*module.named_parameters(recurse=False), *buffers]:
@@ -252,7 +262,8 @@ class Comparison:
             else:
                 self._error(f"{name}.{part}", "the checkpoint has no such tensor")
                 continue
-            parts = self._size if isinstance(module, MambaMixer2 | Mixer2RMSNormGated) else 1
+            by_head = isinstance(module, MambaMixer2 | Mixer2RMSNormGated) or name.endswith(".linear_attn")
+            parts = self._size if by_head else 1
             self._expect_equal(
                 f"{name}.{part}", actual.data, self._shard_of(expected, parts) if parts > 1 else expected
             )

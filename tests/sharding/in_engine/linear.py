@@ -20,6 +20,12 @@ def _cutlass_nvfp4(layer):
     )
 
 
+def _cute_dsl_w4a16(layer):
+    """The block scales are a view of CUTLASS's tiles, with three axes for the row and two for the column."""
+    scales = layer.weight_scale[..., 0].permute(2, 1, 0, 4, 3).flatten(0, 2).flatten(1)
+    return Matrix(layouts.scaled(layer.weight, scales, (1, 16)) * layer.weight_global_scale)
+
+
 def _marlin_nvfp4(layer):
     return Matrix(layouts.marlin_nvfp4(layer.weight, layer.weight_scale, layer.weight_global_scale))
 
@@ -45,6 +51,7 @@ def _marlin_int4(layer):
 _READERS = {
     "unquantized|DequantLinearMethod": _unquantized,
     "(FlashInferCutlass|FlashInferCuteDsl|Cutlass)NvFp4LinearKernel": _cutlass_nvfp4,
+    "FlashInferCuteDslNvFp4W4A16LinearKernel": _cute_dsl_w4a16,
     "(Marlin|Hopper)NvFp4LinearKernel": _marlin_nvfp4,
     "(Cutlass|FlashInfer|.*Torch)(FP8ScaledMM|Fp8)LinearKernel": _fp8,
     ".*Fp8.*Block(Scaled|ScaledMM|Linear)Kernel": _block_fp8,
