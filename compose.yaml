@@ -161,6 +161,13 @@ services:
     environment: ["CUDA_VISIBLE_DEVICES${QWEN3_OMNI_BF16_GPUS:+=${QWEN3_OMNI_BF16_GPUS:-}}"]
     volumes: [*cache, *weights]
     networks: {default: {aliases: [qwen3-omni-bf16.patchbay.internal]}}
+  qwen3.6:
+    extends: {file: docker/engines.yaml, service: "${GPU:-h200}-vllm${QWEN3_6_VLLM:-${PATCHBAY_VLLM:-}}"}
+    profiles: ["qwen3.6"]
+    command: qwen3.6 ${QWEN3_6_ARGS:-}
+    environment: ["CUDA_VISIBLE_DEVICES${QWEN3_6_GPUS:+=${QWEN3_6_GPUS:-}}", "PATCHBAY_VLLM=${QWEN3_6_VLLM:-${PATCHBAY_VLLM:-}}"]
+    volumes: [*cache, *weights]
+    networks: {default: {aliases: [qwen3.6.patchbay.internal]}}
   # END engines
 
 configs:
@@ -201,6 +208,7 @@ configs:
         nemotron-3: {recipe: nemotron-3, replicas: "dns+http://nemotron-3.patchbay.internal.:8000"}
         qwen3-omni: {recipe: qwen3-omni, replicas: "dns+http://qwen3-omni.patchbay.internal.:8000"}
         qwen3-omni-bf16: {recipe: qwen3-omni-bf16, replicas: "dns+http://qwen3-omni-bf16.patchbay.internal.:8000"}
+        qwen3.6: {recipe: qwen3.6, replicas: "dns+http://qwen3.6.patchbay.internal.:8000"}
         # END models
 
 networks:

@@ -175,4 +175,15 @@ recipes:
     unsupported:
       cpu: "it needs a GPU"
       rtx5090: "the thinker alone would take four GPUs, so use qwen3-omni"
+  qwen3.6:
+    engine: text
+    vllm: "0.36.0"
+    cacheSize: 64Gi
+    gpus:
+      b200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h100: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      h200: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+      rtx5090: {"counts": [1], "nodes": {"1": 1}, "wider": [1]}
+    unsupported:
+      cpu: "it needs a GPU"
 # END catalog

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -45,6 +45,12 @@ def _nemotron(calls):
 
     bodies = (f"<function={name}>\n{''.join(map(argument, each, each.values()))}</function>" for name, each in calls)
     return "".join(f"<tool_call>\n{body}\n</tool_call>\n" for body in bodies)
+
+
+def _qwen36(calls):
+    """As Nemotron, but with JSON's constants in place of Python's."""
+    spelled = [(name, {k: v if isinstance(v, str) else to_json(v) for k, v in each.items()}) for name, each in calls]
+    return _nemotron(spelled).removesuffix("\n")
 
 
 def _hermes(calls):
@@ -103,3 +109,6 @@ FORMATS = {
     ),
     "qwen3-omni": Format("hermes", _hermes, (*_THINK, "<|im_start|>"), "<|im_start|>assistant\n"),
 }
+FORMATS["qwen3.6"] = replace(
+    FORMATS["nemotron-3"], write_calls=_qwen36, reasoning_parser="qwen3", reasoning="{}\n</think>\n\n"
+)

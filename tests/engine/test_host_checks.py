@@ -88,7 +88,7 @@ def test_only_the_ptx_of_cuda_13_2_needs_driver_595(libcuda, driver):
             for vllm in current_pin().vllm_versions(recipe.engine):
                 if problem(launch_of(recipe.name, gpu, driver, vllm=vllm), environment):
                     rejected.add((recipe.name, gpu, vllm))
-                runs_ptx = gpu == "rtx5090" or (gpu, recipe.name) == ("b200", "llama-4-int4")
+                runs_ptx = gpu == "rtx5090" or (gpu == "b200" and recipe.name in ("llama-4-int4", "qwen3.6"))
                 if runs_ptx and vllm != current_pin().omni_vllm and driver < "595":
                     expected.add((recipe.name, gpu, vllm))
     assert rejected == expected

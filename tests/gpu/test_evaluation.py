@@ -140,7 +140,7 @@ def test_references_made_on_the_gpu_and_the_cpu_agree(granite, tmp_path):
     assert on_gpu.floor.mean == pytest.approx(on_cpu.floor.mean, rel=0.2)
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "llama-4", "nemotron-3", "glm-5.3", "qwen3-omni"])
+@pytest.mark.parametrize("name", ["gemma-4", "llama-4", "nemotron-3", "glm-5.3", "qwen3-omni", "qwen3.6"])
 def test_a_family_passes_and_fails_with_a_layer_scaled_by_half(name, tmp_path):
     folder = write_checkpoint(name, tmp_path / "checkpoint")
     recipe = small_recipe(name, folder)

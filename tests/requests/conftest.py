@@ -34,6 +34,7 @@ NEMOTRON_TEMPLATE = (
     + THINKING_TURNS
     + "{% if enable_thinking is false %}</think>{% endif %}"
 )
+QWEN36_TEMPLATE = THINKING_TURNS + "{{ '\\n\\n</think>\\n\\n' if enable_thinking is false else '\\n' }}"
 QWEN_TEMPLATE = (
     "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
@@ -50,6 +51,7 @@ def small_text_model(folder):
 FOLDERS = {
     "glm-5.3": (small_text_model, GLM_TEMPLATE),
     "nemotron-3": (small_text_model, NEMOTRON_TEMPLATE),
+    "qwen3.6": (small_text_model, QWEN36_TEMPLATE),
     "gemma-4": (random_models.gemma, None),
     "llama-4": (random_models.llama, None),
     "qwen3-omni": (random_models.qwen3_omni, QWEN_TEMPLATE),

@@ -103,6 +103,14 @@ def test_reasoning_that_the_prompt_opens_is_parsed_and_counted(pinned_server):
     assert pinned_server.chat(**fields).usage.completion_tokens_details.reasoning_tokens == len("Fine")
 
 
+@pytest.mark.parametrize(("thinking", "output"), [(True, "Easy.\n</think>\n\n Paris"), (False, " Paris")])
+def test_qwen_answers_without_the_blank_line_after_its_reasoning(pinned_server, thinking, output):
+    pinned_server.configure("qwen3.6", output)
+    for stream in (False, True):
+        reply = chat(pinned_server, stream, chat_template_kwargs={"enable_thinking": thinking})
+        assert (reply["reasoning"], reply["content"]) == ("Easy." * thinking, " Paris")
+
+
 def test_nemotron_can_answer_with_its_reasoning(pinned_server):
     pinned_server.configure("nemotron-3", "Paris", finish_reason="length")
     options = {"chat_template_kwargs": {"force_nonempty_content": True}}

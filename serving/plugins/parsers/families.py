@@ -53,5 +53,23 @@ NEMOTRON = Family(
     stop_tokens=("<|im_end|>",),
     thinking=Thinking(("nemotron_v3",), _THINK, openers=("<think>\n", "<think>"), closers=("\n</think>", "</think>")),
 )
+QWEN = replace(
+    NEMOTRON,
+    thinking=Thinking(
+        ("qwen3",),
+        _THINK,
+        openers=("<think>\n", "<think>"),
+        closers=("\n</think>\n\n", "\n</think>", "</think>\n\n", "</think>"),
+    ),
+)
 
 FAMILIES = {"gemma4": GEMMA, "glm47": GLM, "hermes": HERMES, "llama4_pythonic": LLAMA, "qwen3_coder": NEMOTRON}
+
+
+def find_family(tool_parser: str | None, reasoning_parser: str | None) -> Family | None:
+    """Return the family with this pair of vLLM's parsers. Qwen3.6 has Nemotron's calls, and its own reasoning."""
+    family = FAMILIES.get(tool_parser or "")
+    if not family or not reasoning_parser:
+        return family
+    candidates = (NEMOTRON, QWEN) if family is NEMOTRON else (family,)
+    return next((each for each in candidates if each.thinking and reasoning_parser in each.thinking.parser_names), None)

@@ -167,6 +167,7 @@ _SYNTAX = {
         separator="\n",
     ),
 }
+_SYNTAX[families.QWEN] = _SYNTAX[families.NEMOTRON]
 
 
 def call_format(family: families.Family, name: str, parameters: dict[str, Any] | None) -> Format:

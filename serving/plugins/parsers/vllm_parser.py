@@ -16,7 +16,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.utils import random_uuid
 
 from serving.plugins.parsers import grammars
-from serving.plugins.parsers.families import FAMILIES, NEMOTRON, Family
+from serving.plugins.parsers.families import NEMOTRON, Family, find_family
 from serving.plugins.parsers.output import CallDelta, Delta
 from serving.plugins.parsers.reasoning_tokens import ReasoningCounter
 from serving.plugins.parsers.reply import ReplyParser
@@ -35,11 +35,9 @@ _PROMPT_TAIL_TOKENS = 32
 
 def select_parser(stock: Any, tool_parser_name: str | None, reasoning_parser_name: str | None) -> Any:
     """Return the parser class for these names. Other pairs of names, and a user's own parsers, keep `stock`."""
-    family = FAMILIES.get(tool_parser_name or "")
+    family = find_family(tool_parser_name, reasoning_parser_name)
     parts = filter(None, (stock.tool_parser_cls, stock.reasoning_parser_cls))
     if not family or not stock.tool_parser_cls or any(part.__module__.partition(".")[0] != "vllm" for part in parts):
-        return stock
-    if reasoning_parser_name and not (family.thinking and reasoning_parser_name in family.thinking.parser_names):
         return stock
     settings = {"family": family, "parses_reasoning": bool(reasoning_parser_name)}
     return type(FamilyParser.__name__, (FamilyParser, stock), settings)

@@ -1,6 +1,6 @@
 """Runs the parser's core, which needs no engine."""
 
-from serving.plugins.parsers.families import FAMILIES
+from serving.plugins.parsers.families import find_family
 from serving.plugins.parsers.reply import ReplyParser
 from testkit.tool_calls.examples import Reply
 from testkit.tool_calls.formats import FORMATS
@@ -9,7 +9,7 @@ from testkit.tool_calls.formats import FORMATS
 def parse_chunks(family, tools, chunks, **options):
     markup = FORMATS[family]
     options.setdefault("in_reasoning", "<think>" in markup.prompt)
-    parser = ReplyParser(FAMILIES[markup.tool_parser], tools, **options)
+    parser = ReplyParser(find_family(markup.tool_parser, markup.reasoning_parser), tools, **options)
     reasoning, content, calls = [], [], []
     for number, chunk in enumerate(chunks, 1):
         delta = parser.feed("".join(chunk), last=number == len(chunks))
