@@ -8,6 +8,11 @@ bench-gpu: $(READY) ## Measure the Hopper kernels beside stock vLLM's, in layers
 tune-gpu: $(READY) ## Choose the Hopper kernels' tilings on this GPU
 	"$$($(BIN)/patchbay engine python)" -m benchmarks.hopper.tune
 
+.PHONY: bench-glm
+
+bench-glm: engines ## Time a step of one rank of GLM-5.3's eight beside stock's. Needs an H200
+	$(BIN)/python -m benchmarks.hopper.glm_rank $(BENCH_FLAGS)
+
 .PHONY: bench-starts
 
 bench-starts: engines ## Time a warm start beside stock's, a restart and a swap. Needs an H200

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8
-from testkit.checkpoints.random_models import gemma, gemma_draft, qwen3_thinker_text
-from testkit.engines.random_stack import FUSED_LAYERS
+from testkit.checkpoints.formats import BLOCK_FP8, COMPRESSED_FP8, MODELOPT_FP8
+from testkit.checkpoints.random_models import gemma, gemma_draft, llama, qwen3_thinker_text, qwen36
+from testkit.engines.random_stack import FUSED_LAYERS, FUSED_MOE
 
-MODELS = ("qwen3-omni", "gemma-4")
+MODELS = ("qwen3-omni", "gemma-4", "llama-4", "qwen3.6")
 NAMES = ("patchbay", "stock", "stock-fp8", "patchbay-mtp")
 # The same for every engine. By default a prefill of over 512 tokens has no CUDA graph, and waits for Python.
 FLAGS = ("--max-model-len", "8192", "--max-num-seqs", "256")
@@ -58,13 +58,30 @@ def _gemma(folder):
     # Its experts' width is no multiple of 128, so the published FP8 export has per-channel scales.
     yield EngineConfig("gemma-4", "stock-fp8", gemma(folder / "gemma-fp8", storage=COMPRESSED_FP8), 25, 9, flags)
     draft = {"method": "mtp", "model": str(gemma_draft(folder / "gemma-draft")), "num_speculative_tokens": DRAFT_TOKENS}
+    draft |= {"draft_lm_head_quantization": "fp8"}
     flags += ("--speculative-config", json.dumps(draft), "--max-num-seqs", str(DRAFT_STREAMS))
     yield EngineConfig("gemma-4", "patchbay-mtp", nvfp4, 18, 2, flags, FUSED_LAYERS, drafts=True)
 
 
+def _llama(folder):
+    flags = (*FLAGS, "--language-model-only", "--kv-cache-dtype", "fp8", "--max-num-batched-tokens", "8192")
+    yield EngineConfig("llama-4", "patchbay", llama(folder / "llama-nvfp4", 48), 64, 8, flags, FUSED_LAYERS)
+    # Stock is wrong or crashes on every NVFP4 backend, on FP8 backends other than Triton, and on FlashAttention 4.
+    flags += ("--moe-backend", "triton", "--attention-config", json.dumps({"flash_attn_version": 3}))
+    yield EngineConfig("llama-4", "stock-fp8", llama(folder / "llama-fp8", 48, MODELOPT_FP8), 106, 8, flags)
+
+
+def _qwen36(folder):
+    # The KV cache also holds a DeltaNet state for each stream.
+    nvfp4, flags = qwen36(folder / "qwen36-nvfp4"), (*FLAGS, "--language-model-only")
+    yield EngineConfig("qwen3.6", "patchbay", nvfp4, 20, 22, flags, FUSED_MOE)
+    yield EngineConfig("qwen3.6", "stock", nvfp4, 20, 22, flags)
+    yield EngineConfig("qwen3.6", "stock-fp8", qwen36(folder / "qwen36-fp8", BLOCK_FP8), 34, 22, flags)
+
+
 def engine_configs(models, names, folder):
     """Writes their checkpoints, which have no weights, under `folder`."""
-    builders = dict(zip(MODELS, (_qwen, _gemma), strict=True))
+    builders = dict(zip(MODELS, (_qwen, _gemma, _llama, _qwen36), strict=True))
     return [each for model in dict.fromkeys(models) for each in builders[model](folder) if each.name in names]
 
 

@@ -40,11 +40,15 @@ def _own_times(kernels):
     return times
 
 
+def kernel_report(engine, folder, workload):
+    """Yields its lines. The workload is shortened to keep the trace small."""
+    kernels = _kernels(engine, folder, short := workload.shortened(STEPS))
+    times, launches = _own_times(kernels), Counter(map(_name, kernels))
+    yield f"{short}: {times.total():.0f} ms in {len(kernels):,} launches"
+    for name, took in times.most_common(LISTED):
+        yield f"  {took:8.1f} ms {took / times.total():4.0%} {launches[name]:6} {name}"
+
+
 def kernel_times(engine, folder, workloads):
-    """Yields a report for each workload, which is shortened to keep its trace small."""
     for workload in filter(engine.config.runs, workloads.values()):
-        kernels = _kernels(engine, folder, short := workload.shortened(STEPS))
-        times, launches = _own_times(kernels), Counter(map(_name, kernels))
-        yield f"{short}: {times.total():.0f} ms in {len(kernels):,} launches"
-        for name, took in times.most_common(LISTED):
-            yield f"  {took:8.1f} ms {took / times.total():4.0%} {launches[name]:6} {name}"
+        yield from kernel_report(engine, folder, workload)

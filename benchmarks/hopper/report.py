@@ -91,7 +91,7 @@ def _cell(value, form):
 def _throughput_table(model, rows):
     names = [name for name in TITLES if any(name in row for row in rows)]
     over = (
-        {"Ratio": STOCKS} if "stock-fp8" not in names else {"Speedup over NVFP4": ["stock"], "Over the faster": STOCKS}
+        {"Speedup over NVFP4": ["stock"], "Over the faster": STOCKS} if set(STOCKS) <= set(names) else {"Ratio": STOCKS}
     )
 
     def line(title, rates, gains):

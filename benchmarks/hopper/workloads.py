@@ -5,7 +5,7 @@ import json
 import math
 import random
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import aiohttp
@@ -26,13 +26,14 @@ class Workload:
     streams: int
     input: int
     output: int
+    tokens: range = field(default=TOKENS, repr=False)
 
     def shortened(self, output):
         return replace(self, streams=3) if self.output == 1 else replace(self, output=min(self.output, output))
 
     def prompts(self, seed):
         draw = random.Random(f"{self} {seed}")
-        return [draw.choices(TOKENS, k=self.input) for _ in range(self.streams)]
+        return [draw.choices(self.tokens, k=self.input) for _ in range(self.streams)]
 
 
 WORKLOADS = {

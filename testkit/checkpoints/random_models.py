@@ -105,8 +105,9 @@ def gemma_draft(folder):
     return folder
 
 
-def llama(folder, layers=4):
-    config = nvfp4(configs.llama(), "*lm_head", "vision_model*", "multi_modal_projector*", "*.self_attn*", "*.router*")
+def llama(folder, layers=4, storage=MODELOPT_NVFP4):
+    kept = ["lm_head", "*lm_head", "vision_model*", "multi_modal_projector*", "*.self_attn*", "*.router*"]
+    config = storage.apply(configs.llama(), {}, "", kept)[0]
     config["text_config"]["num_hidden_layers"] = layers
     special_tokens = _numbered(200000, "<|begin_of_text|> <|header_start|> <|header_end|> <|eot|>")
     special_tokens |= _numbered(200080, "<|image_start|> <|image_end|> <|tile_x_separator|> <|tile_y_separator|>")
@@ -138,14 +139,21 @@ def qwen3_thinker_text(folder, storage=MODELOPT_NVFP4):
     return write_chatml(folder, storage.apply(shape, {}, "", ["lm_head", *routers])[0])
 
 
-def glm(folder, sparse_attention=True):
-    """Four layers and the MTP layer, with 32 experts. The draft's head is not ignored, as in the published export."""
-    config = configs.glm(layers=4) | {"n_routed_experts": 32}
+def glm(folder, sparse_attention=True, layers=4, experts=32):
+    """These layers and the MTP layer. The draft's head is not ignored, as in the published export."""
+    config = configs.glm(layers) | {"n_routed_experts": experts}
     if not sparse_attention:
         config = {name: value for name, value in config.items() if not name.startswith(("index", "q_", "qk_", "kv_"))}
         config |= {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe"}
         config |= {"num_key_value_heads": 8, "head_dim": 128}
-    kept = ("*.self_attn*", "*.shared_experts*", "*.mlp.gate", "*.eh_proj", "*.shared_head*", "model.layers.4.mlp*")
+    kept = (
+        "*.self_attn*",
+        "*.shared_experts*",
+        "*.mlp.gate",
+        "*.eh_proj",
+        "*.shared_head*",
+        f"model.layers.{layers}.mlp*",
+    )
     return write_chatml(folder, nvfp4(config, *kept))
 
 

@@ -23,6 +23,8 @@ needs_hopper = [
 HOPPER_EXPERTS = "NVFP4 experts run on Patchbay's Hopper kernels."
 HOPPER_DENSE = "Dense NVFP4 layers run on Patchbay's Hopper kernels."
 FUSED_LAYERS = "Decoder layers run on Patchbay's fused Hopper kernels."
+FUSED_MOE = "MoE blocks run on Patchbay's fused Hopper kernels."
+FUSED_DRAFT = "Draft layers run on Patchbay's fused Hopper kernels."
 # Little enough memory to share the GPU.
 SMALL = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "2G", "--max-model-len", "4096"]
 SMALL += ["--max-num-seqs", "64"]

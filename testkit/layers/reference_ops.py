@@ -110,7 +110,11 @@ def sparse_mla(op, latent_queries, rope_queries, positions, cos_sin, selected):
 
 def select_topk(op, logits, expert_scales=None, bias=None):
     scores = logits.double().sigmoid() if op.sigmoid else logits.double().softmax(-1)
-    ids = (logits if bias is None else scores + bias).argsort(dim=-1, descending=True, stable=True)[:, : op.top_k].contiguous()
+    ids = (
+        (logits if bias is None else scores + bias)
+        .argsort(dim=-1, descending=True, stable=True)[:, : op.top_k]
+        .contiguous()
+    )
     weights = scores.gather(1, ids)
     weights = weights / (weights.sum(-1, keepdim=True) if op.renormalize else 1) * op.scale
     return weights.float() * (1 if expert_scales is None else expert_scales[ids]), ids

@@ -54,14 +54,16 @@ def llama(*ignore, **changes):
     return nvfp4(text | changes, "*.router*", "*.self_attn*", *ignore)
 
 
-def glm():
+def glm(**changes):
     """A dense layer with an indexer, and an MoE layer that reuses its selection."""
     config = configs.glm(2) | {"hidden_size": 256, "vocab_size": 1024, "max_position_embeddings": 4096}
     config |= {"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 128, "index_topk": 128}
     config |= {"first_k_dense_replace": 1, "intermediate_size": 192, "moe_intermediate_size": 64}
     config |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "routed_scaling_factor": 2.5}
     config |= {"indexer_types": ["full", "shared"], "index_skip_topk_offset": 1, "num_nextn_predict_layers": 0}
-    return nvfp4(config, "*.self_attn*", "*.shared_experts*", "*.mlp.gate", "model.layers.0.*")
+    return nvfp4(
+        config | changes, "*.self_attn*", "*.shared_experts*", "*.mlp.gate", "model.layers.[02].*", "*.shared_head*"
+    )
 
 
 def qwen3_next_block():

@@ -16,7 +16,7 @@ from serving.catalog.recipes import RECIPES, load_recipe
 from serving.catalog.references import compare_scores, load_reference, noise_floor_of
 from serving.evaluation.checks import EvalTarget
 from serving.evaluation.runner import CHECKS, evaluate
-from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper
+from testkit.engines.random_stack import FUSED_LAYERS, FUSED_MOE, HOPPER_EXPERTS, needs_hopper
 from testkit.engines.standalone import (
     FEW_MEDIA,
     KERNELS,
@@ -158,7 +158,8 @@ def test_a_family_passes_and_fails_with_a_layer_scaled_by_half(name, tmp_path):
     assert outcomes["sound"] == "absent" or name == "qwen3-omni"
     assert mismatched == {"texts": "fail"}
     assert HOPPER_EXPERTS in (log := engine.process.log.read_text())
-    assert (FUSED_LAYERS in log) == (name in ("gemma-4", "qwen3-omni"))
+    assert (FUSED_LAYERS in log) == (name in ("gemma-4", "glm-5.3", "llama-4", "qwen3-omni"))
+    assert (FUSED_MOE in log) == (name == "qwen3.6")
 
 
 def test_the_older_stock_release_fails_on_llama_4(tmp_path):

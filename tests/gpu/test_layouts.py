@@ -15,7 +15,7 @@ from serving.evaluation.limits import error_limits
 from serving.evaluation.server import COMPLETIONS
 from serving.patching.applier import pinned_upstreams
 from serving.patching.series import read_series
-from testkit.engines.random_stack import HOPPER_EXPERTS, needs_hopper
+from testkit.engines.random_stack import FUSED_LAYERS, HOPPER_EXPERTS, needs_hopper
 from testkit.engines.standalone import FEW_MEDIA, SMALL, make_reference, server_of, write_checkpoint
 from testkit.terminal import patchbay
 from tests.gpu.parallel_engines import MAX_NCCL_RANKS_PER_GPU, parallel_engine
@@ -138,6 +138,7 @@ def test_a_layout_passes_eval(case, tmp_path):
     assert f"world_size={case.gpus} " in log
     assert (GRAPHS_CAPTURED in log) == case.has_graphs
     assert (HOPPER_EXPERTS in log) == (case.recipe in ("gemma-4", "glm-5.3", "llama-4"))
+    assert (FUSED_LAYERS in log) == (HOPPER_EXPERTS in log or case.recipe == "glm-5.3-fp8")
 
 
 def vllm_without(patch_name, folder):

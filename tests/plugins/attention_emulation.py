@@ -75,7 +75,9 @@ def split_kv_plan(k):
 def decode_attention(k):
     (kv_heads, count), size = k.grid, k.HEAD_SIZE
     heads = (kv_heads, k.GROUP)
-    for index, (marked_row, request, begin, end, rows, context_end, *_) in enumerate(memory(k.splits, count, 8).tolist()):
+    for index, (marked_row, request, begin, end, rows, context_end, *_) in enumerate(
+        memory(k.splits, count, 8).tolist()
+    ):
         for member in range(rows if request >= 0 else 0):
             row, own_end = max(marked_row, ~marked_row) + member, context_end - (rows - 1 - member)
             if begin == end:

@@ -105,7 +105,9 @@ def _snapshot(value):
 
 def _install_flash_mla(block):
     def forward_mqa(queries, cache, metadata, _layer):
-        selected = SelectedTokens(block.topk_indices_buffer[: len(POSITIONS)], ROW_REQUESTS, metadata.block_table, cache)
+        selected = SelectedTokens(
+            block.topk_indices_buffer[: len(POSITIONS)], ROW_REQUESTS, metadata.block_table, cache
+        )
         return reference.sparse_attention(block.scale, *queries, selected)[0].bfloat16(), None
 
     block.impl.forward_mqa, block.impl.record_logical_topk_ready = forward_mqa, lambda: None

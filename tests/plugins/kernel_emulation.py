@@ -128,7 +128,9 @@ def batched_gemv(k):
 
 @emulation
 def add_shared_expert(k):
-    routed, shared, hidden, output = (memory(each, k.grid[0], k.HIDDEN) for each in (k.routed, k.shared, k.input, k.output))
+    routed, shared, hidden, output = (
+        memory(each, k.grid[0], k.HIDDEN) for each in (k.routed, k.shared, k.input, k.output)
+    )
     gate = None if k.gate is None else memory(k.gate, 1, k.HIDDEN)
     output.copy_(reference.add_shared_expert(None, routed, shared, hidden, gate))
 

@@ -90,7 +90,11 @@ def _shared_expert():
 
 def _router(op):
     hidden, gate = randn_bf16(5, op.hidden), randn_bf16(op.experts, op.hidden) / op.hidden**0.5
-    scales, bias, padding = 0.5 + torch.rand(op.experts).bfloat16(), torch.rand(op.experts).float(), torch.arange(5) == 3
+    scales, bias, padding = (
+        0.5 + torch.rand(op.experts).bfloat16(),
+        torch.rand(op.experts).float(),
+        torch.arange(5) == 3,
+    )
     weights, ids = op.run(hidden, gate, padding, scales, bias)
     exact, chosen = reference.router_topk(op, hidden, gate, scales, bias)
     return _error([weights, ids], [exact * ~padding[:, None], chosen.masked_fill(padding[:, None], -1).float()])

@@ -2,8 +2,9 @@
 
 import pytest
 
+from serving.catalog.pin import current_pin
 from serving.environments.builder import engine_python
-from testkit.engines.random_stack import FUSED_LAYERS
+from testkit.engines.random_stack import FUSED_DRAFT, FUSED_LAYERS, FUSED_MOE
 from tests.in_engine.case_runner import TEXT_PINS, run_cases
 
 
@@ -14,6 +15,10 @@ def rejection(layers, feature):
 @pytest.fixture(scope="module", params=TEXT_PINS)
 def seen(request):
     cases = ("two_ranks", "differences", "rejections", "steps_taken", "mixed_warm_ups", "compiled")
+    if request.param != current_pin().omni_vllm:
+        cases += tuple(
+            f"tests.plugins.fused_module_cases:{name}" for name in ("glm", "qwen3_next_block", "gemma_draft")
+        )
     return run_cases(engine_python("text", vllm=request.param), "tests.plugins.fused_model_cases", *cases)
 
 
@@ -80,7 +85,9 @@ def test_an_unsupported_model_keeps_vllms_layers_and_the_log_says_why(seen):
         assert reason in line
 
 
-@pytest.mark.parametrize("model", ["Qwen", "Qwen with expert parallelism", "Gemma", "Llama, through vLLM's fused all-reduce"])
+@pytest.mark.parametrize(
+    "model", ["Qwen", "Qwen with expert parallelism", "Gemma", "Llama, through vLLM's fused all-reduce"]
+)
 def test_two_ranks_match_vllms_layers_and_only_with_every_all_reduce(seen, model):
     first, second = seen["two_ranks"]
     assert isinstance(first, dict) and isinstance(second, dict), (first, second)
@@ -88,6 +95,31 @@ def test_two_ranks_match_vllms_layers_and_only_with_every_all_reduce(seen, model
         assert all(error < 0.03 for error in rank["errors"])
         assert all(error > 0.1 for error in rank["without all-reduces"])
         assert rank["calls"] == 4, "two layers in two steps"
+
+
+on_the_text_pin = pytest.mark.parametrize("seen", [current_pin().vllm_for("text")], indirect=True)
+
+
+@on_the_text_pin
+def test_glm_verifies_draft_tokens_as_vllms_layers_do(seen):
+    assert seen["glm"]["error"] < 0.02
+    assert seen["glm"]["indexer arguments that differ"] == []
+    assert seen["glm"]["calls"] == 2, "both layers, and neither in a piecewise graph nor in a prefill"
+    assert seen["glm"]["log"] == [FUSED_LAYERS]
+
+
+@on_the_text_pin
+def test_a_gated_shared_expert_matches_vllms_block(seen):
+    assert all(error < 0.02 for error in seen["qwen3_next_block"]["errors"].values())
+    assert seen["qwen3_next_block"]["log"] == FUSED_MOE
+
+
+@on_the_text_pin
+def test_gemmas_draft_matches_vllms_layers_and_packs_a_requests_tokens_only_in_a_graph(seen):
+    steps = [seen["gemma_draft"][f"{capturing=}"] for capturing in (False, True)]
+    assert all(step["error"] < 0.03 for step in steps)
+    assert [step["packs"] for step in steps] == [[], [4, 2]]
+    assert seen["gemma_draft"]["log"] == [FUSED_DRAFT]
 
 
 def test_the_kernels_compile(seen):

@@ -21,7 +21,7 @@ from serving.plugins.hopper.ops.sizes import cdiv
 # These share one KV cache layout, and accept a cache that is already written.
 _BACKENDS = ("FlashAttentionImpl", "TritonAttentionImpl")
 _IS_FP8 = {"auto": False, "bfloat16": False, "fp8": True, "fp8_e4m3": True}
-# With more reads of the KV cache for a request's draft tokens, FlashAttention 3 is faster on the heads that it supports.
+# Each pack of a request's draft tokens reads its KV cache. With more, FlashAttention 3 is faster where it can run.
 _MAX_PACKS, _MAX_FLASH_HEAD_SIZE = 2, 256
 
 PlanCache = dict[Hashable, SplitKvPlan]

@@ -49,7 +49,11 @@ class Linear:
 
     def start(self, x: Tensor) -> Tensor:
         """Launches the GEMM. The caller may launch other work before it calls `finish` with the result."""
-        return self._bf16.run(x, self._layer.weight) if self._bf16 else self._layer.quant_method.apply(self._layer, x, None)
+        return (
+            self._bf16.run(x, self._layer.weight)
+            if self._bf16
+            else self._layer.quant_method.apply(self._layer, x, None)
+        )
 
     def finish(self, product: Tensor) -> Tensor:
         return self._activation.run(product) if self._activation else product

@@ -37,7 +37,9 @@ def require_hopper_experts(module: Any) -> None:
 def require_plain_runner(runner: Any, *, has_shared_expert: bool = False) -> None:
     """Rejects a runner that has other work between its router and its experts, or beside them."""
     config = runner.moe_config
-    require((runner.shared_experts is not None) == has_shared_expert and runner.shared_expert_gate is None, "shared experts")
+    require(
+        (runner.shared_experts is not None) == has_shared_expert and runner.shared_expert_gate is None, "shared experts"
+    )
     require(config.dp_size == config.pcp_size == 1, "data or context parallelism")
     require(not config.is_sequence_parallel, "sequence parallelism")
 

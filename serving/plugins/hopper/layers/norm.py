@@ -44,7 +44,11 @@ class AllReduceNorm(RmsNorm):
             from vllm.models.common.ops.fused_allreduce_rms_norm import fused_allreduce_rms_norm
 
             # It reads these two of a norm, and calls the norm for a batch that is too large to fuse.
-            self._fused, self.weight, self.variance_epsilon = fused_allreduce_rms_norm, norm.weight, norm.variance_epsilon
+            self._fused, self.weight, self.variance_epsilon = (
+                fused_allreduce_rms_norm,
+                norm.weight,
+                norm.variance_epsilon,
+            )
 
     def reduce_add_and_norm(self, partial_sum: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """As `add_and_norm`, of the sum over all ranks. It may overwrite `partial_sum`."""

@@ -15,7 +15,7 @@ _MAX_TOKENS = 256
 @cache
 def _shared_stream() -> Any:
     stream = torch.cuda.Stream()
-    # cuBLAS and Marlin allocate a workspace on their first use of a stream, and that must not come from a CUDA graph's pool.
+    # cuBLAS and Marlin allocate a workspace for each stream, and that must not come from a CUDA graph's pool.
     with torch.cuda.stream(stream):
         square = torch.zeros(64, 64, dtype=torch.bfloat16, device=torch.cuda.current_device())
         functional.linear(square, square)
@@ -29,7 +29,9 @@ class SideStream:
     def __init__(self) -> None:
         self._stream = _shared_stream()
 
-    def overlap(self, tokens: int, on_side: Callable[[], Tensor], on_main: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    def overlap(
+        self, tokens: int, on_side: Callable[[], Tensor], on_main: Callable[[], Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """Returns both results, in the order of the arguments. Neither branch may use a collective.
 
         Only a small batch in a CUDA graph takes the second stream, which there costs no host time.

@@ -42,7 +42,10 @@ class SparseMlaAttention:
                 f"{block.layer_name} has norm weights too large for Patchbay's attention kernel. "
                 "Set VLLM_DISABLED_KERNELS=HopperFusedLayers."
             )
-        self._down, self._up = Linear(block.fused_qkv_a_proj, any_format=True), ColumnLinear(block.q_b_proj, any_format=True)
+        self._down, self._up = (
+            Linear(block.fused_qkv_a_proj, any_format=True),
+            ColumnLinear(block.q_b_proj, any_format=True),
+        )
         self._out = RowLinear(block.o_proj, deferred=True, any_format=True)
         self._indexer = None if block.indexer is None else _Indexer(block)
         self.kernels = [self._absorb.kernel, self._expand.kernel, *self._attention.kernels]
@@ -57,7 +60,9 @@ class SparseMlaAttention:
         """The same for every layer of a model."""
         metadata, heads = get_forward_context().attn_metadata[self._block.layer_name], self._attention.num_heads
         is_decode = metadata.num_decode_tokens == metadata.num_actual_tokens == rows and metadata.shardq is None
-        return is_decode and 0 < rows <= (_MAX_ROWS_OF_FEW_HEADS if heads <= _FEW_HEADS else _MAX_QUERIES_OF_MANY // heads)
+        return is_decode and 0 < rows <= (
+            _MAX_ROWS_OF_FEW_HEADS if heads <= _FEW_HEADS else _MAX_QUERIES_OF_MANY // heads
+        )
 
     def __call__(self, positions: Tensor, hidden: Tensor) -> Tensor:
         """Writes the KV caches and returns a partial sum. It and `hidden` are BF16 [tokens, hidden_size]."""

@@ -37,7 +37,7 @@ class ForwardState:
 
 
 class FusedLayer(ABC):
-    """Replaces one layer of a decoder that vLLM compiles. It owns its all-reduces, and its neighbours may be unfused."""
+    """Replaces one layer of a decoder that vLLM compiles. It does its own all-reduces. Neighbours may be unfused."""
 
     kernels: list[Kernel]
 

@@ -62,7 +62,7 @@ class FusedDecoder:
             return self._forward(decoder, *args, **kwargs)
         if self._needs_warm_up and tokens not in self._warm_batch_sizes:
             # vLLM's uncompiled layers and its collectives may JIT-compile or allocate on first use, which must not
-            # happen during a capture. The layers also update their input in place, and the compiled model has yet to read it.
+            # happen during a capture. The layers also update their input in place, before the compiled model reads it.
             self._warm_batch_sizes.add(tokens)
             self._forward(decoder, *map(_cloned, args), **{name: _cloned(value) for name, value in kwargs.items()})
         return None

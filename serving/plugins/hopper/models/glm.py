@@ -9,8 +9,8 @@ from vllm.models.common.ops.fused_allreduce_rms_norm import fused_allreduce_rms_
 
 from serving.plugins.hopper.layers.linear import Mlp
 from serving.plugins.hopper.layers.moe import Moe
-from serving.plugins.hopper.layers.shared_expert import SharedExpert
 from serving.plugins.hopper.layers.router import Router
+from serving.plugins.hopper.layers.shared_expert import SharedExpert
 from serving.plugins.hopper.layers.sparse_mla import SparseMlaAttention
 from serving.plugins.hopper.layers.support import UnsupportedLayerError, require
 from serving.plugins.hopper.models.base import FusedModule

@@ -1,4 +1,4 @@
-"""The decoder layer of Llama 4. Its chunked attention needs nothing of its own: vLLM's metadata holds only the chunk."""
+"""The decoder layer of Llama 4. Chunked attention needs no code here, since vLLM's metadata holds only the chunk."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 from serving.plugins.hopper.layers.attention import GqaAttention, QkTransform
 from serving.plugins.hopper.layers.linear import Mlp
 from serving.plugins.hopper.layers.moe import Moe
-from serving.plugins.hopper.layers.shared_expert import SharedExpert
 from serving.plugins.hopper.layers.router import Router
+from serving.plugins.hopper.layers.shared_expert import SharedExpert
 from serving.plugins.hopper.layers.support import require
 from serving.plugins.hopper.models.pre_norm import PreNormLayer
 from serving.plugins.hopper.ops.attention.qk_norm_rope import QkNorm

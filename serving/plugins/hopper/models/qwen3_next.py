@@ -6,8 +6,8 @@ from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
 
 from serving.plugins.hopper.layers.moe import Moe
-from serving.plugins.hopper.layers.shared_expert import SharedExpert
 from serving.plugins.hopper.layers.router import Router
+from serving.plugins.hopper.layers.shared_expert import SharedExpert
 from serving.plugins.hopper.layers.support import require
 from serving.plugins.hopper.models.base import FusedModule
 

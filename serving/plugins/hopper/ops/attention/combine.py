@@ -23,7 +23,8 @@ class SplitKvCombine:
     def _by_workers(self) -> dict[int, Kernel]:
         settings = defines(HEAD_SIZE=self.head_size, WARPS=_BLOCK_WARPS, BATCH=_BATCH)
         return {
-            count: Kernel("split_kv_combine", 32 * _BLOCK_WARPS, settings + defines(WORKERS=count)) for count in _WORKERS
+            count: Kernel("split_kv_combine", 32 * _BLOCK_WARPS, settings + defines(WORKERS=count))
+            for count in _WORKERS
         }
 
     @property

@@ -66,7 +66,8 @@ class MoeGemv:
     ) -> None:
         self._experts, self._ids, self._overlaps = experts, ids.contiguous(), overlaps
         factors = None if router_weights is None else router_weights.float().contiguous()
-        self._up_factors, self._down_factors = (factors, None) if weight_on_input else (None, factors)
+        self._up_factors = factors if weight_on_input else None
+        self._down_factors = None if weight_on_input else factors
         self._up, self._down = kernels(experts, ids.shape[0], ids.shape[1])
 
     def up(self, hidden: Tensor) -> Tensor:

@@ -81,7 +81,13 @@ class RouterTopK:
         tokens = hidden.shape[0]
         weights = hidden.new_empty(tokens, self.top_k, dtype=torch.float32)
         ids = hidden.new_empty(tokens, self.top_k, dtype=torch.int32)
-        common = {"is_padding": is_padding, "bias": bias, "expert_scales": expert_scales, "weights": weights, "ids": ids}
+        common = {
+            "is_padding": is_padding,
+            "bias": bias,
+            "expert_scales": expert_scales,
+            "weights": weights,
+            "ids": ids,
+        }
         if split := self._split_gate:
             parts = (-1, split.columns)
             partials = split.run(hidden.unflatten(1, parts), gate.unflatten(1, parts).transpose(0, 1))
