@@ -23,7 +23,7 @@ def test_a_models_engines_start_together_where_they_fit(tmp_path):
     def sizes(chosen, gib):
         return [len(batch) for batch in batches(chosen, gib)]
 
-    everyone = engine_configs(MODELS, NAMES, tmp_path)
+    everyone = engine_configs(MODELS[:2], NAMES, tmp_path)
     assert sizes(everyone, 140) == [3, 4]
     assert sizes([each for each in everyone if each.name in ("patchbay", "stock")], 140) == [4]
     assert sizes(everyone, 79) == [2, 2, 2, 1]

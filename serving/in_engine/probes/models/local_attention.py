@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from serving.in_engine.fake_gpu.layers import worker_context
+from serving.in_engine.fake_gpu.layers import engine_config, worker_context
 from serving.in_engine.probes import ProbeFinding, absent, present, probe
 
 CHUNK, BLOCK, TOKENS, PAGES = 32, 16, 48, 5
@@ -28,18 +28,16 @@ def local_attention_query_length() -> ProbeFinding:
 
 @probe("local-attention-graphs", "Llama 4 decodes without a full CUDA graph (speed only)")
 def local_attention_graphs() -> ProbeFinding:
-    from vllm.config import CUDAGraphMode
     from vllm.model_executor.layers.attention.chunked_local_attention import create_chunked_local_attention_backend
     from vllm.v1.attention.backend import AttentionCGSupport
     from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
-    from vllm.v1.kv_cache_interface import FullAttentionSpec
+    from vllm.v1.kv_cache_interface import AttentionSpec
 
     builder_class = create_chunked_local_attention_backend(TritonAttentionBackend, CHUNK).get_builder_cls()
-    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=128, dtype=torch.bfloat16)
-    with worker_context() as config:
+    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=128, dtype=torch.bfloat16)
+    with worker_context(engine_config(enforce_eager=False, max_num_seqs=4)) as config:
         if builder_class.get_cudagraph_support(config, spec) == AttentionCGSupport.NEVER:
             return present("its chunked attention supports none")
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         builder = builder_class(spec, [], config, torch.device("cpu"))
     # A graph reads the tensors that it was captured with. The last request is padding.
     captured = builder.build(0, _batch([0, 1, 2, 3, 4], [1, 1, 1, 1]))

@@ -86,7 +86,7 @@ class SparseMla:
         dense = indices.is_contiguous() and latent_queries.is_contiguous() and cache.stride()[1:] == (TOKEN_BYTES, 1)
         if not dense or cache.stride(0) % 16 or rope_queries.stride(0) != self.num_heads * rope_queries.stride(1):
             raise ValueError("Sparse MLA cannot address queries, indices or a KV cache with these strides.")
-        rows, output = len(latent_queries), torch.empty_like(latent_queries)
+        rows, output = len(latent_queries), latent_queries.new_empty(latent_queries.shape)
         splits = self.splits(rows)
         partials = output.new_empty(rows * splits * (splits > 1), self.num_heads, LATENT_SIZE, dtype=torch.float32)
         lse = partials.new_empty(partials.shape[:2])

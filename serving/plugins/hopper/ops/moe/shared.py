@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from serving.plugins.hopper.jit.codegen import defines
@@ -29,6 +28,6 @@ class AddSharedExpert:
         routed, shared, hidden: BF16 [tokens, hidden]
         gate: BF16 [1, hidden]
         """
-        output = torch.empty_like(routed)
+        output = routed.new_empty(routed.shape)
         self.kernel.launch((len(routed), 1), routed=routed, shared=shared, input=hidden, gate=gate, output=output)
         return output
