@@ -17,6 +17,11 @@ gpus:
     on-vllm:
       # As in gemma-4: that release would choose FlashInfer.
       0.32.0: {options: {attention-backend: TRITON_ATTN}}
+      0.36.0:
+        options:
+          # The head is three quarters of the draft model. Its rounding changes the proposals, never the output.
+          speculative-config:
+            {method: mtp, model: google/gemma-4-26B-A4B-it-assistant, num_speculative_tokens: 4, draft_lm_head_quantization: fp8}
     verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:
     count: 1

@@ -52,8 +52,8 @@ def fill(model):
     gemma = any(name.endswith("post_feedforward_layernorm") for name, _ in model.named_modules())
     for name, module in model.named_modules():
         tensors = {key: parameter.data for key, parameter in module.named_parameters(recurse=False)}
-        # A tower that is switched off stays on the meta device.
-        if not tensors or any(tensor.is_meta for tensor in tensors.values()):
+        # A tower that is switched off stays on the meta device, and a draft model's unused head is empty.
+        if not tensors or any(tensor.is_meta or not tensor.numel() for tensor in tensors.values()):
             continue
         draw = torch.Generator(next(iter(tensors.values())).device).manual_seed(zlib.crc32(name.encode()))
         for prefix in ("", "w13_", "w2_"):

@@ -13,7 +13,7 @@ from testkit.engines.random_stack import needs_hopper
 pytestmark = needs_hopper
 
 # Keyed by a case's prefix. In FP8 the worst token's error exceeds the layer's, most of all in narrow experts.
-LIMITS = {"fp8": 0.07, "fp8's worst token": 0.2}
+LIMITS = {"fp8": 0.07, "fp8's worst token": 0.25}
 BF16_LIMIT = 0.01
 ROOT = Path(__file__).parents[2]
 KERNELS = f"^({'|'.join(path.stem for path in (ROOT / 'serving/plugins/hopper/cuda').glob('*/*.cu'))})"

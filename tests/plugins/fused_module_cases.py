@@ -148,7 +148,8 @@ def glm():
         with _unfused(*model.layers):
             expected = _glm_step(config, model)
         with plugin_log() as lines, calls(SparseMla, "run") as kernel:
-            seen = {"error": relative_error(_glm_step(config, model), expected), "log": lines}
+            errors = [relative_error(_glm_step(config, model), expected) for _ in range(2)]
+            seen = dict(zip(("warm-up error", "error"), errors, strict=True)) | {"log": lines}
             _glm_step(config, model, CUDAGraphMode.PIECEWISE)
             _glm_step(config, model, decodes=False)
     theirs, ours = indexer.arguments[:2]

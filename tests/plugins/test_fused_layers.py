@@ -102,9 +102,10 @@ on_the_text_pin = pytest.mark.parametrize("seen", [current_pin().vllm_for("text"
 
 @on_the_text_pin
 def test_glm_verifies_draft_tokens_as_vllms_layers_do(seen):
-    assert seen["glm"]["error"] < 0.02
+    assert 0 < seen["glm"]["error"] < 0.02
+    assert seen["glm"]["warm-up error"] == 0, "a batch size's first step must also warm up vLLM's layers"
     assert seen["glm"]["indexer arguments that differ"] == []
-    assert seen["glm"]["calls"] == 2, "both layers, and neither in a piecewise graph nor in a prefill"
+    assert seen["glm"]["calls"] == 4, "both layers in both steps, and neither in a piecewise graph nor in a prefill"
     assert seen["glm"]["log"] == [FUSED_LAYERS]
 
 

@@ -72,6 +72,10 @@ def class_name(module: Any) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
 
 
+def cloned(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
 def log_fusion(part: str) -> None:
     logger.info_once("%s run on Patchbay's fused Hopper kernels.", part)
 

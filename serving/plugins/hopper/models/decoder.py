@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
@@ -13,7 +13,7 @@ from serving.plugins.hopper.layers.moe import has_hopper_experts
 from serving.plugins.hopper.layers.norm import RmsNorm
 from serving.plugins.hopper.layers.shared_moe import has_shared_bf16_experts
 from serving.plugins.hopper.layers.support import UnsupportedLayerError, require
-from serving.plugins.hopper.models.base import ForwardState, FusedLayer, class_name, log_fusion, log_rejection
+from serving.plugins.hopper.models.base import ForwardState, FusedLayer, class_name, cloned, log_fusion, log_rejection
 from serving.plugins.hopper.models.engine_support import require_supported_engine
 from serving.plugins.hopper.models.gemma4 import Gemma4Layer
 from serving.plugins.hopper.models.gemma4_mtp import Gemma4MtpLayer
@@ -64,7 +64,7 @@ class FusedDecoder:
             # vLLM's uncompiled layers and its collectives may JIT-compile or allocate on first use, which must not
             # happen during a capture. The layers also update their input in place, before the compiled model reads it.
             self._warm_batch_sizes.add(tokens)
-            self._forward(decoder, *map(_cloned, args), **{name: _cloned(value) for name, value in kwargs.items()})
+            self._forward(decoder, *map(cloned, args), **{name: cloned(value) for name, value in kwargs.items()})
         return None
 
     def _forward(self, decoder: Any, *args: Any, **kwargs: Any) -> Any:
@@ -83,10 +83,6 @@ def _view(module: Any, **replaced: Any) -> Any:
     view = object.__new__(type(module))
     vars(view).update(vars(module), **replaced)
     return view
-
-
-def _cloned(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _has_supported_experts(module: Any) -> bool:

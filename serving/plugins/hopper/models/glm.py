@@ -13,7 +13,7 @@ from serving.plugins.hopper.layers.router import Router
 from serving.plugins.hopper.layers.shared_expert import SharedExpert
 from serving.plugins.hopper.layers.sparse_mla import SparseMlaAttention
 from serving.plugins.hopper.layers.support import UnsupportedLayerError, require
-from serving.plugins.hopper.models.base import FusedModule
+from serving.plugins.hopper.models.base import FusedModule, cloned
 from serving.plugins.hopper.models.engine_support import require_supported_engine
 from serving.plugins.hopper.vllm.compat import cudagraph_mode, logger
 
@@ -22,7 +22,8 @@ class GlmLayer(FusedModule):
     """As in vLLM's layer, the output is a partial sum, whose all-reduce vLLM fuses with the next norm."""
 
     def __init__(self, layer: Any) -> None:
-        require_supported_engine(layer.self_attn._vllm_config)
+        require_supported_engine(config := layer.self_attn._vllm_config)
+        self._graphs, self._warm_batch_sizes = config.compilation_config, set[int]()
         require(not layer.use_sequence_parallel, "sequence parallelism")
         self._attention, self._ffn = SparseMlaAttention(layer.self_attn), _feed_forward(layer.mlp)
         self.kernels = self._attention.kernels + (self._ffn.kernels if self._ffn else [])
@@ -36,6 +37,16 @@ class GlmLayer(FusedModule):
             return None
         if len(hidden) != len(positions) or not self._attention.supports_step(len(hidden)):
             return None
+        if self._graphs.cudagraph_mode.has_piecewise_cudagraphs() and len(hidden) not in self._warm_batch_sizes:
+            # This may be the warm-up before a piecewise capture, in which vLLM's layer must not compile. So both run.
+            self._warm_batch_sizes.add(len(hidden))
+            self._forward(layer, positions, *map(cloned, (hidden, residual, normalized)))
+            return None
+        return self._forward(layer, positions, hidden, residual, normalized)
+
+    def _forward(
+        self, layer: Any, positions: Tensor, hidden: Tensor, residual: Tensor | None, normalized: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if residual is None:
             hidden, residual = layer.input_layernorm(hidden) if normalized is None else normalized, hidden
         else:
