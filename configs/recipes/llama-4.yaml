@@ -12,7 +12,7 @@ options:
 gpus:
   h200:
     count: 1
-    verified: served random weights with four layers on an H200; passed the dry load on header-only fixtures at its real shapes
+    verified: served random weights at full size on an H200, as text only; passed the dry load on header-only fixtures at its real shapes
   b200:
     count: 1
     verified: &dry-load passed the dry load on header-only fixtures at its real shapes

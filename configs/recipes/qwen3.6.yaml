@@ -11,10 +11,10 @@ options:
 gpus:
   h200:
     count: 1
-    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
+    verified: served a small random checkpoint on an H200; passed the dry load on header-only fixtures at its real shapes
   b200:
     count: 1
-    verified: *dry-load
+    verified: &dry-load passed the dry load on header-only fixtures at its real shapes
   rtx5090:
     count: 1
     options: {max-num-seqs: 8}   # every sequence holds a DeltaNet state

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.hopper import kernel_times, report, workloads
+from benchmarks.hopper import glm_rank, kernel_times, report, workloads
 from benchmarks.hopper.engine_configs import MODELS, NAMES, EngineConfig, batches, engine_configs
 from benchmarks.hopper.record import Record
 from benchmarks.hopper.routing_stats import summary
@@ -92,3 +92,8 @@ def test_the_runner_measures_a_real_engine_and_continues_without_a_broken_one(pa
     assert 2.5 < spread["busiest"] < 10
     assert "in 0 launches" in (tmp_path / "small-patchbay.profile.txt").read_text()
     assert "of its 128 experts" in report.engine_tables(record.rows)
+
+
+def test_a_glm_step_shows_its_measured_time_apart_from_the_estimated_all_reduces():
+    table = glm_rank.table({"stock-sliced": {1: 10.0, 16: 20.0, 64: 30.0}})
+    assert "| stock-sliced | 10.0 (11.0) | 20.0 (22.3) | 30.0 (34.7) |" in table

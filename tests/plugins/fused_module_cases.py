@@ -143,6 +143,7 @@ def glm():
     options = {"kv_cache_dtype": "fp8", "attention_backend": "FLASHMLA_SPARSE", "max_model_len": 256}
     with worker_context(small_config(small_decoders.glm(), **options)) as config:
         model = loaded(config, initialize_model(config)).model
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
         for layer in model.layers:
             _install_flash_mla(layer.self_attn)
         with _unfused(*model.layers):
