@@ -1,11 +1,11 @@
-"""The metadata of Llama 4's chunked local attention."""
+"""Llama 4's attention: the metadata of its chunked layers, and the temperature of the others."""
 
 from typing import Any
 from unittest import mock
 
 import torch
 
-from serving.in_engine.fake_gpu.layers import engine_config, worker_context
+from serving.in_engine.fake_gpu.layers import TINY_MOE, engine_config, worker_context
 from serving.in_engine.probes import ProbeFinding, absent, present, probe
 
 CHUNK, BLOCK, TOKENS, PAGES = 32, 16, 48, 5
@@ -46,6 +46,19 @@ def local_attention_graphs() -> ProbeFinding:
     if seen != ([CHUNK, 1, BLOCK, 0], [[0, 1], [7, 8], [14, 14]]):
         return present(f"a replayed graph would read the lengths and pages {seen}")
     return absent("a replayed graph reads each request's last chunk")
+
+
+@probe("llama-temperature", "Llama 4's attention temperature depends on `max-model-len`")
+def llama_temperature() -> ProbeFinding:
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    llama = TINY_MOE | {"architectures": ["Llama4ForCausalLM"], "model_type": "llama4_text", "no_rope_layers": [0]}
+    llama |= {"num_local_experts": 2, "intermediate_size_mlp": 128, "max_position_embeddings": 65536}
+    for tuned, length in ((True, 16384), (False, 65536)):
+        with worker_context(engine_config(llama | {"attn_temperature_tuning": tuned}, max_model_len=length)) as config:
+            if bool(initialize_model(config).model.layers[0].self_attn.attn_temperature_tuning) != tuned:
+                return present(f"at {length} tokens, it ignores attn_temperature_tuning={tuned}")
+    return absent("it follows the checkpoint's config")
 
 
 def _batch(query_starts: list[int], lengths: list[int]) -> Any:
