@@ -51,8 +51,16 @@ def reshape_and_cache(
 def _gather_kv(cache: Tensor, blocks: Tensor, seq_len: int) -> Tensor:
     """Return one request's cached keys or values, as [1, kv head, token, head size]."""
     _, heads, block_size, head_size = cache.shape
-    used = cache[blocks[: (seq_len + block_size - 1) // block_size]]
+    used = cache.index_select(0, blocks[: (seq_len + block_size - 1) // block_size])
     return used.permute(1, 0, 2, 3).reshape(1, heads, -1, head_size)[:, :, :seq_len]
+
+
+def _attention_mask(new: int, seq_len: int, window: int) -> Tensor | None:
+    """Return None for one new token or a whole prompt within the window, which PyTorch handles faster with no mask."""
+    if new in (1, seq_len) and not 0 < window < seq_len:
+        return None
+    mask = torch.ones(new, seq_len, dtype=torch.bool).tril(seq_len - new)
+    return mask.triu(seq_len - new - window + 1) if window > 0 else mask
 
 
 def paged_attention(
@@ -81,14 +89,13 @@ def paged_attention(
         new = tokens.stop - tokens.start
         if not new:
             continue
-        mask = torch.ones(new, seq_len, dtype=torch.bool).tril(seq_len - new)
-        if window > 0:
-            mask = mask.triu(seq_len - new - window + 1)
+        mask = _attention_mask(new, seq_len, window)
         attended = functional.scaled_dot_product_attention(
             query[tokens].permute(1, 0, 2).unsqueeze(0),
             _gather_kv(key_cache, block_table[request], seq_len),
             _gather_kv(value_cache, block_table[request], seq_len),
             attn_mask=mask,
+            is_causal=mask is None and new > 1,
             scale=scale,
             enable_gqa=True,
         )
