@@ -14,7 +14,8 @@ import socket
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
-from multiprocessing.context import SpawnProcess
+from multiprocessing.context import ForkProcess, SpawnProcess
+from multiprocessing.process import BaseProcess
 from multiprocessing.spawn import get_executable
 from pathlib import Path
 from typing import Any
@@ -90,9 +91,16 @@ def _variables_read() -> Iterator[set[str]]:
         os.environ.__class__ = environ_class
 
 
-def _run_core(server: Connection, modules: list[str]) -> None:
+def _run_forked_core(server: Connection, servers_end: Connection, modules: list[str], read: set[str]) -> None:
+    # Otherwise the core would not notice that the server has died.
+    servers_end.close()
+    _run_core(server, modules, read)
+
+
+def _run_core(server: Connection, modules: list[str], read_before: Iterable[str] = ()) -> None:
     with _variables_read() as read:
         _import(modules)
+    read.update(read_before)
     try:
         with server:
             server.send({name: os.environ.get(name) for name in read if isinstance(name, str)})
@@ -114,19 +122,27 @@ def _run_core(server: Connection, modules: list[str]) -> None:
 class EarlyCore:
     """A process that imports the engine core's modules in parallel with the API server, and later becomes the core.
 
-    If it might differ from a freshly spawned core, `adopt` returns None and vLLM spawns its own.
+    If it might differ from a freshly spawned core, `adopt` returns None and vLLM spawns its own. With `shared`,
+    the server imports those modules first and the process is a fork, which inherits them.
     """
 
-    def __init__(self, modules: list[str]) -> None:
+    def __init__(self, modules: list[str], shared: list[str] | None = None) -> None:
+        with _variables_read() as read:
+            if shared:
+                _import(shared)
         self._initial_environment, self._executable = dict(os.environ), get_executable()
         self._pipe, child_end = multiprocessing.Pipe()
         with child_end:
-            self._process = SpawnProcess(target=_run_core, args=(child_end, modules), name=_CORE)
+            self._process: BaseProcess = (
+                ForkProcess(target=_run_forked_core, args=(child_end, self._pipe, modules, read), name=_CORE)
+                if shared
+                else SpawnProcess(target=_run_core, args=(child_end, modules), name=_CORE)
+            )
             self._process.start()
         # Otherwise a server that exits before it needs a core would wait for this process.
         atexit.register(self._process.kill)
 
-    def adopt(self, name: str, target: Callable[..., None], kwargs: dict[str, Any]) -> SpawnProcess | None:
+    def adopt(self, name: str, target: Callable[..., None], kwargs: dict[str, Any]) -> BaseProcess | None:
         if self._pipe.closed:
             return None
         atexit.unregister(self._process.kill)
@@ -173,6 +189,19 @@ def stand_by(standby: int) -> None:
     hooks.bind, hooks.before_engines = lambda sock, address: unbound.append((sock, address)), wait
 
 
+def _start_early_core() -> EarlyCore:
+    if os.environ.get("PATCHBAY_CPU_PLATFORM") != "1":
+        return EarlyCore(CORE_MODULES + GPU_MODULES)
+    if os.environ.get(_THREADS) != "1":
+        return EarlyCore(CORE_MODULES)
+    # With no CUDA and no thread pool a fork is safe, and one import of vLLM serves where there would be three.
+    core = EarlyCore(CORE_MODULES, shared=SERVER_MODULES)
+    # vLLM inspects a model's class in another interpreter only to keep CUDA out of this one.
+    registry: Any = importlib.import_module("vllm.model_executor.models.registry")
+    registry._run_in_subprocess = lambda inspect: inspect()
+    return core
+
+
 def main() -> None:
     standby = os.environ.pop("PATCHBAY_STANDBY_FD", None)
     # vLLM's default differs between a start that compiles and the next, which would rebuild every kernel.
@@ -184,7 +213,7 @@ def main() -> None:
     uses_cuda_compat = os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "0").lower() not in ("0", "false")
     core = None
     if _METHOD not in os.environ and not uses_cuda_compat and _has_hooks():
-        core = EarlyCore(CORE_MODULES + ([] if os.environ.get("PATCHBAY_CPU_PLATFORM") == "1" else GPU_MODULES))
+        core = _start_early_core()
     _import(SERVER_MODULES)
     if core:
         _hooks().adopt_core = core.adopt

@@ -26,7 +26,7 @@ import multiprocessing, os, socket, sys, types
 from launcher import EarlyCore, stand_by
 from vllm.launcher_hooks import hooks
 
-hooks.adopt_core = EarlyCore(["core", *{later}]).adopt
+hooks.adopt_core = EarlyCore(["core", *{later}], {shared}).adopt
 import core
 context, name = multiprocessing.get_context("spawn"), "EngineCore"
 keywords = dict(status=7, vllm_config=types.SimpleNamespace(cache_config=types.SimpleNamespace()))
@@ -42,15 +42,16 @@ raise SystemExit(os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT).si_st
 """
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, patched_python):
+@pytest.fixture(params=[None, ["core"]], ids=["spawned", "forked"])
+def command(request, tmp_path, monkeypatch, patched_python):
     (tmp_path / "vllm").mkdir()
     (hooks,) = patched_python.parents[1].glob("lib/*/site-packages/vllm/launcher_hooks.py")
     (tmp_path / "vllm" / hooks.name).symlink_to(hooks)
     (tmp_path / "core.py").write_text(CORE)
     (tmp_path / "launcher.py").symlink_to(LAUNCHER)
     monkeypatch.chdir(tmp_path)
-    return lambda **parts: [sys.executable, "-uc", SERVER.format(**{"change": "", "later": (), "after": ""} | parts)]
+    defaults = {"change": "", "later": (), "after": "", "shared": request.param}
+    return lambda **parts: [sys.executable, "-uc", SERVER.format(**defaults | parts)]
 
 
 @pytest.fixture
@@ -90,9 +91,10 @@ def test_vllm_spawns_the_core_when_the_early_one_is_unusable(serve, obstacle):
     assert report_of(serve(**obstacle)) == {"setting": None, "early": False, "late": "yes"}
 
 
-def test_a_server_that_fails_first_leaves_no_core_waiting(serve):
+@pytest.mark.parametrize("failure", ["raise SystemExit(2)", "os._exit(2)"])
+def test_a_server_that_fails_first_leaves_no_core_waiting(serve, failure):
     # The core shares the server's output, which therefore ends only when both have.
-    assert serve("raise SystemExit(2)").returncode == 2
+    assert serve(failure).returncode == 2
 
 
 @pytest.mark.parametrize(("sized_last", "heap"), [(True, "frozen"), (False, "thawed")])
