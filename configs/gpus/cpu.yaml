@@ -7,6 +7,7 @@ env:
   VLLM_CPU_OMP_THREADS_BIND: nobind # engines may share cores
   OMP_WAIT_POLICY: PASSIVE          # on shared cores, threads that spin make a step many times slower
   VLLM_ENABLE_V1_MULTIPROCESSING: 0 # saves a worker process, and its imports
+  HUMMING_DISABLE_PARALLEL_BUILD: 1 # importing it would start two interpreters to compile GPU tools
 options:
   enforce-eager: true               # compiling needs a C++ toolchain
   dtype: float32                    # BF16 is emulated, slowly, on most CPUs
