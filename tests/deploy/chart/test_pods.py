@@ -17,7 +17,8 @@ from tests.deploy.tools import run
 
 pytestmark = pytest.mark.deploy
 
-VALUES = {"image": {"registry": REGISTRY}}
+# A single-threaded engine imports vLLM only once. The engines under Compose keep the default.
+VALUES = {"image": {"registry": REGISTRY}, "engines": {"env": {"OMP_NUM_THREADS": "1"}}}
 CUSTOM_RECIPE = (
     "\ufeffcheckpoint: HuggingFaceTB/SmolLM2-135M-Instruct\r\noptions: {max_model_len: 512}\r\ngpus:\r\n  CPU:\r\n"
 )
@@ -40,11 +41,12 @@ def test_the_demo_answers_through_the_gateway_and_passes_helm_test(namespace, ku
     key = base64.b64decode(namespace.list("secrets")["site-api-keys"]["data"]["keys"]).decode()
 
     def serves():
+        running = run("docker", "ps", "--format={{.Names}}").stdout.split()
         for container in containers.values():
-            assert inspect(container)["State"]["Running"], run("docker", "logs", "--tail=60", container).output
+            assert container in running, run("docker", "logs", "--tail=60", container).output
         return listed_models(url, key) == ["demo"]
 
-    eventually(serves, "the demo")
+    eventually(serves, "the demo", pause=2)
     assert "Paris" in answer(url, "demo", key)
     assert curl(f"{url}/v1/models")[0] == 401
     engine = f"http://{run('docker', 'port', containers['site-demo'], '8000').stdout.strip()}"
@@ -120,7 +122,7 @@ def test_a_request_for_a_checkpoint_at_zero_reaches_kedas_query_and_is_answered(
         eventually(lambda: run_query(in_use) == 1, "the request to show", 60)
         assert not response.done()
         engine = kubelet.start(*pods_of(manifests["StatefulSet"]))
-        eventually(lambda: response.done() or not inspect(engine)["State"]["Running"], "the answer")
+        eventually(lambda: response.done() or not inspect(engine)["State"]["Running"], "the answer", pause=2)
         assert inspect(engine)["State"]["Running"], run("docker", "logs", "--tail=60", engine).output
         assert "Paris" in response.result()
         eventually(lambda: run_query(f'count({by_key} and on (key) {{key="a"}})') == 1, "the panel to show the key", 60)
