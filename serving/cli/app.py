@@ -1,5 +1,7 @@
 """The `patchbay` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import pkgutil
@@ -48,6 +50,8 @@ def _open_standard_descriptors() -> None:
 
 def main() -> None:
     _open_standard_descriptors()
+    # Python collects garbage several times as it exits, for a fifth of a short command's time. It skips frozen objects.
+    atexit.register(gc.freeze)
     try:
         build_app()(prog_name="patchbay")
     except PatchbayError as error:
