@@ -8,14 +8,16 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _handles = itertools.count()
 _weights: dict[int, Tensor] = {}
 
 
 def create_handler(transposed_weight: Tensor, _primitive_cache_size: int) -> int:
+    if transposed_weight.dtype != torch.float32:
+        # vLLM then keeps the layer's weight, and calls `functional.linear`.
+        raise NotImplementedError("Patchbay's CPU platform uses oneDNN for float32 only.")
     handle = next(_handles)
     _weights[handle] = transposed_weight.detach().T
     return handle
@@ -24,9 +26,6 @@ def create_handler(transposed_weight: Tensor, _primitive_cache_size: int) -> int
 def linear(output: Tensor, hidden: Tensor, bias: Tensor | None, handle_tensor: Tensor) -> None:
     handle = int(handle_tensor)
     weight = _weights[handle]
-    if not _HAS_ONEDNN or weight.dtype != torch.float32 or not hidden.numel():
-        output.copy_(functional.linear(hidden, weight, bias))
-        return
     # Packed on first use, because vLLM also creates a handler for the embedding table, which it never multiplies.
     if not weight.is_mkldnn:
         weight = _weights[handle] = torch.ops.mkldnn._reorder_linear_weight(weight)

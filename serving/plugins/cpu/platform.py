@@ -17,11 +17,12 @@ class _CommonPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         from serving.plugins.cpu.kernels import KERNELS
-        from serving.plugins.cpu.linear_kernels import LINEAR_KERNELS
+        from serving.plugins.cpu.linear_kernels import HAS_ONEDNN, LINEAR_KERNELS
         from serving.plugins.cpu.runner_kernels import RUNNER_KERNELS
         from serving.plugins.cpu.sampling_kernels import SAMPLING_KERNELS
 
-        for name, kernel in (KERNELS | LINEAR_KERNELS | RUNNER_KERNELS | SAMPLING_KERNELS).items():
+        kernels = KERNELS | RUNNER_KERNELS | SAMPLING_KERNELS | (LINEAR_KERNELS if HAS_ONEDNN else {})
+        for name, kernel in kernels.items():
             setattr(torch.ops._C, name, kernel)
 
     @classmethod
