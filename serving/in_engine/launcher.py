@@ -192,14 +192,8 @@ def stand_by(standby: int) -> None:
 def _start_early_core() -> EarlyCore:
     if os.environ.get("PATCHBAY_CPU_PLATFORM") != "1":
         return EarlyCore(CORE_MODULES + GPU_MODULES)
-    if os.environ.get(_THREADS) != "1":
-        return EarlyCore(CORE_MODULES)
-    # With no CUDA and no thread pool a fork is safe, and one import of vLLM serves where there would be three.
-    core = EarlyCore(CORE_MODULES, shared=SERVER_MODULES)
-    # vLLM inspects a model's class in another interpreter only to keep CUDA out of this one.
-    registry: Any = importlib.import_module("vllm.model_executor.models.registry")
-    registry._run_in_subprocess = lambda inspect: inspect()
-    return core
+    # With no CUDA and no thread pool a fork is safe, and saves the second import of vLLM.
+    return EarlyCore(CORE_MODULES, shared=SERVER_MODULES if os.environ.get(_THREADS) == "1" else None)
 
 
 def main() -> None:
