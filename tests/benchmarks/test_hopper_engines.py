@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.hopper import glm_rank, kernel_times, report, workloads
+from benchmarks.hopper import glm_rank, kernel_times, report
 from benchmarks.hopper.engine_configs import MODELS, NAMES, EngineConfig, batches, engine_configs
 from benchmarks.hopper.record import Record
 from benchmarks.hopper.routing_stats import summary
@@ -68,14 +68,13 @@ def test_every_format_gets_weights_of_the_same_size_and_the_same_router(stock_py
 def test_the_runner_measures_a_real_engine_and_continues_without_a_broken_one(patched_python, tmp_path, monkeypatch):
     for name, value in find_gpu("cpu").env.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(workloads, "TOKENS", range(2000, 8192))
     # On a CPU the profiler records every operation of every expert, and takes seconds to summarize each step.
     monkeypatch.setattr(kernel_times, "STEPS", 2)
     shape = {"hidden_size": 128, "head_dim": 32, "moe_intermediate_size": 32, "num_hidden_layers": 3}
     config, _ = qwen3_moe(**shape, vocab_size=8192, num_experts=128, num_experts_per_tok=8)
     working = EngineConfig("small", "patchbay", write_chatml(tmp_path / "small", config), 0, 0.25, CPU_FLAGS)
     record = Record(tmp_path / "engines.json")
-    loads = {"many": Workload(64, 8, 32), "long": Workload(2, 1000, 1)}
+    loads = {"many": Workload(64, 8, 32, range(2000, 8192)), "long": Workload(2, 1000, 1, range(2000, 8192))}
     runner = BenchmarkRunner({"patchbay": patched_python, "stock": tmp_path / "python"}, record, tmp_path, 2, 900)
     (tmp_path / "python").symlink_to("/bin/false")
     replace(runner, workloads=loads, profiled=["patchbay"]).run_batch([replace(working, name="stock"), working])

@@ -12,6 +12,9 @@ WEIGHTS = "model.safetensors"
 
 def settings_of(family):
     config = getattr(random_weights, family)()
+    if family == "llama":
+        # vLLM needs whole KV cache blocks in a chunk.
+        config["text_config"]["attention_chunk_size"] = 256
     if family == "glm":
         # The last layer becomes the MTP layer, which has an indexer of its own.
         config["indexer_types"][-1] = "full"

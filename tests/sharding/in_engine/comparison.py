@@ -217,6 +217,8 @@ class Comparison:
         matrix, tolerance = self._matrix(name)
         whole = torch.nn.functional.pad(matrix.values, (0, 0, 0, -len(matrix.values) % 64))
         expected, actual = self._shard_of(whole, layer.tp_size), layer.weight.data
+        if actual.dtype == torch.float8_e4m3fn:
+            tolerance = _FP8_ROUNDING  # a draft's head may be quantized after loading
         if tolerance:
             self._record_backend(layer)
             actual = ranks.read(layer).values[: len(expected)]
