@@ -22,7 +22,7 @@ gpus:
           # The head is three quarters of the draft model. Its rounding changes the proposals, never the output.
           speculative-config:
             {method: mtp, model: google/gemma-4-26B-A4B-it-assistant, num_speculative_tokens: 4, draft_lm_head_quantization: fp8}
-    verified: served random weights at full size on an H200; passed the dry load on header-only fixtures at its real shapes
+    verified: served random weights at full size on an H200, and with the FP8 head only when small; passed the dry load on header-only fixtures at its real shapes
   b200:
     count: 1
     verified: &dry-load passed the dry load on header-only fixtures at its real shapes

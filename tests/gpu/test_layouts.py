@@ -56,7 +56,7 @@ def shipped_cases():
 
 
 # On one GPU only two ranks can have CUDA graphs.
-CASES = sorted({*shipped_cases(), Case("llama-4", 2), Case("glm-5.3", 2)})
+CASES = sorted({*shipped_cases(), Case("llama-4", 2), Case("glm-5.3", 2), Case("glm-5.3-fp8", 2)})
 
 
 def write_recipe(case, folder, checkpoint, without=()):
